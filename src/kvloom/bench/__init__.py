@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure stands beside a limit that was measured in the same run."""

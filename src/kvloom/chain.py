@@ -1,0 +1,91 @@
+"""A prompt as a chain of entries, and the arithmetic of which entries a hit needs.
+
+Entries are numbered chunk by chunk: entry `chunk * len(kinds) + kind`. Positions count tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from kvloom.keys import TAIL_STEP, chunk_keys, link, root_key
+from kvloom.model import Model
+from kvloom.prompt import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    prompt: Prompt
+    model: Model
+    chunk_size: int
+    keys: list[bytes]  # of the entries
+    tokens: int  # that the chunks cover; only the last chunk can be short
+
+    @classmethod
+    def of(cls, prompt: Prompt, model: Model, chunk_size: int) -> Self:
+        """The prompt's whole chunks."""
+        chunks = chunk_keys(prompt, model, chunk_size)
+        return cls(prompt, model, chunk_size, _entry_keys(chunks, model), len(chunks) * chunk_size)
+
+    @property
+    def width(self) -> int:
+        """Entries in a chunk."""
+        return len(self.model.kinds)
+
+    def span(self, entry: int) -> tuple[int, int]:
+        start = entry // self.width * self.chunk_size
+        return start, min(start + self.chunk_size, self.tokens)
+
+    def parent(self, chunk: int) -> bytes:
+        if chunk == 0:
+            return root_key(self.prompt, self.model, self.chunk_size)
+        return self.keys[(chunk - 1) * self.width]
+
+    def tail_ends(self, chunk: int) -> range:
+        """Where a short chunk in the place of `chunk` could end, longest first."""
+        start = chunk * self.chunk_size
+        longest = min(self.chunk_size - 1, len(self.prompt) - start) // TAIL_STEP * TAIL_STEP
+        return range(start + longest, start, -TAIL_STEP)
+
+    def tail_keys(self, chunk: int, end: int) -> list[bytes]:
+        return _entry_keys([link(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)], self.model)
+
+    def with_tail(self, chunk: int, end: int) -> Self:
+        """The chain up to `chunk`, and then a short chunk that ends at `end`."""
+        keys = self.keys[: chunk * self.width] + self.tail_keys(chunk, end)
+        return type(self)(self.prompt, self.model, self.chunk_size, keys, end)
+
+    def needed(self, start: int, end: int) -> list[int]:
+        """The entries that take an engine which holds `start` tokens to `end`, in order."""
+        if end <= start:
+            return []
+        stop = -(-end // self.chunk_size) * self.width
+        firsts = [self._first_chunk(kind, start, end) * self.width + kind for kind in range(self.width)]
+        return sorted(entry for first in firsts for entry in range(first, stop, self.width))
+
+    def reach(self, present: Sequence[object], start: int, limit: int) -> int:
+        """The furthest position up to `limit` for which every needed entry is present, or else `start`."""
+        best, limit = start, min(limit, self.tokens)
+        last_gap = [-1] * self.width
+        for chunk in range(start // self.chunk_size, -(-limit // self.chunk_size)):
+            end, whole = min((chunk + 1) * self.chunk_size, limit), True
+            for kind, layers in enumerate(self.model.kinds):
+                if not present[chunk * len(last_gap) + kind]:
+                    if layers.window is None:
+                        return best
+                    last_gap[kind] = chunk
+                if last_gap[kind] >= 0 and last_gap[kind] >= self._first_chunk(kind, start, end):
+                    whole = False
+            if whole and end > best:
+                best = end
+        return best
+
+    def _first_chunk(self, kind: int, start: int, end: int) -> int:
+        # One token more than the window's next query reads, for an engine that recomputes the last token.
+        window = self.model.kinds[kind].window
+        return (start if window is None else max(start, end - window)) // self.chunk_size
+
+
+def _entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
+    """The first kind's entry has its chunk's key; each other kind adds its number as one byte."""
+    suffixes = [b"", *(bytes([kind]) for kind in range(1, len(model.kinds)))]
+    return [key + suffix for key in chunks for suffix in suffixes]

@@ -1,0 +1,53 @@
+"""`kvloom bench`: runs a benchmark, and prints it as a table or as JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from kvloom.bench import core, scaling
+from kvloom.bench.harness import ignore_users_settings
+
+_ROWS = {
+    "ram_to_pages": "RAM to pages",
+    "pages_to_ram": "Pages to RAM",
+    "disk_to_pages": "Disk (warm) to pages, verified",
+    "pages_to_disk": "Pages to disk",
+    "lookup": "Lookup, keys included",
+    "keys_32k": "Keys for 32k tokens",
+}
+
+
+def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as_json: bool) -> None:
+    ignore_users_settings()
+    with Console(stderr=True).status("starting") as status:
+        results = core.measure(tokens, repeats, layout, directory, status.update)
+    table = Table("Work", "kvloom", "Limit", "Of the limit", title=f"{tokens} tokens, {layout}")
+    for name, title in _ROWS.items():
+        row = results[name]
+        if "ms" in row:
+            table.add_row(title, f"{row['ms']:.2f} ms")
+        else:
+            limit = f"{row['limit_gb_per_s']:.1f} GB/s ({core.LIMIT_OF[name]})"
+            table.add_row(title, f"{row['gb_per_s']:.1f} GB/s", limit, f"{row['of_limit']:.2f}")
+    _show(results, table, as_json)
+
+
+def run_scaling(as_json: bool) -> None:
+    ignore_users_settings()
+    with Console(stderr=True).status("starting") as status:
+        results = scaling.measure(status.update)
+    table = Table("Size", "Store, ms", "Lookup, ms", "Retrieve, ms", "Daemon's own memory, MiB")
+    for unit, sizes in results.items():
+        for size, row in sizes.items():
+            table.add_row(f"{size:,} {unit}", *(f"{figure:.1f}" for figure in row.values()))
+    _show(results, table, as_json)
+
+
+def _show(results: dict[str, Any], table: Table, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        Console().print(table)

@@ -1,0 +1,113 @@
+"""The commands. Each imports what it needs when it runs, so `kvloom server` never loads torch."""
+
+import dataclasses
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+import kvloom
+from kvloom import host
+from kvloom.cli.options import with_settings
+from kvloom.config import FIELDS, load_settings
+from kvloom.values import format_size
+
+DEFAULT_HTTP = "127.0.0.1:8080"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvloom {kvloom.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Keep the KV that an LLM engine computed, and skip the prefill of text that was seen before."""
+
+
+@app.command()
+@with_settings(*(name for name, field in FIELDS.items() if field["daemon"]), "chunk_size")
+def server(
+    config: Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")] = None, **flags: object
+) -> None:
+    """Run a daemon that several engines and models share."""
+    from kvloom.daemon.launch import serve
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    settings = load_settings(flags, config, serving=True)
+    listen = settings.listen or str(host.runtime_directory() / "server.sock")
+    serve(dataclasses.replace(settings, listen=listen, http=settings.http or DEFAULT_HTTP))
+
+
+@app.command()
+@with_settings(*FIELDS)
+def config(
+    file: Annotated[Path | None, typer.Argument(help="A YAML or JSON file of settings.")] = None,
+    as_json: Json = False,
+    **flags: object,
+) -> None:
+    """Print the settings that follow from the file, the KVLOOM_ variables and the flags."""
+    settings = dataclasses.asdict(load_settings(flags, file))
+    if settings["address"]:  # the daemon there has its own
+        settings |= {name: None for name, field in FIELDS.items() if field["daemon"]}
+    if as_json:
+        print(json.dumps(settings, indent=2))
+        return
+    for name, value in settings.items():
+        line = yaml.safe_dump({name: value}, allow_unicode=True, width=sys.maxsize).rstrip()
+        print(f"{line}  # {format_size(value)}" if value and name in ("memory", "disk_size") else line)
+
+
+@app.command()
+def demo(
+    file: Annotated[Path | None, typer.Argument(help="A text to ask about, instead of the built-in one.")] = None,
+    question: Annotated[list[str] | None, typer.Option(help="A question; may be repeated.")] = None,
+    model: Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")] = DEMO_MODEL,
+    as_json: Json = False,
+) -> None:
+    """Answer questions on a long text: cold, from RAM, and from disk in a new process."""
+    from kvloom.cli.demo import run_demo
+
+    raise typer.Exit(0 if run_demo(model, file, question or [], as_json) else 1)
+
+
+@app.command()
+def bench(
+    tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each.")] = 8192,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 5,
+    layout: Annotated[str, typer.Option(help="token-major, head-major, packed or transposed.")] = "token-major",
+    directory: Annotated[Path | None, typer.Option("--dir", help="Where the disk tier goes.")] = None,
+    scaling: Annotated[bool, typer.Option(help="Measure growth at ten times the size instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure copies, lookups and keys beside this machine's limits."""
+    from kvloom.cli.bench import run_bench, run_scaling
+
+    if scaling:
+        run_scaling(as_json)
+    else:
+        run_bench(tokens, repeats, layout, directory, as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvloom")
+    except ValueError as error:
+        print(f"kvloom: {error}", file=sys.stderr)
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers"):
+            raise
+        print(f"kvloom: this command needs {error.name}; run `pip install torch transformers`", file=sys.stderr)
+        sys.exit(2)

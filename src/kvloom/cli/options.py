@@ -1,0 +1,31 @@
+"""Gives a command one flag for each setting, so that a setting has one name and one parser everywhere."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from kvloom.config import FIELDS
+
+Command = Callable[..., None]
+_SWITCHES = ("tail", "blend")
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """The command takes them as `**flags`. A flag that is not given is None."""
+
+    def decorate(command: Any) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flags = [_flag(name) for name in names]
+        command.__signature__ = inspect.Signature(own + flags)
+        command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
+        return command  # type: ignore[no-any-return]
+
+    return decorate
+
+
+def _flag(name: str) -> inspect.Parameter:
+    option = typer.Option(help=FIELDS[name]["about"], rich_help_panel="Settings", show_default=False)
+    annotation = Annotated[bool | None, option] if name in _SWITCHES else Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

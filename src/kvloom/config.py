@@ -1,0 +1,162 @@
+"""Settings. A keyword or flag beats a KVLOOM_ variable, which beats the file, which beats the default."""
+
+import codecs
+import dataclasses
+import ipaddress
+import json
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from kvloom import host
+from kvloom.values import did_you_mean, parse_choice, parse_count, parse_seconds, parse_size, parse_switch
+
+MAX_FILE_BYTES = 64 << 10
+MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
+MAX_DEFAULT_MEMORY = 16 << 30
+PREFIX = "KVLOOM_"
+# Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
+_SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
+
+
+def _path(value: object) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path.strip() or "\0" in path or "://" in path:
+        raise ValueError("write a path on this machine")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _socket_path(value: object) -> str:
+    if len(os.fsencode(path := _path(value))) > MAX_SOCKET_PATH:
+        raise ValueError(f"a socket's path may have at most {MAX_SOCKET_PATH} bytes; choose a shorter one")
+    return path
+
+
+def _endpoint(value: object) -> str:
+    word = str(value).strip().lower()
+    if word in ("off", "false", "no"):
+        return "off"
+    name, _, port = word.rpartition(":")
+    name = "127.0.0.1" if name in ("", "localhost") else name
+    if not port.isdecimal() or not 0 <= int(port[:6]) <= 65_535:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:8080, or off")
+    if not ipaddress.ip_address(name.strip("[]")).is_loopback:
+        raise ValueError("the HTTP API has no authentication, so it listens on loopback only")
+    return f"{name}:{int(port)}"
+
+
+def _blend(value: object) -> bool:
+    if parse_switch(value):
+        raise ValueError("this release reuses exact prefixes only")
+    return False
+
+
+def _setting(default: object, parse: Callable[[object], object], about: str, daemon: bool = False) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "about": about, "daemon": daemon})
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    address: str | None = _setting(None, _socket_path, "Socket of a running daemon to use.")
+    memory: int | None = _setting(None, parse_size, "RAM for KV, in total for the daemon.", daemon=True)
+    disk: str | None = _setting(None, _path, "Directory of the disk tier.", daemon=True)
+    disk_size: int = _setting(32 << 30, parse_size, "Most that the directory's records may take.", daemon=True)
+    eviction: str = _setting("lru", lambda v: parse_choice(v, "lru"), "Eviction policy.", daemon=True)
+    listen: str | None = _setting(None, _socket_path, "Socket on which the daemon serves.", daemon=True)
+    http: str | None = _setting(None, _endpoint, "HOST:PORT for health and status, or off.", daemon=True)
+    pin_timeout: float = _setting(300.0, parse_seconds, "Seconds until a forgotten pin ends.", daemon=True)
+    chunk_size: int | None = _setting(None, lambda v: parse_count(v, 65_536), "Tokens in a chunk.")
+    tail: bool = _setting(False, parse_switch, "Also cache a prompt's last, partial chunk.")
+    timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it is a miss.")
+    threads: int | None = _setting(None, lambda v: parse_count(v, 256), "Threads that copy KV.")
+    blend: bool = _setting(False, _blend, "Reuse at any position. Must be false in this release.")
+
+
+FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}
+
+
+def load_settings(given: Mapping[str, object], file: object = None, serving: bool = False) -> Settings:
+    """The effective settings. None means not given. With `serving`, `address` is the default for `listen`."""
+    variables = {
+        name: value.strip() or None
+        for name, value in os.environ.items()
+        if name.upper().startswith(PREFIX) and not _SERVICE_LINK.fullmatch(name)
+    }
+    named_file = variables.pop(f"{PREFIX}CONFIG", None)
+    file = named_file if file is None else file
+    found = {} if file is None else _parse(_read_file(file), f"in {file}")
+    found |= _parse(variables.items(), "in the environment", PREFIX)
+    found |= _parse(given.items(), "in the arguments")
+    values: dict[str, Any] = {name: value for name, (value, _) in found.items()}
+    if serving and "address" in values:
+        values.setdefault("listen", values.pop("address"))
+    if "address" not in values:
+        share = min(host.available_memory() // 4, MAX_DEFAULT_MEMORY)
+        values = {"memory": max(share >> 20, 1) << 20, "chunk_size": 256, **values}
+    elif clashes := [f"{name!r} ({found[name][1]})" for name in values if FIELDS[name]["daemon"]]:
+        raise ValueError(
+            f"'address' ({found['address'][1]}) names a running daemon, which has its own settings: "
+            f"give {' and '.join(clashes)} to `kvloom server`, or leave 'address' out"
+        )
+    return Settings(**{"threads": min(host.cores(), 8), **values})
+
+
+def _parse(pairs: Iterable[tuple[str, object]], where: str, prefix: str = "") -> dict[str, tuple[object, str]]:
+    found: dict[str, tuple[object, str]] = {}
+    for written, value in pairs:
+        name = written.strip()[len(prefix) :].lower().replace("-", "_")
+        if name not in FIELDS:
+            hint = did_you_mean(name, FIELDS)
+            if prefix:
+                hint = re.sub(r"'(\w+)'", lambda near: repr(prefix + near[1].upper()), hint)
+            raise ValueError(f"unknown setting {written[:100]!r} {where}; {hint}")
+        if name in found:
+            raise ValueError(f"setting {name!r} is given twice {where}")
+        try:
+            if value is not None:
+                found[name] = FIELDS[name]["parse"](value), where
+        except ValueError as error:
+            raise ValueError(f"bad value {reprlib.repr(value)} for {written!r} {where}: {error}") from None
+    return found
+
+
+def _read_file(file: object) -> list[tuple[str, object]]:
+    try:
+        with open(_path(file), "rb") as source:
+            raw = source.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 10} KiB")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        content = raw.decode("utf-16" if wide else "utf-8-sig")
+        try:  # JSON first, as YAML refuses its tabs
+            pairs = json.loads(content, object_pairs_hook=tuple)
+        except (ValueError, RecursionError):
+            pairs = None
+        return list(pairs if isinstance(pairs, tuple) else _yaml_pairs(content))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"cannot read settings from {file}: {reason}") from None
+
+
+def _yaml_pairs(content: str) -> Iterator[tuple[str, str | None]]:
+    """Values stay text, so a file reads as variables do, and no tag or alias is ever expanded."""
+    content = re.sub(r"(?m)[ \t\xa0]+(?=\r?$)|(?<=:)[\t\xa0]+", " ", content)  # YAML refuses these blanks
+    name, mappings = None, 0
+    for event in yaml.parse(content, yaml.BaseLoader):
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.MappingStartEvent) and not mappings:
+            mappings = 1
+        elif isinstance(event, yaml.ScalarEvent) and mappings and name is None:
+            name = event.value
+        elif isinstance(event, yaml.ScalarEvent) and name is not None:
+            unset = not event.style and event.value.lower() in ("", "~", "null")
+            yield name, None if unset else event.value
+            name = None
+        elif isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
+            about = f"{name!r} takes one plain value" if name else "expected one list of `name: value` lines"
+            raise ValueError(f"line {line}: {about}")

@@ -1,0 +1,125 @@
+"""The three ways to run a server: as this process, on a thread of it, or as an engine's private daemon."""
+
+import asyncio
+import contextlib
+import dataclasses
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from hashlib import sha256
+
+import msgspec
+
+from kvloom import host
+from kvloom.config import Settings
+from kvloom.daemon.server import DRAIN_SECONDS, Server, is_listening
+
+START_SECONDS = 30.0
+READY = "ready"
+
+
+def serve(settings: Settings, ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
+    """Be the daemon, until SIGTERM or SIGINT."""
+
+    async def main() -> None:
+        server = Server(settings, private)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
+        await server.run(ready)
+
+    asyncio.run(main())
+
+
+class Embedded:
+    """A server on a thread of this process."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.address = settings.listen or str(host.runtime_directory() / f"{uuid.uuid4().hex[:16]}.sock")
+        self._pid = os.getpid()
+        self._server = Server(dataclasses.replace(settings, listen=self.address))
+        started: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="kvloom-daemon", daemon=True)
+        self._thread.start()
+        self._loop = started.result()
+
+    def stop(self, drain: bool) -> None:
+        """Without `drain`, the disk is known to hang, and is not waited for again."""
+        if self._pid == os.getpid() and self._thread.is_alive():  # a forked child has no say
+            self._server.drain_seconds = DRAIN_SECONDS if drain else 0
+            self._loop.call_soon_threadsafe(self._server.stopping.set)
+            self._thread.join(DRAIN_SECONDS + 1)
+
+    def _run(self, started: Future[asyncio.AbstractEventLoop]) -> None:
+        try:
+            asyncio.run(self._server.run(lambda: started.set_result(asyncio.get_running_loop())))
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+
+class Private:
+    """The daemon of one engine. All of the engine's processes name the same `engine_id`, and one starts it."""
+
+    def __init__(self, settings: Settings, engine_id: str) -> None:
+        name = sha256(engine_id.encode(errors="surrogatepass")).hexdigest()[:24]
+        self.address = settings.listen or str(host.runtime_directory() / f"{name}.sock")
+        self._settings = dataclasses.replace(settings, listen=self.address)
+
+    def ensure(self) -> None:
+        """ValueError if the daemon refuses its settings; OSError if it cannot be started."""
+        if not is_listening(self.address):
+            with _launch_lock():
+                if not is_listening(self.address):
+                    self._spawn()
+
+    def _spawn(self) -> None:
+        # By exec, as a fork would carry the engine's threads and memory. In a session of its own, so that the
+        # terminal's Ctrl-C reaches only the engine, which then has its writes flushed.
+        daemon = subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvloom.daemon"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,
+        )
+        threading.Thread(target=daemon.wait, name="kvloom-reaper", daemon=True).start()
+        assert daemon.stdin and daemon.stdout
+        with daemon.stdout:
+            with daemon.stdin:
+                daemon.stdin.write(msgspec.json.encode(self._settings))
+            answered = select.poll()
+            answered.register(daemon.stdout, select.POLLIN)
+            answer = daemon.stdout.readline().decode().strip() if answered.poll(START_SECONDS * 1000) else ""
+        if not answer:
+            daemon.kill()
+            raise OSError("the private daemon did not start")
+        if answer != READY:
+            raise ValueError(answer)
+
+
+@contextlib.contextmanager
+def _launch_lock() -> Iterator[None]:
+    fd = os.open(host.runtime_directory(), os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        yield
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked in the meantime shares the lock
+        os.close(fd)

@@ -1,0 +1,150 @@
+"""The daemon's life: build the store, listen, expire what clients forgot, and drain writes at the end."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import socket
+import stat
+import time
+from collections.abc import Callable
+from typing import Any
+
+import kvloom
+from kvloom import host, wire
+from kvloom.config import Settings
+from kvloom.daemon.session import Session
+from kvloom.store.store import Store
+from kvloom.store.tiers.disk import DiskTier
+from kvloom.values import format_size
+
+log = logging.getLogger("kvloom")
+
+DRAIN_SECONDS = 20.0  # under the 30 s that Kubernetes allows between SIGTERM and SIGKILL
+TICK_SECONDS = 0.1
+FIRST_CLIENT_SECONDS = 30.0  # how long a private daemon waits to be used
+LINGER_SECONDS = 1.0  # and then, for a client to come back
+
+
+class Server:
+    """`run` serves until `stopping` is set. A `private` server also stops after its last client."""
+
+    def __init__(self, settings: Settings, private: bool = False) -> None:
+        self.stopping = asyncio.Event()
+        self.drain_seconds = DRAIN_SECONDS
+        self._settings = settings
+        self._private = private
+        self._sessions: set[Session] = set()
+        self._greetings: set[asyncio.Task[Any]] = set()
+        self._needed_until = time.monotonic() + FIRST_CLIENT_SECONDS
+
+    async def run(self, ready: Callable[[], object]) -> None:
+        """Raises ValueError, before `ready`, if the settings cannot be met."""
+        settings = self._settings
+        assert settings.listen and settings.memory, "the launcher and load_settings fill these in"
+        if settings.memory > (room := host.available_memory()):
+            raise ValueError(
+                f"'memory' is {format_size(settings.memory)} ({settings.memory} bytes), but this machine or "
+                f"container has only {format_size(room)} ({room} bytes) left"
+            )
+        async with contextlib.AsyncExitStack() as stack:
+            listener = stack.enter_context(_listen(settings.listen))
+            unlisten = stack.enter_context(contextlib.ExitStack())
+            unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
+            tiers = [DiskTier(settings.disk, settings.disk_size)] if settings.disk else []
+            self._store = stack.enter_context(contextlib.closing(Store(settings.memory, tiers)))
+            if settings.http and settings.http != "off":
+                from kvloom.daemon.http import serve_http  # aiohttp is slow to import
+
+                await stack.enter_async_context(serve_http(settings.http, self.stats))
+            loop = asyncio.get_running_loop()
+            loop.add_reader(listener, self._accept, listener)
+            disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
+            log.info("serving on %s with %s of RAM%s", settings.listen, format_size(settings.memory), disk)
+            ready()
+            await self._keep_house()
+            loop.remove_reader(listener)
+            unlisten.close()  # first, so that a successor can start during the drain
+            listener.close()
+            await self._drain()
+
+    def stats(self) -> dict[str, Any]:
+        stats = self._store.stats()
+        about = {"version": kvloom.__version__, "pid": os.getpid(), "clients": len(self._sessions)}
+        return {"healthy": not stats["trouble"], **about, **stats}
+
+    async def _keep_house(self) -> None:
+        while not self.stopping.is_set():
+            now = time.monotonic()
+            self._store.expire_drafts()
+            for session in self._sessions:
+                session.expire_pins(now - self._settings.pin_timeout)
+                self._needed_until = now + LINGER_SECONDS
+            if self._private and now > self._needed_until:
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), TICK_SECONDS)
+
+    async def _drain(self) -> None:
+        # Clients may still be copying. Their slots stay theirs, as nothing is allocated from here on.
+        await asyncio.gather(*self._greetings, return_exceptions=True)
+        self._store.freeze()
+        for session in list(self._sessions):
+            session.transport.abort()
+        if not await self._store.flushed(self._store.start_flush(), time.monotonic() + self.drain_seconds):
+            log.warning("stopped with writes undone")
+        await asyncio.sleep(0)  # the aborted transports close their sockets
+
+    def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            client, _ = listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # the waiting client would make the loop spin
+                log.warning("cannot accept a client: %s", error)
+                loop.remove_reader(listener)
+                loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
+            return
+        try:
+            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0)
+            socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
+        except OSError:  # it only wanted to know that someone listens
+            client.close()
+            return
+        self._needed_until = time.monotonic() + LINGER_SECONDS
+        session = Session(self._store, self.stats, self._sessions)
+        self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
+        task.add_done_callback(self._greetings.discard)
+
+
+def is_listening(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(path) not in (errno.ENOENT, errno.ECONNREFUSED, errno.ENOTDIR)
+
+
+def _listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        if os.path.lexists(path):
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise FileExistsError("it exists and is not a socket")
+            if is_listening(path):
+                raise FileExistsError("another daemon is serving there")
+            os.unlink(path)  # a killed daemon left it
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        listener.bind(path)
+        os.chmod(path, 0o600)  # every client can read the whole arena
+        listener.listen(1024)
+    except OSError as error:
+        listener.close()
+        raise ValueError(f"cannot listen on {path}: {error.strerror or error}") from None
+    listener.setblocking(False)
+    return listener
+
+
+def _unlink_own(path: str, inode: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.stat(path).st_ino == inode:
+            os.unlink(path)

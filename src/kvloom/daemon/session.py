@@ -1,0 +1,133 @@
+"""One client's connection, and its leases.
+
+Invariant: a copy lease ends only by the client's word, or when the client's end of the socket closes. So the
+daemon never hangs up on a client that it has given up on: it stops answering, and waits for the client to go.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+import msgspec
+
+from kvloom import wire
+from kvloom.store.store import Lease, Store
+
+log = logging.getLogger("kvloom")
+
+
+class Session(asyncio.Protocol):
+    def __init__(self, store: Store, stats: Callable[[], dict[str, Any]], sessions: set["Session"]) -> None:
+        self._store = store
+        self._stats = stats
+        self._sessions = sessions
+        self._buffer = bytearray()
+        self._leases: dict[int, Lease] = {}
+        self._pinned_at: dict[int, float] = {}  # the leases that only pin, oldest first
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._deaf = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._sessions.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # A killed client sends no release: its closed socket is the only signal.
+        self._deaf = True
+        self._sessions.discard(self)
+        for lease in list(self._leases):
+            self._release(lease)
+
+    def pause_writing(self) -> None:
+        self.transport.pause_reading()  # a client that reads no replies gets no more of them queued
+
+    def resume_writing(self) -> None:
+        self.transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        self._buffer += data
+        try:
+            for body in wire.take_frames(self._buffer):
+                self._handle(wire.decode_request(body))
+        except Exception as error:  # noqa: BLE001 (asyncio would close the socket, and so free the leases)
+            self._give_up(error)
+
+    def expire_pins(self, before: float) -> None:
+        for lease in [lease for lease, since in self._pinned_at.items() if since < before]:
+            self._release(lease)
+            self._store.counters["expired_pins"] += 1
+
+    def _handle(self, request: wire.Request) -> None:
+        """Leases open and close here, in the order of the requests. Only what may wait becomes a task."""
+        match request:
+            case wire.Release():
+                self._release(request.id, request.commit)
+            case wire.Lookup():
+                self._open(request.id, request.keys)
+                self._pinned_at[request.id] = time.monotonic()
+                if request.tiers is None and all(found := self._store.in_memory(request.keys)):
+                    self._reply(wire.Found(request.id, found))
+                else:
+                    self._later(self._locate(request))
+            case wire.Reserve():
+                slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
+                self._reply(wire.Slots(request.id, slots))
+            case wire.Read():
+                self._later(self._read(request, self._open(request.id, [])))
+            case wire.Flush():
+                self._later(self._flush(request, request.ticket or self._store.start_flush()))
+            case wire.Status():
+                self._later(self._status(request))
+
+    async def _locate(self, request: wire.Lookup) -> None:
+        found = await self._store.locate(request.keys, request.tiers, time.monotonic() + request.wait)
+        self._reply(wire.Found(request.id, found))
+
+    async def _read(self, request: wire.Read, lease: Lease) -> None:
+        slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
+        self._reply(wire.Slots(request.id, slots, lost))
+
+    async def _flush(self, request: wire.Flush, ticket: int) -> None:
+        done = await self._store.flushed(ticket, time.monotonic() + request.wait)
+        self._reply(wire.Flushed(request.id, ticket, done, self._store.progress))
+
+    async def _status(self, request: wire.Status) -> None:
+        await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned
+        self._reply(wire.Stats(request.id, self._stats()))
+
+    def _open(self, name: int, chain: list[bytes]) -> Lease:
+        if name in self._leases:
+            raise wire.BadFrame(f"lease {name} is already open")
+        lease = self._leases[name] = self._store.lease(chain)
+        return lease
+
+    def _release(self, name: int, commit: bool = False) -> None:
+        self._pinned_at.pop(name, None)
+        if lease := self._leases.pop(name, None):
+            self._store.release(lease, commit)
+
+    def _reply(self, reply: wire.Reply) -> None:
+        if not self._deaf:
+            self.transport.write(wire.frame(reply))
+
+    def _later(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        bad_input = isinstance(error, wire.BadFrame | msgspec.MsgspecError)
+        log.warning("dropped a client: %s", error, exc_info=None if bad_input else error)
+        self._store.counters["dropped_clients"] += 1
+        self._buffer.clear()
+        if not self._deaf:
+            self._deaf = True
+            self.transport.write_eof()

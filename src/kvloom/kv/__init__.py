@@ -1,0 +1,1 @@
+"""KV as tensors: pages, and the copies between them and the arena. torch starts here."""

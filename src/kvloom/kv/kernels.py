@@ -1,0 +1,125 @@
+"""The copy between pages and entries, compiled by numba. It checks nothing: `copier.py` vouches for it.
+
+An entry's part is one head at one layer: K as [token, dim], then V. Pages have any strides. Strides here are
+in bytes.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from kvloom.kv.simd import LINE, TILE_BYTES, fence, move_bytes, stream_line, transpose_tile
+
+F = TypeVar("F", bound=Callable[..., None])
+
+STREAMS = 8  # heads copied in turn: several streams keep more reads in flight than one, by about 15%
+RUN = 128  # the most tokens in one step, so that a transposed head stays in the core's cache
+
+
+def _compiled(function: F) -> F:
+    try:
+        return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy"))
+    except RuntimeError:  # there is nowhere to keep the compiled code
+        return cast(F, numba.njit(function, nogil=True, error_model="numpy"))
+
+
+@_compiled
+def _stream(target: int, source: int, count: int) -> None:
+    start = min(-target & (LINE - 1), count)
+    end = count - ((count - start) & (LINE - 1))
+    if start:
+        move_bytes(target, source, start)
+    for at in range(start, end, LINE):
+        stream_line(target + at, source + at)
+    if end < count:
+        move_bytes(target + end, source + end, count - end)
+
+
+@_compiled
+def _transpose(target: int, target_row: int, source: int, source_row: int, rows: int, columns: int, item: int) -> None:
+    """The source has `rows` x `columns` elements. What whole tiles leave is copied one by one."""
+    side = TILE_BYTES // item
+    tiled_rows, tiled_columns = rows - rows % side, columns - columns % side
+    for row in range(0, tiled_rows, side):
+        for column in range(0, tiled_columns, side):
+            into, out_of = target + column * target_row + row * item, source + row * source_row + column * item
+            transpose_tile(into, target_row, out_of, source_row, item)
+    for row in range(rows):
+        for column in range(tiled_columns if row < tiled_rows else 0, columns):
+            move_bytes(target + column * target_row + row * item, source + row * source_row + column * item, item)
+
+
+@_compiled
+def _copy_rows(parts: Any, offset: int, page: int, view: Any, tokens: int, item: int, storing: bool) -> None:
+    """For pages whose dim is contiguous."""
+    token_step, head_step, row = view[2], view[3], view[5] * item
+    if token_step == row and (row % LINE or len(parts) == 1):
+        row, tokens = row * tokens, 1
+    for first in range(0, len(parts), STREAMS):
+        for token in range(tokens):
+            for head in range(first, min(first + STREAMS, len(parts))):
+                if parts[head]:
+                    in_entry = parts[head] + offset + token * row
+                    in_page = page + token * token_step + head * head_step
+                    _stream(in_entry if storing else in_page, in_page if storing else in_entry, row)
+
+
+@_compiled
+def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, storing: bool, scratch: int) -> None:
+    """For pages whose dim is not contiguous."""
+    token_step, dim_step, dim = view[2], view[4], view[5]
+    row, column = dim * item, tokens * item
+    if token_step != item or item > 8:
+        for token in range(tokens):
+            for element in range(dim):
+                here, there = in_entry + token * row + element * item, page + token * token_step + element * dim_step
+                move_bytes(here if storing else there, there if storing else here, item)
+    elif storing:
+        _transpose(scratch, row, page, dim_step, dim, tokens, item)
+        _stream(in_entry, scratch, tokens * row)
+    else:
+        _transpose(scratch, column, in_entry, row, tokens, dim, item)
+        if dim_step == column:
+            _stream(page, scratch, dim * column)
+        else:
+            for element in range(dim):
+                _stream(page + element * dim_step, scratch + element * column, column)
+
+
+@_compiled
+def copy(
+    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, begin: int, end: int
+) -> None:
+    """Do the jobs from `begin` to `end`. A job is one layer of one entry.
+
+    parts: [entry, layer, head], each part's address, or 0 to leave it alone
+    spans: [entry, 4], the entry's first position and token count, and the positions to copy from and to
+    views: [layer, K or V, 6], the address, the steps of a block, token, head and dim, and the size of dim
+    """
+    layers = views.shape[0]
+    buffer = np.empty(RUN * item * max(views[0, 0, 5], views[0, -1, 5]), np.uint8)
+    scratch: Any = np.int64(buffer.ctypes.data)
+    for job in range(begin, end):
+        entry, layer = job // layers, job % layers
+        first, count, start, stop = spans[entry, 0], spans[entry, 1], spans[entry, 2], spans[entry, 3]
+        heads, side_offset = parts[entry, layer], 0
+        for side in range(views.shape[1]):
+            view, position = views[layer, side], start
+            row = view[5] * item
+            while position < stop:
+                within = position % block_size
+                tokens = min(block_size - within, stop - position, RUN)
+                page = view[0] + blocks[position // block_size] * view[1] + within * view[2]
+                offset = side_offset + (position - first) * row
+                if view[4] == item or view[5] == 1:
+                    _copy_rows(heads, offset, page, view, tokens, item, storing)
+                else:
+                    for head in range(len(heads)):
+                        if heads[head]:
+                            _copy_head(heads[head] + offset, page + head * view[3], view, tokens, item, storing, scratch)
+                position += tokens
+            side_offset += count * row
+    fence()
+    buffer[0] = 0  # keeps the buffer alive while only its address is in use

@@ -1,0 +1,122 @@
+"""Finding a prompt's entries, and the pin that keeps them."""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from kvloom import wire
+from kvloom.chain import Chain
+from kvloom.client import Connection
+
+PATIENCE = 0.8  # the share of the timeout that lower tiers may take; the rest is for the daemon's answer
+
+
+class Hit:
+    """What a lookup found. Its entries stay pinned until `release`, the end of a `with` block, or its own end."""
+
+    def __init__(self, tokens: int = 0, tiers: dict[str, int] | None = None, unpin: Callable[[], object] = bool):
+        self.tokens = tokens  # the longest leading run, on any tier
+        self.tiers = tiers or {}  # of those, how many are on each tier
+        self._unpin = weakref.finalize(self, unpin)
+        self._unpin.atexit = False
+
+    def release(self) -> None:
+        self._unpin()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"Hit(tokens={self.tokens}, tiers={self.tiers})"
+
+
+class Search:
+    """One request's chain, and the tier on which each entry was found. A `with` block pins them.
+
+    `span` runs from the tokens that the engine holds to the most that it wants.
+    """
+
+    def __init__(
+        self, connection: Connection, chain: Chain, span: range, tail: bool, tiers: list[str] | None, started: float
+    ) -> None:
+        self.connection = connection
+        self.chain = chain
+        self.span = span
+        self.found: list[str | None] = []
+        self._tail = tail
+        self._tiers = tiers
+        self._deadline = started + PATIENCE * connection.timeout
+        self._pins: list[int] = []
+
+    def __enter__(self) -> Self:
+        try:
+            self.found = self._lookup(self.chain.keys)
+            if self._tail:
+                self._add_tail()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._pins:  # the tail's first, so that it is the older
+            self.connection.send(wire.Release(self._pins.pop()))
+
+    @property
+    def hit(self) -> int:
+        return self.chain.reach(self.found, self.span.start, self.span.stop)
+
+    @property
+    def wait(self) -> float:
+        """Seconds that the daemon may still spend on lower tiers."""
+        return max(0.0, self._deadline - time.monotonic())
+
+    def tokens_by_tier(self, end: int) -> dict[str, int]:
+        """A chunk counts for the slowest tier that has one of its entries."""
+        chain, start, tiers = self.chain, self.span.start, Counter[str]()
+        if len(places := set(filter(None, self.found))) == 1:
+            return {places.pop(): end - start}
+        for entry in range(start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
+            first, last = chain.span(entry)
+            slowest = max(filter(None, self.found[entry : entry + chain.width]), key=wire.TIERS.index, default="")
+            tiers[slowest or wire.MEMORY] += min(last, end) - max(first, start) if first < end else 0
+        return dict(+tiers)
+
+    def read(self, lease: int, entries: Sequence[int]) -> dict[int, wire.Slot]:
+        """Hold as many of `entries` in RAM as can be had, from the first on, and forget one that is lost."""
+        request = wire.Read(lease, [self.chain.keys[entry] for entry in entries], self.wait)
+        reply = self.connection.call(request, wire.Slots)
+        if reply.lost:
+            self.found[entries[len(reply.slots)]] = None
+        return dict(zip(entries, reply.slots, strict=False))
+
+    def prefetch(self) -> None:
+        """Bring the run into RAM, as far as it fits. The pins keep it there."""
+        needed = self.chain.needed(self.span.start, self.hit)
+        if any(self.found[entry] != wire.MEMORY for entry in needed):
+            with self.connection.lease() as (lease, _):
+                self.read(lease, needed)
+
+    def _add_tail(self) -> None:
+        """Lengthen the run by the longest short chunk that was stored where its whole chunks end."""
+        chain, hit = self.chain, self.hit
+        chunk = hit // chain.chunk_size
+        ends = [end for end in chain.tail_ends(chunk) if min(end, self.span.stop) > hit]
+        found = self._lookup([key for end in ends for key in chain.tail_keys(chunk, end)])
+        for at, end in enumerate(ends):
+            if all(tail := found[at * chain.width : (at + 1) * chain.width]):
+                longer, places = chain.with_tail(chunk, end), self.found[: chunk * chain.width] + tail
+                if longer.reach(places, self.span.start, self.span.stop) > hit:
+                    self.chain, self.found = longer, places
+                    return
+
+    def _lookup(self, keys: list[bytes]) -> list[str | None]:
+        if not keys:
+            return []
+        self._pins.append(pin := next(self.connection.ids))
+        return self.connection.call(wire.Lookup(pin, keys, self._tiers, self.wait), wire.Found).tiers

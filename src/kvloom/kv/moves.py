@@ -1,0 +1,81 @@
+"""The two ways that KV moves: a load into an engine's pages, and a save out of them.
+
+Invariant: a load settles how far it reaches before it copies, so it writes no token that it does not report.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvloom import wire
+from kvloom.chain import Chain
+from kvloom.client import CacheFault, Connection
+from kvloom.keys import tenant_digest
+from kvloom.kv.copier import Transfer, parts_of
+from kvloom.kv.lookup import Search
+from kvloom.kv.pages import Pages
+from kvloom.record import Header
+
+
+def loads(
+    search: Search, pages: Pages, blocks: NDArray[np.int64], faults: Counter[str]
+) -> Iterator[tuple[Transfer, int]]:
+    """Transfers that each take the pages further, with the position that they reach.
+
+    A transfer's slots are held until the next is asked for. A hit in RAM needs one; a hit larger than the
+    arena needs several.
+    """
+    chain, start, limit = search.chain, search.span.start, search.span.stop
+    stride = limit
+    while (goal := chain.reach(search.found, start, min(limit, start + stride))) > start:
+        with search.connection.lease() as (lease, arena):
+            slots = search.read(lease, chain.needed(start, goal))
+            for entry in [entry for entry, slot in slots.items() if not _fits(slot, chain, entry, pages)]:
+                faults["other_layout"] += 1  # stored with values and read without, or the reverse
+                search.found[entry] = None
+                del slots[entry]
+            end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
+            if end > start:
+                slots = {entry: slots[entry] for entry in chain.needed(start, end)}
+                yield Transfer(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
+        if end == start and chain.reach(search.found, start, goal) == goal:
+            # Nothing was lost, yet nothing arrived. A shorter step may fit in the arena, windows and all.
+            stride = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
+        if end < goal and not search.wait:
+            return
+        start = end
+
+
+@contextlib.contextmanager
+def save(
+    connection: Connection, chain: Chain, pages: Pages, blocks: NDArray[np.int64], skip: int, tiers: list[str] | None
+) -> Iterator[Transfer]:
+    """A transfer into slots for the chunks from `skip` on. They are committed if the block ends normally."""
+    model, tenant = chain.model, tenant_digest(chain.prompt.salt)
+    bitmaps = [
+        parts_of(pages, kind).to_bytes(-(-model.kv_heads * len(kind.layers) // 8), "little") for kind in model.kinds
+    ]
+    writes: dict[int, wire.Write] = {}
+    for entry in range(-(-skip // chain.chunk_size) * chain.width, len(chain.keys)):
+        chunk, kind = divmod(entry, chain.width)
+        if any(bitmaps[kind]):
+            start, end = chain.span(entry)
+            shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
+            header = Header(chain.keys[entry], chain.parent(chunk), start, end - start, model.fingerprint, tenant, *shape)
+            writes[entry] = wire.Write(header, bitmaps[kind])
+    with connection.lease() as (lease, arena):
+        reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), tiers), wire.Slots)
+        slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
+        if not all(_fits(slot, chain, entry, pages) for entry, slot in slots.items()):
+            raise CacheFault("protocol", "the daemon granted a slot of another size")
+        yield Transfer(chain, slots, arena, pages, blocks, range(chain.tokens), storing=True)
+        connection.send(wire.Release(lease, commit=True))
+
+
+def _fits(slot: wire.Slot, chain: Chain, entry: int, pages: Pages) -> bool:
+    start, end = chain.span(entry)
+    parts = chain.model.kv_heads * len(chain.model.kinds[entry % chain.width].layers)
+    return (slot.parts, slot.part_bytes) == (parts, (end - start) * pages.token_bytes)

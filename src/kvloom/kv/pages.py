@@ -1,0 +1,122 @@
+"""An engine's KV pool, as strided views. The layout is declared by the strides, never guessed from a shape."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvloom.model import Model
+from kvloom.values import whole_number
+
+AXES = "[block, token, head, dim]"
+
+
+class Pages:
+    """One view a layer, each [block, token, head, dim] with any strides. `values` is None for MLA.
+
+    A rank that has a share of the model gives the numbers of its first head and its first layer.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[torch.Tensor],
+        values: Iterable[torch.Tensor] | None = None,
+        first_head: int = 0,
+        first_layer: int = 0,
+    ) -> None:
+        self.keys = _views("keys", keys)
+        self.values = None if values is None else _views("values", values)
+        self.first_head = whole_number("first_head", first_head)
+        self.first_layer = whole_number("first_layer", first_layer)
+        self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
+        # Of one head at one layer: K and V together.
+        self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
+        if self.values is None:
+            return
+        if len(self.values) != len(self.keys):
+            raise ValueError(f"the pages have {len(self.keys)} layers of keys but {len(self.values)} of values")
+        key, value = self.keys[0], self.values[0]
+        if key.shape[:3] != value.shape[:3] or key.dtype != value.dtype:
+            raise ValueError(f"the keys are {_describe(key)} but the values are {_describe(value)}")
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.first_layer + len(self.keys))
+
+    @property
+    def sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
+        return (self.keys,) if self.values is None else (self.keys, self.values)
+
+    def check_fits(self, model: Model) -> None:
+        if (dtype := str(self.keys[0].dtype).removeprefix("torch.")) != model.dtype_name:
+            raise ValueError(f"the pages' dtype is {dtype}, but the model's is {model.dtype_name}")
+        for views, dim in zip(self.sides, (model.head_dim, model.value_dim), strict=False):
+            if views[0].shape[3] != dim:
+                raise ValueError(
+                    f"the model's head_dim is {dim}, but the pages have shape {tuple(views[0].shape)}, "
+                    f"read as {AXES}"
+                )
+        if self.first_head + self.heads > model.kv_heads:
+            raise ValueError(
+                f"the pages have {self.heads} heads from head {self.first_head} on, but the model's kv_heads "
+                f"is {model.kv_heads}; each view must be {AXES}"
+            )
+        if self.layers.stop > model.layers:
+            raise ValueError(
+                f"the pages have {len(self.keys)} layers from layer {self.first_layer} on, but the model has "
+                f"{model.layers} layers"
+            )
+
+    def block_table(self, blocks: Any, start: int, end: int, writing: bool) -> NDArray[np.int64]:
+        """`blocks` as an array of its own, checked for a copy of the tokens from `start` to `end`."""
+        try:
+            table = np.array(blocks.tolist() if hasattr(blocks, "tolist") else blocks)
+        except ValueError:  # ragged
+            table = np.array(None)
+        if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+            raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
+        if (bad := np.flatnonzero((table < 0) | (table >= self.block_count))).size:
+            raise ValueError(
+                f"block id {table[bad[0]]} (blocks[{bad[0]}]) is out of range: "
+                f"the pages have blocks 0 to {self.block_count - 1}"
+            )
+        needed = -(-end // self.block_size)
+        if len(table) < needed:
+            raise ValueError(f"{end} tokens need {needed} blocks of {self.block_size}, but {len(table)} were given")
+        if writing and start < end:
+            ids, counts = np.unique(table[start // self.block_size : needed], return_counts=True)
+            if counts.max() > 1:
+                raise ValueError(f"block id {ids[counts.argmax()]} is given twice; one block would get two KVs")
+        return table.astype(np.int64)
+
+
+def _views(name: str, given: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    views = tuple(given) if isinstance(given, Iterable) else ()
+    if not views:
+        raise ValueError(f"{name} must hold one tensor for each layer")
+    for layer, view in enumerate(views):
+        if not isinstance(view, torch.Tensor) or view.ndim != 4 or not view.numel():
+            raise ValueError(f"{name}[{layer}] must be a non-empty tensor of {AXES}, not {_describe(view)}")
+        if view.device.type != "cpu" or view.layout != torch.strided or view.is_neg() or view.is_conj():
+            raise ValueError(f"{name}[{layer}] must be a plain tensor on the CPU; it is on {view.device}")
+        if (view.shape, view.dtype) != (views[0].shape, views[0].dtype):
+            raise ValueError(f"{name}[{layer}] is {_describe(view)} but {name}[0] is {_describe(views[0])}")
+        if _overlaps(view.shape, view.stride()):
+            raise ValueError(f"{name}[{layer}] overlaps itself: its strides are {view.stride()}")
+    return views
+
+
+def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _describe(view: object) -> str:
+    return f"{view.dtype} of shape {tuple(view.shape)}" if isinstance(view, torch.Tensor) else type(view).__name__

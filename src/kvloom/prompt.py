@@ -1,0 +1,110 @@
+"""A prompt: its tokens, and everything else that shapes their KV."""
+
+import array
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvloom.values import text, whole_number
+
+MAX_TOKEN_ID = 2**32 - 1
+MAX_TOKENS = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image, clip or other item that fills `length` positions from `offset`. `id` names its content."""
+
+    id: str | bytes
+    offset: int
+    length: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, str | bytes) or not self.id:
+            raise ValueError(f"a media id must be a non-empty string or bytes, not {reprlib.repr(self.id)}")
+        object.__setattr__(self, "offset", whole_number("a media offset", self.offset, 0, MAX_TOKENS))
+        object.__setattr__(self, "length", whole_number("a media length", self.length, 1, MAX_TOKENS))
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Prompt:
+    """Immutable: it copies its arguments. A media item may reach past the last token, as in a partial prefill."""
+
+    ids: NDArray[np.uint32]
+    media: tuple[Media, ...]
+    adapter: str | None
+    salt: str | None
+    tags: Mapping[str, str]
+
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        media: Iterable[Media] | None = None,
+        adapter: str | None = None,
+        salt: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        vars(self).update(
+            ids=_token_ids(tokens),
+            media=_sorted_media(media),
+            adapter=None if adapter is None else text("adapter", adapter),
+            salt=None if salt is None else text("salt", salt),
+            tags=_tags(tags),
+        )
+
+    @property
+    def tokens(self) -> list[int]:
+        tokens: list[int] = self.ids.tolist()
+        return tokens
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Prompt({len(self)} tokens, {len(self.media)} media)"  # no text or salt in logs
+
+
+def _token_ids(tokens: Any) -> NDArray[np.uint32]:
+    if hasattr(tokens, "tolist"):  # a tensor or an array
+        if getattr(tokens, "ndim", 1) != 1:
+            raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
+        tokens = tokens.tolist()
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
+    tokens = tokens if isinstance(tokens, list) else list(tokens)
+    if len(tokens) > MAX_TOKENS:
+        raise ValueError(f"the prompt has {len(tokens)} tokens; the limit is {MAX_TOKENS}")
+    packed = array.array("I")
+    try:
+        packed.fromlist(tokens)  # several times faster than numpy or torch
+    except (TypeError, OverflowError):
+        for position, token in enumerate(tokens):
+            whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
+        raise
+    return np.frombuffer(memoryview(packed).toreadonly(), np.uint32)
+
+
+def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:
+    if media is None:
+        return ()
+    items = list(media) if isinstance(media, Iterable) else None
+    if items is None or not all(isinstance(item, Media) for item in items):
+        raise ValueError("media must be a list of kvloom.Media(id, offset, length)")
+    return tuple(sorted(items, key=operator.attrgetter("offset", "length")))
+
+
+def _tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
+    if tags is not None and not isinstance(tags, Mapping):
+        raise ValueError(f"tags must map strings to strings, not be a {type(tags).__name__}")
+    pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in (tags or {}).items()]
+    return MappingProxyType(dict(sorted(pairs)))

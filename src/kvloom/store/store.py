@@ -1,0 +1,193 @@
+"""The store: RAM, the tiers below it, and the leases through which clients use them.
+
+Invariant: all that a client pins, holds or claims belongs to a lease, and `release` undoes all of it.
+Everything here runs on one event loop.
+"""
+
+import asyncio
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvloom import host
+from kvloom.record import Header
+from kvloom.store.arena import spans
+from kvloom.store.index import Draft, Entry, Index
+from kvloom.store.reader import Reader
+from kvloom.store.tiers.base import Tier
+from kvloom.store.writer import Job, Writer
+from kvloom.wire import MEMORY, Slot, Write
+
+DRAFT_SECONDS = 60.0  # how long a partly written entry waits for its other ranks
+_COUNTERS = ("evictions", "expired_drafts", "expired_pins", "unstored_entries", "corrupt_records")
+_TIER_COUNTERS = ("reads", "writes", "dropped_writes", "read_errors", "write_errors", "timeouts", "skips")
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    chain: Sequence[bytes] = ()  # pinned
+    held: list[Entry] = field(default_factory=list)
+    claims: list[tuple[Draft, int]] = field(default_factory=list)
+    writes: Sequence[bytes] = ()
+    tiers: Sequence[str] | None = None  # where the writes go; None is everywhere
+
+
+class Store:
+    def __init__(self, memory: int, tiers: Sequence[Tier]) -> None:
+        self.fd = host.create_shared_memory(memory)
+        self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self.counters.update({f"{tier.name}_{name}": 0 for tier in tiers for name in _TIER_COUNTERS})
+        self._arena = host.SharedMemory(self.fd)
+        self._index = Index(memory, self.counters)
+        self._leases: set[Lease] = set()
+        self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}
+        self._tickets = itertools.count(1)
+        self._readers = [Reader(tier, self._index, self._views, self.counters) for tier in tiers]
+        self._writers = [Writer(tier, self._index, self._views, self.counters) for tier in tiers]
+
+    def lease(self, chain: Sequence[bytes] = ()) -> Lease:
+        self._index.pin(chain)
+        self._leases.add(lease := Lease(chain))
+        return lease
+
+    def release(self, lease: Lease, commit: bool = False) -> None:
+        self._leases.remove(lease)
+        for entry in lease.held:
+            self._index.release(entry)
+        for draft, granted in lease.claims:
+            self._index.settle(draft, granted, commit)
+        self._index.unpin(lease.chain)
+        self._index.touch(lease.chain)
+        writes = [key for key in lease.writes if key in self._index.entries] if commit else []
+        for writer in self._writers:
+            if writes and (lease.tiers is None or writer.tier.name in lease.tiers):
+                writer.put(Job(next(self._tickets), lease.chain, writes))
+            writer.touch(lease.chain)
+
+    def in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
+        entries = self._index.entries
+        return [MEMORY if key in entries else None for key in keys]
+
+    async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
+        """The fastest of `tiers` that has each key. It asks each lower tier once."""
+        found = self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys)
+        for reader in self._readers:
+            missing = [at for at, tier in enumerate(found) if tier is None]
+            if missing and (tiers is None or reader.tier.name in tiers):
+                there = await reader.contains([keys[at] for at in missing], deadline)
+                for at in itertools.compress(missing, there):
+                    found[at] = reader.tier.name
+        return found
+
+    async def read(self, lease: Lease, keys: Sequence[bytes], deadline: float) -> tuple[list[Slot], bool]:
+        """Hold a leading run of `keys` in RAM. Also says whether the key after that run is lost."""
+        absent = {key: None for key in keys if key not in self._index.entries and key not in self._loads}
+        sources: dict[bytes, tuple[Reader, Header]] = {}
+        for reader in self._readers:
+            if unknown := [key for key in absent if key not in sources]:
+                sources |= {key: (reader, h) for key, h in (await reader.describe(unknown, deadline)).items()}
+        if lease not in self._leases:  # its client left in the meantime
+            return [], False
+        loads: dict[int, tuple[Reader, asyncio.Task[bool]]] = {}
+        for key in keys:
+            if (entry := self._index.entries.get(key)) is None:
+                if key not in self._loads and not (key in sources and self._start_load(*sources[key])):
+                    break
+                entry, reader, task = self._loads[key]  # concurrent reads of a key share one load
+                loads[len(lease.held)] = reader, task
+            entry.holds += 1
+            lease.held.append(entry)
+        for reader in self._readers:
+            await reader.wait([task for owner, task in loads.values() if owner is reader], deadline)
+        slots = [_slot(entry) for entry in lease.held]
+        for at, (_, task) in loads.items():
+            if not task.done() or not task.result():
+                return slots[:at], task.done()
+        return slots, any(key in absent and key not in sources for key in keys[len(slots) : len(slots) + 1])
+
+    def reserve(self, lease: Lease, writes: Sequence[Write], tiers: Sequence[str] | None) -> list[Slot]:
+        """Slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""
+        lease.tiers, lease.writes = tiers, [write.header.key for write in writes]
+        transient = tiers is not None and MEMORY not in tiers
+        if transient and not any(writer.tier.name in (tiers or ()) for writer in self._writers):
+            return []
+        slots = []
+        for write in writes:
+            if entry := self._index.entries.get(write.header.key):
+                entry.transient &= transient
+                slots.append(_slot(entry))
+                continue
+            parts = int.from_bytes(write.parts, "little") & ((1 << write.header.parts) - 1)
+            if (claim := self._index.claim(write.header, parts)) is None:
+                self.counters["unstored_entries"] += len(writes) - len(slots)
+                break
+            lease.claims.append(claim)
+            draft, granted = claim
+            draft.entry.transient = transient
+            slots.append(_slot(draft.entry, granted.to_bytes(len(write.parts), "little")))
+        return slots
+
+    def start_flush(self) -> int:
+        """A ticket for `flushed`, behind every write that is queued now."""
+        ticket = next(self._tickets)
+        for writer in self._writers:
+            writer.put(Job(ticket))
+        return ticket
+
+    async def flushed(self, ticket: int, deadline: float) -> bool:
+        """Ticket 0 stands for the scan at start."""
+        return all([await writer.reach(ticket, deadline) for writer in self._writers])
+
+    @property
+    def progress(self) -> int:
+        return sum(writer.progress for writer in self._writers)
+
+    def expire_drafts(self) -> None:
+        self._index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
+
+    def freeze(self) -> None:
+        """Allocate nothing from now on, so that leases can end without their clients' word."""
+        self._index.frozen = True
+
+    def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = {
+            "memory_bytes": self._index.space.used,
+            "memory_capacity": self._index.space.capacity,
+            "entries": len(self._index.entries),
+            "leases": len(self._leases),
+            "arena_warm": self._arena.warm.is_set(),
+            "disk_bytes": 0,
+            "trouble": {},
+        }
+        for reader, writer in zip(self._readers, self._writers, strict=True):
+            tier = reader.tier
+            stats |= {f"{tier.name}_bytes": tier.used, f"{tier.name}_capacity": tier.capacity}
+            if trouble := reader.trouble or writer.guard.trouble:
+                stats["trouble"][tier.name] = trouble
+        return stats | self.counters
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.close()
+        os.close(self.fd)
+        del self._arena  # the store is part of reference cycles, and the memory should go now
+
+    def _start_load(self, reader: Reader, header: Header) -> bool:
+        if (entry := self._index.allocate(header, reader.tier.holds)) is None:
+            return False
+        task = asyncio.create_task(reader.load(entry))
+        self._loads[header.key] = entry, reader, task
+        task.add_done_callback(lambda _: self._index.release(self._loads.pop(header.key)[0]))
+        return True
+
+    def _views(self, entry: Entry) -> list[memoryview]:
+        view = self._arena.view
+        return [view[offset : offset + length] for offset, length in spans(entry.extents, entry.header.part_bytes)]
+
+
+def _slot(entry: Entry, granted: bytes = b"") -> Slot:
+    return Slot(entry.header.parts, entry.header.part_bytes, entry.extents, granted)

@@ -1,0 +1,92 @@
+"""Plain values as callers and people give them. Each check raises a ValueError that names the cause."""
+
+import difflib
+import math
+import operator
+import re
+import reprlib
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", start=1):
+    _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power, f"{_letter}i": 1024**_power}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise ValueError(f"{name} must be a whole number, not {reprlib.repr(value)}")
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {number}")
+    return number
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    close = difflib.get_close_matches(word[:100], names, n=1, cutoff=0.5)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def parse_count(value: object, most: int) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[+-]?\d{1,20}", value.strip()):
+        value = int(value)
+    return whole_number("it", value, 1, most)
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a number or text such as "4GiB" or "1.5 gb". GB is 10^9 and GiB is 2^30."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-z]*)", str(value).strip().lower())
+    if match and len(match[2]) == 1 and f"{match[2]}b" in _UNITS:
+        number, letter = match[1], match[2].upper()
+        raise ValueError(f"the unit is ambiguous; write {number}{letter}iB or {number}{letter}B")
+    if not match or match[2] not in _UNITS:
+        raise ValueError("write a positive size such as 4GiB, 500MB or a number of bytes")
+    size = int(Decimal(match[1]) * _UNITS[match[2]])
+    if size < 4096:
+        raise ValueError("a size must be at least 4KiB, and a bare number means bytes; add a unit such as GiB")
+    return whole_number("a size", size)
+
+
+def parse_seconds(value: object) -> float:
+    match = re.fullmatch(r"([\d.e+-]{1,30})\s*(ms|s|)", str(value).strip().lower())
+    try:
+        seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else math.nan
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise ValueError("write a number of seconds, above 0 and at most 86400")
+    return seconds
+
+
+def parse_switch(value: object) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise ValueError("write true or false")
+    return truth
+
+
+def parse_choice(value: object, *choices: str) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ValueError(did_you_mean(word, choices))
+    return word
+
+
+def format_size(size: int) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if size >= (scale := _UNITS[unit.lower()]):
+            return f"{round(size / scale, 2):g} {unit}"
+    return f"{size} B"

@@ -1,0 +1,136 @@
+"""What a client and a daemon say to each other: msgpack frames on a Unix socket. KV never travels here.
+
+The daemon speaks first, with `Hello` and the arena's descriptor. Each request has an id that the client
+picks. `Lookup`, `Read` and `Reserve` open a lease under that id, so a client can release a lease even if it
+never saw the reply. `wait` is how long the daemon may spend on lower tiers before it answers with what it has.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+
+from kvloom.record import Header, Key
+
+VERSION = 1
+MAX_FRAME_BYTES = 64 << 20
+MEMORY, DISK = TIERS = ("memory", "disk")
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
+
+
+class Hello(msgspec.Struct):
+    """Every version can read this message, to learn that it cannot read the rest."""
+
+    version: int
+    chunk_size: int = 0
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    id: int
+
+
+class Lookup(Message):
+    """Pin `keys`, a chain from its head, and say where each is. Answered by `Found`."""
+
+    keys: list[Key]
+    tiers: list[str] | None
+    wait: Seconds
+
+
+class Read(Message):
+    """Bring `keys` into the arena and hold them for a copy. Answered by `Slots`."""
+
+    keys: list[Key]
+    wait: Seconds
+
+
+class Write(msgspec.Struct, array_like=True, gc=False):
+    header: Header
+    parts: bytes  # a little-endian bitmap of the parts that the writer has
+
+
+class Reserve(Message):
+    """Pin the chain `keys` and hold a slot for each write that fits. Answered by `Slots`."""
+
+    keys: list[Key]
+    writes: list[Write]
+    tiers: list[str] | None
+
+
+class Release(Message):
+    """End the lease `id`. With `commit`, its reserved parts have been written. Not answered."""
+
+    commit: bool = False
+
+
+class Flush(Message):
+    """Wait for the writes that were queued when `ticket` was issued; 0 asks for one. Answered by `Flushed`."""
+
+    ticket: int
+    wait: Seconds
+
+
+class Status(Message):
+    """Answered by `Stats`."""
+
+    wait: Seconds
+
+
+class Found(Message):
+    tiers: list[str | None]  # for each key, the fastest tier that has it
+
+
+class Slot(msgspec.Struct, array_like=True, gc=False):
+    """Where an entry's parts lie, in order: `extents` alternates an arena offset and a count of parts."""
+
+    parts: int
+    part_bytes: int
+    extents: tuple[int, ...]
+    granted: bytes = b""  # for a write: the parts to fill, which leaves out those already committed
+
+
+class Slots(Message):
+    """Slots for a leading run of what was asked. `lost` says that the next key is gone, not just late."""
+
+    slots: list[Slot]
+    lost: bool = False
+
+
+class Flushed(Message):
+    ticket: int
+    done: bool
+    progress: int  # grows while writes are getting done
+
+
+class Stats(Message):
+    stats: dict[str, Any]
+
+
+Request = Lookup | Read | Reserve | Release | Flush | Status
+Reply = Found | Slots | Flushed | Stats
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+class BadFrame(ValueError):
+    pass
+
+
+def frame(message: Message | Hello) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _checked(len(body)).to_bytes(4, "little") + body
+
+
+def take_frames(buffer: bytearray) -> Iterator[bytearray]:
+    """Remove and yield the whole frames at the front of `buffer`."""
+    while len(buffer) >= 4 and len(buffer) >= (end := 4 + _checked(int.from_bytes(buffer[:4], "little"))):
+        body = buffer[4:end]
+        del buffer[:end]
+        yield body
+
+
+def _checked(length: int) -> int:
+    if length > MAX_FRAME_BYTES:
+        raise BadFrame(f"a message of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
+    return length

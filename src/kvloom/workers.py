@@ -1,0 +1,54 @@
+"""A thread pool that never holds up the process.
+
+`ThreadPoolExecutor` joins its threads at exit, so one read stuck on a dead disk would keep an engine alive,
+and it refuses work during exit, when a cache still has writes to flush.
+"""
+
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Job = tuple[Future[Any], Callable[[], Any]]
+
+
+class Workers(Executor):
+    def __init__(self, name: str, count: int) -> None:
+        self.count = count
+        self._name = f"kvloom-{name}"
+        self._start()
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        if self._pid != os.getpid():  # threads do not survive a fork
+            self._start()
+        future: Future[T] = Future()
+        self._jobs.put((future, lambda: fn(*args, **kwargs)))
+        return future
+
+    def _start(self) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._pid = os.getpid()
+        for _ in range(self.count):
+            threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
+        # The threads end when the pool is dropped, so no job can be queued with nobody to run it.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+
+def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
+    while (job := jobs.get()) is not None:
+        _run(*job)
+        del job  # it may hold an arena
+    jobs.put(None)  # for the next thread
+
+
+def _run(future: Future[T], work: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 (the future's owner gets it)
+            future.set_exception(error)
