@@ -148,7 +148,7 @@ def _yaml_pairs(content: str) -> Iterator[tuple[str, str | None]]:
     content = re.sub(r"(?m)[ \t\xa0]+(?=\r?$)|(?<=:)[\t\xa0]+", " ", content)  # YAML refuses these blanks
     name, mappings = None, 0
     for event in yaml.parse(content, yaml.BaseLoader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.MappingStartEvent) and not mappings:
             mappings = 1
         elif isinstance(event, yaml.ScalarEvent) and mappings and name is None:

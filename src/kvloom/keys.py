@@ -20,9 +20,7 @@ MAX_CHUNK_SIZE = 65_536
 TAIL_STEP = 16
 
 
-def chunk_keys(
-    prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False
-) -> list[bytes]:
+def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
     """The key of each whole chunk and, with `tail`, of the rest rounded down to 16 tokens."""
     chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
     key = root = root_key(prompt, model, chunk_size)

@@ -118,7 +118,9 @@ def copy(
                 else:
                     for head in range(len(heads)):
                         if heads[head]:
-                            _copy_head(heads[head] + offset, page + head * view[3], view, tokens, item, storing, scratch)
+                            _copy_head(
+                                heads[head] + offset, page + head * view[3], view, tokens, item, storing, scratch
+                            )
                 position += tokens
             side_offset += count * row
     fence()

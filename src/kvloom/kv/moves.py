@@ -5,7 +5,7 @@ Invariant: a load settles how far it reaches before it copies, so it writes no t
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ from kvloom.record import Header
 
 def loads(
     search: Search, pages: Pages, blocks: NDArray[np.int64], faults: Counter[str]
-) -> Iterator[tuple[Transfer, int]]:
+) -> Generator[tuple[Transfer, int], None, None]:
     """Transfers that each take the pages further, with the position that they reach.
 
     A transfer's slots are held until the next is asked for. A hit in RAM needs one; a hit larger than the
@@ -64,7 +64,9 @@ def save(
         if any(bitmaps[kind]):
             start, end = chain.span(entry)
             shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
-            header = Header(chain.keys[entry], chain.parent(chunk), start, end - start, model.fingerprint, tenant, *shape)
+            header = Header(
+                chain.keys[entry], chain.parent(chunk), start, end - start, model.fingerprint, tenant, *shape
+            )
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
         reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), tiers), wire.Slots)

@@ -56,8 +56,7 @@ class Pages:
         for views, dim in zip(self.sides, (model.head_dim, model.value_dim), strict=False):
             if views[0].shape[3] != dim:
                 raise ValueError(
-                    f"the model's head_dim is {dim}, but the pages have shape {tuple(views[0].shape)}, "
-                    f"read as {AXES}"
+                    f"the model's head_dim is {dim}, but the pages have shape {tuple(views[0].shape)}, read as {AXES}"
                 )
         if self.first_head + self.heads > model.kv_heads:
             raise ValueError(

@@ -74,6 +74,7 @@ class Store:
 
     async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
         """The fastest of `tiers` that has each key. It asks each lower tier once."""
+        found: list[str | None]
         found = self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys)
         for reader in self._readers:
             missing = [at for at, tier in enumerate(found) if tier is None]

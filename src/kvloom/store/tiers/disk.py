@@ -152,7 +152,7 @@ class DiskTier:
             os.close(fd)
 
     def _scan(self) -> None:
-        known, present = set(self._sizes), set()
+        known, present = set(self._sizes), set[bytes]()
         for shard in range(256):
             with contextlib.suppress(FileNotFoundError):
                 names = os.listdir(f"{self._root}/{shard:02x}")

@@ -1,0 +1,1 @@
+"""Adapters that translate between an engine and `Cache`."""
