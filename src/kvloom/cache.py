@@ -5,6 +5,7 @@ that is a miss, with a counted reason.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
@@ -52,6 +53,10 @@ class Stored(NamedTuple):
     tokens: int  # 0 until the last layer
 
 
+class _Holder:
+    """Shared by the caches on one link, which closes when the last of them is dropped."""
+
+
 class Cache:
     """One model's view of a daemon. Threads may share it, and a forked child may keep using it.
 
@@ -65,7 +70,8 @@ class Cache:
         self.model = _expect("model", model, Model)
         self.settings = load_settings(settings, config)
         self._link = Link(self.settings, engine_id)
-        self._close = weakref.finalize(self, self._link.close)
+        self._holder = _Holder()
+        self._close = weakref.finalize(self._holder, self._link.close)
         self._client = self._link.client
         self._copier = Copier(self.settings.threads or 1)
         self._log = RequestLog()
@@ -82,6 +88,12 @@ class Cache:
         with contextlib.suppress(CacheFault):
             self._daemon_chunk_size = self._client.connection().chunk_size
         return self.settings.chunk_size or self._daemon_chunk_size
+
+    def for_model(self, model: Model) -> Self:
+        """A cache for another model on the same connection. Closing either closes both."""
+        other = copy.copy(self)
+        other.model = _expect("model", model, Model)
+        return other
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
         """The longest leading run up to `limit`, pinned. It moves no KV. The first `skip` tokens count as there."""

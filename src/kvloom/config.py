@@ -106,6 +106,12 @@ def load_settings(given: Mapping[str, object], file: object = None, serving: boo
     return Settings(**{"threads": min(host.cores(), 8), **values})
 
 
+def ignore_users_settings() -> None:
+    """For commands that bring a cache of their own, and must not touch the user's."""
+    for name in [name for name in os.environ if name.upper().startswith(PREFIX)]:
+        del os.environ[name]
+
+
 def _parse(pairs: Iterable[tuple[str, object]], where: str, prefix: str = "") -> dict[str, tuple[object, str]]:
     found: dict[str, tuple[object, str]] = {}
     for written, value in pairs:

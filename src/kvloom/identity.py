@@ -35,4 +35,4 @@ def normalise_config(config: Mapping[Any, Any]) -> dict[str, Any]:
 
 def fingerprint(tensors: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
     """Of a model or an adapter: its tensors' digests by name, and its settings as plain JSON values."""
-    return sha256(encode((sorted(tensors.items()), json.dumps(settings, sort_keys=True)))).hexdigest()
+    return sha256(encode((sorted(tensors.items()), json.dumps(settings, sort_keys=True, default=str)))).hexdigest()

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from kvloom.cache import Cache
-from kvloom.config import PREFIX
 from kvloom.daemon.server import is_listening
 from kvloom.model import Model
 
@@ -37,12 +36,6 @@ def served_cache(model: Model, memory: int, *flags: str) -> Iterator[Cache]:
         finally:
             daemon.terminate()
             daemon.communicate()
-
-
-def ignore_users_settings() -> None:
-    """For commands that bring a cache of their own, and must not touch the user's."""
-    for name in [name for name in os.environ if name.upper().startswith(PREFIX)]:
-        del os.environ[name]
 
 
 def random_tokens(count: int, seed: int) -> list[int]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvloom.bench import core, scaling
-from kvloom.bench.harness import ignore_users_settings
+from kvloom.config import ignore_users_settings
 
 _ROWS = {
     "ram_to_pages": "RAM to pages",

@@ -1,0 +1,106 @@
+"""The KV of one request's rows: restored before `generate`, and stored after it.
+
+`generate` resumes every row of a batch at the same column. Rows whose hits end sooner are first computed up to
+that column, one by one, where that is cheaper than giving up the other rows' hits.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvloom.cache import Cache
+from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.probe import Traits, prefill
+from kvloom.engines.transformers.request import Request
+from kvloom.prompt import Prompt
+
+SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
+PASS_TOKENS = 64  # what one more forward pass costs, in tokens of prefill
+
+
+class Batch:
+    """`whose` carries the adapter, salt and tags."""
+
+    def __init__(self, model: Any, traits: Traits, cache: Cache, request: Request, whose: Prompt) -> None:
+        self.column = 0  # where generate starts
+        self.loaded = [0] * len(request.pads)  # tokens of each row
+        self.tiers = Counter[str]()
+        self._model, self._traits, self._cache, self._request, self._whose = model, traits, cache, request, whose
+        self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
+
+    def restore(self) -> Any:
+        """A cache for `generate`, filled up to `self.column`."""
+        request, traits = self._request, self._traits
+        buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS)
+        with contextlib.ExitStack() as pins:
+            tiers: dict[int, dict[str, int]] = {}
+
+            def look(row: int, limit: int) -> int:
+                hit = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))
+                tiers[row] = hit.tiers
+                return hit.tokens
+
+            def load(row: int, limit: int) -> int:
+                pages = buffers.row(row, request.pads[row]).pages()
+                return int(self._cache.retrieve(self._prompts[row], pages, [0], limit=limit).sum())
+
+            # The last token is always computed, as its logits are not cached.
+            self.column = self._settle(request.width - 1, look)
+            self.column = self._settle(self.column, load) if any(self.loaded) else 0
+        for row, loaded in enumerate(self.loaded):
+            for tier, tokens in tiers.get(row, {}).items():
+                self.tiers[tier] += (taken := min(tokens, loaded))
+                loaded -= taken
+        buffers = buffers.to(traits.devices)
+        self._catch_up(buffers)
+        return buffers.repeat(request.copies).as_cache(self.column)
+
+    def store(self, engine_cache: Any, sequences: torch.Tensor | None) -> int:
+        """Store each row's prompt, and what `sequences` adds to it. Returns the tokens now cached, over all rows."""
+        request, cache = self._request, self._cache
+        buffers, written = Buffers.behind(engine_cache)
+        total = 0
+        for at in range(0, len(request.pads) * request.copies, request.beams):
+            row = at // request.copies
+            pad, prompts = request.pads[row], [self._prompts[row]]
+            if sequences is not None and request.beams == 1:  # beams are shuffled at every step
+                # The last token was only chosen, so it has no KV.
+                ids = sequences[at, : min(written, sequences.shape[1] - 1, request.max_columns)].tolist()
+                ends = (end for end in range(request.width, len(ids)) if ids[end] in request.end_tokens)
+                prompts.append(self._prompt(row, ids[: next(ends, len(ids)) + 1]))
+            # Below the hit's last chunk, sliding layers were not even loaded.
+            skip = self.loaded[row] - self.loaded[row] % cache.chunk_size
+            pages = buffers.row(at, pad).pages()
+            # With tails, the bare prompt has an entry of its own, for when it comes again without this answer.
+            total += max(cache.store(p, pages, [0], skip=skip) for p in prompts[0 if cache.settings.tail else -1 :])
+        return total
+
+    def _prompt(self, row: int, padded: list[int]) -> Prompt:
+        pad, whose = self._request.pads[row], self._whose
+        return Prompt(padded[pad:], self._request.images.media(row, pad), whose.adapter, whose.salt, whose.tags)
+
+    def _settle(self, column: int, reach: Callable[[int, int], int]) -> int:
+        """The column, up to `column`, at which to resume. A sliding window makes a shorter hit another question."""
+        request = self._request
+        while True:
+            column = request.images.boundary(column)
+            self.loaded = [reach(row, column - pad) if pad < column else 0 for row, pad in enumerate(request.pads)]
+            ends = [min(pad + tokens, column) for pad, tokens in zip(request.pads, self.loaded, strict=True)]
+            best = min(ends) if request.images.all else min(ends, key=lambda start: _cost(ends, start))
+            if request.images.boundary(best) == best == max(ends):
+                return best
+            column = best
+
+    def _catch_up(self, buffers: Buffers) -> None:
+        for row, (pad, loaded) in enumerate(zip(self._request.pads, self.loaded, strict=True)):
+            if pad + loaded < self.column:
+                ids = self._request.ids[row, None, pad : self.column]
+                prefill(self._model, ids[:, loaded:], torch.ones_like(ids), buffers.row(row, pad).as_cache(loaded))
+
+
+def _cost(ends: list[int], start: int) -> int:
+    """Tokens to compute, less a constant, if the batch resumes at `start`."""
+    return sum(start - end + PASS_TOKENS for end in ends if end < start) - start * len(ends)

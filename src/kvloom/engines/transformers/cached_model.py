@@ -1,0 +1,188 @@
+"""`CachedModel`: a transformers model whose `generate` reuses KV.
+
+Invariant: KV is stored under an identity only if the model had it both before and after the request.
+"""
+
+import contextlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from kvloom.cache import Cache
+from kvloom.engines.bypass import Bypass
+from kvloom.engines.transformers.batch import Batch
+from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.digests import Digests
+from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
+from kvloom.engines.transformers.hooks import watch_hooks
+from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
+from kvloom.engines.transformers.request import Request
+from kvloom.model import Model
+from kvloom.prompt import Prompt
+
+log = logging.getLogger("kvloom")
+
+_UNIDENTIFIED = Model("unidentified", 1, 1, 1, torch.float32)  # nothing is ever stored under it
+_ONE_TOKEN = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Reuse:
+    """What the cache did for one call. Counts are summed over a batch's rows."""
+
+    exact_tokens: int = 0
+    blended_tokens: int = 0
+    recomputed_tokens: int = 0  # of the blended ones
+    tiers: dict[str, int] = field(default_factory=dict)  # where the exact ones came from
+    reason: str | None = None  # why the call ran uncached, or stored nothing
+
+
+class CachedModel:
+    """Takes the settings of `kvloom.Cache`. It leaves `model` as it is, and notices when someone else does not."""
+
+    def __init__(self, model: Any, **settings: Any) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+            raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
+        self.model = model
+        self.last = Reuse()
+        self.cache = Cache(_UNIDENTIFIED, **settings)
+        self._digests = Digests()
+        self._probed: tuple[object, Traits | Bypass] | None = None
+        self._probing = threading.Lock()
+        self._bypasses = Counter[str]()
+        with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
+            self._inspect(unwrap(model))
+
+    def generate(
+        self, *args: Any, salt: str | None = None, tags: Mapping[str, str] | None = None, **kwargs: Any
+    ) -> Any:
+        """Arguments and result as `model.generate`. Calls share KV only if their `salt` and `tags` are equal."""
+        tenant = Prompt([], salt=salt, tags=tags)
+        if (streamer := kwargs.get("streamer")) is not None:
+            kwargs["streamer"] = streamer = _Restartable(streamer)
+        try:
+            return self._run(args, kwargs, tenant, keep_answer=True)[0]
+        except Bypass as bypass:
+            self.last = Reuse(reason=self._count(bypass))
+        if streamer is not None:
+            streamer.restart()
+        return self.model.generate(*args, **kwargs)
+
+    def warm(
+        self, input_ids: Any, *, salt: str | None = None, tags: Mapping[str, str] | None = None, **inputs: Any
+    ) -> int:
+        """Prefill and store one prompt or a batch, with any images. Returns the tokens now cached."""
+        tenant = Prompt([], salt=salt, tags=tags)
+        ids = torch.atleast_2d(torch.as_tensor(input_ids, device=self.model.device))
+        try:
+            return self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
+        except Bypass as bypass:
+            self.last = Reuse(reason=self._count(bypass))
+        return 0
+
+    def flush(self) -> bool:
+        return self.cache.flush()
+
+    def stats(self) -> dict[str, Any]:
+        """Those of `Cache`, and `bypasses` by reason."""
+        return self.cache.stats() | {"bypasses": dict(self._bypasses)}
+
+    def close(self) -> None:
+        self.cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], tenant: Prompt, keep_answer: bool) -> tuple[Any, int]:
+        """The result of `generate`, and the tokens now cached. A `Bypass` comes before any token is generated."""
+        with _as_bypass():
+            model = unwrap(self.model)
+            request = Request(model, args, kwargs)
+            identity, traits = self._inspect(model)
+            if any(request.pads) and not traits.takes_padding:
+                raise Bypass("padding", "this model's KV depends on the padding before a row")
+            whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
+            batch = Batch(model, traits, self.cache.for_model(traits.model), request, whose)
+        kv: Any = None
+        doubts: list[Bypass] = []
+
+        def steered(bypass: Bypass) -> None:
+            if any(batch.loaded) and (kv is None or Buffers.behind(kv)[1] < request.width):
+                raise bypass  # it would have changed the loaded KV too
+            doubts[:] = [bypass]
+
+        with watch_hooks(model, steered):
+            with _as_bypass():
+                kv = batch.restore()
+                inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
+            self.last = reuse = Reuse(sum(batch.loaded), tiers=dict(+batch.tiers))
+            result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
+        try:
+            with _as_bypass():
+                if doubts:
+                    raise doubts[0]
+                if identify(model, self._digests) != identity:
+                    raise Bypass("model_changed", "the model changed during the request")
+                return result, batch.store(kv, getattr(result, "sequences", result) if keep_answer else None)
+        except Bypass as bypass:
+            self.last = Reuse(reuse.exact_tokens, tiers=reuse.tiers, reason=self._count(bypass))
+        return result, 0
+
+    def _inspect(self, model: Any) -> tuple[Identity, Traits]:
+        identity = identify(model, self._digests)
+        subject = identity.fingerprint, identity.training, identity.training and identity.adapter, model.device
+        with self._probing:
+            if self._probed is None or self._probed[0] != subject:
+                try:
+                    traits = probe(model, identity.fingerprint, identity.training)
+                    self._probed, self.cache = (subject, traits), self.cache.for_model(traits.model)
+                except Bypass as refusal:
+                    self._probed = subject, Bypass(refusal.reason, str(refusal))
+            verdict = self._probed[1]
+        if isinstance(verdict, Bypass):
+            raise Bypass(verdict.reason, str(verdict))
+        return identity, verdict
+
+    def _count(self, bypass: Bypass) -> str:
+        self._bypasses[bypass.reason] += 1
+        first = self._bypasses[bypass.reason] == 1
+        log.log(logging.WARNING if first else logging.INFO, "request not cached (%s): %s", bypass.reason, bypass)
+        return f"{bypass.reason}: {bypass}"
+
+
+@contextlib.contextmanager
+def _as_bypass() -> Iterator[None]:
+    """The engine boundary. If the arguments were at fault, the uncached call raises the model's own error."""
+    try:
+        yield
+    except Bypass:
+        raise
+    except Exception as error:
+        log.debug("a fault became a bypass", exc_info=True)
+        raise Bypass("error", repr(error)) from error
+
+
+class _Restartable:
+    """A streamer that is shown the prompt once, even if `generate` has to start again."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._shown, self._skip = streamer, False, False
+
+    def restart(self) -> None:
+        self._skip = self._shown
+
+    def put(self, value: torch.Tensor) -> None:
+        if not self._skip:
+            self._streamer.put(value)
+        self._shown, self._skip = True, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)

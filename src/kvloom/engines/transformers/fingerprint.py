@@ -1,0 +1,127 @@
+"""Who a model in memory is: its tensors, its configuration, and the plain attributes of its modules.
+
+PEFT layers are looked through. The model under them has the fingerprint that it would have alone, and the
+adapters in use have one of their own, in which their names play no part.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from kvloom.engines.bypass import Bypass
+from kvloom.engines.transformers.digests import Digests
+from kvloom.identity import fingerprint, normalise_config
+
+# Each changes a token's KV by its weights alone. Others add tokens, or look ahead in the prompt.
+_PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
+_PEFT_MODULES = tuple(f"peft.tuners.{name.lower()}." for name in _PEFT_TYPES)
+_NOT_ABOUT_KV = frozenset({"training", "gradient_checkpointing"})
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    fingerprint: str
+    adapter: str | None
+    training: bool
+    versions: int  # moves when weights were changed and then changed back
+
+
+@dataclass(slots=True)
+class _Content:
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def unwrap(model: nn.Module) -> Any:
+    """The transformers model inside PEFT's and torch.compile's wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, PreTrainedModel):
+        return model
+    if not type(model).__module__.startswith("peft."):
+        raise Bypass("model", f"{type(model).__name__} is not a transformers model")
+    for config in getattr(model, "peft_config", {}).values():
+        if config.peft_type not in _PEFT_TYPES:
+            raise Bypass("adapter", f"{type(config).__name__} adapters are not supported")
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def identify(model: Any, digests: Digests) -> Identity:
+    base, adapter = _Content(), _Content()
+    base.settings["config"] = normalise_config(model.config.to_dict())
+    _collect(model, "", base, adapter)
+    tensors = base.tensors | adapter.tensors
+    found = digests.of(tensors)
+
+    def of(content: _Content) -> str:
+        return fingerprint({name: found[name] for name in content.tensors}, content.settings)
+
+    return Identity(
+        of(base),
+        of(adapter) if adapter.settings else None,
+        any(module.training for module in model.modules()),
+        sum(weight._version for weight in model.parameters() if not weight.is_inference()),
+    )
+
+
+def _collect(module: Any, path: str, into: _Content, adapter: _Content) -> None:
+    kind, attributes = type(module), vars(module)
+    if kind.__module__.startswith("torch.ao."):
+        raise Bypass("weights", f"{path} is quantised, so its content is unknown")
+    if path and "forward" in attributes and "_hf_hook" not in attributes:  # accelerate's only moves tensors
+        raise Bypass("hooks", f"the forward method of {path} was replaced")
+    if into is not adapter and kind.__module__.startswith("peft."):
+        _collect(_look_through(module, path, adapter), path, into, adapter)
+        return
+    plain = _plain_attributes(module)
+    if isinstance(module, PreTrainedModel):  # its text and switches say where it came from, and how it was loaded
+        plain = {name: value for name, value in plain.items() if not isinstance(value, str | bool)}
+        plain["attention"] = module.config._attn_implementation  # some ignore a soft cap or a window
+    into.settings[f"{path}/"] = [kind.__name__, plain]
+    for name, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None:
+            into.tensors[f"{path}/{name}"] = tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            _collect(child, f"{path}/{name}", into, adapter)
+
+
+def _look_through(layer: Any, path: str, adapter: _Content) -> nn.Module:
+    """Add what a PEFT layer has in use to `adapter`, and return the module that it wraps."""
+    kind = type(layer)
+    saves_modules = kind.__name__ == "ModulesToSaveWrapper"
+    if not saves_modules and not kind.__module__.startswith(_PEFT_MODULES):
+        raise Bypass("adapter", f"{kind.__name__} layers are not supported")
+    merged = not saves_modules and layer.merged  # and so part of the model's weights
+    if merged and layer.disable_adapters:
+        raise Bypass("adapter", "a merged adapter is disabled, so the next forward pass will change the weights")
+    for number, name in enumerate([] if merged or layer.disable_adapters else layer.active_adapters):
+        for attribute, by_name in (vars(layer) | layer._modules).items():
+            if not isinstance(by_name, Mapping | nn.ModuleDict | nn.ParameterDict) or name not in by_name:
+                continue
+            if attribute.startswith("_") or attribute == "kwargs":
+                continue
+            value, place = by_name[name], f"{path}#{number}/{attribute}"
+            adapter.settings[f"{path}#"] = [kind.__module__, kind.__name__, _plain_attributes(layer)]
+            if isinstance(value, nn.Module):
+                _collect(value, place, adapter, adapter)
+            elif isinstance(value, torch.Tensor):
+                adapter.tensors[place] = value
+            elif attribute != "lora_variant":
+                adapter.settings[place] = value
+            elif not type(value).__name__.startswith("Dora"):
+                raise Bypass("adapter", f"LoRA's {type(value).__name__} is not supported")
+    wrapped: nn.Module = layer.original_module if saves_modules else layer.base_layer
+    return wrapped
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Such as an attention layer's `scaling`, which a user can change without the configuration."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name[0] != "_" and isinstance(value, int | float | str) and name not in _NOT_ABOUT_KV
+    }

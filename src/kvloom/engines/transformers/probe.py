@@ -1,0 +1,113 @@
+"""A self-test on a few tokens. It finds the shape of a model's KV, and shows that resuming from it is exact.
+
+No list of architectures is kept: a model is served if it behaves like one that can be.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from kvloom.engines.bypass import Bypass
+from kvloom.engines.transformers.buffers import Buffers
+from kvloom.model import Model
+
+_TAKES_CACHE = "cache" in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE_ARGUMENT = "cache" if _TAKES_CACHE else "past_key_values"
+TOKENS, CUT, PAD = 8, 5, 3
+TOLERANCE = {4: 0.005, 2: 0.1}  # the relative error that rounding can explain, by an element's bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    model: Model
+    devices: list[torch.device]  # of each layer's KV
+    takes_padding: bool  # a padded row's KV is what it would be alone
+
+
+def prefill(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> None:
+    """Append the KV of `ids` to `cache`, as `generate` would. `mask` also covers what the cache holds."""
+    accepted = inspect.signature(type(model).forward).parameters
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    optional = {"position_ids": positions.to(model.device), "logits_to_keep": 1}
+    arguments = {name: value for name, value in optional.items() if name in accepted} | {CACHE_ARGUMENT: cache}
+    with torch.no_grad():
+        model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **arguments)
+
+
+def probe(model: Any, fingerprint: str, training: bool) -> Traits:
+    if model.config.is_encoder_decoder:
+        raise Bypass("model", "an encoder-decoder model's KV depends on its whole input")
+    if getattr(type(model), "generate", None) is not transformers.GenerationMixin.generate:
+        raise Bypass("model", f"{type(model).__name__} has a generate method of its own")
+    if "attention_mask" not in inspect.signature(type(model).forward).parameters:
+        raise Bypass("model", f"{type(model).__name__} takes no attention mask, so generate cannot resume it")
+    devices = [model.device] if model.device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices):  # so that a seeded sample is the same with and without kvloom
+            return _probe(model, fingerprint, training)
+    except Bypass:
+        raise
+    except Exception as error:
+        raise Bypass("model", f"the self-test failed with {error!r}") from error
+
+
+def _probe(model: Any, fingerprint: str, training: bool) -> Traits:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = (torch.arange(1, TOKENS + 1)[None] * 7 + 3) % min(vocabulary, 61)
+    mask = torch.ones_like(ids)
+    shape, devices = _shape(model, fingerprint, ids)
+
+    def run(ids: torch.Tensor, mask: torch.Tensor, buffers: Buffers, held: int = 0) -> Buffers:
+        prefill(model, ids, mask, cache := buffers.as_cache(held))
+        filled, written = Buffers.behind(cache)
+        if written != mask.shape[1]:
+            raise Bypass("model", "the model does not keep one key and one value a token")
+        return filled
+
+    def new(pad: int = 0) -> Buffers:
+        return Buffers.empty(shape, [pad], pad + TOKENS + 1).to(devices)
+
+    whole = run(ids, mask, new())
+    if training and not _alike(whole, run(ids, mask, new()), tolerance=0):
+        raise Bypass("training", "dropout is on; call model.eval()")
+    head = run(ids[:, :CUT], mask[:, :CUT], new())
+    # Another prompt in between shows up a model that keeps state outside its cache.
+    padded = run(torch.cat([ids[:, :PAD], ids], 1), torch.cat([0 * mask[:, :PAD], mask], 1), new(PAD))
+    tolerance = TOLERANCE[min(whole.pairs[0][0].element_size(), 4)]
+    if not _alike(whole, run(ids[:, CUT:], mask, head, CUT), tolerance):
+        raise Bypass("model", "a prompt computed in two parts gives other KV than in one")
+    return Traits(shape, devices, _alike(whole, padded.row(0, PAD), tolerance))
+
+
+def _shape(model: Any, fingerprint: str, ids: torch.Tensor) -> tuple[Model, list[torch.device]]:
+    cache: Any = DynamicCache(config=model.config.get_text_config(decoder=True))
+    if others := {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise Bypass("model", f"its cache has a {others.pop().__name__}; only attention layers are supported")
+    prefill(model, ids, torch.ones_like(ids), cache)
+    if any(layer.keys is None for layer in cache.layers):
+        raise Bypass("model", "some of its layers keep no KV")
+    shapes = {
+        (*(side.shape[axis] for side in (layer.keys, layer.values) for axis in (1, 3)), layer.keys.dtype)
+        for layer in cache.layers
+        if layer.keys.dtype == layer.values.dtype
+    }
+    heads, key_dim, value_heads, value_dim, dtype = shapes.pop()
+    if shapes or heads != value_heads:
+        raise Bypass("model", "its layers differ in the shape of their KV")
+    windows = [getattr(layer, "sliding_window", None) for layer in cache.layers]
+    shape = Model(fingerprint, len(windows), heads, key_dim, dtype, value_dim, windows)
+    return shape, [layer.keys.device for layer in cache.layers]
+
+
+def _alike(first: Buffers, second: Buffers, tolerance: float) -> bool:
+    for pairs in zip(first.pairs, second.pairs, strict=True):
+        for sides in zip(*pairs, strict=True):
+            a, b = (side[:, :, :TOKENS].float() for side in sides)
+            if not (a - b).norm() <= tolerance * a.norm():
+                return False
+    return True
