@@ -68,6 +68,9 @@ class Buffers:
     @classmethod
     def empty(cls, model: Model, pads: Sequence[int], columns: int) -> Self:
         """On the CPU."""
+        # glibc keeps freed blocks for reuse only up to the largest that it has seen freed, and at most 32 MiB. In a
+        # process that never ran a long prefill, every layer's temporaries would be new memory, at twice the time.
+        np.empty(31 << 20, np.uint8)
         shape = model.layers, len(pads), model.kv_heads, columns
         sides = [_allocate((*shape, dim or 0), model.dtype) for dim in (model.head_dim, model.value_dim)]
         for side in sides:

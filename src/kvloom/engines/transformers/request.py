@@ -35,7 +35,9 @@ class Request:
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
             raise Bypass("arguments", "the prompt is not a batch of token ids")
         self.width: int = ids.shape[1]
-        self.end_tokens = set(torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).view(-1).tolist())
+        self.end_tokens = set(
+            torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).view(-1).tolist()
+        )
         if "attention_mask" not in inputs:
             inputs["attention_mask"] = _implied_mask(ids, config.pad_token_id, self.end_tokens)
         self.pads = _pads(ids, inputs["attention_mask"])

@@ -1,0 +1,84 @@
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+
+import kvloom  # noqa: E402
+
+from support import CHUNK, MODEL, Daemon, Engine  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_users_settings(monkeypatch):
+    for name in [name for name in os.environ if name.upper().startswith("KVLOOM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+@pytest.fixture
+def open_cache(cleanup):
+    def open_cache(model=MODEL, **options):
+        defaults = {} if "address" in options else {"memory": "8MiB", "chunk_size": CHUNK}
+        return cleanup.enter_context(kvloom.Cache(model, **defaults | options))
+
+    return open_cache
+
+
+@pytest.fixture
+def cache(open_cache):
+    return open_cache()
+
+
+@pytest.fixture
+def socket_path(cleanup):
+    """Short, unlike pytest's own temporary paths."""
+    return os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "kvloom.sock")
+
+
+@pytest.fixture
+def start_daemon(cleanup, socket_path):
+    def start_daemon(*flags, address=socket_path):
+        cleanup.callback((daemon := Daemon(address, *flags)).stop)
+        return daemon
+
+    return start_daemon
+
+
+@pytest.fixture
+def start_python(cleanup):
+    """Runs code in a new interpreter, with all of `support` at hand. Its stdin and stdout are pipes."""
+
+    def start_python(code):
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", f"import os\nfrom support import *\n{textwrap.dedent(code)}"],
+            cwd=Path(__file__).parent,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        return process
+
+    return start_python

@@ -1,0 +1,103 @@
+import pytest
+
+import kvloom
+from kvloom import host
+from kvloom.config import load_settings
+
+from support import MODEL
+
+
+def from_file(tmp_path, content, **given):
+    (file := tmp_path / "cache.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_settings(given, file)
+
+
+def test_a_keyword_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVLOOM_MEMORY", "2GiB")
+    monkeypatch.setenv("KVLOOM_TIMEOUT", "2")
+    settings = from_file(tmp_path, "memory: 1GiB\ntimeout: 1\nchunk_size: 64\n", memory="3GiB")
+    assert (settings.memory, settings.timeout, settings.chunk_size) == (3 << 30, 2, 64)
+
+
+def test_a_variable_can_name_the_file(tmp_path, monkeypatch):
+    (tmp_path / "a.json").write_text('{"tail": true}')
+    monkeypatch.setenv("KVLOOM_CONFIG", str(tmp_path / "a.json"))
+    assert load_settings({}).tail
+
+
+@pytest.mark.parametrize(
+    ("written", "size"), [("4GiB", 4 << 30), ("1.5 gb", 1_500_000_000), ("512Mi", 512 << 20), (65536, 65536)]
+)
+def test_sizes_read_as_people_write_them(written, size):
+    assert load_settings({"memory": written}).memory == size
+
+
+@pytest.mark.parametrize("written", ["lots", "-1GiB", "4 GiBs", "4G", 4, "", True, "1e400", float("nan")])
+def test_a_bad_size_names_its_setting(written):
+    with pytest.raises(ValueError, match="for 'disk_size'"):
+        load_settings({"disk_size": written})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeffmemory: 1GiB\r\n\r\ntail: true\r\n",
+        "# a comment\n---\nMEMORY:\t1gib \nTail: Yes",
+        "memory: 1GiB\ntail: on\ndisk:\n".encode("utf-16"),
+        '\ufeff{\r\n\t"memory": "1GiB",\r\n\t"tail": true\r\n}',
+    ],
+)
+def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
+    assert from_file(tmp_path, content) == load_settings({"memory": 1 << 30, "tail": True})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("memory: 1GiB\nmemory: 2GiB", "given twice"),
+        ("- memory", "line 1"),
+        ("tail: true\nmemory: [1, 2]", "line 2"),
+        ("memory: 'open", "cannot read settings"),
+        ("#" * 70_000, "larger than 64 KiB"),
+        ("[" * 60_000, "line 1"),
+        (b"\xff\x00\x01", "cannot read settings"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_file(tmp_path, content)
+
+
+def test_a_typo_is_an_error_with_the_nearest_name_wherever_it_stands(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=r"unknown setting 'dsik' in .*cache.yaml; did you mean 'disk'\?"):
+        from_file(tmp_path, "dsik: /tmp/kv")
+    with pytest.raises(ValueError, match="did you mean 'memory'"):
+        kvloom.Cache(MODEL, memroy="1GiB")
+    monkeypatch.setenv("KVLOOM_DISK_SZIE", "1GiB")
+    with pytest.raises(ValueError, match="did you mean 'KVLOOM_DISK_SIZE'"):
+        kvloom.Cache(MODEL)
+
+
+def test_variables_that_kubernetes_sets_are_no_typos(monkeypatch):
+    plain = load_settings({"memory": "1GiB"})
+    for name in ("KVLOOM_SERVICE_HOST", "KVLOOM_PORT", "KVLOOM_PORT_8080_TCP_ADDR"):
+        monkeypatch.setenv(name, "1")
+    assert load_settings({"memory": "1GiB"}) == plain
+
+
+def test_a_daemons_settings_beside_an_address_are_an_error():
+    with pytest.raises(ValueError, match=r"'address'.*'memory'"):
+        kvloom.Cache(MODEL, address="/tmp/none.sock", memory="1GiB")
+
+
+def test_http_listens_on_loopback_only():
+    assert load_settings({"http": "localhost:81"}).http == "127.0.0.1:81"
+    with pytest.raises(ValueError, match="loopback"):
+        load_settings({"http": "0.0.0.0:81"})
+
+
+def test_memory_defaults_to_a_bounded_share_of_what_is_free(monkeypatch):
+    for free, share in ((8 << 30, 2 << 30), (1 << 40, 16 << 30)):
+        monkeypatch.setattr(host, "available_memory", lambda free=free: free)
+        assert load_settings({}).memory == share
