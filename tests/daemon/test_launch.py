@@ -61,9 +61,10 @@ def test_health_tells_the_truth(start_daemon, open_cache, engine, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         endpoint = f"127.0.0.1:{spare.getsockname()[1]}"
     cache = open_cache(address=start_daemon("--http", endpoint, "--disk", tmp_path).address)
-    get = lambda path: json.load(
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{endpoint}{path}")
-    )  # noqa: E731
+
+    def get(path):
+        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{endpoint}{path}"))
+
     engine.store(cache, prompt(CHUNK, seed=1))
     cache.flush()
     assert get("/health")["healthy"] and get("/status")["disk_writes"] == 1
@@ -107,7 +108,10 @@ def test_a_private_daemons_refusal_reaches_the_engine(open_cache):
 
 
 def test_a_process_that_never_closes_its_cache_still_flushes_at_exit(start_python, tmp_path):
-    code = f"Engine().store(cache := kvloom.Cache(MODEL, memory='8MiB', chunk_size=CHUNK, disk='{tmp_path}'), prompt(1024))"
+    code = f"""
+        cache = kvloom.Cache(MODEL, memory="8MiB", chunk_size=CHUNK, disk="{tmp_path}")
+        Engine().store(cache, prompt(1024))
+    """
     assert start_python(code).wait() == 0
     assert len(records(tmp_path)) == 1024 // CHUNK
 

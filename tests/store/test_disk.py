@@ -2,7 +2,7 @@ import os
 import resource
 import shutil
 import signal
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -56,10 +56,9 @@ def test_a_hit_larger_than_ram_streams_through_it(disk, open_cache, engine):
 
 
 def test_readers_of_one_key_share_one_load(disk, open_cache):
-    cache, loaded = open_cache(disk=disk), []
-    threads = [threading.Thread(target=lambda e=Engine(): loaded.append(e.load(cache, FOUR))) for _ in range(6)]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, threads))
+    cache = open_cache(disk=disk)
+    with ThreadPoolExecutor(6) as pool:
+        loaded = list(pool.map(lambda engine: engine.load(cache, FOUR), [Engine() for _ in range(6)]))
     assert (loaded, cache.stats()["disk_reads"]) == ([4 * CHUNK] * 6, 4)
 
 

@@ -22,7 +22,9 @@ Pair = tuple[torch.Tensor, torch.Tensor]  # K and V of a layer, each [row, head,
 class _Layer(DynamicLayer):
     """Once anything else replaces its keys, as a beam search does, it is a plain layer and `written` stays put."""
 
-    window: int | None = None
+    def __init__(self) -> None:
+        DynamicLayer.__init__(self)
+        self.window: int | None = None
 
     def attach(self, buffers: Pair, written: int) -> Self:
         self.buffers, self.written = buffers, written

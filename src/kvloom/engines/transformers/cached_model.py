@@ -48,7 +48,7 @@ class CachedModel:
     def __init__(self, model: Any, **settings: Any) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
-        self.model = model
+        self.model: Any = model
         self.last = Reuse()
         self.cache = Cache(_UNIDENTIFIED, **settings)
         self._digests = Digests()

@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 import torch
+import transformers
 
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.digests import digest
@@ -17,6 +18,8 @@ from kvloom.keys import encode
 from kvloom.prompt import Media
 
 Inputs = Mapping[str, Any]
+# Older releases put Gemma 3's two-way image mask in the wrong place when a call starts in the middle of a prompt.
+GEMMA_RESUMES_BEFORE_IMAGES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 class _Stacked:
@@ -105,8 +108,8 @@ class Image:
 class Images:
     """`inputs` holds the model's arguments other than the token ids. One that is not understood is a bypass."""
 
-    def __init__(self, model: Any, ids: torch.Tensor, inputs: Inputs) -> None:
-        self._model, self._ids, self._inputs = model, ids, inputs
+    def __init__(self, model: Any, ids: torch.Tensor, inputs: Inputs, copies: int) -> None:
+        self._model, self._ids, self._inputs, self._copies = model, ids, inputs, copies
         self._family = family = _FAMILIES.get(model.config.model_type)
         understood = {"attention_mask", *(family.arguments if family else ()), family and family.marker}
         if unknown := sorted(inputs.keys() - understood):
@@ -120,9 +123,14 @@ class Images:
 
     def boundary(self, column: int) -> int:
         """The last column up to `column` that lies inside no image. A model takes an image whole or not at all."""
-        for image in sorted(self.all, key=lambda image: -image.start):
-            if image.start < column < image.end:
-                column = image.start
+        spans = [(image.start, image.end) for image in self.all]
+        if spans and self._copies > 1:  # generate repeats the images by counting the whole prompt's image tokens
+            spans = [(min(start for start, _ in spans), max(end for _, end in spans))]
+        if spans and self._model.config.model_type == "gemma3" and not GEMMA_RESUMES_BEFORE_IMAGES:
+            spans = [(0, max(end for _, end in spans))]
+        for start, end in sorted(spans, reverse=True):
+            if start < column < end:
+                column = start
         return column
 
     def inputs_from(self, column: int) -> dict[str, Any]:

@@ -41,9 +41,9 @@ class Request:
         if "attention_mask" not in inputs:
             inputs["attention_mask"] = _implied_mask(ids, config.pad_token_id, self.end_tokens)
         self.pads = _pads(ids, inputs["attention_mask"])
-        self.images = Images(model, ids, inputs)
         self.beams: int = config.num_beams
         self.copies: int = max(config.num_beams, config.num_return_sequences)  # that generate makes of each row
+        self.images = Images(model, ids, inputs, self.copies)
         self.max_columns = min(_rope_thresholds(model.config.get_text_config(decoder=True)), default=sys.maxsize) - 1
         if self.width > self.max_columns:
             raise Bypass("rope", f"past {self.max_columns} tokens, this model's RoPE depends on the prompt's length")
