@@ -23,7 +23,6 @@ from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
 from kvloom.config import load_settings
-from kvloom.keys import DEFAULT_CHUNK_SIZE
 from kvloom.kv import moves
 from kvloom.kv.copier import Copier, Transfer
 from kvloom.kv.lookup import Hit, Search
@@ -75,7 +74,6 @@ class Cache:
         self._client = self._link.client
         self._copier = Copier(self.settings.threads or 1)
         self._log = RequestLog()
-        self._daemon_chunk_size = DEFAULT_CHUNK_SIZE
 
     @property
     def address(self) -> str:
@@ -85,9 +83,7 @@ class Cache:
     @property
     def chunk_size(self) -> int:
         """The setting, or else the daemon's."""
-        with contextlib.suppress(CacheFault):
-            self._daemon_chunk_size = self._client.connection().chunk_size
-        return self.settings.chunk_size or self._daemon_chunk_size
+        return self.settings.chunk_size or self._client.chunk_size
 
     def for_model(self, model: Model) -> Self:
         """A cache for another model on the same connection. Closing either closes both."""
@@ -107,7 +103,7 @@ class Cache:
         future: Future[Hit] = Future()  # never marked as running, so that it can be cancelled until it is done
 
         def look() -> None:
-            hit = Hit() if future.cancelled() else self._lookup(*arguments, prefetch=True)
+            hit = Hit(0, {}) if future.cancelled() else self._lookup(*arguments, prefetch=True)
             try:
                 future.set_result(hit)
             except InvalidStateError:
@@ -208,22 +204,27 @@ class Cache:
     def _guard(self) -> Iterator[None]:
         try:
             yield
-        except CacheFault as fault:
-            self._client.faults[fault.reason] += 1
-        except Exception:
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self._count(error)
+
+    def _count(self, error: Exception) -> None:
+        if isinstance(error, CacheFault):
+            self._client.faults[error.reason] += 1
+        else:
             self._client.faults["error"] += 1
-            log.exception("a fault in kvloom became a miss")
+            log.error("a fault in kvloom became a miss", exc_info=error)
 
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
-        end, by_tier, pins = span.start, {}, contextlib.ExitStack()
-        with self._guard(), contextlib.ExitStack() as stack:
-            search = stack.enter_context(self._search(self._chain(prompt), span, tiers, started))
-            if prefetch:
-                search.prefetch()
+        try:
+            search = self._search(self._chain(prompt), span, tiers, started)
+            search.pin(prefetch)
             if (end := search.hit) > span.start:
-                by_tier, pins = search.tokens_by_tier(end), stack.pop_all()
-        pins.callback(self._log.looked_up(prompt, end, by_tier))
-        return Hit(end, by_tier, pins.close)
+                by_tier = search.tokens_by_tier(end)
+                return Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
+            search.unpin()
+        except Exception as error:  # noqa: BLE001 (as in `_guard`, whose own cost would show in a lookup)
+            self._count(error)
+        return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
     def _search(self, chain: Chain, span: range, tiers: list[str] | None, started: float) -> Search:
         return Search(self._client.connection(), chain, span, self.settings.tail, tiers, started)

@@ -65,6 +65,8 @@ class Chain:
     def reach(self, present: Sequence[object], start: int, limit: int) -> int:
         """The furthest position up to `limit` for which every needed entry is present, or else `start`."""
         best, limit = start, min(limit, self.tokens)
+        if all(present):
+            return max(start, limit)
         last_gap = [-1] * self.width
         for chunk in range(start // self.chunk_size, -(-limit // self.chunk_size)):
             end, whole = min((chunk + 1) * self.chunk_size, limit), True
@@ -87,5 +89,7 @@ class Chain:
 
 def _entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
     """The first kind's entry has its chunk's key; each other kind adds its number as one byte."""
+    if len(model.kinds) == 1:
+        return chunks
     suffixes = [b"", *(bytes([kind]) for kind in range(1, len(model.kinds)))]
     return [key + suffix for key in chunks for suffix in suffixes]

@@ -8,10 +8,10 @@ import contextlib
 import itertools
 import logging
 import os
-import queue
 import select
 import socket
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,10 +21,13 @@ import msgspec
 
 from kvloom import wire
 from kvloom.host import SharedMemory
+from kvloom.keys import DEFAULT_CHUNK_SIZE
 
 log = logging.getLogger("kvloom")
 ReplyT = TypeVar("ReplyT", bound=wire.Message)
 RETRY_SECONDS = (0.02, 0.5)  # the first pause between attempts to connect, and the longest
+POLL_SECONDS = 0.1  # between checks for a fault that left the socket open, as one during a long copy does
+SPIN_SECONDS = 0.0003  # most replies come sooner than a sleeping core wakes
 
 
 class CacheFault(Exception):
@@ -42,7 +45,11 @@ class Connection:
         self.timeout = timeout
         self.fault: CacheFault | None = None
         self.ids = itertools.count(1)
-        self._waiting: dict[int, queue.SimpleQueue[wire.Message | None]] = {}
+        self._replies: dict[int, wire.Message] = {}
+        self._buffer = bytearray()
+        self._turns = threading.Condition()
+        self._reading = False
+        self._readable = select.poll()
         self._copies: set[int] = set()
         self._sending = threading.RLock()  # a finalizer may release a pin in a thread that is about to send
         self._socket = socket.socket(socket.AF_UNIX)
@@ -50,22 +57,27 @@ class Connection:
         try:
             self._socket.settimeout(timeout)
             self._socket.connect(address)
+            self._readable.register(self._socket, select.POLLIN)
             self._arena: SharedMemory | None = self._greet()
         except BaseException:
             self._socket.close()
             raise
 
     def call(self, request: wire.Request, answer: type[ReplyT]) -> ReplyT:
-        mailbox = self._waiting[request.id] = queue.SimpleQueue()
+        """A caller reads the socket itself, which saves waking a thread. Callers that wait at once take turns."""
+        self.send(request)
+        now = time.monotonic()
+        deadline, spin_until = now + self.timeout, now + SPIN_SECONDS
         try:
-            self.send(request)
-            reply = None if self.fault else mailbox.get(timeout=self.timeout)
-        except queue.Empty:
-            self.fail(CacheFault("timeout", f"the daemon gave no answer in {self.timeout:g} s"))
-            reply = None
-        finally:
-            del self._waiting[request.id]
-        if not isinstance(reply, answer):
+            while request.id not in self._replies and not self.fault:
+                if (left := deadline - time.monotonic()) <= 0:
+                    self.fail(CacheFault("timeout", f"the daemon gave no answer in {self.timeout:g} s"))
+                elif self._take_turn(request.id, left):
+                    self._receive(spin_until, left)
+        except BaseException:  # an interrupt may have lost bytes, or a turn
+            self.fail(CacheFault("disconnected", "a call was interrupted"))
+            raise
+        if not isinstance(reply := self._replies.pop(request.id, None), answer):
             raise self._refusal()
         return reply
 
@@ -98,28 +110,17 @@ class Connection:
             self._copies.discard(lease)
             self._hang_up_if_idle()
 
-    def receive(self) -> None:
-        """Hand replies to their callers until the connection fails."""
-        buffer, poll = bytearray(), select.poll()
-        try:
-            poll.register(self._socket, select.POLLIN)
-            while not self.fault:
-                if not poll.poll(200):  # a fault during a long copy leaves the socket open, and silent
-                    continue
-                if not (data := self._socket.recv(1 << 16)):
-                    raise ConnectionError("it closed the connection")
-                buffer += data
-                for reply in map(wire.decode_reply, wire.take_frames(buffer)):
-                    if mailbox := self._waiting.get(reply.id):
-                        mailbox.put(reply)
-        except (OSError, ValueError, msgspec.MsgspecError) as error:
-            self.fail(CacheFault("disconnected", f"lost the daemon: {error}"))
+    def watch(self) -> None:
+        """Return when the connection has failed, also if no call is there to notice."""
+        poll = select.poll()
+        poll.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
+        while not self.fault:
+            if poll.poll(POLL_SECONDS * 1000):
+                self.fail(CacheFault("disconnected", "lost the daemon: it closed the connection"))
 
     def fail(self, fault: CacheFault) -> None:
         self.fault = self.fault or fault
         self._arena = None
-        for mailbox in list(self._waiting.values()):
-            mailbox.put(None)
         self._hang_up_if_idle()
 
     def abandon(self) -> None:
@@ -131,6 +132,34 @@ class Connection:
     def __del__(self) -> None:
         # Only here is it certain that no other thread is about to use the descriptor's number.
         self._socket.close()
+
+    def _take_turn(self, waiting_for: int, seconds: float) -> bool:
+        """Become the reader, or wait until the reader has read something."""
+        with self._turns:
+            if waiting_for in self._replies:
+                return False
+            if self._reading:
+                self._turns.wait(min(seconds, POLL_SECONDS))
+                return False
+            self._reading = True
+            return True
+
+    def _receive(self, spin_until: float, seconds: float) -> None:
+        try:
+            while not (ready := self._readable.poll(0)) and time.monotonic() < spin_until:
+                os.sched_yield()
+            if ready or self._readable.poll(min(seconds, POLL_SECONDS) * 1000):
+                if not (data := self._socket.recv(1 << 16)):
+                    raise ConnectionError("it closed the connection")
+                self._buffer += data
+                for reply in map(wire.decode_reply, wire.take_frames(self._buffer)):
+                    self._replies[reply.id] = reply
+        except (OSError, ValueError, msgspec.MsgspecError) as error:
+            self.fail(CacheFault("disconnected", f"lost the daemon: {error}"))
+        finally:
+            with self._turns:
+                self._reading = False
+                self._turns.notify_all()
 
     def _greet(self) -> SharedMemory:
         data, fds, _, _ = socket.recv_fds(self._socket, 4096, 1)
@@ -165,6 +194,7 @@ class Client:
         self.address = address
         self.timeout = timeout
         self.faults: Counter[str] = Counter()
+        self.chunk_size = DEFAULT_CHUNK_SIZE  # the last daemon's
         self._revive = revive
         self._closed = False
         self._start()
@@ -194,16 +224,20 @@ class Client:
         self._connection: Connection | None = None
         self._pid = os.getpid()
         try:
-            self._connection = Connection(self.address, self.timeout)
+            self._connect()
         except OSError as error:
             log.warning("no daemon at %s (%s); every request misses until it is there", self.address, error)
         threading.Thread(target=self._keep_connected, name="kvloom-client", daemon=True).start()
+
+    def _connect(self) -> None:
+        connection = Connection(self.address, self.timeout)
+        self.chunk_size, self._connection = connection.chunk_size, connection
 
     def _keep_connected(self) -> None:
         pause = RETRY_SECONDS[0]
         while True:
             if self._connection:
-                self._connection.receive()
+                self._connection.watch()
                 if not self._closed:
                     log.warning("%s; every request misses until %s is back", self._connection.fault, self.address)
                 self._connection, pause = None, RETRY_SECONDS[0]
@@ -213,7 +247,7 @@ class Client:
             with contextlib.suppress(OSError, ValueError):
                 if self._revive:
                     self._revive()
-                self._connection = Connection(self.address, self.timeout)
+                self._connect()
                 log.info("connected to %s", self.address)
             if self._closed:  # it was closed while this thread was connecting
                 self.close()

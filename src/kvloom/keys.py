@@ -4,11 +4,9 @@ Invariant: two chunks share a key only if their model, adapter, salt and tags ar
 tokens and media up to the chunk's end.
 """
 
+import functools
 import struct
 from hashlib import sha256
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvloom.model import Model
 from kvloom.prompt import Media, Prompt
@@ -18,6 +16,7 @@ SCHEMA = 1  # a change to any byte that is hashed here needs a new number
 DEFAULT_CHUNK_SIZE = 256
 MAX_CHUNK_SIZE = 65_536
 TAIL_STEP = 16
+_EMPTY = sha256()  # a copy is made sooner than a new one
 
 
 def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
@@ -25,15 +24,19 @@ def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZ
     chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
     key = root = root_key(prompt, model, chunk_size)
     count, rest = divmod(len(prompt), chunk_size)
-    extras = [_extras(chunk_size, [])] * count
+    extras = [_extras(chunk_size, ())] * count
     overlapping: dict[int, list[Media]] = {}
     for item in prompt.media:
         for chunk in range(item.offset // chunk_size, min(count, -(-item.end // chunk_size))):
             overlapping.setdefault(chunk, []).append(item)
     for chunk, items in overlapping.items():
-        extras[chunk] = _extras(chunk_size, items)
-    tokens = _pack(prompt.ids[: count * chunk_size].reshape(count, chunk_size))
-    keys = [key := sha256(key + extra + packed).digest() for extra, packed in zip(extras, tokens, strict=True)]
+        extras[chunk] = _extras(chunk_size, tuple(items))
+    tokens, step = prompt.packed, 4 * chunk_size
+    keys = []
+    for n, extra in enumerate(extras):
+        digest = _EMPTY.copy()
+        digest.update(key + extra + tokens[n * step : n * step + step])
+        keys.append(key := digest.digest())
     if tail and rest >= TAIL_STEP:
         keys.append(link(keys[-1] if keys else root, prompt, count * chunk_size, len(prompt) - rest % TAIL_STEP))
     return keys
@@ -41,16 +44,13 @@ def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZ
 
 def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
     """The parent of a prompt's first chunk."""
-    geometry = (model.layers, model.kv_heads, model.head_dim, model.value_dim)
-    windows = [(kind.window, *kind.layers) for kind in model.kinds if kind.window]
-    who = (model.fingerprint, model.dtype_name, geometry, windows, prompt.adapter, prompt.salt)
-    return sha256(encode(("kvloom", SCHEMA, chunk_size, *who, list(prompt.tags.items())))).digest()
+    return _root_key(model, chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))
 
 
 def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
     """The key of tokens `start` to `end`, which follow the chunk `parent`."""
-    media = [item for item in prompt.media if item.offset < end and item.end > start]
-    return sha256(parent + _extras(end - start, media) + _pack(prompt.ids[None, start:end])[0]).digest()
+    media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
+    return sha256(parent + _extras(end - start, media) + prompt.packed[4 * start : 4 * end]).digest()
 
 
 def tenant_digest(salt: str | None) -> str:
@@ -74,19 +74,14 @@ def encode(value: object) -> bytes:
     raise TypeError(f"a key cannot hold a {type(value).__name__}")
 
 
-def _extras(count: int, media: list[Media]) -> bytes:
+@functools.lru_cache(256)
+def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
+    geometry = (model.layers, model.kv_heads, model.head_dim, model.value_dim)
+    windows = [(kind.window, *kind.layers) for kind in model.kinds if kind.window]
+    who = (model.fingerprint, model.dtype_name, geometry, windows, adapter, salt, tags)
+    return sha256(encode(("kvloom", SCHEMA, chunk_size, *who))).digest()
+
+
+@functools.lru_cache(256)
+def _extras(count: int, media: tuple[Media, ...]) -> bytes:
     return encode(count) + encode([(item.id, item.offset, item.length) for item in media])
-
-
-def _pack(ids: NDArray[np.uint32]) -> list[bytes]:
-    """For each row: the low 16 bits of every id, then a bitmap for each higher bit, less trailing zero bytes.
-
-    Real ids have 16 to 18 bits, so this halves what SHA-256 reads, which is most of a key's cost.
-    """
-    if not ids.size:
-        return []
-    high_bits = range(16, int(ids.max()).bit_length())
-    bitmaps = [np.packbits((ids & np.uint32(1 << bit)) != 0, axis=1) for bit in high_bits]
-    rows = np.concatenate([ids.astype("<u2").view(np.uint8), *bitmaps], axis=1)
-    packed: list[bytes] = rows.view(f"S{rows.shape[1]}").ravel().tolist()  # the "S" type drops trailing zeros
-    return packed

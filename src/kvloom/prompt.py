@@ -3,18 +3,18 @@
 import array
 import operator
 import reprlib
+import struct
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvloom.values import text, whole_number
 
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
+_NO_TAGS: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Media:
 class Prompt:
     """Immutable: it copies its arguments. A media item may reach past the last token, as in a partial prefill."""
 
-    ids: NDArray[np.uint32]
+    packed: bytes  # each token id as 4 little-endian bytes
     media: tuple[Media, ...]
     adapter: str | None
     salt: str | None
@@ -55,7 +55,7 @@ class Prompt:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         vars(self).update(
-            ids=_token_ids(tokens),
+            packed=_pack(tokens),
             media=_sorted_media(media),
             adapter=None if adapter is None else text("adapter", adapter),
             salt=None if salt is None else text("salt", salt),
@@ -64,24 +64,22 @@ class Prompt:
 
     @property
     def tokens(self) -> list[int]:
-        tokens: list[int] = self.ids.tolist()
-        return tokens
+        return list(struct.unpack(f"<{len(self)}I", self.packed))
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.packed) // 4
 
     def __repr__(self) -> str:
         return f"Prompt({len(self)} tokens, {len(self.media)} media)"  # no text or salt in logs
 
 
-def _token_ids(tokens: Any) -> NDArray[np.uint32]:
-    if hasattr(tokens, "tolist"):  # a tensor or an array
+def _pack(tokens: Any) -> bytes:
+    if not isinstance(tokens, list):
         if getattr(tokens, "ndim", 1) != 1:
             raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
-        tokens = tokens.tolist()
-    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-        raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
-    tokens = tokens if isinstance(tokens, list) else list(tokens)
+        if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+            raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"the prompt has {len(tokens)} tokens; the limit is {MAX_TOKENS}")
     packed = array.array("I")
@@ -91,7 +89,9 @@ def _token_ids(tokens: Any) -> NDArray[np.uint32]:
         for position, token in enumerate(tokens):
             whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
         raise
-    return np.frombuffer(memoryview(packed).toreadonly(), np.uint32)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
 
 
 def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:
@@ -104,7 +104,9 @@ def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:
 
 
 def _tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
-    if tags is not None and not isinstance(tags, Mapping):
+    if tags is None:
+        return _NO_TAGS
+    if not isinstance(tags, Mapping):
         raise ValueError(f"tags must map strings to strings, not be a {type(tags).__name__}")
-    pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in (tags or {}).items()]
+    pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in tags.items()]
     return MappingProxyType(dict(sorted(pairs)))

@@ -82,8 +82,8 @@ def measure(
         raise ValueError(f"unknown layout {layout!r}; {did_you_mean(layout, LAYOUTS)}")
     if tokens % DEFAULT_CHUNK_SIZE:
         raise ValueError(f"--tokens must be a multiple of {DEFAULT_CHUNK_SIZE}, not {tokens}")
-    if 6 * size > (room := host.available_memory()):
-        raise ValueError(f"{tokens} tokens need {format_size(6 * size)} of RAM; {format_size(room)} is left")
+    if 7 * size > (room := host.available_memory()):
+        raise ValueError(f"{tokens} tokens need {format_size(7 * size)} of RAM; {format_size(room)} is left")
     if directory and not directory.is_dir():
         raise ValueError(f"--dir {directory} is not a directory")
     say("filling the pages")

@@ -1,5 +1,6 @@
 """What the machine can do with no cache in the way. Each method moves all the bytes once, and returns seconds."""
 
+import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,9 @@ class Limits:
     def __init__(self, files: int, file_bytes: int, threads: int, directory: Path) -> None:
         self._source = np.ones((files, file_bytes), np.uint8)
         self._target = np.ones_like(self._source)
+        # Aligned to pages, as on some CPUs the kernel's copy is several times slower otherwise.
+        self._files = np.frombuffer(mmap.mmap(-1, files * file_bytes), np.uint8).reshape(files, file_bytes)
+        self._files[:] = 1
         self._threads = threads
         self._paths = [directory / f"raw-{number}" for number in range(files)]
 
@@ -26,7 +30,7 @@ class Limits:
 
         def write_one(number: int) -> None:
             with self._paths[number].open("wb") as file:
-                file.write(self._source[number].data)
+                file.write(self._files[number].data)
 
         return self._on_threads(write_one, len(self._paths))
 
@@ -35,7 +39,7 @@ class Limits:
 
         def read_one(number: int) -> None:
             with self._paths[number].open("rb") as file:
-                file.readinto(self._target[number].data)
+                file.readinto(self._files[number].data)
 
         seconds = self._on_threads(read_one, len(self._paths))
         for path in self._paths:

@@ -18,11 +18,12 @@ from kvloom.store.store import Lease, Store
 log = logging.getLogger("kvloom")
 
 
-class Session(asyncio.Protocol):
+class Session(asyncio.BufferedProtocol):
     def __init__(self, store: Store, stats: Callable[[], dict[str, Any]], sessions: set["Session"]) -> None:
         self._store = store
         self._stats = stats
         self._sessions = sessions
+        self._inbox = memoryview(bytearray(1 << 16))
         self._buffer = bytearray()
         self._leases: dict[int, Lease] = {}
         self._pinned_at: dict[int, float] = {}  # the leases that only pin, oldest first
@@ -46,10 +47,13 @@ class Session(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.transport.resume_reading()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._inbox  # or asyncio would map 256 KiB for every read
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._deaf:
             return
-        self._buffer += data
+        self._buffer += self._inbox[:nbytes]
         try:
             for body in wire.take_frames(self._buffer):
                 self._handle(wire.decode_request(body))
@@ -67,12 +71,12 @@ class Session(asyncio.Protocol):
             case wire.Release():
                 self._release(request.id, request.commit)
             case wire.Lookup():
-                self._open(request.id, request.keys)
-                self._pinned_at[request.id] = time.monotonic()
                 if request.tiers is None and all(found := self._store.in_memory(request.keys)):
                     self._reply(wire.Found(request.id, found))
                 else:
                     self._later(self._locate(request))
+                self._open(request.id, request.keys)  # nothing else has run, and the client need not wait for this
+                self._pinned_at[request.id] = time.monotonic()
             case wire.Reserve():
                 slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
                 self._reply(wire.Slots(request.id, slots))

@@ -1,7 +1,6 @@
 """Finding a prompt's entries, and the pin that keeps them."""
 
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -16,14 +15,17 @@ PATIENCE = 0.8  # the share of the timeout that lower tiers may take; the rest i
 class Hit:
     """What a lookup found. Its entries stay pinned until `release`, the end of a `with` block, or its own end."""
 
-    def __init__(self, tokens: int = 0, tiers: dict[str, int] | None = None, unpin: Callable[[], object] = bool):
+    def __init__(self, tokens: int, tiers: dict[str, int], *on_release: Callable[[], object]) -> None:
         self.tokens = tokens  # the longest leading run, on any tier
-        self.tiers = tiers or {}  # of those, how many are on each tier
-        self._unpin = weakref.finalize(self, unpin)
-        self._unpin.atexit = False
+        self.tiers = tiers  # of those, how many are on each tier
+        self._on_release = iter(on_release)
 
     def release(self) -> None:
-        self._unpin()
+        for step in self._on_release:
+            step()
+
+    def __del__(self) -> None:
+        self.release()
 
     def __enter__(self) -> Self:
         return self
@@ -53,19 +55,27 @@ class Search:
         self._deadline = started + PATIENCE * connection.timeout
         self._pins: list[int] = []
 
-    def __enter__(self) -> Self:
+    def pin(self, prefetch: bool = False) -> None:
         try:
             self.found = self._lookup(self.chain.keys)
             if self._tail:
                 self._add_tail()
+            if prefetch:
+                self._prefetch()
         except BaseException:
-            self.__exit__()
+            self.unpin()
             raise
+
+    def unpin(self) -> None:
+        while self._pins:  # the tail's first, so that it is the older
+            self.connection.send(wire.Release(self._pins.pop()))
+
+    def __enter__(self) -> Self:
+        self.pin()
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._pins:  # the tail's first, so that it is the older
-            self.connection.send(wire.Release(self._pins.pop()))
+        self.unpin()
 
     @property
     def hit(self) -> int:
@@ -78,9 +88,10 @@ class Search:
 
     def tokens_by_tier(self, end: int) -> dict[str, int]:
         """A chunk counts for the slowest tier that has one of its entries."""
-        chain, start, tiers = self.chain, self.span.start, Counter[str]()
+        chain, start = self.chain, self.span.start
         if len(places := set(filter(None, self.found))) == 1:
             return {places.pop(): end - start}
+        tiers = Counter[str]()
         for entry in range(start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
             first, last = chain.span(entry)
             slowest = max(filter(None, self.found[entry : entry + chain.width]), key=wire.TIERS.index, default="")
@@ -95,7 +106,7 @@ class Search:
             self.found[entries[len(reply.slots)]] = None
         return dict(zip(entries, reply.slots, strict=False))
 
-    def prefetch(self) -> None:
+    def _prefetch(self) -> None:
         """Bring the run into RAM, as far as it fits. The pins keep it there."""
         needed = self.chain.needed(self.span.start, self.hit)
         if any(self.found[entry] != wire.MEMORY for entry in needed):
