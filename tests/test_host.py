@@ -3,7 +3,7 @@ import os
 import pytest
 
 import kvloom
-from kvloom import host
+from kvloom import host, shared_memory
 
 from support import MODEL, prompt
 
@@ -25,7 +25,7 @@ def test_free_memory_is_what_the_tightest_cgroup_has_left(tmp_path, line, folder
 
 def test_more_ram_than_the_container_allows_is_refused_before_any_allocation(monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 30)
-    monkeypatch.setattr(host, "create_shared_memory", lambda size: pytest.fail("it allocated"))
+    monkeypatch.setattr(shared_memory, "create", lambda size: pytest.fail("it allocated"))
     with pytest.raises(ValueError, match=r"'memory' is 4 GiB .* only 1 GiB"):
         kvloom.Cache(MODEL, memory="4GiB")
 

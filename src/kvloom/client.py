@@ -20,8 +20,8 @@ from typing import TypeVar
 import msgspec
 
 from kvloom import wire
-from kvloom.host import SharedMemory
 from kvloom.keys import DEFAULT_CHUNK_SIZE
+from kvloom.shared_memory import SharedMemory
 
 log = logging.getLogger("kvloom")
 ReplyT = TypeVar("ReplyT", bound=wire.Message)

@@ -40,7 +40,7 @@ class Media:
 class Prompt:
     """Immutable: it copies its arguments. A media item may reach past the last token, as in a partial prefill."""
 
-    packed: bytes  # each token id as 4 little-endian bytes
+    packed: memoryview  # each token id as 4 little-endian bytes
     media: tuple[Media, ...]
     adapter: str | None
     salt: str | None
@@ -69,11 +69,14 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.packed) // 4
 
+    def __reduce__(self) -> tuple[object, ...]:  # for `copy`, which cannot handle views
+        return type(self), (self.tokens, self.media, self.adapter, self.salt, dict(self.tags))
+
     def __repr__(self) -> str:
         return f"Prompt({len(self)} tokens, {len(self.media)} media)"  # no text or salt in logs
 
 
-def _pack(tokens: Any) -> bytes:
+def _pack(tokens: Any) -> memoryview:
     if not isinstance(tokens, list):
         if getattr(tokens, "ndim", 1) != 1:
             raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
@@ -91,7 +94,7 @@ def _pack(tokens: Any) -> bytes:
         raise
     if sys.byteorder == "big":
         packed.byteswap()
-    return packed.tobytes()
+    return memoryview(packed).cast("B").toreadonly()
 
 
 def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:

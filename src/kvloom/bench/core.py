@@ -31,7 +31,7 @@ from kvloom.values import did_you_mean, format_size
 MODEL = Model("benchmark", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 TOKEN_BYTES = 32 * 8 * 128 * 2 * 2
 BLOCK_SIZE = 16
-LOOKUPS = 200
+LOOKUPS, ROUNDS = 400, 20
 KEY_TOKENS = 32_768
 LIMIT_OF = {"ram_to_pages": "memcpy", "pages_to_ram": "memcpy", "disk_to_pages": "read", "pages_to_disk": "write"}
 
@@ -107,18 +107,26 @@ def measure(
                 seconds["pages_to_ram"].append(engine.store(cache, ids, ["memory"]))
                 seconds["ram_to_pages"].append(engine.load(cache, ids, "memory"))
             say("lookups and keys")
-            lookups = [_time_lookup(cache, ids) for _ in range(LOOKUPS)]
-    long_prompt = random_tokens(KEY_TOKENS, 0)
-    keys = [timed(lambda: chunk_keys(Prompt(long_prompt), MODEL)) for _ in range(50)]
-    speed = {name: size / min(runs) / 1e9 for name, runs in seconds.items()}
+            lookups, keys, long_prompt = [], [], random_tokens(KEY_TOKENS, 0)
+            for _ in range(ROUNDS):
+                lookups += [_time_lookup(cache, ids) for _ in range(LOOKUPS // ROUNDS)]
+                keys += [timed(lambda: chunk_keys(Prompt(long_prompt), MODEL)) for _ in range(3)]
+    setup = {"tokens": tokens, "layout": layout, "repeats": repeats, "threads": threads, "cores": host.cores()}
     return {
-        "setup": {"tokens": tokens, "layout": layout, "repeats": repeats, "threads": threads, "cores": host.cores()},
-        **{
-            name: {"gb_per_s": speed[name], "limit_gb_per_s": speed[limit], "of_limit": speed[name] / speed[limit]}
-            for name, limit in LIMIT_OF.items()
-        },
+        "setup": setup,
+        **{name: _against_limit(size, seconds[name], seconds[limit]) for name, limit in LIMIT_OF.items()},
         "lookup": {"ms": 1e3 * statistics.median(lookups), "p99_ms": 1e3 * sorted(lookups)[LOOKUPS * 99 // 100]},
         "keys_32k": {"ms": 1e3 * min(keys)},
+    }
+
+
+def _against_limit(size: int, ours: list[float], limit: list[float]) -> dict[str, float]:
+    """Best against best. On a shared machine one lucky run moves that, so the median of the pairs stands beside it."""
+    return {
+        "gb_per_s": size / min(ours) / 1e9,
+        "limit_gb_per_s": size / min(limit) / 1e9,
+        "of_limit": min(limit) / min(ours),
+        "median_of_limit": statistics.median(fastest / took for fastest, took in zip(limit, ours, strict=True)),
     }
 
 

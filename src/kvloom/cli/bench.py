@@ -24,14 +24,15 @@ def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as
     ignore_users_settings()
     with Console(stderr=True).status("starting") as status:
         results = core.measure(tokens, repeats, layout, directory, status.update)
-    table = Table("Work", "kvloom", "Limit", "Of the limit", title=f"{tokens} tokens, {layout}")
+    table = Table("Work", "kvloom", "Limit", "Ratio", "Median ratio", title=f"{tokens} tokens, {layout}")
     for name, title in _ROWS.items():
         row = results[name]
         if "ms" in row:
             table.add_row(title, f"{row['ms']:.2f} ms")
         else:
             limit = f"{row['limit_gb_per_s']:.1f} GB/s ({core.LIMIT_OF[name]})"
-            table.add_row(title, f"{row['gb_per_s']:.1f} GB/s", limit, f"{row['of_limit']:.2f}")
+            ratios = f"{row['of_limit']:.2f}", f"{row['median_of_limit']:.2f}"
+            table.add_row(title, f"{row['gb_per_s']:.1f} GB/s", limit, *ratios)
     _show(results, table, as_json)
 
 

@@ -85,7 +85,7 @@ def demo(
 @app.command()
 def bench(
     tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each.")] = 8192,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 5,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 15,
     layout: Annotated[str, typer.Option(help="token-major, head-major, packed or transposed.")] = "token-major",
     directory: Annotated[Path | None, typer.Option("--dir", help="Where the disk tier goes.")] = None,
     scaling: Annotated[bool, typer.Option(help="Measure growth at ten times the size instead.")] = False,

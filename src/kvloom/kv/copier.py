@@ -7,16 +7,17 @@ import os
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
-from kvloom.host import SharedMemory
 from kvloom.kv import kernels
 from kvloom.kv.pages import Pages
 from kvloom.model import LayerKind
+from kvloom.shared_memory import SharedMemory
 from kvloom.wire import Slot
 from kvloom.workers import Workers
 
@@ -68,7 +69,7 @@ class Copier:
         self._helpers = Workers("copy", threads - 1)
         # An empty copy compiles the kernel now, so that no request waits for it.
         table = np.zeros((1, 1, 6), np.int64)
-        kernels.copy(table, table[0], table + 1, table[0, 0], 1, 1, False, 0, 0)
+        kernels.copy(table[:0], table[0], table + 1, table[0, 0], 1, 1, False, np.zeros(1, np.int64))
 
     def run(self, transfer: Transfer, layer: int | None = None) -> None:
         """Copy all layers, or just one."""
@@ -86,14 +87,14 @@ class Copier:
             arguments = (parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
             self._share(arguments, len(parts) * len(views), size)
 
-    def _share(self, arguments: tuple[object, ...], jobs: int, size: int) -> None:
-        threads = max(1, min(self._helpers.count + 1, jobs, size // BYTES_PER_THREAD))
-        cuts = [jobs * n // threads for n in range(threads + 1)]
+    def _share(self, arguments: tuple[Any, ...], jobs: int, size: int) -> None:
+        """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
+        taken = np.zeros(1, np.int64)
         running: list[futures.Future[None]] = []
         try:
-            for n in range(1, threads):
-                running.append(self._helpers.submit(_copy, arguments, cuts[n], cuts[n + 1]))
-            _copy(arguments, 0, cuts[1])
+            for _ in range(min(self._helpers.count, jobs - 1, size // BYTES_PER_THREAD - 1)):
+                running.append(self._helpers.submit(kernels.copy, *arguments, taken))
+            kernels.copy(*arguments, taken)
         finally:
             _outlast(running)
         for helper in running:
@@ -104,10 +105,6 @@ def parts_of(pages: Pages, kind: LayerKind) -> int:
     """A bitmap of the parts of an entry that these pages hold."""
     layers = sum(1 << at for at, layer in enumerate(kind.layers) if layer in pages.layers)
     return sum(layers << (head * len(kind.layers)) for head in range(pages.first_head, pages.first_head + pages.heads))
-
-
-def _copy(arguments: tuple[object, ...], begin: int, end: int) -> None:
-    kernels.copy(*arguments, begin, end)  # type: ignore[arg-type, call-arg]
 
 
 def _outlast(running: list[futures.Future[None]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from kvloom.kv.simd import LINE, TILE_BYTES, fence, move_bytes, stream_line, transpose_tile
+from kvloom.kv.simd import LINE, TILE_BYTES, count_up, fence, move_bytes, prefetch_line, stream_line, transpose_tile
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -26,12 +26,15 @@ def _compiled(function: F) -> F:
 
 
 @_compiled
-def _stream(target: int, source: int, count: int) -> None:
+def _stream(target: int, source: int, count: int, ahead: int) -> None:
+    """Unless `ahead` is 0, the source that far on is fetched meanwhile."""
     start = min(-target & (LINE - 1), count)
     end = count - ((count - start) & (LINE - 1))
     if start:
         move_bytes(target, source, start)
     for at in range(start, end, LINE):
+        if ahead:
+            prefetch_line(source + at + ahead)
         stream_line(target + at, source + at)
     if end < count:
         move_bytes(target + end, source + end, count - end)
@@ -52,18 +55,21 @@ def _transpose(target: int, target_row: int, source: int, source_row: int, rows:
 
 
 @_compiled
-def _copy_rows(parts: Any, offset: int, page: int, view: Any, tokens: int, item: int, storing: bool) -> None:
+def _copy_rows(
+    parts: Any, offset: int, page: int, view: Any, tokens: int, item: int, storing: bool, ahead: int
+) -> None:
     """For pages whose dim is contiguous."""
     token_step, head_step, row = view[2], view[3], view[5] * item
     if token_step == row and (row % LINE or len(parts) == 1):
         row, tokens = row * tokens, 1
+    turn = 1 if head_step < token_step else 2  # a head's tokens in a row; each is the fastest for its layouts
     for first in range(0, len(parts), STREAMS):
-        for token in range(tokens):
+        for start in range(0, tokens, turn):
             for head in range(first, min(first + STREAMS, len(parts))):
-                if parts[head]:
+                for token in range(start, min(start + turn, tokens) if parts[head] else 0):
                     in_entry = parts[head] + offset + token * row
                     in_page = page + token * token_step + head * head_step
-                    _stream(in_entry if storing else in_page, in_page if storing else in_entry, row)
+                    _stream(in_entry if storing else in_page, in_page if storing else in_entry, row, ahead)
 
 
 @_compiled
@@ -78,21 +84,21 @@ def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, stor
                 move_bytes(here if storing else there, there if storing else here, item)
     elif storing:
         _transpose(scratch, row, page, dim_step, dim, tokens, item)
-        _stream(in_entry, scratch, tokens * row)
+        _stream(in_entry, scratch, tokens * row, 0)
     else:
         _transpose(scratch, column, in_entry, row, tokens, dim, item)
         if dim_step == column:
-            _stream(page, scratch, dim * column)
+            _stream(page, scratch, dim * column, 0)
         else:
             for element in range(dim):
-                _stream(page + element * dim_step, scratch + element * column, column)
+                _stream(page + element * dim_step, scratch + element * column, column, 0)
 
 
 @_compiled
 def copy(
-    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, begin: int, end: int
+    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: Any
 ) -> None:
-    """Do the jobs from `begin` to `end`. A job is one layer of one entry.
+    """Do jobs until none is left. A job is one layer of one entry, and `taken` counts them for all threads.
 
     parts: [entry, layer, head], each part's address, or 0 to leave it alone
     spans: [entry, 4], the entry's first position and token count, and the positions to copy from and to
@@ -101,7 +107,9 @@ def copy(
     layers = views.shape[0]
     buffer = np.empty(RUN * item * max(views[0, 0, 5], views[0, -1, 5]), np.uint8)
     scratch: Any = np.int64(buffer.ctypes.data)
-    for job in range(begin, end):
+    counter = np.int64(taken.ctypes.data)
+    job = count_up(counter)
+    while job < len(parts) * layers:
         entry, layer = job // layers, job % layers
         first, count, start, stop = spans[entry, 0], spans[entry, 1], spans[entry, 2], spans[entry, 3]
         heads, side_offset = parts[entry, layer], 0
@@ -109,12 +117,14 @@ def copy(
             view, position = views[layer, side], start
             row = view[5] * item
             while position < stop:
-                within = position % block_size
+                block, within = position // block_size, position % block_size
                 tokens = min(block_size - within, stop - position, RUN)
-                page = view[0] + blocks[position // block_size] * view[1] + within * view[2]
+                page = view[0] + blocks[block] * view[1] + within * view[2]
                 offset = side_offset + (position - first) * row
                 if view[4] == item or view[5] == 1:
-                    _copy_rows(heads, offset, page, view, tokens, item, storing)
+                    # The CPU foresees the reads of an entry, but not the jump to the next block.
+                    ahead = (blocks[min(block + 1, len(blocks) - 1)] - blocks[block]) * view[1] if storing else 0
+                    _copy_rows(heads, offset, page, view, tokens, item, storing, ahead)
                 else:
                     for head in range(len(heads)):
                         if heads[head]:
@@ -123,5 +133,6 @@ def copy(
                             )
                 position += tokens
             side_offset += count * row
+        job = count_up(counter)
     fence()
     buffer[0] = 0  # keeps the buffer alive while only its address is in use

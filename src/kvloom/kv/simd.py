@@ -32,6 +32,16 @@ def _stream_line(builder: Any, target: Any, source: Any) -> None:
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
+def _prefetch_line(builder: Any, source: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, [_pointer(builder, source), _I32(0), _I32(1), _I32(1)])  # to read, outer caches, data
+
+
+def _count_up(_context: Any, builder: Any, _types: Any, arguments: Any) -> Any:
+    return builder.atomic_rmw("add", _pointer(builder, arguments[0], _I64), _I64(1), "monotonic")
+
+
 def _move_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), count, 1)
 
@@ -63,6 +73,10 @@ def _transpose_tile(builder: Any, target: Any, target_row: Any, source: Any, sou
 
 # Copy one line to a `target` aligned to LINE, past the caches. An ordinary store would first read that line.
 stream_line = intrinsic(lambda _, target, source: _operation(_stream_line, 2))
+# Start to read a line. It is only a hint, so any address is safe.
+prefetch_line = intrinsic(lambda _, source: _operation(_prefetch_line, 1))
+# Add one to a counter that threads share, and return what it was.
+count_up = intrinsic(lambda _, address: (types.int64(types.int64), _count_up))
 move_bytes = intrinsic(lambda _, target, source, count: _operation(_move_bytes, 3))
 # Make this thread's streaming stores visible to every other core.
 fence = intrinsic(lambda _: _operation(_fence, 0))

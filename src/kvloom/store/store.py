@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvloom import host
+from kvloom import shared_memory
 from kvloom.record import Header
 from kvloom.store.arena import spans
 from kvloom.store.index import Draft, Entry, Index
@@ -38,10 +38,10 @@ class Lease:
 
 class Store:
     def __init__(self, memory: int, tiers: Sequence[Tier]) -> None:
-        self.fd = host.create_shared_memory(memory)
+        self.fd = shared_memory.create(memory)
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self.counters.update({f"{tier.name}_{name}": 0 for tier in tiers for name in _TIER_COUNTERS})
-        self._arena = host.SharedMemory(self.fd)
+        self._arena = shared_memory.SharedMemory(self.fd)
         self._index = Index(memory, self.counters)
         self._leases: set[Lease] = set()
         self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}

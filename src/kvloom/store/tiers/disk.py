@@ -23,7 +23,7 @@ from kvloom.store.eviction import Lru
 from kvloom.wire import DISK
 
 SUFFIX = ".safetensors"
-PIECE_BYTES = 512 << 10  # read or written, and hashed, while it is in the core's own cache
+PIECE_BYTES = 2 << 20  # read or written, and hashed, while it is in the CPU's cache
 SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
 _RECORD_NAME = re.compile(rf"(?:[0-9a-f]{{2}})+{re.escape(SUFFIX)}")
 

@@ -1,0 +1,66 @@
+"""The memory behind the arena, which the daemon creates and every client maps."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import sys
+import tempfile
+import threading
+import weakref
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
+_MADV_COLLAPSE = 25  # Linux 6.1
+
+# Python's own mmap cannot choose an address, and its madvise holds the GIL.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.mmap.restype = ctypes.c_void_p
+
+
+def create(size: int) -> int:
+    """A descriptor of `size` bytes with no name, so a crash leaves nothing behind."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("kvloom-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a shrunken file would crash every client
+        return fd
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        return os.dup(file.fileno())
+
+
+class SharedMemory:
+    """A mapping, pre-faulted in the background. It is unmapped with its last reference, never under a copy."""
+
+    def __init__(self, fd: int) -> None:
+        self.size = os.fstat(fd).st_size
+        # Huge pages need an aligned address, so the file is mapped over part of a larger range.
+        room = memoryview(mmap.mmap(-1, self.size + HUGE_PAGE, mmap.MAP_PRIVATE))
+        start = -np.frombuffer(room, np.uint8).ctypes.data % HUGE_PAGE
+        self.view = room[start : start + self.size]
+        self.address: int = np.frombuffer(self.view, np.uint8).ctypes.data
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        if _libc.mmap(self.address, self.size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != self.address:
+            raise OSError(ctypes.get_errno(), "cannot map the arena")
+        self.warm = threading.Event()
+        arguments = (weakref.ref(self), self.size, self.warm)
+        threading.Thread(target=_prefault, args=arguments, name="kvloom-prefault", daemon=True).start()
+
+
+def _prefault(reference: "weakref.ref[SharedMemory]", size: int, warm: threading.Event) -> None:
+    """A first touch copies several times slower than a later one, and small pages slower than huge ones."""
+    for start in range(0, size if sys.platform == "linux" else 0, HUGE_PAGE):
+        if (memory := reference()) is None:
+            break
+        address, length = memory.address + start, min(HUGE_PAGE, size - start)
+        if _libc.madvise(address, 1, _MADV_POPULATE_WRITE):  # a collapse needs one page to start from
+            break
+        _libc.madvise(address, length, _MADV_COLLAPSE)  # where it fails, the pages stay small
+        _libc.madvise(address, length, _MADV_POPULATE_WRITE)
+    warm.set()
