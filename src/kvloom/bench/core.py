@@ -31,7 +31,7 @@ from kvloom.values import did_you_mean, format_size
 MODEL = Model("benchmark", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 TOKEN_BYTES = 32 * 8 * 128 * 2 * 2
 BLOCK_SIZE = 16
-LOOKUPS, ROUNDS = 400, 20
+LOOKUPS = 400
 KEY_TOKENS = 32_768
 LIMIT_OF = {"ram_to_pages": "memcpy", "pages_to_ram": "memcpy", "disk_to_pages": "read", "pages_to_disk": "write"}
 
@@ -57,9 +57,8 @@ class _Engine:
 
     def load(self, cache: Cache, tokens: list[int], tier: str) -> float:
         for pool in self._pools:
-            pool.zero_()
+            pool.view(torch.uint8).numpy().fill(0)  # torch's own threads would spin on into the load
         self.blocks = self._random.permutation(self.pages.block_count).tolist()
-        time.sleep(0.05)  # torch's threads spin for a while after their work
         start = time.perf_counter()
         with cache.lookup(prompt := Prompt(tokens)) as hit:
             cache.retrieve(prompt, self.pages, self.blocks)
@@ -86,6 +85,8 @@ def measure(
         raise ValueError(f"{tokens} tokens need {format_size(7 * size)} of RAM; {format_size(room)} is left")
     if directory and not directory.is_dir():
         raise ValueError(f"--dir {directory} is not a directory")
+    long_prompt = random_tokens(KEY_TOKENS, 0)
+    keys = [timed(lambda: chunk_keys(Prompt(long_prompt), MODEL)) for _ in range(50)]
     say("filling the pages")
     engine, seconds = _Engine(tokens, layout), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(dir=directory) as folder:
@@ -106,11 +107,8 @@ def measure(
                 ids = random_tokens(tokens, 2 * run + 1)
                 seconds["pages_to_ram"].append(engine.store(cache, ids, ["memory"]))
                 seconds["ram_to_pages"].append(engine.load(cache, ids, "memory"))
-            say("lookups and keys")
-            lookups, keys, long_prompt = [], [], random_tokens(KEY_TOKENS, 0)
-            for _ in range(ROUNDS):
-                lookups += [_time_lookup(cache, ids) for _ in range(LOOKUPS // ROUNDS)]
-                keys += [timed(lambda: chunk_keys(Prompt(long_prompt), MODEL)) for _ in range(3)]
+            say("lookups")
+            lookups = [_time_lookup(cache, ids) for _ in range(LOOKUPS)]
     setup = {"tokens": tokens, "layout": layout, "repeats": repeats, "threads": threads, "cores": host.cores()}
     return {
         "setup": setup,
