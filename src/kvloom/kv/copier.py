@@ -89,12 +89,12 @@ class Copier:
 
     def _share(self, arguments: tuple[Any, ...], jobs: int, size: int) -> None:
         """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
-        taken = np.zeros(1, np.int64)
+        arguments += (np.zeros(1, np.int64),)  # the count of jobs taken
         running: list[futures.Future[None]] = []
         try:
             for _ in range(min(self._helpers.count, jobs - 1, size // BYTES_PER_THREAD - 1)):
-                running.append(self._helpers.submit(kernels.copy, *arguments, taken))
-            kernels.copy(*arguments, taken)
+                running.append(self._helpers.submit(kernels.copy, *arguments))
+            kernels.copy(*arguments)
         finally:
             _outlast(running)
         for helper in running:

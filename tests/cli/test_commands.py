@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from kvloom.cli.demo import read_text
+
+from support import kvloom_command
+
+
+def test_config_prints_the_effective_settings_with_sizes_in_bytes(tmp_path, monkeypatch):
+    (file := tmp_path / "cache.yaml").write_text("memory: 1GiB\ndisk_size: 2GiB\ntimeout: 1\n")
+    monkeypatch.setenv("KVLOOM_DISK_SIZE", "3GiB")
+    settings = json.loads(kvloom_command("config", file, "--timeout", "250ms", "--tail", "--json").stdout)
+    assert settings == settings | {"memory": 1 << 30, "disk_size": 3 << 30, "timeout": 0.25, "tail": True}
+
+
+def test_what_config_prints_reads_back_the_same(tmp_path):
+    flags = ["--memory", "1GiB", "--disk", tmp_path / "a: #b", "--http", "off"]
+    (file := tmp_path / "cache.yaml").write_text(printed := kvloom_command("config", *flags).stdout)
+    assert "1 GiB" in printed and kvloom_command("config", file).stdout == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["config", "missing.yaml"], "missing.yaml: No such file"),
+        (["server", "--memory", "lots"], "bad value 'lots' for 'memory'"),
+        (["server", "--dsik", "x"], "--disk"),
+        (["demo", "missing.txt"], "missing.txt: No such file"),
+        (["bench", "--layout", "paked"], "did you mean 'packed'"),
+    ],
+)
+def test_bad_input_ends_a_command_with_its_cause_and_no_traceback(arguments, cause):
+    done = kvloom_command(*arguments)
+    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_bench_reports_every_figure_beside_its_limit(tmp_path):
+    results = json.loads(kvloom_command("bench", "--tokens", 256, "--repeats", 1, "--dir", tmp_path, "--json").stdout)
+    for name in ("ram_to_pages", "pages_to_ram", "disk_to_pages", "pages_to_disk"):
+        assert results[name]["of_limit"] == pytest.approx(results[name]["gb_per_s"] / results[name]["limit_gb_per_s"])
+    assert results["lookup"]["ms"] > 0 and results["keys_32k"]["ms"] > 0
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (file := tmp_path / "text").write_bytes("\r\nCafé \r\n\r\nau lait\r\n".encode(encoding))
+    assert read_text(file) == "Café\n\nau lait"
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b" \n", "no plain text"), (b"%PDF\xe2\xe3", "save it as UTF-8")])
+def test_a_file_without_text_is_refused(tmp_path, content, cause):
+    (file := tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        read_text(file)
