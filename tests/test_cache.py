@@ -128,13 +128,16 @@ def test_a_sliding_layer_needs_only_its_window(open_cache, tmp_path):
 
     lose_window(3)
     with open_cache(model, disk=tmp_path) as cache:
+        assert engine.load(cache, request) == 3 * CHUNK  # unless asked otherwise, true means every layer
+    with open_cache(disk=tmp_path).for_model(model, window_only=True) as cache:
         engine.wipe()
         assert cache.retrieve(request, engine.pages, engine.blocks).all()
         wanted = true_kv(request, model)
         wanted[1, :, : 4 * CHUNK] = UNTOUCHED
         assert torch.equal(engine.read()[:, :, : len(request)], wanted)
     lose_window(5)
-    assert hit(open_cache(model, disk=tmp_path), request) == 3 * CHUNK  # the last place where every kind is whole
+    cache = open_cache(disk=tmp_path).for_model(model, window_only=True)
+    assert hit(cache, request) == 3 * CHUNK  # the last place where every kind is whole
 
 
 def test_a_request_logs_one_line_with_its_tiers(open_cache, engine, tmp_path, caplog):

@@ -85,7 +85,7 @@ def test_equal_prompts_share_keys_however_they_are_given():
 
 
 def test_two_thousand_images_share_the_text_before_them_and_nothing_after():
-    names = [*map(hex, range(2000)), "0x1234", "0x11234"]
+    names = [*map(hex, range(2000)), 0x1234, 0x11234, 0, 2**255, "0x1234", "0x11234"]
     chains = [keys(media=[Media(name, 511, 81)]) for name in names]  # one token of it is in chunk 1
     assert {chain[0] for chain in chains} == {keys()[0]}
     assert len({key for chain in chains for key in chain[1:]}) == 2 * len(names)

@@ -6,14 +6,13 @@ that is a miss, with a counted reason.
 
 import contextlib
 import copy
-import functools
 import itertools
 import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,12 +30,11 @@ from kvloom.kv.report import RequestLog
 from kvloom.link import Link
 from kvloom.model import Model
 from kvloom.prompt import Prompt
-from kvloom.values import did_you_mean, whole_number
+from kvloom.values import did_you_mean, expect, whole_number
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
-T = TypeVar("T")
 Blocks = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Tiers = Iterable[str] | None
 ASYNC_LOOKUPS = 16  # that can wait on lower tiers at once
@@ -66,7 +64,7 @@ class Cache:
     def __init__(
         self, model: Model, *, config: object = None, engine_id: str | None = None, **settings: object
     ) -> None:
-        self.model = _expect("model", model, Model)
+        self.model = expect("model", model, Model)
         self.settings = load_settings(settings, config)
         self._link = Link(self.settings, engine_id)
         self._holder = _Holder()
@@ -74,6 +72,8 @@ class Cache:
         self._client = self._link.client
         self._copier = Copier(self.settings.threads or 1)
         self._log = RequestLog()
+        self._lookups = Workers("lookup", ASYNC_LOOKUPS)
+        self._window_only = False
 
     @property
     def address(self) -> str:
@@ -85,10 +85,14 @@ class Cache:
         """The setting, or else the daemon's."""
         return self.settings.chunk_size or self._client.chunk_size
 
-    def for_model(self, model: Model) -> Self:
-        """A cache for another model on the same connection. Closing either closes both."""
+    def for_model(self, model: Model, *, window_only: bool = False) -> Self:
+        """A cache for another model on the same connection. Closing either closes both.
+
+        With `window_only`, a sliding layer is looked up and loaded only from the chunk in which the hit's last
+        window starts, though the mask covers the whole hit. A later store must then skip what was left unwritten.
+        """
         other = copy.copy(self)
-        other.model = _expect("model", model, Model)
+        other.model, other._window_only = expect("model", model, Model), window_only
         return other
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
@@ -174,9 +178,9 @@ class Cache:
         return steps()
 
     def flush(self) -> bool:
-        """Wait for the writes to lower tiers. False if they stopped making progress for `timeout` seconds."""
+        """Wait for the writes to lower tiers. False if one was dropped since the last flush, or they stalled."""
         with self._guard():
-            return self._link.flush()
+            return self._link.flush().complete
         return False
 
     def stats(self) -> dict[str, Any]:
@@ -189,16 +193,14 @@ class Cache:
     def close(self) -> None:
         """Flush, and leave the daemon. Later calls miss."""
         self._close()
+        self._lookups.shutdown()
+        self._copier.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @functools.cached_property
-    def _lookups(self) -> Workers:
-        return Workers("lookup", ASYNC_LOOKUPS)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -230,7 +232,7 @@ class Cache:
         return Search(self._client.connection(), chain, span, self.settings.tail, tiers, started)
 
     def _chain(self, prompt: Prompt) -> Chain:
-        return Chain.of(prompt, self.model, self.chunk_size)
+        return Chain.of(prompt, self.model, self.chunk_size, self._window_only)
 
     def _with_own_tail(self, chain: Chain) -> Chain:
         chunks = chain.tokens // chain.chunk_size
@@ -241,7 +243,7 @@ class Cache:
         self, prompt: Prompt, pages: Pages, blocks: Blocks, span: range
     ) -> Generator[tuple[Transfer, int], None, None]:
         """Checks the arguments now. The daemon is first asked at the first step."""
-        _expect("pages", pages, Pages).check_fits(self.model)
+        expect("pages", pages, Pages).check_fits(self.model)
         chain = self._chain(prompt)
         table = pages.block_table(blocks, span.start, min(span.stop, self._with_own_tail(chain).tokens), writing=True)
 
@@ -266,7 +268,7 @@ class Cache:
     ) -> tuple[Chain, Callable[[], contextlib.AbstractContextManager[Transfer]]]:
         """Checks the arguments now, and returns how to open the save."""
         span, names = _span(prompt, skip, None), _tiers(tiers)
-        _expect("pages", pages, Pages).check_fits(self.model)
+        expect("pages", pages, Pages).check_fits(self.model)
         chain = self._with_own_tail(self._chain(prompt))
         table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
         return chain, lambda: moves.save(self._client.connection(), chain, pages, table, span.start, names)
@@ -276,14 +278,8 @@ class Cache:
             return search.hit
 
 
-def _expect(name: str, value: object, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a kvloom.{kind.__name__}, not {type(value).__name__}")
-    return value
-
-
 def _span(prompt: Prompt, skip: int, limit: int | None) -> range:
-    length = len(_expect("prompt", prompt, Prompt))
+    length = len(expect("prompt", prompt, Prompt))
     return range(whole_number("skip", skip, 0, length), length if limit is None else whole_number("limit", limit))
 
 

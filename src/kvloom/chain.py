@@ -4,7 +4,7 @@ Entries are numbered chunk by chunk: entry `chunk * len(kinds) + kind`. Position
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from kvloom.keys import TAIL_STEP, chunk_keys, link, root_key
@@ -19,12 +19,13 @@ class Chain:
     chunk_size: int
     keys: list[bytes]  # of the entries
     tokens: int  # that the chunks cover; only the last chunk can be short
+    window_only: bool  # a sliding layer needs just its window, and not every chunk
 
     @classmethod
-    def of(cls, prompt: Prompt, model: Model, chunk_size: int) -> Self:
+    def of(cls, prompt: Prompt, model: Model, chunk_size: int, window_only: bool) -> Self:
         """The prompt's whole chunks."""
         chunks = chunk_keys(prompt, model, chunk_size)
-        return cls(prompt, model, chunk_size, _entry_keys(chunks, model), len(chunks) * chunk_size)
+        return cls(prompt, model, chunk_size, _entry_keys(chunks, model), len(chunks) * chunk_size, window_only)
 
     @property
     def width(self) -> int:
@@ -52,7 +53,7 @@ class Chain:
     def with_tail(self, chunk: int, end: int) -> Self:
         """The chain up to `chunk`, and then a short chunk that ends at `end`."""
         keys = self.keys[: chunk * self.width] + self.tail_keys(chunk, end)
-        return type(self)(self.prompt, self.model, self.chunk_size, keys, end)
+        return replace(self, keys=keys, tokens=end)
 
     def needed(self, start: int, end: int) -> list[int]:
         """The entries that take an engine which holds `start` tokens to `end`, in order."""
@@ -72,7 +73,7 @@ class Chain:
             end, whole = min((chunk + 1) * self.chunk_size, limit), True
             for kind, layers in enumerate(self.model.kinds):
                 if not present[chunk * len(last_gap) + kind]:
-                    if layers.window is None:
+                    if layers.window is None or not self.window_only:
                         return best
                     last_gap[kind] = chunk
                 if last_gap[kind] >= 0 and last_gap[kind] >= self._first_chunk(kind, start, end):
@@ -83,7 +84,7 @@ class Chain:
 
     def _first_chunk(self, kind: int, start: int, end: int) -> int:
         # One token more than the window's next query reads, for an engine that recomputes the last token.
-        window = self.model.kinds[kind].window
+        window = self.model.kinds[kind].window if self.window_only else None
         return (start if window is None else max(start, end - window)) // self.chunk_size
 
 

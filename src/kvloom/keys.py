@@ -10,7 +10,7 @@ from hashlib import sha256
 
 from kvloom.model import Model
 from kvloom.prompt import Media, Prompt
-from kvloom.values import whole_number
+from kvloom.values import expect, whole_number
 
 SCHEMA = 1  # a change to any byte that is hashed here needs a new number
 DEFAULT_CHUNK_SIZE = 256
@@ -22,7 +22,7 @@ _EMPTY = sha256()  # a copy is made sooner than a new one
 def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
     """The key of each whole chunk and, with `tail`, of the rest rounded down to 16 tokens."""
     chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
-    key = root = root_key(prompt, model, chunk_size)
+    key = root = root_key(expect("prompt", prompt, Prompt), expect("model", model, Model), chunk_size)
     count, rest = divmod(len(prompt), chunk_size)
     extras = [_extras(chunk_size, ())] * count
     overlapping: dict[int, list[Media]] = {}
@@ -84,4 +84,8 @@ def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | No
 
 @functools.lru_cache(256)
 def _extras(count: int, media: tuple[Media, ...]) -> bytes:
-    return encode(count) + encode([(item.id, item.offset, item.length) for item in media])
+    return encode(count) + encode([(_name(item), item.offset, item.length) for item in media])
+
+
+def _name(item: Media) -> object:
+    return [hex(item.id)] if isinstance(item.id, int) else item.id  # a digest may not fit in 8 bytes

@@ -32,7 +32,7 @@ class Link:
                 log.warning("cannot start a daemon yet: %s", error)
             self.client = Client(private.address, settings.timeout, revive=private.ensure)
 
-    def flush(self) -> bool:
+    def flush(self) -> wire.Flushed:
         """Waits for as long as writes keep getting done."""
         connection = self.client.connection()
         ticket, progress = 0, -1
@@ -40,7 +40,7 @@ class Link:
             request = wire.Flush(next(connection.ids), ticket, PATIENCE * connection.timeout)
             reply = connection.call(request, wire.Flushed)
             if reply.done or reply.progress == progress:
-                return reply.done
+                return reply
             ticket, progress = reply.ticket, reply.progress
 
     def stats(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Link:
         flushed = False
         if self.client.started_here:
             with contextlib.suppress(CacheFault):
-                flushed = self.flush()
+                flushed = self.flush().done
         self.client.close()
         if self._embedded:
             self._embedded.stop(drain=flushed)

@@ -38,6 +38,10 @@ def apply_mm_hashes_to_token_ids(
         raise ValueError(f"there are {len(mm_hashes)} media hashes for {len(mm_positions)} positions")
     if getattr(ids, "ndim", 1) != 1:
         raise ValueError(f"token_ids must be one sequence of ids, not shape {tuple(ids.shape)}")
+    if not hasattr(ids, "__setitem__"):
+        raise ValueError(f"token_ids is changed in place, so it cannot be a {type(ids).__name__}")
+    if not all(hasattr(at, "offset") and hasattr(at, "length") for at in mm_positions):
+        raise ValueError("each position must have an offset and a length, as kvloom.Media does")
     if hasattr(ids, "dtype") and not str(ids.dtype).endswith(("int32", "int64")):
         raise ValueError(f"token_ids of type {ids.dtype} cannot hold 31-bit values; use int32 or int64")
     spans = [(whole_number("an offset", at.offset), whole_number("a length", at.length)) for at in mm_positions]

@@ -21,13 +21,15 @@ _NO_TAGS: Mapping[str, str] = MappingProxyType({})
 class Media:
     """An image, clip or other item that fills `length` positions from `offset`. `id` names its content."""
 
-    id: str | bytes
+    id: str | bytes | int
     offset: int
     length: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.id, str | bytes) or not self.id:
-            raise ValueError(f"a media id must be a non-empty string or bytes, not {reprlib.repr(self.id)}")
+        if not isinstance(self.id, str | bytes | int) or self.id in ("", b""):
+            raise ValueError(
+                f"a media id must be a number, or a non-empty string or bytes, not {reprlib.repr(self.id)}"
+            )
         object.__setattr__(self, "offset", whole_number("a media offset", self.offset, 0, MAX_TOKENS))
         object.__setattr__(self, "length", whole_number("a media length", self.length, 1, MAX_TOKENS))
 

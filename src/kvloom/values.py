@@ -7,7 +7,9 @@ import re
 import reprlib
 from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", start=1):
@@ -31,6 +33,12 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def expect(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be a kvloom.{kind.__name__}, not {type(value).__name__}")
     return value
 
 

@@ -100,6 +100,7 @@ class Slots(Message):
 class Flushed(Message):
     ticket: int
     done: bool
+    complete: bool  # it is done, and no write was dropped since this client's last flush
     progress: int  # grows while writes are getting done
 
 

@@ -18,25 +18,42 @@ Job = tuple[Future[Any], Callable[[], Any]]
 
 
 class Workers(Executor):
+    """The threads start with the first job, and end at `shutdown` or when the pool is dropped."""
+
+    _pid: int
+    _stop: Callable[[], object] | None
+
     def __init__(self, name: str, count: int) -> None:
         self.count = count
         self._name = f"kvloom-{name}"
-        self._start()
+        self._reset()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         if self._pid != os.getpid():  # threads do not survive a fork
-            self._start()
+            self._reset()
         future: Future[T] = Future()
-        self._jobs.put((future, lambda: fn(*args, **kwargs)))
+        with self._lock:
+            if self._stop is None:
+                self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+                for _ in range(self.count):
+                    threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
+                stop = weakref.finalize(self, self._jobs.put, None)
+                self._stop, stop.atexit = stop, False
+            self._jobs.put((future, lambda: fn(*args, **kwargs)))
         return future
 
-    def _start(self) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Queued jobs still run, and a later one starts new threads. So no job is left with nobody to run it."""
+        if self._pid == os.getpid():
+            with self._lock:
+                if self._stop:
+                    self._stop()
+                self._stop = None
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._stop = None
         self._pid = os.getpid()
-        for _ in range(self.count):
-            threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
-        # The threads end when the pool is dropped, so no job can be queued with nobody to run it.
-        weakref.finalize(self, self._jobs.put, None).atexit = False
 
 
 def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:

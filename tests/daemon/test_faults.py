@@ -123,6 +123,26 @@ def test_a_forked_child_reconnects_and_leaves_its_parent_connected(start_python)
     assert process.stdout.read() == "64 128\n128 {}\n"
 
 
+def test_an_embedded_daemons_forked_child_keeps_no_client_waiting(start_python, socket_path, open_cache, engine):
+    owner = start_python(f"""
+        cache = kvloom.Cache(MODEL, memory="8MiB", listen={socket_path!r})
+        print(input())
+        print(input())
+        if not os.fork():
+            print("forked")
+        sys.stdin.read()
+        os._exit(0)
+    """)
+    print("ready", file=owner.stdin, flush=True)
+    owner.stdout.readline()
+    assert (cache := open_cache(address=socket_path)).stats()["healthy"]
+    print("joined", file=owner.stdin, flush=True)
+    assert [owner.stdout.readline() for _ in range(2)] == ["joined\n", "forked\n"]
+    owner.kill()
+    owner.wait()
+    assert engine.load(cache, prompt(512)) == 0 and "timeout" not in cache.stats()["faults"]
+
+
 def test_a_thousand_cancelled_requests_leave_no_lease(open_cache, engine, tmp_path):
     cache = open_cache(memory=6 * ENTRY, disk=tmp_path)
     requests = [prompt(4 * CHUNK, seed) for seed in range(4)]

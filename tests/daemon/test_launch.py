@@ -121,12 +121,13 @@ def test_closed_caches_leave_no_thread_or_descriptor(engine, tmp_path):
         with kvloom.Cache(MODEL, memory="8MiB", chunk_size=CHUNK, disk=tmp_path) as cache:
             engine.store(cache, FOUR)
             cache.lookup_async(FOUR).result()
+        return cache
 
     def held():
         gc.collect()
         return threading.active_count(), psutil.Process().num_fds()
 
     before = held()
-    for _ in range(5):
-        use()
+    closed = [use() for _ in range(5)]
     wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
+    assert closed[0].lookup_async(FOUR).result().tokens == 0

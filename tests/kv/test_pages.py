@@ -51,6 +51,7 @@ def test_an_entry_whose_other_ranks_never_come_expires(cache, engine, monkeypatc
 def test_what_was_stored_without_values_is_a_miss_for_pages_with_them(cache, engine):
     assert cache.store(prompt(CHUNK), kvloom.Pages(engine.pages.keys), engine.blocks) == CHUNK
     assert engine.load(cache, prompt(CHUNK)) == 0
+    assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK
 
 
 @pytest.mark.parametrize(
@@ -94,3 +95,5 @@ def test_pages_and_blocks_that_do_not_fit_are_refused_before_any_byte_moves(cach
 def test_a_load_into_one_block_twice_is_refused(cache):
     with pytest.raises(ValueError, match="given twice"):
         cache.retrieve(prompt(CHUNK), Engine().pages, [0, 1, 1, 2])
+    with pytest.raises(ValueError, match="same memory"):
+        cache.retrieve(prompt(CHUNK), kvloom.Pages(same := views(), same), range(4))

@@ -77,6 +77,7 @@ DAMAGE = {
     "padding bit": flip(4000),
     "cut": lambda path: os.truncate(path, RECORD - 1),
     "empty": lambda path: os.truncate(path, 0),
+    "unreadable": lambda path: (path.unlink(), path.mkdir()),
     "another key's": lambda path: shutil.copy(next(p for p in records(path.parents[2]) if p != path), path),
 }
 
@@ -158,13 +159,13 @@ def test_a_full_disk_never_stops_ram_and_is_used_again_once_freed(tmp_path, star
     process.rlimit(resource.RLIMIT_FSIZE, (RECORD // 2, plenty[1]))  # every write now fails half-way
     for seed in range(20):
         assert engine.store(cache, request := prompt(4 * CHUNK, seed)) == engine.load(cache, request) == 4 * CHUNK
-    cache.flush()
+    assert not cache.flush()
     stats = cache.stats()
     assert stats["disk_write_errors"] and "disk" in stats["trouble"] and not stats["healthy"]
     assert (stats["disk_bytes"], on_disk(tmp_path), stats["leases"]) == (0, 0, 0)
     process.rlimit(resource.RLIMIT_FSIZE, plenty)
     engine.store(cache, FOUR)
-    cache.flush()
+    assert cache.flush()
     assert (len(records(tmp_path)), cache.stats()["healthy"]) == (4, True)
 
 

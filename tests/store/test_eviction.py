@@ -37,6 +37,13 @@ def test_a_pin_holds_until_its_block_ends_and_a_store_does_not_wait_for_it(open_
     assert hit(cache, pinned) == 0
 
 
+def test_a_lookup_pins_nothing_past_its_limit(open_cache, engine):
+    cache = open_cache(memory=4 * ENTRY)
+    engine.store(cache, prompt(4 * CHUNK))
+    with cache.lookup(prompt(4 * CHUNK), limit=CHUNK):
+        assert engine.store(cache, prompt(4 * CHUNK, seed=1)) == 3 * CHUNK
+
+
 def test_a_forgotten_pin_expires_but_a_copys_lease_never_does(open_cache, engine):
     cache, first, other = open_cache(memory=ENTRY, pin_timeout=0.05), prompt(CHUNK), prompt(CHUNK, seed=1)
     engine.store(cache, first)

@@ -8,6 +8,7 @@ import os
 import socket
 import stat
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,7 @@ class Server:
             )
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.listen))
+            _sockets.add(listener)
             unlisten = stack.enter_context(contextlib.ExitStack())
             unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
             tiers = [DiskTier(settings.disk, settings.disk_size)] if settings.disk else []
@@ -112,10 +114,23 @@ class Server:
         except OSError:  # it only wanted to know that someone listens
             client.close()
             return
+        _sockets.add(client)
         self._needed_until = time.monotonic() + LINGER_SECONDS
         session = Session(self._store, self.stats, self._sessions)
         self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
         task.add_done_callback(self._greetings.discard)
+
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    # In a forked child they would keep clients waiting for an embedded server that has gone.
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
 def is_listening(path: str) -> bool:

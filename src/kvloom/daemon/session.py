@@ -29,6 +29,7 @@ class Session(asyncio.BufferedProtocol):
         self._pinned_at: dict[int, float] = {}  # the leases that only pin, oldest first
         self._tasks: set[asyncio.Task[None]] = set()
         self._deaf = False
+        self._dropped = store.dropped_writes
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -97,7 +98,10 @@ class Session(asyncio.BufferedProtocol):
 
     async def _flush(self, request: wire.Flush, ticket: int) -> None:
         done = await self._store.flushed(ticket, time.monotonic() + request.wait)
-        self._reply(wire.Flushed(request.id, ticket, done, self._store.progress))
+        dropped = self._store.dropped_writes
+        self._reply(wire.Flushed(request.id, ticket, done, done and dropped == self._dropped, self._store.progress))
+        if done:
+            self._dropped = dropped
 
     async def _status(self, request: wire.Status) -> None:
         await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned

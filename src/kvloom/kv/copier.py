@@ -87,6 +87,9 @@ class Copier:
             arguments = (parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
             self._share(arguments, len(parts) * len(views), size)
 
+    def close(self) -> None:
+        self._helpers.shutdown()
+
     def _share(self, arguments: tuple[Any, ...], jobs: int, size: int) -> None:
         """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
         arguments += (np.zeros(1, np.int64),)  # the count of jobs taken

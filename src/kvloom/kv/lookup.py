@@ -57,7 +57,9 @@ class Search:
 
     def pin(self, prefetch: bool = False) -> None:
         try:
-            self.found = self._lookup(self.chain.keys)
+            chain = self.chain
+            wanted = -(-max(self.span.start, self.span.stop) // chain.chunk_size) * chain.width
+            self.found = self._lookup(chain.keys[:wanted]) + [None] * (len(chain.keys) - wanted)
             if self._tail:
                 self._add_tail()
             if prefetch:

@@ -85,6 +85,10 @@ class Pages:
         needed = -(-end // self.block_size)
         if len(table) < needed:
             raise ValueError(f"{end} tokens need {needed} blocks of {self.block_size}, but {len(table)} were given")
+        if writing and len({view.data_ptr() for side in self.sides for view in side}) < len(self.sides) * len(
+            self.keys
+        ):
+            raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
         if writing and start < end:
             ids, counts = np.unique(table[start // self.block_size : needed], return_counts=True)
             if counts.max() > 1:

@@ -64,6 +64,9 @@ class Guard:
             log.info("%s works again", self.name)
             self._error = None
 
+    def close(self) -> None:
+        self._workers.shutdown()
+
     def _timed(self, call: Callable[[], T]) -> T:
         token = object()
         self._running[token] = time.monotonic()

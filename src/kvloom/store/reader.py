@@ -64,6 +64,10 @@ class Reader:
                 return
             await asyncio.wait(tasks, timeout=min(left, POLL_SECONDS))
 
+    def close(self) -> None:
+        self._probes.close()
+        self._reads.close()
+
     async def _probe(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
         if not (self._probes.available and self._reads.available):
             self._counters[f"{self.tier.name}_skips"] += 1

@@ -115,10 +115,13 @@ class Store:
         lease.tiers, lease.writes = tiers, [write.header.key for write in writes]
         transient = tiers is not None and MEMORY not in tiers
         if transient and not any(writer.tier.name in (tiers or ()) for writer in self._writers):
+            self.counters["unstored_entries"] += len(writes)
             return []
         slots = []
         for write in writes:
-            if entry := self._index.entries.get(write.header.key):
+            if (entry := self._index.entries.get(write.header.key)) and entry.header != write.header:
+                self._index.remove(write.header.key)  # it was stored with values and this is without, or the reverse
+            elif entry:
                 entry.transient &= transient
                 slots.append(_slot(entry))
                 continue
@@ -147,6 +150,10 @@ class Store:
     def progress(self) -> int:
         return sum(writer.progress for writer in self._writers)
 
+    @property
+    def dropped_writes(self) -> int:
+        return sum(self.counters[f"{writer.tier.name}_dropped_writes"] for writer in self._writers)
+
     def expire_drafts(self) -> None:
         self._index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
 
@@ -172,7 +179,8 @@ class Store:
         return stats | self.counters
 
     def close(self) -> None:
-        for writer in self._writers:
+        for reader, writer in zip(self._readers, self._writers, strict=True):
+            reader.close()
             writer.close()
         os.close(self.fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now

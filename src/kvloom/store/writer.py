@@ -74,6 +74,7 @@ class Writer:
 
     def close(self) -> None:
         self._task.cancel()
+        self.guard.close()
         self.tier.close()
 
     async def _run(self) -> None:

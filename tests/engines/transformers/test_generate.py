@@ -181,6 +181,16 @@ def test_bad_input_raises_what_the_model_raises(cached):
     with pytest.raises(ValueError, match="must be a transformers model"):
         CachedModel("gpt2")
     assert cached.warm([]) == 0
+    for tokens, cause in (
+        ([5, -1], "-1 is out of range"),
+        ([200], "0 to 199"),
+        ([1.5], "token ids"),
+        ("a", "token ids"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            cached.warm(tokens)
+    with pytest.raises(ValueError, match="slat"):
+        cached.warm(ids(40), slat="A")
 
 
 def holed(mask):
@@ -222,6 +232,7 @@ UNSERVED_MODELS = {
     "recurrent": lambda: tiny("mamba"),
     "hybrid": lambda: tiny("lfm2", layer_types=["conv", "full_attention"]),
     "looks ahead": lambda: tiny("gemma3_text", **MIXED, use_bidirectional_attention=True),
+    "looks ahead, faintly": lambda: tiny(is_causal=False, initializer_range=0.02).bfloat16(),
     "dropout": lambda: tiny("gpt2").train(),
 }
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import shutil
 
 import peft
@@ -25,13 +26,15 @@ CHANGES = {
     "rope buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
     "attribute": lambda model: setattr(attention(model), "scaling", 1.0),
     "activation": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "function": lambda model: setattr(model.model.layers[0].mlp.act_fn, "act", torch.tanh),
     "configuration": lambda model: setattr(model.config, "num_hidden_layers", 1),
     "dtype": lambda model: model.double(),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_model_changed_in_memory_misses_and_then_hits_as_itself(cached, change):
+def test_a_model_changed_in_memory_misses_and_then_hits_as_itself(wrap, change):
+    cached = wrap(tiny(hidden_act="gelu"))
     cached.warm(PROMPT)
     change(cached.model)
     assert [check(cached, PROMPT) for _ in range(2)] == [0, 64]
@@ -98,6 +101,9 @@ STEERING = {
     "in place": lambda module: module.register_forward_hook(
         lambda _, args, output: output.data.add_(1) is None or None
     ),
+    "early positions": lambda module: module.register_forward_hook(
+        lambda _, args, output: output[:, 20:40].add_(1) is None or None
+    ),
     "input": lambda module: module.register_forward_pre_hook(lambda _, args: (args[0] * 2,)),
 }
 
@@ -111,6 +117,20 @@ def test_a_hook_that_steers_the_model_neither_loads_nor_stores(cached, steer):
         output = cached.generate(PROMPT, max_new_tokens=3, streamer=(streamer := Collect()))
         assert streamer.seen == output[0].tolist()
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
+
+
+def test_a_patched_class_misses(cached, monkeypatch):
+    cached.warm(PROMPT)
+    monkeypatch.setattr(type(cached.model.model.layers[0].mlp), "forward", lambda _, x: x)
+    assert [check(cached, PROMPT) for _ in range(2)] == [0, 64]
+
+
+@pytest.mark.parametrize(("shift", "reused"), [(0, 64), (1, 0)])
+def test_a_wrapper_around_the_models_forward_is_served_if_it_changes_no_kv(cached, shift, reused):
+    cached.warm(PROMPT)
+    forward = cached.model.forward
+    cached.model.forward = functools.wraps(forward)(lambda input_ids, **rest: forward(input_ids + shift, **rest))
+    assert check(cached, PROMPT) == reused
 
 
 def test_a_replaced_forward_method_and_unreadable_weights_run_uncached(wrap):

@@ -21,7 +21,7 @@ from kvloom.engines.transformers.digests import Digests
 from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
 from kvloom.engines.transformers.hooks import watch_hooks
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
-from kvloom.engines.transformers.request import Request
+from kvloom.engines.transformers.request import Request, as_batch
 from kvloom.model import Model
 from kvloom.prompt import Prompt
 
@@ -78,7 +78,8 @@ class CachedModel:
     ) -> int:
         """Prefill and store one prompt or a batch, with any images. Returns the tokens now cached."""
         tenant = Prompt([], salt=salt, tags=tags)
-        ids = torch.atleast_2d(torch.as_tensor(input_ids, device=self.model.device))
+        ids = as_batch(input_ids).to(self.model.device)
+        self.model._validate_model_kwargs(dict(inputs))
         try:
             return self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
         except Bypass as bypass:
@@ -94,6 +95,7 @@ class CachedModel:
 
     def close(self) -> None:
         self.cache.close()
+        self._digests.close()
 
     def __enter__(self) -> Self:
         return self
@@ -109,8 +111,9 @@ class CachedModel:
             identity, traits = self._inspect(model)
             if any(request.pads) and not traits.takes_padding:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
-            whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
-            batch = Batch(model, traits, self.cache.for_model(traits.model), request, whose)
+        request.check_vocabulary(model)
+        whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
+        batch = Batch(model, traits, self.cache.for_model(traits.model, window_only=True), request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
 
@@ -138,7 +141,8 @@ class CachedModel:
 
     def _inspect(self, model: Any) -> tuple[Identity, Traits]:
         identity = identify(model, self._digests)
-        subject = identity.fingerprint, identity.training, identity.training and identity.adapter, model.device
+        dropout = identity.training, identity.training and identity.adapter
+        subject = identity.fingerprint, dropout, model.device, vars(model).get("forward")
         with self._probing:
             if self._probed is None or self._probed[0] != subject:
                 try:

@@ -37,6 +37,9 @@ class Digests:
         by_id = {id(tensor): digest for tensor, (_, digest) in zip(distinct, results, strict=True)}
         return {name: by_id[id(tensor)] for name, tensor in tensors.items()}
 
+    def close(self) -> None:
+        self._workers.shutdown()
+
     def _digest(self, tensor: torch.Tensor) -> tuple[Checksum, bytes]:
         checksum = _checksum(tensor)
         if known := self._known.get(checksum):

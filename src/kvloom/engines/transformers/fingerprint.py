@@ -6,6 +6,7 @@ adapters in use have one of their own, in which their names play no part.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from kvloom.identity import fingerprint, normalise_config
 # Each changes a token's KV by its weights alone. Others add tokens, or look ahead in the prompt.
 _PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")
 _PEFT_MODULES = tuple(f"peft.tuners.{name.lower()}." for name in _PEFT_TYPES)
+_PLAIN = (int, float, str, FunctionType, BuiltinFunctionType)
 _NOT_ABOUT_KV = frozenset({"training", "gradient_checkpointing"})
 
 
@@ -80,7 +82,7 @@ def _collect(module: Any, path: str, into: _Content, adapter: _Content) -> None:
     if isinstance(module, PreTrainedModel):  # its text and switches say where it came from, and how it was loaded
         plain = {name: value for name, value in plain.items() if not isinstance(value, str | bool)}
         plain["attention"] = module.config._attn_implementation  # some ignore a soft cap or a window
-    into.settings[f"{path}/"] = [kind.__name__, plain]
+    into.settings[f"{path}/"] = [kind.__name__, _code(kind.forward), plain]
     for name, tensor in (module._parameters | module._buffers).items():
         if tensor is not None:
             into.tensors[f"{path}/{name}"] = tensor
@@ -121,7 +123,17 @@ def _look_through(layer: Any, path: str, adapter: _Content) -> nn.Module:
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
     """Such as an attention layer's `scaling`, which a user can change without the configuration."""
     return {
-        name: value
+        name: _code(value) if callable(value) else value
         for name, value in vars(module).items()
-        if name[0] != "_" and isinstance(value, int | float | str) and name not in _NOT_ABOUT_KV
+        if name[0] != "_" and isinstance(value, _PLAIN) and name not in _NOT_ABOUT_KV
     }
+
+
+def _code(function: Any) -> str:
+    """Where a function was defined. Its own name will not do, as a patch may borrow that of what it replaces."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return str(getattr(function, "__qualname__", type(function).__name__))
+    constants = [constant for constant in code.co_consts if isinstance(constant, int | float)]
+    body = f"{code.co_code.hex()}{code.co_names}{constants}" if code.co_name == "<lambda>" else ""
+    return f"{function.__globals__.get('__name__')}.{code.co_qualname}{body}"

@@ -29,14 +29,15 @@ class Traits:
     takes_padding: bool  # a padded row's KV is what it would be alone
 
 
-def prefill(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> None:
+def prefill(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, unpatched: bool = False) -> None:
     """Append the KV of `ids` to `cache`, as `generate` would. `mask` also covers what the cache holds."""
     accepted = inspect.signature(type(model).forward).parameters
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     optional = {"position_ids": positions.to(model.device), "logits_to_keep": 1}
     arguments = {name: value for name, value in optional.items() if name in accepted} | {CACHE_ARGUMENT: cache}
     with torch.no_grad():
-        model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **arguments)
+        forward = type(model).forward.__get__(model) if unpatched else model
+        forward(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **arguments)
 
 
 def probe(model: Any, fingerprint: str, training: bool) -> Traits:
@@ -62,8 +63,8 @@ def _probe(model: Any, fingerprint: str, training: bool) -> Traits:
     mask = torch.ones_like(ids)
     shape, devices = _shape(model, fingerprint, ids)
 
-    def run(ids: torch.Tensor, mask: torch.Tensor, buffers: Buffers, held: int = 0) -> Buffers:
-        prefill(model, ids, mask, cache := buffers.as_cache(held))
+    def run(ids: torch.Tensor, mask: torch.Tensor, buffers: Buffers, held: int = 0, unpatched: bool = False) -> Buffers:
+        prefill(model, ids, mask, cache := buffers.as_cache(held), unpatched)
         filled, written = Buffers.behind(cache)
         if written != mask.shape[1]:
             raise Bypass("model", "the model does not keep one key and one value a token")
@@ -75,10 +76,15 @@ def _probe(model: Any, fingerprint: str, training: bool) -> Traits:
     whole = run(ids, mask, new())
     if training and not _alike(whole, run(ids, mask, new()), tolerance=0):
         raise Bypass("training", "dropout is on; call model.eval()")
+    tolerance = TOLERANCE[min(whole.pairs[0][0].element_size(), 4)]
+    # Passes of one shape round alike, so these two checks can be stricter.
+    if not _alike(whole, run(torch.cat([ids[:, :CUT], ids[:, : TOKENS - CUT]], 1), mask, new()), tolerance / 20, CUT):
+        raise Bypass("model", "a token's KV depends on the tokens after it")
+    if "forward" in vars(model) and not _alike(whole, run(ids, mask, new(), unpatched=True), tolerance / 20):
+        raise Bypass("hooks", "the model's forward method was replaced by one that computes other KV")
     head = run(ids[:, :CUT], mask[:, :CUT], new())
     # Another prompt in between shows up a model that keeps state outside its cache.
     padded = run(torch.cat([ids[:, :PAD], ids], 1), torch.cat([0 * mask[:, :PAD], mask], 1), new(PAD))
-    tolerance = TOLERANCE[min(whole.pairs[0][0].element_size(), 4)]
     if not _alike(whole, run(ids[:, CUT:], mask, head, CUT), tolerance):
         raise Bypass("model", "a prompt computed in two parts gives other KV than in one")
     return Traits(shape, devices, _alike(whole, padded.row(0, PAD), tolerance))
@@ -104,10 +110,10 @@ def _shape(model: Any, fingerprint: str, ids: torch.Tensor) -> tuple[Model, list
     return shape, [layer.keys.device for layer in cache.layers]
 
 
-def _alike(first: Buffers, second: Buffers, tolerance: float) -> bool:
+def _alike(first: Buffers, second: Buffers, tolerance: float, tokens: int = TOKENS) -> bool:
     for pairs in zip(first.pairs, second.pairs, strict=True):
         for sides in zip(*pairs, strict=True):
-            a, b = (side[:, :, :TOKENS].float() for side in sides)
+            a, b = (side[:, :, :tokens].float() for side in sides)
             if not (a - b).norm() <= tolerance * a.norm():
                 return False
     return True

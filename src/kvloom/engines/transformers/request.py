@@ -1,6 +1,7 @@
 """One call of `generate`, read as `generate` will read it. Whatever could change KV unseen is a bypass."""
 
 import inspect
+import reprlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,6 +48,22 @@ class Request:
         self.max_columns = min(_rope_thresholds(model.config.get_text_config(decoder=True)), default=sys.maxsize) - 1
         if self.width > self.max_columns:
             raise Bypass("rope", f"past {self.max_columns} tokens, this model's RoPE depends on the prompt's length")
+
+    def check_vocabulary(self, model: Any) -> None:
+        size = model.get_input_embeddings().weight.shape[0]
+        outside = set(self.ids[(self.ids < 0) | (self.ids >= size)].tolist())
+        if outside := outside - {getattr(model.config, "image_token_id", None)}:
+            raise ValueError(f"token id {min(outside)} is out of range: this model's ids run from 0 to {size - 1}")
+
+
+def as_batch(input_ids: Any) -> torch.Tensor:
+    try:
+        ids: torch.Tensor | None = torch.atleast_2d(torch.as_tensor(input_ids))
+    except (TypeError, ValueError, RuntimeError):
+        ids = None
+    if ids is None or ids.ndim != 2 or (ids.numel() and ids.is_floating_point()):
+        raise ValueError(f"input_ids must be token ids, in one row or several, not {reprlib.repr(input_ids)}")
+    return ids.long()
 
 
 def _check_options(model: Any, config: Any, named: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ a killed daemon left; one with a lock means that the directory is shared, and ne
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -25,6 +26,7 @@ from kvloom.wire import DISK
 SUFFIX = ".safetensors"
 PIECE_BYTES = 2 << 20  # read or written, and hashed, while it is in the CPU's cache
 SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
+_OF_ONE_FILE = (errno.EIO, errno.EACCES, errno.EISDIR, errno.EBADMSG)
 _RECORD_NAME = re.compile(rf"(?:[0-9a-f]{{2}})+{re.escape(SUFFIX)}")
 
 
@@ -141,15 +143,15 @@ class DiskTier:
     @contextlib.contextmanager
     def _open(self, key: bytes) -> Iterator[int]:
         """A record's descriptor. A record that proves bad is removed."""
-        fd = os.open(self._path(key), os.O_RDONLY | os.O_CLOEXEC)
         try:
-            yield fd
-        except BadRecord:
+            with open(self._path(key), "rb", buffering=0) as file:
+                yield file.fileno()
+        except (BadRecord, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _OF_ONE_FILE:
+                raise
             with self._lock:
-                self._delete(key)
-            raise
-        finally:
-            os.close(fd)
+                self._delete(key)  # if this fails too, it is the disk that is at fault
+            raise BadRecord(str(error)) from None
 
     def _scan(self) -> None:
         known, present = set(self._sizes), set[bytes]()
@@ -178,7 +180,10 @@ class DiskTier:
 
     def _delete(self, key: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path(key))
+            try:
+                os.unlink(self._path(key))
+            except IsADirectoryError:
+                os.rmdir(self._path(key))
         self._forget(key)
 
     def _make_room(self, size: int, keep: Container[bytes]) -> bool:
