@@ -19,10 +19,12 @@ RUN = 128  # the most tokens in one step, so that a transposed head stays in the
 
 
 def _compiled(function: F) -> F:
+    # No reference counts: their locked instructions would wait for the streaming stores before them.
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
     try:
-        return cast(F, numba.njit(function, nogil=True, cache=True, error_model="numpy"))
+        return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # there is nowhere to keep the compiled code
-        return cast(F, numba.njit(function, nogil=True, error_model="numpy"))
+        return cast(F, numba.njit(function, **options))
 
 
 @_compiled
@@ -62,14 +64,23 @@ def _copy_rows(
     token_step, head_step, row = view[2], view[3], view[5] * item
     if token_step == row and (row % LINE or len(parts) == 1):
         row, tokens = row * tokens, 1
-    turn = 1 if head_step < token_step else 2  # a head's tokens in a row; each is the fastest for its layouts
+    elif token_step == row and not tokens % 2:  # two tokens a turn is the fastest when a head's lie in a row
+        row, token_step, tokens = 2 * row, 2 * row, tokens // 2
+    whole_lines = not storing and not (page | token_step | head_step | row) & (LINE - 1)
     for first in range(0, len(parts), STREAMS):
-        for start in range(0, tokens, turn):
-            for head in range(first, min(first + STREAMS, len(parts))):
-                for token in range(start, min(start + turn, tokens) if parts[head] else 0):
-                    in_entry = parts[head] + offset + token * row
-                    in_page = page + token * token_step + head * head_step
-                    _stream(in_entry if storing else in_page, in_page if storing else in_entry, row, ahead)
+        last = min(first + STREAMS, len(parts))
+        for token in range(tokens):
+            at, in_page = offset + token * row, page + token * token_step
+            if whole_lines:  # the usual load, a tenth faster for having no tests in its loop
+                for head in range(first, last):
+                    target, source = in_page + head * head_step, parts[head] + at
+                    for line in range(row // LINE):
+                        stream_line(target + line * LINE, source + line * LINE)
+                continue
+            for head in range(first, last):
+                if parts[head]:
+                    here, there = parts[head] + at, in_page + head * head_step
+                    _stream(here if storing else there, there if storing else here, row, ahead)
 
 
 @_compiled
@@ -94,21 +105,25 @@ def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, stor
                 _stream(page + element * dim_step, scratch + element * column, column, 0)
 
 
-@_compiled
 def copy(
     parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: Any
 ) -> None:
     """Do jobs until none is left. A job is one layer of one entry, and `taken` counts them for all threads.
 
-    parts: [entry, layer, head], each part's address, or 0 to leave it alone
+    parts: [entry, layer, head], each part's address, or 0 for one that a store is to leave alone
     spans: [entry, 4], the entry's first position and token count, and the positions to copy from and to
     views: [layer, K or V, 6], the address, the steps of a block, token, head and dim, and the size of dim
     """
+    scratch = np.empty(RUN * item * views[0, :, 5].max(), np.uint8)
+    _copy(parts, spans, views, blocks, block_size, item, storing, taken.ctypes.data, scratch.ctypes.data)
+
+
+@_compiled
+def _copy(
+    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: int, scratch: int
+) -> None:
     layers = views.shape[0]
-    buffer = np.empty(RUN * item * max(views[0, 0, 5], views[0, -1, 5]), np.uint8)
-    scratch: Any = np.int64(buffer.ctypes.data)
-    counter = np.int64(taken.ctypes.data)
-    job = count_up(counter)
+    job = count_up(taken)
     while job < len(parts) * layers:
         entry, layer = job // layers, job % layers
         first, count, start, stop = spans[entry, 0], spans[entry, 1], spans[entry, 2], spans[entry, 3]
@@ -133,6 +148,5 @@ def copy(
                             )
                 position += tokens
             side_offset += count * row
-        job = count_up(counter)
+        job = count_up(taken)
     fence()
-    buffer[0] = 0  # keeps the buffer alive while only its address is in use
