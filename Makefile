@@ -2,8 +2,10 @@ PYTHON ?= python3
 # The torch that the tests run on. kvloom itself takes whichever one the engine brought.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+VLLM ?= 0.35.0
+VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-vllm lint bench
 
 setup: .venv/ready
 
@@ -19,6 +21,15 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
+$(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
+	$(PYTHON) tools/make_vllm_env.py $(VLLM_ENV) --vllm $(VLLM)
+	$(VLLM_ENV)/bin/python -m pip install --quiet --editable . hypothesis peft pytest pytest-timeout
+	touch $@
+
+test-vllm: $(VLLM_ENV)/ready
+	$(VLLM_ENV)/bin/pytest tests/engines/vllm
 
 lint: setup
 	$(BIN)/ruff check

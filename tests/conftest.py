@@ -6,10 +6,11 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("support", "tiny")
+pytest.register_assert_rewrite("support", "tiny", "vllm_engine")
 
 import kvloom  # noqa: E402
 
@@ -23,6 +24,14 @@ settings.load_profile("seeded")
 def no_users_settings(monkeypatch):
     for name in [name for name in os.environ if name.upper().startswith("KVLOOM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_users_digests(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # downloads stay where they are
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture

@@ -17,6 +17,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def node() -> str:
+    """Equal for processes that can reach each other's daemons."""
+    return f"{os.uname().nodename}:{runtime_directory().stat().st_ino}"
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process can still take: the least that the machine and each enclosing cgroup have left."""
     room = [psutil.virtual_memory().available]

@@ -67,3 +67,6 @@ class Model:
         for layer, window in enumerate(self.windows or ()):
             layers.setdefault(window, []).append(layer)
         return tuple(LayerKind(tuple(members), window) for window, members in layers.items())
+
+
+UNIDENTIFIED = Model("unidentified", 1, 1, 1, "float32")  # for a cache that is opened before its model is known

@@ -27,6 +27,7 @@ def test_what_config_prints_reads_back_the_same(tmp_path):
         (["server", "--memory", "lots"], "bad value 'lots' for 'memory'"),
         (["server", "--dsik", "x"], "--disk"),
         (["demo", "missing.txt"], "missing.txt: No such file"),
+        (["bench", "--url", "localhost"], "must start with http://"),
         (["bench", "--layout", "paked"], "did you mean 'packed'"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvloom.bench import core, scaling
+from kvloom.bench import endpoint
 from kvloom.config import ignore_users_settings
 
 _ROWS = {
@@ -21,6 +21,8 @@ _ROWS = {
 
 
 def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as_json: bool) -> None:
+    from kvloom.bench import core  # it needs torch, which a run against an endpoint does not
+
     ignore_users_settings()
     with Console(stderr=True).status("starting") as status:
         results = core.measure(tokens, repeats, layout, directory, status.update)
@@ -37,6 +39,8 @@ def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as
 
 
 def run_scaling(as_json: bool) -> None:
+    from kvloom.bench import scaling
+
     ignore_users_settings()
     with Console(stderr=True).status("starting") as status:
         results = scaling.measure(status.update)
@@ -44,6 +48,18 @@ def run_scaling(as_json: bool) -> None:
     for unit, sizes in results.items():
         for size, row in sizes.items():
             table.add_row(f"{size:,} {unit}", *(f"{figure:.1f}" for figure in row.values()))
+    _show(results, table, as_json)
+
+
+def run_endpoint(url: str, model: str | None, workload: endpoint.Workload, as_json: bool) -> None:
+    with Console(stderr=True).status("starting") as status:
+        results = endpoint.measure(url, model, workload, status.update)
+    table = Table("", "Requests", "First token, ms", "p99, ms", "Prompt tokens/s", "Output tokens/s", "Hit rate")
+    for name in ("first_round", "later_rounds"):
+        if row := results.get(name):
+            *figures, hit_rate = row.values()
+            hits = "not reported" if hit_rate is None else f"{hit_rate:.1%}"
+            table.add_row(name.replace("_", " "), *(f"{round(figure, 1):g}" for figure in figures), hits)
     _show(results, table, as_json)
 
 

@@ -82,19 +82,36 @@ def demo(
     raise typer.Exit(0 if run_demo(model, file, question or [], as_json) else 1)
 
 
+def _endpoint(about: str, least: int | None = None) -> object:
+    return typer.Option(help=about, min=least, rich_help_panel="Against an endpoint")
+
+
 @app.command()
 def bench(
-    tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each.")] = 8192,
+    tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each, or of a prompt.")] = 8192,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 15,
     layout: Annotated[str, typer.Option(help="token-major, head-major, packed or transposed.")] = "token-major",
     directory: Annotated[Path | None, typer.Option("--dir", help="Where the disk tier goes.")] = None,
     scaling: Annotated[bool, typer.Option(help="Measure growth at ten times the size instead.")] = False,
+    url: Annotated[str | None, _endpoint("Measure this OpenAI-compatible endpoint instead.")] = None,
+    model: Annotated[str | None, _endpoint("Its model; the first that it lists by default.")] = None,
+    workload: Annotated[str, _endpoint("documents (asked again), chat (growing) or unique.")] = "documents",
+    sessions: Annotated[int, _endpoint("Documents or chats.", least=1)] = 4,
+    rounds: Annotated[int, _endpoint("Requests in each.", least=1)] = 3,
+    output_tokens: Annotated[int, _endpoint("Most tokens in an answer.", least=1)] = 16,
+    concurrency: Annotated[int, _endpoint("Requests at a time.", least=1)] = 1,
+    seed: Annotated[int, _endpoint("Of the prompts. Change it for a cold start.")] = 0,
+    reset_prefix_cache: Annotated[bool, _endpoint("Empty vLLM's own cache before each round.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure copies, lookups and keys beside this machine's limits."""
-    from kvloom.cli.bench import run_bench, run_scaling
+    """Measure copies, lookups and keys beside this machine's limits, or an engine through its API."""
+    from kvloom.bench.endpoint import Workload
+    from kvloom.cli.bench import run_bench, run_endpoint, run_scaling
 
-    if scaling:
+    if url is not None:
+        load = Workload(workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache)
+        run_endpoint(url, model, load, as_json)
+    elif scaling:
         run_scaling(as_json)
     else:
         run_bench(tokens, repeats, layout, directory, as_json)

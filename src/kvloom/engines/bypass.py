@@ -1,5 +1,10 @@
 """How an adapter says that it cannot serve a request exactly."""
 
+import logging
+from collections import Counter
+
+log = logging.getLogger("kvloom")
+
 
 class Bypass(Exception):
     """The request runs uncached. `reason` names the counter, and the message says what was found."""
@@ -7,3 +12,12 @@ class Bypass(Exception):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+
+class Bypasses(Counter[str]):
+    def count(self, bypass: Bypass) -> str:
+        """The first of each reason is a warning. Returns what to tell the caller."""
+        self[bypass.reason] += 1
+        level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
+        log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
+        return f"{bypass.reason}: {bypass}"

@@ -119,7 +119,7 @@ def _outlast(running: list[futures.Future[None]]) -> None:
 
 
 def _views(pages: Pages, layers: list[int]) -> NDArray[np.int64]:
-    sides = [[side[layer - pages.first_layer] for side in pages.sides] for layer in layers]
+    sides = [[side[pages.layers.index(layer)] for side in pages.sides] for layer in layers]
     views = np.array([[(v.data_ptr(), *v.stride(), v.shape[3]) for v in pair] for pair in sides], np.int64)
     views[:, :, 1:5] *= pages.keys[0].element_size()
     return views

@@ -17,7 +17,8 @@ AXES = "[block, token, head, dim]"
 class Pages:
     """One view a layer, each [block, token, head, dim] with any strides. `values` is None for MLA.
 
-    A rank that has a share of the model gives the numbers of its first head and its first layer.
+    A rank that has a share of the model gives the numbers of its first head and its first layer. If its layers are
+    not in a row, it lists their numbers instead.
     """
 
     def __init__(
@@ -26,11 +27,16 @@ class Pages:
         values: Iterable[torch.Tensor] | None = None,
         first_head: int = 0,
         first_layer: int = 0,
+        layers: Sequence[int] | None = None,
     ) -> None:
         self.keys = _views("keys", keys)
         self.values = None if values is None else _views("values", values)
         self.first_head = whole_number("first_head", first_head)
         self.first_layer = whole_number("first_layer", first_layer)
+        numbers = range(self.first_layer, self.first_layer + len(self.keys)) if layers is None else layers
+        self.layers = [whole_number("a layer's number", number) for number in numbers]
+        if not len(set(self.layers)) == len(self.layers) == len(self.keys):
+            raise ValueError(f"layers must give each of the {len(self.keys)} views a number of its own")
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
         # Of one head at one layer: K and V together.
         self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
@@ -41,10 +47,6 @@ class Pages:
         key, value = self.keys[0], self.values[0]
         if key.shape[:3] != value.shape[:3] or key.dtype != value.dtype:
             raise ValueError(f"the keys are {_describe(key)} but the values are {_describe(value)}")
-
-    @property
-    def layers(self) -> range:
-        return range(self.first_layer, self.first_layer + len(self.keys))
 
     @property
     def sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
@@ -63,9 +65,9 @@ class Pages:
                 f"the pages have {self.heads} heads from head {self.first_head} on, but the model's kv_heads "
                 f"is {model.kv_heads}; each view must be {AXES}"
             )
-        if self.layers.stop > model.layers:
+        if max(self.layers) >= model.layers:
             raise ValueError(
-                f"the pages have {len(self.keys)} layers from layer {self.first_layer} on, but the model has "
+                f"the pages have {len(self.keys)} layers up to layer {max(self.layers)}, but the model has "
                 f"{model.layers} layers"
             )
 

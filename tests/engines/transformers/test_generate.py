@@ -135,7 +135,7 @@ def test_a_sliding_model_recomputes_from_any_lost_record(wrap, tmp_path):
         cached.warm(ids(100))
     reused = set()
     for record in records(tmp_path):
-        record.write_bytes(record.read_bytes()[:-1] + b"?")
+        record.write_bytes(record.read_bytes()[:-4] + b"flaw")
         with wrap(model, disk=tmp_path) as cached:
             got = run(cached, ids(100))
             torch.testing.assert_close(got.logits, run(model, ids(100)).logits, atol=2e-4, rtol=2e-4)

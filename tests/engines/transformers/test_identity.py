@@ -63,6 +63,18 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(wr
     assert reused(tiny(rope_parameters={"rope_type": "default", "rope_theta": 500.0})) == 0
 
 
+def test_a_model_shares_kv_with_its_own_saved_copy_but_not_once_that_is_edited(wrap, tmp_path):
+    with wrap(built := tiny(seed=5), disk=tmp_path / "kv") as cached:
+        cached.warm(PROMPT)
+    built.save_pretrained(tmp_path / "model")
+    loaded, edited = (AutoModelForCausalLM.from_pretrained(tmp_path / "model") for _ in range(2))
+    attention(edited).k_proj.weight.data.mul_(2)
+    with wrap(loaded, disk=tmp_path / "kv") as cached:
+        assert check(cached, PROMPT) == 64
+        cached.warm(ids(70, seed=1))
+    assert check(wrap(edited, disk=tmp_path / "kv"), ids(70, seed=1)) == 0
+
+
 @pytest.mark.parametrize("back_again", [False, True])
 def test_weights_swapped_during_a_request_store_nothing(cached, back_again):
     old, new = copy.deepcopy(cached.model.state_dict()), tiny(seed=1).state_dict()

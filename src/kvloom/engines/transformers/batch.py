@@ -22,13 +22,14 @@ PASS_TOKENS = 64  # what one more forward pass costs, in tokens of prefill
 
 
 class Batch:
-    """`whose` carries the adapter, salt and tags."""
+    """`whose` carries the adapter, salt and tags. `caches` know the model by each of its names, the best first."""
 
-    def __init__(self, model: Any, traits: Traits, cache: Cache, request: Request, whose: Prompt) -> None:
+    def __init__(self, model: Any, traits: Traits, caches: list[Cache], request: Request, whose: Prompt) -> None:
         self.column = 0  # where generate starts
         self.loaded = [0] * len(request.pads)  # tokens of each row
         self.tiers = Counter[str]()
-        self._model, self._traits, self._cache, self._request, self._whose = model, traits, cache, request, whose
+        self._model, self._traits, self._request, self._whose = model, traits, request, whose
+        self._caches, self._cache = caches, caches[0]
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
 
     def restore(self) -> Any:
@@ -37,6 +38,8 @@ class Batch:
         buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS)
         with contextlib.ExitStack() as pins:
             tiers: dict[int, dict[str, int]] = {}
+            if len(self._caches) > 1:
+                self._cache = max(self._caches, key=lambda one: pins.enter_context(one.lookup(self._prompts[0])).tokens)
 
             def look(row: int, limit: int) -> int:
                 hit = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))

@@ -6,28 +6,27 @@ Invariant: KV is stored under an identity only if the model had it both before a
 import contextlib
 import logging
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
 from kvloom.cache import Cache
-from kvloom.engines.bypass import Bypass
+from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.transformers.batch import Batch
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.digests import Digests
 from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
 from kvloom.engines.transformers.hooks import watch_hooks
+from kvloom.engines.transformers.origin import known_names, trace_origin
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
 from kvloom.engines.transformers.request import Request, as_batch
-from kvloom.model import Model
+from kvloom.model import UNIDENTIFIED
 from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 
-_UNIDENTIFIED = Model("unidentified", 1, 1, 1, torch.float32)  # nothing is ever stored under it
 _ONE_TOKEN = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 
@@ -50,13 +49,14 @@ class CachedModel:
             raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
         self.model: Any = model
         self.last = Reuse()
-        self.cache = Cache(_UNIDENTIFIED, **settings)
+        self.cache = Cache(UNIDENTIFIED, **settings)
         self._digests = Digests()
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
-        self._bypasses = Counter[str]()
+        self._bypasses = Bypasses()
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
-            self._inspect(unwrap(model))
+            identity, _ = self._inspect(inner := unwrap(model))
+            trace_origin(inner, identity.fingerprint, self._digests)
 
     def generate(
         self, *args: Any, salt: str | None = None, tags: Mapping[str, str] | None = None, **kwargs: Any
@@ -68,7 +68,7 @@ class CachedModel:
         try:
             return self._run(args, kwargs, tenant, keep_answer=True)[0]
         except Bypass as bypass:
-            self.last = Reuse(reason=self._count(bypass))
+            self.last = Reuse(reason=self._bypasses.count(bypass))
         if streamer is not None:
             streamer.restart()
         return self.model.generate(*args, **kwargs)
@@ -83,7 +83,7 @@ class CachedModel:
         try:
             return self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
         except Bypass as bypass:
-            self.last = Reuse(reason=self._count(bypass))
+            self.last = Reuse(reason=self._bypasses.count(bypass))
         return 0
 
     def flush(self) -> bool:
@@ -113,7 +113,8 @@ class CachedModel:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
-        batch = Batch(model, traits, self.cache.for_model(traits.model, window_only=True), request, whose)
+        names = [replace(traits.model, fingerprint=name) for name in known_names(identity.fingerprint)]
+        batch = Batch(model, traits, [self.cache.for_model(name, window_only=True) for name in names], request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
 
@@ -128,15 +129,16 @@ class CachedModel:
                 inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
             self.last = reuse = Reuse(sum(batch.loaded), tiers=dict(+batch.tiers))
             result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
+        answer = keep_answer and self.cache.settings.save_generated
         try:
             with _as_bypass():
                 if doubts:
                     raise doubts[0]
                 if identify(model, self._digests) != identity:
                     raise Bypass("model_changed", "the model changed during the request")
-                return result, batch.store(kv, getattr(result, "sequences", result) if keep_answer else None)
+                return result, batch.store(kv, getattr(result, "sequences", result) if answer else None)
         except Bypass as bypass:
-            self.last = Reuse(reuse.exact_tokens, tiers=reuse.tiers, reason=self._count(bypass))
+            self.last = Reuse(reuse.exact_tokens, tiers=reuse.tiers, reason=self._bypasses.count(bypass))
         return result, 0
 
     def _inspect(self, model: Any) -> tuple[Identity, Traits]:
@@ -146,20 +148,13 @@ class CachedModel:
         with self._probing:
             if self._probed is None or self._probed[0] != subject:
                 try:
-                    traits = probe(model, identity.fingerprint, identity.training)
-                    self._probed, self.cache = (subject, traits), self.cache.for_model(traits.model)
+                    self._probed = subject, probe(model, identity.fingerprint, identity.training)
                 except Bypass as refusal:
                     self._probed = subject, Bypass(refusal.reason, str(refusal))
             verdict = self._probed[1]
         if isinstance(verdict, Bypass):
             raise Bypass(verdict.reason, str(verdict))
         return identity, verdict
-
-    def _count(self, bypass: Bypass) -> str:
-        self._bypasses[bypass.reason] += 1
-        first = self._bypasses[bypass.reason] == 1
-        log.log(logging.WARNING if first else logging.INFO, "request not cached (%s): %s", bypass.reason, bypass)
-        return f"{bypass.reason}: {bypass}"
 
 
 @contextlib.contextmanager

@@ -1,0 +1,135 @@
+"""`KVLoomConnector`: vLLM's interface, translated to the scheduler's half and the worker's."""
+
+import logging
+import re
+from typing import Any
+
+import vllm
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvloom.cache import Cache
+from kvloom.engines.vllm.messages import Outcome, Report, Step
+from kvloom.engines.vllm.plan import Rank
+from kvloom.engines.vllm.scheduler import SchedulerSide
+from kvloom.engines.vllm.worker import WorkerSide
+from kvloom.model import UNIDENTIFIED
+
+log = logging.getLogger("kvloom")
+
+TESTED_VERSIONS = ("0.32.0", "0.35.0")
+_SOURCES = {"memory": "host", "disk": "disk"}
+
+
+class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
+        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
+            raise ValueError("kvloom does not support context parallelism; run without KVLoomConnector")
+        # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
+        engine_id = re.sub(r"(_dp\d+)+$", "", transfer.engine_id)
+        cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
+        self._side: SchedulerSide | WorkerSide
+        if role == base.KVConnectorRole.WORKER:
+            self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank())
+            return
+        self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache)
+        if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
+            log.warning(
+                "vLLM %s is untested; kvloom is tested with %s", vllm.__version__, " and ".join(TESTED_VERSIONS)
+            )
+        if transfer.kv_load_failure_policy != "recompute":  # the scheduler reads it after it has built the connector
+            transfer.kv_load_failure_policy = "recompute"
+            log.info("set kv_load_failure_policy to 'recompute', so that a cache fault fails no request")
+        log.info("using the daemon at %s", cache.address)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        self._side.close()
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Rank, Report]) -> None:
+        self._scheduler.meet(metadata)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        tiers = self._scheduler.tiers(request, num_external_tokens)
+        return {base.CacheHitSource(_SOURCES[tier]): tokens for tier, tokens in tiers.items()}
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.next_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.hear(connector_output.kv_connector_worker_meta, set(connector_output.finished_recving or ()))
+
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, dict[str, Any]]:
+        return False, {"kvloom": self._scheduler.finish(request)}
+
+    request_finished_all_groups = request_finished
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> Report:
+        return self._worker.report()
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.drain()
+
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        self._worker.begin(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all of its layers are loaded."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """A save starts when the forward pass has ended."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        finished, failed = self._worker.finished_loads()
+        return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_blocks()
+
+    def build_connector_worker_meta(self) -> Outcome | None:
+        return self._worker.take_outcome()
+
+
+def _rank() -> Rank:
+    return parallel_state.get_pp_group().rank_in_group, parallel_state.get_tp_group().rank_in_group
+
+
+def _log_as_vllm_does() -> None:
+    theirs = logging.getLogger("vllm")
+    if not log.hasHandlers():
+        log.handlers, log.propagate = list(theirs.handlers), False
+        log.setLevel(theirs.getEffectiveLevel())

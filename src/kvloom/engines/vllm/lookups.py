@@ -1,0 +1,50 @@
+"""A request's lookup, on a thread, so that the scheduler never waits for a daemon, a disk or a digest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvloom.cache import Cache
+from kvloom.engines.vllm.request import Who
+from kvloom.kv.lookup import Hit
+from kvloom.prompt import Prompt
+
+
+@dataclass(slots=True)
+class Found:
+    """Its pins end when it is dropped."""
+
+    prompt: Prompt
+    start: int
+    end: int
+    hits: list[Hit] = field(default_factory=list)
+
+    def tiers(self, tokens: int) -> dict[str, int]:
+        """Where `tokens` of the hit are. If that is not all of it, the faster tiers count first."""
+        counts = {}
+        for tier, there in sorted(self.hits[0].tiers.items(), reverse=True) if self.hits else ():
+            counts[tier] = min(there, tokens)
+            tokens -= counts[tier]
+        return {tier: count for tier, count in counts.items() if count}
+
+
+def look_up(caches: Sequence[Cache], who: Who, tokens: list[int], span: range, step: int, whole_media: bool) -> Found:
+    """The longest hit in `span` that every cache has, and that ends at a multiple of `step`."""
+    prompt, end = who.prompt(tokens), min(span.stop, who.known_tokens)
+    while caches:
+        limit = _last_stop(prompt, end, step, whole_media)
+        if limit <= span.start:
+            break
+        hits = [future.result() for future in [c.lookup_async(prompt, skip=span.start, limit=limit) for c in caches]]
+        end = min(hit.tokens for hit in hits)
+        # With sliding windows, a hit that is cut short needs other entries, so it is asked for again.
+        if end == max(hit.tokens for hit in hits) == _last_stop(prompt, end, step, whole_media):
+            return Found(prompt, span.start, end, hits)
+    return Found(prompt, span.start, span.start)
+
+
+def _last_stop(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
+    position -= position % step
+    for item in reversed(prompt.media if whole_media else ()):
+        if item.offset < position < item.end:
+            position = item.offset - item.offset % step
+    return position

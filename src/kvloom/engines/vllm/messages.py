@@ -1,0 +1,53 @@
+"""What the connector's halves tell each other. vLLM carries it between its scheduler and its workers."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvloom.engines.vllm.layout import Layer
+from kvloom.engines.vllm.plan import Plan
+from kvloom.prompt import Prompt
+
+Tables = tuple[list[int], ...]  # a request's block ids in each KV cache group
+
+
+@dataclass
+class Report(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """A worker's account of itself, once at the start."""
+
+    node: str
+    checkpoint: str | None  # None if its files do not tell
+    layers: list[Layer]
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """The tokens of `prompt` from `start` on, to load into a request's blocks or to save from them."""
+
+    name: str  # for a load, the request's id
+    prompt: Prompt
+    start: int
+    end: int
+    tables: Tables
+    lora_id: int | None
+
+
+@dataclass
+class Step(base.KVConnectorMetadata):  # type: ignore[misc]
+    plan: Plan | None = None  # when there is a new one
+    loads: list[Move] = field(default_factory=list)
+    saves: list[Move] = field(default_factory=list)  # of KV that is whole after this step's forward pass
+    given_out: set[int] = field(default_factory=set)  # blocks that this step or its loads may write to
+    idle: bool = False
+
+
+@dataclass
+class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    saves_done: list[str] = field(default_factory=list)  # once for each rank
+    short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
+    weight_changes: list[str] = field(default_factory=list)
+    adapter_loads: list[tuple[int, str | None]] = field(default_factory=list)  # an adapter's id and fingerprint
+
+    def aggregate(self, other: Self) -> Self:
+        return type(self)(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})

@@ -1,0 +1,110 @@
+"""What takes several engines, one after another, on one daemon."""
+
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvloom.engines.transformers import CachedModel
+
+import tiny
+from vllm_engine import connector, is_old, tokens
+
+
+@pytest.fixture
+def start(start_vllm, daemon):
+    def start(model, role="kv_both", **options):
+        return start_vllm(model, connector(role, address=daemon.address), **options)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("llama", {}),
+        ("gpt2", {"intermediate_size": ...}),
+        ("mistral", {"sliding_window": 300}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_kv_crosses_between_transformers_and_vllm_with_the_same_logits(start, saved, daemon, kind, config):
+    vllm = start(folder := saved(kind, **config))
+    with CachedModel(AutoModelForCausalLM.from_pretrained(folder), address=daemon.address) as cached:
+        cached.warm(tokens(600))
+        assert vllm.check({"tokens": tokens(600)}, {"tokens": tokens(600, seed=1)}) == [512, 0]
+        assert tiny.check(cached, torch.tensor([tokens(600, seed=1)])) == 512
+
+
+def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(start, saved, tmp_path):
+    request, first = {"tokens": tokens(600, seed=2)}, saved(seed=10)
+    shutil.copytree(first, tmp_path / "copy")
+    producer = start(first, "kv_producer")
+    assert [producer.check(request) for _ in range(2)] == [[0], [0]]
+    shutil.copytree(saved(seed=11), first, dirs_exist_ok=True)
+    assert start(first).check(request) == [0]
+    consumer = start(tmp_path / "copy", "kv_consumer")
+    assert [consumer.check(request, {"tokens": tokens(600, seed=3)}) for _ in range(2)] == [[512, 0]] * 2
+
+
+def test_every_way_to_change_live_weights_makes_the_old_kv_miss(start, saved):
+    vllm, request = start(saved(seed=12)), {"tokens": tokens(600)}
+    assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
+    for change in (
+        "llm.apply_model(lambda model: [w.data.mul_(1.2) for w in model.parameters()] and None)",
+        f"llm.collective_rpc('reload_weights', kwargs={{'weights_path': '{saved(seed=13)}'}})",
+        "llm.reset_prefix_cache(reset_connector=True)",
+    ):
+        vllm.run(f"with torch.inference_mode(): {change}")
+        assert vllm.check(request) == [0]
+        vllm.check(request)
+        assert vllm.check(request) == [512]
+
+
+def test_weights_swapped_during_a_request_leave_nothing_behind_for_the_old_ones(start, saved):
+    request = {"tokens": tokens(1100)}
+    swapped = start(folder := saved(seed=14), max_num_batched_tokens=384)
+    swapped.run(
+        f"engine = llm.llm_engine\nengine.add_request('a', *driver._request({request})[:2])\n"
+        "while not any(r.num_computed_tokens for r in driver.scheduler.requests.values()): engine.step()\n"
+        "with torch.inference_mode(): llm.apply_model(lambda m: [w.data.mul_(1.2) for w in m.parameters()] and None)\n"
+        "while engine.has_unfinished_requests(): engine.step()"
+    )
+    assert swapped.check(request) == [0]
+    assert start(folder).check(request) == [256]
+
+
+@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_what_two_ranks_store_one_loads_and_the_reverse(start, saved, parallel):
+    folder = saved(seed=15 + len(parallel))
+    one, two = start(folder), start(folder, **{parallel: 2})
+    first, second = ({"tokens": tokens(600, seed)} for seed in range(2))
+    assert one.check(first) == two.check(second) == [0]
+    assert one.check(second) == two.check(first) == [512]
+
+
+@pytest.mark.skipif(not is_old(), reason="the CPU build of this vLLM has no speculative decoding")
+def test_speculative_decoding_saves_only_accepted_tokens(start, llama):
+    vllm = start(llama, speculative_config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2})
+    (first,) = vllm.generate({"tokens": tokens(500, seed=4), "sampling": {"max_tokens": 300, "logprobs": None}})
+    assert vllm.metric("vllm:spec_decode_num_draft_tokens") > vllm.metric("vllm:spec_decode_num_accepted_tokens")
+    assert vllm.check({"tokens": tokens(500, seed=4) + first["tokens"], "sampling": {"max_tokens": 1}}) == [768]
+
+
+def test_a_layout_that_only_vllm_can_read_is_cached_in_whole_blocks(start, saved):
+    # Such as that for AMX, which this build lacks. The usual one stands in for it.
+    vllm = start(saved(seed=16), first="from kvloom.engines.vllm import layout\nlayout._layout = lambda *_: 'opaque'")
+    assert [vllm.check({"tokens": tokens(512)}) for _ in range(2)] == [[0], [384]]
+
+
+def test_a_misspelt_setting_stops_the_engine_with_the_nearest_name(start_vllm, llama):
+    with pytest.raises(RuntimeError, match="did you mean 'disk'"):
+        start_vllm(llama, connector(dsik="kv"))
+
+
+def test_a_model_with_latent_attention_hits(start, saved):
+    latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    vllm = start(saved("deepseek_v3", **latent), max_model_len=1024)
+    assert [vllm.check({"tokens": tokens(600)}) for _ in range(2)] == [[0], [512]]

@@ -1,0 +1,137 @@
+"""A real engine with a pool of 20 blocks and vLLM's default failure policy, on a daemon that is made to fail."""
+
+import signal
+import threading
+import time
+
+import pytest
+
+import kvloom
+from kvloom import record
+
+from support import MODEL, records, wait_until
+from vllm_engine import COLD, connector, same, tokens
+
+BLOCK_BYTES = 128 * 2 * 2 * 64 * 2 * 4
+
+
+@pytest.fixture(scope="module")
+def vllm(start_for_module, llama, daemon):
+    options = {"kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048, "async_scheduling": True}
+    return start_for_module(llama, connector(address=daemon.address, timeout=1), **options)
+
+
+@pytest.fixture
+def observer(daemon):
+    with kvloom.Cache(MODEL, address=daemon.address) as cache:
+        yield cache
+
+
+def reconnected(vllm):
+    wait_until(lambda: vllm.check({"tokens": tokens(300, seed=99)}) == [256])
+
+
+def test_a_damaged_record_shortens_the_hit_and_is_repaired(vllm, daemon, observer):
+    vllm.check(request := {"tokens": tokens(1100)})
+    observer.flush()
+    (third,) = (
+        path for path in records(daemon.folder) if b'"position":"512"' in path.read_bytes()[: record.HEADER_BYTES]
+    )
+    third.write_bytes(third.read_bytes()[:-4] + b"flaw")
+    daemon.stop(), daemon.start(), reconnected(vllm)
+    assert vllm.generate(request | {"params": {"kvloom.skip_save": True}})[0]["kvloom"]["tiers"] == {"disk": 512}
+    assert [vllm.check(request) for _ in range(2)] == [[512], [1024]]
+
+
+@pytest.mark.parametrize("reached", [0, 512])
+def test_a_load_that_fails_after_its_lookup_is_recomputed_from_there_and_no_junk_is_saved(vllm, reached):
+    vllm.check({"tokens": tokens(1100, seed=1)})
+    vllm.run(
+        "import kvloom\ndriver.retrieve = whole = kvloom.Cache.retrieve\n"
+        f"kvloom.Cache.retrieve = lambda *args, skip, limit: whole(*args, skip=skip, limit={reached})"
+    )
+    longer = {"tokens": tokens(1100, seed=1) + tokens(300, seed=reached)}
+    vllm.generate({"tokens": tokens(2000, seed=2), "params": COLD})  # leaves other KV in the blocks
+    assert vllm.check(longer) == [reached]
+    vllm.run("import kvloom\nkvloom.Cache.retrieve = driver.retrieve")
+    assert vllm.check(longer) == [1280]
+
+
+def test_a_slow_save_gets_its_own_bytes_though_its_blocks_are_given_away(vllm):
+    def stored_right(seed):
+        first, second = ({"tokens": tokens(2000, seed + n), "sampling": {"max_tokens": 1}} for n in range(2))
+        vllm.generate(first)
+        vllm.generate(second | {"params": COLD})
+        time.sleep(1)
+        return same(*(vllm.generate(first | {"params": params})[0] for params in ({}, COLD)))
+
+    vllm.run(
+        "import time, kvloom\ndriver.store = store = kvloom.Cache.store\n"
+        "kvloom.Cache.store = lambda *args, **more: time.sleep(0.7) or store(*args, **more)"
+    )
+    assert stored_right(10)
+    vllm.run(
+        "from kvloom.engines.vllm.worker import WorkerSide\ndriver.begin = begin = WorkerSide.begin\n"
+        "WorkerSide.begin = lambda self, step: step.given_out.clear() or begin(self, step)"
+    )
+    unguarded = stored_right(20)
+    vllm.run(
+        "import kvloom\nfrom kvloom.engines.vllm.worker import WorkerSide\n"
+        "kvloom.Cache.store, WorkerSide.begin = driver.store, driver.begin"
+    )
+    assert not unguarded
+
+
+def test_preempted_requests_resume_from_the_cache_with_the_same_tokens(vllm):
+    requests = [{"tokens": tokens(505, seed), "sampling": {"max_tokens": 150}} for seed in range(30, 34)]
+    hits = vllm.metric("vllm:num_preemptions")
+    got = vllm.generate(*requests)
+    assert vllm.metric("vllm:num_preemptions") > hits
+    assert all(map(same, got, vllm.generate(*(request | {"params": COLD} for request in requests))))
+    chats = [{"tokens": r["tokens"] + answer["tokens"]} for r, answer in zip(requests, got, strict=True)]
+    assert vllm.check(*chats) == [512] * 4
+
+
+def test_loads_that_together_fill_the_pool_all_finish(vllm):
+    requests = [{"tokens": tokens(1025, seed), "sampling": {"max_tokens": 140}} for seed in range(40, 46)]
+    vllm.generate(*requests)
+    assert vllm.check(*requests) == [1024] * 6
+
+
+def test_a_thousand_aborted_requests_leave_no_lease_and_no_block(vllm, observer):
+    vllm.generate(request := {"tokens": tokens(520, seed=50), "sampling": {"max_tokens": 50}})
+    vllm.abort_at_every_stage(*[request] * 1000)
+    wait_until(lambda: not observer.stats()["leases"])
+    assert observer.stats()["expired_pins"] == 0 and vllm.check(request) == [512]
+
+
+def test_a_paused_daemon_delays_no_request_past_its_timeout(vllm, daemon):
+    (cold,) = vllm.generate(request := {"tokens": tokens(600, seed=60)})
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        answers = [vllm.generate(request)[0] for _ in range(3)]
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    assert all(same(answer, cold) and not answer["cached"] for answer in answers)
+    reconnected(vllm)
+
+
+def test_killing_the_daemon_under_traffic_fails_no_request_and_changes_no_token(vllm, daemon):
+    requests = [{"tokens": tokens(600 + 100 * seed, 70 + seed)} for seed in range(8)]
+    wanted, loaded = vllm.generate(*(request | {"params": COLD} for request in requests)), 0
+
+    def kill_again_and_again():
+        for turn in range(6):
+            time.sleep(0.7 + 0.13 * turn)
+            daemon.stop(), daemon.start()
+
+    (killer := threading.Thread(target=kill_again_and_again)).start()
+    try:
+        while killer.is_alive():
+            got = vllm.generate(*requests)
+            assert all(map(same, got, wanted))
+            loaded += sum(answer["cached"] for answer in got)
+    finally:
+        killer.join()
+    assert loaded
+    reconnected(vllm)

@@ -1,0 +1,111 @@
+"""What a CPU build cannot run: a GPU's layouts, and ranks on several nodes. vLLM's own specs describe CPU tensors."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.v1 import kv_cache_interface as interface
+
+from kvloom.engines.vllm import layout
+from kvloom.engines.vllm.plan import make_plan
+
+from support import CHUNK, prompt
+from vllm_engine import is_old
+
+LAYERS, HEADS, DIM, BLOCK, BLOCKS = 4, 4, 8, 8, 8  # three axes of one size
+TOKENS = BLOCK * BLOCKS
+TRUE = torch.randn(LAYERS, TOKENS, HEADS, 2 * DIM, generator=torch.Generator().manual_seed(0))
+ORDERS = list(interface.KVCacheLayout)
+
+
+def describe(tensors, backend="FLASH_ATTN", **more):
+    heads = next(iter(tensors.values())).shape[1]
+    shape = {"block_size": BLOCK, "num_kv_heads": heads, "head_size": DIM, "dtype": torch.float32, **more}
+    if is_old():
+        group = interface.KVCacheGroupSpec(list(tensors), interface.FullAttentionSpec(**shape))
+    else:
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        layer = FullAttentionManager.layer_config(interface.AttentionSpec(**shape))
+        group = interface.KVCacheGroup.from_layers(dict.fromkeys(tensors, layer))
+    module = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
+    context = SimpleNamespace(static_forward_context=dict.fromkeys(tensors, module))
+    return list(
+        layout.describe(SimpleNamespace(compilation_config=context), SimpleNamespace(kv_cache_groups=[group]), tensors)
+    )
+
+
+class Engine:
+    """Each rank has a pool in the stride order `order`, filled with its share of TRUE or else with zeros."""
+
+    def __init__(self, order=ORDERS[0], pipeline=1, tensor=1, node=lambda rank: "here", filled=False):
+        self.tensors, self.wanted, ranks = {}, {}, {}
+        for rank in itertools.product(range(pipeline), range(tensor)):
+            first, heads = rank[1] * HEADS // tensor, max(HEADS // tensor, 1)
+            layers = range(LAYERS)[rank[0] * LAYERS // pipeline :][: LAYERS // pipeline]
+            true = TRUE[list(layers), :, first : first + heads].unflatten(1, (BLOCKS, BLOCK)).transpose(2, 3)
+            physical = true.permute(order.value).contiguous() * filled
+            pool = physical.permute(torch.tensor(order.value).argsort().tolist())
+            self.tensors[rank] = {f"model.layers.{3 * n + 2}.attn": view for n, view in zip(layers, pool, strict=True)}
+            self.wanted[rank] = pool, true
+            ranks[rank] = node(rank), describe(self.tensors[rank])
+        self.nodes, self.plan = (
+            {rank: at for rank, (at, _) in ranks.items()},
+            make_plan(ranks, "x", {}, HEADS, frozenset()),
+        )
+
+    def each(self, caches):
+        for rank, shares in self.plan.shares.items():
+            for share in shares:
+                pages = layout.as_pages(share.layers, self.tensors[rank], share.first_head, share.numbers)
+                yield share, caches[self.nodes[rank]].for_model(share.model), pages
+
+    def store(self, **caches):
+        for share, cache, pages in self.each(caches):
+            if share.saves:
+                cache.store(prompt(TOKENS), pages, range(BLOCKS))
+
+    def loads_right(self, **caches):
+        masks = [cache.retrieve(prompt(TOKENS), pages, range(BLOCKS)) for _, cache, pages in self.each(caches)]
+        return all(mask.all() for mask in masks) and all(torch.equal(*pair) for pair in self.wanted.values())
+
+
+@pytest.mark.parametrize(("stored_as", "loaded_as"), list(itertools.product(ORDERS, repeat=2)))
+def test_what_one_of_the_six_stride_orders_stores_each_other_loads(cache, stored_as, loaded_as):
+    assert len(ORDERS) == 6 and TOKENS > CHUNK and not Engine(loaded_as).loads_right(here=cache)
+    Engine(stored_as, filled=True).store(here=cache)
+    assert Engine(loaded_as).loads_right(here=cache)
+
+
+SPLITS = [(1, 1), (1, 2), (2, 1), (2, 2), (1, 8)]  # with 8 ranks, each head is held twice
+
+
+@pytest.mark.parametrize(("storing", "loading"), list(itertools.product(SPLITS, repeat=2)))
+def test_what_one_split_into_ranks_stores_each_other_loads(cache, storing, loading):
+    Engine(ORDERS[1], *storing, filled=True).store(here=cache)
+    assert Engine(ORDERS[0], *loading).loads_right(here=cache)
+    assert cache.stats()["memory_bytes"] == TRUE.nbytes
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_node_keeps_its_own_share_and_no_other_nodes(open_cache, axis):
+    a, b, split = open_cache(), open_cache(), {"pipeline": 2, "tensor": 2, "node": lambda rank: "ab"[rank[axis]]}
+    Engine(**split, filled=True).store(a=a, b=b)
+    assert Engine(**split).loads_right(a=a, b=b)
+    assert a.stats()["memory_bytes"] == b.stats()["memory_bytes"] == TRUE.nbytes / 2
+    swapped = Engine(**split)
+    assert not swapped.loads_right(a=b, b=a) and not any(pool.any() for pool, _ in swapped.wanted.values())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"backend": "NEW_ATTN"}, "the NEW_ATTN backend"),
+        ({"kv_quant_mode": interface.KVQuantMode.INT8_PER_TOKEN_HEAD}, "INT8_PER_TOKEN_HEAD"),
+        ({"head_size": 4}, "16 elements a head"),
+    ],
+)
+def test_an_unknown_layout_is_refused(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        describe(Engine().tensors[0, 0], **change)

@@ -1,0 +1,116 @@
+"""A real engine with a tiny Qwen2-VL, which takes images and video, on a private and on a shared daemon."""
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tiny import SIZES
+from vllm_engine import COLD, connector, same, tokens
+
+SPECIAL = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+START, END, IMAGE, VIDEO = range(196, 200)
+IMAGE_TOKENS = 16
+CHUNK = 256
+BLOCK_BYTES = 128 * 2 * 2 * 64 * 2 * 4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen2_vl")
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+    text = SIZES | {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.08, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 64, "num_heads": 1, "hidden_size": 128, "initializer_range": 0.08}
+    ids = {"vision_start_token_id": START, "vision_end_token_id": END, "image_token_id": IMAGE, "video_token_id": VIDEO}
+    torch.manual_seed(0)
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    words = Tokenizer(
+        models.WordLevel({word: n for n, word in enumerate([*map("w{}".format, range(196)), *SPECIAL])}, "w2")
+    )
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, extra_special_tokens=SPECIAL, pad_token="w0"
+    )
+    size = {"size": {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}}
+    images, videos = transformers.Qwen2VLImageProcessor(**size), transformers.Qwen2VLVideoProcessor(**size)
+    transformers.Qwen2VLProcessor(images, tokenizer, videos).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["private", "shared"])
+def vllm(request, start_for_module, folder, daemon):
+    settings = {"memory": "128MiB"} if request.param == "private" else {"address": daemon.address}
+    options = {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048}
+    vllm = start_for_module(folder, connector(**settings), limit_mm_per_prompt={"image": 4, "video": 1}, **options)
+    yield vllm
+    vllm.close()
+
+
+def prompt(*parts, **more):
+    """Runs of text are given by their length, and items as a modality and a seed."""
+    media, ids = [part for part in parts if isinstance(part, tuple)], []
+    for number, part in enumerate(parts):
+        ids += tokens(part, number) if isinstance(part, int) else [START, VIDEO if part[0] == "video" else IMAGE, END]
+    return {"tokens": ids, "media": media, "sampling": {"allowed_token_ids": [*range(START)]}, **more}
+
+
+def one_by_one(vllm, *requests):
+    return [vllm.check(request)[0] for request in requests]
+
+
+@pytest.mark.parametrize("modality", ["image", "video"])
+def test_an_item_hits_only_itself_and_shares_the_text_before_it(vllm, modality):
+    first, second = (prompt(300, (modality, seed), 300, cache_salt=modality) for seed in (1, 2))
+    assert one_by_one(vllm, first, second, first, second) == [0, 256, 512, 512]
+
+
+def test_without_media_identity_another_image_gets_the_first_ones_answer(vllm):
+    vllm.run(
+        "from kvloom.engines.vllm import request\ndriver.media = M = request.Media\n"
+        "request.Media = lambda _, *at: M('x', *at)"
+    )
+    try:
+        first, second = (vllm.generate(prompt(100, ("image", seed), 200, cache_salt="control"))[0] for seed in (1, 2))
+    finally:
+        vllm.run("from kvloom.engines.vllm import request\nrequest.Media = driver.media")
+    assert second["cached"] == 256 and same(second, first)
+    assert not same(second, vllm.generate(prompt(100, ("image", 2), 200, params=COLD))[0])
+
+
+def test_hundreds_of_images_of_one_shape_never_meet(vllm):
+    requests = [prompt(220, ("image", seed), 30) for seed in range(100, 300)]
+    cold, warm = vllm.generate(*requests), vllm.generate(*requests)
+    assert {answer["cached"] for answer in cold} <= {0, 128}  # the text's block, from vLLM's own cache
+    assert {answer["cached"] for answer in warm} == {256} and all(map(same, warm, cold))
+
+
+@pytest.mark.parametrize("first_token", [CHUNK - IMAGE_TOKENS + shift for shift in (-1, 0, 1, 8, 15, 16, 17)])
+def test_an_image_at_each_phase_of_a_chunk_boundary(vllm, first_token):
+    first, second = (prompt(first_token - 1, ("image", n), 40, cache_salt=str(first_token)) for n in (1, 2))
+    assert one_by_one(vllm, first, second, first, second) == [0, CHUNK * (first_token >= CHUNK), CHUNK, CHUNK]
+
+
+def test_several_images_count_in_their_order_among_text_requests(vllm):
+    def with_images(*seeds):
+        return prompt(*(part for seed in seeds for part in (250, ("image", seed))), 250, cache_salt="several")
+
+    mixed = [with_images(1, 2, 3), {"tokens": tokens(700), "cache_salt": "several"}, with_images(2, 1, 3)]
+    assert one_by_one(vllm, *mixed, with_images(1, 2, 4), with_images(1, 4, 3)) == [0, 0, 0, 768, 512]
+    assert all(vllm.check(*mixed))
+
+
+def test_preempted_image_requests_resume_with_the_same_tokens(vllm):
+    requests = [prompt(5, ("image", seed), 480) for seed in range(20, 24)]
+    for request in requests:
+        request["sampling"]["max_tokens"] = 100
+    before = vllm.metric("vllm:num_preemptions")
+    vllm.check(*requests, *(prompt(5, ("image", seed), 480) for seed in (24, 25)))
+    vllm.check(*[request | {"tokens": request["tokens"] + tokens(120)} for request in requests])
+    assert vllm.metric("vllm:num_preemptions") > before
+
+
+def test_an_id_that_the_caller_chose_is_not_trusted(vllm):
+    request = prompt(300, ("image", 1), 300, cache_salt="chosen", multi_modal_uuids={"image": ["my-cat"]})
+    assert one_by_one(vllm, request, request) == [0, 256]
+    assert vllm.generate(request)[0]["kvloom"]["reason"].startswith("media")

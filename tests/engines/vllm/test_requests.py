@@ -1,0 +1,117 @@
+"""One real engine, with every kind of text request. Each test has tokens of its own."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from vllm_engine import COLD, connector, is_old, same, tokens
+
+OLD = is_old()
+
+
+@pytest.fixture(scope="module")
+def vllm(start_for_module, llama):
+    options = {"enable_lora": True, "enable_prompt_embeds": OLD, "max_num_batched_tokens": 384}
+    return start_for_module(llama, connector(memory="128MiB"), **options)
+
+
+def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(vllm):
+    request, before = {"tokens": tokens(1100)}, vllm.metric("vllm:external_prefix_cache_hits")
+    cold, warm = (vllm.generate(request)[0] for _ in range(2))
+    assert same(warm, cold) and (cold["cached"], warm["cached"]) == (0, 1024)
+    assert warm["kvloom"] == warm["kvloom"] | {"exact_tokens": 1024, "tiers": {"memory": 1024}, "reason": None}
+    assert vllm.metric("vllm:external_prefix_cache_hits") - before == 1024
+
+
+def test_the_check_fails_if_a_load_copies_nothing(vllm):
+    vllm.check(request := {"tokens": tokens(600, seed=1)})
+    vllm.generate({"tokens": tokens(4000, seed=2), "params": COLD})
+    vllm.run("from kvloom.kv.copier import Copier\ndriver.copy, Copier.run = Copier.run, lambda *_: None")
+    try:
+        with pytest.raises(AssertionError, match="differs"):
+            vllm.check(request)
+    finally:
+        vllm.run("from kvloom.kv.copier import Copier\nCopier.run = driver.copy")
+
+
+def test_a_whole_prompt_leaves_one_token_to_compute(vllm):
+    assert [vllm.check({"tokens": tokens(512, seed=3)}) for _ in range(2)] == [[0], [511]]
+
+
+def test_a_hit_extends_one_in_vllms_own_cache(vllm):
+    (cold,) = vllm.generate(request := {"tokens": tokens(1100, seed=4)})
+    vllm.generate({"tokens": tokens(400, seed=4), "params": COLD})
+    (mixed,) = vllm.generate(request, forget=False)
+    assert same(mixed, cold) and (mixed["cached"], mixed["kvloom"]["exact_tokens"]) == (1024, 1024 - 384)
+
+
+def test_what_only_vllms_own_cache_held_is_saved_too(vllm):
+    vllm.generate({"tokens": tokens(600, seed=5), "params": COLD})
+    vllm.generate(request := {"tokens": tokens(800, seed=5)}, forget=False)
+    assert vllm.check(request) == [768]
+
+
+def test_a_chats_next_turn_reuses_the_generated_tokens(vllm):
+    (first,) = vllm.generate({"tokens": tokens(500, seed=6), "sampling": {"max_tokens": 30}})
+    assert vllm.check({"tokens": tokens(500, seed=6) + first["tokens"] + tokens(20)}) == [512]
+
+
+def test_salts_and_tags_keep_tenants_apart(vllm):
+    owners = [{}, {"cache_salt": "A"}, {"cache_salt": "B"}, {"params": {"kvloom.tag.team": "A"}}]
+    owners += [{"params": {"kvloom.tag.team": "B"}}, {"params": {"kvloom.tag.user": "A"}}]
+    for loaded in (0, 256):
+        assert [vllm.check({"tokens": tokens(300, seed=7)} | owner) for owner in owners] == [[loaded]] * len(owners)
+
+
+def test_a_request_can_skip_or_limit_its_load_and_its_save(vllm):
+    def loaded(**params):
+        return vllm.check({"tokens": tokens(1100, seed=8), "params": {f"kvloom.{k}": v for k, v in params.items()}})[0]
+
+    runs = [loaded(skip_save=True), loaded(max_offload_tokens=600), loaded(), loaded(skip_load=True), loaded()]
+    assert runs == [0, 0, 512, 0, 1024]
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"), [({"kvloom.tags.a": "b"}, "kvloom.tag.NAME"), ({"kvloom.skip_save": []}, "true or false")]
+)
+def test_a_mistaken_option_runs_uncached_and_the_reply_says_why(vllm, params, cause):
+    vllm.generate(request := {"tokens": tokens(300, seed=9)})
+    (answer,) = vllm.generate(request | {"params": params})
+    assert answer["cached"] == 0 and cause in answer["kvloom"]["reason"]
+
+
+def test_prompt_logprobs_are_computed_in_full(vllm):
+    vllm.generate(request := {"tokens": tokens(300, seed=10)})
+    assert vllm.check(request | {"sampling": {"prompt_logprobs": 1}}) == [0]
+
+
+@pytest.mark.skipif(not OLD, reason="the CPU build of this vLLM takes no prompt embeddings")
+def test_prompt_embeddings_count_by_content(vllm):
+    runs = [[(1, 256), (2, 300)], [(1, 256), (2, 300)], [(1, 256), (3, 300)], [(4, 256), (2, 300)]]
+    assert [vllm.check({"embeds": embeds}) for embeds in runs] == [[0], [512], [256], [0]]
+
+
+def test_adapters_count_by_content_even_when_one_is_reloaded_under_its_old_name(vllm, llama, tmp_path):
+    def write(name, seed):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config).save_pretrained(tmp_path / name)
+
+    def request(name, number, length=600, **more):
+        lora = {"lora_name": name, "lora_int_id": number, "lora_path": tmp_path / name, **more}
+        return {"tokens": tokens(length, seed=11), "lora": lora}
+
+    def twice(request):
+        return [vllm.check(request)[0] for _ in range(2)]
+
+    write("a", 1), write("b", 2), write("twin of b", 2)
+    assert twice({"tokens": tokens(600, seed=11)}) == twice(request("a", 1)) == twice(request("b", 2)) == [0, 512]
+    assert twice(request("twin of b", 3)) == [512, 512]
+    vllm.generate(request("a", 1))
+    write("a", 3)
+    assert twice(request("a", 1)) == [0, 0]  # the engine still runs the old weights, which the files no longer name
+    # vLLM's own cache now serves the old adapter's KV to the new one. None of that may be saved.
+    (mixed,) = vllm.generate(request("a", 1, length=800, load_inplace=True), forget=False)
+    assert mixed["cached"] and mixed["kvloom"]["reason"].startswith("stale_prefix")
+    assert twice(request("a", 1)) == [0, 512]

@@ -1,0 +1,167 @@
+"""A real vLLM engine in a process of its own. Each public method of `Driver` can be called on a `Vllm`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from importlib.metadata import version
+
+import numpy as np
+import torch
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+COLD = {"kvloom.skip_load": True, "kvloom.skip_save": True}
+
+
+def is_old():
+    return version("vllm").startswith("0.32")
+
+
+def connector(role="kv_both", **settings):
+    return {"kv_connector": "KVLoomConnector", "kv_role": role, "kv_connector_extra_config": settings}
+
+
+def tokens(length, seed=0):
+    """Those of one seed are prefixes of each other."""
+    return np.random.default_rng(seed).integers(10, 190, length).tolist()
+
+
+def same(got, wanted):
+    return got["tokens"] == wanted["tokens"] and np.allclose(got["logprobs"], wanted["logprobs"], atol=5e-4)
+
+
+class Vllm:
+    def __init__(self, model, transfer, **options):
+        environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        ours, theirs = os.pipe()  # vLLM logs to stdout
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, str(theirs)],
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs],
+            env=environment,
+            text=True,
+            start_new_session=True,
+        )
+        os.close(theirs)
+        self._replies = os.fdopen(ours)
+        try:
+            self.start(str(model), transfer, **options)
+        except BaseException:
+            self.close()
+            raise
+
+    def __getattr__(self, method):
+        def call(*args, **kwargs):
+            print(json.dumps([method, args, kwargs], default=str), file=self.process.stdin, flush=True)
+            failed, result = json.loads(self._replies.readline() or '[true, "the engine died"]')
+            if failed:
+                raise RuntimeError(result)
+            return result
+
+        return call
+
+    def check(self, *requests):
+        """The tokens loaded for each. It checks that each answer is what the engine computes with no cache."""
+        got = self.generate(*requests)
+        wanted = self.generate(*(request | {"params": COLD} for request in requests))
+        assert all(map(same, got, wanted)), "an answer differs from the cold one"
+        return [answer["kvloom"]["exact_tokens"] for answer in got]
+
+    def close(self):
+        self.process.stdin.close()
+        try:
+            self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self._replies.close()
+
+
+class Driver:
+    def start(self, model, transfer, first="", **options):
+        from vllm import LLM
+
+        exec(first, {})
+        defaults = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 64 << 20}
+        defaults |= {"skip_tokenizer_init": True, "disable_log_stats": False, "gpu_memory_utilization": 0.1}
+        self.llm = LLM(model, kv_transfer_config=transfer, **defaults | options)
+
+    def generate(self, *requests, forget=True):
+        """With `forget`, vLLM's own prefix cache is emptied first."""
+        assert not forget or self.llm.reset_prefix_cache()
+        prompts, samplings, loras = zip(*map(self._request, requests), strict=True)
+        lora = list(loras) if any(loras) else None
+        return list(map(_answer, self.llm.generate(list(prompts), list(samplings), lora_request=lora, use_tqdm=False)))
+
+    def abort_at_every_stage(self, *requests):
+        engine = self.llm.llm_engine
+        for number, request in enumerate(requests):
+            assert self.llm.reset_prefix_cache()
+            engine.add_request(str(number), *self._request(request)[:2])
+            for _ in range(number % 5):
+                engine.step()
+            engine.abort_request([str(number)])
+            while self.scheduler.has_requests():
+                engine.step()
+
+    def metric(self, name):
+        return sum(metric.value for metric in self.llm.get_metrics() if metric.name == name)
+
+    def run(self, code):
+        """For what a test must do inside the engine."""
+        exec(code, names := {"llm": self.llm, "driver": self, "torch": torch})
+        return names.get("result")
+
+    @property
+    def scheduler(self):
+        return self.llm.llm_engine.engine_core.engine_core.scheduler
+
+    def _request(self, request):
+        """A media item is given as its modality and a seed."""
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        prompt = {"prompt_token_ids": request["tokens"]} if "tokens" in request else {}
+        for seed, length in request.get("embeds", ()):
+            run = torch.randn(length, 128, generator=torch.Generator().manual_seed(seed))
+            prompt["prompt_embeds"] = torch.cat([prompt.get("prompt_embeds", run[:0]), run])
+        for modality, seed in request.get("media", ()):
+            frames = np.random.default_rng(seed).integers(0, 256, (4, 112, 112, 3), np.uint8)
+            items = prompt.setdefault("multi_modal_data", {}).setdefault(modality, [])
+            items.append(frames if modality == "video" else frames[0])
+        prompt |= {name: request[name] for name in ("cache_salt", "multi_modal_uuids") if name in request}
+        sampling = {"max_tokens": 4, "temperature": 0, "logprobs": 5, "ignore_eos": True, "detokenize": False}
+        extra = {"kv_transfer_params": request.get("params")}
+        lora = LoRARequest(**request["lora"]) if "lora" in request else None
+        return prompt, SamplingParams(**sampling | request.get("sampling", {}), extra_args=extra), lora
+
+
+def _answer(output):
+    (completion,) = output.outputs
+    return {
+        "tokens": list(completion.token_ids),
+        "logprobs": [sorted(entry.logprob for entry in step.values()) for step in completion.logprobs or ()],
+        "cached": output.num_cached_tokens,
+        "kvloom": (output.kv_transfer_params or {}).get("kvloom"),
+    }
+
+
+if __name__ == "__main__":
+    driver = Driver()
+    with os.fdopen(int(sys.argv[1]), "w") as replies:
+        for line in sys.stdin:
+            method, args, kwargs = json.loads(line)
+            try:
+                reply = False, getattr(driver, method)(*args, **kwargs)
+            except Exception:  # noqa: BLE001 (the test gets it)
+                reply = True, traceback.format_exc()
+            print(json.dumps(reply), file=replies, flush=True)

@@ -1,0 +1,104 @@
+#!/usr/bin/env python3
+"""Measure vLLM alone, with kvloom and, if it is installed, with LMCache. Run it with vLLM's own Python.
+
+All servers are up at once and take turns, so that each meets the same noise. It prints JSON.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from kvloom.bench.endpoint import Workload, measure
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS, HIT_TURNS, HITS_A_TURN = 4100, 3, 10
+UNIQUE_TOKENS, UNIQUE_TURNS = 1030, 8
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "LMCACHE_MP_TRANSFER_MODE": "engine_driven",
+}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+def start(stack: contextlib.ExitStack, command: str, *more: str) -> int:
+    """Returns its port, once it listens."""
+    program, *arguments = command.split()
+    line = [BIN / program, *arguments, *more, "--host", "127.0.0.1", "--port", str(port := free_port())]
+    server = stack.enter_context(subprocess.Popen(line, env=os.environ | ENVIRONMENT, stdout=sys.stderr))
+    stack.callback(server.terminate)
+    while server.poll() is None:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return port
+        time.sleep(0.5)
+    sys.exit(f"{program} did not start")
+
+
+def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
+    connectors = {
+        "vllm": None,
+        "kvloom": {"kv_connector": "KVLoomConnector", "kv_connector_extra_config": {"memory": "1GiB"}},
+    }
+    if find_spec("lmcache"):
+        flags = (
+            f"--l1-size-gb 1 --eviction-policy LRU --supported-transfer-mode engine_driven --shm-name peer{os.getpid()}"
+        )
+        port = start(stack, f"lmcache server {flags} --http-host 127.0.0.1 --http-port {free_port()}")
+        connectors["lmcache"] = {
+            "kv_connector": "LMCacheMPConnector",
+            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+            "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port},
+        }
+    serve = f"vllm serve {MODEL} --dtype float32 --enforce-eager --enable-prompt-tokens-details"
+    serve += f" --kv-cache-memory-bytes {512 << 20} --gpu-memory-utilization 0.1"
+    urls = {}
+    for name, connector in connectors.items():
+        flags = ["--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"})] if connector else []
+        urls[name] = f"http://127.0.0.1:{start(stack, serve, *flags)}"
+    return urls
+
+
+def main() -> None:
+    runs = defaultdict(lambda: defaultdict(list))
+    with contextlib.ExitStack() as stack:
+        urls = start_engines(stack)
+        for turn in range(HIT_TURNS):
+            for name, url in urls.items():
+                # Alone, vLLM keeps its own prefix cache: that is the floor.
+                load = Workload("documents", TOKENS, 1, 1 + HITS_A_TURN, 1, 1, 0, reset_prefix_cache=name != "vllm")
+                result = measure(url, MODEL, load, lambda _: None)
+                runs[name]["cold_ms"] += [result["first_round"]["first_token_ms"]] * (turn == 0)
+                runs[name]["hit_ms"].append(result["later_rounds"]["first_token_ms"])
+                runs[name]["hit_rate"].append(result["later_rounds"]["hit_rate"])
+        for turn in range(UNIQUE_TURNS):
+            for name in ("vllm", "kvloom")[:: -1 if turn % 2 else 1]:
+                load = Workload("unique", UNIQUE_TOKENS, 2, 1, 8, 2, 1 + turn, reset_prefix_cache=False)
+                result = measure(urls[name], MODEL, load, lambda _: None)
+                runs[name]["unique_prompt_tokens_per_s"].append(result["first_round"]["prompt_tokens_per_s"])
+    medians = {name: {what: statistics.median(all_) for what, all_ in run.items()} for name, run in runs.items()}
+    print(json.dumps({"medians": medians, "runs": runs}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
