@@ -6,6 +6,7 @@ that is a miss, with a counted reason.
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import logging
 import time
@@ -85,7 +86,7 @@ class Cache:
         """The setting, or else the daemon's."""
         return self.settings.chunk_size or self._client.chunk_size
 
-    def for_model(self, model: Model, *, window_only: bool = False) -> Self:
+    def for_model(self, model: Model, *, window_only: bool = False, chunk_size: int | None = None) -> Self:
         """A cache for another model on the same connection. Closing either closes both.
 
         With `window_only`, a sliding layer is looked up and loaded only from the chunk in which the hit's last
@@ -93,6 +94,8 @@ class Cache:
         """
         other = copy.copy(self)
         other.model, other._window_only = expect("model", model, Model), window_only
+        if chunk_size is not None:
+            other.settings = dataclasses.replace(self.settings, chunk_size=whole_number("chunk_size", chunk_size, 1))
         return other
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
@@ -176,6 +179,10 @@ class Cache:
             yield from (Stored(layer, tokens) for layer in layers)
 
         return steps()
+
+    def hand_over(self, prompt: Prompt) -> None:
+        """Another process will load what was looked up here, and log the request."""
+        self._log.hand_over(prompt)
 
     def flush(self) -> bool:
         """Wait for the writes to lower tiers. False if one was dropped since the last flush, or they stalled."""

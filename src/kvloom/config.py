@@ -73,6 +73,7 @@ class Settings:
     chunk_size: int | None = _setting(None, lambda v: parse_count(v, 65_536), "Tokens in a chunk.")
     tail: bool = _setting(False, parse_switch, "Also cache a prompt's last, partial chunk.")
     save_generated: bool = _setting(True, parse_switch, "Also cache generated tokens, for a chat's next turn.")
+    layerwise: bool = _setting(False, parse_switch, "In vLLM, copy a layer at a time, beside the forward pass.")
     timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it is a miss.")
     threads: int | None = _setting(None, lambda v: parse_count(v, 256), "Threads that copy KV.")
     blend: bool = _setting(False, _blend, "Reuse at any position. Must be false in this release.")

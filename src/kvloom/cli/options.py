@@ -9,7 +9,7 @@ import typer
 from kvloom.config import FIELDS
 
 Command = Callable[..., None]
-_SWITCHES = ("tail", "save_generated", "blend")
+_SWITCHES = ("tail", "save_generated", "layerwise", "blend")
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:

@@ -22,6 +22,9 @@ class RequestLog:
 
         return released
 
+    def hand_over(self, prompt: Prompt) -> None:
+        self._unreported.discard(prompt)
+
     def loaded(self, prompt: Prompt, hit: int, loaded: int, tiers: dict[str, int]) -> None:
         self._unreported.discard(prompt)
         if log.isEnabledFor(logging.INFO):

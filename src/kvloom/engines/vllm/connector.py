@@ -9,6 +9,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.cache import Cache
+from kvloom.config import load_settings
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
 from kvloom.engines.vllm.scheduler import SchedulerSide
@@ -53,6 +54,10 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         return False
 
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return load_settings({"layerwise": extra_config.get("layerwise")}, extra_config.get("config")).layerwise
+
     def shutdown(self) -> None:
         self._side.close()
 
@@ -63,7 +68,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.layerwise
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids(), num_external_tokens)
@@ -105,10 +110,12 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._worker.start_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all of its layers are loaded."""
+        if layers := self._worker.layerwise:
+            layers.before(layer_name)
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """A save starts when the forward pass has ended."""
+        if layers := self._worker.layerwise:
+            layers.after(layer_name)
 
     def wait_for_save(self) -> None:
         self._worker.start_saves()

@@ -15,6 +15,7 @@ from kvloom.kv.pages import Pages
 _PACKED_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 _PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")
 _FULL = ("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec")
+_STATE = "opaque state"
 _SLIDING = ("SlidingWindowManager", "SlidingWindowSpec")
 
 
@@ -39,6 +40,11 @@ class Layer:
         return self.layout.startswith("opaque")
 
     @property
+    def recurrent(self) -> bool:
+        """Then a block holds one state, which is cached as if it were the KV of the block's tokens."""
+        return self.layout == _STATE
+
+    @property
     def order(self) -> list[object]:
         return ["draft" in self.name, *map(int, re.findall(r"\d+", self.name))]
 
@@ -50,6 +56,9 @@ def describe(config: Any, kv_cache_config: Any, tensors: dict[str, torch.Tensor]
             module = modules.get(name)
             if getattr(module, "kv_sharing_target_layer_name", None) or "EncoderOnly" in type(spec).__name__:
                 continue  # it has no KV of its own
+            if type(spec).__name__ == "MambaSpec":
+                yield _describe_state(config, name, number, spec, tensors[name])
+                continue
             window = _window(name, group, spec) or getattr(module, "sliding_window", None)
             tensor, layout = tensors[name], _layout(name, module, spec)
             if tensor.ndim != 4 or spec.block_size % tensor.shape[2] or tensor.shape[1] != spec.num_kv_heads:
@@ -72,6 +81,9 @@ def as_pages(
 
 def _views(layer: Layer, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """K, and V if there is one, each [block, token, head, dim]."""
+    if layer.recurrent:
+        shape = len(tensor), layer.block_size, 1, layer.key_dim
+        return (tensor.view(torch.uint8).as_strided(shape, (tensor.stride(0), layer.key_dim, layer.key_dim, 1)),)
     if layer.layout == "transposed":  # each block's head holds K as [dim, token], and then V as [token, dim]
         blocks, heads, tokens, _ = tensor.shape
         keys, values = tensor.view(blocks, heads, 2, -1).unbind(2)
@@ -80,6 +92,19 @@ def _views(layer: Layer, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         )
     by_token = tensor.transpose(1, 2)
     return (by_token,) if layer.value_dim is None else (by_token[..., : layer.key_dim], by_token[..., layer.key_dim :])
+
+
+def _describe_state(config: Any, name: str, group: int, spec: Any, tensor: torch.Tensor) -> Layer:
+    cache = config.cache_config
+    if not cache.enable_prefix_caching or getattr(spec, "mamba_cache_mode", "align") != "align":
+        raise _refusal(name, "recurrent state unless vLLM's prefix caching is on, with states aligned to blocks")
+    if config.speculative_config is not None:
+        raise _refusal(name, "recurrent state under speculative decoding")
+    dim = -(-tensor[0].nbytes // spec.block_size)  # rounded up into the page's padding
+    if tensor.element_size() != 1 or not tensor[0].is_contiguous() or dim * spec.block_size > spec.page_size_bytes:
+        raise _refusal(name, f"recurrent state in a tensor of shape {tuple(tensor.shape)}")
+    # A window of one token: a hit needs only the state at its end.
+    return Layer(name, group, spec.block_size, 1, 1, dim, None, "uint8", _STATE, (1, 1))
 
 
 def _specs(group: Any) -> dict[str, Any]:

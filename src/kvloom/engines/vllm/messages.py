@@ -31,6 +31,7 @@ class Move:
     end: int
     tables: Tables
     lora_id: int | None
+    has_state: bool = True  # recurrent state is that after `end` tokens, and not after more
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Step(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     saves_done: list[str] = field(default_factory=list)  # once for each rank
+    layered_loads_done: list[str] = field(default_factory=list)
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
     weight_changes: list[str] = field(default_factory=list)
     adapter_loads: list[tuple[int, str | None]] = field(default_factory=list)  # an adapter's id and fingerprint

@@ -33,6 +33,21 @@ class Plan:
     models: dict[str, list[Model]]  # by node: one for each shape of layer, as a draft model's may differ
     weight_changes: frozenset[str]  # that the fingerprints have taken in
 
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for shares in self.shares.values() for share in shares for layer in share.layers]
+
+    @property
+    def chunk_size(self) -> int | None:
+        """A hit can end only where there is recurrent state, so then chunks must end there too."""
+        return next((layer.block_size for layer in self.layers if layer.recurrent), None)
+
+    @property
+    def is_simple(self) -> bool:
+        """One block table, with every token's KV in it. Only then can vLLM rewind a request to where a load failed."""
+        one_share = all(len(shares) == 1 for shares in self.shares.values())
+        return one_share and not any(layer.group or layer.window for layer in self.layers)
+
 
 def make_plan(
     ranks: Mapping[Rank, tuple[str, list[Layer]]],
@@ -79,6 +94,8 @@ def make_plan(
 
 def _copies(layer: Layer, tensor_size: int, total_heads: int) -> int | None:
     """How many ranks in a row hold the same heads, or None if the model's configuration does not explain them."""
+    if layer.recurrent:
+        return None
     if layer.layout == "latent":
         return tensor_size
     if layer.heads * tensor_size == total_heads:

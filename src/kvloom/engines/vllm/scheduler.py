@@ -50,7 +50,9 @@ class _State:
 class SchedulerSide:
     def __init__(self, config: Any, kv_cache_config: Any, cache: Cache) -> None:
         self.bypasses = Bypasses()
+        self.layerwise = cache.settings.layerwise
         self._config, self._cache = config, cache
+        self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
         self._media_context = requests.media_context(config)
@@ -117,8 +119,9 @@ class SchedulerSide:
         if lora := request.lora_request:
             self._adapters[lora.lora_name, lora.lora_path].add(found.prompt.adapter)
         if request.num_computed_tokens == 0 and state.held and self._has_stale_prefixes(request):
-            self._stop_saving(state, Bypass("stale_prefix", "vLLM's own cache may hold KV of earlier weights"))
+            self._stop_saving(state, Bypass("stale_prefix", "vLLM's own cache may hold stale KV"))
         if external:
+            self._cache.hand_over(found.prompt)
             state.loading, end = found, state.held + external
             self._step.loads.append(Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request)))
             self._step.given_out.update(*tables)
@@ -136,13 +139,18 @@ class SchedulerSide:
         step.idle = not output.total_num_scheduled_tokens
         new_tables = [new.block_ids for new in output.scheduled_new_reqs] + output.scheduled_cached_reqs.new_block_ids
         step.given_out.update(*(table for tables in new_tables if tables for table in tables))
+        unconfirmed = self.layerwise and any(state.loading for state in self._states.values())
         for name, count in output.num_scheduled_tokens.items():
             state = self._states.get(name)
-            if state and state.may_save and (end := self._next_save(state, count)) and state.who:
+            if state is None or (self.layerwise and (state.loading or (state.held and unconfirmed))):
+                continue  # it computes on KV that may yet prove not to have been loaded
+            if state.may_save and (end := self._next_save(state, count)) and state.who:
                 request, tables = state.request, output.kv_connector_block_state.get_block_ids(name)
-                start = state.saved - state.saved % self._cache.chunk_size
+                start = state.saved - state.saved % self._chunk_size
                 prompt, state.saved = state.who.prompt(request.all_token_ids[:end]), end
-                step.saves.append(save := Move(next(self._names), prompt, start, end, tables, _lora_id(request)))
+                has_state = end == request.num_computed_tokens + count
+                save = Move(next(self._names), prompt, start, end, tables, _lora_id(request), has_state)
+                step.saves.append(save)
                 self._saving[save.name] = save
         return step
 
@@ -156,7 +164,11 @@ class SchedulerSide:
                 state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
-        for name in received & self._states.keys():
+        if outcome.short_loads and self.layerwise:  # a forward pass ran on the gap, and vLLM has cached the result
+            self._stale_prefixes = True
+            for state in [state for state in self._states.values() if state.held]:
+                self._stop_saving(state, Bypass("stale_prefix", "a load failed under a forward pass"))
+        for name in {*received, *outcome.layered_loads_done} & self._states.keys():
             self._states[name].loading = None
         for lora_id, adapter in outcome.adapter_loads:
             for state in self._states.values():
@@ -187,14 +199,17 @@ class SchedulerSide:
         heads = self._config.model_config.get_total_num_kv_heads()
         plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, differences(self._config), heads, changes)
         self._plan = self._step.plan = plan
+        self._chunk_size = plan.chunk_size or self._cache.chunk_size
         # Other nodes are taken to hold what this one does. Where one does not, the load is short.
-        self._caches = [self._cache.for_model(model, window_only=True) for model in plan.models.get(host.node(), ())]
+        models = plan.models.get(host.node(), ())
+        self._caches = [self._cache.for_model(model, window_only=True, chunk_size=plan.chunk_size) for model in models]
         if not self._caches:
             log.warning("no worker runs on the scheduler's node, so nothing will be loaded")
-        layers = [layer for report in self._reports.values() for layer in report.layers]
-        self._unit = math.lcm(*(layer.block_size for layer in layers if self._in_blocks or layer.opaque))
-        if any(layer.opaque and self._cache.chunk_size % layer.block_size for layer in layers):
+        self._unit = math.lcm(*(layer.block_size for layer in plan.layers if self._in_blocks or layer.opaque))
+        if any(layer.opaque and self._chunk_size % layer.block_size for layer in plan.layers):
             raise ValueError(f"with this KV layout, 'chunk_size' must be a multiple of the block size, {self._unit}")
+        if self.layerwise and not plan.is_simple:
+            raise ValueError("'layerwise' needs a model whose layers all have full attention, in one shape")
 
     def _admit(self, request: Any) -> _State:
         state = self._states[request.request_id] = _State(request)
@@ -217,7 +232,7 @@ class SchedulerSide:
 
     def _is_saving_for(self, save: Move, tokens: list[int], held: int) -> bool:
         """Whether a save that is under way would lengthen the hit. Waiting for it beats computing the same KV."""
-        probe = min(max(save.start, held) + self._cache.chunk_size, save.end)
+        probe = min(max(save.start, held) + self._chunk_size, save.end)
         return held < probe < len(tokens) and save.prompt.tokens[:probe] == tokens[:probe]
 
     def _next_save(self, state: _State, scheduled: int) -> int | None:
@@ -227,7 +242,7 @@ class SchedulerSide:
         most = min(most, state.options.max_offload_tokens, state.who.known_tokens if state.who else 0)
         end = min(request.num_computed_tokens + scheduled, most)
         ends_prompt = request.num_computed_tokens < request.num_prompt_tokens <= end
-        end -= end % math.lcm(self._unit, TAIL_STEP) if settings.tail and ends_prompt else end % self._cache.chunk_size
+        end -= end % math.lcm(self._unit, TAIL_STEP) if settings.tail and ends_prompt else end % self._chunk_size
         return end if end > state.saved + 1 else None  # a hit of the whole prompt is one token short
 
     def _has_stale_prefixes(self, request: Any) -> bool:

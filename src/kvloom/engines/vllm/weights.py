@@ -57,6 +57,7 @@ def differences(config: Any) -> dict[str, Any]:
         "formats": "mistral" in (model.config_format, config.load_config.load_format),
         "quantisation": model.quantization and [model.quantization, str(getattr(model, "quantization_config", ""))],
         "dtypes": cache.cache_dtype != "auto" and [cache.cache_dtype, str(model.dtype)],
+        "state": model.is_hybrid and [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype],
         "no_window": model.disable_sliding_window,
         "rope_length": ("dynamic" in rope or "longrope" in rope) and model.max_model_len,
         "runner": model.runner_type != "generate" and model.runner_type,

@@ -5,43 +5,28 @@ asking, so each step names those that it gives out, and waits for the saves that
 """
 
 import atexit
+import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kvloom import host
 from kvloom.cache import Cache
-from kvloom.engines.vllm import layout
+from kvloom.engines.vllm import copies, layout
+from kvloom.engines.vllm.copies import Part
+from kvloom.engines.vllm.layerwise import Layerwise
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
-from kvloom.engines.vllm.plan import Plan, Rank, Share
+from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.weights import Watch, loaded_checkpoint
-from kvloom.kv.pages import Pages
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
-NULL_BLOCK = 0  # stands in a table for blocks that have left a sliding window
 LOAD_THREADS = 4
 IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rather than compete with them
-
-
-@dataclass(frozen=True, slots=True)
-class _Part:
-    share: Share
-    cache: Cache
-    pages: Pages
-
-    def place(self, move: Move) -> tuple[int, list[int]]:
-        """The first token of a move that this part has a block for, and the part's block table."""
-        layer = self.share.layers[0]
-        table, pieces = move.tables[layer.group], layer.block_size // self.pages.block_size
-        gone = max((at + 1 for at, block in enumerate(table) if block == NULL_BLOCK), default=0)
-        blocks = [block * pieces + piece for block in table for piece in range(pieces)]
-        return min(max(move.start, gone * layer.block_size), move.end), blocks
 
 
 class WorkerSide:
@@ -50,7 +35,9 @@ class WorkerSide:
         self._checkpoint = loaded_checkpoint(config)
         self._watch = Watch()
         self._tensors: dict[str, torch.Tensor] = {}
-        self._parts: list[_Part] = []
+        self._plan: Plan | None = None
+        self._parts: list[Part] = []
+        self.layerwise: Layerwise | None = None  # during a step
         self._step = Step()
         self._loaders, self._saver = Workers("vllm-load", LOAD_THREADS), Workers("vllm-save", 1)
         self._loads: dict[futures.Future[int], Move] = {}
@@ -62,7 +49,7 @@ class WorkerSide:
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         self.drain()
         self._tensors = tensors
-        self._parts = self._make_parts(part.share for part in self._parts)
+        self._parts = self._make_parts()
 
     def report(self) -> Report:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
@@ -73,20 +60,32 @@ class WorkerSide:
     def begin(self, step: Step) -> None:
         """Before anything of this step writes to a block."""
         futures.wait([save for save, (_, blocks) in self._saves.items() if not blocks.isdisjoint(step.given_out)])
+        self._step = step
         if step.plan:
-            self._adopt(step.plan)
+            self._watch.changes -= step.plan.weight_changes
+            self._plan = step.plan
+            self._parts = self._make_parts()
         if step.loads or step.saves:
             self._watch.look()
-        self._step = step
+            if self._cache.settings.layerwise:
+                self.layerwise = self._start_layerwise()
 
     def start_loads(self) -> None:
-        for move in self._step.loads:
-            self._loads[self._start(self._loaders, _load, move)] = move
+        if not self._cache.settings.layerwise:
+            self._loads |= {self._start(self._loaders, copies.load, move): move for move in self._step.loads}
 
     def start_saves(self) -> None:
-        for move in self._step.saves:
-            blocks = {block for table in move.tables for block in table} - {NULL_BLOCK}
-            self._saves[self._start(self._saver, _save, move)] = move.name, blocks
+        if layerwise := self.layerwise:
+            self.layerwise = None
+            loads, saves = layerwise.end()
+            for move, reached in loads:
+                self._outcome.layered_loads_done.append(move.name)
+                if reached < move.end:
+                    self._note_short(move, reached)
+        else:
+            saves = {self._start(self._saver, copies.save, move): move for move in self._step.saves}
+        for save, move in saves.items():
+            self._saves[save] = move.name, {block for table in move.tables for block in table} - {copies.NULL_BLOCK}
         if self._kv_cache_config.needs_kv_cache_zeroing:  # then vLLM wipes a reused block before `begin` is called
             futures.wait(self._saves)
 
@@ -98,16 +97,8 @@ class WorkerSide:
         for load in [load for load in self._loads if load.done()]:
             move, reached = self._loads.pop(load), load.result()
             finished.add(move.name)
-            if reached >= move.end:
-                continue
-            if len(move.tables) == 1 and self._parts and NULL_BLOCK not in move.tables[0]:  # vLLM can rewind in part
-                size = self._parts[0].share.layers[0].block_size
-                reached -= reached % size
-                self._bad_blocks.update(move.tables[0][reached // size :])
-            else:
-                reached = 0
+            if reached < move.end and self._note_short(move, reached):
                 failed.add(move.name)
-            self._outcome.short_loads.append((move.name, reached))
         return finished, failed
 
     def take_bad_blocks(self) -> set[int]:
@@ -131,48 +122,51 @@ class WorkerSide:
         self._saver.shutdown()
         self._cache.close()
 
-    def _adopt(self, plan: Plan) -> None:
-        self._watch.changes -= plan.weight_changes
-        self._parts = self._make_parts(plan.shares[self._rank])
-
-    def _make_parts(self, shares: Iterable[Share]) -> list[_Part]:
+    def _make_parts(self) -> list[Part]:
         parts = []
-        for share in shares:
+        for share in self._plan.shares[self._rank] if self._plan else ():
             pages = layout.as_pages(share.layers, self._tensors, share.first_head, share.numbers)
             # A sliding group's load fills every block that it was given, as a later save reads them all.
             window_only = not any(layer.window for layer in share.layers)
-            parts.append(_Part(share, self._cache.for_model(share.model, window_only=window_only), pages))
+            chunk_size = self._plan.chunk_size if self._plan else None
+            cache = self._cache.for_model(share.model, window_only=window_only, chunk_size=chunk_size)
+            parts.append(Part(share, cache, pages))
         return parts
 
-    def _start(self, threads: Workers, copy: Callable[[list[_Part], Move], int], move: Move) -> futures.Future[int]:
+    def _trusts(self, move: Move) -> bool:
+        """Whether this worker's weights and adapter are those that the move's keys name."""
         # An adapter that is not loaded yet will be read from the files that the scheduler has digested.
         adapter = self._watch.adapters.get(move.lora_id or 0, move.prompt.adapter)
-        trusted = self._parts and not self._watch.changes and adapter == move.prompt.adapter
-        return threads.submit(_guarded, copy, self._parts if trusted else None, move)
+        return bool(self._parts) and not self._watch.changes and adapter == move.prompt.adapter
+
+    def _start(self, threads: Workers, copy: Callable[[list[Part], Move], int], move: Move) -> futures.Future[int]:
+        job = functools.partial(copy, self._parts, move) if self._trusts(move) else lambda: move.start
+        return threads.submit(_guarded, job, move)
+
+    def _start_layerwise(self) -> Layerwise:
+        (part,) = self._parts
+
+        def steps(copy: Callable[[Part, Move], Iterator[int]], moves: list[Move]) -> list[tuple[Move, Iterator[int]]]:
+            return [(move, copy(part, move) if self._trusts(move) else iter(())) for move in moves]
+
+        loads, saves = steps(copies.load_layers, self._step.loads), steps(copies.save_layers, self._step.saves)
+        names = [layer.name for layer in part.share.layers]
+        return Layerwise(names, loads, saves, lambda job, move: self._saver.submit(_guarded, job, move))
+
+    def _note_short(self, move: Move, reached: int) -> bool:
+        """True if vLLM cannot rewind in part, and must compute the request from its start."""
+        whole = not (self._plan and self._plan.is_simple)
+        if not whole:
+            size = self._parts[0].share.layers[0].block_size
+            reached -= reached % size
+            self._bad_blocks.update(move.tables[0][reached // size :])
+        self._outcome.short_loads.append((move.name, 0 if whole else reached))
+        return whole
 
 
-def _guarded(copy: Callable[[list[_Part], Move], int], parts: list[_Part] | None, move: Move) -> int:
+def _guarded(job: Callable[[], int], move: Move) -> int:
     try:
-        return move.start if parts is None else copy(parts, move)
+        return job()
     except Exception:  # the engine boundary
         log.exception("a fault in kvloom became a miss")
         return move.start
-
-
-def _load(parts: list[_Part], move: Move) -> int:
-    """The position up to which every layer has its KV."""
-    reached = move.end
-    for part in parts:
-        start, blocks = part.place(move)
-        loaded = part.cache.retrieve(move.prompt, part.pages, blocks, skip=start, limit=move.end)
-        if (end := start + int(loaded.numpy().sum())) < move.end:
-            reached = min(reached, end if len(parts) == 1 else move.start)  # a shorter hit has other windows
-    return reached
-
-
-def _save(parts: list[_Part], move: Move) -> int:
-    for part in parts:
-        if part.share.saves:
-            start, blocks = part.place(move)
-            part.cache.store(move.prompt, part.pages, blocks, skip=start)
-    return move.end

@@ -1,0 +1,63 @@
+"""A move as calls of `Cache`: all layers at once, or one a step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvloom.cache import Cache
+from kvloom.engines.vllm.messages import Move
+from kvloom.engines.vllm.plan import Share
+from kvloom.kv.pages import Pages
+
+NULL_BLOCK = 0  # stands in a table for blocks that have left a sliding window
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A rank's share of a model, ready to copy."""
+
+    share: Share
+    cache: Cache
+    pages: Pages
+
+    def place(self, move: Move) -> tuple[int, list[int]]:
+        """The first token of a move that this part has a block for, and the part's block table."""
+        layer = self.share.layers[0]
+        table, pieces = move.tables[layer.group], layer.block_size // self.pages.block_size
+        blocks = [block * pieces + piece for block in table for piece in range(pieces)]
+        if layer.recurrent:  # the block that ends at a position holds the state there, if a step has just ended there
+            held = move.has_state and table[move.end // layer.block_size - 1] != NULL_BLOCK
+            return move.end - held * layer.block_size, blocks
+        gone = max((at + 1 for at, block in enumerate(table) if block == NULL_BLOCK), default=0)
+        return min(max(move.start, gone * layer.block_size), move.end), blocks
+
+
+def load(parts: list[Part], move: Move) -> int:
+    """The position up to which every layer has its KV."""
+    reached = move.end
+    for part in parts:
+        start, blocks = part.place(move)
+        loaded = part.cache.retrieve(move.prompt, part.pages, blocks, skip=start, limit=move.end)
+        if (end := start + int(loaded.numpy().sum())) < move.end or start == move.end:
+            reached = min(reached, end if len(parts) == 1 and start == move.start else move.start)
+    return reached
+
+
+def save(parts: list[Part], move: Move) -> int:
+    for part in parts:
+        if part.share.saves:
+            start, blocks = part.place(move)
+            part.cache.store(move.prompt, part.pages, blocks, skip=start)
+    return move.end
+
+
+def load_layers(part: Part, move: Move) -> Iterator[int]:
+    start, blocks = part.place(move)
+    for _, loaded in part.cache.retrieve_layers(move.prompt, part.pages, blocks, skip=start, limit=move.end):
+        yield start + int(loaded.numpy().sum())
+
+
+def save_layers(part: Part, move: Move) -> Iterator[int]:
+    if part.share.saves:
+        start, blocks = part.place(move)
+        for _ in part.cache.store_layers(move.prompt, part.pages, blocks, skip=start):
+            yield move.end

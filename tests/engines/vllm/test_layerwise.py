@@ -1,0 +1,39 @@
+"""A real engine that copies a layer at a time."""
+
+import pytest
+
+from vllm_engine import COLD, connector, tokens
+
+
+@pytest.fixture(scope="module")
+def vllm(start_for_module, saved):
+    options = {"max_num_batched_tokens": 384, "async_scheduling": True}
+    return start_for_module(saved(num_hidden_layers=4), connector(memory="128MiB", layerwise=True), **options)
+
+
+def test_prompts_hit_and_their_new_chunks_are_saved(vllm):
+    for length, loaded in ((600, 0), (1100, 512), (1100, 1024)):
+        assert vllm.check(*({"tokens": tokens(length, seed)} for seed in range(3))) == [loaded] * 3
+
+
+def test_each_layer_waits_for_its_slow_load(vllm):
+    vllm.check(request := {"tokens": tokens(600, seed=4)})
+    vllm.generate({"tokens": tokens(4000, seed=5), "params": COLD})
+    vllm.run(
+        "import time\nfrom kvloom.kv.copier import Copier\ndriver.copy = copy = Copier.run\n"
+        "Copier.run = lambda *args: time.sleep(0.1) or copy(*args)"
+    )
+    assert vllm.check(request) == [512]
+    vllm.run("from kvloom.kv.copier import Copier\nCopier.run = driver.copy")
+
+
+def test_a_load_that_fails_under_a_forward_pass_is_recomputed_and_no_junk_is_saved(vllm):
+    vllm.check({"tokens": tokens(600, seed=6)})
+    vllm.generate({"tokens": tokens(4000, seed=7), "params": COLD})
+    vllm.run(
+        "import kvloom\ndriver.retrieve = whole = kvloom.Cache.retrieve_layers\n"
+        "kvloom.Cache.retrieve_layers = lambda *args, skip, limit: whole(*args, skip=skip, limit=256)"
+    )
+    assert vllm.check(longer := {"tokens": tokens(1400, seed=6)}) == [256]
+    vllm.run("import kvloom\nkvloom.Cache.retrieve_layers = driver.retrieve")
+    assert vllm.check(longer) == [1280]
