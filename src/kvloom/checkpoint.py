@@ -49,9 +49,8 @@ def checkpoint_fingerprint(folder: Path, config: str = "config.json", loaded_aft
             raise Unidentified(f"{folder} has no weights")
         digests = file_digests(files)
         settings = json.loads((folder / config).read_bytes())
-        for path in [*files, folder / config] if loaded_after_ns else ():
-            if path.stat().st_ctime_ns > (loaded_after_ns or 0) and path.resolve().parent.name != "blobs":
-                raise Unidentified(f"{path} changed while the model was loading")  # a hub's blobs never do
+        if loaded_after_ns and (folder / config).resolve().parent.name != "blobs":  # a hub's snapshot never changes
+            _check_older(loaded_after_ns, [*files, folder / config])
     except (OSError, ValueError) as error:
         raise Unidentified(f"cannot read {folder}: {error}") from None
     # PEFT writes its sets as lists, in an order that differs from run to run.
@@ -78,6 +77,13 @@ def remember(name: str, digest: bytes) -> None:
         _notebook().mkdir(mode=0o700, parents=True, exist_ok=True)
         (temporary := _notebook() / uuid.uuid4().hex).write_bytes(digest)
         temporary.replace(_notebook() / name)
+
+
+def _check_older(than_ns: int, files: list[Path]) -> None:
+    links = [path for path in (*files, *files[0].absolute().parents) if path.is_symlink()]
+    for path, status in [(file, file.stat()) for file in files] + [(link, link.lstat()) for link in links]:
+        if status.st_ctime_ns > than_ns:
+            raise Unidentified(f"{path} changed while the model was loading")
 
 
 def _notebook() -> Path:

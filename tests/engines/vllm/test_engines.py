@@ -61,6 +61,13 @@ def test_every_way_to_change_live_weights_makes_the_old_kv_miss(start, saved):
         assert vllm.check(request) == [0]
         vllm.check(request)
         assert vllm.check(request) == [512]
+    # If vLLM's own cache is not emptied too, what is computed on top of it is not saved.
+    vllm.run(
+        "with torch.inference_mode(): llm.apply_model(lambda m: [w.data.mul_(1.2) for w in m.parameters()] and None)"
+    )
+    vllm.generate({"tokens": tokens(300, seed=1)}, forget=False)
+    assert vllm.generate(request, forget=False)[0]["kvloom"]["reason"].startswith("stale_prefix")
+    assert vllm.check(request) == [0]
 
 
 def test_weights_swapped_during_a_request_leave_nothing_behind_for_the_old_ones(start, saved):
@@ -83,6 +90,15 @@ def test_what_two_ranks_store_one_loads_and_the_reverse(start, saved, parallel):
     first, second = ({"tokens": tokens(600, seed)} for seed in range(2))
     assert one.check(first) == two.check(second) == [0]
     assert one.check(second) == two.check(first) == [512]
+    two.run(  # now the second rank alone fails to load
+        "def fail_on_one(worker):\n"
+        "    import kvloom\n"
+        "    whole = kvloom.Cache.retrieve\n"
+        "    kvloom.Cache.retrieve = lambda *a, skip, limit: whole(*a, skip=skip, limit=worker.rank * 256 or limit)\n"
+        "llm.collective_rpc(fail_on_one)"
+    )
+    assert two.check(longer := {"tokens": tokens(1100)}) == [256]
+    assert one.check(longer) == [1024]
 
 
 @pytest.mark.skipif(not is_old(), reason="the CPU build of this vLLM has no speculative decoding")

@@ -1,5 +1,6 @@
 """A real engine with a pool of 20 blocks and vLLM's default failure policy, on a daemon that is made to fail."""
 
+import shutil
 import signal
 import threading
 import time
@@ -15,10 +16,24 @@ from vllm_engine import COLD, connector, same, tokens
 BLOCK_BYTES = 128 * 2 * 2 * 64 * 2 * 4
 
 
-@pytest.fixture(scope="module")
-def vllm(start_for_module, llama, daemon):
-    options = {"kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048, "async_scheduling": True}
-    return start_for_module(llama, connector(address=daemon.address, timeout=1), **options)
+# vLLM turns async scheduling off on a CPU.
+ASYNC = """
+from vllm.platforms.cpu import CpuPlatform
+check = CpuPlatform.check_and_update_config
+CpuPlatform.check_and_update_config = staticmethod(
+    lambda config: check(config) or setattr(config.scheduler_config, "async_scheduling", True)
+)
+"""
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["one step at a time", "async scheduling"])
+def vllm(request, start_for_module, llama, daemon):
+    daemon.stop(), shutil.rmtree(f"{daemon.folder}/v1", ignore_errors=True), daemon.start()
+    options = {"kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048}
+    vllm = start_for_module(llama, connector(address=daemon.address, timeout=1), first=ASYNC * request.param, **options)
+    assert vllm.run("result = driver.scheduler.vllm_config.max_concurrent_batches") == 1 + request.param
+    yield vllm
+    vllm.close()
 
 
 @pytest.fixture

@@ -54,15 +54,21 @@ def test_a_failed_load_is_recomputed_whole(vllm):
 
 
 def test_recurrent_state_is_restored_with_the_attention_layers_kv(start_vllm, saved):
-    folder = saved("lfm2", num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2)
+    sizes = {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 48, "block_auto_adjust_ff_dim": False}
+    folder = saved("lfm2", num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2, **sizes)
     options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": False, "max_num_batched_tokens": 384}
     vllm = start_vllm(folder, connector(memory="128MiB"), **options)
+
+    def loaded(length):
+        """This build has no kernel to decode such a model, so only the first token's logits are compared."""
+        return vllm.check({"tokens": tokens(length), "sampling": {"max_tokens": 1}})[0]
+
     # State is cached where a step ended: at 384 and 768, and at the prompt's last whole block.
-    assert [vllm.check({"tokens": tokens(length)}) for length in (1025, 1025, 769, 700)] == [[0], [1024], [768], [384]]
+    assert list(map(loaded, (1030, 1030, 775, 700))) == [0, 1024, 768, 384]
     vllm.run(
         "from kvloom.engines.vllm import copies\nload = copies.load\n"
         "copies.load = lambda parts, move: load([p for p in parts if not p.share.layers[0].recurrent], move)"
     )
-    vllm.generate({"tokens": tokens(4000, seed=1), "params": COLD})
+    vllm.generate({"tokens": tokens(4000, seed=1), "params": COLD, "sampling": {"max_tokens": 1}})
     with pytest.raises(AssertionError, match="differs"):
-        vllm.check({"tokens": tokens(1025)})
+        loaded(1030)

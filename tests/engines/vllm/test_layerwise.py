@@ -2,12 +2,12 @@
 
 import pytest
 
-from vllm_engine import COLD, connector, tokens
+from vllm_engine import COLD, connector, same, tokens
 
 
 @pytest.fixture(scope="module")
 def vllm(start_for_module, saved):
-    options = {"max_num_batched_tokens": 384, "async_scheduling": True}
+    options = {"max_num_batched_tokens": 384}
     return start_for_module(saved(num_hidden_layers=4), connector(memory="128MiB", layerwise=True), **options)
 
 
@@ -37,3 +37,17 @@ def test_a_load_that_fails_under_a_forward_pass_is_recomputed_and_no_junk_is_sav
     assert vllm.check(longer := {"tokens": tokens(1400, seed=6)}) == [256]
     vllm.run("import kvloom\nkvloom.Cache.retrieve_layers = driver.retrieve")
     assert vllm.check(longer) == [1280]
+
+
+def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cache(vllm):
+    (cold,) = vllm.generate(request := {"tokens": tokens(1100, seed=8)})
+    vllm.generate({"tokens": tokens(4000, seed=9), "params": COLD})
+    vllm.run(
+        "import kvloom\nwhole, engine = kvloom.Cache.retrieve_layers, llm.llm_engine\n"
+        "kvloom.Cache.retrieve_layers = lambda *args, skip, limit: whole(*args, skip=skip, limit=256)\n"
+        f"llm.reset_prefix_cache()\nengine.add_request('a', *driver._request({request})[:2])\n"
+        "while not driver.scheduler.running: engine.step()\n"
+        "engine.abort_request(['a'])\nkvloom.Cache.retrieve_layers = whole"
+    )
+    (after,) = vllm.generate(request | {"params": COLD}, forget=False)
+    assert same(after, cold) and after["cached"] == 256

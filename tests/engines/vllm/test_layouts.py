@@ -52,7 +52,7 @@ class Engine:
             ranks[rank] = node(rank), describe(self.tensors[rank])
         self.nodes, self.plan = (
             {rank: at for rank, (at, _) in ranks.items()},
-            make_plan(ranks, "x", {}, HEADS, frozenset()),
+            make_plan(ranks, "x", {}, HEADS, frozenset(), CHUNK),
         )
 
     def each(self, caches):

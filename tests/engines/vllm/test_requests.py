@@ -115,3 +115,11 @@ def test_adapters_count_by_content_even_when_one_is_reloaded_under_its_old_name(
     (mixed,) = vllm.generate(request("a", 1, length=800, load_inplace=True), forget=False)
     assert mixed["cached"] and mixed["kvloom"]["reason"].startswith("stale_prefix")
     assert twice(request("a", 1)) == [0, 512]
+    # The same, for an adapter whose files changed after it was loaded and before its first request.
+    write("c", 4)
+    vllm.run(f"from vllm.lora.request import LoRARequest\nllm.llm_engine.add_lora(LoRARequest('c', 4, '{tmp_path}/c'))")
+    vllm.generate({"tokens": tokens(20)})
+    write("c", 5)
+    vllm.generate(request("c", 4))
+    vllm.generate(request("c", 4, load_inplace=True), forget=False)
+    assert twice(request("c", 4)) == [0, 512]

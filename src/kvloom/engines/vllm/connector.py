@@ -29,14 +29,21 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
         if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
             raise ValueError("kvloom does not support context parallelism; run without KVLoomConnector")
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise ValueError("kvloom needs one scheduler for all ranks, and external_launcher runs one in each")
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", transfer.engine_id)
         cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
+        # With steps in flight or drafts, vLLM cannot take back a forward pass whose load failed.
+        plain_steps = vllm_config.max_concurrent_batches == 1 and vllm_config.speculative_config is None
+        layerwise = cache.settings.layerwise and plain_steps
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
-            self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank())
+            self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank(), layerwise)
             return
-        self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache)
+        self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache, layerwise)
+        if cache.settings.layerwise and not layerwise:
+            log.warning("'layerwise' is off: it needs --no-async-scheduling, no pipeline and no speculative decoding")
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
             log.warning(
                 "vLLM %s is untested; kvloom is tested with %s", vllm.__version__, " and ".join(TESTED_VERSIONS)
@@ -62,6 +69,10 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._side.close()
 
     # In the scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Rank, Report]) -> None:
         self._scheduler.meet(metadata)
@@ -89,7 +100,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._scheduler.reset({})
         return True
 
     # In a worker

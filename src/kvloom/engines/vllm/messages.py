@@ -36,6 +36,7 @@ class Move:
 
 @dataclass
 class Step(base.KVConnectorMetadata):  # type: ignore[misc]
+    number: int = 0
     plan: Plan | None = None  # when there is a new one
     loads: list[Move] = field(default_factory=list)
     saves: list[Move] = field(default_factory=list)  # of KV that is whole after this step's forward pass
@@ -48,7 +49,7 @@ class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     saves_done: list[str] = field(default_factory=list)  # once for each rank
     layered_loads_done: list[str] = field(default_factory=list)
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
-    weight_changes: list[str] = field(default_factory=list)
+    weight_changes: list[tuple[str, int]] = field(default_factory=list)  # a name, and the first step after
     adapter_loads: list[tuple[int, str | None]] = field(default_factory=list)  # an adapter's id and fingerprint
 
     def aggregate(self, other: Self) -> Self:

@@ -32,15 +32,11 @@ class Plan:
     shares: dict[Rank, list[Share]]
     models: dict[str, list[Model]]  # by node: one for each shape of layer, as a draft model's may differ
     weight_changes: frozenset[str]  # that the fingerprints have taken in
+    chunk_size: int
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for shares in self.shares.values() for share in shares for layer in share.layers]
-
-    @property
-    def chunk_size(self) -> int | None:
-        """A hit can end only where there is recurrent state, so then chunks must end there too."""
-        return next((layer.block_size for layer in self.layers if layer.recurrent), None)
 
     @property
     def is_simple(self) -> bool:
@@ -55,6 +51,7 @@ def make_plan(
     differences: Mapping[str, Any],
     total_heads: int,
     weight_changes: frozenset[str],
+    chunk_size: int,
 ) -> Plan:
     """`ranks` gives each one's node and layers. `differences` set this engine's KV apart from the checkpoint's."""
     tensor_size = 1 + max(tensor for _, tensor in ranks)
@@ -63,7 +60,9 @@ def make_plan(
         for layer in sorted(layers, key=lambda layer: layer.order):
             form = layer.layout if layer.value_dim is None else ""
             held[node, layer.heads, layer.key_dim, layer.value_dim, layer.dtype, form].append((rank, layer))
-    plan = Plan({rank: [] for rank in ranks}, {node: [] for node, _ in ranks.values()}, weight_changes)
+    # A hit can end only where there is recurrent state, so then chunks must end there too.
+    chunk_size = next((x.block_size for _, layers in ranks.values() for x in layers if x.recurrent), chunk_size)
+    plan = Plan({rank: [] for rank in ranks}, {node: [] for node, _ in ranks.values()}, weight_changes, chunk_size)
     for (node, *_), members in held.items():
         layers = sorted({layer.name: layer for _, layer in members}.values(), key=lambda layer: layer.order)
         first, numbers = layers[0], {layer.name: number for number, layer in enumerate(layers)}

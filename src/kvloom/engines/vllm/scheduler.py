@@ -9,7 +9,8 @@ import logging
 import math
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Mapping
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +19,13 @@ from kvloom import host
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
+from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
 from kvloom.engines.vllm.weights import differences
 from kvloom.keys import TAIL_STEP
+from kvloom.prompt import Prompt
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -48,14 +51,15 @@ class _State:
 
 
 class SchedulerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache) -> None:
+    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, layerwise: bool) -> None:
         self.bypasses = Bypasses()
-        self.layerwise = cache.settings.layerwise
+        self.layerwise = layerwise
         self._config, self._cache = config, cache
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
         self._media_context = requests.media_context(config)
+        self._differences = differences(config)
         self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
         self._states: dict[str, _State] = {}
         self._reports: dict[Rank, Report] = {}
@@ -67,8 +71,14 @@ class SchedulerSide:
         self._names = map(str, itertools.count())
         self._saving: dict[str, Move] = {}
         self._saves_done = Counter[str]()
-        self._stale_prefixes = False  # vLLM's own cache may hold KV of earlier weights
-        self._adapters: dict[tuple[str, str], set[str | None]] = defaultdict(set)  # by what vLLM's cache knows of one
+        self._leftovers = Leftovers(config)
+        self._manager: Any = None
+        self._block_sizes: dict[int, int] = {}  # by group
+        self._unconfirmed: dict[str, Move] = {}  # loads that a forward pass is running on
+
+    def bind(self, manager: Any) -> None:
+        self._manager = manager
+        self._leftovers.follow(manager)
 
     def meet(self, reports: dict[Rank, Report]) -> None:
         if not self._reports:  # the workers report again when they wake from sleep
@@ -76,11 +86,11 @@ class SchedulerSide:
             checkpoints = {report.checkpoint for report in reports.values()}
             self._replan(checkpoints.pop() if len(checkpoints) == 1 else None, frozenset())
 
-    def reset(self, changes: frozenset[str] = frozenset()) -> None:
-        """From now on, nothing that was stored before can hit."""
-        if self._plan:
-            self._replan(None, self._plan.weight_changes | changes)
-        self._stale_prefixes = bool(changes)
+    def reset(self, changes: Mapping[str, int]) -> None:
+        """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
+        log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
+        self._leftovers.weights_changed(max(changes.values(), default=self._step.number))
+        self._replan(None, frozenset(changes))
         for state in self._states.values():
             state.lookup, state.saved = None, 0
             if state.request.num_computed_tokens:
@@ -94,7 +104,7 @@ class SchedulerSide:
             return 0
         if state.lookup is None:
             tokens = request.all_token_ids[:]
-            if state.may_load and any(self._is_saving_for(save, tokens, held) for save in self._saving.values()):
+            if state.may_load and self._saving and self._is_being_saved(request, Prompt(tokens), held):
                 return None
             state.lookup = self._threads.submit(self._look_up, state, self._caches, tokens, held)
         started = time.monotonic()
@@ -113,18 +123,22 @@ class SchedulerSide:
 
     def allocated(self, request: Any, tables: Tables, external: int) -> None:
         state = self._states.get(request.request_id)
-        if state is None or state.lookup is None or not state.lookup.done():
+        if state is None or state.lookup is None:
             return
-        found, state.lookup = state.lookup.result(), None
-        if lora := request.lora_request:
-            self._adapters[lora.lora_name, lora.lora_path].add(found.prompt.adapter)
-        if request.num_computed_tokens == 0 and state.held and self._has_stale_prefixes(request):
-            self._stop_saving(state, Bypass("stale_prefix", "vLLM's own cache may hold stale KV"))
+        lookup, state.lookup = state.lookup, None
+        if not lookup.done() or state.who is None:  # vLLM did not wait for the answer
+            state.may_save = False
+            return
+        found = lookup.result()
+        self._check_origin(state)
         if external:
             self._cache.hand_over(found.prompt)
             state.loading, end = found, state.held + external
-            self._step.loads.append(Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request)))
-            self._step.given_out.update(*tables)
+            move = Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request))
+            self._step.loads.append(move)
+            self._step.given_out |= self._blocks_from(state.held, tables)
+            if self.layerwise:
+                self._unconfirmed[move.name] = move
             if not request.num_preemptions:
                 state.tiers = found.tiers(external)
             if not state.held:
@@ -135,14 +149,17 @@ class SchedulerSide:
         return state.loading.tiers(tokens) if state and state.loading else {}
 
     def next_step(self, output: Any) -> Step:
-        step, self._step, self._grace = self._step, Step(), GRACE_SECONDS
+        step, self._step, self._grace = self._step, Step(self._step.number + 1), GRACE_SECONDS
         step.idle = not output.total_num_scheduled_tokens
-        new_tables = [new.block_ids for new in output.scheduled_new_reqs] + output.scheduled_cached_reqs.new_block_ids
-        step.given_out.update(*(table for tables in new_tables if tables for table in tables))
-        unconfirmed = self.layerwise and any(state.loading for state in self._states.values())
+        if not step.idle:
+            self._leftovers.computed(step.number)
+        for new in output.scheduled_new_reqs:
+            step.given_out |= self._blocks_from(new.num_computed_tokens, new.block_ids)
+        for tables in filter(None, output.scheduled_cached_reqs.new_block_ids):
+            step.given_out.update(*tables)
         for name, count in output.num_scheduled_tokens.items():
             state = self._states.get(name)
-            if state is None or (self.layerwise and (state.loading or (state.held and unconfirmed))):
+            if state is None or (self._unconfirmed and (state.loading or state.held)):
                 continue  # it computes on KV that may yet prove not to have been loaded
             if state.may_save and (end := self._next_save(state, count)) and state.who:
                 request, tables = state.request, output.kv_connector_block_state.get_block_ids(name)
@@ -164,20 +181,20 @@ class SchedulerSide:
                 state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
-        if outcome.short_loads and self.layerwise:  # a forward pass ran on the gap, and vLLM has cached the result
-            self._stale_prefixes = True
-            for state in [state for state in self._states.values() if state.held]:
-                self._stop_saving(state, Bypass("stale_prefix", "a load failed under a forward pass"))
-        for name in {*received, *outcome.layered_loads_done} & self._states.keys():
-            self._states[name].loading = None
+            if move := self._unconfirmed.get(name):
+                self._evict_after_gap(move, reached)
+        for name in {*received, *outcome.layered_loads_done}:
+            self._unconfirmed.pop(name, None)
+            if state := self._states.get(name):
+                state.loading = None
         for lora_id, adapter in outcome.adapter_loads:
+            self._leftovers.adapter_loaded(lora_id, adapter)
             for state in self._states.values():
-                if (lora := state.request.lora_request) and lora.lora_int_id == lora_id:
-                    self._adapters[lora.lora_name, lora.lora_path].add(adapter)
-                    if state.who and state.who.extras.adapter != adapter:
-                        self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
-        if self._plan and (changes := frozenset(outcome.weight_changes) - self._plan.weight_changes):
-            log.warning("the weights changed, so KV is now reused only within this run of the engine")
+                if state.who and _lora_id(state.request) == lora_id and state.who.extras.adapter != adapter:
+                    self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
+        for state in self._states.values() if outcome.adapter_loads else ():
+            self._check_origin(state)
+        if self._plan and not self._plan.weight_changes.issuperset(changes := dict(outcome.weight_changes)):
             self.reset(changes)
 
     def finish(self, request: Any) -> dict[str, Any]:
@@ -197,9 +214,10 @@ class SchedulerSide:
     def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> None:
         ranks = {rank: (report.node, report.layers) for rank, report in self._reports.items()}
         heads = self._config.model_config.get_total_num_kv_heads()
-        plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, differences(self._config), heads, changes)
+        plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, self._differences, heads, changes, self._chunk_size)
         self._plan = self._step.plan = plan
-        self._chunk_size = plan.chunk_size or self._cache.chunk_size
+        self._chunk_size = plan.chunk_size
+        self._block_sizes = {layer.group: layer.block_size for layer in plan.layers}
         # Other nodes are taken to hold what this one does. Where one does not, the load is short.
         models = plan.models.get(host.node(), ())
         self._caches = [self._cache.for_model(model, window_only=True, chunk_size=plan.chunk_size) for model in models]
@@ -213,6 +231,8 @@ class SchedulerSide:
 
     def _admit(self, request: Any) -> _State:
         state = self._states[request.request_id] = _State(request)
+        if request.lora_request:
+            self._leftovers.adapter_used(request.lora_request)
         role = self._config.kv_transfer_config
         try:
             state.options = requests.read_options(request.kv_transfer_params)
@@ -230,10 +250,29 @@ class SchedulerSide:
         span = range(held, len(tokens) - 1)  # the last token is always computed, for its logits
         return look_up(caches if state.may_load else [], who, tokens, span, self._unit, self._whole_media)
 
-    def _is_saving_for(self, save: Move, tokens: list[int], held: int) -> bool:
+    def _is_being_saved(self, request: Any, prompt: Prompt, held: int) -> bool:
         """Whether a save that is under way would lengthen the hit. Waiting for it beats computing the same KV."""
-        probe = min(max(save.start, held) + self._chunk_size, save.end)
-        return held < probe < len(tokens) and save.prompt.tokens[:probe] == tokens[:probe]
+        for save in self._saving.values():
+            probe = min(max(save.start, held) + self._chunk_size, save.end)
+            theirs = (save.prompt.salt, save.lora_id) == (request.cache_salt, _lora_id(request))
+            if theirs and held < probe < len(prompt) and save.prompt.packed[: 4 * probe] == prompt.packed[: 4 * probe]:
+                return True
+        return False
+
+    def _blocks_from(self, position: int, tables: Tables) -> set[int]:
+        """Those before it hold KV that is only read."""
+        firsts = [position // self._block_sizes.get(group, position + 1) for group in range(len(tables))]
+        return {block for first, table in zip(firsts, tables, strict=True) for block in table[first:]}
+
+    def _evict_after_gap(self, move: Move, reached: int) -> None:
+        """vLLM has cached the blocks that were not loaded, and all that a forward pass computed on them."""
+        blocks = self._blocks_from(reached, move.tables)
+        junk = set(blocks)
+        for name in self._states:
+            (table,) = self._manager.get_block_ids(name)
+            if name != move.name and not blocks.isdisjoint(table):
+                junk |= self._blocks_from(reached, (table,))
+        self._manager.evict_blocks(junk)
 
     def _next_save(self, state: _State, scheduled: int) -> int | None:
         """Where a save after this step would end, if it would add anything."""
@@ -245,9 +284,10 @@ class SchedulerSide:
         end -= end % math.lcm(self._unit, TAIL_STEP) if settings.tail and ends_prompt else end % self._chunk_size
         return end if end > state.saved + 1 else None  # a hit of the whole prompt is one token short
 
-    def _has_stale_prefixes(self, request: Any) -> bool:
-        lora = request.lora_request
-        return self._stale_prefixes or bool(lora and len(self._adapters[lora.lora_name, lora.lora_path]) > 1)
+    def _check_origin(self, state: _State) -> None:
+        adapter = state.who.extras.adapter if state.who else None
+        if state.who and state.may_save and (doubt := self._leftovers.doubt(state.request, adapter, state.held > 0)):
+            self._stop_saving(state, doubt)
 
     def _stop_saving(self, state: _State, why: Bypass) -> None:
         state.may_save, state.reason = False, self.bypasses.count(why)

@@ -30,7 +30,9 @@ IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rat
 
 
 class WorkerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, rank: Rank) -> None:
+    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, rank: Rank, layerwise: bool) -> None:
+        self._by_layer = layerwise
+        self._changes: dict[str, int] = {}
         self._config, self._kv_cache_config, self._cache, self._rank = config, kv_cache_config, cache, rank
         self._checkpoint = loaded_checkpoint(config)
         self._watch = Watch()
@@ -67,11 +69,11 @@ class WorkerSide:
             self._parts = self._make_parts()
         if step.loads or step.saves:
             self._watch.look()
-            if self._cache.settings.layerwise:
+            if self._by_layer:
                 self.layerwise = self._start_layerwise()
 
     def start_loads(self) -> None:
-        if not self._cache.settings.layerwise:
+        if not self._by_layer:
             self._loads |= {self._start(self._loaders, copies.load, move): move for move in self._step.loads}
 
     def start_saves(self) -> None:
@@ -108,7 +110,8 @@ class WorkerSide:
     def take_outcome(self) -> Outcome | None:
         outcome, self._outcome = self._outcome, Outcome()
         outcome.saves_done = [self._saves.pop(save)[0] for save in list(self._saves) if save.done()]
-        outcome.weight_changes = list(self._watch.changes)
+        self._changes = {name: self._changes.get(name, self._step.number) for name in self._watch.changes}
+        outcome.weight_changes = list(self._changes.items())
         outcome.adapter_loads, self._watch.adapter_loads = self._watch.adapter_loads, []
         return outcome if any(vars(outcome).values()) else None
 
