@@ -85,6 +85,8 @@ def test_weights_swapped_during_a_request_leave_nothing_behind_for_the_old_ones(
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_what_two_ranks_store_one_loads_and_the_reverse(start, saved, parallel):
+    if is_old() and parallel == "pipeline_parallel_size":
+        pytest.skip("on a CPU this vLLM fails with a pipeline, also with no connector")
     folder = saved(seed=15 + len(parallel))
     one, two = start(folder), start(folder, **{parallel: 2})
     first, second = ({"tokens": tokens(600, seed)} for seed in range(2))
@@ -122,5 +124,9 @@ def test_a_misspelt_setting_stops_the_engine_with_the_nearest_name(start_vllm, l
 
 def test_a_model_with_latent_attention_hits(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    if is_old():  # its CPU kernel cannot resume from any KV, vLLM's own included
+        with pytest.raises(RuntimeError, match="MLA on a CPU"):
+            start(saved("deepseek_v3", **latent), max_model_len=1024)
+        return
     vllm = start(saved("deepseek_v3", **latent), max_model_len=1024)
     assert [vllm.check({"tokens": tokens(600)}) for _ in range(2)] == [[0], [512]]
