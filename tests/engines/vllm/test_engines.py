@@ -124,7 +124,7 @@ def test_a_misspelt_setting_stops_the_engine_with_the_nearest_name(start_vllm, l
 
 def test_a_model_with_latent_attention_hits(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
-    if is_old():  # its CPU kernel cannot resume from any KV, vLLM's own included
+    if is_old():
         with pytest.raises(RuntimeError, match="MLA on a CPU"):
             start(saved("deepseek_v3", **latent), max_model_len=1024)
         return

@@ -31,7 +31,7 @@ def describe(tensors, backend="FLASH_ATTN", **more):
         group = interface.KVCacheGroup.from_layers(dict.fromkeys(tensors, layer))
     module = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
     context = SimpleNamespace(static_forward_context=dict.fromkeys(tensors, module))
-    config = SimpleNamespace(compilation_config=context, scheduler_config=SimpleNamespace(enable_chunked_prefill=True))
+    config = SimpleNamespace(compilation_config=context)
     return list(layout.describe(config, SimpleNamespace(kv_cache_groups=[group]), tensors))
 
 
