@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import vllm
 
 from kvloom.kv.pages import Pages
 
 _PACKED_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 _PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")
 _FULL = ("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec")
-# On 0.32, where vLLM's own prefix cache is off for these models too, a hit changes the logits.
-_CPU_RESUMES_MLA = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2])) >= (0, 35)
+# vLLM turns its own prefix cache off for these, and a prefill that resumes from KV gives other logits.
+_CANNOT_RESUME = ("CPU_MLA",)
 _STATE = "opaque state"
 _SLIDING = ("SlidingWindowManager", "SlidingWindowSpec")
 
@@ -64,8 +63,8 @@ def describe(config: Any, kv_cache_config: Any, tensors: dict[str, torch.Tensor]
                 continue
             window = _window(name, group, spec) or getattr(module, "sliding_window", None)
             tensor, layout = tensors[name], _layout(name, module, spec)
-            if module.get_attn_backend().get_name() == "CPU_MLA" and not _CPU_RESUMES_MLA:
-                raise _refusal(name, "MLA on a CPU before vLLM 0.35")
+            if module.get_attn_backend().get_name() in _CANNOT_RESUME:
+                raise _refusal(name, "MLA on a CPU")
             if tensor.ndim != 4 or spec.block_size % tensor.shape[2] or tensor.shape[1] != spec.num_kv_heads:
                 raise _refusal(name, f"a tensor of shape {tuple(tensor.shape)}")
             split = layout in ("packed", "transposed")
