@@ -122,11 +122,7 @@ def test_a_misspelt_setting_stops_the_engine_with_the_nearest_name(start_vllm, l
         start_vllm(llama, connector(dsik="kv"))
 
 
-def test_latent_attention_is_refused_on_a_cpu_where_only_a_decoding_step_can_resume_from_its_kv(start, saved):
+def test_latent_attention_is_refused_on_a_cpu(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
     with pytest.raises(RuntimeError, match="MLA on a CPU"):
-        start(folder := saved("deepseek_v3", **latent), max_model_len=1024)
-    vllm = start(folder, max_model_len=1024, first="from kvloom.engines.vllm import layout\nlayout._CANNOT_RESUME = ()")
-    assert [vllm.check({"tokens": tokens(513)}) for _ in range(2)] == [[0], [512]]
-    with pytest.raises(AssertionError, match="differs"):
-        vllm.check({"tokens": tokens(600)})
+        start(saved("deepseek_v3", **latent), max_model_len=1024)

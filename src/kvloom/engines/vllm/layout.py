@@ -15,7 +15,7 @@ from kvloom.kv.pages import Pages
 _PACKED_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
 _PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")
 _FULL = ("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec")
-# vLLM turns its own prefix cache off for these, and a prefill that resumes from KV gives other logits.
+# vLLM turns its own prefix cache off for these, and a hit gives other logits than a cold run.
 _CANNOT_RESUME = ("CPU_MLA",)
 _STATE = "opaque state"
 _SLIDING = ("SlidingWindowManager", "SlidingWindowSpec")
