@@ -1,6 +1,5 @@
 """Settings. A keyword or flag beats a KVLOOM_ variable, which beats the file, which beats the default."""
 
-import codecs
 import dataclasses
 import ipaddress
 import json
@@ -14,7 +13,15 @@ from typing import Any
 import yaml
 
 from kvloom import host
-from kvloom.values import did_you_mean, parse_choice, parse_count, parse_seconds, parse_size, parse_switch
+from kvloom.values import (
+    did_you_mean,
+    parse_choice,
+    parse_count,
+    parse_seconds,
+    parse_size,
+    parse_switch,
+    read_text_file,
+)
 
 MAX_FILE_BYTES = 64 << 10
 MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
@@ -135,12 +142,7 @@ def _parse(pairs: Iterable[tuple[str, object]], where: str, prefix: str = "") ->
 
 def _read_file(file: object) -> list[tuple[str, object]]:
     try:
-        with open(_path(file), "rb") as source:
-            raw = source.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 10} KiB")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        content = raw.decode("utf-16" if wide else "utf-8-sig")
+        content = read_text_file(_path(file), MAX_FILE_BYTES)
         try:  # JSON first, as YAML refuses its tabs
             pairs = json.loads(content, object_pairs_hook=tuple)
         except (ValueError, RecursionError):

@@ -1,8 +1,10 @@
 """Plain values as callers and people give them. Each check raises a ValueError that names the cause."""
 
+import codecs
 import difflib
 import math
 import operator
+import os
 import re
 import reprlib
 from collections.abc import Iterable
@@ -91,6 +93,15 @@ def parse_choice(value: object, *choices: str) -> str:
     if word not in choices:
         raise ValueError(did_you_mean(word, choices))
     return word
+
+
+def read_text_file(path: str | os.PathLike[str], most_bytes: int) -> str:
+    """UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    with open(path, "rb") as source:
+        raw = source.read(most_bytes + 1)
+    if len(raw) > most_bytes:
+        raise ValueError(f"it is larger than {format_size(most_bytes)}")
+    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def format_size(size: int) -> str:

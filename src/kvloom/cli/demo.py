@@ -1,6 +1,5 @@
 """`kvloom demo`: picks the text, shows progress, and prints the runs as a table or as JSON."""
 
-import codecs
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvloom.config import ignore_users_settings
+from kvloom.values import read_text_file
 
 if TYPE_CHECKING:
     from kvloom.bench.demo import Report
@@ -44,11 +44,7 @@ def run_demo(model: str, file: Path | None, questions: list[str], as_json: bool)
 
 def read_text(file: Path) -> str:
     try:
-        with file.open("rb") as source:
-            raw = source.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = read_text_file(file, MAX_FILE_BYTES)
         if "\0" in text or not text.strip():
             raise ValueError("it holds no plain text")
     except UnicodeDecodeError as error:
