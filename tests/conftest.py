@@ -10,7 +10,7 @@ import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("support", "tiny", "vllm_engine")
+pytest.register_assert_rewrite("support", "tiny", "vllm_engine", "vllm_filled")
 
 import kvloom  # noqa: E402
 

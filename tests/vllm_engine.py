@@ -40,7 +40,16 @@ def same(got, wanted):
     return got["tokens"] == wanted["tokens"] and np.allclose(got["logprobs"], wanted["logprobs"], atol=5e-4)
 
 
-class Vllm:
+class Checks:
+    def check(self, *requests):
+        """The tokens loaded for each. It checks that each answer is what the engine computes with no cache."""
+        got = self.generate(*requests)
+        wanted = self.generate(*(request | {"params": COLD} for request in requests))
+        assert all(map(same, got, wanted)), "an answer differs from the cold one"
+        return [answer["kvloom"]["exact_tokens"] for answer in got]
+
+
+class Vllm(Checks):
     def __init__(self, model, transfer, **options):
         environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         ours, theirs = os.pipe()  # vLLM logs to stdout
@@ -69,13 +78,6 @@ class Vllm:
             return result
 
         return call
-
-    def check(self, *requests):
-        """The tokens loaded for each. It checks that each answer is what the engine computes with no cache."""
-        got = self.generate(*requests)
-        wanted = self.generate(*(request | {"params": COLD} for request in requests))
-        assert all(map(same, got, wanted)), "an answer differs from the cold one"
-        return [answer["kvloom"]["exact_tokens"] for answer in got]
 
     def close(self):
         self.process.stdin.close()
@@ -113,8 +115,8 @@ class Driver:
             while self.scheduler.has_requests():
                 engine.step()
 
-    def metric(self, name):
-        return sum(metric.value for metric in self.llm.get_metrics() if metric.name == name)
+    def metric(self, name, **labels):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == name and labels.items() <= m.labels.items())
 
     def run(self, code):
         """For what a test must do inside the engine."""
@@ -136,9 +138,10 @@ class Driver:
             prompt["prompt_embeds"] = torch.cat([prompt.get("prompt_embeds", run[:0]), run])
         for modality, seed in request.get("media", ()):
             frames = np.random.default_rng(seed).integers(0, 256, (4, 112, 112, 3), np.uint8)
-            items = prompt.setdefault("multi_modal_data", {}).setdefault(modality, [])
-            items.append(frames if modality == "video" else frames[0])
-        prompt |= {name: request[name] for name in ("cache_salt", "multi_modal_uuids") if name in request}
+            sound = frames.ravel()[:16000].astype(np.float32) / 128 - 1, 16000
+            item = {"image": frames[0], "video": frames, "audio": sound}[modality]
+            prompt.setdefault("multi_modal_data", {}).setdefault(modality, []).append(item)
+        prompt |= {k: request[k] for k in ("cache_salt", "multi_modal_uuids", "mm_processor_kwargs") if k in request}
         sampling = {"max_tokens": 4, "temperature": 0, "logprobs": 5, "ignore_eos": True, "detokenize": False}
         extra = {"kv_transfer_params": request.get("params")}
         lora = LoRARequest(**request["lora"]) if "lora" in request else None

@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Self
 
@@ -85,6 +85,11 @@ class Cache:
     def chunk_size(self) -> int:
         """The setting, or else the daemon's."""
         return self.settings.chunk_size or self._client.chunk_size
+
+    @property
+    def faults(self) -> Mapping[str, int]:
+        """This client's, by reason. Unlike `stats`, it asks the daemon nothing."""
+        return self._client.faults
 
     def for_model(self, model: Model, *, window_only: bool = False, chunk_size: int | None = None) -> Self:
         """A cache for another model on the same connection. Closing either closes both.

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from kvloom import host
+from kvloom.prompt import MAX_CHUNK_SIZE
 from kvloom.values import (
     did_you_mean,
     parse_choice,
@@ -77,7 +78,7 @@ class Settings:
     listen: str | None = _setting(None, _socket_path, "Socket on which the daemon serves.", daemon=True)
     http: str | None = _setting(None, _endpoint, "HOST:PORT for health and status, or off.", daemon=True)
     pin_timeout: float = _setting(300.0, parse_seconds, "Seconds until a forgotten pin ends.", daemon=True)
-    chunk_size: int | None = _setting(None, lambda v: parse_count(v, 65_536), "Tokens in a chunk.")
+    chunk_size: int | None = _setting(None, lambda v: parse_count(v, MAX_CHUNK_SIZE), "Tokens in a chunk.")
     tail: bool = _setting(False, parse_switch, "Also cache a prompt's last, partial chunk.")
     save_generated: bool = _setting(True, parse_switch, "Also cache generated tokens, for a chat's next turn.")
     layerwise: bool = _setting(False, parse_switch, "In vLLM, copy a layer at a time, beside the forward pass.")

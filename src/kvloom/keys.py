@@ -9,12 +9,11 @@ import struct
 from hashlib import sha256
 
 from kvloom.model import Model
-from kvloom.prompt import Media, Prompt
+from kvloom.prompt import MAX_CHUNK_SIZE, Media, Prompt
 from kvloom.values import expect, whole_number
 
 SCHEMA = 1  # a change to any byte that is hashed here needs a new number
 DEFAULT_CHUNK_SIZE = 256
-MAX_CHUNK_SIZE = 65_536
 TAIL_STEP = 16
 _EMPTY = sha256()  # a copy is made sooner than a new one
 

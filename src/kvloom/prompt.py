@@ -14,6 +14,7 @@ from kvloom.values import text, whole_number
 
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
+MAX_CHUNK_SIZE = 65_536
 _NO_TAGS: Mapping[str, str] = MappingProxyType({})
 
 

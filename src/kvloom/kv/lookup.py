@@ -20,6 +20,14 @@ class Hit:
         self.tiers = tiers  # of those, how many are on each tier
         self._on_release = iter(on_release)
 
+    def tiers_of(self, tokens: int) -> dict[str, int]:
+        """Where `tokens` of the hit are. If that is not all of it, the faster tiers count first."""
+        counts = {}
+        for tier in sorted(self.tiers, key=wire.TIERS.index):
+            counts[tier] = min(self.tiers[tier], tokens)
+            tokens -= counts[tier]
+        return {tier: count for tier, count in counts.items() if count}
+
     def release(self) -> None:
         for step in self._on_release:
             step()

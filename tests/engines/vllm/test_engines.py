@@ -49,10 +49,19 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(st
     assert [consumer.check(request, {"tokens": tokens(600, seed=3)}) for _ in range(2)] == [[512, 0]] * 2
 
 
-def test_every_way_to_change_live_weights_makes_the_old_kv_miss(start, saved):
+def test_every_way_to_change_live_weights_makes_the_old_kv_miss_and_sleep_does_not(start, saved):
     vllm, request = start(saved(seed=12)), {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
+    for no_change in (
+        "llm.sleep(), llm.wake_up()",
+        "llm.sleep(2), llm.wake_up(), llm.collective_rpc('reload_weights')",
+    ):
+        vllm.run(f"with torch.inference_mode(): {no_change}")
+        assert vllm.check(request) == [512]
+    one_weight = "llm.apply_model(lambda model: max(model.parameters(), key=torch.numel).data[40, 1].add_(9))"
     for change in (
+        f"llm.sleep(), {one_weight}, llm.wake_up()",  # which no sample holds
+        "llm.sleep(), llm.reset_prefix_cache(reset_connector=True), llm.wake_up()",
         "llm.apply_model(lambda model: [w.data.mul_(1.2) for w in model.parameters()] and None)",
         f"llm.collective_rpc('reload_weights', kwargs={{'weights_path': '{saved(seed=13)}'}})",
         "llm.reset_prefix_cache(reset_connector=True)",

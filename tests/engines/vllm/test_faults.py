@@ -128,6 +128,7 @@ def test_a_paused_daemon_delays_no_request_past_its_timeout(vllm, daemon):
     finally:
         daemon.process.send_signal(signal.SIGCONT)
     assert all(same(answer, cold) and not answer["cached"] for answer in answers)
+    assert vllm.metric("vllm:kvloom_faults", reason="timeout")
     reconnected(vllm)
 
 

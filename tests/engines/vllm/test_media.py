@@ -1,5 +1,6 @@
 """A real engine with a tiny Qwen2-VL, which takes images and video, on a private and on a shared daemon."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +16,13 @@ CHUNK = 256
 BLOCK_BYTES = 128 * 2 * 2 * 64 * 2 * 4
 
 
+def tokenizer(special):
+    vocabulary = {word: n for n, word in enumerate([*map("w{}".format, range(START)), *special])}
+    words = Tokenizer(models.WordLevel(vocabulary, "w2"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, extra_special_tokens=special, pad_token="w0")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen2_vl")
@@ -25,16 +33,9 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
-    words = Tokenizer(
-        models.WordLevel({word: n for n, word in enumerate([*map("w{}".format, range(196)), *SPECIAL])}, "w2")
-    )
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, extra_special_tokens=SPECIAL, pad_token="w0"
-    )
     size = {"size": {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}}
     images, videos = transformers.Qwen2VLImageProcessor(**size), transformers.Qwen2VLVideoProcessor(**size)
-    transformers.Qwen2VLProcessor(images, tokenizer, videos).save_pretrained(folder)
+    transformers.Qwen2VLProcessor(images, tokenizer(SPECIAL), videos).save_pretrained(folder)
     return folder
 
 
@@ -67,13 +68,13 @@ def test_an_item_hits_only_itself_and_shares_the_text_before_it(vllm, modality):
 
 def test_without_media_identity_another_image_gets_the_first_ones_answer(vllm):
     vllm.run(
-        "from kvloom.engines.vllm import request\ndriver.media = M = request.Media\n"
-        "request.Media = lambda _, *at: M('x', *at)"
+        "from kvloom.engines.vllm import media\ndriver.media = M = media.Media\n"
+        "media.Media = lambda _, *at: M('x', *at)"
     )
     try:
         first, second = (vllm.generate(prompt(100, ("image", seed), 200, cache_salt="control"))[0] for seed in (1, 2))
     finally:
-        vllm.run("from kvloom.engines.vllm import request\nrequest.Media = driver.media")
+        vllm.run("from kvloom.engines.vllm import media\nmedia.Media = driver.media")
     assert second["cached"] == 256 and same(second, first)
     assert not same(second, vllm.generate(prompt(100, ("image", 2), 200, params=COLD))[0])
 
@@ -114,3 +115,49 @@ def test_an_id_that_the_caller_chose_is_not_trusted(vllm):
     request = prompt(300, ("image", 1), 300, cache_salt="chosen", multi_modal_uuids={"image": ["my-cat"]})
     assert one_by_one(vllm, request, request) == [0, 256]
     assert vllm.generate(request)[0]["kvloom"]["reason"].startswith("media")
+
+
+def test_a_chosen_id_that_looks_like_a_digest_does_not_join_two_images(vllm):
+    def loaded(seed):
+        """With processor arguments, vLLM hashes the caller's id. Its own caches are emptied, as by a restart."""
+        vllm.run("llm.reset_mm_cache(), llm.llm_engine.reset_encoder_cache()")
+        chosen = {"multi_modal_uuids": {"image": ["my-cat"]}, "mm_processor_kwargs": {"do_normalize": True}}
+        return vllm.check(prompt(300, ("image", seed), 300, cache_salt="hashed", **chosen))[0]
+
+    assert list(map(loaded, (1, 2, 1, 2))) == [0, 256, 512, 512]
+    vllm.run("from kvloom.engines.vllm import media\ndriver.checksum, media._checksum = media._checksum, lambda _: ''")
+    try:
+        with pytest.raises(AssertionError, match="differs"):
+            loaded(1), loaded(2)
+    finally:
+        vllm.run("from kvloom.engines.vllm import media\nmedia._checksum = driver.checksum")
+
+
+def test_an_adapter_that_comes_with_a_modality_counts_by_content(start_vllm, folder, daemon, tmp_path):
+    def start(seed):
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        model = transformers.Qwen2VLForConditionalGeneration.from_pretrained(folder)
+        peft.get_peft_model(model, config).save_pretrained(tmp_path)
+        options = {"enable_lora": True, "default_mm_loras": {"image": str(tmp_path)}, "skip_tokenizer_init": False}
+        return start_vllm(folder, connector(address=daemon.address), max_model_len=2048, **options)
+
+    text, image = prompt(600, cache_salt="adapter"), prompt(600, ("image", 1), 200, cache_salt="adapter")
+    assert one_by_one(start(1), text, image, text, image) == [0, 0, 512, 768]  # not even their text is shared
+    assert one_by_one(start(2), text, image, image) == [512, 0, 768]
+
+
+def test_a_clip_hits_only_itself_among_several(start_vllm, tmp_path):
+    text = SIZES | {"model_type": "qwen2", "hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.08}
+    audio = {"encoder_layers": 1, "d_model": 64, "encoder_attention_heads": 1, "encoder_ffn_dim": 64}
+    torch.manual_seed(0)
+    config = transformers.Qwen2AudioConfig(text_config=text, audio_config=audio, audio_token_index=IMAGE)
+    transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained(tmp_path)
+    words = tokenizer(["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"])
+    transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(128), words).save_pretrained(tmp_path)
+    options = {"skip_tokenizer_init": False, "max_model_len": 2048, "limit_mm_per_prompt": {"audio": 2}}
+    vllm = start_vllm(tmp_path, connector(memory="128MiB"), **options)
+    clips = [prompt(300, ("audio", a), 250, ("audio", b), 250) for a, b in ((1, 2), (1, 3), (3, 2))]
+    assert one_by_one(vllm, *clips, *clips) == [0, 512, 256, 768, 768, 768]
+    answers = [vllm.generate(clip | {"params": COLD})[0] for clip in clips]
+    assert not same(answers[0], answers[1]) and not same(answers[0], answers[2])

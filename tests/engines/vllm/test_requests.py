@@ -22,6 +22,7 @@ def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(
     assert same(warm, cold) and (cold["cached"], warm["cached"]) == (0, 1024)
     assert warm["kvloom"] == warm["kvloom"] | {"exact_tokens": 1024, "tiers": {"memory": 1024}, "reason": None}
     assert vllm.metric("vllm:external_prefix_cache_hits") - before == 1024
+    assert vllm.metric("vllm:kvloom_loaded_tokens", tier="memory") == 1024
 
 
 def test_the_check_fails_if_a_load_copies_nothing(vllm):
@@ -77,7 +78,9 @@ def test_a_request_can_skip_or_limit_its_load_and_its_save(vllm):
 )
 def test_a_mistaken_option_runs_uncached_and_the_reply_says_why(vllm, params, cause):
     vllm.generate(request := {"tokens": tokens(300, seed=9)})
+    before = vllm.metric("vllm:kvloom_bypasses", reason="options")
     (answer,) = vllm.generate(request | {"params": params})
+    assert vllm.metric("vllm:kvloom_bypasses", reason="options") == before + 1
     assert answer["cached"] == 0 and cause in answer["kvloom"]["reason"]
 
 

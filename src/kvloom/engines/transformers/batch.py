@@ -15,6 +15,7 @@ from kvloom.cache import Cache
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import Traits, prefill
 from kvloom.engines.transformers.request import Request
+from kvloom.kv.lookup import Hit
 from kvloom.prompt import Prompt
 
 SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
@@ -37,14 +38,13 @@ class Batch:
         request, traits = self._request, self._traits
         buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS)
         with contextlib.ExitStack() as pins:
-            tiers: dict[int, dict[str, int]] = {}
+            hits: dict[int, Hit] = {}
             if len(self._caches) > 1:
                 self._cache = max(self._caches, key=lambda one: pins.enter_context(one.lookup(self._prompts[0])).tokens)
 
             def look(row: int, limit: int) -> int:
-                hit = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))
-                tiers[row] = hit.tiers
-                return hit.tokens
+                hits[row] = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))
+                return hits[row].tokens
 
             def load(row: int, limit: int) -> int:
                 pages = buffers.row(row, request.pads[row]).pages()
@@ -53,10 +53,8 @@ class Batch:
             # The last token is always computed, as its logits are not cached.
             self.column = self._settle(request.width - 1, look)
             self.column = self._settle(self.column, load) if any(self.loaded) else 0
-        for row, loaded in enumerate(self.loaded):
-            for tier, tokens in tiers.get(row, {}).items():
-                self.tiers[tier] += (taken := min(tokens, loaded))
-                loaded -= taken
+        for row, hit in hits.items():
+            self.tiers.update(hit.tiers_of(self.loaded[row]))
         buffers = buffers.to(traits.devices)
         self._catch_up(buffers)
         return buffers.repeat(request.copies).as_cache(self.column)

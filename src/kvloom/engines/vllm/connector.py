@@ -10,9 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.cache import Cache
 from kvloom.config import load_settings
+from kvloom.engines.vllm import metrics
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
 from kvloom.engines.vllm.scheduler import SchedulerSide
+from kvloom.engines.vllm.watch import Sleep
 from kvloom.engines.vllm.worker import WorkerSide
 from kvloom.model import UNIDENTIFIED
 
@@ -40,8 +42,11 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank(), layerwise)
+            self._tally = metrics.Tally(faults=cache.faults)
             return
         self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache, layerwise)
+        self._tally = metrics.Tally(faults=cache.faults, bypasses=self._side.bypasses, loaded_tokens=self._side.loaded)
+        self._sleep = Sleep()
         if cache.settings.layerwise and not layerwise:
             log.warning("'layerwise' is off: it needs --no-async-scheduling, no pipeline and no speculative decoding")
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
@@ -64,6 +69,17 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         return load_settings({"layerwise": extra_config.get("layerwise")}, extra_config.get("config")).layerwise
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.Stats:
+        return metrics.Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> metrics.Prometheus:
+        return metrics.Prometheus(*args)
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        return self._tally.news()
 
     def shutdown(self) -> None:
         self._side.close()
@@ -100,7 +116,8 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset({})
+        if not self._sleep.explains_reset():
+            self._scheduler.reset({})
         return True
 
     # In a worker

@@ -19,12 +19,7 @@ class Found:
     hits: list[Hit] = field(default_factory=list)
 
     def tiers(self, tokens: int) -> dict[str, int]:
-        """Where `tokens` of the hit are. If that is not all of it, the faster tiers count first."""
-        counts = {}
-        for tier, there in sorted(self.hits[0].tiers.items(), reverse=True) if self.hits else ():
-            counts[tier] = min(there, tokens)
-            tokens -= counts[tier]
-        return {tier: count for tier, count in counts.items() if count}
+        return self.hits[0].tiers_of(tokens) if self.hits else {}
 
 
 def look_up(caches: Sequence[Cache], who: Who, tokens: list[int], span: range, step: int, whole_media: bool) -> Found:

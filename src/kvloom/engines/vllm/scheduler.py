@@ -4,7 +4,6 @@ Invariant: a request's KV is saved only if all of it, what vLLM's own prefix cac
 the weights and the adapter that its keys name.
 """
 
-import itertools
 import logging
 import math
 import time
@@ -19,10 +18,13 @@ from kvloom import host
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
+from kvloom.engines.vllm.blocks import Blocks
 from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
+from kvloom.engines.vllm.media import media_context
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
+from kvloom.engines.vllm.saves import Saves
 from kvloom.engines.vllm.weights import differences
 from kvloom.keys import TAIL_STEP
 from kvloom.prompt import Prompt
@@ -40,6 +42,7 @@ class _State:
     request: Any
     options: requests.Options = field(default_factory=requests.Options)
     who: requests.Who | None = None
+    text: Prompt | None = None  # its tokens, while it waits for another request's save
     lookup: futures.Future[Found] | None = None
     held: int = 0  # by vLLM, when it last asked
     may_load: bool = True
@@ -53,12 +56,14 @@ class _State:
 class SchedulerSide:
     def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, layerwise: bool) -> None:
         self.bypasses = Bypasses()
+        self.loaded = Counter[str]()  # tokens of finished requests, by tier
         self.layerwise = layerwise
         self._config, self._cache = config, cache
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
-        self._media_context = requests.media_context(config)
+        self._media_context = media_context(config)
+        self._lookahead: int = config.num_prefill_lookahead_tokens
         self._differences = differences(config)
         self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
         self._states: dict[str, _State] = {}
@@ -68,12 +73,9 @@ class SchedulerSide:
         self._step = Step()
         self._grace = GRACE_SECONDS
         self._unit = 1  # loads and saves end at multiples of this
-        self._names = map(str, itertools.count())
-        self._saving: dict[str, Move] = {}
-        self._saves_done = Counter[str]()
+        self._saves, self._blocks = Saves(), Blocks()
         self._leftovers = Leftovers(config)
         self._manager: Any = None
-        self._block_sizes: dict[int, int] = {}  # by group
         self._unconfirmed: dict[str, Move] = {}  # loads that a forward pass is running on
 
     def bind(self, manager: Any) -> None:
@@ -103,10 +105,12 @@ class SchedulerSide:
         if not (state.may_load or state.may_save):
             return 0
         if state.lookup is None:
-            tokens = request.all_token_ids[:]
-            if state.may_load and self._saving and self._is_being_saved(request, Prompt(tokens), held):
-                return None
-            state.lookup = self._threads.submit(self._look_up, state, self._caches, tokens, held)
+            if state.may_load and self._saves:
+                state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt)
+                if self._saves.would_lengthen(state.text, _lora_id(request), held, self._chunk_size):
+                    return None
+            state.text = None
+            state.lookup = self._threads.submit(self._look_up, state, self._caches, request.all_token_ids[:], held)
         started = time.monotonic()
         done = futures.wait([state.lookup], max(self._grace, 0)).done
         self._grace -= time.monotonic() - started
@@ -136,7 +140,7 @@ class SchedulerSide:
             state.loading, end = found, state.held + external
             move = Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request))
             self._step.loads.append(move)
-            self._step.given_out |= self._blocks_from(state.held, tables)
+            self._step.given_out |= self._blocks.starting_at(state.held, tables)
             if self.layerwise:
                 self._unconfirmed[move.name] = move
             if not request.num_preemptions:
@@ -153,10 +157,7 @@ class SchedulerSide:
         step.idle = not output.total_num_scheduled_tokens
         if not step.idle:
             self._leftovers.computed(step.number)
-        for new in output.scheduled_new_reqs:
-            step.given_out |= self._blocks_from(new.num_computed_tokens, new.block_ids)
-        for tables in filter(None, output.scheduled_cached_reqs.new_block_ids):
-            step.given_out.update(*tables)
+        step.given_out |= self._blocks.given_out(output)
         for name, count in output.num_scheduled_tokens.items():
             state = self._states.get(name)
             if state is None or (self._unconfirmed and (state.loading or state.held)):
@@ -164,25 +165,24 @@ class SchedulerSide:
             if state.may_save and (end := self._next_save(state, count)) and state.who:
                 request, tables = state.request, output.kv_connector_block_state.get_block_ids(name)
                 start = state.saved - state.saved % self._chunk_size
-                prompt, state.saved = state.who.prompt(request.all_token_ids[:end]), end
+                prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
                 has_state = end == request.num_computed_tokens + count
-                save = Move(next(self._names), prompt, start, end, tables, _lora_id(request), has_state)
+                save = Move(next(self._saves.names), prompt, start, end, tables, _lora_id(request), has_state)
                 step.saves.append(save)
-                self._saving[save.name] = save
+                self._saves.started(save)
         return step
 
     def hear(self, outcome: Outcome | None, received: set[str]) -> None:
         outcome = outcome or Outcome()
-        self._saves_done.update(outcome.saves_done)
-        for name in {name for name in outcome.saves_done if self._saves_done[name] == len(self._reports)}:
-            del self._saves_done[name], self._saving[name]
+        self._saves.done(outcome.saves_done, len(self._reports))
         for name, reached in outcome.short_loads:
             if (state := self._states.get(name)) and state.loading:
                 state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
-            if move := self._unconfirmed.get(name):
-                self._evict_after_gap(move, reached)
+            if move := self._unconfirmed.get(name):  # vLLM has cached its blocks as if they were whole
+                others = [self._manager.get_block_ids(other) for other in self._states if other != name]
+                self._manager.evict_blocks(self._blocks.spoilt(move, reached, others))
         for name in {*received, *outcome.layered_loads_done}:
             self._unconfirmed.pop(name, None)
             if state := self._states.get(name):
@@ -202,6 +202,7 @@ class SchedulerSide:
         state = self._states.pop(request.request_id, None) or _State(request)
         if state.lookup:
             state.lookup.cancel()
+        self.loaded.update(state.tiers)
         counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(state.tiers.values())}
         reason = state.reason or (state.who.reason if state.who else None)
         return counts | {"blended_tokens": 0, "recomputed_tokens": 0, "tiers": state.tiers, "reason": reason}
@@ -217,7 +218,7 @@ class SchedulerSide:
         plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, self._differences, heads, changes, self._chunk_size)
         self._plan = self._step.plan = plan
         self._chunk_size = plan.chunk_size
-        self._block_sizes = {layer.group: layer.block_size for layer in plan.layers}
+        self._blocks = Blocks(plan)
         # Other nodes are taken to hold what this one does. Where one does not, the load is short.
         models = plan.models.get(host.node(), ())
         self._caches = [self._cache.for_model(model, window_only=True, chunk_size=plan.chunk_size) for model in models]
@@ -246,41 +247,19 @@ class SchedulerSide:
         return state
 
     def _look_up(self, state: _State, caches: list[Cache], tokens: list[int], held: int) -> Found:
-        who = state.who = state.who or requests.identify(state.request, state.options, self._media_context)
-        span = range(held, len(tokens) - 1)  # the last token is always computed, for its logits
-        return look_up(caches if state.may_load else [], who, tokens, span, self._unit, self._whole_media)
-
-    def _is_being_saved(self, request: Any, prompt: Prompt, held: int) -> bool:
-        """Whether a save that is under way would lengthen the hit. Waiting for it beats computing the same KV."""
-        for save in self._saving.values():
-            probe = min(max(save.start, held) + self._chunk_size, save.end)
-            theirs = (save.prompt.salt, save.lora_id) == (request.cache_salt, _lora_id(request))
-            if theirs and held < probe < len(prompt) and save.prompt.packed[: 4 * probe] == prompt.packed[: 4 * probe]:
-                return True
-        return False
-
-    def _blocks_from(self, position: int, tables: Tables) -> set[int]:
-        """Those before it hold KV that is only read."""
-        firsts = [position // self._block_sizes.get(group, position + 1) for group in range(len(tables))]
-        return {block for first, table in zip(firsts, tables, strict=True) for block in table[first:]}
-
-    def _evict_after_gap(self, move: Move, reached: int) -> None:
-        """vLLM has cached the blocks that were not loaded, and all that a forward pass computed on them."""
-        blocks = self._blocks_from(reached, move.tables)
-        junk = set(blocks)
-        for name in self._states:
-            (table,) = self._manager.get_block_ids(name)
-            if name != move.name and not blocks.isdisjoint(table):
-                junk |= self._blocks_from(reached, (table,))
-        self._manager.evict_blocks(junk)
+        state.who = state.who or requests.identify(state.request, state.options, self._media_context, self._lookahead)
+        span = range(held, len(tokens) - max(self._lookahead, 1))  # the last token is computed, for its logits
+        return look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
 
     def _next_save(self, state: _State, scheduled: int) -> int | None:
         """Where a save after this step would end, if it would add anything."""
         request, settings = state.request, self._cache.settings
-        most = request.num_tokens if settings.save_generated else request.num_prompt_tokens  # drafts may be rejected
+        settled = request.num_tokens - self._lookahead  # without drafts, which may be rejected
+        prompt_end = request.num_prompt_tokens - self._lookahead
+        most = settled if settings.save_generated else prompt_end
         most = min(most, state.options.max_offload_tokens, state.who.known_tokens if state.who else 0)
         end = min(request.num_computed_tokens + scheduled, most)
-        ends_prompt = request.num_computed_tokens < request.num_prompt_tokens <= end
+        ends_prompt = request.num_computed_tokens < prompt_end <= end
         end -= end % math.lcm(self._unit, TAIL_STEP) if settings.tail and ends_prompt else end % self._chunk_size
         return end if end > state.saved + 1 else None  # a hit of the whole prompt is one token short
 

@@ -1,18 +1,7 @@
-"""What a worker is really running: the checkpoint that it loaded, and every later change to weights or adapters.
+"""The fingerprints of what an engine has loaded: its checkpoint, the settings that change its KV, and adapters."""
 
-vLLM tells a connector none of this, so a few of its methods are wrapped here. Only a process that runs the
-connector is affected, and the methods do what they did before.
-"""
-
-import functools
 import logging
-import uuid
-import weakref
-from collections.abc import Callable
 from typing import Any
-
-import torch
-import xxhash
 
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
 from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
@@ -20,8 +9,6 @@ from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
 log = logging.getLogger("kvloom")
 
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "pt", "mistral")
-_UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
-SAMPLES = 64  # elements of each tensor
 
 
 def loaded_checkpoint(config: Any) -> str | None:
@@ -72,90 +59,3 @@ def adapter_fingerprint(lora: Any) -> str:
     folder = find_folder(lora.lora_path, marker="adapter_config.json")
     is_3d = getattr(lora, "is_3d_lora_weight", False)
     return specialise(checkpoint_fingerprint(folder, "adapter_config.json"), {"3d": True} if is_3d else {})
-
-
-class Watch:
-    """`changes` names each change to the weights that no plan has taken in yet."""
-
-    def __init__(self) -> None:
-        self.changes: set[str] = set()
-        self.adapters: dict[int, str | None] = {}  # by id, the fingerprint that was last loaded
-        self.adapter_loads: list[tuple[int, str | None]] = []
-        self._model: torch.nn.Module | None = None
-        self._sample = b""
-        _watches.add(self)
-        _wrap_vllm()
-
-    def attach(self, model: Any) -> None:
-        if self._model is None:
-            self._model = model
-            self._sample = self._take_sample()
-            if hasattr(model, "load_weights"):  # what the worker extensions of RL frameworks call
-                model.load_weights = _before(model.load_weights, _weights_changed)
-
-    def changed(self) -> None:
-        self.changes.add(uuid.uuid4().hex)
-
-    def look(self) -> None:
-        """Notice weights that were written to directly, by a sample of each tensor."""
-        if (sample := self._take_sample()) != self._sample:
-            self._sample = sample
-            self.changed()
-
-    def _take_sample(self) -> bytes:
-        weights = [weight.detach() for weight in self._model.parameters()] if self._model else []
-        samples = [w.view(-1)[:: w.numel() // SAMPLES | 1] for w in weights if w.numel() > 1 and w.is_contiguous()]
-        flat = [sample.contiguous().view(torch.uint8).cpu() for sample in samples]
-        return xxhash.xxh3_128_digest(torch.cat(flat).numpy().data) if flat else b""
-
-
-_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
-
-
-@functools.cache
-def _wrap_vllm() -> None:
-    from vllm.lora.worker_manager import WorkerLoRAManager
-    from vllm.v1.worker.gpu_worker import Worker  # the CPU's worker is one too
-
-    for name in _UPDATES:
-        setattr(Worker, name, _before(getattr(Worker, name), _weights_changed))
-    Worker.get_kv_connector_handshake_metadata = _before(Worker.get_kv_connector_handshake_metadata, _attach)
-    load_adapter = WorkerLoRAManager._load_adapter
-
-    @functools.wraps(load_adapter)
-    def load_and_note(manager: Any, lora: Any) -> Any:
-        before = _adapter_or_none(lora)
-        adapter = load_adapter(manager, lora)
-        loaded = before if _adapter_or_none(lora) == before else None
-        for watch in _watches:
-            watch.adapters[lora.lora_int_id] = loaded
-            watch.adapter_loads.append((lora.lora_int_id, loaded))
-        return adapter
-
-    WorkerLoRAManager._load_adapter = load_and_note
-
-
-def _before(method: Callable[..., Any], notice: Callable[..., None]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        notice(*args[:1])
-        return method(*args, **kwargs)
-
-    return wrapped
-
-
-def _weights_changed(*_: object) -> None:
-    for watch in _watches:
-        watch.changed()
-
-
-def _attach(worker: Any) -> None:
-    for watch in _watches:
-        watch.attach(worker.get_model())
-
-
-def _adapter_or_none(lora: Any) -> str | None:
-    try:
-        return adapter_fingerprint(lora)
-    except Unidentified:
-        return None

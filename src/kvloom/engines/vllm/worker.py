@@ -20,7 +20,8 @@ from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layerwise import Layerwise
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
 from kvloom.engines.vllm.plan import Plan, Rank
-from kvloom.engines.vllm.weights import Watch, loaded_checkpoint
+from kvloom.engines.vllm.watch import Watch
+from kvloom.engines.vllm.weights import loaded_checkpoint
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -35,7 +36,7 @@ class WorkerSide:
         self._changes: dict[str, int] = {}
         self._config, self._kv_cache_config, self._cache, self._rank = config, kv_cache_config, cache, rank
         self._checkpoint = loaded_checkpoint(config)
-        self._watch = Watch()
+        self._watch = Watch(self.drain)
         self._tensors: dict[str, torch.Tensor] = {}
         self._plan: Plan | None = None
         self._parts: list[Part] = []
@@ -67,10 +68,10 @@ class WorkerSide:
             self._watch.changes -= step.plan.weight_changes
             self._plan = step.plan
             self._parts = self._make_parts()
-        if step.loads or step.saves:
+        if step.loads or step.saves or (self._watch.in_doubt and not step.idle):
             self._watch.look()
-            if self._by_layer:
-                self.layerwise = self._start_layerwise()
+        if self._by_layer and (step.loads or step.saves):
+            self.layerwise = self._start_layerwise()
 
     def start_loads(self) -> None:
         if not self._by_layer:

@@ -1,0 +1,35 @@
+"""The saves that the workers have not finished yet."""
+
+import itertools
+from collections import Counter
+
+from kvloom.engines.vllm.messages import Move
+from kvloom.prompt import Prompt
+
+
+class Saves:
+    def __init__(self) -> None:
+        self.names = map(str, itertools.count())
+        self._under_way: dict[str, Move] = {}
+        self._ranks_done = Counter[str]()
+
+    def __bool__(self) -> bool:
+        return bool(self._under_way)
+
+    def started(self, save: Move) -> None:
+        self._under_way[save.name] = save
+
+    def done(self, names: list[str], ranks: int) -> None:
+        """Each rank names each save once."""
+        self._ranks_done.update(names)
+        for name in {name for name in names if self._ranks_done[name] == ranks}:
+            del self._ranks_done[name], self._under_way[name]
+
+    def would_lengthen(self, prompt: Prompt, lora_id: int | None, held: int, chunk_size: int) -> bool:
+        """Whether a hit would be longer after one of them. Waiting for that beats computing the same KV."""
+        for save in self._under_way.values():
+            probe = min(max(save.start, held) + chunk_size, save.end)
+            theirs = (save.prompt.salt, save.lora_id) == (prompt.salt, lora_id)
+            if theirs and held < probe < len(prompt) and save.prompt.packed[: 4 * probe] == prompt.packed[: 4 * probe]:
+                return True
+        return False
