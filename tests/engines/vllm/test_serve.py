@@ -1,9 +1,9 @@
-"""`vllm serve` with a real model, through the OpenAI client."""
+"""`vllm serve` through the OpenAI client."""
 
 import contextlib
 import json
 import os
-import signal
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,33 +12,49 @@ from pydoc_data.topics import topics
 import openai
 import pytest
 
-from support import kvloom_command, wait_until
+from support import kvloom_command, records, wait_until
 from vllm_engine import ENVIRONMENT, connector, tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@contextlib.contextmanager
-def serve(transfer, *flags, model=MODEL):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host", "127.0.0.1", *flags]
-    command += ["--port", str(port), "--dtype", "float32", "--enforce-eager", "--enable-prompt-tokens-details"]
-    command += ["--kv-cache-memory-bytes", str(512 << 20), "--gpu-memory-utilization", "0.1"]
-    environment = os.environ | ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"}
-    server = subprocess.Popen([*command, "--kv-transfer-config", json.dumps(transfer)], env=environment)
+        return spare.getsockname()[1]
 
-    def up():
-        assert server.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    try:
-        wait_until(up, 240)
+@contextlib.contextmanager
+def start(model, transfer, *flags, within=()):
+    command = [*within, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, "--dtype=float32"]
+    command += ["--enforce-eager", f"--kv-cache-memory-bytes={512 << 20}", "--gpu-memory-utilization=0.1"]
+    # Merely by being set, the second lets data-parallel engines share a NUMA node.
+    environment = os.environ | ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    with subprocess.Popen([*command, "--kv-transfer-config", json.dumps(transfer)], env=environment) as server:
+        try:
+            yield server
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def serve(model, transfer, *flags):
+    listen = "--host=127.0.0.1", f"--port={(port := free_port())}", "--enable-prompt-tokens-details"
+    with start(model, transfer, *listen, *flags) as server:
+
+        def up():
+            assert server.poll() is None
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        wait_until(up, 300)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    finally:
-        server.send_signal(signal.SIGTERM)
-        server.wait()
+
+
+def complete(client, seed, **headers):
+    """The answer's tokens, and the count that kvloom loaded."""
+    options = {"max_tokens": 8, "temperature": 0, "extra_body": {"return_token_ids": True}, "extra_headers": headers}
+    reply = client.completions.create(model=client.models.list().data[0].id, prompt=tokens(600, seed), **options)
+    return reply.choices[0].token_ids, reply.kv_transfer_params["kvloom"]["exact_tokens"]
 
 
 @pytest.mark.hub
@@ -48,9 +64,9 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
         return client.chat.completions.create(model=MODEL, messages=chat, max_tokens=16, temperature=0)
 
     transfer = connector(disk=str(tmp_path), memory="512MiB")
-    with serve(transfer) as client:
+    with serve(MODEL, transfer) as client:
         cold = ask(client)
-    with serve(transfer) as client:
+    with serve(MODEL, transfer) as client:
         warm = ask(client)
         flags = ["--tokens=300", "--sessions=2", "--rounds=2", "--output-tokens=2", "--reset-prefix-cache", "--json"]
         runs = [
@@ -67,20 +83,27 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
 
 
 def test_data_parallel_engines_serve_each_other_through_their_private_daemon(llama):
-    with serve(
-        connector(memory="64MiB"),
-        "--data-parallel-size=2",
-        "--api-server-count=1",
-        "--skip-tokenizer-init",
-        model=llama,
-    ) as client:
+    flags = "--data-parallel-size=2", "--api-server-count=1", "--skip-tokenizer-init"
+    with serve(llama, connector(memory="64MiB"), *flags) as client:
+        for seed, ranks in enumerate(["01", "10"]):
+            (answer, loaded), second = (complete(client, seed, **{"X-data-parallel-rank": rank}) for rank in ranks)
+            assert not loaded and second == (answer, 512)
 
-        def ask(rank, seed):
-            body, headers = {"return_token_ids": True}, {"X-data-parallel-rank": str(rank)}
-            options = {"max_tokens": 8, "temperature": 0, "extra_body": body, "extra_headers": headers}
-            reply = client.completions.create(model=str(llama), prompt=tokens(600, seed), **options)
-            return reply.choices[0].token_ids, reply.kv_transfer_params["kvloom"]["exact_tokens"]
 
-        for rank in range(2):
-            answer, loaded = ask(rank, seed=rank)
-            assert not loaded and ask(1 - rank, seed=rank) == (answer, 512)
+def test_ranks_on_two_nodes_start_a_daemon_each(llama, tmp_path):
+    own_name_and_sockets = (
+        'hostname other && mkdir -p /tmp/kvloom-0 && mount -t tmpfs -o mode=700 x /tmp/kvloom-0 && exec "$@"'
+    )
+    other_node = "unshare", "--map-root-user", "--uts", "--mount", "sh", "-c", own_name_and_sockets, "sh"
+    if not shutil.which("unshare") or subprocess.run([*other_node, "true"]).returncode:
+        pytest.skip("the second node needs Linux namespaces")
+    here, there = (connector(memory="64MiB", disk=str(tmp_path / name)) for name in ("here", "there"))
+    flags = ["--tensor-parallel-size=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    flags += ["--skip-tokenizer-init", "--no-enable-prefix-caching"]
+    with (
+        start(llama, there, *flags, "--node-rank=1", "--headless", within=other_node),
+        serve(llama, here, *flags) as client,
+    ):
+        answer, loaded = complete(client, seed=0)
+        assert not loaded and complete(client, seed=0) == (answer, 512)
+        wait_until(lambda: len(records(tmp_path / "here")) == len(records(tmp_path / "there")) == 2)
