@@ -6,6 +6,7 @@ All servers are up at once and take turns, so that each meets the same noise. It
 
 import contextlib
 import json
+import math
 import os
 import socket
 import statistics
@@ -19,8 +20,8 @@ from pathlib import Path
 from kvloom.bench.endpoint import Workload, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, HIT_TURNS, HITS_A_TURN = 4100, 3, 10
-UNIQUE_TOKENS, UNIQUE_TURNS = 1030, 8
+TOKENS, HIT_TURNS, HITS_A_TURN = 4100, 20, 3
+UNIQUE_TOKENS, UNIQUE_TURNS = 1030, 30
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -59,6 +60,10 @@ def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
     connectors = {
         "vllm": None,
         "kvloom": {"kv_connector": "KVLoomConnector", "kv_connector_extra_config": {"memory": "1GiB"}},
+        "layerwise": {
+            "kv_connector": "KVLoomConnector",
+            "kv_connector_extra_config": {"memory": "1GiB", "layerwise": True},
+        },
     }
     if find_spec("lmcache"):
         flags = (
@@ -79,12 +84,19 @@ def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
     return urls
 
 
+def paired(these: list[float], those: list[float]) -> list[float]:
+    """The geometric mean of the turns' ratios, and two standard errors below and above it."""
+    logs = [math.log(this / that) for this, that in zip(these, those, strict=True)]
+    error = statistics.stdev(logs) / math.sqrt(len(logs))
+    return [round(math.exp(statistics.mean(logs) + errors * error), 3) for errors in (0, -2, 2)]
+
+
 def main() -> None:
     runs = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         urls = start_engines(stack)
         for turn in range(HIT_TURNS):
-            for name, url in urls.items():
+            for name, url in list(urls.items())[:: -1 if turn % 2 else 1]:
                 # Alone, vLLM keeps its own prefix cache: that is the floor.
                 load = Workload("documents", TOKENS, 1, 1 + HITS_A_TURN, 1, 1, 0, reset_prefix_cache=name != "vllm")
                 result = measure(url, MODEL, load, lambda _: None)
@@ -97,7 +109,14 @@ def main() -> None:
                 result = measure(urls[name], MODEL, load, lambda _: None)
                 runs[name]["unique_prompt_tokens_per_s"].append(result["first_round"]["prompt_tokens_per_s"])
     medians = {name: {what: statistics.median(all_) for what, all_ in run.items()} for name, run in runs.items()}
-    print(json.dumps({"medians": medians, "runs": runs}, indent=2))
+    pairs = [
+        ("kvloom", "vllm"),
+        ("layerwise", "vllm"),
+        *[("lmcache", "kvloom"), ("lmcache", "vllm")] * ("lmcache" in runs),
+    ]
+    ratios = {f"hit: {a} / {b}": paired(runs[a]["hit_ms"], runs[b]["hit_ms"]) for a, b in pairs}
+    ratios["unique: kvloom / vllm"] = paired(*(runs[name]["unique_prompt_tokens_per_s"] for name in ("kvloom", "vllm")))
+    print(json.dumps({"medians": medians, "ratios": ratios, "runs": runs}, indent=2))
 
 
 if __name__ == "__main__":

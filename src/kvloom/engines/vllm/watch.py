@@ -21,7 +21,7 @@ from kvloom.engines.vllm.weights import adapter_fingerprint
 
 _UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update", "sleep", "discard")
 _UNMAPPING = ("sleep", "discard")
-SAMPLES = 64  # elements of each tensor
+SAMPLES = 16  # elements of each tensor
 ROW_BYTES = 4096  # that share a sum
 
 
@@ -35,6 +35,7 @@ class Watch:
         self.in_doubt = False  # something has run that may change the weights
         self._before_unmapping = before_unmapping
         self._models: list[Any] = []
+        self._weights: list[dict[str, torch.Tensor | None]] = []  # each module's; walking them all takes milliseconds
         self._sample = self._sums = b""
         _watches.add(self)
         _wrap_worker()
@@ -43,6 +44,7 @@ class Watch:
         if self._models:
             return
         self._models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+        self._weights = [part._parameters for model in self._models for part in model.modules() if part._parameters]
         self._sample, self._sums = self._take_sample(), self._take_sums()
         for name in _UPDATES:
             _tell_before(worker, name, self._doubt)
@@ -67,8 +69,8 @@ class Watch:
     def _take_sample(self) -> bytes:
         samples = defaultdict(list)
         with torch.no_grad():
-            for weight in (weight for model in self._models for weight in model.parameters()):
-                if (size := weight.numel()) and weight.is_contiguous():
+            for weight in (weight for weights in self._weights for weight in weights.values()):
+                if weight is not None and (size := weight.numel()) and weight.is_contiguous():
                     step = size // SAMPLES | 1
                     samples[weight.device, weight.dtype].append(weight.as_strided((size // step,), (step,)))
             return _digest(map(torch.cat, samples.values()))
