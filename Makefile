@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.35.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup demo test test-vllm lint bench
+.PHONY: setup demo test test-vllm test-sglang gpu-check gpu-rehearsal lint bench
 
 setup: .venv/ready
 
@@ -25,11 +25,18 @@ test: setup
 # Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 	$(PYTHON) tools/make_vllm_env.py $(VLLM_ENV) --vllm $(VLLM)
-	$(VLLM_ENV)/bin/python -m pip install --quiet --editable . hypothesis peft pytest pytest-timeout
+	$(VLLM_ENV)/bin/python -m pip install --quiet --editable . hypothesis peft pytest pytest-timeout pytest-xdist
 	touch $@
 
 test-vllm: $(VLLM_ENV)/ready
-	$(VLLM_ENV)/bin/pytest tests/engines/vllm
+	$(VLLM_ENV)/bin/pytest tests/engines/vllm --numprocesses 2 --dist loadfile
+
+# It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py
+
+gpu-rehearsal: setup
+	$(BIN)/python tools/gpu_check.py --rehearse
 
 lint: setup
 	$(BIN)/ruff check

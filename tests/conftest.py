@@ -8,12 +8,15 @@ from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
+import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support", "tiny", "vllm_engine", "vllm_filled")
 
 import kvloom  # noqa: E402
+from kvloom.kv import streams  # noqa: E402
 
+from stand_in import StandIn  # noqa: E402
 from support import CHUNK, MODEL, Daemon, Engine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -32,6 +35,30 @@ def no_users_digests(tmp_path_factory):
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # downloads stay where they are
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests that are marked `gpu` keep their pages")
+
+
+@pytest.fixture
+def runtime(request, monkeypatch):
+    """`torch.cuda` with `--device cuda`. Otherwise a stand-in for it, which sends CPU pages down the GPU's path."""
+    monkeypatch.setattr(Engine, "device", request.config.option.device)
+    if Engine.device == "cpu":
+        monkeypatch.setitem(streams.RUNTIMES, "cpu", StandIn())
+    return streams.RUNTIMES[torch.device(Engine.device).type]
+
+
+@pytest.fixture(params=["on_cpu", "staged", "server"])
+def route(request, monkeypatch, no_users_settings):
+    """Each way that KV can take. The same contract holds for all."""
+    if request.param == "staged" or (request.param == "server" and request.config.option.device != "cpu"):
+        request.getfixturevalue("runtime")
+    if request.param == "server":
+        monkeypatch.setenv("KVLOOM_TRANSFER", "server")
+        monkeypatch.setattr("kvloom.kv.moves.run", None)  # so only the copier process can do it
+    return request.param
 
 
 @pytest.fixture

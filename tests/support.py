@@ -39,14 +39,17 @@ def true_kv(of, model=MODEL):
 class Engine:
     """A pool of shuffled blocks."""
 
-    def __init__(self, model=MODEL, tokens=1024):
+    device = "cpu"  # `--device` sets it for the tests that are marked `gpu`
+
+    def __init__(self, model=MODEL, tokens=1024, layout="token-major"):
         self.model = model
-        self.pages, self.pools = make_pages(model, "token-major", tokens // BLOCK, BLOCK)
+        self.pages, self.pools = make_pages(model, layout, tokens // BLOCK, BLOCK, self.device)
         self._random = np.random.default_rng(0)
         self.wipe()
 
-    def wipe(self):
-        self.blocks = self._random.permutation(self.pages.block_count).tolist()
+    def wipe(self, shuffle=True):
+        if shuffle:
+            self.blocks = self._random.permutation(self.pages.block_count).tolist()
         for pool in self.pools:
             pool.fill_(UNTOUCHED)
 
@@ -56,12 +59,12 @@ class Engine:
         blocks = torch.tensor(self.blocks)[positions // BLOCK]
         for layer, sides in enumerate(true_kv(of, self.model)):
             for views, side in zip(self.pages.sides, sides, strict=True):
-                views[layer][blocks, positions % BLOCK] = side
+                views[layer][blocks, positions % BLOCK] = side.to(self.device)
 
     def read(self):
         """The whole pool in the order of the blocks, laid out as `true_kv`."""
         sides = [torch.stack([view[self.blocks].flatten(0, 1) for view in views]) for views in self.pages.sides]
-        return torch.stack(sides, 1)
+        return torch.stack(sides, 1).cpu()
 
     def store(self, cache, of, **options):
         self.compute(of)

@@ -110,7 +110,6 @@ class Worker:
         self.connector.register_kv_caches(self.pools)
 
     def get_kv_connector_handshake_metadata(self):
-        self.connector._worker._watch.attach(mock.MagicMock())  # it has no weights
         with self.on_its_node:
             return {(0, self.rank): self.connector.get_handshake_metadata()}
 

@@ -7,13 +7,12 @@ that is a miss, with a counted reason.
 import contextlib
 import copy
 import dataclasses
-import itertools
 import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -24,18 +23,21 @@ from kvloom.chain import Chain
 from kvloom.client import CacheFault
 from kvloom.config import load_settings
 from kvloom.kv import moves
-from kvloom.kv.copier import Copier, Transfer
+from kvloom.kv.copier import Copier
 from kvloom.kv.lookup import Hit, Search
+from kvloom.kv.moves import Job, Progress
 from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
 from kvloom.link import Link
 from kvloom.model import Model
 from kvloom.prompt import Prompt
+from kvloom.transfer.remote import Remote
 from kvloom.values import did_you_mean, expect, whole_number
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
+T = TypeVar("T")
 Blocks = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Tiers = Iterable[str] | None
 ASYNC_LOOKUPS = 16  # that can wait on lower tiers at once
@@ -69,9 +71,10 @@ class Cache:
         self.settings = load_settings(settings, config)
         self._link = Link(self.settings, engine_id)
         self._holder = _Holder()
-        self._close = weakref.finalize(self._holder, self._link.close)
         self._client = self._link.client
-        self._copier = Copier(self.settings.threads or 1)
+        self._remote = Remote(self._client, self.settings)
+        self._close = weakref.finalize(self._holder, _leave, self._remote, self._link)
+        self._copier = Copier(self.settings.threads or 1, self.settings.staging)
         self._log = RequestLog()
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
         self._window_only = False
@@ -128,62 +131,37 @@ class Cache:
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, limit: int | None = None
     ) -> torch.Tensor:
         """Load the run from `skip` up to `limit`. True for each token loaded; no other token is written."""
-        span = _span(prompt, skip, limit)
-        loads, reached = self._plan_loads(prompt, pages, blocks, span), span.start
-        with self._guard(), contextlib.closing(loads):
-            for transfer, end in loads:
-                self._copier.run(transfer)
-                reached = end
-        return _mask(prompt, span.start, reached)
+        job, progress = self._load(prompt, pages, blocks, skip, limit, by_layer=False)
+        list(self._steps(job, progress))
+        return _mask(prompt, job.span.start, progress.end)
 
     def retrieve_layers(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, limit: int | None = None
     ) -> Generator[Loaded, None, None]:
         """`retrieve`, one layer a step. All of the run is held in RAM at once, so it ends where RAM does."""
-        span = _span(prompt, skip, limit)
-        loads = self._plan_loads(prompt, pages, blocks, span)
-
-        def steps() -> Generator[Loaded, None, None]:
-            layers, mask = list(pages.layers), _mask(prompt, 0, 0)
-            with self._guard(), contextlib.closing(loads):
-                for transfer, end in itertools.islice(loads, 1):
-                    whole = _mask(prompt, span.start, end)
-                    while len(layers) > 1:
-                        self._copier.run(transfer, layers[0])
-                        yield Loaded(layers.pop(0), whole)
-                    self._copier.run(transfer, layers[0])
-                    mask = whole
-            yield from (Loaded(layer, mask) for layer in layers)  # the last, once the leases have ended
-
-        return steps()
+        job, progress = self._load(prompt, pages, blocks, skip, limit, by_layer=True)
+        return _each(self._steps(job, progress), lambda n: Loaded(n, _mask(prompt, job.span.start, progress.end)))
 
     def store(self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, tiers: Tiers = None) -> int:
         """Copy the chunks that start at or after `skip` into RAM, as many as fit. Returns the run now cached."""
-        chain, saving = self._plan_save(prompt, pages, blocks, skip, tiers)
-        with self._guard():
-            with saving() as transfer:
-                self._copier.run(transfer)
-            return self._cached(chain)
-        return 0
+        job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=False)
+        list(self._steps(job, progress))
+        return progress.end
 
     def store_layers(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, tiers: Tiers = None
     ) -> Generator[Stored, None, None]:
         """`store`, one layer a step. The last step commits; a generator that is dropped before stores nothing."""
-        chain, saving = self._plan_save(prompt, pages, blocks, skip, tiers)
+        job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=True)
+        return _each(self._steps(job, progress), lambda layer: Stored(layer, progress.end))
 
-        def steps() -> Generator[Stored, None, None]:
-            layers, tokens = list(pages.layers), 0
-            with self._guard():
-                with saving() as transfer:
-                    while len(layers) > 1:
-                        self._copier.run(transfer, layers[0])
-                        yield Stored(layers.pop(0), 0)
-                    self._copier.run(transfer, layers[0])
-                tokens = self._cached(chain)
-            yield from (Stored(layer, tokens) for layer in layers)
-
-        return steps()
+    def prepare(self, pages: Pages) -> None:
+        """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
+        expect("pages", pages, Pages)
+        with self._guard():
+            if not self._remote.takes(pages, wait=True):
+                with self._client.connection().lease() as (_, arena):
+                    self._copier.prepare(pages, arena)
 
     def hand_over(self, prompt: Prompt) -> None:
         """Another process will load what was looked up here, and log the request."""
@@ -230,7 +208,7 @@ class Cache:
 
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
         try:
-            search = self._search(self._chain(prompt), span, tiers, started)
+            search = Search(self._client.connection(), self._chain(prompt), span, self.settings.tail, tiers, started)
             search.pin(prefetch)
             if (end := search.hit) > span.start:
                 by_tier = search.tokens_by_tier(end)
@@ -240,9 +218,6 @@ class Cache:
             self._count(error)
         return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
-    def _search(self, chain: Chain, span: range, tiers: list[str] | None, started: float) -> Search:
-        return Search(self._client.connection(), chain, span, self.settings.tail, tiers, started)
-
     def _chain(self, prompt: Prompt) -> Chain:
         return Chain.of(prompt, self.model, self.chunk_size, self._window_only)
 
@@ -251,43 +226,52 @@ class Cache:
         ends = chain.tail_ends(chunks)
         return chain.with_tail(chunks, ends[0]) if self.settings.tail and ends else chain
 
-    def _plan_loads(
-        self, prompt: Prompt, pages: Pages, blocks: Blocks, span: range
-    ) -> Generator[tuple[Transfer, int], None, None]:
-        """Checks the arguments now. The daemon is first asked at the first step."""
+    def _load(
+        self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, limit: int | None, by_layer: bool
+    ) -> tuple[Job, Progress]:
+        span = _span(prompt, skip, limit)
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._chain(prompt)
         table = pages.block_table(blocks, span.start, min(span.stop, self._with_own_tail(chain).tokens), writing=True)
+        return Job(chain, pages, table, span, False, by_layer, self.settings.tail), Progress(span.start, span.start)
 
-        def loads() -> Generator[tuple[Transfer, int], None, None]:
-            hit, end, by_tier = span.start, span.start, {}
-            try:
-                with self._search(chain, span, None, time.monotonic()) as search:
-                    hit = search.hit
-                    with contextlib.closing(moves.loads(search, pages, table, self._client.faults)) as steps:
-                        for transfer, end in steps:
-                            by_tier = search.tokens_by_tier(end)
-                            yield transfer, end
-            finally:
-                if end < hit:
-                    self._client.faults["short_load"] += 1
-                self._log.loaded(prompt, hit, end - span.start, by_tier)
-
-        return loads()
-
-    def _plan_save(
-        self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, tiers: Tiers
-    ) -> tuple[Chain, Callable[[], contextlib.AbstractContextManager[Transfer]]]:
-        """Checks the arguments now, and returns how to open the save."""
+    def _save(
+        self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, tiers: Tiers, by_layer: bool
+    ) -> tuple[Job, Progress]:
         span, names = _span(prompt, skip, None), _tiers(tiers)
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._with_own_tail(self._chain(prompt))
         table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
-        return chain, lambda: moves.save(self._client.connection(), chain, pages, table, span.start, names)
+        return Job(chain, pages, table, span, True, by_layer, tiers=names), Progress()
 
-    def _cached(self, chain: Chain) -> int:
-        with Search(self._client.connection(), chain, range(chain.tokens), False, None, time.monotonic()) as search:
-            return search.hit
+    def _steps(self, job: Job, progress: Progress) -> Generator[int, None, None]:
+        """Every layer, once it is copied or is known not to be. The last comes when the leases have ended."""
+        layers, nowhere = list(job.pages.layers), progress.end
+        try:
+            remote = self._remote.takes(job.pages)
+            steps = self._remote.run(job, progress) if remote else moves.run(self._client, self._copier, job, progress)
+            with contextlib.closing(steps):
+                for _ in steps:
+                    yield layers.pop(0)
+        except Exception as error:  # noqa: BLE001 (as in `_guard`)
+            self._count(error)
+            progress.end = nowhere if job.by_layer else progress.end
+        finally:
+            if not job.storing:
+                if progress.end < progress.hit:
+                    self._client.faults["short_load"] += 1
+                self._log.loaded(job.chain.prompt, progress.hit, progress.end - nowhere, progress.tiers)
+        yield from layers
+
+
+def _each(layers: Generator[int, None, None], result: Callable[[int], T]) -> Generator[T, None, None]:
+    with contextlib.closing(layers):
+        yield from map(result, layers)
+
+
+def _leave(remote: Remote, link: Link) -> None:
+    remote.close()
+    link.close()
 
 
 def _span(prompt: Prompt, skip: int, limit: int | None) -> range:

@@ -27,6 +27,7 @@ from kvloom.values import (
 MAX_FILE_BYTES = 64 << 10
 MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
 MAX_DEFAULT_MEMORY = 16 << 30
+DEFAULT_STAGING = 256 << 20
 PREFIX = "KVLOOM_"
 # Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
 _SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
@@ -85,6 +86,10 @@ class Settings:
     timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it is a miss.")
     threads: int | None = _setting(None, lambda v: parse_count(v, 256), "Threads that copy KV.")
     blend: bool = _setting(False, _blend, "Reuse at any position. Must be false in this release.")
+    staging: int = _setting(DEFAULT_STAGING, parse_size, "GPU memory through which KV is copied.")
+    transfer: str = _setting(
+        "engine", lambda v: parse_choice(v, "engine", "server", "auto"), "Who copies KV: engine, server or auto."
+    )
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}

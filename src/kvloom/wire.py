@@ -118,7 +118,7 @@ class BadFrame(ValueError):
     pass
 
 
-def frame(message: Message | Hello) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _checked(len(body)).to_bytes(4, "little") + body
 

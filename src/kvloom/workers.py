@@ -56,6 +56,17 @@ class Workers(Executor):
         self._pid = os.getpid()
 
 
+def outlast(wait: Callable[[], object]) -> None:
+    """For work that must have ended before its caller goes on: Ctrl-C, too, has to wait."""
+    try:
+        wait()
+    except Exception:
+        raise
+    except BaseException:
+        outlast(wait)
+        raise
+
+
 def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
     while (job := jobs.get()) is not None:
         _run(*job)

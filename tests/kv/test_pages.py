@@ -5,6 +5,8 @@ import kvloom
 
 from support import CHUNK, Engine, hit, prompt, wait_until
 
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("route")]
+
 
 def views(*shape, layers=3, dtype=torch.float32, device="cpu"):
     return [torch.zeros(shape or (16, 8, 4, 8), dtype=dtype, device=device) for _ in range(layers)]

@@ -73,9 +73,7 @@ class _Engine:
         return digest.hexdigest()
 
 
-def measure(
-    tokens: int, repeats: int, layout: str, directory: Path | None, say: Callable[[str], object]
-) -> dict[str, Any]:
+def check_size(tokens: int, layout: str) -> None:
     size = tokens * TOKEN_BYTES
     if layout not in LAYOUTS:
         raise ValueError(f"unknown layout {layout!r}; {did_you_mean(layout, LAYOUTS)}")
@@ -83,6 +81,13 @@ def measure(
         raise ValueError(f"--tokens must be a multiple of {DEFAULT_CHUNK_SIZE}, not {tokens}")
     if 7 * size > (room := host.available_memory()):
         raise ValueError(f"{tokens} tokens need {format_size(7 * size)} of RAM; {format_size(room)} is left")
+
+
+def measure(
+    tokens: int, repeats: int, layout: str, directory: Path | None, say: Callable[[str], object]
+) -> dict[str, Any]:
+    size = tokens * TOKEN_BYTES
+    check_size(tokens, layout)
     if directory and not directory.is_dir():
         raise ValueError(f"--dir {directory} is not a directory")
     long_prompt = random_tokens(KEY_TOKENS, 0)

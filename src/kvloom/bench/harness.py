@@ -20,7 +20,7 @@ START_SECONDS = 120
 
 
 @contextlib.contextmanager
-def served_cache(model: Model, memory: int, *flags: str) -> Iterator[Cache]:
+def served_cache(model: Model, memory: int, *flags: str, **settings: Any) -> Iterator[Cache]:
     """A cache on a new `kvloom server`, once its arena is warm."""
     with tempfile.TemporaryDirectory() as folder:
         address = os.path.join(folder, "bench.sock")
@@ -30,7 +30,7 @@ def served_cache(model: Model, memory: int, *flags: str) -> Iterator[Cache]:
             _wait_for(lambda: is_listening(address) or daemon.poll() is not None)
             if daemon.returncode is not None:
                 raise ValueError(f"the benchmark's daemon did not start: {daemon.communicate()[1].strip()}")
-            with Cache(model, address=address, timeout=60) as cache:
+            with Cache(model, address=address, timeout=60, **settings) as cache:
                 _wait_for(lambda: cache.stats()["arena_warm"])
                 yield cache
         finally:

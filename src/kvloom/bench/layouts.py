@@ -40,11 +40,13 @@ LAYOUTS: dict[str, Callable[[torch.Tensor, int, int, int, int], Views]] = {
 }
 
 
-def make_pages(model: Model, layout: str, blocks: int, block_size: int) -> tuple[Pages, list[torch.Tensor]]:
-    """Zeroed pages, and the flat tensor behind each layer."""
+def make_pages(
+    model: Model, layout: str, blocks: int, block_size: int, device: torch.device | str = "cpu"
+) -> tuple[Pages, list[torch.Tensor]]:
+    """Zeroed pages, and the flat tensor behind each layer. As in engines, all layers are one allocation."""
     assert isinstance(model.dtype, torch.dtype)
     shape = blocks, block_size, model.kv_heads, model.head_dim
     size = 2 * blocks * block_size * model.kv_heads * model.head_dim
-    pools = [torch.zeros(size, dtype=model.dtype) for _ in range(model.layers)]
+    pools = list(torch.zeros(model.layers, size, dtype=model.dtype, device=device))
     keys, values = zip(*(LAYOUTS[layout](pool, *shape) for pool in pools), strict=True)
     return Pages(keys, values), pools

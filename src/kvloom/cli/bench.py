@@ -38,6 +38,20 @@ def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as
     _show(results, table, as_json)
 
 
+def run_transfers(tokens: int, repeats: int, layout: str, as_json: bool) -> None:
+    from kvloom.bench import core, transfers
+
+    ignore_users_settings()
+    core.check_size(tokens, layout)
+    with Console(stderr=True).status("starting") as status:
+        results = transfers.measure(core.MODEL, tokens, repeats, layout, status.update)
+    table = Table("Transfer", "Load, GB/s", "Store, GB/s", "Store of one chunk, ms", "Python slowed by stores")
+    for mode, row in results.items():
+        figures = row["load"]["gb_per_s"], row["store"]["gb_per_s"], row["store_one_chunk_ms"]
+        table.add_row(mode, *(f"{figure:.1f}" for figure in figures), f"{row['interpreter_slowdown']:.0%}")
+    _show(results, table, as_json)
+
+
 def run_scaling(as_json: bool) -> None:
     from kvloom.bench import scaling
 

@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from hashlib import sha256
+from typing import IO
 
 import msgspec
 
@@ -82,28 +83,38 @@ class Private:
                     self._spawn()
 
     def _spawn(self) -> None:
-        # By exec, as a fork would carry the engine's threads and memory. In a session of its own, so that the
-        # terminal's Ctrl-C reaches only the engine, which then has its writes flushed.
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvloom.daemon"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,
-        )
-        threading.Thread(target=daemon.wait, name="kvloom-reaper", daemon=True).start()
+        daemon = start_module("kvloom.daemon")
         assert daemon.stdin and daemon.stdout
         with daemon.stdout:
             with daemon.stdin:
                 daemon.stdin.write(msgspec.json.encode(self._settings))
-            answered = select.poll()
-            answered.register(daemon.stdout, select.POLLIN)
-            answer = daemon.stdout.readline().decode().strip() if answered.poll(START_SECONDS * 1000) else ""
+            answer = next_line(daemon.stdout, START_SECONDS)
         if not answer:
             daemon.kill()
             raise OSError("the private daemon did not start")
         if answer != READY:
             raise ValueError(answer)
+
+
+def start_module(name: str, *arguments: str) -> subprocess.Popen[bytes]:
+    # By exec, as a fork would carry the engine's threads and memory. In a session of its own, so that the
+    # terminal's Ctrl-C reaches only the engine, which then has its writes flushed.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", name, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, name="kvloom-reaper", daemon=True).start()
+    return process
+
+
+def next_line(pipe: IO[bytes], seconds: float) -> str:
+    """Empty if none comes in time."""
+    answered = select.poll()
+    answered.register(pipe, select.POLLIN)
+    return pipe.readline().decode().strip() if answered.poll(seconds * 1000) else ""
 
 
 @contextlib.contextmanager

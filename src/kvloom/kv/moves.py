@@ -4,20 +4,73 @@ Invariant: a load settles how far it reaches before it copies, so it writes no t
 """
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvloom import wire
 from kvloom.chain import Chain
-from kvloom.client import CacheFault, Connection
+from kvloom.client import CacheFault, Client, Connection
 from kvloom.keys import tenant_digest
-from kvloom.kv.copier import Transfer, parts_of
+from kvloom.kv.copier import Copier
 from kvloom.kv.lookup import Search
 from kvloom.kv.pages import Pages
+from kvloom.kv.transfer import Transfer, parts_of
 from kvloom.record import Header
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Its arguments have been checked."""
+
+    chain: Chain
+    pages: Pages
+    blocks: NDArray[np.int64]
+    span: range
+    storing: bool
+    by_layer: bool
+    tail: bool = False  # a load may end with a short chunk
+    tiers: list[str] | None = None  # where a store goes
+
+
+@dataclass(slots=True)
+class Progress:
+    end: int = 0  # the position that a load has reached, or the run that is cached after a store
+    hit: int = 0  # what a load found
+    tiers: dict[str, int] = field(default_factory=dict)
+
+
+def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generator[None, None, None]:
+    """By layer, it pauses after each but the last. A load then holds all of its run in RAM at once."""
+    connection, chain = client.connection(), job.chain
+
+    def copy(transfer: Transfer) -> Generator[None, None, None]:
+        if job.by_layer:
+            yield from copier.by_layer(transfer)
+        else:
+            copier.run(transfer)
+
+    if job.storing:
+        with save(connection, chain, job.pages, job.blocks, job.span.start, job.tiers) as transfer:
+            yield from copy(transfer)
+        with Search(connection, chain, range(chain.tokens), False, None, time.monotonic()) as search:
+            progress.end = search.hit
+        return
+    with Search(connection, chain, job.span, job.tail, None, time.monotonic()) as search:
+        progress.hit = search.hit
+        with contextlib.closing(loads(search, job.pages, job.blocks, client.faults)) as transfers:
+            for transfer, end in transfers:
+                progress.tiers = search.tokens_by_tier(end)
+                if job.by_layer:
+                    progress.end = end
+                yield from copy(transfer)
+                progress.end = end
+                if job.by_layer:
+                    break
 
 
 def loads(

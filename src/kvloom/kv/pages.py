@@ -38,6 +38,7 @@ class Pages:
         if not len(set(self.layers)) == len(self.layers) == len(self.keys):
             raise ValueError(f"layers must give each of the {len(self.keys)} views a number of its own")
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
+        self.device = self.keys[0].device
         # Of one head at one layer: K and V together.
         self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
         if self.values is None:
@@ -45,7 +46,7 @@ class Pages:
         if len(self.values) != len(self.keys):
             raise ValueError(f"the pages have {len(self.keys)} layers of keys but {len(self.values)} of values")
         key, value = self.keys[0], self.values[0]
-        if key.shape[:3] != value.shape[:3] or key.dtype != value.dtype:
+        if key.shape[:3] != value.shape[:3] or (key.dtype, key.device) != (value.dtype, value.device):
             raise ValueError(f"the keys are {_describe(key)} but the values are {_describe(value)}")
 
     @property
@@ -105,9 +106,11 @@ def _views(name: str, given: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]
     for layer, view in enumerate(views):
         if not isinstance(view, torch.Tensor) or view.ndim != 4 or not view.numel():
             raise ValueError(f"{name}[{layer}] must be a non-empty tensor of {AXES}, not {_describe(view)}")
-        if view.device.type != "cpu" or view.layout != torch.strided or view.is_neg() or view.is_conj():
-            raise ValueError(f"{name}[{layer}] must be a plain tensor on the CPU; it is on {view.device}")
-        if (view.shape, view.dtype) != (views[0].shape, views[0].dtype):
+        if view.device.type not in ("cpu", "cuda") or view.layout != torch.strided or view.is_neg() or view.is_conj():
+            raise ValueError(
+                f"{name}[{layer}] must be a plain tensor on the CPU or a CUDA device; it is on {view.device}"
+            )
+        if (view.shape, view.dtype, view.device) != (views[0].shape, views[0].dtype, views[0].device):
             raise ValueError(f"{name}[{layer}] is {_describe(view)} but {name}[0] is {_describe(views[0])}")
         if _overlaps(view.shape, view.stride()):
             raise ValueError(f"{name}[{layer}] overlaps itself: its strides are {view.stride()}")
@@ -124,4 +127,6 @@ def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _describe(view: object) -> str:
-    return f"{view.dtype} of shape {tuple(view.shape)}" if isinstance(view, torch.Tensor) else type(view).__name__
+    if not isinstance(view, torch.Tensor):
+        return type(view).__name__
+    return f"{view.dtype} of shape {tuple(view.shape)} on {view.device}"

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LogitsProcessor
 
+from kvloom.engines.tensors import line_sums
 from kvloom.engines.transformers import cached_model
-from kvloom.engines.transformers.digests import line_sums
 
 from tiny import check, ids, run, tiny
 

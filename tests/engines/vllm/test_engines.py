@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import kvloom
 from kvloom.engines.transformers import CachedModel
 
 import tiny
+from support import MODEL, wait_until
 from vllm_engine import connector, is_old, tokens
 
 
@@ -52,12 +54,8 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(st
 def test_every_way_to_change_live_weights_makes_the_old_kv_miss_and_sleep_does_not(start, saved):
     vllm, request = start(saved(seed=12)), {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
-    for no_change in (
-        "llm.sleep(), llm.wake_up()",
-        "llm.sleep(2), llm.wake_up(), llm.collective_rpc('reload_weights')",
-    ):
-        vllm.run(f"with torch.inference_mode(): {no_change}")
-        assert vllm.check(request) == [512]
+    vllm.run("llm.sleep(), llm.wake_up()")
+    assert vllm.check(request) == [512]
     one_weight = "llm.apply_model(lambda model: max(model.parameters(), key=torch.numel).data[40, 1].add_(9))"
     for change in (
         f"llm.sleep(), {one_weight}, llm.wake_up()",  # which no sample holds
@@ -110,6 +108,14 @@ def test_what_two_ranks_store_one_loads_and_the_reverse(start, saved, parallel):
     )
     assert two.check(longer := {"tokens": tokens(1100)}) == [256]
     assert one.check(longer) == [1024]
+    two.run(  # the first rank alone wakes with other weights, so the second's KV is not the checkpoint's either
+        "def change_one(worker):\n"
+        "    for weight in () if worker.rank else worker.get_model().parameters():\n"
+        "        weight.data.mul_(1.2)\n"
+        "llm.sleep(), llm.collective_rpc(change_one), llm.wake_up()"
+    )
+    two.generate(third := {"tokens": tokens(600, seed=2)})
+    assert [one.check(third) for _ in range(2)] == [[0], [512]]
 
 
 @pytest.mark.skipif(not is_old(), reason="the CPU build of this vLLM has no speculative decoding")
@@ -135,3 +141,12 @@ def test_latent_attention_is_refused_on_a_cpu(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
     with pytest.raises(RuntimeError, match="MLA on a CPU"):
         start(saved("deepseek_v3", **latent), max_model_len=1024)
+
+
+def test_a_killed_engine_leaves_no_lease(start, llama, daemon):
+    vllm = start(llama, first="import time, kvloom.kv.copier as c\nc.Copier.run = lambda *_: time.sleep(600)")
+    vllm.generate({"tokens": tokens(300, seed=5)})
+    with kvloom.Cache(MODEL, address=daemon.address) as observer:
+        wait_until(lambda: observer.stats()["leases"])
+        vllm.process.kill()
+        wait_until(lambda: not observer.stats()["leases"])

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import PoolerConfig
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
@@ -35,10 +36,8 @@ def start(cleanup, llama, start_daemon):
     daemon = start_daemon("--memory", "32MiB", "--chunk-size", 256)
     cleanup.enter_context(mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"))  # vLLM sets others too
 
-    def start(layers, **options):
-        return cleanup.enter_context(
-            contextlib.closing(Filled(llama, connector(address=daemon.address), layers, **options))
-        )
+    def start(layers, transfer=lambda address: connector(address=address), **options):
+        return cleanup.enter_context(contextlib.closing(Filled(llama, transfer(daemon.address), layers, **options)))
 
     return start
 
@@ -89,7 +88,8 @@ def test_a_draft_model_counts_and_so_does_the_token_after_a_chunk_that_it_reads(
     assert [with_draft(folder).check(ask(800)) for folder in (draft, saved(seed=2))] == [[768], [0]]
     assert [vllm.check(forked) for _ in range(2)] == [[256], [768]]
     vllm.scheduler.connector._scheduler._lookahead = 0
-    with pytest.raises(AssertionError, match="wrong KV"):
+    blind = mock.patch("vllm.config.VllmConfig.num_prefill_lookahead_tokens", 0)
+    with blind, pytest.raises(AssertionError, match="wrong KV"):
         vllm.check(ask(800)), vllm.check(forked)
 
 
@@ -111,3 +111,40 @@ def test_an_untested_version_gets_a_warning(start):
     with mock.patch("vllm.__version__", "0.99.0"), mock.patch("kvloom.engines.vllm.connector.log") as log:
         start([Attention()])
     assert "0.99.0" in log.warning.call_args.args
+
+
+def test_a_tail_is_loaded_to_the_token(start):
+    vllm = start([Attention()], transfer=lambda address: connector(address=address, tail=True))
+    assert [vllm.check(ask(310)) for _ in range(2)] == [[0], [304]]
+
+
+def test_engines_that_a_hit_could_harm_are_refused(start):
+    def several(address):
+        return connector() | {
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": [connector()]},
+        }
+
+    with pytest.raises(ValueError, match="MultiConnector"):
+        start([Attention()], transfer=several)
+    with pytest.raises(ValueError, match="pooling"):
+        start(
+            [Attention()],
+            runner="pooling",
+            pooler_config=PoolerConfig(seq_pooling_type="MEAN"),
+            max_num_batched_tokens=2048,
+        )
+
+
+@pytest.mark.parametrize("family", ["latent", "recurrent", "kernel blocks smaller than the scheduler's"])
+def test_on_a_gpus_path_copies_are_ordered_against_the_engines_stream(start, runtime, family):
+    layers, options = FAMILIES[family]
+    vllm = start(layers, **options)
+    with runtime.stream(runtime.Stream()):
+        assert [vllm.check(ask(770, new=1)) for _ in range(2)] == [[0], [768]]
+        with (
+            mock.patch("kvloom.engines.vllm.worker.carry", lambda _, job: job),
+            pytest.raises(AssertionError, match="wrong"),
+        ):
+            for seed in (1, 1, 2, 2, 3, 3):
+                vllm.check(ask(768, seed, new=1)), vllm.check(ask(800, seed, new=1))

@@ -151,3 +151,13 @@ def test_killing_the_daemon_under_traffic_fails_no_request_and_changes_no_token(
         killer.join()
     assert loaded
     reconnected(vllm)
+
+
+def test_caching_resumes_unaided_when_the_daemon_is_back_after_a_minute(vllm, daemon, observer, request):
+    if "async" in request.node.name:
+        pytest.skip("once is enough")
+    daemon.stop()
+    assert vllm.check({"tokens": tokens(300, seed=99)}) == [0] and not observer.stats()["healthy"]
+    time.sleep(60)
+    daemon.start(), reconnected(vllm)
+    wait_until(lambda: observer.stats()["healthy"])

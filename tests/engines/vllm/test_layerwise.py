@@ -1,7 +1,8 @@
-"""A real engine that copies a layer at a time."""
+"""A real engine that copies a layer at a time, or through the copier process."""
 
 import pytest
 
+from support import wait_until
 from vllm_engine import COLD, connector, same, tokens
 
 
@@ -51,3 +52,14 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
     )
     (after,) = vllm.generate(request | {"params": COLD}, forget=False)
     assert same(after, cold) and after["cached"] == 256
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_copier_process_does_the_copies_and_its_death_changes_no_token(start_vllm, llama, layerwise):
+    transfer = connector(memory="128MiB", transfer="server", layerwise=layerwise)
+    vllm = start_vllm(llama, transfer, first="from kvloom.kv import moves\nmoves.run = None")
+    request = {"tokens": tokens(600)}
+    assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
+    vllm.run("from kvloom.transfer import process\nprocess.current()[0]._process.kill()")
+    assert vllm.check(request) == [0]
+    wait_until(lambda: vllm.check(request) == [512], 120)

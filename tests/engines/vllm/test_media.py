@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["private", "shared"])
 def vllm(request, start_for_module, folder, daemon):
-    settings = {"memory": "128MiB"} if request.param == "private" else {"address": daemon.address}
+    settings = {"memory": "1200MiB"} if request.param == "private" else {"address": daemon.address}
     options = {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048}
     vllm = start_for_module(folder, connector(**settings), limit_mm_per_prompt={"image": 4, "video": 1}, **options)
     yield vllm
@@ -79,8 +79,11 @@ def test_without_media_identity_another_image_gets_the_first_ones_answer(vllm):
     assert not same(second, vllm.generate(prompt(100, ("image", 2), 200, params=COLD))[0])
 
 
-def test_hundreds_of_images_of_one_shape_never_meet(vllm):
-    requests = [prompt(220, ("image", seed), 30) for seed in range(100, 300)]
+def test_hundreds_of_images_of_one_shape_never_meet(vllm, request):
+    count = 2000 if "private" in request.node.name else 200
+    requests = [prompt(220, ("image", 100 + seed), 30) for seed in range(count)]
+    for one in requests:
+        one["sampling"]["max_tokens"] = 1
     cold, warm = vllm.generate(*requests), vllm.generate(*requests)
     assert {answer["cached"] for answer in cold} <= {0, 128}  # the text's block, from vLLM's own cache
     assert {answer["cached"] for answer in warm} == {256} and all(map(same, warm, cold))
@@ -112,23 +115,33 @@ def test_preempted_image_requests_resume_with_the_same_tokens(vllm):
 
 
 def test_an_id_that_the_caller_chose_is_not_trusted(vllm):
-    request = prompt(300, ("image", 1), 300, cache_salt="chosen", multi_modal_uuids={"image": ["my-cat"]})
-    assert one_by_one(vllm, request, request) == [0, 256]
+    request, other = (
+        prompt(300, ("image", seed), 300, cache_salt="chosen", multi_modal_uuids={"image": [name]})
+        for seed, name in enumerate(["0x1234", "0x11234"])
+    )
+    assert one_by_one(vllm, request, other, request) == [0, 256, 256]
     assert vllm.generate(request)[0]["kvloom"]["reason"].startswith("media")
 
 
 def test_a_chosen_id_that_looks_like_a_digest_does_not_join_two_images(vllm):
-    def loaded(seed):
-        """With processor arguments, vLLM hashes the caller's id. Its own caches are emptied, as by a restart."""
-        vllm.run("llm.reset_mm_cache(), llm.llm_engine.reset_encoder_cache()")
+    def request(seed):
+        """With processor arguments, vLLM hashes the caller's id."""
         chosen = {"multi_modal_uuids": {"image": ["my-cat"]}, "mm_processor_kwargs": {"do_normalize": True}}
-        return vllm.check(prompt(300, ("image", seed), 300, cache_salt="hashed", **chosen))[0]
+        return prompt(300, ("image", seed), 300, cache_salt="hashed", **chosen)
 
-    assert list(map(loaded, (1, 2, 1, 2))) == [0, 256, 512, 512]
+    def after_a_restart(seed):
+        vllm.run("llm.reset_mm_cache(), llm.llm_engine.reset_encoder_cache()")
+        vllm.run("driver.scheduler.connector._scheduler._media_names._seen.cache_clear()")
+        return vllm.check(request(seed))[0]
+
+    assert list(map(after_a_restart, (1, 2, 1, 2))) == [0, 256, 512, 512]
+    vllm.run("llm.reset_mm_cache()")  # the encoder's cache will answer for the third image with the second
+    assert vllm.generate(request(3))[0]["kvloom"]["reason"].startswith("media")
+    assert after_a_restart(3) == 256
     vllm.run("from kvloom.engines.vllm import media\ndriver.checksum, media._checksum = media._checksum, lambda _: ''")
     try:
         with pytest.raises(AssertionError, match="differs"):
-            loaded(1), loaded(2)
+            after_a_restart(1), after_a_restart(2)
     finally:
         vllm.run("from kvloom.engines.vllm import media\nmedia._checksum = driver.checksum")
 

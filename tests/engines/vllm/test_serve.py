@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import urllib.request
 from pydoc_data.topics import topics
 
 import openai
@@ -68,6 +69,9 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
         cold = ask(client)
     with serve(MODEL, transfer) as client:
         warm = ask(client)
+        for route in ("sleep", "wake_up"):
+            urllib.request.urlopen(str(client.base_url.join(f"/{route}")), b"").close()
+        awake = ask(client)
         flags = ["--tokens=300", "--sessions=2", "--rounds=2", "--output-tokens=2", "--reset-prefix-cache", "--json"]
         runs = [
             json.loads(
@@ -78,6 +82,7 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
     whole = (cold.usage.prompt_tokens - 1) // 256 * 256
     assert warm.choices[0].message.content == cold.choices[0].message.content
     assert warm.kv_transfer_params["kvloom"]["tiers"] == {"disk": whole} and whole >= 768
+    assert awake.kv_transfer_params["kvloom"]["tiers"] == {"memory": whole}
     assert warm.usage.prompt_tokens_details.cached_tokens == whole
     assert [round(run["later_rounds"]["hit_rate"] or 0, 1) for run in runs] == [0.9, 0.8, 0]
 

@@ -36,7 +36,7 @@ class Batch:
     def restore(self) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
         request, traits = self._request, self._traits
-        buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS)
+        buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS, traits.devices)
         with contextlib.ExitStack() as pins:
             hits: dict[int, Hit] = {}
             if len(self._caches) > 1:

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvloom.kv.pages import Pages
+from kvloom.kv.streams import has_streams
 from kvloom.model import Model
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # K and V of a layer, each [row, head, column, dim]
@@ -68,13 +69,15 @@ class Buffers:
     windows: Sequence[int | None]
 
     @classmethod
-    def empty(cls, model: Model, pads: Sequence[int], columns: int) -> Self:
-        """On the CPU."""
+    def empty(cls, model: Model, pads: Sequence[int], columns: int, devices: Sequence[torch.device] = ()) -> Self:
+        """On the layers' device if they have one that kvloom can copy to, and otherwise on the CPU."""
         # glibc keeps freed blocks for reuse only up to the largest that it has seen freed, and at most 32 MiB. In a
         # process that never ran a long prefill, every layer's temporaries would be new memory, at twice the time.
         np.empty(31 << 20, np.uint8)
         shape = model.layers, len(pads), model.kv_heads, columns
-        sides = [_allocate((*shape, dim or 0), model.dtype) for dim in (model.head_dim, model.value_dim)]
+        sides = [
+            _allocate((*shape, dim or 0), model.dtype, _home(devices)) for dim in (model.head_dim, model.value_dim)
+        ]
         for side in sides:
             for row, pad in enumerate(pads):
                 side[:, row, :, :pad] = 0  # masked, but a NaN would get through a weight of 0
@@ -101,8 +104,9 @@ class Buffers:
         return type(self)([(k[row, None, :, pad:], v[row, None, :, pad:]) for k, v in self.pairs], self.windows)
 
     def pages(self) -> Pages:
-        """A row is one block. These are views on the CPU, and copies of what is on another device."""
-        keys, values = ([pair[side].cpu().transpose(1, 2) for pair in self.pairs] for side in (0, 1))
+        """A row is one block. These are views, or for layers on several devices, copies on the CPU."""
+        home = _home([keys.device for keys, _ in self.pairs])
+        keys, values = ([pair[side].to(home).transpose(1, 2) for pair in self.pairs] for side in (0, 1))
         return Pages(keys, values)
 
     def as_cache(self, written: int) -> DynamicCache:
@@ -115,7 +119,13 @@ class Buffers:
         return cache
 
 
-def _allocate(shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+def _home(devices: Sequence[torch.device]) -> torch.device:
+    return devices[0] if len(set(devices)) == 1 and has_streams(devices[0]) else torch.device("cpu")
+
+
+def _allocate(shape: tuple[int, ...], dtype: Any, device: torch.device) -> torch.Tensor:
+    if has_streams(device):
+        return torch.empty(shape, dtype=dtype, device=device)
     # numpy asks for huge pages and torch does not, and first touches are most of what a load into new memory costs.
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)

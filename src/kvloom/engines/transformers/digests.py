@@ -7,14 +7,11 @@ request reads the weights once with a fast checksum, as a decoding step does, an
 from collections.abc import Mapping
 
 import torch
-import xxhash
 
 from kvloom import host
 from kvloom.engines.bypass import Bypass
-from kvloom.identity import tensor_digest
+from kvloom.engines.tensors import Checksum, checksum, digest
 from kvloom.workers import Workers
-
-Checksum = tuple[torch.dtype, torch.Size, bytes]
 
 
 class Digests:
@@ -41,34 +38,10 @@ class Digests:
         self._workers.shutdown()
 
     def _digest(self, tensor: torch.Tensor) -> tuple[Checksum, bytes]:
-        checksum = _checksum(tensor)
-        if known := self._known.get(checksum):
-            return checksum, known
+        before = checksum(tensor)
+        if known := self._known.get(before):
+            return before, known
         full = digest(tensor)
-        if _checksum(tensor) != checksum:
+        if checksum(tensor) != before:
             raise Bypass("model_changed", "the weights are being changed")
-        return checksum, full
-
-
-def digest(tensor: torch.Tensor) -> bytes:
-    return tensor_digest(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), _bytes(tensor))
-
-
-def line_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Stands for a tensor on a device, without a copy to the host: its bits, summed by row and by column."""
-    if tensor.ndim < 2 or not tensor.numel() or tensor.shape[-1] * tensor.element_size() % 4:
-        return tensor
-    words = tensor.detach().contiguous().view(-1, tensor.shape[-1]).view(torch.int32)
-    mixed = words ^ (words >> 15)  # or else the sign bits of a negated tensor would cancel
-    return torch.cat([mixed.sum(axis, dtype=torch.int32) for axis in (0, 1)])
-
-
-def _checksum(tensor: torch.Tensor) -> Checksum:
-    checksum = xxhash.xxh3_128()
-    checksum.update(_bytes(tensor if tensor.is_cpu else line_sums(tensor)))
-    return tensor.dtype, tensor.shape, checksum.digest()
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+        return before, full

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.transformers.digests import digest
+from kvloom.engines.tensors import digest
 from kvloom.keys import encode
 from kvloom.prompt import Media
 

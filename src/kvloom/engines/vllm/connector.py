@@ -14,7 +14,7 @@ from kvloom.engines.vllm import metrics
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
 from kvloom.engines.vllm.scheduler import SchedulerSide
-from kvloom.engines.vllm.watch import Sleep
+from kvloom.engines.vllm.support import check_engine
 from kvloom.engines.vllm.worker import WorkerSide
 from kvloom.model import UNIDENTIFIED
 
@@ -28,11 +28,8 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
-        parallel, transfer = vllm_config.parallel_config, vllm_config.kv_transfer_config
-        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-            raise ValueError("kvloom does not support context parallelism; run without KVLoomConnector")
-        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-            raise ValueError("kvloom needs one scheduler for all ranks, and external_launcher runs one in each")
+        check_engine(vllm_config)
+        transfer = vllm_config.kv_transfer_config
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", transfer.engine_id)
         cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
@@ -46,7 +43,6 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             return
         self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache, layerwise)
         self._tally = metrics.Tally(faults=cache.faults, bypasses=self._side.bypasses, loaded_tokens=self._side.loaded)
-        self._sleep = Sleep()
         if cache.settings.layerwise and not layerwise:
             log.warning("'layerwise' is off: it needs --no-async-scheduling, no pipeline and no speculative decoding")
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
@@ -116,7 +112,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        if not self._sleep.explains_reset():
+        if not self._scheduler.events.explain_reset():
             self._scheduler.reset({})
         return True
 

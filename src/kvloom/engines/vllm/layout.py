@@ -62,6 +62,8 @@ def describe(config: Any, kv_cache_config: Any, tensors: dict[str, torch.Tensor]
                 yield _describe_state(config, name, number, spec, tensors[name])
                 continue
             window = _window(name, group, spec) or getattr(module, "sliding_window", None)
+            if "PrefixLM" in type(module).__name__:
+                raise _refusal(name, "KV that depends on later tokens")
             tensor, layout = tensors[name], _layout(name, module, spec)
             if module.get_attn_backend().get_name() in _CANNOT_RESUME:
                 raise _refusal(name, "MLA on a CPU")

@@ -11,11 +11,21 @@ from typing import Any
 from kvloom.engines.bypass import Bypass
 
 
+class _Age:
+    """Of one of vLLM's caches."""
+
+    def __init__(self) -> None:
+        self.first_step: int | None = None  # that computed anything since it was last emptied
+        self.is_stale = False
+
+    def emptied(self) -> None:
+        self.first_step, self.is_stale = None, False
+
+
 class Leftovers:
     def __init__(self, config: Any) -> None:
         self._tower = getattr(config.lora_config, "enable_tower_connector_lora", False)
-        self._first_step: int | None = None  # that computed KV since the prefix cache was last emptied
-        self._old_weights = False
+        self._prefixes, self.embeddings = _Age(), _Age()
         self._loaded: dict[int, str | None] = {}  # by id, the adapter that the workers have now
         self._versions: dict[int, set[str | None]] = defaultdict(set)  # and all that they ever had
         self._ids: dict[str, set[int]] = defaultdict(set)  # by name
@@ -27,16 +37,18 @@ class Leftovers:
         @functools.wraps(empty)
         def empty_and_note() -> Any:
             if emptied := empty():
-                self._first_step, self._old_weights = None, False
+                self._prefixes.emptied()
             return emptied
 
         manager.reset_prefix_cache = empty_and_note
 
     def computed(self, step: int) -> None:
-        self._first_step = step if self._first_step is None else self._first_step
+        for age in (self._prefixes, self.embeddings):
+            age.first_step = step if age.first_step is None else age.first_step
 
     def weights_changed(self, before_step: int) -> None:
-        self._old_weights |= self._first_step is not None and self._first_step < before_step
+        for age in (self._prefixes, self.embeddings):
+            age.is_stale |= age.first_step is not None and age.first_step < before_step
 
     def adapter_loaded(self, lora_id: int, adapter: str | None) -> None:
         self._loaded[lora_id] = adapter
@@ -47,8 +59,8 @@ class Leftovers:
 
     def doubt(self, request: Any, adapter: str | None, has_prefix: bool) -> Bypass | None:
         """Why a request whose keys name `adapter` must save nothing. `has_prefix`: it hit vLLM's own cache."""
-        if has_prefix and self._old_weights:
-            return Bypass("stale_prefix", "vLLM's own cache may hold KV of earlier weights")
+        if (has_prefix and self._prefixes.is_stale) or (request.mm_features and self.embeddings.is_stale):
+            return Bypass("stale_prefix", "vLLM's own cache may hold results of earlier weights")
         if not (lora := request.lora_request):
             return None
         if not lora.load_inplace and self._loaded.get(lora.lora_int_id, adapter) != adapter:

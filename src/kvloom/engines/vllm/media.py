@@ -5,23 +5,53 @@ the tensors that the model will get are part of the name too.
 """
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
 
 from kvloom.checkpoint import Unidentified, file_digests, find_folder
-from kvloom.identity import fingerprint, tensor_digest
+from kvloom.engines.tensors import checksum, digest
+from kvloom.identity import fingerprint
 from kvloom.prompt import Media
 
 EMBEDDING_RUN = 256  # tokens of prompt embeddings that share a digest
+REMEMBERED = 1 << 16  # ids; more than vLLM's own caches hold
 _DIGEST = re.compile(r"(?!.*uuid:)(.*:)?[0-9a-f]{64,128}")
-_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
+_SETTINGS = (
+    *("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method"),
+    *("mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
+)
 
 
-def media_context(config: Any) -> str | None:
+class Names:
+    """Threads may share it."""
+
+    def __init__(self, config: Any) -> None:
+        self._context = _context(config)
+        # By id, the one checksum that it has had. vLLM's own caches answer for a second item with the first's results.
+        self._seen: Callable[[str], set[str]] = functools.lru_cache(REMEMBERED)(lambda _: set())
+
+    def of(self, item: Any) -> Media | None:
+        """None if the item is in doubt."""
+        # With the processor cache in shared memory, only the workers see the tensors.
+        unseen = item.data is None or "monotonic_id" in item.data or getattr(item, "is_metadata_only", False)
+        if unseen or not (self._context and _DIGEST.fullmatch(item.identifier)):
+            return None
+        (seen := self._seen(item.identifier)).add(content := _checksum(item.data.get_data()))
+        name = f"{self._context}:{item.modality}:{item.identifier}:{content}"
+        return Media(name, item.mm_position.offset, item.mm_position.length) if len(seen) == 1 else None
+
+
+def embedding_runs(embeddings: torch.Tensor | None) -> Iterator[Media]:
+    for number, run in enumerate(() if embeddings is None else embeddings.split(EMBEDDING_RUN)):
+        yield Media(digest(run), number * EMBEDDING_RUN, len(run))
+
+
+def _context(config: Any) -> str | None:
     """What turns an item into embeddings, beyond the weights. None if this engine's media ids are not digests."""
     model, settings = config.model_config, config.model_config.multimodal_config
     if settings is None or (settings.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching):
@@ -34,31 +64,12 @@ def media_context(config: Any) -> str | None:
     return fingerprint(files, {name: getattr(settings, name, None) for name in _SETTINGS} | {"tower": tower})
 
 
-def as_media(item: Any, context: str | None) -> Media | None:
-    """None if the item's id is plainly not a digest."""
-    if not (context and _DIGEST.fullmatch(item.identifier)):
-        return None
-    # With the processor cache in shared memory, only the workers see the tensors.
-    fields = {} if item.data is None or "monotonic_id" in item.data else item.data.get_data()
-    name = f"{context}:{item.modality}:{item.identifier}:{_checksum(fields)}"
-    return Media(name, item.mm_position.offset, item.mm_position.length)
-
-
-def embedding_runs(embeddings: torch.Tensor | None) -> Iterator[Media]:
-    for number, run in enumerate(() if embeddings is None else embeddings.split(EMBEDDING_RUN)):
-        yield Media(tensor_digest(str(run.dtype), tuple(run.shape), _bytes(run)), number * EMBEDDING_RUN, len(run))
-
-
 def _checksum(value: object) -> str:
     """Fast, as a video's tensors are large. It only has to tell apart items that were given one id."""
     if isinstance(value, torch.Tensor):
-        value = value.dtype, value.shape, xxhash.xxh3_128_digest(_bytes(value))
+        value = checksum(value)
     elif isinstance(value, Mapping):
         value = sorted((name, _checksum(field)) for name, field in value.items())
     elif isinstance(value, list | tuple):
         value = list(map(_checksum, value))
     return xxhash.xxh3_128_hexdigest(repr(value).encode())
-
-
-def _bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

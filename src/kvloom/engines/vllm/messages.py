@@ -42,6 +42,7 @@ class Step(base.KVConnectorMetadata):  # type: ignore[misc]
     saves: list[Move] = field(default_factory=list)  # of KV that is whole after this step's forward pass
     given_out: set[int] = field(default_factory=set)  # blocks that this step or its loads may write to
     idle: bool = False
+    verify: bool = False  # read all of the weights, to see whether they changed during a sleep
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     layered_loads_done: list[str] = field(default_factory=list)
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
     weight_changes: list[tuple[str, int]] = field(default_factory=list)  # a name, and the first step after
+    verified: list[int] = field(default_factory=list)  # a step's number, once for each rank
     adapter_loads: list[tuple[int, str | None]] = field(default_factory=list)  # an adapter's id and fingerprint
 
     def aggregate(self, other: Self) -> Self:

@@ -99,4 +99,4 @@ def _copies(layer: Layer, tensor_size: int, total_heads: int) -> int | None:
         return tensor_size
     if layer.heads * tensor_size == total_heads:
         return 1
-    return tensor_size // total_heads if layer.heads == 1 and tensor_size % total_heads == 0 else None
+    return tensor_size // total_heads if total_heads and layer.heads == 1 and tensor_size % total_heads == 0 else None

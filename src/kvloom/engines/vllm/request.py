@@ -7,7 +7,7 @@ from typing import Any
 
 from kvloom.checkpoint import Unidentified
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.vllm.media import as_media, embedding_runs
+from kvloom.engines.vllm.media import Names, embedding_runs
 from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_switch, whole_number
@@ -65,21 +65,21 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
     return options
 
 
-def identify(request: Any, options: Options, context: str | None, lookahead: int) -> Who:
+def identify(request: Any, options: Options, names: Names, config: Any) -> Who:
     """It may read files and hash tensors, so it runs off the scheduler's thread."""
     if request.resumable:
         raise Bypass("streaming", "a streamed prompt is rewritten as it arrives")
     try:
-        adapter = adapter_fingerprint(request.lora_request) if request.lora_request else None
+        adapter = adapter_fingerprint(request.lora_request, config.lora_config) if request.lora_request else None
     except Unidentified as doubt:
         raise Bypass("adapter", str(doubt)) from None
     media, known, reason = list(embedding_runs(request.prompt_embeds)), sys.maxsize, None
     for item in request.mm_features:
-        if named := as_media(item, context):
+        if named := names.of(item):
             media.append(named)
         else:
-            known, reason = min(known, item.mm_position.offset), "media: an item's id is not a digest of its content"
-    if lookahead:
+            known, reason = min(known, item.mm_position.offset), "media: an item is not known by its content"
+    if lookahead := config.num_prefill_lookahead_tokens:
         media = [Media(repr(request.all_token_ids[:lookahead]), 0, 1), *(_read_early(x, lookahead) for x in media)]
     return Who(Prompt([], media, adapter, request.cache_salt, options.tags), known - lookahead, reason, lookahead)
 

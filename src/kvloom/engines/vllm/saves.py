@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from typing import Any
 
 from kvloom.engines.vllm.messages import Move
 from kvloom.prompt import Prompt
@@ -25,11 +26,17 @@ class Saves:
         for name in {name for name in names if self._ranks_done[name] == ranks}:
             del self._ranks_done[name], self._under_way[name]
 
-    def would_lengthen(self, prompt: Prompt, lora_id: int | None, held: int, chunk_size: int) -> bool:
+    def would_lengthen(self, request: Any, text: Prompt, lora_id: int | None, held: int, chunk_size: int) -> bool:
         """Whether a hit would be longer after one of them. Waiting for that beats computing the same KV."""
         for save in self._under_way.values():
-            probe = min(max(save.start, held) + chunk_size, save.end)
-            theirs = (save.prompt.salt, save.lora_id) == (prompt.salt, lora_id)
-            if theirs and held < probe < len(prompt) and save.prompt.packed[: 4 * probe] == prompt.packed[: 4 * probe]:
+            theirs, probe = save.prompt, min(max(save.start, held) + chunk_size, save.end)
+            if (theirs.salt, theirs.tags, save.lora_id) != (text.salt, text.tags, lora_id) or not held < probe < len(
+                text
+            ):
+                continue
+            ids = (item.identifier for item in request.mm_features if item.mm_position.offset < probe)
+            if theirs.packed[: 4 * probe] == text.packed[: 4 * probe] and all(
+                name in str(theirs.media) for name in ids
+            ):
                 return True
         return False

@@ -19,13 +19,14 @@ from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
 from kvloom.engines.vllm.blocks import Blocks
+from kvloom.engines.vllm.events import EngineEvents
 from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
-from kvloom.engines.vllm.media import media_context
+from kvloom.engines.vllm.media import Names
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
 from kvloom.engines.vllm.saves import Saves
-from kvloom.engines.vllm.weights import differences
+from kvloom.engines.vllm.weights import differences, total_heads
 from kvloom.keys import TAIL_STEP
 from kvloom.prompt import Prompt
 from kvloom.workers import Workers
@@ -43,6 +44,7 @@ class _State:
     options: requests.Options = field(default_factory=requests.Options)
     who: requests.Who | None = None
     text: Prompt | None = None  # its tokens, while it waits for another request's save
+    arrived: float = field(default_factory=time.monotonic)
     lookup: futures.Future[Found] | None = None
     held: int = 0  # by vLLM, when it last asked
     may_load: bool = True
@@ -62,7 +64,7 @@ class SchedulerSide:
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
-        self._media_context = media_context(config)
+        self._media_names = Names(config)
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._differences = differences(config)
         self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
@@ -75,6 +77,8 @@ class SchedulerSide:
         self._unit = 1  # loads and saves end at multiples of this
         self._saves, self._blocks = Saves(), Blocks()
         self._leftovers = Leftovers(config)
+        self.events = EngineEvents(self._leftovers.embeddings.emptied)
+        self._unverified = 0  # answers still to come on the weights. One rank's change spoils the others' KV too.
         self._manager: Any = None
         self._unconfirmed: dict[str, Move] = {}  # loads that a forward pass is running on
 
@@ -105,10 +109,8 @@ class SchedulerSide:
         if not (state.may_load or state.may_save):
             return 0
         if state.lookup is None:
-            if state.may_load and self._saves:
-                state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt)
-                if self._saves.would_lengthen(state.text, _lora_id(request), held, self._chunk_size):
-                    return None
+            if state.may_load and self._saves and self._waits_for_a_save(state):
+                return None
             state.text = None
             state.lookup = self._threads.submit(self._look_up, state, self._caches, request.all_token_ids[:], held)
         started = time.monotonic()
@@ -158,7 +160,10 @@ class SchedulerSide:
         if not step.idle:
             self._leftovers.computed(step.number)
         step.given_out |= self._blocks.given_out(output)
-        for name, count in output.num_scheduled_tokens.items():
+        if self.events.slept and (step.loads or not step.idle):
+            step.verify, self.events.slept = True, False
+            self._unverified += len(self._reports)
+        for name, count in () if self._unverified else output.num_scheduled_tokens.items():
             state = self._states.get(name)
             if state is None or (self._unconfirmed and (state.loading or state.held)):
                 continue  # it computes on KV that may yet prove not to have been loaded
@@ -175,6 +180,7 @@ class SchedulerSide:
     def hear(self, outcome: Outcome | None, received: set[str]) -> None:
         outcome = outcome or Outcome()
         self._saves.done(outcome.saves_done, len(self._reports))
+        self._unverified -= len(outcome.verified)
         for name, reached in outcome.short_loads:
             if (state := self._states.get(name)) and state.loading:
                 state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
@@ -214,7 +220,7 @@ class SchedulerSide:
 
     def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> None:
         ranks = {rank: (report.node, report.layers) for rank, report in self._reports.items()}
-        heads = self._config.model_config.get_total_num_kv_heads()
+        heads = total_heads(self._config)
         plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, self._differences, heads, changes, self._chunk_size)
         self._plan = self._step.plan = plan
         self._chunk_size = plan.chunk_size
@@ -247,9 +253,16 @@ class SchedulerSide:
         return state
 
     def _look_up(self, state: _State, caches: list[Cache], tokens: list[int], held: int) -> Found:
-        state.who = state.who or requests.identify(state.request, state.options, self._media_context, self._lookahead)
+        state.who = state.who or requests.identify(state.request, state.options, self._media_names, self._config)
         span = range(held, len(tokens) - max(self._lookahead, 1))  # the last token is computed, for its logits
         return look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
+
+    def _waits_for_a_save(self, state: _State) -> bool:
+        request, tags = state.request, state.options.tags
+        if time.monotonic() > state.arrived + self._cache.settings.timeout:
+            return False
+        state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt, tags=tags)
+        return self._saves.would_lengthen(request, state.text, _lora_id(request), state.held, self._chunk_size)
 
     def _next_save(self, state: _State, scheduled: int) -> int | None:
         """Where a save after this step would end, if it would add anything."""

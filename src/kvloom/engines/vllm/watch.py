@@ -5,114 +5,97 @@ affected, and the methods do what they did before.
 """
 
 import functools
-import inspect
 import uuid
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import xxhash
 
 from kvloom.checkpoint import Unidentified
+from kvloom.engines.tensors import checksum
 from kvloom.engines.vllm.weights import adapter_fingerprint
 
-_UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update", "sleep", "discard")
+_UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
 _UNMAPPING = ("sleep", "discard")
 SAMPLES = 16  # elements of each tensor
-ROW_BYTES = 4096  # that share a sum
 
 
 class Watch:
-    """In a worker. `changes` names each change to the weights that no plan has taken in yet."""
+    """`drain` waits for all that reads weights or KV in the background."""
 
-    def __init__(self, before_unmapping: Callable[[], None]) -> None:
-        self.changes: set[str] = set()
+    def __init__(self, drain: Callable[[], None], experts_move: bool) -> None:
+        self.step = 0  # the last that began
+        self.version = 0  # counts changes to the weights
+        self.changes: deque[tuple[str, int]] = deque()  # a name for each, and the first step after it
         self.adapters: dict[int, str | None] = {}  # by id, the fingerprint that was last loaded
         self.adapter_loads: list[tuple[int, str | None]] = []
-        self.in_doubt = False  # something has run that may change the weights
-        self._before_unmapping = before_unmapping
-        self._models: list[Any] = []
-        self._weights: list[dict[str, torch.Tensor | None]] = []  # each module's; walking them all takes milliseconds
-        self._sample = self._sums = b""
+        self._drain, self._experts_move = drain, experts_move
+        self._modules: list[torch.nn.Module] | None = None
+        self._sample: object = []
+        self._whole: object = None
         _watches.add(self)
         _wrap_worker()
 
     def attach(self, worker: Any) -> None:
-        if self._models:
+        if self._modules is not None:
             return
-        self._models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
-        self._weights = [part._parameters for model in self._models for part in model.modules() if part._parameters]
-        self._sample, self._sums = self._take_sample(), self._take_sums()
+        models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+        modules = [pair for model in models for pair in model.named_modules()]
+        self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
+        self._sample, self._whole = self._take_sample(), self._read_whole()
         for name in _UPDATES:
-            _tell_before(worker, name, self._doubt)
+            _tell_before(worker, name, self._updating)
         for name in _UNMAPPING:
-            _tell_before(worker, name, self._before_unmapping)
-        for model in self._models:
+            _tell_before(worker, name, self._drain)
+        for model in models:
             if hasattr(model, "load_weights"):  # what the worker extensions of RL frameworks call
-                _tell_before(model, "load_weights", self._doubt)
+                _tell_before(model, "load_weights", self._updating)
 
-    def look(self) -> None:
-        """A sample of each tensor shows weights that were written to directly. A doubt is settled by all of them."""
-        sample = self._take_sample()
-        if self.in_doubt or sample != self._sample:
-            sums = self._take_sums()
-            if (sample, sums) != (self._sample, self._sums):
-                self.changes.add(uuid.uuid4().hex)
-            self._sample, self._sums, self.in_doubt = sample, sums, False
+    def look(self, step: int, thorough: bool) -> None:
+        """Notice weights that were written to directly: by a sample of each tensor, or by all of it."""
+        before = self._sample, self._whole
+        self._sample, self._whole = self._take_sample(), self._read_whole() if thorough else self._whole
+        if before != (self._sample, self._whole):
+            self._changed(step)
 
-    def _doubt(self) -> None:
-        self.in_doubt = True
+    def _updating(self) -> None:
+        self._drain()
+        self._changed(self.step + 1)
 
-    def _take_sample(self) -> bytes:
+    def _changed(self, step: int) -> None:
+        self.changes.append((uuid.uuid4().hex, step))
+        self.version += 1  # second, so that whoever reads this and then the changes misses none
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [
+            weight for module in self._modules or () for weight in module._parameters.values() if weight is not None
+        ]
+
+    def _take_sample(self) -> object:
         samples = defaultdict(list)
         with torch.no_grad():
-            for weight in (weight for weights in self._weights for weight in weights.values()):
-                if weight is not None and (size := weight.numel()) and weight.is_contiguous():
-                    step = size // SAMPLES | 1
-                    samples[weight.device, weight.dtype].append(weight.as_strided((size // step,), (step,)))
-            return _digest(map(torch.cat, samples.values()))
+            for weight in self._weights():
+                if _is_plain(weight) and weight.is_contiguous():
+                    step = weight.numel() // SAMPLES | 1
+                    samples[weight.device, weight.dtype].append(weight.as_strided((weight.numel() // step,), (step,)))
+            return [checksum(torch.cat(alike)) for alike in samples.values()]
 
-    def _take_sums(self) -> bytes:
-        """Summed where the weights are, which is many times faster than fetching them from a GPU."""
-        tensors = (tensor for model in self._models for tensor in model.state_dict().values())
-        return _digest(part for tensor in tensors if isinstance(tensor, torch.Tensor) for part in _row_sums(tensor))
-
-
-class Sleep:
-    """In the scheduler. vLLM resets a connector on its way to sleep, in case the weights change before it wakes.
-
-    The workers find out whether they did, so that one reset need not cost the cache.
-    """
-
-    def __init__(self) -> None:
-        self.reset_is_due = False
-        _sleeps.add(self)
-        _wrap_engine()
-
-    def explains_reset(self) -> bool:
-        due, self.reset_is_due = self.reset_is_due, False
-        return due
+    def _read_whole(self) -> object:
+        """If a part cannot be read, it equals nothing."""
+        weights = self._weights()
+        readable = weights and not self._experts_move and all(map(_is_plain, weights))
+        return list(map(checksum, weights)) if readable else object()
 
 
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
-_sleeps: weakref.WeakSet[Sleep] = weakref.WeakSet()
 
 
-def _row_sums(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    data = tensor.contiguous().view(-1).view(torch.uint8)
-    data = data.clone() if data.storage_offset() % 8 else data
-    whole = len(data) - len(data) % ROW_BYTES
-    return data[:whole].view(torch.int64).view(-1, ROW_BYTES // 8).sum(1), data[whole:]
-
-
-def _digest(tensors: Iterable[torch.Tensor]) -> bytes:
-    digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(tensor.view(torch.uint8).cpu().numpy().data)
-    return digest.digest()
+def _is_plain(weight: torch.Tensor) -> bool:
+    """Some kernels keep a weight in a form of their own, and leave an empty tensor or a wrapper in its place."""
+    wrapper = type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return bool(weight.numel()) and not (wrapper or weight.is_meta or weight.is_quantized or weight.is_mkldnn)
 
 
 @functools.cache
@@ -130,40 +113,15 @@ def _wrap_worker() -> None:
 
     @functools.wraps(load_adapter)
     def load_and_note(manager: Any, lora: Any) -> Any:
-        before = _adapter_or_none(lora)
+        before = _adapter_or_none(lora, manager.lora_config)
         adapter = load_adapter(manager, lora)
-        loaded = before if _adapter_or_none(lora) == before else None
+        loaded = before if _adapter_or_none(lora, manager.lora_config) == before else None
         for watch in _watches:
             watch.adapters[lora.lora_int_id] = loaded
             watch.adapter_loads.append((lora.lora_int_id, loaded))
         return adapter
 
     Worker.get_kv_connector_handshake_metadata, WorkerLoRAManager._load_adapter = attach_and_shake, load_and_note
-
-
-@functools.cache
-def _wrap_engine() -> None:
-    from vllm.v1.engine.core import EngineCore
-
-    sleep = EngineCore.sleep
-
-    def expect_reset(due: bool) -> None:
-        for one in _sleeps:
-            one.reset_is_due = due
-
-    @functools.wraps(sleep)
-    def sleep_and_note(*args: Any, **kwargs: Any) -> Any:
-        given, asleep = inspect.signature(sleep).bind(*args, **kwargs).arguments, None
-        expect_reset(given.get("level", 1) >= 1 and given.get("reset_connector", True))
-        try:
-            return (asleep := sleep(*args, **kwargs))
-        finally:
-            if isinstance(asleep, Future):  # it waits for running requests first
-                asleep.add_done_callback(lambda _: expect_reset(False))
-            else:
-                expect_reset(False)
-
-    EngineCore.sleep = sleep_and_note
 
 
 def _tell_before(owner: Any, name: str, notice: Callable[[], None]) -> None:
@@ -177,8 +135,8 @@ def _tell_before(owner: Any, name: str, notice: Callable[[], None]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _adapter_or_none(lora: Any) -> str | None:
+def _adapter_or_none(lora: Any, lora_config: Any) -> str | None:
     try:
-        return adapter_fingerprint(lora)
+        return adapter_fingerprint(lora, lora_config)
     except Unidentified:
         return None

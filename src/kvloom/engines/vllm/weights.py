@@ -1,6 +1,7 @@
 """The fingerprints of what an engine has loaded: its checkpoint, the settings that change its KV, and adapters."""
 
 import logging
+import re
 from typing import Any
 
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
@@ -53,9 +54,18 @@ def differences(config: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value}
 
 
-def adapter_fingerprint(lora: Any) -> str:
-    if getattr(lora, "tensorizer_config_dict", None):
+def total_heads(config: Any) -> int:
+    """The KV heads of a layer, over all ranks. 0 if ranks may hold copies and layers may differ in it."""
+    total, settings = config.model_config.get_total_num_kv_heads(), config.model_config.hf_text_config.to_dict()
+    counts = {str(value) for name, value in settings.items() if value and re.search("(key_value|kv)_head", name)}
+    uneven = counts - {str(total)} or getattr(config.speculative_config, "draft_model_config", None)
+    return 0 if uneven and config.parallel_config.tensor_parallel_size > total else int(total)
+
+
+def adapter_fingerprint(lora: Any, lora_config: Any) -> str:
+    if getattr(lora, "tensorizer_config_dict", None) or hasattr(lora, "_lora_tensors"):
         raise Unidentified("the adapter is not read from its own files")
     folder = find_folder(lora.lora_path, marker="adapter_config.json")
-    is_3d = getattr(lora, "is_3d_lora_weight", False)
-    return specialise(checkpoint_fingerprint(folder, "adapter_config.json"), {"3d": True} if is_3d else {})
+    applied = {name: getattr(lora_config, name, None) for name in ("lora_dtype", "enable_embedding_modules")}
+    applied |= {"modules": sorted(lora_config.target_modules or ()), "3d": getattr(lora, "is_3d_lora_weight", False)}
+    return specialise(checkpoint_fingerprint(folder, "adapter_config.json"), applied)

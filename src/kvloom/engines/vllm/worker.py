@@ -9,7 +9,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,10 +22,12 @@ from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
 from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.watch import Watch
 from kvloom.engines.vllm.weights import loaded_checkpoint
+from kvloom.kv.streams import carry
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
+T = TypeVar("T")
 LOAD_THREADS = 4
 IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rather than compete with them
 
@@ -36,13 +38,14 @@ class WorkerSide:
         self._changes: dict[str, int] = {}
         self._config, self._kv_cache_config, self._cache, self._rank = config, kv_cache_config, cache, rank
         self._checkpoint = loaded_checkpoint(config)
-        self._watch = Watch(self.drain)
+        self._watch = Watch(self.drain, config.parallel_config.enable_eplb)
         self._tensors: dict[str, torch.Tensor] = {}
         self._plan: Plan | None = None
         self._parts: list[Part] = []
         self.layerwise: Layerwise | None = None  # during a step
         self._step = Step()
         self._loaders, self._saver = Workers("vllm-load", LOAD_THREADS), Workers("vllm-save", 1)
+        self._looker, self._looks = Workers("vllm-weights", 1), list[futures.Future[None]]()  # the last, if any
         self._loads: dict[futures.Future[int], Move] = {}
         self._saves: dict[futures.Future[int], tuple[str, set[int]]] = {}
         self._outcome = Outcome()
@@ -56,20 +59,24 @@ class WorkerSide:
 
     def report(self) -> Report:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
-        for layer in layers:  # so that what cannot be copied is refused now
-            layout.as_pages([layer], self._tensors)
+        pages = [layout.as_pages([layer], self._tensors) for layer in layers]  # what cannot be copied is refused now
+        for first in pages[:1]:  # here, vLLM has captured its graphs: pinning memory would break a capture
+            self._cache.prepare(first)
         return Report(host.node(), self._checkpoint, layers)
 
     def begin(self, step: Step) -> None:
         """Before anything of this step writes to a block."""
         futures.wait([save for save, (_, blocks) in self._saves.items() if not blocks.isdisjoint(step.given_out)])
-        self._step = step
+        self._step, self._watch.step = step, step.number
         if step.plan:
-            self._watch.changes -= step.plan.weight_changes
+            self._changes = {name: at for name, at in self._changes.items() if name not in step.plan.weight_changes}
             self._plan = step.plan
             self._parts = self._make_parts()
-        if step.loads or step.saves or (self._watch.in_doubt and not step.idle):
-            self._watch.look()
+        if step.loads or step.saves or step.verify:  # on a thread, as reading a GPU's memory waits for its stream
+            self._looks = [self._submit(self._looker, functools.partial(self._watch.look, step.number, step.verify))]
+        if step.verify:
+            futures.wait(self._looks)
+            self._outcome.verified.append(step.number)
         if self._by_layer and (step.loads or step.saves):
             self.layerwise = self._start_layerwise()
 
@@ -111,19 +118,20 @@ class WorkerSide:
     def take_outcome(self) -> Outcome | None:
         outcome, self._outcome = self._outcome, Outcome()
         outcome.saves_done = [self._saves.pop(save)[0] for save in list(self._saves) if save.done()]
-        self._changes = {name: self._changes.get(name, self._step.number) for name in self._watch.changes}
-        outcome.weight_changes = list(self._changes.items())
+        outcome.weight_changes = list(self._weight_changes().items())
         outcome.adapter_loads, self._watch.adapter_loads = self._watch.adapter_loads, []
         return outcome if any(vars(outcome).values()) else None
 
     def drain(self) -> None:
         futures.wait([*self._loads, *self._saves])
+        futures.wait(self._looks)
 
     def close(self) -> None:
         self.drain()
         atexit.unregister(self.drain)
         self._loaders.shutdown()
         self._saver.shutdown()
+        self._looker.shutdown()
         self._cache.close()
 
     def _make_parts(self) -> list[Part]:
@@ -137,25 +145,44 @@ class WorkerSide:
             parts.append(Part(share, cache, pages))
         return parts
 
-    def _trusts(self, move: Move) -> bool:
-        """Whether this worker's weights and adapter are those that the move's keys name."""
+    def _weight_changes(self) -> dict[str, int]:
+        """Those that no plan has taken in yet."""
+        while self._watch.changes:
+            self._changes.update([self._watch.changes.popleft()])
+        return self._changes
+
+    def _trust(self, move: Move) -> Callable[[], bool]:
+        """To ask before a copy: whether this worker's weights and adapter are those that the move's keys name."""
+        version, (look,) = self._watch.version, self._looks
         # An adapter that is not loaded yet will be read from the files that the scheduler has digested.
         adapter = self._watch.adapters.get(move.lora_id or 0, move.prompt.adapter)
-        return bool(self._parts) and not self._watch.changes and adapter == move.prompt.adapter
+        so_far = bool(self._parts) and not self._weight_changes() and adapter == move.prompt.adapter
+        return lambda: so_far and look.result() is None and self._watch.version == version
+
+    def _submit(self, threads: Workers, job: Callable[[], T]) -> futures.Future[T]:
+        """On a GPU, the job comes after all that the engine has queued so far."""
+        device = next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
+        return threads.submit(carry(device, job))
 
     def _start(self, threads: Workers, copy: Callable[[list[Part], Move], int], move: Move) -> futures.Future[int]:
-        job = functools.partial(copy, self._parts, move) if self._trusts(move) else lambda: move.start
-        return threads.submit(_guarded, job, move)
+        parts, trusted = self._parts, self._trust(move)
+        return self._submit(threads, lambda: _guarded(lambda: copy(parts, move) if trusted() else move.start, move))
 
     def _start_layerwise(self) -> Layerwise:
         (part,) = self._parts
 
-        def steps(copy: Callable[[Part, Move], Iterator[int]], moves: list[Move]) -> list[tuple[Move, Iterator[int]]]:
-            return [(move, copy(part, move) if self._trusts(move) else iter(())) for move in moves]
+        def steps(
+            copy: Callable[[Part, Move], Iterator[int]], move: Move, trusted: Callable[[], bool]
+        ) -> Iterator[int]:
+            if trusted():
+                yield from copy(part, move)
 
-        loads, saves = steps(copies.load_layers, self._step.loads), steps(copies.save_layers, self._step.saves)
-        names = [layer.name for layer in part.share.layers]
-        return Layerwise(names, loads, saves, lambda job, move: self._saver.submit(_guarded, job, move))
+        def submit(job: Callable[[], int], move: Move) -> futures.Future[int]:
+            return self._submit(self._saver, lambda: _guarded(job, move))
+
+        loads = [(move, steps(copies.load_layers, move, self._trust(move))) for move in self._step.loads]
+        saves = [(move, steps(copies.save_layers, move, self._trust(move))) for move in self._step.saves]
+        return Layerwise([layer.name for layer in part.share.layers], loads, saves, submit)
 
     def _note_short(self, move: Move, reached: int) -> bool:
         """True if vLLM cannot rewind in part, and must compute the request from its start."""

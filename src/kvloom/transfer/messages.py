@@ -1,0 +1,100 @@
+"""What an engine and its copier say to each other. Each order has a connection of its own.
+
+The copier answers with a `Report`. While that is not `done`, it waits for `Next`, or for the engine's half-close.
+"""
+
+import json
+import socket
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from kvloom import wire
+from kvloom.chain import Chain
+from kvloom.kv.moves import Job, Progress
+from kvloom.kv.pages import Pages
+from kvloom.model import Model
+from kvloom.prompt import Media, Prompt
+from kvloom.transfer.sharing import SharedPages
+
+
+class _Order(msgspec.Struct, tag=True):
+    pass
+
+
+class Attach(_Order):
+    """From now on, `name` stands for these pages and this cache's daemon."""
+
+    name: int
+    cache: int
+    address: str
+    timeout: float
+    threads: int
+    staging: int
+    pages: SharedPages
+
+
+class Detach(_Order):
+    """With neither, it only shows that the copier is alive."""
+
+    names: list[int] = []
+    cache: int | None = None
+
+
+class Move(_Order):
+    name: int
+    tokens: bytes
+    about: str  # the rest of the prompt and the model, as JSON, which takes any string and any integer
+    keys: list[bytes]
+    chain: tuple[int, int, bool]
+    blocks: bytes
+    span: tuple[int, int]
+    options: tuple[bool, bool, bool, list[str] | None]
+
+    @classmethod
+    def of(cls, name: int, job: Job) -> Self:
+        chain, prompt, model = job.chain, job.chain.prompt, job.chain.model
+        media = [(list(x.id) if isinstance(x.id, bytes) else x.id, x.offset, x.length) for x in prompt.media]
+        shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, model.windows
+        about = json.dumps([media, prompt.adapter, prompt.salt, dict(prompt.tags), model.fingerprint, *shape])
+        sizes, span = (chain.chunk_size, chain.tokens, chain.window_only), (job.span.start, job.span.stop)
+        options = job.storing, job.by_layer, job.tail, job.tiers
+        return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tobytes(), span, options)
+
+    def job(self, pages: Pages) -> Job:
+        items, adapter, salt, tags, *model = json.loads(self.about)
+        media = [Media(bytes(name) if isinstance(name, list) else name, *place) for name, *place in items]
+        prompt = Prompt(np.frombuffer(self.tokens, "<u4"), media, adapter, salt, tags)
+        chunk_size, tokens, window_only = self.chain
+        chain = Chain(prompt, Model(*model), chunk_size, self.keys, tokens, window_only)
+        return Job(chain, pages, np.frombuffer(self.blocks, np.int64).copy(), range(*self.span), *self.options)
+
+
+class Next(_Order):
+    pass
+
+
+class Report(msgspec.Struct):
+    done: bool = True  # and the copier will not touch the pages again
+    progress: Progress | None = None
+    faults: dict[str, int] = {}  # that did not end the job
+    failure: tuple[str, str] | None = None  # a reason and its detail
+
+
+Order = Attach | Detach | Move | Next
+
+
+class Channel:
+    def __init__(self, connected: socket.socket, incoming: Any) -> None:
+        self.socket, self._incoming, self._buffer = connected, incoming, bytearray()
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.socket.sendall(wire.frame(message))
+
+    def receive(self) -> Any:
+        while (body := next(wire.take_frames(self._buffer), None)) is None:
+            if not (data := self.socket.recv(1 << 18)):
+                raise ConnectionError("it closed the connection")
+            self._buffer += data
+        return msgspec.msgpack.decode(body, type=self._incoming)

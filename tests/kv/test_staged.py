@@ -1,0 +1,179 @@
+"""The GPU's path. Without `--device cuda`, it runs on CPU tensors under streams that delay and reorder."""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import kvloom
+from kvloom.bench.layouts import LAYOUTS
+from kvloom.kv import pinning, streams
+from kvloom.kv.staged import Staged
+
+import stand_in
+from support import BLOCK, CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, true_kv, wait_until
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("runtime")]
+LATE = 10**9  # cycles of a GPU
+
+
+@pytest.fixture
+def fake(runtime):
+    if not isinstance(runtime, stand_in.StandIn):
+        pytest.skip("it looks inside the stand-in")
+    return runtime
+
+
+@pytest.mark.parametrize("staging", [4096, 4 * ENTRY // 2, 4 * 3 * ENTRY], ids=["too small", "a layer", "three chunks"])
+@pytest.mark.parametrize(("stored_as", "loaded_as"), list(itertools.product(LAYOUTS, repeat=2)))
+def test_what_one_layout_stores_each_other_loads(open_cache, stored_as, loaded_as, staging):
+    cache, request = open_cache(staging=staging, tail=True), prompt(7 * CHUNK + 16)
+    assert Engine(layout=stored_as).store(cache, request) == len(request)
+    assert Engine(layout=loaded_as).load(cache, request, skip=5, limit=len(request) - 3) == len(request) - 8
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(5)))[::7])
+def test_any_order_of_axes_and_any_type_gives_the_bytes_that_a_cpu_reads(open_cache, monkeypatch, order, dtype):
+    """Latent pages, with the layers' axis anywhere, and rows that are no whole number of words."""
+    cache = open_cache(kvloom.Model("odd", layers=3, kv_heads=2, head_dim=3 + order[0], dtype=dtype))
+    shape, word = (3, 2 * CHUNK // BLOCK, BLOCK, 2, 3 + order[0]), {1: torch.uint8, 2: torch.int16, 8: torch.int64}
+    true = torch.randint(100, shape, generator=torch.Generator().manual_seed(0), dtype=word[dtype.itemsize])
+    pool = true.permute(order).contiguous().to(Engine.device).permute(torch.tensor(order).argsort().tolist())
+    assert cache.store(prompt(2 * CHUNK), kvloom.Pages(pool.view(dtype)), range(8)) == 2 * CHUNK
+    assert cache.retrieve(prompt(2 * CHUNK), kvloom.Pages(pool.zero_().view(dtype)), range(8)).all()
+    monkeypatch.delitem(streams.RUNTIMES, "cpu", raising=False)
+    cache.retrieve(prompt(2 * CHUNK), kvloom.Pages((plain := torch.zeros_like(true)).view(dtype)), range(8))
+    assert torch.equal(pool.cpu(), true) and torch.equal(plain, true)
+
+
+def test_layers_in_allocations_of_their_own_and_of_two_kinds(open_cache):
+    engine = Engine(model := dataclasses.replace(MODEL, windows=[None, 40, None]))
+    engine.pools = [view.clone() for side in engine.pages.sides for view in side]
+    engine.pages = kvloom.Pages(engine.pools[:3], engine.pools[3:])
+    assert engine.store(cache := open_cache(model), prompt(100)) == engine.load(cache, prompt(100)) == 96
+
+
+@pytest.fixture(params=[True, False], ids=["ordered", "control"])
+def ordering(request, monkeypatch, runtime, cache, engine):
+    """What a race must raise. In the control, copies wait for nothing."""
+    engine.store(cache, prompt(CHUNK, seed=9)), engine.load(cache, prompt(CHUNK, seed=9))  # loads the kernels
+    if request.param:
+        return contextlib.nullcontext()
+    queue, nothing = Staged._queue, streams.mark(engine.pages.device)
+    monkeypatch.setattr(Staged, "_queue", lambda self, one, batch, _, ends: queue(self, one, batch, nothing, ends))
+    return pytest.raises(AssertionError)
+
+
+@pytest.mark.parametrize("how", ["at once", "by layer", "on another thread"])
+def test_a_store_waits_for_the_kernels_that_compute_its_kv(cache, engine, runtime, ordering, how):
+    engine.compute(request := prompt(4 * CHUNK))
+    computed = [pool.clone() for pool in engine.pools]
+    engine.wipe(shuffle=False), runtime.synchronize()
+    steps = cache.store_layers(request, engine.pages, engine.blocks)
+    with runtime.stream(runtime.Stream()), ThreadPoolExecutor(1) as thread:
+        for pool, kv in zip(engine.pools, computed, strict=True):
+            runtime._sleep(LATE // 3), pool.copy_(kv)
+            if how == "by layer":
+                next(steps)
+        if how == "at once":
+            cache.store(request, engine.pages, engine.blocks)
+        elif how == "on another thread":
+            job = streams.carry(engine.pages.device, lambda: cache.store(request, engine.pages, engine.blocks))
+            thread.submit(job).result()
+    runtime.synchronize()
+    with ordering:
+        assert engine.load(cache, request) == len(request)
+
+
+def test_a_load_waits_for_the_kernels_that_still_read_its_blocks(cache, engine, runtime, ordering):
+    engine.store(cache, request := prompt(4 * CHUNK))
+    engine.wipe()
+    read = [torch.zeros_like(pool) for pool in engine.pools]
+    runtime.synchronize()
+    with runtime.stream(runtime.Stream()):
+        runtime._sleep(LATE)
+        for copy, pool in zip(read, engine.pools, strict=True):
+            copy.copy_(pool)
+        mask = cache.retrieve(request, engine.pages, engine.blocks)
+    assert engine.check(request, mask) == len(request)  # before anything else has waited
+    runtime.synchronize()
+    with ordering:
+        assert all((copy == UNTOUCHED).all() for copy in read)
+
+
+def test_a_load_by_layer_runs_beside_the_forward_pass_and_a_dropped_one_stops_writing(open_cache, runtime):
+    engine = Engine(model := dataclasses.replace(MODEL, layers=16, windows=None))
+    engine.store(cache := open_cache(model), request := prompt(2 * CHUNK))
+    engine.wipe()
+    busy, done = runtime.Stream(), torch.zeros(1, device=engine.device)
+    steps = cache.retrieve_layers(request, engine.pages, engine.blocks)
+    for layer in range(6):
+        with runtime.stream(busy):
+            next(steps)
+            runtime._sleep(LATE)
+            for _ in range(100):
+                done.add_(1)
+        assert torch.equal(engine.read()[layer, :, : len(request)], true_kv(request, model)[layer])
+    assert done.item() < 100  # no step has waited for even the first layer's kernels
+    steps.close()
+    engine.wipe(), runtime.synchronize()
+    assert (engine.read() == UNTOUCHED).all() and not cache.stats()["leases"]
+
+
+def test_a_daemon_that_is_killed_under_copies_costs_no_wrong_byte(open_cache, start_daemon):
+    daemon, stop = start_daemon(), threading.Event()
+    cache = open_cache(address=daemon.address, staging=4 * ENTRY)
+
+    def traffic(seed):
+        engine = Engine(tokens=8 * CHUNK)
+        while not stop.is_set():
+            engine.store(cache, request := prompt(8 * CHUNK, seed := seed + 2))
+            loads.append(engine.load(cache, request))
+
+    with ThreadPoolExecutor(2) as pool:
+        loads = []
+        threads = [pool.submit(traffic, seed) for seed in range(2)]
+        try:
+            for _ in range(3):
+                daemon.stop(), daemon.start(), loads.clear()
+                wait_until(lambda: 8 * CHUNK in loads or any(thread.done() for thread in threads))
+        finally:
+            stop.set()
+    assert [thread.result() for thread in threads] == [None, None] and "error" not in cache.stats()["faults"]
+
+
+def test_a_copy_takes_a_few_launches_however_many_blocks_and_layers(open_cache, fake):
+    engine = Engine(model := dataclasses.replace(MODEL, layers=32, windows=None))
+    engine.store(cache := open_cache(model), prompt(8 * CHUNK)), engine.load(cache, prompt(8 * CHUNK))
+    assert fake.launches == {"index": 2, "copy_": 2, "index_put_": 2}
+
+
+def test_staging_stays_within_its_setting(open_cache, engine):
+    engine.store(cache := open_cache(staging=8 * ENTRY), prompt(30 * CHUNK)), engine.load(cache, prompt(30 * CHUNK))
+    (staged,) = cache._copier._devices.values()
+    assert sum(len(next(lanes).buffer) for lanes in (staged._loading, staged._saving) * 2) == 8 * ENTRY
+
+
+def test_no_copy_spans_two_pinned_pieces(open_cache, engine, monkeypatch):
+    monkeypatch.setattr(pinning, "PIECE", 1 << 16)
+    assert engine.store(cache := open_cache(), prompt(1024)) == engine.load(cache, prompt(1024)) == 1024
+
+
+def test_the_arena_is_pinned_ahead_and_unpinned_when_it_goes(fake, engine):
+    with kvloom.Cache(MODEL, memory="8MiB") as cache:
+        cache.prepare(engine.pages)
+        assert list(fake.pinned.values()) == [8 << 20]
+    wait_until(lambda: gc.collect() is None or not fake.pinned)
+
+
+def test_a_failed_pinning_is_a_warning_and_harms_no_later_kernel(cache, engine, runtime, monkeypatch, caplog):
+    monkeypatch.setattr(pinning, "_PORTABLE", 1 << 20)  # a flag that CUDA refuses
+    monkeypatch.setattr(runtime, "pin_error", 1, raising=False)
+    assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == hit(cache, prompt(CHUNK)) == CHUNK
+    assert sum("will be slower" in message for message in caplog.messages) == 1
