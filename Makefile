@@ -31,6 +31,18 @@ $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 test-vllm: $(VLLM_ENV)/ready
 	$(VLLM_ENV)/bin/pytest tests/engines/vllm --numprocesses 2 --dist loadfile
 
+# Real SGLang on a CPU. It borrows vLLM's packages, and needs g++, ninja and OpenSSL's headers for its page hash.
+.venv-sglang/ready: $(VLLM_ENV)/ready
+	$(PYTHON) -m venv .venv-sglang
+	$(VLLM_ENV)/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-sglang/bin/python -c 'import site; print(site.getsitepackages()[0])')/vllm-packages.pth"
+	.venv-sglang/bin/python -m pip install --quiet --no-deps sglang==1.0.1
+	.venv-sglang/bin/python -m pip install --quiet triton meteorjson orjson IPython gguf zstandard uvloop ninja
+	touch $@
+
+test-sglang: .venv-sglang/ready
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang
+
 # It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py

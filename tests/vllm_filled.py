@@ -12,14 +12,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
-
-from kvloom.engines.vllm import KVLoomConnector
 
 from vllm_engine import Checks, Driver, is_old
 
@@ -106,7 +105,7 @@ class Worker:
         order, sizes = specs.KVCacheLayout.LBNHC, [self.kernel_block] * len(groups)
         self.pools = allocate_kv_cache(configs[self.rank], torch.device("cpu"), order, sizes)
         with mock.patch("kvloom.engines.vllm.connector._rank", return_value=(0, self.rank)):
-            self.connector = KVLoomConnector(self.config, KVConnectorRole.WORKER, configs[self.rank])
+            self.connector = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, configs[self.rank])
         self.connector.register_kv_caches(self.pools)
 
     def get_kv_connector_handshake_metadata(self):

@@ -7,7 +7,6 @@ that is a miss, with a counted reason.
 import contextlib
 import copy
 import dataclasses
-import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from kvloom.client import CacheFault
 from kvloom.config import load_settings
 from kvloom.kv import moves
 from kvloom.kv.copier import Copier
+from kvloom.kv.held import Held
 from kvloom.kv.lookup import Hit, Search
 from kvloom.kv.moves import Job, Progress
 from kvloom.kv.pages import Pages
@@ -34,8 +34,6 @@ from kvloom.prompt import Prompt
 from kvloom.transfer.remote import Remote
 from kvloom.values import did_you_mean, expect, whole_number
 from kvloom.workers import Workers
-
-log = logging.getLogger("kvloom")
 
 T = TypeVar("T")
 Blocks = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
@@ -155,6 +153,17 @@ class Cache:
         job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=True)
         return _each(self._steps(job, progress), lambda layer: Stored(layer, progress.end))
 
+    def hold(self, prompt: Prompt, like: Pages, *, skip: int = 0, limit: int | None = None) -> Held:
+        """`lookup` whose result cannot shrink: the run is in RAM, to be copied into pages `like` these."""
+        span, held = _span(prompt, skip, limit), Held(skip)
+        expect("like", like, Pages).check_fits(self.model)
+        with self._guard():
+            search = Search(
+                self._client.connection(), self._chain(prompt), span, self.settings.tail, None, time.monotonic()
+            )
+            held.take(search, like, self._copier)
+        return held
+
     def prepare(self, pages: Pages) -> None:
         """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
         expect("pages", pages, Pages)
@@ -197,14 +206,7 @@ class Cache:
         try:
             yield
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._count(error)
-
-    def _count(self, error: Exception) -> None:
-        if isinstance(error, CacheFault):
-            self._client.faults[error.reason] += 1
-        else:
-            self._client.faults["error"] += 1
-            log.error("a fault in kvloom became a miss", exc_info=error)
+            self._client.count(error)
 
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
         try:
@@ -215,7 +217,7 @@ class Cache:
                 return Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
             search.unpin()
         except Exception as error:  # noqa: BLE001 (as in `_guard`, whose own cost would show in a lookup)
-            self._count(error)
+            self._client.count(error)
         return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
     def _chain(self, prompt: Prompt) -> Chain:
@@ -254,7 +256,7 @@ class Cache:
                 for _ in steps:
                     yield layers.pop(0)
         except Exception as error:  # noqa: BLE001 (as in `_guard`)
-            self._count(error)
+            self._client.count(error)
             progress.end = nowhere if job.by_layer else progress.end
         finally:
             if not job.storing:

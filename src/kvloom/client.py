@@ -212,6 +212,14 @@ class Client:
             raise CacheFault("unavailable", f"no daemon at {self.address}")
         return connection
 
+    def count(self, error: Exception) -> None:
+        """At the engine boundary, where it becomes a miss."""
+        if isinstance(error, CacheFault):
+            self.faults[error.reason] += 1
+        else:
+            self.faults["error"] += 1
+            log.error("a fault in kvloom became a miss", exc_info=error)
+
     def close(self) -> None:
         self._closed = True
         if self.started_here:

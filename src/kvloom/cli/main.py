@@ -103,14 +103,17 @@ def bench(
     seed: Annotated[int, _endpoint("Of the prompts. Change it for a cold start.")] = 0,
     reset_prefix_cache: Annotated[bool, _endpoint("Empty vLLM's own cache before each round.")] = False,
     as_json: Json = False,
+    transfers: Annotated[bool, typer.Option(help="Compare the engine's and the copier's transfer instead.")] = False,
 ) -> None:
     """Measure copies, lookups and keys beside this machine's limits, or an engine through its API."""
     from kvloom.bench.endpoint import Workload
-    from kvloom.cli.bench import run_bench, run_endpoint, run_scaling
+    from kvloom.cli.bench import run_bench, run_endpoint, run_scaling, run_transfers
 
     if url is not None:
         load = Workload(workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache)
         run_endpoint(url, model, load, as_json)
+    elif transfers:
+        run_transfers(tokens, repeats, layout, as_json)
     elif scaling:
         run_scaling(as_json)
     else:

@@ -6,7 +6,7 @@ Invariant: no copy is still running when `run` or `by_layer` ends, as its lease 
 import contextlib
 import os
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -34,9 +34,10 @@ class Copier:
         self._helpers = Workers("copy", threads - 1)
         self._staging, self._lock = staging, threading.Lock()
         self._devices: dict[torch.device, Staged] = {}
-        # An empty copy compiles the kernel now, so that no request waits for it.
+        # An empty copy compiles the kernels now, so that no request waits for them.
         table = np.zeros((1, 1, 6), np.int64)
         kernels.copy(table[:0], table[0], table + 1, table[0, 0], 1, 1, False, np.zeros(1, np.int64))
+        self.copy_runs(np.zeros((0, 3), np.int64))
 
     def prepare(self, pages: Pages, arena: SharedMemory) -> None:
         if has_streams(pages.device):
@@ -58,6 +59,10 @@ class Copier:
                 for _ in set(group) - {layers[-1]}:
                     yield
                     _check_owner(transfer)
+
+    def copy_runs(self, runs: NDArray[np.int64]) -> None:
+        """Each row is a target, a source and a size, in this process's memory."""
+        self._share(kernels.copy_runs, (runs,), len(runs), int(runs[:, 2].sum()))
 
     def close(self) -> None:
         self._helpers.shutdown()
@@ -86,16 +91,16 @@ class Copier:
                 size = tokens * len(views) * pages.heads * pages.token_bytes
                 item = pages.keys[0].element_size()
                 arguments = (parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
-                self._share(arguments, len(parts) * len(views), size)
+                self._share(kernels.copy, arguments, len(parts) * len(views), size)
 
-    def _share(self, arguments: tuple[Any, ...], jobs: int, size: int) -> None:
+    def _share(self, kernel: Callable[..., None], arguments: tuple[Any, ...], jobs: int, size: int) -> None:
         """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
         arguments += (np.zeros(1, np.int64),)  # the count of jobs taken
         running: list[futures.Future[None]] = []
         try:
             for _ in range(min(self._helpers.count, jobs - 1, size // BYTES_PER_THREAD - 1)):
-                running.append(self._helpers.submit(kernels.copy, *arguments))
-            kernels.copy(*arguments)
+                running.append(self._helpers.submit(kernel, *arguments))
+            kernel(*arguments)
         finally:
             outlast(lambda: futures.wait(running))
         for helper in running:

@@ -150,3 +150,17 @@ def _copy(
             side_offset += count * row
         job = count_up(taken)
     fence()
+
+
+def copy_runs(runs: Any, taken: Any) -> None:
+    """runs: [run, 3], a target, a source and a size. Each is a job, as in `copy`."""
+    _copy_runs(runs, taken.ctypes.data)
+
+
+@_compiled
+def _copy_runs(runs: Any, taken: int) -> None:
+    job = count_up(taken)
+    while job < len(runs):
+        _stream(runs[job, 0], runs[job, 1], runs[job, 2], 0)
+        job = count_up(taken)
+    fence()

@@ -86,7 +86,7 @@ def loads(
     while (goal := chain.reach(search.found, start, min(limit, start + stride))) > start:
         with search.connection.lease() as (lease, arena):
             slots = search.read(lease, chain.needed(start, goal))
-            for entry in [entry for entry, slot in slots.items() if not _fits(slot, chain, entry, pages)]:
+            for entry in [entry for entry, slot in slots.items() if not fits(slot, chain, entry, pages)]:
                 faults["other_layout"] += 1  # stored with values and read without, or the reverse
                 search.found[entry] = None
                 del slots[entry]
@@ -124,13 +124,13 @@ def save(
     with connection.lease() as (lease, arena):
         reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), tiers), wire.Slots)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
-        if not all(_fits(slot, chain, entry, pages) for entry, slot in slots.items()):
+        if not all(fits(slot, chain, entry, pages) for entry, slot in slots.items()):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
         yield Transfer(chain, slots, arena, pages, blocks, range(chain.tokens), storing=True)
         connection.send(wire.Release(lease, commit=True))
 
 
-def _fits(slot: wire.Slot, chain: Chain, entry: int, pages: Pages) -> bool:
+def fits(slot: wire.Slot, chain: Chain, entry: int, pages: Pages) -> bool:
     start, end = chain.span(entry)
     parts = chain.model.kv_heads * len(chain.model.kinds[entry % chain.width].layers)
     return (slot.parts, slot.part_bytes) == (parts, (end - start) * pages.token_bytes)

@@ -47,7 +47,7 @@ class Transfer:
             local = [at for at, layer in enumerate(kind.layers) if layer in pages.layers]
             if not entries or not local:
                 continue
-            addresses = _part_addresses([slots[entry] for entry in entries], arena, storing)
+            addresses = part_addresses([slots[entry] for entry in entries], arena, storing)
             parts = addresses.reshape(len(entries), -1, len(kind.layers))[:, heads, local].transpose(0, 2, 1)
             spans = [(a, b - a, max(a, tokens.start), min(b, tokens.stop)) for a, b in map(chain.span, entries)]
             layers = [kind.layers[at] for at in local]
@@ -60,7 +60,7 @@ def parts_of(pages: Pages, kind: LayerKind) -> int:
     return sum(layers << (head * len(kind.layers)) for head in range(pages.first_head, pages.first_head + pages.heads))
 
 
-def _part_addresses(slots: Sequence[Slot], arena: SharedMemory, storing: bool) -> NDArray[np.int64]:
+def part_addresses(slots: Sequence[Slot], arena: SharedMemory, storing: bool) -> NDArray[np.int64]:
     """[slot, part]. When storing, a part that was not granted gets 0."""
     offsets, counts = np.array([n for slot in slots for n in slot.extents], np.int64).reshape(-1, 2).T
     sizes = np.repeat([slot.part_bytes for slot in slots], [slot.parts for slot in slots])

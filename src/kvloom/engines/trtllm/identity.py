@@ -1,0 +1,78 @@
+"""Whose KV it is. A request is read at its lookup, since the scheduler's later output leaves all of this out."""
+
+import json
+from typing import Any
+
+import psutil
+
+from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, file_digests, find_folder
+from kvloom.engines.bypass import Bypass
+from kvloom.engines.sharing import specialise
+from kvloom.engines.tensors import digest
+from kvloom.identity import fingerprint
+from kvloom.prompt import Media, Prompt
+
+_SHAPE_KV = ("dtype", "attn_backend", "model_kwargs", "quant_config", "lora_config", "tensor_parallel_size")
+_MEDIA_WORDS = ("vision", "image", "video", "audio", "sound")
+
+
+def check_engine(args: Any) -> None:
+    unsupported = {
+        "pipeline or context parallelism": max(args.pipeline_parallel_size, args.context_parallel_size) > 1,
+        "attention data parallelism": args.enable_attention_dp,
+        "speculative decoding": args.speculative_config,
+        "sparse attention": getattr(args, "sparse_attention_config", None),
+        "NVFP4 KV, whose scales are in a pool of their own": "fp4" in str(args.kv_cache_config.dtype).lower(),
+        "a worker extension, which may update the weights unseen": getattr(args, "ray_worker_extension_cls", None),
+    }
+    for what, found in unsupported.items():
+        if found:
+            raise ValueError(f"kvloom does not support {what} in TensorRT-LLM; run without its connector")
+
+
+class Identities:
+    """Raises `Unidentified` if the model's files do not tell what it is."""
+
+    def __init__(self, args: Any, engine_version: str) -> None:
+        if getattr(args.load_format, "name", args.load_format).lower() != "auto" or getattr(
+            args, "checkpoint_loader", None
+        ):
+            raise Unidentified("the weights are not read from the model's own files")
+        folder = find_folder(str(args.model), args.revision)
+        checkpoint = checkpoint_fingerprint(folder, loaded_after_ns=int(psutil.Process().create_time() * 1e9))
+        settings = {name: getattr(args, name, None) for name in _SHAPE_KV}
+        settings |= {name: getattr(args.kv_cache_config, name) for name in ("tokens_per_block", "max_attention_window")}
+        settings |= {"kv": args.kv_cache_config.dtype, "files": file_digests(folder.glob("*processor_config.json"))}
+        self.model = specialise(checkpoint, {"engine": ["trtllm", engine_version], **settings})
+        config = json.loads((folder / "config.json").read_bytes())
+        self._takes_media = any(word in name for name in config for word in _MEDIA_WORDS)
+        self._vocabulary = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
+        self._adapters: dict[int, str | None] = {}
+
+    def prompt(self, request: Any) -> Prompt:
+        """Raises `Bypass`."""
+        adapter, tokens = self._adapter(request), request.get_tokens(0)
+        if not hasattr(request, "cache_salt") and request.cache_salt_id is not None:
+            raise Bypass("salt", "this version of the engine passes on only 64 bits of a salt")
+        if request.position_ids is not None:
+            raise Bypass("positions", "the request gives its own positions")
+        if hashes := request.multimodal_hashes:
+            places = zip(hashes, request.multimodal_positions, request.multimodal_lengths, strict=True)
+            media = [Media(str(words), offset, length) for words, offset, length in places]
+        elif self._takes_media or not self._vocabulary or max(tokens) >= self._vocabulary:
+            raise Bypass("media", "the request may have media or embeddings, and has no hashes of them")
+        else:
+            media = []
+        return Prompt(tokens, media, adapter, getattr(request, "cache_salt", None))
+
+    def _adapter(self, request: Any) -> str | None:
+        """The engine knows an adapter by a number, and is sent its tensors only while it does not hold them."""
+        if (number := request.lora_task_id) is None:
+            return None
+        tensors = {"weights": request.lora_weights, "config": request.lora_config}
+        sent = None if request.lora_weights is None else fingerprint({k: digest(v) for k, v in tensors.items()}, {})
+        if self._adapters.setdefault(number, sent) != sent and sent:
+            self._adapters[number] = None  # for good: the engine's own caches now mix the two
+        if (adapter := self._adapters[number]) is None:
+            raise Bypass("adapter", f"adapter {number} first came without its tensors, or has had two sets of them")
+        return adapter

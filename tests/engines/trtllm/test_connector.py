@@ -1,0 +1,210 @@
+"""The connector under a model of TensorRT-LLM, made from its published source. The engine needs a GPU to be imported.
+
+Ranks are threads. The model keeps what the engine's documentation promises: the order of calls, block ids as deltas,
+a position that leaves out loaded tokens, and no way to report a failed load.
+"""
+
+import importlib
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Namespace
+from unittest import mock
+
+import pytest
+import torch
+
+import kvloom
+
+from support import MODEL, prompt, true_kv, wait_until
+
+BLOCK, BLOCKS = 8, 40
+
+
+class Mpi:
+    def __init__(self):
+        self.local, self.said, self.barrier = threading.local(), {}, None
+
+    def rank(self):
+        return self.local.rank
+
+    def allgather(self, value):
+        self.said[self.rank()] = value
+        self.barrier.wait(30)
+        heard = [self.said[rank] for rank in range(self.barrier.parties)]
+        self.barrier.wait(30)
+        return heard
+
+    def each(self, ranks, work):
+        def as_rank(rank):
+            self.local.rank = rank
+            return work(rank)
+
+        self.barrier = threading.Barrier(ranks)
+        with ThreadPoolExecutor(ranks) as pool:
+            return list(pool.map(as_rank, range(ranks)))
+
+
+class Base:
+    def __init__(self, llm_args):
+        self._llm_args, self._metadata = llm_args, None
+
+
+MPI = Mpi()
+
+
+@pytest.fixture(scope="module")
+def connector():
+    package = mock.MagicMock(__version__="1.3.0")
+    interface = package._torch.pyexecutor.connectors
+    interface.kv_cache_connector.KvCacheConnectorWorker = interface.kv_cache_connector.KvCacheConnectorScheduler = Base
+    utils = Namespace(
+        mpi_rank=MPI.rank, mpi_allgather=MPI.allgather, mpi_broadcast=lambda x, root: MPI.allgather(x)[root]
+    )
+    names = {"": package, "._utils": utils, "._torch.pyexecutor.connectors": interface}
+    sys.modules.update(added := {f"tensorrt_llm{name}": module for name, module in names.items()})
+    yield importlib.import_module("kvloom.engines.trtllm")
+    for name in added:
+        del sys.modules[name]
+
+
+class Engine:
+    def __init__(self, connector, model, ranks=1, **changes):
+        kv = Namespace(tokens_per_block=BLOCK, dtype="auto", max_attention_window=None)
+        args = {
+            "model": model,
+            "revision": None,
+            "load_format": "auto",
+            "kv_cache_config": kv,
+            "speculative_config": None,
+        }
+        args |= {"tensor_parallel_size": ranks, "pipeline_parallel_size": 1, "context_parallel_size": 1}
+        args = Namespace(**args | {"enable_attention_dp": False} | changes)
+        self.ranks, self.ids, self.after_lookup = ranks, itertools.count(), lambda: None
+        self.pools = torch.zeros(ranks, BLOCKS, MODEL.layers, 2, MODEL.kv_heads // ranks * BLOCK * MODEL.head_dim)
+        self.workers, self.scheduler = (
+            [connector.KVLoomWorker(args) for _ in self.pools],
+            connector.KVLoomScheduler(args),
+        )
+        MPI.each(ranks, lambda rank: self.workers[rank].register_kv_caches(self.pools[rank]))
+
+    def run(self, length, chunk=1000, held=0, window=None, **fields):
+        """Returns the tokens loaded. Before each step's forward pass, it checks the KV that the pass reads."""
+        plain = dict.fromkeys(["lora_task_id", "lora_weights", "cache_salt", "multimodal_hashes", "position_ids"])
+        tokens = [token % 200 for token in prompt(length).tokens]
+        request = Namespace(**plain | fields, request_id=next(self.ids), is_dummy_request=False)
+        request.get_tokens, request.return_context_logits = lambda _: tokens, False
+        media = [kvloom.Media(str(name), 40, 8) for name in request.multimodal_hashes or ()]
+        true = true_kv(kvloom.Prompt(tokens, media, fields.get("adapter"), request.cache_salt))
+        true = true.unflatten(3, (self.ranks, -1)).permute(2, 3, 0, 1, 4, 5)  # [token, rank, layer, K or V, head, dim]
+        pages = self.pools.fill_(-1).unflatten(4, (-1, BLOCK, MODEL.head_dim)).permute(1, 5, 0, 2, 3, 4, 6)
+        table, at = torch.randperm(BLOCKS - 1), torch.arange(length)
+        where = table[at // BLOCK], at % BLOCK
+        pages[where[0][:held], where[1][:held]] = true[:held]
+        loaded, _ = self.scheduler.get_num_new_matched_tokens(request, held)
+        self.after_lookup()
+        start, given = held + loaded, 0
+        gone = max(start - window, 0) // BLOCK if window else 0
+        blocks = [-1] * gone + table.tolist()[gone:]
+        while start < length:
+            end = min(start + chunk, length)
+            new, position = blocks[given : -(-end // BLOCK)], start if given else held
+            data = Namespace(request_id=request.request_id, new_block_ids=new, computed_position=position)
+            data.num_scheduled_tokens = end - start
+            output = Namespace(new_requests=[] if given else [data], cached_requests=[data] if given else [])
+            step = self.scheduler.build_connector_meta(output)
+            for worker in self.workers:
+                worker._metadata = type(step)(step.loads, step.saves)
+            MPI.each(self.ranks, lambda rank: self.workers[rank].start_load_kv(None))
+            read = slice(gone * BLOCK, start)
+            assert torch.equal(pages[where[0][read], where[1][read]], true[read]), "wrong KV"
+            pages[where[0][start:end], where[1][start:end]] = true[start:end]
+            MPI.each(self.ranks, lambda rank: self.workers[rank].wait_for_save(None))
+            start, given = end, given + len(new)
+        assert (pages[BLOCKS - 1] == -1).all() and not self.scheduler.request_finished(request, blocks)
+        return loaded
+
+
+@pytest.fixture
+def daemon(start_daemon, monkeypatch):
+    monkeypatch.setenv("KVLOOM_ADDRESS", (daemon := start_daemon()).address)
+    return daemon
+
+
+@pytest.fixture
+def start(connector, llama, daemon, cleanup):
+    def start(model=llama, **options):
+        with mock.patch("psutil.Process.create_time", return_value=2**33):  # as if it started after the files were made
+            engine = Engine(connector, model, **options)
+        for worker in engine.workers:
+            cleanup.callback(worker.cache.close)
+        return engine
+
+    return start
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("chunk", [24, 1000])
+def test_a_prompt_hits_in_a_new_engine_in_whole_blocks(start, ranks, chunk):
+    assert start(ranks=ranks).run(100, chunk) == 0
+    engine = start(ranks=ranks)
+    assert [engine.run(length, chunk) for length in (100, 96, 200, 200)] == [96, 88, 96, 192]
+    assert [engine.run(200, chunk, held) for held in (40, 43)] == [152, 0]
+    wait_until(lambda: not engine.workers[0].cache.stats()["leases"])
+
+
+def test_a_block_with_no_page_is_neither_written_nor_saved(start):
+    engine = start()
+    assert [engine.run(100), engine.run(200, window=20), engine.run(200)] == [0, 96, 192]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_promise_is_kept_though_the_daemon_dies_after_the_lookup(start, daemon, ranks):
+    (engine := start(ranks=ranks)).run(100)
+    engine.after_lookup = daemon.stop
+    assert [engine.run(100), engine.run(100)] == [96, 0]
+
+
+def image(word):
+    return {"multimodal_hashes": [[7] * 7 + [word]], "multimodal_positions": [40], "multimodal_lengths": [8]}
+
+
+def lora(number, seed, sent=True):
+    weights = torch.full((4,), float(seed)) if sent else None
+    return {"lora_task_id": number, "lora_weights": weights, "lora_config": torch.zeros(3), "adapter": str(seed)}
+
+
+def test_salts_images_adapters_and_weights_are_kept_apart(start, saved):
+    engine, owners = start(), [{}, {"cache_salt": "A"}, {"cache_salt": "B"}, lora(1, 1), lora(2, 2), image(1), image(2)]
+    assert [engine.run(100, **owner) for owner in owners] == [0, 0, 0, 0, 0, 32, 32]
+    assert [engine.run(100, **owner) for owner in [*owners, lora(1, 1, sent=False)]] == [96] * 8
+    restarted = start()
+    assert [restarted.run(100, **owner) for owner in (lora(1, 3), lora(5, 1))] == [0, 96]
+    assert start(saved(seed=1)).run(100) == 0
+
+
+def test_without_identity_the_model_notices_wrong_kv(start):
+    engine = start()
+    with mock.patch("kvloom.engines.trtllm.identity.Media", lambda _, *place: kvloom.Media("x", *place)):
+        engine.run(100, **image(1))
+        with pytest.raises(AssertionError, match="wrong KV"):
+            engine.run(100, **image(2))
+
+
+def test_what_cannot_be_identified_bypasses_the_cache(start, saved):
+    engine = start()
+    engine.run(100), engine.run(100, **lora(1, 1))
+    doubtful = [lora(1, 2), lora(1, 1, sent=False), lora(9, 1, sent=False), {"position_ids": [*range(100)]}]
+    assert [engine.run(100, **fields) for fields in doubtful] == [0] * 4
+    assert engine.scheduler.bypasses == {"adapter": 3, "positions": 1}
+    takes_images = start(saved(vision_config={}))
+    assert [takes_images.run(100, **fields) for fields in ({}, {}, image(1), image(1))] == [0, 0, 0, 96]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"pipeline_parallel_size": 2}, "pipeline"), ({"load_format": "dummy"}, "own")]
+)
+def test_an_engine_that_is_not_supported_is_refused(start, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        start(**change)
