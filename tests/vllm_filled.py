@@ -105,7 +105,9 @@ class Worker:
         order, sizes = specs.KVCacheLayout.LBNHC, [self.kernel_block] * len(groups)
         self.pools = allocate_kv_cache(configs[self.rank], torch.device("cpu"), order, sizes)
         with mock.patch("kvloom.engines.vllm.connector._rank", return_value=(0, self.rank)):
-            self.connector = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, configs[self.rank])
+            self.connector = KVConnectorFactory.create_connector(
+                self.config, KVConnectorRole.WORKER, configs[self.rank]
+            )
         self.connector.register_kv_caches(self.pools)
 
     def get_kv_connector_handshake_metadata(self):

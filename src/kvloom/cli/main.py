@@ -66,7 +66,7 @@ def config(
         return
     for name, value in settings.items():
         line = yaml.safe_dump({name: value}, allow_unicode=True, width=sys.maxsize).rstrip()
-        print(f"{line}  # {format_size(value)}" if value and name in ("memory", "disk_size") else line)
+        print(f"{line}  # {format_size(value)}" if value and name in ("memory", "disk_size", "staging") else line)
 
 
 @app.command()
