@@ -1,6 +1,6 @@
 """Real SGLang on a CPU. `run` starts an engine in a new process, takes it through some steps, and stops it.
 
-SGLang's kernels are built for CUDA, and its host tier expects a GPU. `_without_a_gpu` supplies the little that is
+SGLang's kernels are built for CUDA, and its host tier expects a GPU. `without_a_gpu` supplies the little that is
 missing. It touches neither the scheduler, the page hashes nor the storage interface.
 """
 
@@ -23,6 +23,7 @@ OPTIONS = {"device": "cpu", "attention_backend": "torch_native", "dtype": "float
 OPTIONS |= {"max_total_tokens": 2048, "context_length": 2048, "disable_overlap_schedule": True, "page_size": 64}
 OPTIONS |= {"enable_hierarchical_cache": True, "hicache_ratio": 4, "hicache_io_backend": "direct"}
 OPTIONS |= {"hicache_mem_layout": "layer_first", "hicache_storage_prefetch_policy": "wait_complete"}
+ON_A_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
 BACKEND = {"backend_name": "kvloom", "module_path": "kvloom.engines.sglang", "class_name": "KVLoomStorage"}
 
 
@@ -32,7 +33,7 @@ def run(model, settings, *steps, **options):
         "hicache_storage_backend": "dynamic",
         "hicache_storage_backend_extra_config": json.dumps(BACKEND | settings),
     }
-    environment = os.environ | ENVIRONMENT | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+    environment = os.environ | ENVIRONMENT | ON_A_CPU
     with tempfile.NamedTemporaryFile("r") as answers:
         order = json.dumps([OPTIONS | backend | options | {"model_path": str(model)}, steps, answers.name])
         subprocess.run([sys.executable, __file__], input=order, text=True, env=environment, check=True, timeout=500)
@@ -44,7 +45,7 @@ class _NoKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     class Module(types.ModuleType):
         def __getattr__(self, name):
-            if name.startswith("__"):
+            if name.startswith("__") or name == "convert_weight_packed":  # by which SGLang knows it has AMX kernels
                 raise AttributeError(name)
             return type(self)(f"{self.__name__}.{name}")
 
@@ -61,7 +62,7 @@ class _NoKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def _without_a_gpu():
+def without_a_gpu():
     def nothing(*args, **kwargs):
         pass
 
@@ -70,11 +71,14 @@ def _without_a_gpu():
             target[dst_indices] = source[src_indices]
 
     sys.meta_path.insert(0, _NoKernels())
+    torch.ops.sgl_kernel = _NoKernels.Module("sgl_kernel")
     events = dict.fromkeys(["__init__", "record", "wait", "synchronize"], nothing)
     torch.cpu.Event = type("Event", (), events | {"query": lambda _: True, "elapsed_time": lambda *_: 0.0})
     torch.cpu.Stream.synchronize = nothing
     from sglang.srt.mem_cache.pool_host import common, mha, mla
+    from sglang.srt.models.deepseek_common import attention_backend_handler as latent
 
+    latent.AttentionBackendRegistry.register("torch_native", latent._dispatch_mla_subtype)  # the one form that it runs
     common.ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, *_, **__: torch.empty(shape, dtype=dtype)
     for module, pool in ((mha, mha.MHATokenToKVPoolHost), (mla, mla.MLATokenToKVPoolHost)):
         module.transfer_kv_direct, pool.pin_memory = copy_rows, property(lambda _: False, nothing)
@@ -99,7 +103,7 @@ def _answer(engine, request):
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is each process that SGLang spawns
-    _without_a_gpu()
+    without_a_gpu()
     exec(os.environ.get("SGLANG_TEST_PATCH", ""))
 if __name__ == "__main__":
     import sglang

@@ -21,6 +21,7 @@ def save_qwen2_vl(folder):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
     text = SIZES | {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.08, "rope_parameters": rope}
     vision = {"depth": 1, "embed_dim": 64, "num_heads": 1, "hidden_size": 128, "initializer_range": 0.08}
+    vision["in_chans"] = 3  # SGLang reads this name, which the published checkpoints have
     ids = {"vision_start_token_id": START, "vision_end_token_id": END, "image_token_id": IMAGE, "video_token_id": VIDEO}
     torch.manual_seed(0)
     config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)

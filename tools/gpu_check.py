@@ -5,6 +5,7 @@ With --rehearse, the same code runs at a small size on CPU tensors, under a stan
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -21,6 +22,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/test_cache.py", "tests/kv/test_pages.py", "tests/kv/test_staged.py", "tests/transfer"]
+TEST_SECONDS = 270  # on a GPU; the benchmarks have the rest of 8 minutes
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128_256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 SMALL = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1000}
@@ -29,7 +31,8 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 def run_tests(device: str) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not on_cpu", f"--device={device}"]
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not on_cpu", "--timeout=90"]
+        command += [f"--device={device}", f"--session-timeout={TEST_SECONDS if device != 'cpu' else 3600}"]
         code = subprocess.run([*command, f"--junitxml={results.name}", *TESTS], cwd=ROOT).returncode
         cases = list(ElementTree.parse(results.name).iter("testcase"))
     failed = [case.get("name") for case in cases if any(part.tag in ("failure", "error") for part in case)]
@@ -47,7 +50,7 @@ class Benchmarks:
         import kvloom
 
         self.real, self.device = real, torch.device("cuda:0" if real else "cpu")
-        self.pool_tokens, self.prompt_tokens, self.repeats = (8192, 32_768, 5) if real else (512, 1024, 1)
+        self.pool_tokens, self.prompt_tokens, self.repeats = (32_768, 32_768, 5) if real else (512, 1024, 1)
         config = transformers.LlamaConfig(**LLAMA_8B if real else SMALL, max_position_embeddings=65_536)
         shape = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
         self.shape = kvloom.Model("gpu-check", *shape, torch.bfloat16)
@@ -129,10 +132,9 @@ def main() -> int:
     if args.rehearse:
         streams.RUNTIMES["cpu"] = StandIn()
     checks = {"tests": attempt(lambda: run_tests("cpu" if args.rehearse else "cuda:0"))}
-    benchmarks = Benchmarks(real=not args.rehearse)
-    checks |= {
-        check.__name__: attempt(check) for check in (benchmarks.copies, benchmarks.first_token, benchmarks.decode)
-    }
+    benchmarks = functools.cache(lambda: Benchmarks(real=not args.rehearse))
+    for check in (Benchmarks.copies, Benchmarks.first_token, Benchmarks.decode):
+        checks[check.__name__] = attempt(lambda check=check: check(benchmarks()))
     device = "none: a rehearsal" if args.rehearse else torch.cuda.get_device_name()
     report = {"ok": all(check["ok"] for check in checks.values()), "device": device, "torch": torch.__version__}
     args.report.write_text(text := json.dumps(report | checks, indent=2) + "\n")

@@ -168,7 +168,7 @@ class Cache:
         """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
         expect("pages", pages, Pages)
         with self._guard():
-            if not self._remote.takes(pages, wait=True):
+            if not self._remote.takes(pages, preparing=True):
                 with self._client.connection().lease() as (_, arena):
                     self._copier.prepare(pages, arena)
 

@@ -51,7 +51,7 @@ class Workers(Executor):
                 self._stop = None
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finaliser may submit a job in the middle of `submit`
         self._stop = None
         self._pid = os.getpid()
 

@@ -52,6 +52,15 @@ def test_any_order_of_axes_and_any_type_gives_the_bytes_that_a_cpu_reads(open_ca
     assert torch.equal(pool.cpu(), true) and torch.equal(plain, true)
 
 
+def test_under_torchs_deterministic_mode_a_load_writes_only_its_own_blocks(open_cache, runtime, cleanup):
+    engine, request = Engine(layout="head-major"), prompt(7 * CHUNK + 16)
+    engine.store(cache := open_cache(staging=8 * ENTRY, tail=True), request)
+    cleanup.callback(torch.use_deterministic_algorithms, False)
+    torch.use_deterministic_algorithms(True)
+    assert engine.load(cache, request, skip=5, limit=len(request) - 3) == len(request) - 8
+    assert "index_put_" not in getattr(runtime, "launches", ())
+
+
 def test_layers_in_allocations_of_their_own_and_of_two_kinds(open_cache):
     engine = Engine(model := dataclasses.replace(MODEL, windows=[None, 40, None]))
     engine.pools = [view.clone() for side in engine.pages.sides for view in side]
@@ -110,8 +119,8 @@ def test_a_load_waits_for_the_kernels_that_still_read_its_blocks(cache, engine, 
 def test_a_load_by_layer_runs_beside_the_forward_pass_and_a_dropped_one_stops_writing(open_cache, runtime):
     engine = Engine(model := dataclasses.replace(MODEL, layers=16, windows=None))
     engine.store(cache := open_cache(model), request := prompt(2 * CHUNK))
-    engine.wipe()
-    busy, done = runtime.Stream(), torch.zeros(1, device=engine.device)
+    busy, done = runtime.Stream(), torch.zeros(1, device=engine.device).add_(0)
+    engine.load(cache, request), engine.wipe(), runtime.synchronize()  # a kernel's first launch waits for the device
     steps = cache.retrieve_layers(request, engine.pages, engine.blocks)
     for layer in range(6):
         with runtime.stream(busy):

@@ -8,6 +8,7 @@ import pytest
 
 import kvloom
 from kvloom.transfer import process, remote
+from kvloom.transfer.messages import Channel, Move
 
 from support import CHUNK, Engine, hit, prompt, wait_until
 
@@ -45,6 +46,14 @@ def test_a_paused_copier_is_killed_so_that_it_cannot_write_late(cache, engine):
     engine.store(cache, prompt(CHUNK))
     (paused := copier()).send_signal(signal.SIGSTOP)
     assert engine.load(cache, prompt(CHUNK)) == 0 and not paused.is_running()
+
+
+def test_a_copier_that_shows_life_and_never_finishes_is_killed(cache, engine, monkeypatch):
+    monkeypatch.setattr(process, "STUCK_SECONDS", 1)
+    engine.store(cache, prompt(CHUNK))
+    stuck, send = copier(), Channel.send
+    monkeypatch.setattr(Channel, "send", lambda channel, order: isinstance(order, Move) or send(channel, order))
+    assert engine.load(cache, prompt(CHUNK)) == 0 and not stuck.is_running()
 
 
 def test_an_engine_that_dies_under_a_copy_leaves_no_copier_and_no_lease(open_cache, engine, start_python):
@@ -101,6 +110,12 @@ def test_pages_that_cannot_be_shared_miss_or_with_auto_stay_with_the_engine(open
     monkeypatch.setattr(remote, "share", refuse)
     (cache := open_cache(transfer=mode)).prepare(engine.pages)
     assert engine.store(cache, prompt(CHUNK)) == stored and cache.stats()["faults"] == {"unshared": 2}
+
+
+def test_auto_leaves_pages_that_were_never_prepared_with_the_engine(open_cache, engine, monkeypatch):
+    monkeypatch.setattr(process, "current", None)
+    engine.pools[0].share_memory_()
+    assert engine.store(open_cache(transfer="auto"), prompt(CHUNK)) == CHUNK
 
 
 def test_auto_moves_no_memory(open_cache, engine, monkeypatch):

@@ -19,6 +19,7 @@ class Held:
 
     def take(self, search: Search, like: Pages, copier: Copier) -> None:
         lease, self._arena = self._leases.enter_context(search.connection.lease())
+        copier.prepare(like, self._arena)  # what can fail must do so before the promise
         with search:
             self._chain, self._copier = (chain := search.chain), copier
             slots = search.read(lease, chain.needed(self.start, search.hit))

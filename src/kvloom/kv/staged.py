@@ -139,8 +139,18 @@ class Staged:
             for layers, stack in stacks.of(side, batch.layers):
                 if transfer.storing:
                     torch.ops.aten.index.Tensor_out(stack, index, out=staged[layers])
+                elif torch.are_deterministic_algorithms_enabled():
+                    _put_by_block(stack, transfer.blocks[block], within, staged[layers])
                 else:
                     torch.ops.aten.index_put_.default(stack, index, staged[layers])
+
+
+def _put_by_block(stack: torch.Tensor, blocks: NDArray[Any], within: NDArray[Any], staged: torch.Tensor) -> None:
+    """CUDA's deterministic `index_put_` rewrites all of a strided tensor, over what other streams have put there."""
+    for entry, (ids, places) in enumerate(zip(blocks, within, strict=True)):
+        for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(places == 0).tolist(), len(places)})):
+            first = int(places[start])
+            stack[:, int(ids[start]), first : first + stop - start].copy_(staged[:, entry, start:stop])
 
 
 def _split(items: list[int], most: int) -> Iterator[list[int]]:

@@ -17,6 +17,7 @@ from kvloom.daemon.launch import READY, next_line, start_module
 from kvloom.transfer.messages import Channel, Detach, Next, Order, Report
 
 START_SECONDS = 120.0
+STUCK_SECONDS = 120.0  # the most between two reports, even from a copier that shows life
 RESTART_SECONDS = 5.0  # the least between two starts
 
 
@@ -38,7 +39,7 @@ class Process:
         return self._said.wait(None if wait else 0) and self._ready and self.alive
 
     def call(self, order: Order, timeout: float) -> Generator[Report, None, None]:
-        """Each of the order's reports. It may take any time, so long as the copier shows life within `timeout`."""
+        """Each of the order's reports. While it works, the copier must show life within each `timeout`."""
         report = Report(done=False)
         try:
             with self._connect(timeout) as connected:
@@ -89,13 +90,15 @@ class Process:
         return connected
 
     def _hear(self, channel: Channel, timeout: float) -> Report:
-        while True:
+        deadline = time.monotonic() + max(timeout, STUCK_SECONDS)
+        while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 report: Report = channel.receive()
                 return report
             with self._connect(timeout) as connected:
                 (probe := Channel(connected, Report)).send(Detach())
                 probe.receive()
+        raise TimeoutError("its copy is stuck")
 
 
 _lock = threading.Lock()

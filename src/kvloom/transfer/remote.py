@@ -34,16 +34,20 @@ class Remote:
         self._dropped: list[int] = []  # pages that the engine no longer has, and the copier still maps
         self._copier: process.Process | None = None
         self._lock = threading.Lock()
+        self._has_pool = False  # only an engine with a lasting pool prepares it, and others would share anew each time
 
-    def takes(self, pages: Pages, wait: bool = False) -> bool:
+    def takes(self, pages: Pages, preparing: bool = False) -> bool:
         """Whether the copier is to copy these pages. If it must and cannot, that is a fault."""
         mode = self._settings.transfer
-        if mode == "engine" or (mode == "auto" and pages not in self._shared and not can_share_in_place(pages)):
+        self._has_pool |= preparing
+        if mode == "engine" or (
+            mode == "auto" and pages not in self._shared and not (self._has_pool and can_share_in_place(pages))
+        ):
             return False
         self._client.connection()  # a closed cache starts nothing
         copier, is_first = process.current()
         try:
-            if not copier.is_ready(wait or (is_first and mode == "server")):
+            if not copier.is_ready(preparing or (is_first and mode == "server")):
                 raise CacheFault("copier", "the copier process is not running")
             with self._lock:
                 if pages not in self._shared or self._shared[pages].copier is not copier:
@@ -68,6 +72,8 @@ class Remote:
                     progress.end, progress.hit, progress.tiers = theirs.end, theirs.hit, theirs.tiers
                 self._client.faults.update(report.faults)
                 if report.failure:
+                    if report.failure[0] == "error":  # after some, CUDA fails every later call of the process
+                        shared.copier.kill()
                     raise CacheFault(*report.failure)
                 if not report.done:
                     yield
@@ -87,7 +93,9 @@ class Remote:
             self._order(copier, Detach(dropped))
         try:
             how = self._client.address, settings.timeout, settings.threads or 1, settings.staging
-            failure = self._order(copier, Attach(name, self._name, *how, share(pages)))
+            # Starting CUDA holds the copier's interpreter, so that it shows no life.
+            patience = process.START_SECONDS if pages.keys[0].is_cuda else 0
+            failure = self._order(copier, Attach(name, self._name, *how, share(pages)), patience)
         except RuntimeError as error:  # torch's, as for memory that CUDA IPC does not cover or a full /dev/shm
             failure = str(error)
         if failure:
@@ -96,7 +104,7 @@ class Remote:
         weakref.finalize(pages, self._dropped.append, name)
         return name
 
-    def _order(self, copier: process.Process, order: Order) -> str | None:
+    def _order(self, copier: process.Process, order: Order, patience: float = 0) -> str | None:
         """What went wrong in the copier, if anything did."""
-        (report,) = copier.call(order, self._settings.timeout)
+        (report,) = copier.call(order, max(self._settings.timeout, patience))
         return report.failure[1] if report.failure else None

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sglang_engine import run
-from tiny_media import END, IMAGE, START, save_qwen2_vl
+from tiny_media import START, save_qwen2_vl
 from vllm_engine import same, tokens
 
 FORGET = "assert engine.flush_cache().success"  # empties SGLang's own device and host caches
@@ -44,17 +44,24 @@ def test_without_the_fingerprint_other_weights_get_wrong_kv(saved, daemon, monke
     assert wrong["loaded"] == 704 and not same(wrong, right)
 
 
-def test_an_image_hits_only_itself(daemon, tmp_path):
+def test_an_image_hits_only_itself_until_the_weights_are_opened_for_writing(daemon, tmp_path):
     def with_image(seed):
-        return {"input_ids": [*tokens(20), START, IMAGE, END, *tokens(680)], "image": seed}
+        words = [f"w{token % START}" for token in tokens(690)]
+        return {
+            "prompt": " ".join([*words[:20], "<|vision_start|><|image_pad|><|vision_end|>", *words[20:]]),
+            "image": seed,
+        }
 
     model, settings = save_qwen2_vl(tmp_path), {"address": daemon.address}
     (cold,) = run(model, settings, with_image(1))
-    other, warm = run(model, settings, with_image(2), with_image(1))
-    assert loaded([cold, other, warm]) == [0, 0, 704] and same(warm, cold) and not same(other, cold)
+    session = "engine.begin_weight_update(), engine.end_weight_update()"  # for weights that are written by RDMA
+    other, warm, updated = run(model, settings, with_image(2), with_image(1), session, FORGET, with_image(1))
+    assert loaded([cold, other, warm, updated]) == [0, 0, 704, 0] and same(warm, cold) and not same(other, cold)
 
 
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+LATENT["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}  # the only kind on a CPU
+LATENT["rope_parameters"]["original_max_position_embeddings"] = 2048
 
 
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("deepseek_v3", LATENT)])

@@ -93,7 +93,8 @@ def test_the_checksum_for_tensors_on_a_device_sees_edits(dtype):
     weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
     nudged = weight.clone()
     nudged[7, 9] *= 1.01
-    edits = [weight, nudged, -weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T]
+    edits = [weight, nudged, -weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T.contiguous()]
+    edits.append(weight * torch.tensor([1, 1, 1, -1] * 16).to(dtype))
     assert len({tuple(line_sums(edit).tolist()) for edit in [*edits, weight.clone()]}) == len(edits)
 
 

@@ -72,6 +72,7 @@ def connector():
 class Engine:
     def __init__(self, connector, model, ranks=1, **changes):
         kv = Namespace(tokens_per_block=BLOCK, dtype="auto", max_attention_window=None)
+        kv.enable_block_reuse = kv.enable_partial_reuse = True
         args = {
             "model": model,
             "revision": None,
@@ -89,13 +90,15 @@ class Engine:
         )
         MPI.each(ranks, lambda rank: self.workers[rank].register_kv_caches(self.pools[rank]))
 
-    def run(self, length, chunk=1000, held=0, window=None, **fields):
+    def run(self, length, chunk=1000, held=0, window=None, takes=1000, **fields):
         """Returns the tokens loaded. Before each step's forward pass, it checks the KV that the pass reads."""
         plain = dict.fromkeys(["lora_task_id", "lora_weights", "cache_salt", "multimodal_hashes", "position_ids"])
         tokens = [token % 200 for token in prompt(length).tokens]
         request = Namespace(**plain | fields, request_id=next(self.ids), is_dummy_request=False)
         request.get_tokens, request.return_context_logits = lambda _: tokens, False
-        media = [kvloom.Media(str(name), 40, 8) for name in request.multimodal_hashes or ()]
+        media = [
+            kvloom.Media(str(name), *fields["multimodal_positions"], 8) for name in request.multimodal_hashes or ()
+        ]
         true = true_kv(kvloom.Prompt(tokens, media, fields.get("adapter"), request.cache_salt))
         true = true.unflatten(3, (self.ranks, -1)).permute(2, 3, 0, 1, 4, 5)  # [token, rank, layer, K or V, head, dim]
         pages = self.pools.fill_(-1).unflatten(4, (-1, BLOCK, MODEL.head_dim)).permute(1, 5, 0, 2, 3, 4, 6)
@@ -103,6 +106,7 @@ class Engine:
         where = table[at // BLOCK], at % BLOCK
         pages[where[0][:held], where[1][:held]] = true[:held]
         loaded, _ = self.scheduler.get_num_new_matched_tokens(request, held)
+        loaded = request.py_num_connector_matched_tokens = min(loaded, takes)
         self.after_lookup()
         start, given = held + loaded, 0
         gone = max(start - window, 0) // BLOCK if window else 0
@@ -166,8 +170,8 @@ def test_a_promise_is_kept_though_the_daemon_dies_after_the_lookup(start, daemon
     assert [engine.run(100), engine.run(100)] == [96, 0]
 
 
-def image(word):
-    return {"multimodal_hashes": [[7] * 7 + [word]], "multimodal_positions": [40], "multimodal_lengths": [8]}
+def image(word, at=40):
+    return {"multimodal_hashes": [[7] * 7 + [word]], "multimodal_positions": [at], "multimodal_lengths": [8]}
 
 
 def lora(number, seed, sent=True):
@@ -182,6 +186,16 @@ def test_salts_images_adapters_and_weights_are_kept_apart(start, saved):
     restarted = start()
     assert [restarted.run(100, **owner) for owner in (lora(1, 3), lora(5, 1))] == [0, 96]
     assert start(saved(seed=1)).run(100) == 0
+
+
+def test_a_hit_never_ends_within_an_image(start):
+    engine = start()
+    assert [engine.run(120, **image(1, at=90)) for _ in range(2)] == [0, 88]
+
+
+def test_when_the_engine_takes_less_than_it_was_offered_only_what_it_computed_is_saved(start):
+    engine = start()
+    assert [engine.run(100), engine.run(161, 65, takes=0), engine.run(200)] == [0, 0, 160]
 
 
 def test_without_identity_the_model_notices_wrong_kv(start):
@@ -208,3 +222,9 @@ def test_what_cannot_be_identified_bypasses_the_cache(start, saved):
 def test_an_engine_that_is_not_supported_is_refused(start, change, cause):
     with pytest.raises(ValueError, match=cause):
         start(**change)
+
+
+@pytest.mark.parametrize("config", [{"sliding_window": 64}, {"is_encoder_decoder": True}])
+def test_a_model_that_is_not_supported_is_refused(start, saved, config):
+    with pytest.raises(ValueError, match="does not support"):
+        start(saved(**config))

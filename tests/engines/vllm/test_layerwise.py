@@ -21,11 +21,11 @@ def test_each_layer_waits_for_its_slow_load(vllm):
     vllm.check(request := {"tokens": tokens(600, seed=4)})
     vllm.generate({"tokens": tokens(4000, seed=5), "params": COLD})
     vllm.run(
-        "import time\nfrom kvloom.kv.copier import Copier\ndriver.copy = copy = Copier.run\n"
-        "Copier.run = lambda *args: time.sleep(0.1) or copy(*args)"
+        "import time\nfrom kvloom.kv.copier import Copier\ndriver.copy = copy = Copier._on_threads\n"
+        "Copier._on_threads = lambda *args: time.sleep(0.1) or copy(*args)"
     )
     assert vllm.check(request) == [512]
-    vllm.run("from kvloom.kv.copier import Copier\nCopier.run = driver.copy")
+    vllm.run("from kvloom.kv.copier import Copier\nCopier._on_threads = driver.copy")
 
 
 def test_a_load_that_fails_under_a_forward_pass_is_recomputed_and_no_junk_is_saved(vllm):

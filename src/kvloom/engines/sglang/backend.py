@@ -1,10 +1,12 @@
 """`KVLoomStorage`: HiCache's storage calls as `Blobs`. A blob is one page of one host pool, copied where it lies."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.mem_cache import hicache_storage as hicache
 from sglang.srt.runtime_context import get_server_args
@@ -20,6 +22,7 @@ log = logging.getLogger("kvloom")
 TESTED_VERSION = "1.0.1"
 _THEIRS = ("backend_name", "module_path", "class_name", "interface_v1")  # in the extra config
 _KV, _FLAT = "kv", "flat"
+_MARK = torch.zeros(64, dtype=torch.uint8)  # what is kept of a page that has no bytes
 
 
 class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
@@ -66,11 +69,9 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
             if transfer.hit_policy == hicache.PoolHitPolicy.BLOCK_GROUPS:
                 continue  # another form of the same pages, which the engine can do without
             trailing = transfer.hit_policy == hicache.PoolHitPolicy.TRAILING_PAGES
-            needs, there = (
-                max(len(transfer.keys or ()), 1) if trailing else pages,
-                self._exist(transfer.name, keys[:pages]),
-            )
-            own = {end for end in range(1, pages + 1) if all(there[max(end - needs, 0) : end])}
+            needs = max(len(transfer.keys or ()), 1) if trailing else pages
+            runs = itertools.accumulate(self._exist(transfer.name, keys[:pages]), lambda run, there: (run + 1) * there)
+            own = {end for end, run in enumerate(runs, 1) if run >= min(needs, end)}
             by_pool[transfer.name], ends = max(own, default=0), ends & own
         return hicache.PoolTransferResult(max(ends, default=0), {k: n for k, n in by_pool.items() if n}, sorted(ends))
 
@@ -141,7 +142,10 @@ def _places(pool: Any, indices: torch.Tensor, pages: int) -> Sequence[Runs]:
     """The pool itself says where each page's bytes lie, so no layout is guessed."""
     if len(indices) != pages * hicache.l3_page_span(pool) or int(indices.min()) < 0:
         raise Bypass("layout", f"{len(indices)} indices do not give {pages} pages")
-    runs = list(zip(*pool.get_page_buffer_meta(indices), strict=True))
+    if type(pool).__name__ == "LogicalHostPool":  # it only numbers pages whose bytes are in other pools
+        return [_flat(_MARK)] * pages
+    # With scales beside the KV, each is a list of lists.
+    runs = list(zip(*(np.ravel(numbers).tolist() for numbers in pool.get_page_buffer_meta(indices)), strict=True))
     each, odd = divmod(len(runs), pages)
     if odd or not each:
         raise Bypass("layout", f"{type(pool).__name__} does not say where its pages lie")

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from kvloom.engines.sharing import specialise
 log = logging.getLogger("kvloom")
 
 _FROM_FILES = ("auto", "safetensors", "pt", "mistral", "fastsafetensors", "runai_streamer")
-_OTHER_SOURCES = ("custom_weight_loader", "decrypted_config_file", "modelopt_checkpoint_restore_path")
+_OTHER_SOURCES = (
+    *("custom_weight_loader", "decrypted_config_file", "modelopt_checkpoint_restore_path"),
+    *("forward_hooks", "kt_weight_path"),
+)
 # Every model setting counts but these, so that one which is new to us makes a miss.
 _NOT_ABOUT_KV = (
     *("model_path", "revision", "download_dir", "trust_remote_code", "quantization_param_path"),
@@ -24,12 +28,16 @@ _NOT_ABOUT_KV = (
 _ALSO = (
     *("attention_backend", "prefill_attention_backend", "mamba_ssm_dtype", "mm_process_config"),
     *("speculative_algorithm", "speculative_draft_model_quantization", "lora_target_modules"),
+    *("speculative_draft_kv_cache_dtype", "speculative_enable_w4a4_mxfp4_megamoe", "enable_w4a4_mxfp4_megamoe"),
+    *("enable_decoder_swa_bounded_replay", "enable_encoder_swa_bounded_replay", "prefill_kv_cache_dequant_dtype"),
+    *("enable_deepseek_v4_fp4_indexer", "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_quant_communications"),
+    *("dllm_algorithm", "enable_precise_embedding_interpolation"),
 )
 
 
 def engine_id() -> str:
-    """The same in each rank of a node: their launcher is."""
-    return f"sglang-{os.getppid()}-{psutil.Process(os.getppid()).create_time()}"
+    """The same in each rank of a node, and new at each launch."""
+    return os.environ["SGLANG_RUN_ID"]
 
 
 def model_fingerprint() -> str:
@@ -38,15 +46,16 @@ def model_fingerprint() -> str:
     settings = get_context().resolved_server_args_dict()
     try:
         model = {name: value for name, value in get_model()._fields.items() if not name.startswith(_NOT_ABOUT_KV)}
-        return _from_files(settings, model | {name: settings[name] for name in _ALSO})
+        return _from_files(settings, model | {name: settings.get(name) for name in _ALSO})
     except (Unidentified, OSError) as doubt:
         log.warning("%s, so KV is reused only within this run of the engine", doubt)
         return specialise(engine_id(), {"engine": "sglang"})
 
 
 def _from_files(settings: dict[str, Any], differences: dict[str, Any]) -> str:
-    if settings["load_format"] not in _FROM_FILES or any(settings[name] for name in _OTHER_SOURCES):
-        raise Unidentified("the weights are not read from the model's own files")
+    elsewhere = any(map(settings.get, _OTHER_SOURCES)) or settings.get("weight_cache_mode") == "client"
+    if settings["load_format"] not in _FROM_FILES or elsewhere:
+        raise Unidentified("the model is not just its own files")
     started = int(psutil.Process().create_time() * 1e9)
 
     def of(path: str, revision: str | None = None, marker: str = "config.json") -> str:
@@ -67,7 +76,7 @@ def _from_files(settings: dict[str, Any], differences: dict[str, Any]) -> str:
 
 
 class Updates:
-    """SGLang tells a backend of no weight update, so the one method that all of them pass through is wrapped."""
+    """SGLang tells a backend of no weight update, so the methods that one begins with are wrapped."""
 
     seen = False
 
@@ -76,11 +85,15 @@ class Updates:
     def watch(cls) -> None:
         from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Manager
 
-        observe = Manager._observe_weight_load
+        # Released weights come back blank, to be filled by whatever means.
+        for name in ("_observe_weight_load", "begin_weight_update", "release_memory_occupation"):
+            setattr(Manager, name, cls._noting(getattr(Manager, name)))
 
-        @functools.wraps(observe)
-        def note_and_observe(*args: Any, **kwargs: Any) -> Any:
-            cls.seen = True
-            return observe(*args, **kwargs)
+    @classmethod
+    def _noting(cls, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def note_and_call(manager: Any, order: Any) -> Any:
+            cls.seen |= "weights" in (getattr(order, "tags", None) or ["weights"])
+            return method(manager, order)
 
-        Manager._observe_weight_load = note_and_observe
+        return note_and_call

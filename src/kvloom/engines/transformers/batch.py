@@ -59,6 +59,12 @@ class Batch:
         self._catch_up(buffers)
         return buffers.repeat(request.copies).as_cache(self.column)
 
+    def may_store(self, engine_cache: Any) -> bool:
+        """False if no row has completed a chunk past those that it loaded."""
+        written, size = Buffers.behind(engine_cache)[1], self._cache.chunk_size
+        rows = zip(self._request.pads, self.loaded, strict=True)
+        return self._cache.settings.tail or any((written - pad) // size > loaded // size for pad, loaded in rows)
+
     def store(self, engine_cache: Any, sequences: torch.Tensor | None) -> int:
         """Store each row's prompt, and what `sequences` adds to it. Returns the tokens now cached, over all rows."""
         request, cache = self._request, self._cache

@@ -134,7 +134,7 @@ class CachedModel:
             with _as_bypass():
                 if doubts:
                     raise doubts[0]
-                if identify(model, self._digests) != identity:
+                if batch.may_store(kv) and identify(model, self._digests) != identity:
                     raise Bypass("model_changed", "the model changed during the request")
                 return result, batch.store(kv, getattr(result, "sequences", result) if answer else None)
         except Bypass as bypass:

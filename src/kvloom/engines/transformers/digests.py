@@ -10,7 +10,7 @@ import torch
 
 from kvloom import host
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.tensors import Checksum, checksum, digest
+from kvloom.engines.tensors import Checksum, checksum, checksums, digest
 from kvloom.workers import Workers
 
 
@@ -27,7 +27,7 @@ class Digests:
         if all(tensor.is_cpu for tensor in distinct):
             results = list(self._workers.map(self._digest, distinct))
         else:  # on the caller's thread, whose stream orders the reads after its writes
-            results = list(map(self._digest, distinct))
+            results = list(map(self._digest, distinct, checksums(distinct)))
         if len(self._known) > 16 * len(distinct):  # room for several adapters, but not for a training run's history
             self._known = {}
         self._known.update(results)
@@ -37,8 +37,8 @@ class Digests:
     def close(self) -> None:
         self._workers.shutdown()
 
-    def _digest(self, tensor: torch.Tensor) -> tuple[Checksum, bytes]:
-        before = checksum(tensor)
+    def _digest(self, tensor: torch.Tensor, before: Checksum | None = None) -> tuple[Checksum, bytes]:
+        before = before or checksum(tensor)
         if known := self._known.get(before):
             return before, known
         full = digest(tensor)

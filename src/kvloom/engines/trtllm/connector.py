@@ -5,6 +5,7 @@ load then falls short gets the bytes from rank 0. Saves end within their step, a
 """
 
 import contextlib
+import logging
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from tensorrt_llm._utils import mpi_allgather, mpi_broadcast, mpi_rank
 from kvloom.cache import Cache
 from kvloom.checkpoint import Unidentified
 from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.stops import last_stop
 from kvloom.engines.trtllm.identity import Identities, check_engine
 from kvloom.kv import streams
 from kvloom.kv.held import Held
@@ -25,7 +27,9 @@ from kvloom.kv.pages import Pages
 from kvloom.model import UNIDENTIFIED, Model
 from kvloom.prompt import Prompt
 
-NO_PAGE = -1  # in a block table, for a block that has left a sliding window
+log = logging.getLogger("kvloom")
+
+NO_PAGE = -1  # in a block table
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,7 @@ class Step:
 
 @dataclass(slots=True)
 class _State:
+    request: Any
     prompt: Prompt
     blocks: list[int] = field(default_factory=list)
     saved: int = 0
@@ -55,6 +60,9 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
         check_engine(llm_args)
+        if llm_args.kv_cache_config.enable_partial_reuse:  # the engine builds its cache manager later
+            llm_args.kv_cache_config.enable_partial_reuse = False
+            log.info("turned enable_partial_reuse off, as a hit must start where a block does")
         self.block_size: int = llm_args.kv_cache_config.tokens_per_block
         self.held: dict[int, Held] = {}  # by request, on rank 0
         self.identities: Identities | None = None
@@ -68,6 +76,8 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
             raise ValueError(f"kvloom does not know how to copy KV of shape {tuple(kv_cache_tensor.shape)}")
         if self.identities is None or len(names) > 1:
             raise ValueError("kvloom needs every rank to load the same model from its own, unchanged files")
+        if kv_cache_tensor.shape[2] == 1 and kv_cache_tensor.shape[3] != self.block_size * self.identities.latent_width:
+            raise ValueError("the engine's MLA blocks are not of tokens_per_block tokens; set that to 64")
         pool = kv_cache_tensor.unflatten(3, (self.block_size, 1, -1))  # each rank's content counts as one head
         shape = pool.shape[1], self._llm_args.tensor_parallel_size, pool.shape[-1], pool.dtype
         cache = Cache(UNIDENTIFIED, engine_id=mpi_broadcast(uuid.uuid4().hex, root=0))
@@ -150,13 +160,18 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
             return 0, False
-        self._states[request.request_id] = _State(prompt)
+        self._states[request.request_id] = _State(request, prompt)
         limit = (len(prompt) - 1) // worker.block_size * worker.block_size  # the last token is computed, for its logits
-        if num_computed_tokens % worker.block_size or limit <= num_computed_tokens or request.return_context_logits:
+        if num_computed_tokens % worker.block_size:
+            self.bypasses.count(Bypass("partial_block", "the engine's own hit ends within a block"))
+            return 0, False
+        wants_logits = request.return_context_logits or getattr(request, "py_return_context_logits", False)
+        if limit <= num_computed_tokens or wants_logits:
             return 0, False
         held = worker.cache.hold(prompt, worker.pages, skip=num_computed_tokens, limit=limit)
-        if (end := held.end - held.end % worker.block_size) > held.start:
-            worker.held[request.request_id] = held
+        if (end := last_stop(prompt, held.end, worker.block_size, whole_media=True)) <= held.start:
+            return 0, False
+        held.end, worker.held[request.request_id] = end, held
         return end - held.start, False
 
     def update_state_after_alloc(self, request: Any, block_ids: list[int]) -> None:
@@ -188,8 +203,8 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
             else:
                 del worker.held[name]
         end = data.computed_position + data.num_scheduled_tokens
-        if held and held.end // size * size + data.num_scheduled_tokens == len(prompt):
-            end = len(prompt)  # in a load's step, the engine's position leaves out what is loaded
+        if held:  # in a load's step, the engine's position leaves out what it took
+            end += getattr(state.request, "py_num_connector_matched_tokens", 0)
         start, end = max(state.saved, first), min(end, len(prompt), len(blocks) * size) // chunk * chunk
         if end > start:
             cut, state.saved = Prompt(prompt.tokens[:end], prompt.media, prompt.adapter, prompt.salt), end

@@ -13,6 +13,7 @@ from kvloom.identity import fingerprint
 from kvloom.prompt import Media, Prompt
 
 _SHAPE_KV = ("dtype", "attn_backend", "model_kwargs", "quant_config", "lora_config", "tensor_parallel_size")
+_SHAPE_MEDIA = ("video_pruning_rate", "multimodal_config")
 _MEDIA_WORDS = ("vision", "image", "video", "audio", "sound")
 
 
@@ -20,11 +21,17 @@ def check_engine(args: Any) -> None:
     unsupported = {
         "pipeline or context parallelism": max(args.pipeline_parallel_size, args.context_parallel_size) > 1,
         "attention data parallelism": args.enable_attention_dp,
+        "an engine without block reuse, which drops what is loaded": not args.kv_cache_config.enable_block_reuse,
+        "max_attention_window": args.kv_cache_config.max_attention_window,
         "speculative decoding": args.speculative_config,
         "sparse attention": getattr(args, "sparse_attention_config", None),
         "NVFP4 KV, whose scales are in a pool of their own": "fp4" in str(args.kv_cache_config.dtype).lower(),
         "a worker extension, which may update the weights unseen": getattr(args, "ray_worker_extension_cls", None),
     }
+    _refuse(unsupported)
+
+
+def _refuse(unsupported: dict[str, object]) -> None:
     for what, found in unsupported.items():
         if found:
             raise ValueError(f"kvloom does not support {what} in TensorRT-LLM; run without its connector")
@@ -40,13 +47,24 @@ class Identities:
             raise Unidentified("the weights are not read from the model's own files")
         folder = find_folder(str(args.model), args.revision)
         checkpoint = checkpoint_fingerprint(folder, loaded_after_ns=int(psutil.Process().create_time() * 1e9))
-        settings = {name: getattr(args, name, None) for name in _SHAPE_KV}
-        settings |= {name: getattr(args.kv_cache_config, name) for name in ("tokens_per_block", "max_attention_window")}
+        settings = {name: getattr(args, name, None) for name in (*_SHAPE_KV, *_SHAPE_MEDIA)}
+        settings["tokens_per_block"] = args.kv_cache_config.tokens_per_block
         settings |= {"kv": args.kv_cache_config.dtype, "files": file_digests(folder.glob("*processor_config.json"))}
         self.model = specialise(checkpoint, {"engine": ["trtllm", engine_version], **settings})
         config = json.loads((folder / "config.json").read_bytes())
         self._takes_media = any(word in name for name in config for word in _MEDIA_WORDS)
-        self._vocabulary = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
+        text = config | (config.get("text_config") or {}) | (getattr(args, "model_kwargs", None) or {})
+        slides = (text.get("sliding_window") and text.get("use_sliding_window", True)) or text.get(
+            "attention_chunk_size"
+        )
+        _refuse(
+            {
+                "sliding windows, whose blocks are taken back unannounced": slides,
+                "encoder-decoder models": text.get("is_encoder_decoder"),
+            }
+        )
+        self._vocabulary = text.get("vocab_size")
+        self.latent_width: int = (text.get("kv_lora_rank") or 0) + (text.get("qk_rope_head_dim") or 0)  # MLA's, a token
         self._adapters: dict[int, str | None] = {}
 
     def prompt(self, request: Any) -> Prompt:

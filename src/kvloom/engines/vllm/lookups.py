@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvloom.cache import Cache
+from kvloom.engines.stops import last_stop
 from kvloom.engines.vllm.request import Who
 from kvloom.kv.lookup import Hit
 from kvloom.prompt import Prompt
@@ -26,20 +27,12 @@ def look_up(caches: Sequence[Cache], who: Who, tokens: list[int], span: range, s
     """The longest hit in `span` that every cache has, and that ends at a multiple of `step`."""
     prompt, end = who.prompt(tokens), min(span.stop, who.known_tokens)
     while caches:
-        limit = _last_stop(prompt, end, step, whole_media)
+        limit = last_stop(prompt, end, step, whole_media)
         if limit <= span.start:
             break
         hits = [future.result() for future in [c.lookup_async(prompt, skip=span.start, limit=limit) for c in caches]]
         end = min(hit.tokens for hit in hits)
         # With sliding windows, a hit that is cut short needs other entries, so it is asked for again.
-        if end == max(hit.tokens for hit in hits) == _last_stop(prompt, end, step, whole_media):
+        if end == max(hit.tokens for hit in hits) == last_stop(prompt, end, step, whole_media):
             return Found(prompt, span.start, end, hits)
     return Found(prompt, span.start, span.start)
-
-
-def _last_stop(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
-    position -= position % step
-    for item in reversed(prompt.media if whole_media else ()):
-        if item.offset < position < item.end:
-            position = item.offset - item.offset % step
-    return position

@@ -67,7 +67,7 @@ def _context(config: Any) -> str | None:
 def _checksum(value: object) -> str:
     """Fast, as a video's tensors are large. It only has to tell apart items that were given one id."""
     if isinstance(value, torch.Tensor):
-        value = checksum(value)
+        value = checksum(value.cpu())
     elif isinstance(value, Mapping):
         value = sorted((name, _checksum(field)) for name, field in value.items())
     elif isinstance(value, list | tuple):

@@ -5,6 +5,7 @@ affected, and the methods do what they did before.
 """
 
 import functools
+import logging
 import uuid
 import weakref
 from collections import defaultdict, deque
@@ -14,8 +15,10 @@ from typing import Any
 import torch
 
 from kvloom.checkpoint import Unidentified
-from kvloom.engines.tensors import checksum
+from kvloom.engines.tensors import checksums
 from kvloom.engines.vllm.weights import adapter_fingerprint
+
+log = logging.getLogger("kvloom")
 
 _UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
 _UNMAPPING = ("sleep", "discard")
@@ -44,7 +47,7 @@ class Watch:
         models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
         modules = [pair for model in models for pair in model.named_modules()]
         self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
-        self._sample, self._whole = self._take_sample(), self._read_whole()
+        self._sample, self._whole = _or_unknown(self._take_sample), _or_unknown(self._read_whole)
         for name in _UPDATES:
             _tell_before(worker, name, self._updating)
         for name in _UNMAPPING:
@@ -56,7 +59,8 @@ class Watch:
     def look(self, step: int, thorough: bool) -> None:
         """Notice weights that were written to directly: by a sample of each tensor, or by all of it."""
         before = self._sample, self._whole
-        self._sample, self._whole = self._take_sample(), self._read_whole() if thorough else self._whole
+        self._sample = _or_unknown(self._take_sample)
+        self._whole = _or_unknown(self._read_whole) if thorough else self._whole
         if before != (self._sample, self._whole):
             self._changed(step)
 
@@ -80,16 +84,24 @@ class Watch:
                 if _is_plain(weight) and weight.is_contiguous():
                     step = weight.numel() // SAMPLES | 1
                     samples[weight.device, weight.dtype].append(weight.as_strided((weight.numel() // step,), (step,)))
-            return [checksum(torch.cat(alike)) for alike in samples.values()]
+            return checksums([torch.cat(alike) for alike in samples.values()])
 
     def _read_whole(self) -> object:
         """If a part cannot be read, it equals nothing."""
         weights = self._weights()
         readable = weights and not self._experts_move and all(map(_is_plain, weights))
-        return list(map(checksum, weights)) if readable else object()
+        return checksums(weights) if readable else object()
 
 
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+def _or_unknown(read: Callable[[], object]) -> object:
+    try:
+        return read()
+    except Exception:  # the engine boundary
+        log.exception("the weights could not be read, so they count as changed")
+        return object()
 
 
 def _is_plain(weight: torch.Tensor) -> bool:

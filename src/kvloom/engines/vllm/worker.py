@@ -17,12 +17,12 @@ from kvloom import host
 from kvloom.cache import Cache
 from kvloom.engines.vllm import copies, layout
 from kvloom.engines.vllm.copies import Part
-from kvloom.engines.vllm.layerwise import Layerwise
+from kvloom.engines.vllm.layerwise import Copies, Layerwise, Submit
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
 from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.watch import Watch
 from kvloom.engines.vllm.weights import loaded_checkpoint
-from kvloom.kv.streams import carry
+from kvloom.kv.streams import carry, has_streams
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -40,11 +40,13 @@ class WorkerSide:
         self._checkpoint = loaded_checkpoint(config)
         self._watch = Watch(self.drain, config.parallel_config.enable_eplb)
         self._tensors: dict[str, torch.Tensor] = {}
+        self._device = torch.device("cpu")
         self._plan: Plan | None = None
         self._parts: list[Part] = []
         self.layerwise: Layerwise | None = None  # during a step
         self._step = Step()
-        self._loaders, self._saver = Workers("vllm-load", LOAD_THREADS), Workers("vllm-save", 1)
+        self._loaders = Workers("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must come in order
+        self._saver = Workers("vllm-save", 1)
         self._looker, self._looks = Workers("vllm-weights", 1), list[futures.Future[None]]()  # the last, if any
         self._loads: dict[futures.Future[int], Move] = {}
         self._saves: dict[futures.Future[int], tuple[str, set[int]]] = {}
@@ -55,13 +57,14 @@ class WorkerSide:
     def register(self, tensors: dict[str, torch.Tensor]) -> None:
         self.drain()
         self._tensors = tensors
+        self._device = next((tensor.device for tensor in tensors.values()), self._device)
         self._parts = self._make_parts()
 
     def report(self) -> Report:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
         pages = [layout.as_pages([layer], self._tensors) for layer in layers]  # what cannot be copied is refused now
-        for first in pages[:1]:  # here, vLLM has captured its graphs: pinning memory would break a capture
-            self._cache.prepare(first)
+        for one in pages:  # now, as pinning would break the capture of a graph, and sharing may move a CPU's pages
+            self._cache.prepare(one)
         return Report(host.node(), self._checkpoint, layers)
 
     def begin(self, step: Step) -> None:
@@ -85,6 +88,7 @@ class WorkerSide:
             self._loads |= {self._start(self._loaders, copies.load, move): move for move in self._step.loads}
 
     def start_saves(self) -> None:
+        saves: dict[futures.Future[int], Move] = {}
         if layerwise := self.layerwise:
             self.layerwise = None
             loads, saves = layerwise.end()
@@ -92,8 +96,7 @@ class WorkerSide:
                 self._outcome.layered_loads_done.append(move.name)
                 if reached < move.end:
                     self._note_short(move, reached)
-        else:
-            saves = {self._start(self._saver, copies.save, move): move for move in self._step.saves}
+        saves = saves or {self._start(self._saver, copies.save, move): move for move in self._step.saves}
         for save, move in saves.items():
             self._saves[save] = move.name, {block for table in move.tables for block in table} - {copies.NULL_BLOCK}
         if self._kv_cache_config.needs_kv_cache_zeroing:  # then vLLM wipes a reused block before `begin` is called
@@ -161,8 +164,7 @@ class WorkerSide:
 
     def _submit(self, threads: Workers, job: Callable[[], T]) -> futures.Future[T]:
         """On a GPU, the job comes after all that the engine has queued so far."""
-        device = next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
-        return threads.submit(carry(device, job))
+        return threads.submit(carry(self._device, job))
 
     def _start(self, threads: Workers, copy: Callable[[list[Part], Move], int], move: Move) -> futures.Future[int]:
         parts, trusted = self._parts, self._trust(move)
@@ -177,12 +179,15 @@ class WorkerSide:
             if trusted():
                 yield from copy(part, move)
 
-        def submit(job: Callable[[], int], move: Move) -> futures.Future[int]:
-            return self._submit(self._saver, lambda: _guarded(job, move))
+        def submit(threads: Workers) -> Submit:
+            return lambda job, move: self._submit(threads, lambda: _guarded(job, move))
 
         loads = [(move, steps(copies.load_layers, move, self._trust(move))) for move in self._step.loads]
-        saves = [(move, steps(copies.save_layers, move, self._trust(move))) for move in self._step.saves]
-        return Layerwise([layer.name for layer in part.share.layers], loads, saves, submit)
+        # On a GPU, a save by layer would take a DMA for each head, and a whole one does not hold up the engine either.
+        by_layer = () if has_streams(self._device) else self._step.saves
+        saves = [(move, steps(copies.save_layers, move, self._trust(move))) for move in by_layer]
+        names = [layer.name for layer in part.share.layers]
+        return Layerwise(names, Copies(loads, submit(self._loaders)), Copies(saves, submit(self._saver)))
 
     def _note_short(self, move: Move, reached: int) -> bool:
         """True if vLLM cannot rewind in part, and must compute the request from its start."""
