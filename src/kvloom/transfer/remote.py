@@ -72,7 +72,7 @@ class Remote:
                     progress.end, progress.hit, progress.tiers = theirs.end, theirs.hit, theirs.tiers
                 self._client.faults.update(report.faults)
                 if report.failure:
-                    if report.failure[0] == "error":  # after some, CUDA fails every later call of the process
+                    if "CUDA error" in report.failure[1]:  # after some, every later call of that process fails
                         shared.copier.kill()
                     raise CacheFault(*report.failure)
                 if not report.done:
