@@ -8,6 +8,26 @@ VOCABULARY = 200
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.15}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20, "head_dim": 8}
+MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "bloom": {},
+    "gpt_neox": {},
+    "gpt_bigcode": {"num_key_value_heads": ...},
+    "falcon": {},
+    "phi3": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "mixtral": {"num_local_experts": 4},
+    "mistral": {"sliding_window": 20},
+    "gemma2": MIXED,
+    "gemma3_text": MIXED,
+    "gpt_oss": MIXED | {"num_local_experts": 4},
+    "deepseek_v3": MLA | {"num_key_value_heads": 4},
+}
 
 
 def tiny(kind="llama", seed=0, **config):

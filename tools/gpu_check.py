@@ -22,6 +22,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/test_cache.py", "tests/kv/test_pages.py", "tests/kv/test_staged.py", "tests/transfer"]
+TESTS += ["tests/test_match.py", "tests/engines/transformers/test_blend.py"]
 TEST_SECONDS = 270  # on a GPU; the benchmarks have the rest of 8 minutes
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128_256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -72,12 +73,7 @@ class Benchmarks:
     def first_token(self) -> dict[str, Any]:
         from kvloom.engines.transformers import CachedModel
 
-        def ask(model: Any) -> tuple[float, Any]:
-            start = time.perf_counter()
-            output = model.generate(self.ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
-            logits = output.logits[0].cpu()
-            return time.perf_counter() - start, logits
-
+        ask = functools.partial(self._first_logits, ids=self.ids)
         with CachedModel(self.model, memory="6GiB" if self.real else "8MiB") as cached:
             ask(cached), ask(cached)
             turns = [(ask(self.model), ask(cached)) for _ in range(self.repeats)]
@@ -88,6 +84,41 @@ class Benchmarks:
         ok = loaded == self.prompt_tokens and error < 0.2 and (not self.real or cold >= 10 * warm)
         figures = {"cold_s": cold, "hit_s": warm, "times_sooner": cold / warm, "loaded": loaded, "logit_error": error}
         return {"ok": ok, "target": "10 times sooner", **figures}
+
+    def blend(self) -> dict[str, Any]:
+        """Eight passages in another order than they were seen in. Random weights say nothing of quality."""
+        import torch
+
+        from kvloom.engines.transformers import CachedModel
+
+        passages = self.ids[:, : max(self.prompt_tokens // 4, 1024)].chunk(8, 1)
+        prompt = torch.cat([self.ids[:, -5:], *reversed(passages), self.ids[:, -12:]], 1)
+        cold, wanted = [self._first_logits(self.model, prompt) for _ in range(2)][-1]
+        figures = {}
+        for ratio in (1, 0.15):
+            with CachedModel(
+                self.model, memory="2GiB" if self.real else "8MiB", blend=True, blend_ratio=ratio
+            ) as cached:
+                for passage in passages:
+                    cached.warm(passage)
+                cached.flush()
+                seconds, got = [self._first_logits(cached, prompt, skip_save=True) for _ in range(2)][-1]
+                error = float((got - wanted).norm() / wanted.norm())
+                figures[ratio] = {
+                    "times_sooner": cold / seconds,
+                    "logit_error": error,
+                    "blended": cached.last.blended_tokens,
+                }
+        ok = figures[1]["logit_error"] < 0.2 and all(one["blended"] == prompt.shape[1] - 17 for one in figures.values())
+        ok = ok and (not self.real or figures[0.15]["times_sooner"] >= 2.5)
+        return {"ok": ok, "target": "a full prefill at ratio 1, and 2.5 times sooner at 0.15", "ratios": figures}
+
+    @staticmethod
+    def _first_logits(model: Any, ids: Any, **options: Any) -> tuple[float, Any]:
+        start = time.perf_counter()
+        output = model.generate(ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True, **options)
+        logits = output.logits[0].cpu()
+        return time.perf_counter() - start, logits
 
     def decode(self) -> dict[str, Any]:
         from kvloom.bench import transfers
@@ -133,7 +164,7 @@ def main() -> int:
         streams.RUNTIMES["cpu"] = StandIn()
     checks = {"tests": attempt(lambda: run_tests("cpu" if args.rehearse else "cuda:0"))}
     benchmarks = functools.cache(lambda: Benchmarks(real=not args.rehearse))
-    for check in (Benchmarks.copies, Benchmarks.first_token, Benchmarks.decode):
+    for check in (Benchmarks.copies, Benchmarks.first_token, Benchmarks.blend, Benchmarks.decode):
         checks[check.__name__] = attempt(lambda check=check: check(benchmarks()))
     device = "none: a rehearsal" if args.rehearse else torch.cuda.get_device_name()
     report = {"ok": all(check["ok"] for check in checks.values()), "device": device, "torch": torch.__version__}

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from kvloom.cache import Cache as Cache
     from kvloom.keys import chunk_keys as chunk_keys
     from kvloom.kv.lookup import Hit as Hit
+    from kvloom.kv.matches import Span as Span
     from kvloom.kv.pages import Pages as Pages
     from kvloom.model import Model as Model
     from kvloom.placeholders import apply_mm_hashes_to_token_ids as apply_mm_hashes_to_token_ids
@@ -24,6 +25,7 @@ _HOMES = {
     "Model": "model",
     "Pages": "kv.pages",
     "Prompt": "prompt",
+    "Span": "kv.matches",
     "apply_mm_hashes_to_token_ids": "placeholders",
     "chunk_keys": "keys",
     "mm_hash_to_token_values": "placeholders",

@@ -21,10 +21,12 @@ from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
 from kvloom.config import load_settings
-from kvloom.kv import moves
+from kvloom.keys import approximate_model
+from kvloom.kv import matches, moves
 from kvloom.kv.copier import Copier
-from kvloom.kv.held import Held
+from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
+from kvloom.kv.matches import Matches, Span
 from kvloom.kv.moves import Job, Progress
 from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
@@ -76,6 +78,10 @@ class Cache:
         self._log = RequestLog()
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
         self._window_only = False
+        if self.settings.blend:
+            from kvloom.matching.index import TextIndex
+
+            TextIndex()  # compiles its kernels now, so that the daemon only has to load them
 
     @property
     def address(self) -> str:
@@ -140,9 +146,25 @@ class Cache:
         job, progress = self._load(prompt, pages, blocks, skip, limit, by_layer=True)
         return _each(self._steps(job, progress), lambda n: Loaded(n, _mask(prompt, job.span.start, progress.end)))
 
-    def store(self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, tiers: Tiers = None) -> int:
-        """Copy the chunks that start at or after `skip` into RAM, as many as fit. Returns the run now cached."""
+    def store(
+        self,
+        prompt: Prompt,
+        pages: Pages,
+        blocks: Blocks,
+        *,
+        skip: int = 0,
+        tiers: Tiers = None,
+        approximate_from: int | None = None,
+    ) -> int:
+        """Copy the chunks that start at or after `skip` into RAM, as many as fit. Returns the run now cached.
+
+        KV from `approximate_from` on is kept where only `match` finds it, and does not count in the result.
+        """
         job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=False)
+        if approximate_from is not None and (exact := whole_number("approximate_from", approximate_from)) < len(prompt):
+            rest = max(skip, exact - exact % self.chunk_size)
+            self.for_model(approximate_model(self.model)).store(prompt, pages, blocks, skip=rest, tiers=job.tiers)
+            job, progress = self._save(prompt.head(exact), pages, blocks, min(skip, exact), job.tiers, by_layer=False)
         list(self._steps(job, progress))
         return progress.end
 
@@ -162,6 +184,40 @@ class Cache:
                 self._client.connection(), self._chain(prompt), span, self.settings.tail, None, time.monotonic()
             )
             held.take(search, like, self._copier)
+        return held
+
+    def match(self, prompt: Prompt) -> list[Span]:
+        """Where the prompt repeats stored text, its exact prefix included. It pins nothing, and moves no KV."""
+        with self.find(prompt, prefetch=False) as found:
+            return found.spans
+
+    def find(
+        self,
+        prompt: Prompt,
+        *,
+        skip: int = 0,
+        limit: int | None = None,
+        breaks: Sequence[range] = (),
+        prefetch: bool = True,
+    ) -> Matches:
+        """`match` for an engine: what it finds is pinned, and brought into RAM. Nothing is matched in `breaks`."""
+        span = _span(prompt, skip, limit)
+        if not self.settings.blend:
+            raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
+        with self._guard(), contextlib.ExitStack() as on_failure:
+            search = on_failure.enter_context(self._search(prompt, span))
+            found = matches.find(search, breaks, prefetch)
+            on_failure.pop_all()
+            return found
+        return Matches()
+
+    def hold_pieces(self, prompt: Prompt, pieces: Sequence[wire.Piece], like: Pages) -> HeldPieces:
+        """`hold` for pieces that `find` gave, here or in another process."""
+        held = HeldPieces()
+        expect("like", like, Pages).check_fits(self.model)
+        with self._guard():
+            held.take(self._search(prompt, range(0)), pieces, like, self._copier)
+            self._client.faults.update(["short_load"] * (len(held.pieces) < len(pieces)))
         return held
 
     def prepare(self, pages: Pages) -> None:
@@ -220,6 +276,9 @@ class Cache:
             self._client.count(error)
         return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
+    def _search(self, prompt: Prompt, span: range) -> Search:
+        return Search(self._client.connection(), self._chain(prompt), span, False, None, time.monotonic())
+
     def _chain(self, prompt: Prompt) -> Chain:
         return Chain.of(prompt, self.model, self.chunk_size, self._window_only)
 
@@ -244,7 +303,7 @@ class Cache:
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._with_own_tail(self._chain(prompt))
         table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
-        return Job(chain, pages, table, span, True, by_layer, tiers=names), Progress()
+        return Job(chain, pages, table, span, True, by_layer, tiers=names, text=self.settings.blend), Progress()
 
     def _steps(self, job: Job, progress: Progress) -> Generator[int, None, None]:
         """Every layer, once it is copied or is known not to be. The last comes when the leases have ended."""

@@ -25,7 +25,7 @@ class Chain:
     def of(cls, prompt: Prompt, model: Model, chunk_size: int, window_only: bool) -> Self:
         """The prompt's whole chunks."""
         chunks = chunk_keys(prompt, model, chunk_size)
-        return cls(prompt, model, chunk_size, _entry_keys(chunks, model), len(chunks) * chunk_size, window_only)
+        return cls(prompt, model, chunk_size, entry_keys(chunks, model), len(chunks) * chunk_size, window_only)
 
     @property
     def width(self) -> int:
@@ -48,7 +48,7 @@ class Chain:
         return range(start + longest, start, -TAIL_STEP)
 
     def tail_keys(self, chunk: int, end: int) -> list[bytes]:
-        return _entry_keys([link(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)], self.model)
+        return entry_keys([link(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)], self.model)
 
     def with_tail(self, chunk: int, end: int) -> Self:
         """The chain up to `chunk`, and then a short chunk that ends at `end`."""
@@ -88,7 +88,7 @@ class Chain:
         return (start if window is None else max(start, end - window)) // self.chunk_size
 
 
-def _entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
+def entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
     """The first kind's entry has its chunk's key; each other kind adds its number as one byte."""
     if len(model.kinds) == 1:
         return chunks

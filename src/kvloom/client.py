@@ -169,7 +169,7 @@ class Connection:
                 raise ConnectionError(
                     f"it speaks protocol {hello.version} and this client {wire.VERSION}; run one kvloom release"
                 )
-            self.chunk_size = hello.chunk_size
+            self.chunk_size, self.matches = hello.chunk_size, hello.matches
             return SharedMemory(fds[0])
         except msgspec.MsgspecError:
             raise ConnectionError("no greeting from a kvloom daemon") from None

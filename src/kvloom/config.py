@@ -19,6 +19,7 @@ from kvloom.values import (
     parse_choice,
     parse_count,
     parse_seconds,
+    parse_share,
     parse_size,
     parse_switch,
     read_text_file,
@@ -28,6 +29,7 @@ MAX_FILE_BYTES = 64 << 10
 MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
 MAX_DEFAULT_MEMORY = 16 << 30
 DEFAULT_STAGING = 256 << 20
+SELECTORS = ("question", "deviation", "first")
 PREFIX = "KVLOOM_"
 # Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
 _SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
@@ -59,10 +61,10 @@ def _endpoint(value: object) -> str:
     return f"{name}:{int(port)}"
 
 
-def _blend(value: object) -> bool:
-    if parse_switch(value):
-        raise ValueError("this release reuses exact prefixes only")
-    return False
+def _separator(value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 256:
+        raise ValueError("write a text of 1 to 256 characters")
+    return value
 
 
 def _setting(default: object, parse: Callable[[object], object], about: str, daemon: bool = False) -> Any:
@@ -85,11 +87,16 @@ class Settings:
     layerwise: bool = _setting(False, parse_switch, "In vLLM, copy a layer at a time, beside the forward pass.")
     timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it is a miss.")
     threads: int | None = _setting(None, lambda v: parse_count(v, 256), "Threads that copy KV.")
-    blend: bool = _setting(False, _blend, "Reuse at any position. Must be false in this release.")
+    blend: bool = _setting(False, parse_switch, "Reuse text at any position. Answers may differ.")
     staging: int = _setting(DEFAULT_STAGING, parse_size, "GPU memory through which KV is copied.")
     transfer: str = _setting(
         "engine", lambda v: parse_choice(v, "engine", "server", "auto"), "Who copies KV: engine, server or auto."
     )
+    blend_ratio: float = _setting(0.15, parse_share, "Share of the reused tokens that is recomputed.")
+    blend_selector: str = _setting(SELECTORS[0], lambda v: parse_choice(v, *SELECTORS), "How those are chosen.")
+    blend_check_layer: int = _setting(1, lambda v: parse_count(v, 1023), "Layer at which 'deviation' compares K.")
+    blend_separator: str | None = _setting(None, _separator, "Text that ends a reused span.")
+    blend_step: int = _setting(512, lambda v: parse_count(v, 1 << 20), "In vLLM, most tokens blended in one step.")
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}
@@ -98,7 +105,7 @@ FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}
 def load_settings(given: Mapping[str, object], file: object = None, serving: bool = False) -> Settings:
     """The effective settings. None means not given. With `serving`, `address` is the default for `listen`."""
     variables = {
-        name: value.strip() or None
+        name: (value if name.upper().endswith("SEPARATOR") else value.strip()) or None
         for name, value in os.environ.items()
         if name.upper().startswith(PREFIX) and not _SERVICE_LINK.fullmatch(name)
     }
@@ -108,6 +115,8 @@ def load_settings(given: Mapping[str, object], file: object = None, serving: boo
     found |= _parse(variables.items(), "in the environment", PREFIX)
     found |= _parse(given.items(), "in the arguments")
     values: dict[str, Any] = {name: value for name, (value, _) in found.items()}
+    if values.get("blend"):
+        values["tail"] = True  # most passages are shorter than a chunk
     if serving and "address" in values:
         values.setdefault("listen", values.pop("address"))
     if "address" not in values:

@@ -4,6 +4,7 @@ Invariant: two chunks share a key only if their model, adapter, salt and tags ar
 tokens and media up to the chunk's end.
 """
 
+import dataclasses
 import functools
 import struct
 from hashlib import sha256
@@ -44,6 +45,12 @@ def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZ
 def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
     """The parent of a prompt's first chunk."""
     return _root_key(model, chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))
+
+
+@functools.lru_cache(256)
+def approximate_model(model: Model) -> Model:
+    """Blended KV, and all that was computed after it, is stored as this model's. So no exact lookup can find it."""
+    return dataclasses.replace(model, fingerprint=sha256(encode(("kvloom approximate", model.fingerprint))).hexdigest())
 
 
 def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 from kvloom.values import text, whole_number
 
@@ -68,6 +68,12 @@ class Prompt:
     @property
     def tokens(self) -> list[int]:
         return list(struct.unpack(f"<{len(self)}I", self.packed))
+
+    def head(self, count: int) -> Self:
+        """Its first tokens, and the same in all else."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), packed=self.packed[: 4 * count])
+        return other
 
     def __len__(self) -> int:
         return len(self.packed) // 4

@@ -1,15 +1,18 @@
 """The record: one entry as the lower tiers keep it. It is a safetensors file with a 4 KiB header.
 
-Invariant: the checksum covers every other byte of a record, so no changed bit goes unseen.
+Invariant: the checksum covers every other byte of a record, so no changed bit goes unseen. It covers any tokens
+through a checksum of their own, by which they can be trusted without reading the KV.
 """
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Self
 
 import msgspec
 import xxhash
 
 VERSION = 1
 HEADER_BYTES = 4096
+MAX_TEXT_BYTES = 4 << 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=64)]
@@ -31,6 +34,17 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     heads: Count
     layers: Count
     part_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
+    # With blend: the root key under which the entry can be matched, and its token ids up to any media item.
+    scope: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
+    text: Annotated[bytes, msgspec.Meta(max_length=MAX_TEXT_BYTES)] = b""
+
+    @property
+    def bare(self) -> Self:
+        return msgspec.structs.replace(self, scope=b"", text=b"") if self.text else self
+
+    @property
+    def record_bytes(self) -> int:
+        return HEADER_BYTES + self.size + len(self.text)
 
     @property
     def parts(self) -> int:
@@ -66,15 +80,18 @@ def seal(header: Header, payload: xxhash.xxh3_64) -> bytes:
         "codec": "raw",
     }
     shape = [header.heads, header.layers, header.part_bytes]
-    tensor = {"dtype": "U8", "shape": shape, "data_offsets": [0, header.size]}
-    body = msgspec.json.encode({"__metadata__": metadata, "kv": tensor})
+    tensors = {"kv": {"dtype": "U8", "shape": shape, "data_offsets": [0, header.size]}}
+    if count := len(header.text):
+        metadata |= {"scope": header.scope.hex(), "text_xxh3": _text_checksum(header)}
+        tensors["tokens"] = {"dtype": "U32", "shape": [count // 4], "data_offsets": [header.size, header.size + count]}
+    body = msgspec.json.encode({"__metadata__": metadata, **tensors})
     raw = (HEADER_BYTES - 8).to_bytes(8, "little") + body.ljust(HEADER_BYTES - 8)
     payload.update(raw)
     return raw.replace(_UNSEALED, b'"xxh3":"%s"' % payload.hexdigest().encode(), 1)
 
 
-def parse(raw: bytes, key: bytes, record_bytes: int) -> Header:
-    """What a record claims to hold. Nothing in it is to be trusted until `verify` has passed."""
+def parse(raw: bytes, key: bytes, record_bytes: int, last_bytes: Callable[[int], bytes] = lambda _: b"") -> Header:
+    """What a record claims to hold. Unless it has tokens, nothing in it is to be trusted until `verify` has passed."""
     try:
         document = msgspec.json.decode(raw[8:HEADER_BYTES])
         metadata = document["__metadata__"]
@@ -82,11 +99,16 @@ def parse(raw: bytes, key: bytes, record_bytes: int) -> Header:
             raise BadRecord("it has another version, codec or key")
         place = bytes.fromhex(metadata["parent"]), int(metadata["position"]), int(metadata["tokens"])
         fields = [key, *place, metadata["model"], metadata["tenant"], *document["kv"]["shape"]]
+        if "tokens" in document:
+            count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES, record_bytes))
+            fields += bytes.fromhex(metadata["scope"]), last_bytes(count)
         header = msgspec.convert(fields, Header)
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, RecursionError) as error:
+        if header.text and metadata["text_xxh3"] != _text_checksum(header):
+            raise BadRecord("the checksum of its tokens does not match")
+    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise BadRecord(f"its header is unreadable ({error})") from None
-    if record_bytes != HEADER_BYTES + header.size:
-        raise BadRecord(f"it has {record_bytes} bytes instead of {HEADER_BYTES + header.size}")
+    if record_bytes != header.record_bytes:
+        raise BadRecord(f"it has {record_bytes} bytes instead of {header.record_bytes}")
     return header
 
 
@@ -96,3 +118,8 @@ def verify(raw: bytes, payload: xxhash.xxh3_64) -> None:
     payload.update(raw[:start] + _UNSEALED + raw[end:])
     if raw[start:end] != b'"xxh3":"%s"' % payload.hexdigest().encode():
         raise BadRecord("its checksum does not match")
+
+
+def _text_checksum(header: Header) -> str:
+    place = f"{header.position}:{header.tokens}:".encode()
+    return xxhash.xxh3_64_hexdigest(header.key + header.parent + header.scope + place + header.text)

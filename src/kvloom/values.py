@@ -81,6 +81,17 @@ def parse_seconds(value: object) -> float:
     return seconds
 
 
+def parse_share(value: object) -> float:
+    match = re.fullmatch(r"([\d.e+-]{1,30})\s*(%?)", str(value).strip().lower())
+    try:
+        share = float(match[1]) / (100 if match[2] else 1) if match else math.nan
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise ValueError("write a number from 0 to 1, such as 0.15 or 15%")
+    return share
+
+
 def parse_switch(value: object) -> bool:
     truth = _TRUTH.get(str(value).strip().lower())
     if truth is None:

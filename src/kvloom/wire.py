@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvloom.record import Header, Key
+from kvloom.record import Header, Key, Position
 
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
@@ -24,6 +24,7 @@ class Hello(msgspec.Struct):
 
     version: int
     chunk_size: int = 0
+    matches: bool = False  # it answers `Match`
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -56,6 +57,24 @@ class Reserve(Message):
     keys: list[Key]
     writes: list[Write]
     tiers: list[str] | None
+
+
+class Gap(msgspec.Struct, array_like=True, gc=False):
+    """Positions to find matches for. `parent`, if given, is the key of the query's tokens before `base`."""
+
+    start: Position
+    end: Position
+    base: Position = 0
+    parent: bytes = b""
+
+
+class Match(Message):
+    """Find stored text of `scopes`, the best first, in the tokens `text`. Answered by `Matched`. It pins nothing."""
+
+    scopes: list[Key]
+    text: bytes
+    gaps: list[Gap]
+    wait: Seconds
 
 
 class Release(Message):
@@ -97,6 +116,27 @@ class Slots(Message):
     lost: bool = False
 
 
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The query from `start` to `end` is the chunk `key` from its token `offset` on."""
+
+    start: int
+    end: int
+    key: bytes
+    parent: bytes
+    offset: int
+    position: int  # of the chunk, where it was computed
+    tokens: int  # in the chunk
+    exact: bool  # all before it is the query's, too
+
+    @property
+    def shift(self) -> int:
+        return self.start - self.offset - self.position
+
+
+class Matched(Message):
+    pieces: list[Piece]
+
+
 class Flushed(Message):
     ticket: int
     done: bool
@@ -108,8 +148,8 @@ class Stats(Message):
     stats: dict[str, Any]
 
 
-Request = Lookup | Read | Reserve | Release | Flush | Status
-Reply = Found | Slots | Flushed | Stats
+Request = Lookup | Read | Reserve | Match | Release | Flush | Status
+Reply = Found | Slots | Matched | Flushed | Stats
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 

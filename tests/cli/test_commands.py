@@ -5,6 +5,8 @@ import pytest
 from kvloom.cli.demo import read_text
 
 from support import kvloom_command
+from tiny import ids, tiny
+from tiny_media import tokenizer
 
 
 def test_config_prints_the_effective_settings_with_sizes_in_bytes(tmp_path, monkeypatch):
@@ -28,6 +30,8 @@ def test_what_config_prints_reads_back_the_same(tmp_path):
         (["server", "--dsik", "x"], "--disk"),
         (["demo", "missing.txt"], "missing.txt: No such file"),
         (["bench", "--url", "localhost"], "must start with http://"),
+        (["bench", "blend", "missing.json"], "missing.json as SQuAD's JSON: No such file"),
+        (["bench", "blend", "x.json", "--setting", "question:2"], "from 0 to 1"),
         (["bench", "--layout", "paked"], "did you mean 'packed'"),
     ],
 )
@@ -55,3 +59,21 @@ def test_a_file_without_text_is_refused(tmp_path, content, cause):
     (file := tmp_path / "text").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         read_text(file)
+
+
+def test_bench_blend_compares_each_setting_with_a_full_prefill_and_draws_them(tmp_path):
+    words = tokenizer([])
+    words.chat_template = "w3 w4 {{ messages[0].content }} w5"
+    tiny().save_pretrained(tmp_path), words.save_pretrained(tmp_path)
+    texts = [" ".join(f"w{token}" for token in ids(100, seed)[0].tolist()) for seed in range(5)]
+    paragraphs = [{"context": text, "qas": [{"question": "w9", "answers": [{"text": "w8"}]}]} for text in texts]
+    (data := tmp_path / "qa.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}), "utf-8-sig")
+    flags = ["--prompts=2", "--passages=3", "--setting=first:0", "--setting=question:1", "--plot", tmp_path / "a.png"]
+    done = kvloom_command("bench", "blend", data, "--model", tmp_path, *flags, "--json")
+    cold, rotated, whole = json.loads(done.stdout)["results"]
+    assert cold["kl"]["value"] == 0 and whole["kl"]["value"] < 1e-8 < 1e-3 < rotated["kl"]["value"]
+    assert whole["blended"]["value"] > 0.8 and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_matcher_finds_all_of_its_query():
+    assert json.loads(kvloom_command("bench", "matcher", "--chunks", 256, "--json").stdout)["recall"] == 1

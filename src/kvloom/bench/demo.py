@@ -48,7 +48,7 @@ class _Job(msgspec.Struct):
     prompts: list[list[int]]
 
 
-class _Clock:
+class Clock:
     """A streamer. It is given the prompt, and then each new token."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class _Clock:
 def measure(name: str, text: str, most: int | None, questions: list[str], say: Callable[[str], object]) -> Report:
     """The text is cut to `most` tokens, or else to what the model's context holds."""
     say(f"loading {name}; the first run downloads it")
-    tokenizer, model = _load(transformers.AutoTokenizer, name), _load_model(name)
+    tokenizer, model = load(transformers.AutoTokenizer, name), load_model(name)
     if not tokenizer.chat_template:
         raise ValueError(f"{name} has no chat template; choose a chat model")
     config = model.config.get_text_config()
@@ -84,7 +84,7 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
     prompts, cold = [prompt(text, question) for question in questions], []
     for number, tokens in enumerate(prompts, 1):
         say(f"question {number}, cold: computing all {len(tokens):,} tokens")
-        cold.append(_answer(model, tokens))
+        cold.append(answer(model, tokens))
     token_bytes = 8 * config.num_hidden_layers * config.hidden_size  # at most, in float32
     with tempfile.TemporaryDirectory(prefix="kvloom-demo-") as disk:
         job = _Job(name, disk, token_bytes * (len(ids) + 1024), prompts)
@@ -94,7 +94,7 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
             if cached.last.reason:
                 raise ValueError(f"{name} cannot be cached ({cached.last.reason})")
             say("answering from RAM")
-            memory = [_answer(cached, tokens) for tokens in prompts]
+            memory = [answer(cached, tokens) for tokens in prompts]
         say("answering from disk, in a new process")
         from_disk = _in_new_process(job)
     rows = []
@@ -106,7 +106,7 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
     return Report(name, len(ids), rows)
 
 
-def _load(kind: Any, name: str, **options: Any) -> Any:
+def load(kind: Any, name: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -115,19 +115,24 @@ def _load(kind: Any, name: str, **options: Any) -> Any:
         raise ValueError(f"cannot load the model {name}: {error}") from None
 
 
-def _load_model(name: str) -> Any:
-    model = _load(transformers.AutoModelForCausalLM, name, dtype=torch.float32)  # on a CPU, bfloat16 is slower
-    _answer(model, list(range(64)), new_tokens=2)  # torch's first call is slow, and is no part of any run
+def load_model(name: str) -> Any:
+    model = load(transformers.AutoModelForCausalLM, name, dtype=torch.float32)  # on a CPU, bfloat16 is slower
+    answer(model, list(range(64)), new_tokens=2)  # torch's first call is slow, and is no part of any run
     return model
 
 
-def _answer(model: Any, prompt: list[int], new_tokens: int = NEW_TOKENS) -> Answer:
+def answer(model: Any, prompt: list[int], new_tokens: int = NEW_TOKENS, **options: Any) -> Answer:
     ids = torch.tensor([prompt])
     if cached := isinstance(model, CachedModel):
         model.flush()  # so that no write of an earlier run competes for the cores
-    clock = _Clock()
+    clock = Clock()
     output = model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False, streamer=clock
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        streamer=clock,
+        **options,
     )
     first_token_ms = 1e3 * (clock.times[2] - clock.times[0])
     return Answer(first_token_ms, output[0, len(prompt) :].tolist(), model.last.tiers if cached else {})
@@ -140,10 +145,10 @@ def _in_new_process(job: _Job) -> list[Answer]:
 
 
 def _answer_from_disk(job: _Job) -> None:
-    model, answers = _load_model(job.model), []
+    model, answers = load_model(job.model), []
     for prompt in job.prompts:  # each starts with empty RAM
         with CachedModel(model, disk=job.disk, memory=job.memory, **SETTINGS) as cached:
-            answers.append(_answer(cached, prompt))
+            answers.append(answer(cached, prompt))
     print(msgspec.json.encode(answers).decode())
 
 

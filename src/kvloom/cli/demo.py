@@ -13,6 +13,7 @@ from kvloom.config import ignore_users_settings
 from kvloom.values import read_text_file
 
 if TYPE_CHECKING:
+    from kvloom.bench.blend_demo import Run
     from kvloom.bench.demo import Report
 
 MAX_FILE_BYTES = 16 << 20
@@ -24,22 +25,32 @@ FILE_QUESTIONS = ["What is this text about?", "Which facts matter most?"]
 _RUNS = {"cold": "cold, no cache", "memory": "from RAM", "disk": "from disk, new process"}
 
 
-def run_demo(model: str, file: Path | None, questions: list[str], as_json: bool) -> bool:
-    """True if all answers to each question are equal."""
+def run_demo(model: str, file: Path | None, questions: list[str], as_json: bool, blend: bool = False) -> bool:
+    """True if all answers to each question are equal. Blended ones need not be."""
     text = read_text(file) if file else "\n\n".join(topics[name] for name in TOPICS)
     questions = questions or (FILE_QUESTIONS if file else QUESTIONS)
     ignore_users_settings()
     progress = Console(stderr=True)
     with progress.status("working"):
         progress.print("importing torch and transformers")
-        from kvloom.bench.demo import measure
+        from kvloom.bench import blend_demo, demo
 
-        report = measure(model, text, None if file else TOKENS, questions, lambda step: progress.print(Text(step)))
+        def say(step: str) -> None:
+            progress.print(Text(step))
+
+        most = None if file else TOKENS
+        report = (
+            blend_demo.measure(model, text, questions, say)
+            if blend
+            else demo.measure(model, text, most, questions, say)
+        )
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    elif isinstance(report, list):
+        _show_blends(report)
     else:
         _show(report)
-    return all(question.equal for question in report.questions)
+    return isinstance(report, list) or all(question.equal for question in report.questions)
 
 
 def read_text(file: Path) -> str:
@@ -64,4 +75,15 @@ def _show(report: "Report") -> None:
             verdict = "" if name == "cold" else "equal" if run.tokens == row.runs["cold"].tokens else "DIFFERENT"
             reused = f"{sum(run.reused.values()):,} of {row.prompt_tokens:,}"
             table.add_row(_RUNS[name], f"{run.first_token_ms:,.0f} ms", sooner, reused, verdict)
+        console.print(table)
+
+
+def _show_blends(runs: list["Run"]) -> None:
+    console = Console()
+    for cold, blended in zip(runs[::2], runs[1::2], strict=True):
+        table = Table("Run", "First token", "Tokens reused", "Answer", title=Text(cold.question), show_lines=True)
+        table.add_row("cold", f"{cold.first_token_ms:,.0f} ms", "", Text(" ".join(cold.answer.split())))
+        time = f"{blended.first_token_ms:,.0f} ms, {cold.first_token_ms / blended.first_token_ms:.1f}x sooner"
+        reused = f"{blended.blended_tokens:,} of {blended.prompt_tokens:,}; {blended.recomputed_tokens:,} recomputed"
+        table.add_row("blended", time, reused, Text(" ".join(blended.answer.split())))
         console.print(table)

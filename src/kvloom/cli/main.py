@@ -12,15 +12,18 @@ import yaml
 
 import kvloom
 from kvloom import host
-from kvloom.cli.options import with_settings
+from kvloom.cli import bench_blend
+from kvloom.cli.options import DEMO_MODEL, Json, with_settings
 from kvloom.config import FIELDS, load_settings
 from kvloom.values import format_size
 
 DEFAULT_HTTP = "127.0.0.1:8080"
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+bench_app = typer.Typer()
+app.add_typer(bench_app, name="bench")
+bench_app.command()(bench_blend.blend)
+bench_app.command()(bench_blend.matcher)
 
 
 def _print_version(asked: bool) -> None:
@@ -75,18 +78,19 @@ def demo(
     question: Annotated[list[str] | None, typer.Option(help="A question; may be repeated.")] = None,
     model: Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")] = DEMO_MODEL,
     as_json: Json = False,
+    blend: Annotated[bool, typer.Option("--blend", help="Shuffle the text's passages, and blend their KV.")] = False,
 ) -> None:
     """Answer questions on a long text: cold, from RAM, and from disk in a new process."""
     from kvloom.cli.demo import run_demo
 
-    raise typer.Exit(0 if run_demo(model, file, question or [], as_json) else 1)
+    raise typer.Exit(0 if run_demo(model, file, question or [], as_json, blend) else 1)
 
 
 def _endpoint(about: str, least: int | None = None) -> object:
     return typer.Option(help=about, min=least, rich_help_panel="Against an endpoint")
 
 
-@app.command()
+@bench_app.callback(invoke_without_command=True)
 def bench(
     tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each, or of a prompt.")] = 8192,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 15,
@@ -104,8 +108,11 @@ def bench(
     reset_prefix_cache: Annotated[bool, _endpoint("Empty vLLM's own cache before each round.")] = False,
     as_json: Json = False,
     transfers: Annotated[bool, typer.Option(help="Compare the engine's and the copier's transfer instead.")] = False,
+    context: typer.Context = None,  # type: ignore[assignment]
 ) -> None:
     """Measure copies, lookups and keys beside this machine's limits, or an engine through its API."""
+    if context and context.invoked_subcommand:
+        return
     from kvloom.bench.endpoint import Workload
     from kvloom.cli.bench import run_bench, run_endpoint, run_scaling, run_transfers
 
@@ -127,7 +134,8 @@ def main() -> None:
         print(f"kvloom: {error}", file=sys.stderr)
         sys.exit(2)
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers"):
+        if error.name not in ("torch", "transformers", "matplotlib"):
             raise
-        print(f"kvloom: this command needs {error.name}; run `pip install torch transformers`", file=sys.stderr)
+        packages = "matplotlib" if error.name == "matplotlib" else "torch transformers"
+        print(f"kvloom: this command needs {error.name}; run `pip install {packages}`", file=sys.stderr)
         sys.exit(2)

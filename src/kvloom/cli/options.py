@@ -8,6 +8,8 @@ import typer
 
 from kvloom.config import FIELDS
 
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Command = Callable[..., None]
 _SWITCHES = ("tail", "save_generated", "layerwise", "blend")
 

@@ -79,7 +79,7 @@ class Server:
     async def _keep_house(self) -> None:
         while not self.stopping.is_set():
             now = time.monotonic()
-            self._store.expire_drafts()
+            self._store.keep_house()
             for session in self._sessions:
                 session.expire_pins(now - self._settings.pin_timeout)
                 self._needed_until = now + LINGER_SECONDS
@@ -109,7 +109,7 @@ class Server:
                 loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
             return
         try:
-            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0)
+            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0, matches=True)
             socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
         except OSError:  # it only wanted to know that someone listens
             client.close()

@@ -83,6 +83,8 @@ class Session(asyncio.BufferedProtocol):
                 self._reply(wire.Slots(request.id, slots))
             case wire.Read():
                 self._later(self._read(request, self._open(request.id, [])))
+            case wire.Match():
+                self._later(self._match(request))
             case wire.Flush():
                 self._later(self._flush(request, request.ticket or self._store.start_flush()))
             case wire.Status():
@@ -95,6 +97,9 @@ class Session(asyncio.BufferedProtocol):
     async def _read(self, request: wire.Read, lease: Lease) -> None:
         slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
         self._reply(wire.Slots(request.id, slots, lost))
+
+    async def _match(self, request: wire.Match) -> None:
+        self._reply(wire.Matched(request.id, await self._store.match(request)))
 
     async def _flush(self, request: wire.Flush, ticket: int) -> None:
         done = await self._store.flushed(ticket, time.monotonic() + request.wait)

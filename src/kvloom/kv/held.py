@@ -1,13 +1,16 @@
-"""A hit that cannot be lost, for an engine that cannot take back a promise."""
+"""KV that cannot be lost, for an engine that cannot take back a promise or a forward pass."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Generator, Sequence
 
+from kvloom.kv import matches
 from kvloom.kv.copier import Copier
 from kvloom.kv.lookup import Search
 from kvloom.kv.moves import fits
 from kvloom.kv.pages import Pages
 from kvloom.kv.transfer import Transfer
+from kvloom.wire import Piece
 
 
 class Held:
@@ -35,7 +38,7 @@ class Held:
         if not all(fits(slot, self._chain, entry, pages) for entry, slot in slots.items()):
             raise ValueError("the pages differ from those that the hit was held for")
         table = pages.block_table(blocks, tokens.start, tokens.stop, writing=True)
-        self._copier.run(Transfer(self._chain, slots, self._arena, pages, table, tokens, storing=False))
+        self._copier.run(Transfer.of_chain(self._chain, slots, self._arena, pages, table, tokens, storing=False))
 
     def release(self) -> None:
         self.end = self.start
@@ -43,3 +46,42 @@ class Held:
 
     def __del__(self) -> None:
         self.release()
+
+
+class HeldPieces:
+    """Matched pieces that are in RAM under a copy's lease until `close`, so that loading them cannot fail."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self._leases = contextlib.ExitStack()
+
+    def take(self, search: Search, pieces: Sequence[Piece], like: Pages, copier: Copier) -> None:
+        """As many of the first as can be had."""
+        lease, self._arena = self._leases.enter_context(search.connection.lease())
+        self._model, self._copier = search.chain.model, copier
+        copier.prepare(like, self._arena)
+        self._slots = matches.read(search, lease, pieces)
+        shapes = [self._model.kv_heads * len(kind.layers) for kind in self._model.kinds]
+
+        def is_there(piece: Piece) -> bool:
+            found = [(slot.parts, slot.part_bytes) for slot in self._slots.get(piece.key, ())]
+            within = 0 <= piece.offset <= piece.tokens - (piece.end - piece.start)
+            return within and found == [(parts, piece.tokens * like.token_bytes) for parts in shapes]
+
+        self.pieces = list(itertools.takewhile(is_there, pieces))
+
+    def copy_layers(self, pages: Pages, blocks: Sequence[int]) -> Generator[None, None, None]:
+        """Each piece to its place in the prompt, as it was stored. It pauses after each layer."""
+        table = pages.block_table(blocks, self.pieces[0].start, self.pieces[-1].end, writing=True)
+        entries = [
+            [(self._slots[p.key][kind], (p.start - p.offset, p.tokens, p.start, p.end)) for p in self.pieces]
+            for kind in range(len(self._model.kinds))
+        ]
+        yield from self._copier.by_layer(Transfer(self._model, entries, self._arena, pages, table, storing=False))
+        yield
+
+    def close(self) -> None:
+        self.pieces = []
+        self._leases.close()
+
+    __del__ = close

@@ -4,30 +4,18 @@ An entry's part is one head at one layer: K as [token, dim], then V. Pages have 
 in bytes.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 
+from kvloom.compiled import compiled
 from kvloom.kv.simd import LINE, TILE_BYTES, count_up, fence, move_bytes, prefetch_line, stream_line, transpose_tile
-
-F = TypeVar("F", bound=Callable[..., None])
 
 STREAMS = 8  # heads copied in turn: several streams keep more reads in flight than one, by about 15%
 RUN = 128  # the most tokens in one step, so that a transposed head stays in the core's cache
 
 
-def _compiled(function: F) -> F:
-    # No reference counts: their locked instructions would wait for the streaming stores before them.
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-    try:
-        return cast(F, numba.njit(function, cache=True, **options))
-    except RuntimeError:  # there is nowhere to keep the compiled code
-        return cast(F, numba.njit(function, **options))
-
-
-@_compiled
+@compiled
 def _stream(target: int, source: int, count: int, ahead: int) -> None:
     """Unless `ahead` is 0, the source that far on is fetched meanwhile."""
     start = min(-target & (LINE - 1), count)
@@ -42,7 +30,7 @@ def _stream(target: int, source: int, count: int, ahead: int) -> None:
         move_bytes(target + end, source + end, count - end)
 
 
-@_compiled
+@compiled
 def _transpose(target: int, target_row: int, source: int, source_row: int, rows: int, columns: int, item: int) -> None:
     """The source has `rows` x `columns` elements. What whole tiles leave is copied one by one."""
     side = TILE_BYTES // item
@@ -56,7 +44,7 @@ def _transpose(target: int, target_row: int, source: int, source_row: int, rows:
             move_bytes(target + column * target_row + row * item, source + row * source_row + column * item, item)
 
 
-@_compiled
+@compiled
 def _copy_rows(
     parts: Any, offset: int, page: int, view: Any, tokens: int, item: int, storing: bool, ahead: int
 ) -> None:
@@ -83,7 +71,7 @@ def _copy_rows(
                     _stream(here if storing else there, there if storing else here, row, ahead)
 
 
-@_compiled
+@compiled
 def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, storing: bool, scratch: int) -> None:
     """For pages whose dim is not contiguous."""
     token_step, dim_step, dim = view[2], view[4], view[5]
@@ -118,7 +106,7 @@ def copy(
     _copy(parts, spans, views, blocks, block_size, item, storing, taken.ctypes.data, scratch.ctypes.data)
 
 
-@_compiled
+@compiled
 def _copy(
     parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: int, scratch: int
 ) -> None:
@@ -157,7 +145,7 @@ def copy_runs(runs: Any, taken: Any) -> None:
     _copy_runs(runs, taken.ctypes.data)
 
 
-@_compiled
+@compiled
 def _copy_runs(runs: Any, taken: int) -> None:
     job = count_up(taken)
     while job < len(runs):

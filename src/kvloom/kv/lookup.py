@@ -67,7 +67,7 @@ class Search:
         try:
             chain = self.chain
             wanted = -(-max(self.span.start, self.span.stop) // chain.chunk_size) * chain.width
-            self.found = self._lookup(chain.keys[:wanted]) + [None] * (len(chain.keys) - wanted)
+            self.found = self.locate(chain.keys[:wanted]) + [None] * (len(chain.keys) - wanted)
             if self._tail:
                 self._add_tail()
             if prefetch:
@@ -128,7 +128,7 @@ class Search:
         chain, hit = self.chain, self.hit
         chunk = hit // chain.chunk_size
         ends = [end for end in chain.tail_ends(chunk) if min(end, self.span.stop) > hit]
-        found = self._lookup([key for end in ends for key in chain.tail_keys(chunk, end)])
+        found = self.locate([key for end in ends for key in chain.tail_keys(chunk, end)])
         for at, end in enumerate(ends):
             if all(tail := found[at * chain.width : (at + 1) * chain.width]):
                 longer, places = chain.with_tail(chunk, end), self.found[: chunk * chain.width] + tail
@@ -136,7 +136,8 @@ class Search:
                     self.chain, self.found = longer, places
                     return
 
-    def _lookup(self, keys: list[bytes]) -> list[str | None]:
+    def locate(self, keys: list[bytes]) -> list[str | None]:
+        """The tier of each key. They are pinned with the rest."""
         if not keys:
             return []
         self._pins.append(pin := next(self.connection.ids))

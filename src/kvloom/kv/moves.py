@@ -35,6 +35,7 @@ class Job:
     by_layer: bool
     tail: bool = False  # a load may end with a short chunk
     tiers: list[str] | None = None  # where a store goes
+    text: bool = False  # a store includes the tokens, so that they can be matched
 
 
 @dataclass(slots=True)
@@ -55,7 +56,7 @@ def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generat
             copier.run(transfer)
 
     if job.storing:
-        with save(connection, chain, job.pages, job.blocks, job.span.start, job.tiers) as transfer:
+        with save(connection, job) as transfer:
             yield from copy(transfer)
         with Search(connection, chain, range(chain.tokens), False, None, time.monotonic()) as search:
             progress.end = search.hit
@@ -93,7 +94,7 @@ def loads(
             end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
             if end > start:
                 slots = {entry: slots[entry] for entry in chain.needed(start, end)}
-                yield Transfer(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
+                yield Transfer.of_chain(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
         if end == start and chain.reach(search.found, start, goal) == goal:
             # Nothing was lost, yet nothing arrived. A shorter step may fit in the arena, windows and all.
             stride = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
@@ -103,10 +104,11 @@ def loads(
 
 
 @contextlib.contextmanager
-def save(
-    connection: Connection, chain: Chain, pages: Pages, blocks: NDArray[np.int64], skip: int, tiers: list[str] | None
-) -> Iterator[Transfer]:
-    """A transfer into slots for the chunks from `skip` on. They are committed if the block ends normally."""
+def save(connection: Connection, job: Job) -> Iterator[Transfer]:
+    """A transfer into slots for the chunks that start in the span. They are committed if the block ends well."""
+    chain, pages, skip = job.chain, job.pages, job.span.start
+    # KV after a media item depends on it, and must not be matched into another prompt.
+    text_end = min([chain.tokens, *(item.offset for item in chain.prompt.media)]) if job.text else 0
     model, tenant = chain.model, tenant_digest(chain.prompt.salt)
     bitmaps = [
         parts_of(pages, kind).to_bytes(-(-model.kv_heads * len(kind.layers) // 8), "little") for kind in model.kinds
@@ -117,16 +119,16 @@ def save(
         if any(bitmaps[kind]):
             start, end = chain.span(entry)
             shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
-            header = Header(
-                chain.keys[entry], chain.parent(chunk), start, end - start, model.fingerprint, tenant, *shape
-            )
+            place = chain.keys[entry], chain.parent(chunk), start, end - start
+            text = b"" if kind else bytes(chain.prompt.packed[4 * start : 4 * min(end, text_end)])
+            header = Header(*place, model.fingerprint, tenant, *shape, text and chain.parent(0), text)
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
-        reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), tiers), wire.Slots)
+        reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers), wire.Slots)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
         if not all(fits(slot, chain, entry, pages) for entry, slot in slots.items()):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
-        yield Transfer(chain, slots, arena, pages, blocks, range(chain.tokens), storing=True)
+        yield Transfer.of_chain(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
         connection.send(wire.Release(lease, commit=True))
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
 from kvloom.kv.pages import Pages
-from kvloom.model import LayerKind
+from kvloom.model import LayerKind, Model
 from kvloom.shared_memory import SharedMemory
 from kvloom.wire import Slot
 
@@ -24,17 +25,19 @@ class KindPlan:
     spans: NDArray[np.int64]  # [entry, 4]: its first position and token count, and the positions to copy from and to
 
 
+Place = tuple[int, int, int, int]  # a row of `KindPlan.spans`
+
+
 class Transfer:
-    """The tokens from `start` to `end` of some of a chain's entries, between their slots and the pages."""
+    """Some tokens of some entries, between their slots and the pages. `entries` has those of each layer kind."""
 
     def __init__(
         self,
-        chain: Chain,
-        slots: dict[int, Slot],
+        model: Model,
+        entries: Sequence[Sequence[tuple[Slot, Place]]],
         arena: SharedMemory,
         pages: Pages,
         blocks: NDArray[np.int64],
-        tokens: range,
         storing: bool,
     ) -> None:
         self.pages, self.blocks, self.storing = pages, blocks, storing
@@ -42,16 +45,32 @@ class Transfer:
         self.pid = os.getpid()
         self.arena = arena  # keeps it mapped
         heads = slice(pages.first_head, pages.first_head + pages.heads)
-        for number, kind in enumerate(chain.model.kinds):
-            entries = [entry for entry in slots if entry % chain.width == number]
+        for kind, placed in zip(model.kinds, entries, strict=True):
             local = [at for at, layer in enumerate(kind.layers) if layer in pages.layers]
-            if not entries or not local:
-                continue
-            addresses = part_addresses([slots[entry] for entry in entries], arena, storing)
-            parts = addresses.reshape(len(entries), -1, len(kind.layers))[:, heads, local].transpose(0, 2, 1)
-            spans = [(a, b - a, max(a, tokens.start), min(b, tokens.stop)) for a, b in map(chain.span, entries)]
-            layers = [kind.layers[at] for at in local]
-            self.kinds.append(KindPlan(layers, parts, np.array(spans, np.int64)))
+            if placed and local:
+                slots, places = zip(*placed, strict=True)
+                addresses = part_addresses(slots, arena, storing)
+                parts = addresses.reshape(len(slots), -1, len(kind.layers))[:, heads, local].transpose(0, 2, 1)
+                self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, np.array(places, np.int64)))
+
+    @classmethod
+    def of_chain(
+        cls,
+        chain: Chain,
+        slots: dict[int, Slot],
+        arena: SharedMemory,
+        pages: Pages,
+        blocks: NDArray[np.int64],
+        tokens: range,
+        storing: bool,
+    ) -> Self:
+        """Each entry at its own position, as far as it lies in `tokens`."""
+        entries: list[list[tuple[Slot, Place]]] = [[] for _ in chain.model.kinds]
+        for entry, slot in slots.items():
+            first, last = chain.span(entry)
+            place = first, last - first, max(first, tokens.start), min(last, tokens.stop)
+            entries[entry % chain.width].append((slot, place))
+        return cls(chain.model, entries, arena, pages, blocks, storing)
 
 
 def parts_of(pages: Pages, kind: LayerKind) -> int:

@@ -42,6 +42,7 @@ class Index:
         self.drafts: dict[bytes, list[Draft]] = {}
         self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
         self.frozen = False
+        self.on_change: Callable[[bytes], object] = lambda _: None  # told of a key after it came or went
         self._order = Lru()
         self._counters = counters
 
@@ -92,6 +93,7 @@ class Index:
         if key not in self.entries:
             self.entries[key] = entry
             self._order.add(key)
+            self.on_change(key)
             for draft in self.drafts.pop(key, ()):
                 self.release(draft.entry)
 
@@ -101,11 +103,12 @@ class Index:
             self.release(draft.entry)
         if (entry := self.entries.pop(key, None)) and not entry.holds:
             self.space.free(entry.extents, entry.header.part_bytes)
+        self.on_change(key)
 
     def claim(self, header: Header, parts: int) -> tuple[Draft, int] | None:
         """A draft to write into, and which of `parts` it lacks. `settle` must follow."""
         for draft in self.drafts.get(header.key, ()):
-            if draft.entry.header == header and not draft.claimed & parts:
+            if draft.entry.header.bare == header.bare and not draft.claimed & parts:
                 break
         else:
             if (entry := self.allocate(header)) is None:

@@ -37,6 +37,11 @@ class Reader:
     def trouble(self) -> str | None:
         return self._probes.trouble or self._reads.trouble
 
+    @property
+    def resting(self) -> bool:
+        """It has just failed, or hangs."""
+        return not (self._probes.available and self._reads.available)
+
     async def contains(self, keys: Sequence[bytes], deadline: float) -> list[bool]:
         found = await self._probe([partial(self.tier.contains, keys)], deadline)
         return found[0] or [False] * len(keys)
@@ -69,7 +74,7 @@ class Reader:
         self._reads.close()
 
     async def _probe(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
-        if not (self._probes.available and self._reads.available):
+        if self.resting:
             self._counters[f"{self.tier.name}_skips"] += 1
             return [None] * len(calls)
         tasks = [asyncio.create_task(self._probes.run(call)) for call in calls]

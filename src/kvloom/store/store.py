@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvloom import shared_memory
+from kvloom import shared_memory, wire
 from kvloom.record import Header
 from kvloom.store.arena import spans
 from kvloom.store.index import Draft, Entry, Index
+from kvloom.store.matcher import Matcher
 from kvloom.store.reader import Reader
 from kvloom.store.tiers.base import Tier
 from kvloom.store.writer import Job, Writer
@@ -48,6 +49,7 @@ class Store:
         self._tickets = itertools.count(1)
         self._readers = [Reader(tier, self._index, self._views, self.counters) for tier in tiers]
         self._writers = [Writer(tier, self._index, self._views, self.counters) for tier in tiers]
+        self._matcher = Matcher(self._index, self._readers, self.counters)
 
     def lease(self, chain: Sequence[bytes] = ()) -> Lease:
         self._index.pin(chain)
@@ -119,10 +121,15 @@ class Store:
             return []
         slots = []
         for write in writes:
-            if (entry := self._index.entries.get(write.header.key)) and entry.header != write.header:
+            if write.header.text:
+                self._matcher.start()
+            if (entry := self._index.entries.get(write.header.key)) and entry.header.bare != write.header.bare:
                 self._index.remove(write.header.key)  # it was stored with values and this is without, or the reverse
             elif entry:
                 entry.transient &= transient
+                if write.header.text and not entry.header.text:  # it was stored without blend
+                    entry.header, entry.backed = write.header, False
+                    self._index.on_change(write.header.key)
                 slots.append(_slot(entry))
                 continue
             parts = int.from_bytes(write.parts, "little") & ((1 << write.header.parts) - 1)
@@ -135,6 +142,9 @@ class Store:
             slots.append(_slot(draft.entry, granted.to_bytes(len(write.parts), "little")))
         return slots
 
+    async def match(self, request: wire.Match) -> list[wire.Piece]:
+        return await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
+
     def start_flush(self) -> int:
         """A ticket for `flushed`, behind every write that is queued now."""
         ticket = next(self._tickets)
@@ -144,17 +154,19 @@ class Store:
 
     async def flushed(self, ticket: int, deadline: float) -> bool:
         """Ticket 0 stands for the scan at start."""
-        return all([await writer.reach(ticket, deadline) for writer in self._writers])
+        written = all([await writer.reach(ticket, deadline) for writer in self._writers])
+        return written and (not ticket or await self._matcher.settle(deadline))
 
     @property
     def progress(self) -> int:
-        return sum(writer.progress for writer in self._writers)
+        return self._matcher.progress + sum(writer.progress for writer in self._writers)
 
     @property
     def dropped_writes(self) -> int:
         return sum(self.counters[f"{writer.tier.name}_dropped_writes"] for writer in self._writers)
 
-    def expire_drafts(self) -> None:
+    def keep_house(self) -> None:
+        self._matcher.tick()
         self._index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
 
     def freeze(self) -> None:
@@ -176,12 +188,13 @@ class Store:
             stats |= {f"{tier.name}_bytes": tier.used, f"{tier.name}_capacity": tier.capacity}
             if trouble := reader.trouble or writer.guard.trouble:
                 stats["trouble"][tier.name] = trouble
-        return stats | self.counters
+        return stats | self._matcher.stats() | self.counters
 
     def close(self) -> None:
         for reader, writer in zip(self._readers, self._writers, strict=True):
             reader.close()
             writer.close()
+        self._matcher.close()
         os.close(self.fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now
 

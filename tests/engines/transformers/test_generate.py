@@ -10,28 +10,7 @@ from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
 from kvloom.kv.copier import Copier
 
 from support import records
-from tiny import check, ids, left_padded, run, tiny
-
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20, "head_dim": 8}
-MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
-    "bloom": {},
-    "gpt_neox": {},
-    "gpt_bigcode": {"num_key_value_heads": ...},
-    "falcon": {},
-    "phi3": {},
-    "qwen2": {},
-    "qwen3": {"head_dim": 16},
-    "mixtral": {"num_local_experts": 4},
-    "mistral": {"sliding_window": 20},
-    "gemma2": MIXED,
-    "gemma3_text": MIXED,
-    "gpt_oss": MIXED | {"num_local_experts": 4},
-    "deepseek_v3": MLA | {"num_key_value_heads": 4},
-}
+from tiny import ARCHITECTURES, MIXED, check, ids, left_padded, run, tiny
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

@@ -112,3 +112,18 @@ def test_ranks_on_two_nodes_start_a_daemon_each(llama, tmp_path):
         answer, loaded = complete(client, seed=0)
         assert not loaded and complete(client, seed=0) == (answer, 512)
         wait_until(lambda: len(records(tmp_path / "here")) == len(records(tmp_path / "there")) == 2)
+
+
+@pytest.mark.hub
+def test_through_the_chat_api_a_document_is_reused_after_another_question():
+    def ask(client, question, **params):
+        chat = [{"role": "user", "content": f"{question}\n\n{topics['objects'][:2500]}"}]
+        reply = client.chat.completions.create(model=MODEL, messages=chat, max_tokens=1, extra_body=params)
+        return reply.kv_transfer_params["kvloom"]
+
+    with serve(MODEL, connector(blend=True, blend_separator=" # # ", memory="512MiB")) as client:
+        first, second = ask(client, "What is a mutable object?"), ask(client, "Say what an identity is, please.")
+        other_tenant = ask(client, "Why?", cache_salt="B")
+    assert first["blended_tokens"] == 0 == other_tenant["blended_tokens"]
+    assert second["blended_tokens"] > 0.85 * second["prompt_tokens"]
+    assert second["recomputed_tokens"] == round(0.15 * second["blended_tokens"])

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from kvloom.blend.blender import Blender
+from kvloom.blend.recipe import NotBlended, Recipe, make_recipe
+from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import Traits, prefill
@@ -29,16 +32,60 @@ class Batch:
         self.column = 0  # where generate starts
         self.loaded = [0] * len(request.pads)  # tokens of each row
         self.tiers = Counter[str]()
+        self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
+        self.not_blended: str | None = None
         self._model, self._traits, self._request, self._whose = model, traits, request, whose
         self._caches, self._cache = caches, caches[0]
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
 
-    def restore(self) -> Any:
+    def restore(self, blender: Blender | None, separator: Separator) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
         request, traits = self._request, self._traits
         buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS, traits.devices)
+        if not (blender and self._blend(buffers, blender, separator)):
+            self._load(buffers)
+        buffers = buffers.to(traits.devices)
+        self._catch_up(buffers)
+        return buffers.repeat(request.copies).as_cache(self.column)
+
+    def _blend(self, buffers: Buffers, blender: Blender, separator: Separator) -> bool:
+        """False if no row gains by it. Otherwise the other rows get their exact prefixes."""
+        shape, device, settings = self._traits.model, self._traits.devices[0].type, self._cache.settings
+        with contextlib.ExitStack() as pins:
+            for row, prompt in enumerate(self._prompts):
+                limit, breaks = len(prompt) - 1, separator.breaks(prompt)
+                caches = self._caches if not row else [self._cache]
+                finds = {one: pins.enter_context(one.find(prompt, limit=limit, breaks=breaks)) for one in caches}
+                self._cache = max(finds, key=lambda one: sum(piece.end - piece.start for piece in finds[one].pieces))
+                found, pages = finds[self._cache], buffers.row(row, self._request.pads[row]).pages()
+                try:
+                    recipe = make_recipe(found.pieces, 0, len(prompt), shape.layers, device, settings)
+                except NotBlended as why:
+                    recipe, self.not_blended = None, str(why)
+                if not recipe:
+                    continue
+                with contextlib.closing(self._cache.hold_pieces(prompt, recipe.pieces, pages)) as held:
+                    if held.pieces != recipe.pieces:
+                        self.not_blended = "short_load: a part of the match was lost"
+                        continue
+                    self.recipes[row], self.loaded[row] = recipe, recipe.end
+                    list(blender.steps(recipe, prompt.tokens, held, pages, [0]))
+                self.tiers.update(found.tiers(recipe.end))
+                recipe.report()
+        for row, pad in enumerate(self._request.pads if self.recipes else ()):
+            if row not in self.recipes:
+                with self._cache.lookup(prompt := self._prompts[row], limit=len(prompt) - 1) as hit:
+                    mask = self._cache.retrieve(prompt, buffers.row(row, pad).pages(), [0], limit=len(prompt) - 1)
+                self.loaded[row] = int(mask.sum())
+                self.tiers.update(hit.tiers_of(self.loaded[row]))
+            self.column = max(self.column, pad + self.loaded[row])
+        return bool(self.recipes)
+
+    def _load(self, buffers: Buffers) -> None:
+        request = self._request
         with contextlib.ExitStack() as pins:
             hits: dict[int, Hit] = {}
+            self._cache = self._caches[0]
             if len(self._caches) > 1:
                 self._cache = max(self._caches, key=lambda one: pins.enter_context(one.lookup(self._prompts[0])).tokens)
 
@@ -55,9 +102,6 @@ class Batch:
             self.column = self._settle(self.column, load) if any(self.loaded) else 0
         for row, hit in hits.items():
             self.tiers.update(hit.tiers_of(self.loaded[row]))
-        buffers = buffers.to(traits.devices)
-        self._catch_up(buffers)
-        return buffers.repeat(request.copies).as_cache(self.column)
 
     def may_store(self, engine_cache: Any) -> bool:
         """False if no row has completed a chunk past those that it loaded."""
@@ -79,10 +123,12 @@ class Batch:
                 ends = (end for end in range(request.width, len(ids)) if ids[end] in request.end_tokens)
                 prompts.append(self._prompt(row, ids[: next(ends, len(ids)) + 1]))
             # Below the hit's last chunk, sliding layers were not even loaded.
-            skip = self.loaded[row] - self.loaded[row] % cache.chunk_size
+            skip = 0 if row in self.recipes else self.loaded[row] - self.loaded[row] % cache.chunk_size
+            exact = self.recipes[row].approximate_from if row in self.recipes else None
             pages = buffers.row(at, pad).pages()
             # With tails, the bare prompt has an entry of its own, for when it comes again without this answer.
-            total += max(cache.store(p, pages, [0], skip=skip) for p in prompts[0 if cache.settings.tail else -1 :])
+            prompts = prompts[0 if cache.settings.tail else -1 :]
+            total += max(cache.store(prompt, pages, [0], skip=skip, approximate_from=exact) for prompt in prompts)
         return total
 
     def _prompt(self, row: int, padded: list[int]) -> Prompt:

@@ -6,15 +6,20 @@ Invariant: KV is stored under an identity only if the model had it both before a
 import contextlib
 import logging
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
+from kvloom.blend.blender import Blender
+from kvloom.blend.recipe import NotBlended
+from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.transformers.batch import Batch
+from kvloom.engines.transformers.blending import make_blender
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.digests import Digests
 from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
@@ -39,34 +44,48 @@ class Reuse:
     recomputed_tokens: int = 0  # of the blended ones
     tiers: dict[str, int] = field(default_factory=dict)  # where the exact ones came from
     reason: str | None = None  # why the call ran uncached, or stored nothing
+    not_blended: str | None = None  # with blend on, why only the exact prefix was reused
 
 
 class CachedModel:
     """Takes the settings of `kvloom.Cache`. It leaves `model` as it is, and notices when someone else does not."""
 
-    def __init__(self, model: Any, **settings: Any) -> None:
+    def __init__(self, model: Any, *, tokenizer: Any = None, **settings: Any) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
         self.model: Any = model
         self.last = Reuse()
         self.cache = Cache(UNIDENTIFIED, **settings)
+        self._separator = Separator(self.cache.settings.blend_separator, tokenizer or model.name_or_path)
+        self._blender: tuple[Traits, Blender | str] | None = None
         self._digests = Digests()
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
-        self._bypasses = Bypasses()
+        self._bypasses, self._not_blended = Bypasses(), Counter[str]()
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
-            identity, _ = self._inspect(inner := unwrap(model))
+            identity, traits = self._inspect(inner := unwrap(model))
+            if self.cache.settings.blend:
+                self._blender_for(inner, traits)
             trace_origin(inner, identity.fingerprint, self._digests)
 
     def generate(
-        self, *args: Any, salt: str | None = None, tags: Mapping[str, str] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        salt: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        exact: bool = False,
+        skip_save: bool = False,
+        **kwargs: Any,
     ) -> Any:
-        """Arguments and result as `model.generate`. Calls share KV only if their `salt` and `tags` are equal."""
+        """Arguments and result as `model.generate`. Calls share KV only if their `salt` and `tags` are equal.
+
+        With `exact`, nothing is blended; with `skip_save`, nothing is stored.
+        """
         tenant = Prompt([], salt=salt, tags=tags)
         if (streamer := kwargs.get("streamer")) is not None:
             kwargs["streamer"] = streamer = _Restartable(streamer)
         try:
-            return self._run(args, kwargs, tenant, keep_answer=True)[0]
+            return self._run(args, kwargs, tenant, keep_answer=True, exact=exact, save=not skip_save)[0]
         except Bypass as bypass:
             self.last = Reuse(reason=self._bypasses.count(bypass))
         if streamer is not None:
@@ -76,7 +95,7 @@ class CachedModel:
     def warm(
         self, input_ids: Any, *, salt: str | None = None, tags: Mapping[str, str] | None = None, **inputs: Any
     ) -> int:
-        """Prefill and store one prompt or a batch, with any images. Returns the tokens now cached."""
+        """Prefill and store one prompt or a batch, with any images, exactly. Returns the tokens now cached."""
         tenant = Prompt([], salt=salt, tags=tags)
         ids = as_batch(input_ids).to(self.model.device)
         self.model._validate_model_kwargs(dict(inputs))
@@ -90,8 +109,8 @@ class CachedModel:
         return self.cache.flush()
 
     def stats(self) -> dict[str, Any]:
-        """Those of `Cache`, and `bypasses` by reason."""
-        return self.cache.stats() | {"bypasses": dict(self._bypasses)}
+        """Those of `Cache`, and `bypasses` and `not_blended` by reason."""
+        return self.cache.stats() | {"bypasses": dict(self._bypasses), "not_blended": dict(self._not_blended)}
 
     def close(self) -> None:
         self.cache.close()
@@ -103,7 +122,15 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], tenant: Prompt, keep_answer: bool) -> tuple[Any, int]:
+    def _run(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tenant: Prompt,
+        keep_answer: bool,
+        exact: bool = True,
+        save: bool = True,
+    ) -> tuple[Any, int]:
         """The result of `generate`, and the tokens now cached. A `Bypass` comes before any token is generated."""
         with _as_bypass():
             model = unwrap(self.model)
@@ -111,6 +138,8 @@ class CachedModel:
             identity, traits = self._inspect(model)
             if any(request.pads) and not traits.takes_padding:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
+            blender = self._blender_for(model, traits) if self.cache.settings.blend and not exact else None
+            blender = "media: the prompt has images" if blender and request.images.all else blender
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
         names = [replace(traits.model, fingerprint=name) for name in known_names(identity.fingerprint)]
@@ -125,10 +154,13 @@ class CachedModel:
 
         with watch_hooks(model, steered):
             with _as_bypass():
-                kv = batch.restore()
+                kv = batch.restore(blender if isinstance(blender, Blender) else None, self._separator)
                 inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
-            self.last = reuse = Reuse(sum(batch.loaded), tiers=dict(+batch.tiers))
+            self.last = reuse = _reuse(batch, blender if isinstance(blender, str) else batch.not_blended)
+            self._not_blended.update([reuse.not_blended.partition(":")[0]] if reuse.not_blended else [])
             result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
+        if not save:
+            return result, 0
         answer = keep_answer and self.cache.settings.save_generated
         try:
             with _as_bypass():
@@ -138,7 +170,7 @@ class CachedModel:
                     raise Bypass("model_changed", "the model changed during the request")
                 return result, batch.store(kv, getattr(result, "sequences", result) if answer else None)
         except Bypass as bypass:
-            self.last = Reuse(reuse.exact_tokens, tiers=reuse.tiers, reason=self._bypasses.count(bypass))
+            self.last = replace(reuse, reason=self._bypasses.count(bypass))
         return result, 0
 
     def _inspect(self, model: Any) -> tuple[Identity, Traits]:
@@ -155,6 +187,24 @@ class CachedModel:
         if isinstance(verdict, Bypass):
             raise Bypass(verdict.reason, str(verdict))
         return identity, verdict
+
+    def _blender_for(self, model: Any, traits: Traits) -> Blender | str:
+        """Or why there is none."""
+        with self._probing:
+            if self._blender is None or self._blender[0] is not traits:
+                try:
+                    self._blender = traits, make_blender(model, traits)
+                except NotBlended as why:
+                    log.warning("only exact prefixes are reused (%s)", why)
+                    self._blender = traits, str(why)
+            return self._blender[1]
+
+
+def _reuse(batch: Batch, not_blended: str | None) -> Reuse:
+    recipes = batch.recipes.values()
+    blended, new = sum(one.blended_tokens for one in recipes), sum(one.new_tokens for one in recipes)
+    recomputed = sum(one.recomputed_tokens for one in recipes)
+    return Reuse(sum(batch.loaded) - blended - new, blended, recomputed, dict(+batch.tiers), not_blended=not_blended)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ class Request:
         self.beams: int = config.num_beams
         self.copies: int = max(config.num_beams, config.num_return_sequences)  # that generate makes of each row
         self.images = Images(model, ids, inputs, self.copies)
-        self.max_columns = min(_rope_thresholds(model.config.get_text_config(decoder=True)), default=sys.maxsize) - 1
+        self.max_columns = longest_prompt(model)
         if self.width > self.max_columns:
             raise Bypass("rope", f"past {self.max_columns} tokens, this model's RoPE depends on the prompt's length")
 
@@ -54,6 +54,11 @@ class Request:
         outside = set(self.ids[(self.ids < 0) | (self.ids >= size)].tolist())
         if outside := outside - {getattr(model.config, "image_token_id", None)}:
             raise ValueError(f"token id {min(outside)} is out of range: this model's ids run from 0 to {size - 1}")
+
+
+def longest_prompt(model: Any) -> int:
+    """Past it, a token's KV depends on the prompt's length."""
+    return min(_rope_thresholds(model.config.get_text_config(decoder=True)), default=sys.maxsize) - 1
 
 
 def as_batch(input_ids: Any) -> torch.Tensor:

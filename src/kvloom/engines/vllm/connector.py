@@ -35,16 +35,18 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
         # With steps in flight or drafts, vLLM cannot take back a forward pass whose load failed.
         plain_steps = vllm_config.max_concurrent_batches == 1 and vllm_config.speculative_config is None
-        layerwise = cache.settings.layerwise and plain_steps
+        layerwise = cache.settings.layerwise and plain_steps and not cache.settings.blend
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank(), layerwise)
             self._tally = metrics.Tally(faults=cache.faults)
             return
         self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache, layerwise)
-        self._tally = metrics.Tally(faults=cache.faults, bypasses=self._side.bypasses, loaded_tokens=self._side.loaded)
+        totals = {"bypasses": self._side.bypasses, "loaded_tokens": self._side.loaded}
+        totals |= {"blended_tokens": self._side.blending.tokens, "not_blended": self._side.blending.refusals}
+        self._tally = metrics.Tally(faults=cache.faults, **totals)
         if cache.settings.layerwise and not layerwise:
-            log.warning("'layerwise' is off: it needs --no-async-scheduling, no pipeline and no speculative decoding")
+            log.warning("'layerwise' is off: it needs --no-async-scheduling, and no pipeline, speculation or blend")
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
             log.warning(
                 "vLLM %s is untested; kvloom is tested with %s", vllm.__version__, " and ".join(TESTED_VERSIONS)
@@ -145,7 +147,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._worker.start_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        finished, failed = self._worker.finished_loads()
+        finished, failed = self._worker.finished_loads(finished_req_ids)
         return base.KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:

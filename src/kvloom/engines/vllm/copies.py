@@ -46,7 +46,7 @@ def save(parts: list[Part], move: Move) -> int:
     for part in parts:
         if part.share.saves:
             start, blocks = part.place(move)
-            part.cache.store(move.prompt, part.pages, blocks, skip=start)
+            part.cache.store(move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from)
     return move.end
 
 

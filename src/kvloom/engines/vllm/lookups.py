@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvloom.blend.recipe import Recipe
 from kvloom.cache import Cache
 from kvloom.engines.stops import last_stop
 from kvloom.engines.vllm.request import Who
 from kvloom.kv.lookup import Hit
+from kvloom.kv.matches import Matches
 from kvloom.prompt import Prompt
 
 
@@ -18,8 +20,14 @@ class Found:
     start: int
     end: int
     hits: list[Hit] = field(default_factory=list)
+    matches: Matches | None = None
+    recipe: Recipe | None = None  # with matches, what to make of them
+    not_blended: str | None = None
 
     def tiers(self, tokens: int) -> dict[str, int]:
+        """Of the exact ones among the first `tokens`."""
+        if self.matches:
+            return self.matches.tiers(self.start + tokens)
         return self.hits[0].tiers_of(tokens) if self.hits else {}
 
 

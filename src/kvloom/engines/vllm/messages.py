@@ -5,6 +5,7 @@ from typing import Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from kvloom.blend.recipe import Recipe
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.plan import Plan
 from kvloom.prompt import Prompt
@@ -19,6 +20,8 @@ class Report(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     node: str
     checkpoint: str | None  # None if its files do not tell
     layers: list[Layer]
+    not_blended: str | None = None  # why it cannot blend
+    device: str = "cpu"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,8 @@ class Move:
     tables: Tables
     lora_id: int | None
     has_state: bool = True  # recurrent state is that after `end` tokens, and not after more
+    recipe: Recipe | None = None  # of a load that is a blend
+    approximate_from: int | None = None  # in a save
 
 
 @dataclass

@@ -9,6 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 _COUNTERS = {  # the label, and what is counted
     "loaded_tokens": ("tier", "Prompt tokens that kvloom loaded."),
     "bypasses": ("reason", "Requests that kvloom did not cache in full."),
+    "blended_tokens": ("kind", "Prompt tokens of blends: all that were reused, and those recomputed."),
+    "not_blended": ("reason", "Requests that reused only their exact prefix, with blend on."),
     "faults": ("reason", "Faults of the cache that became misses."),
 }
 

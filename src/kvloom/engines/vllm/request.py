@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvloom.checkpoint import Unidentified
+from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.media import Names, embedding_runs
 from kvloom.engines.vllm.weights import adapter_fingerprint
@@ -13,6 +14,7 @@ from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_switch, whole_number
 
 PREFIX = "kvloom."
+_SETTINGS = ("blend_ratio", "blend_selector")
 
 
 @dataclass(slots=True)
@@ -22,6 +24,8 @@ class Options:
     tags: dict[str, str] = field(default_factory=dict)
     skip_save: bool = False
     skip_load: bool = False
+    exact: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # that replace the engine's
     max_offload_tokens: int = sys.maxsize
 
 
@@ -53,12 +57,14 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
                 options.tags[name.removeprefix("tag.")] = str(value)
             elif name.startswith("tag."):
                 raise ValueError("a tag is a string")
-            elif name in ("skip_save", "skip_load"):
+            elif name in ("skip_save", "skip_load", "exact"):
                 setattr(options, name, parse_switch(value))
+            elif name in _SETTINGS:
+                options.settings[name] = FIELDS[name]["parse"](value)
             elif name == "max_offload_tokens":
                 options.max_offload_tokens = whole_number("it", int(value) if isinstance(value, str) else value)
             else:
-                known = ("tag.NAME", "skip_save", "skip_load", "max_offload_tokens")
+                known = ("tag.NAME", "skip_save", "skip_load", "exact", "max_offload_tokens", *_SETTINGS)
                 raise ValueError(f"it is unknown; {did_you_mean(key, (PREFIX + option for option in known))}")
         except ValueError as error:
             raise Bypass("options", f"bad option {key[:100]!r}: {error}") from None

@@ -7,6 +7,8 @@ from typing import Any
 from kvloom.engines.vllm.messages import Move
 from kvloom.prompt import Prompt
 
+SAMPLE = 32  # tokens
+
 
 class Saves:
     def __init__(self) -> None:
@@ -38,5 +40,15 @@ class Saves:
             if theirs.packed[: 4 * probe] == text.packed[: 4 * probe] and all(
                 name in str(theirs.media) for name in ids
             ):
+                return True
+        return False
+
+    def would_match(self, text: Prompt) -> bool:
+        """Whether one of them has text of this prompt, at any position. It judges by a few tokens of each."""
+        packed = bytes(text.packed)
+        for save in self._under_way.values():
+            middle = (save.start + save.end) // 2
+            sample = bytes(save.prompt.packed[4 * middle : 4 * (middle + SAMPLE)])
+            if (save.prompt.salt, save.prompt.tags) == (text.salt, text.tags) and sample in packed:
                 return True
         return False

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvloom import host
+from kvloom.blend.recipe import NotBlended, Recipe
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
@@ -22,6 +23,7 @@ from kvloom.engines.vllm.blocks import Blocks
 from kvloom.engines.vllm.events import EngineEvents
 from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
+from kvloom.engines.vllm.matching import Matching, disown
 from kvloom.engines.vllm.media import Names
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
@@ -53,6 +55,9 @@ class _State:
     tiers: dict[str, int] = field(default_factory=dict)
     saved: int = 0
     reason: str | None = None
+    recipe: Recipe | None = None  # of its first blend
+    not_blended: str | None = None
+    approximate_from: int | None = None
 
 
 class SchedulerSide:
@@ -60,6 +65,7 @@ class SchedulerSide:
         self.bypasses = Bypasses()
         self.loaded = Counter[str]()  # tokens of finished requests, by tier
         self.layerwise = layerwise
+        self.blending = Matching(config, cache.settings)
         self._config, self._cache = config, cache
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
@@ -91,6 +97,7 @@ class SchedulerSide:
             self._reports = reports
             checkpoints = {report.checkpoint for report in reports.values()}
             self._replan(checkpoints.pop() if len(checkpoints) == 1 else None, frozenset())
+            self.blending.meet(reports.values(), whole_blocks=self._unit > 1)
 
     def reset(self, changes: Mapping[str, int]) -> None:
         """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
@@ -122,7 +129,8 @@ class SchedulerSide:
             state.may_load, state.lookup = False, None
             self._stop_saving(state, error if isinstance(error, Bypass) else Bypass("error", repr(error)))
             return 0
-        if (found := state.lookup.result()).start > held:  # vLLM has lost blocks since
+        found = state.lookup.result()
+        if found.start > held or (found.recipe and found.start != held):  # vLLM has lost or gained blocks since
             state.lookup = None
             return None
         return max(0, found.end - held)
@@ -137,22 +145,29 @@ class SchedulerSide:
             return
         found = lookup.result()
         self._check_origin(state)
+        state.not_blended = found.not_blended
         if external:
             self._cache.hand_over(found.prompt)
             state.loading, end = found, state.held + external
-            move = Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request))
+            recipe = found.recipe if end == found.end else None  # a blend that vLLM has cut fails, as a short load
+            move = Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request), recipe=recipe)
             self._step.loads.append(move)
             self._step.given_out |= self._blocks.starting_at(state.held, tables)
             if self.layerwise:
                 self._unconfirmed[move.name] = move
             if not request.num_preemptions:
-                state.tiers = found.tiers(external)
-            if not state.held:
+                state.tiers, state.recipe = found.tiers(external), recipe
+            if recipe:
+                self._note_blend(state, recipe)
+            elif not state.held:
                 state.saved = max(state.saved, end)
 
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
         state = self._states.get(request.request_id)
-        return state.loading.tiers(tokens) if state and state.loading else {}
+        if not (state and state.loading):
+            return {}
+        exact = Counter(state.loading.tiers(tokens))
+        return exact + Counter(memory=tokens - exact.total())  # the rest is blended
 
     def next_step(self, output: Any) -> Step:
         step, self._step, self._grace = self._step, Step(self._step.number + 1), GRACE_SECONDS
@@ -172,7 +187,8 @@ class SchedulerSide:
                 start = state.saved - state.saved % self._chunk_size
                 prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
                 has_state = end == request.num_computed_tokens + count
-                save = Move(next(self._saves.names), prompt, start, end, tables, _lora_id(request), has_state)
+                place = next(self._saves.names), prompt, start, end, tables
+                save = Move(*place, _lora_id(request), has_state, approximate_from=state.approximate_from)
                 step.saves.append(save)
                 self._saves.started(save)
         return step
@@ -183,7 +199,7 @@ class SchedulerSide:
         self._unverified -= len(outcome.verified)
         for name, reached in outcome.short_loads:
             if (state := self._states.get(name)) and state.loading:
-                state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
+                state.may_load, state.saved, state.recipe = False, 0, None  # a second hit could fail again, for ever
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
             if move := self._unconfirmed.get(name):  # vLLM has cached its blocks as if they were whole
@@ -211,7 +227,7 @@ class SchedulerSide:
         self.loaded.update(state.tiers)
         counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(state.tiers.values())}
         reason = state.reason or (state.who.reason if state.who else None)
-        return counts | {"blended_tokens": 0, "recomputed_tokens": 0, "tiers": state.tiers, "reason": reason}
+        return counts | self.blending.count(state.recipe, state.not_blended) | {"tiers": state.tiers, "reason": reason}
 
     def close(self) -> None:
         self._states.clear()
@@ -255,13 +271,35 @@ class SchedulerSide:
     def _look_up(self, state: _State, caches: list[Cache], tokens: list[int], held: int) -> Found:
         state.who = state.who or requests.identify(state.request, state.options, self._media_names, self._config)
         span = range(held, len(tokens) - max(self._lookahead, 1))  # the last token is computed, for its logits
-        return look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
+        not_blended = None
+        try:
+            for cache in caches[: self._may_blend(state)]:
+                if found := self.blending.look_up(cache, state.request, state.who.prompt(tokens), held, state.options):
+                    return found
+        except NotBlended as why:
+            not_blended = str(why)
+        found = look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
+        found.not_blended = not_blended
+        return found
+
+    def _may_blend(self, state: _State) -> bool:
+        return self._cache.settings.blend and state.may_load and not state.options.exact
+
+    def _note_blend(self, state: _State, recipe: Recipe) -> None:
+        recipe.report()
+        if (position := recipe.approximate_from) is not None:
+            disown(state.request, position, self._manager.block_pool.hash_block_size)
+            state.approximate_from = (
+                position if state.approximate_from is None else min(position, state.approximate_from)
+            )
 
     def _waits_for_a_save(self, state: _State) -> bool:
         request, tags = state.request, state.options.tags
         if time.monotonic() > state.arrived + self._cache.settings.timeout:
             return False
         state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt, tags=tags)
+        if self._may_blend(state) and self._saves.would_match(state.text):
+            return True
         return self._saves.would_lengthen(request, state.text, _lora_id(request), state.held, self._chunk_size)
 
     def _next_save(self, state: _State, scheduled: int) -> int | None:

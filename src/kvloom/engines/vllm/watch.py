@@ -35,6 +35,7 @@ class Watch:
         self.adapters: dict[int, str | None] = {}  # by id, the fingerprint that was last loaded
         self.adapter_loads: list[tuple[int, str | None]] = []
         self._drain, self._experts_move = drain, experts_move
+        self.model: Any = None
         self._modules: list[torch.nn.Module] | None = None
         self._sample: object = []
         self._whole: object = None
@@ -45,6 +46,7 @@ class Watch:
         if self._modules is not None:
             return
         models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+        self.model = worker.get_model()
         modules = [pair for model in models for pair in model.named_modules()]
         self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
         self._sample, self._whole = _or_unknown(self._take_sample), _or_unknown(self._read_whole)

@@ -14,8 +14,10 @@ from typing import Any, TypeVar
 import torch
 
 from kvloom import host
+from kvloom.blend.recipe import NotBlended
 from kvloom.cache import Cache
 from kvloom.engines.vllm import copies, layout
+from kvloom.engines.vllm.blending import Blends, make_blender
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layerwise import Copies, Layerwise, Submit
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
@@ -50,6 +52,9 @@ class WorkerSide:
         self._looker, self._looks = Workers("vllm-weights", 1), list[futures.Future[None]]()  # the last, if any
         self._loads: dict[futures.Future[int], Move] = {}
         self._saves: dict[futures.Future[int], tuple[str, set[int]]] = {}
+        self._blends: Blends | None = None
+        self._tested = False
+        self._blended: list[tuple[Move, bool]] = []  # those that have ended, and whether each is whole
         self._outcome = Outcome()
         self._bad_blocks: set[int] = set()
         atexit.register(self.drain)
@@ -65,7 +70,7 @@ class WorkerSide:
         pages = [layout.as_pages([layer], self._tensors) for layer in layers]  # what cannot be copied is refused now
         for one in pages:  # now, as pinning would break the capture of a graph, and sharing may move a CPU's pages
             self._cache.prepare(one)
-        return Report(host.node(), self._checkpoint, layers)
+        return Report(host.node(), self._checkpoint, layers, self._test_blending(layers), self._device.type)
 
     def begin(self, step: Step) -> None:
         """Before anything of this step writes to a block."""
@@ -84,8 +89,15 @@ class WorkerSide:
             self.layerwise = self._start_layerwise()
 
     def start_loads(self) -> None:
-        if not self._by_layer:
-            self._loads |= {self._start(self._loaders, copies.load, move): move for move in self._step.loads}
+        for move in () if self._by_layer else self._step.loads:
+            if move.recipe and self._blends is not None:
+                (part,) = self._parts
+                held = self._loaders.submit(part.cache.hold_pieces, move.prompt, move.recipe.pieces, part.pages)
+                self._blends.start(move, part, held, self._trust(move))
+            else:
+                self._loads[self._start(self._loaders, copies.load, move)] = move
+        if self._blends:
+            self._blended += self._blends.advance(IDLE_WAIT_SECONDS * self._step.idle)
 
     def start_saves(self) -> None:
         saves: dict[futures.Future[int], Move] = {}
@@ -102,13 +114,17 @@ class WorkerSide:
         if self._kv_cache_config.needs_kv_cache_zeroing:  # then vLLM wipes a reused block before `begin` is called
             futures.wait(self._saves)
 
-    def finished_loads(self) -> tuple[set[str], set[str]]:
+    def finished_loads(self, ended_requests: set[str]) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and of those, the ones that must be computed from the start."""
-        if self._step.idle:
+        if self._blends:
+            self._blends.abort(ended_requests)
+        elif self._step.idle and not self._blended:
             futures.wait(self._loads or self._saves, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
         finished, failed = set(), set()
-        for load in [load for load in self._loads if load.done()]:
-            move, reached = self._loads.pop(load), load.result()
+        ended = [(self._loads.pop(load), load.result()) for load in list(self._loads) if load.done()]
+        ended += [(move, move.end if whole else move.start) for move, whole in self._blended]
+        self._blended = []
+        for move, reached in ended:
             finished.add(move.name)
             if reached < move.end and self._note_short(move, reached):
                 failed.add(move.name)
@@ -128,14 +144,30 @@ class WorkerSide:
     def drain(self) -> None:
         futures.wait([*self._loads, *self._saves])
         futures.wait(self._looks)
+        if self._blends:
+            self._blends.settle()
 
     def close(self) -> None:
         self.drain()
+        if self._blends is not None:
+            self._blends.close()
         atexit.unregister(self.drain)
         self._loaders.shutdown()
         self._saver.shutdown()
         self._looker.shutdown()
         self._cache.close()
+
+    def _test_blending(self, layers: list[layout.Layer]) -> str | None:
+        """Why this worker cannot blend. The report after a sleep is not read, and the weights may be blank then."""
+        settings = self._cache.settings
+        if not settings.blend or self._tested:
+            return None
+        self._tested, budget = True, min(settings.blend_step, self._config.scheduler_config.max_num_batched_tokens)
+        try:
+            self._blends = Blends(make_blender(self._config, self._watch.model, layers, self._device), budget)
+        except NotBlended as why:
+            return str(why)
+        return None
 
     def _make_parts(self) -> list[Part]:
         parts = []

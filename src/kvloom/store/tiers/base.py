@@ -1,6 +1,6 @@
 """What a lower tier does. Its methods block, run on several threads, and raise OSError when the tier fails."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 from kvloom.record import Header
@@ -15,6 +15,9 @@ class Tier(Protocol):
 
     def holds(self, key: bytes) -> bool:
         """Whether the tier is known to have `key`. Unlike the rest, this never blocks."""
+
+    def watch(self, tell: Callable[[bytes, bool], object]) -> None:
+        """Tell of each key that it `holds` now, and later, from any thread, of each that comes (True) or goes."""
 
     def describe(self, key: bytes) -> Header | None:
         """None if there is no such record. A bad one is removed, and raises BadRecord."""

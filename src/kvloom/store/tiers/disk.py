@@ -16,7 +16,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
@@ -44,6 +44,7 @@ class DiskTier:
         self._scratch: tuple[str, int] | None = None  # its path, and the descriptor that locks it
         self._scanned_at: int | None = None  # the mtime of `_scratches` at the last scan made alone
         self._next_scan = 0.0
+        self._tell: Callable[[bytes, bool], object] = lambda key, held: None
         try:
             os.makedirs(directory, mode=0o700, exist_ok=True)
         except OSError as error:
@@ -57,15 +58,20 @@ class DiskTier:
     def holds(self, key: bytes) -> bool:
         return key in self._sizes
 
+    def watch(self, tell: Callable[[bytes, bool], object]) -> None:
+        self._tell = tell  # without the lock, which a hung disk may hold; a key that is told twice does no harm
+        for key in list(self._sizes):
+            tell(key, True)
+
     def describe(self, key: bytes) -> Header | None:
         with contextlib.suppress(FileNotFoundError), self._open(key) as fd:
-            return record.parse(os.pread(fd, HEADER_BYTES, 0), key, os.fstat(fd).st_size)
+            return _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
         return None
 
     def read(self, header: Header, into: Sequence[memoryview]) -> bool:
         with contextlib.suppress(FileNotFoundError), self._open(header.key) as fd:
             raw = os.read(fd, HEADER_BYTES)
-            if record.parse(raw, header.key, os.fstat(fd).st_size) != header:
+            if _parse(fd, raw, header.key) != header:
                 return False  # it was replaced since `describe`
             checksum = record.checksum()
             for piece in _pieces(into):
@@ -74,12 +80,12 @@ class DiskTier:
                 checksum.update(piece)
             record.verify(raw, checksum)
             with self._lock:  # it may be another daemon's, and not scanned yet
-                self._account(header.key, HEADER_BYTES + header.size)
+                self._account(header.key, header.record_bytes)
             return True
         return False
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
-        size, path = HEADER_BYTES + header.size, self._path(header.key)
+        size, path = header.record_bytes, self._path(header.key)
         with self._lock:
             temporary = os.path.join(self._own_scratch(), uuid.uuid4().hex)
             if header.key in self._sizes:
@@ -170,13 +176,16 @@ class DiskTier:
     # The rest runs under the lock.
 
     def _account(self, key: bytes, size: int) -> None:
-        self.used += size - self._sizes.get(key, 0)
+        self.used += size - (known := self._sizes.get(key, 0))
         self._sizes[key] = size
         self._order.add(key)
+        if size != known:
+            self._tell(key, True)
 
     def _forget(self, key: bytes) -> None:
         self.used -= self._sizes.pop(key, 0)
         self._order.discard(key)
+        self._tell(key, False)
 
     def _delete(self, key: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -223,6 +232,11 @@ class DiskTier:
         return shared
 
 
+def _parse(fd: int, raw: bytes, key: bytes) -> Header:
+    size = os.fstat(fd).st_size
+    return record.parse(raw, key, size, lambda count: os.pread(fd, count, size - count))
+
+
 def _write_file(path: str, header: Header, payload: Sequence[memoryview]) -> None:
     # No fsync: a record that a power cut tears fails its checksum, and is a miss.
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -231,6 +245,7 @@ def _write_file(path: str, header: Header, payload: Sequence[memoryview]) -> Non
         for piece in _pieces(payload):
             file.write(piece)
             checksum.update(piece)
+        file.write(header.text)
         file.seek(0)
         file.write(record.seal(header, checksum))
 

@@ -1,0 +1,64 @@
+"""The scheduler's part of blending: which requests are blended, and keeping their KV out of vLLM's prefix cache."""
+
+import dataclasses
+import logging
+import os
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from kvloom.blend.recipe import NotBlended, Recipe, make_recipe
+from kvloom.blend.separator import Separator
+from kvloom.cache import Cache
+from kvloom.config import Settings
+from kvloom.engines.vllm.lookups import Found
+from kvloom.engines.vllm.messages import Report
+from kvloom.engines.vllm.request import Options
+from kvloom.prompt import Prompt
+
+log = logging.getLogger("kvloom")
+
+
+class Matching:
+    def __init__(self, config: Any, settings: Settings) -> None:
+        self.tokens, self.refusals = Counter[str](), Counter[str]()
+        self._settings, self._caches_prefixes = settings, config.cache_config.enable_prefix_caching
+        self._separator = Separator(settings.blend_separator, config.model_config.tokenizer)
+        self._never: str | None = None
+        self._device = "cpu"
+
+    def meet(self, reports: Collection[Report], whole_blocks: bool) -> None:
+        reasons = [report.not_blended for report in reports]
+        reasons += ["engine: blending does not support ranks on several nodes"] * (len({x.node for x in reports}) > 1)
+        reasons += ["engine: blending does not support this model's kinds of KV"] * whole_blocks
+        self._never, self._device = next(filter(None, reasons), None), next(iter(reports)).device
+        if self._never and self._settings.blend:
+            log.warning("only exact prefixes are reused (%s)", self._never)
+
+    def look_up(self, cache: Cache, request: Any, prompt: Prompt, held: int, options: Options) -> Found | None:
+        """On a thread. None if there is nothing but an exact prefix; raises `NotBlended` if only that will be used."""
+        if self._never:
+            raise NotBlended(self._never)
+        if request.mm_features or request.prompt_embeds is not None:
+            raise NotBlended("media: the prompt has media or embeddings")
+        settings = dataclasses.replace(self._settings, **options.settings)
+        matches = cache.find(prompt, skip=held, limit=len(prompt) - 1, breaks=self._separator.breaks(prompt))
+        recipe = make_recipe(matches.pieces, held, len(prompt), cache.model.layers, self._device, settings)
+        if recipe and recipe.moved and self._caches_prefixes and not request.block_hashes:
+            raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")  # so there is no hash to replace
+        return Found(prompt, held, recipe.end, matches=matches, recipe=recipe) if recipe else None
+
+    def count(self, recipe: Recipe | None, not_blended: str | None) -> dict[str, Any]:
+        """Of a finished request. Returns what its reply says."""
+        blended, recomputed = (recipe.blended_tokens, recipe.recomputed_tokens) if recipe else (0, 0)
+        self.tokens += Counter(reused=blended, recomputed=recomputed)
+        self.refusals.update([not_blended.partition(":")[0]] if not_blended else [])
+        why = {"not_blended": not_blended} if self._settings.blend else {}
+        return {"blended_tokens": blended, "recomputed_tokens": recomputed, **why}
+
+
+def disown(request: Any, position: int, hash_block_size: int) -> None:
+    """Give a request's blocks from `position` on names that no other request has. Later ones chain from the last."""
+    hashes = request.block_hashes
+    for at in range(max(min(position // hash_block_size, len(hashes) - 1), 0), len(hashes)):
+        hashes[at] = os.urandom(len(hashes[at]))

@@ -1,0 +1,135 @@
+"""A prompt's stored text at any position: one lookup that finds it, pins it and brings it into RAM."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from kvloom import wire
+from kvloom.chain import Chain, entry_keys
+from kvloom.client import CacheFault
+from kvloom.keys import approximate_model, root_key
+from kvloom.kv.lookup import Search
+from kvloom.wire import Gap, Piece
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The positions from `start` up to `end` repeat stored text."""
+
+    start: int
+    end: int
+    exact: bool = False  # it was stored after the same tokens, so its KV is what a prefill would give
+    shift: int = 0  # how much later it stands now than where its KV was computed
+
+
+class Matches:
+    """The pieces are sorted and disjoint. They stay pinned until `release`, the end of a `with` block, or its own."""
+
+    def __init__(
+        self, pieces: Sequence[Piece] = (), tiers: Sequence[str] = (), on_release: Callable[[], object] = lambda: None
+    ) -> None:
+        self.pieces, self._tiers, self._on_release = list(pieces), list(tiers), on_release
+
+    @property
+    def spans(self) -> list[Span]:
+        return spans_of(self.pieces)
+
+    def tiers(self, end: int) -> dict[str, int]:
+        """Where the exact tokens before `end` were found."""
+        counts = Counter[str]()
+        for piece, tier in zip(self.pieces, self._tiers, strict=True):
+            counts[tier] += piece.exact * max(min(piece.end, end) - piece.start, 0)
+        return dict(+counts)
+
+    def release(self) -> None:
+        self._on_release()
+
+    __del__ = release
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def spans_of(pieces: Iterable[Piece]) -> list[Span]:
+    """Pieces that followed each other where they were stored, too, make one span."""
+    spans: list[Span] = []
+    key = b""
+    for piece in pieces:
+        joins = (
+            spans and (last := spans[-1]).end == piece.start and (last.exact, last.shift) == (piece.exact, piece.shift)
+        )
+        if joins and (piece.exact or piece.parent == key):
+            spans[-1] = Span(last.start, piece.end, piece.exact, piece.shift)
+        else:
+            spans.append(Span(piece.start, piece.end, piece.exact, piece.shift))
+        key = piece.key
+    return spans
+
+
+def find(search: Search, breaks: Sequence[range], prefetch: bool) -> Matches:
+    """`search` has pinned the prompt's whole chunks. Each source is asked only about what those before it left."""
+    chain, span = search.chain, range(search.span.start, min(search.span.stop, len(search.chain.prompt)))
+    own = dict(_own_pieces(search, span))
+    media = [range(item.offset, item.end) for item in chain.prompt.media]
+    gaps = _gaps(chain, span, [*(range(piece.start, piece.end) for piece in own), *breaks, *media])
+    matched = _ask_matcher(search, gaps) if gaps else []
+    keys = list(dict.fromkeys(piece.key for piece in matched))
+    found = search.locate(entry_keys(keys, chain.model))  # the matcher is a little behind the store
+    places = {key: _slowest(found[at * chain.width : (at + 1) * chain.width]) for at, key in enumerate(keys)}
+    tiers = own | {piece: tier for piece in matched if (tier := places[piece.key])}
+    pieces = sorted(tiers, key=lambda piece: piece.start)
+    if prefetch and set(tiers.values()) - {wire.MEMORY}:
+        with search.connection.lease() as (lease, _):
+            slots = read(search, lease, pieces)
+        pieces = [piece for piece in pieces if piece.key in slots]
+    return Matches(pieces, [tiers[piece] for piece in pieces], search.unpin)
+
+
+def read(search: Search, lease: int, pieces: Sequence[Piece]) -> dict[bytes, list[wire.Slot]]:
+    """By chunk, its entries. They are held in RAM, from the first on, as far as they can be had."""
+    keys, width = list(dict.fromkeys(piece.key for piece in pieces)), search.chain.width
+    request = wire.Read(lease, entry_keys(keys, search.chain.model), search.wait)
+    slots = search.connection.call(request, wire.Slots).slots
+    return {key: slots[at * width : (at + 1) * width] for at, key in enumerate(keys[: len(slots) // width])}
+
+
+def _own_pieces(search: Search, span: range) -> Iterator[tuple[Piece, str]]:
+    """Every chunk of the chain that is there, also past one that is lost."""
+    chain = search.chain
+    for entry in range(span.start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
+        first, last = chain.span(entry)
+        start, end = max(first, span.start), min(last, span.stop)
+        if start < end and (tier := _slowest(search.found[entry : entry + chain.width])):
+            parent = chain.parent(entry // chain.width)
+            yield Piece(start, end, chain.keys[entry], parent, start - first, first, last - first, True), tier
+
+
+def _gaps(chain: Chain, span: range, taken: list[range]) -> list[Gap]:
+    gaps, start = [], span.start
+    for part in sorted([*taken, range(span.stop, span.stop)], key=lambda part: part.start):
+        if start < (end := min(part.start, span.stop)):
+            chunk = start // chain.chunk_size
+            only_text = all(item.offset >= start for item in chain.prompt.media)
+            gaps.append(Gap(start, end, chunk * chain.chunk_size, chain.parent(chunk) if only_text else b""))
+        start = max(start, part.stop)
+    return gaps
+
+
+def _ask_matcher(search: Search, gaps: list[Gap]) -> list[Piece]:
+    """Exact KV comes before what was itself blended."""
+    chain, connection = search.chain, search.connection
+    if not connection.matches:
+        raise CacheFault("protocol", "the daemon is too old to match text")
+    scopes = [
+        root_key(chain.prompt, model, chain.chunk_size) for model in (chain.model, approximate_model(chain.model))
+    ]
+    request = wire.Match(next(connection.ids), scopes, bytes(chain.prompt.packed), gaps, search.wait)
+    return connection.call(request, wire.Matched).pieces
+
+
+def _slowest(tiers: Sequence[str | None]) -> str | None:
+    return max(filter(None, tiers), key=wire.TIERS.index) if all(tiers) else None

@@ -1,0 +1,1 @@
+"""Finding stored text at any position of a prompt. It needs no torch, and knows nothing of KV."""

@@ -1,0 +1,150 @@
+"""Keeps the text index in step with what the store holds, behind the stores that change it.
+
+Invariant: whoever changes a key's presence says so afterwards, and a key is judged by its presence at that later time.
+So whichever way an eviction and a registration race, the last word is the true one.
+
+It costs nothing until a client stores or asks for text.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from kvloom import wire
+from kvloom.record import Header
+from kvloom.store.index import Index
+from kvloom.store.reader import Reader
+from kvloom.workers import Workers
+
+if TYPE_CHECKING:
+    from kvloom.matching.index import TextIndex
+
+log = logging.getLogger("kvloom")
+T = TypeVar("T")
+
+BATCH = 128  # keys; a query waits behind at most one batch
+START_SECONDS = 2.0  # for this long after the start, a query waits for the records on disk to be read
+READ_SECONDS = 5.0
+
+
+class Matcher:
+    def __init__(self, index: Index, readers: Sequence[Reader], counters: Counter[str]) -> None:
+        self._index, self._readers, self._counters = index, readers, counters
+        self.progress = 0
+        self._thread = Workers("matcher", 1)
+        self._texts: TextIndex | None = None
+        self._started = 0.0
+        self._changed: deque[bytes] = deque()  # tiers add to these from their threads
+        self._arrived: deque[bytes] = deque()
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._size = {"matcher_chunks": 0, "matcher_bytes": 0}
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = time.monotonic()
+            self._index.on_change = self._changed.append
+            for reader in self._readers:
+                reader.tier.watch(lambda key, held: (self._arrived if held else self._changed).append(key))
+
+    def tick(self) -> None:
+        for keys, work in ((self._changed, self._follow), (self._arrived, self._restore)):
+            if keys and ((task := self._tasks.get(work.__name__)) is None or task.done()):
+                self._tasks[work.__name__] = asyncio.create_task(work())
+
+    async def settle(self, deadline: float) -> bool:
+        """Wait until the index shows what was committed before now."""
+        for _ in range(0, len(self._changed) + 1, BATCH) if self._started else ():
+            if await self._on_thread(self._next_batch(), deadline) is None:
+                return time.monotonic() < deadline  # a failure is counted, and waiting will not mend it
+        return True
+
+    async def match(self, request: wire.Match, scanned: Callable[[float], Awaitable[object]]) -> list[wire.Piece]:
+        self.start()
+        deadline = time.monotonic() + request.wait
+        if (patience := min(deadline, self._started + START_SECONDS)) > time.monotonic():
+            await scanned(patience)
+            self.tick()
+            if restoring := self._tasks.get("_restore"):
+                await asyncio.wait([restoring], timeout=max(patience - time.monotonic(), 0))
+        changes = self._next_batch()
+
+        def ask(texts: "TextIndex") -> list[wire.Piece]:
+            changes(texts)
+            return texts.match(request.scopes, request.text, request.gaps)
+
+        return await self._on_thread(ask, deadline) or []
+
+    def stats(self) -> dict[str, int]:
+        return self._size
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        self._thread.shutdown()
+        self._texts = None
+
+    async def _follow(self) -> None:
+        while self._changed:
+            await self._on_thread(self._next_batch())
+
+    def _next_batch(self) -> Callable[["TextIndex"], bool]:
+        """It must be given to the thread before anything else runs on the loop."""
+        added, gone = [], []
+        for _ in range(min(BATCH, len(self._changed))):
+            if entry := self._index.entries.get(key := self._changed.popleft()):
+                added.append(entry.header)
+            elif not self._held(key):
+                gone.append(key)
+        return partial(_apply, added, gone)
+
+    async def _restore(self) -> None:
+        while self._arrived:
+            keys = [self._arrived.popleft() for _ in range(min(BATCH, len(self._arrived)))]
+            self._changed.extend(key for key in keys if key in self._index.entries)
+            keys = [key for key in keys if key not in self._index.entries]
+            for reader in self._readers:
+                while reader.resting:
+                    await asyncio.sleep(0.5)
+                headers = await reader.describe(keys, time.monotonic() + READ_SECONDS)
+                added = [header for key, header in headers.items() if self._held(key)]
+                await self._on_thread(partial(_apply, added, ()))
+
+    def _held(self, key: bytes) -> bool:
+        return key in self._index.entries or any(reader.tier.holds(key) for reader in self._readers)
+
+    async def _on_thread(self, work: Callable[["TextIndex"], T], deadline: float | None = None) -> T | None:
+        """None if it failed or is late. Late work still runs."""
+        done = asyncio.wrap_future(self._thread.submit(self._run, work))
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.shield(done), deadline and max(deadline - time.monotonic(), 0))
+        self._counters["matcher_timeouts"] += 1
+        return None
+
+    def _run(self, work: Callable[["TextIndex"], T]) -> T | None:
+        try:
+            if self._texts is None:
+                from kvloom.matching.index import TextIndex  # numba is slow to import
+
+                self._texts = TextIndex()
+            result = work(texts := self._texts)
+            self._size = {"matcher_chunks": len(texts), "matcher_bytes": texts.nbytes}
+            self.progress += 1
+            return result
+        except Exception:  # such as no memory. It costs matches, and never a store.
+            log.exception("the matcher failed")
+            self._counters["matcher_errors"] += 1
+            return None
+
+
+def _apply(added: Sequence[Header], gone: Sequence[bytes], texts: "TextIndex") -> bool:
+    for key in gone:
+        texts.remove(key)
+    for header in added:
+        if header.text:
+            texts.add(header)
+    return True

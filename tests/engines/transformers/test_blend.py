@@ -1,0 +1,185 @@
+import logging
+from unittest import mock
+
+import pytest
+import torch
+
+import kvloom
+from kvloom.blend import blender, passes, rope
+from kvloom.config import SELECTORS
+
+from tiny import ARCHITECTURES, check, ids, left_padded, run, tiny
+from tiny_media import tokenizer
+
+PASSAGES = [ids(length, seed) for seed, length in enumerate((96, 112, 128), 1)]
+LEAD, GAP, QUESTION = ids(9, 7), ids(5, 8), ids(12, 9)
+PROMPT = torch.cat([LEAD, PASSAGES[2], GAP, PASSAGES[0], PASSAGES[1], QUESTION], 1)
+REUSED = 336
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+MORE = {"phi": {}, "stablelm": {}, "olmo2": {}, "granite": {}, "cohere": {}, "starcoder2": {}, "glm4": {"head_dim": 16}}
+MORE |= {"smollm3": {"no_rope_layers": [1, 0]}, "gptj": {"rotary_dim": 4}, "mistral": {"rope_parameters": YARN}}
+CANNOT = ("gpt2", "opt", "bloom", "gpt_bigcode")
+BLENDING = [(kind, config) for kind, config in (*ARCHITECTURES.items(), *MORE.items()) if kind not in CANNOT]
+
+
+@pytest.fixture
+def warmed(wrap):
+    def warmed(model=None, passages=PASSAGES, **settings):
+        cached = wrap(model or tiny(), **{"blend": True, "chunk_size": 64, "timeout": 60} | settings)
+        for passage in passages:
+            cached.warm(passage)
+        assert cached.flush()
+        return cached
+
+    return warmed
+
+
+def error(cached, prompt=PROMPT, **options):
+    """Of the first token's logits."""
+    return float((run(cached, prompt, **options).logits[0] - run(cached.model, prompt).logits[0]).abs().max())
+
+
+@pytest.mark.parametrize(("kind", "config"), BLENDING, ids=[kind for kind, _ in BLENDING])
+def test_an_architecture_blends_and_a_ratio_of_1_is_a_full_prefill(warmed, kind, config):
+    cached = warmed(tiny(kind, **config), blend_ratio=1)
+    assert error(cached) < 1e-4
+    assert (cached.last.blended_tokens, cached.last.recomputed_tokens, cached.last.not_blended) == (
+        REUSED,
+        REUSED,
+        None,
+    )
+    for selector in SELECTORS:
+        run(cached := warmed(cached.model, blend_selector=selector), PROMPT)
+        assert (cached.last.blended_tokens, cached.last.recomputed_tokens, cached.last.reason) == (REUSED, 50, None)
+
+
+@pytest.mark.parametrize(("kind", "config"), BLENDING, ids=[kind for kind, _ in BLENDING])
+def test_in_one_layer_rotation_alone_is_exact(warmed, kind, config):
+    one = {name: value[:1] for name, value in config.items() if isinstance(value, list)}
+    model = tiny(kind, **config | one, num_hidden_layers=1)
+    assert error(cached := warmed(model, blend_ratio=0)) < 2e-3 and cached.last.blended_tokens == REUSED
+
+
+def test_without_rotation_it_is_not(warmed):
+    cached = warmed(tiny(num_hidden_layers=1), blend_ratio=0)
+    with mock.patch.object(rope.Rotation, "apply", lambda _, rows, tables: rows):
+        assert error(cached) > 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_measured_angles_hold_over_the_whole_context(warmed, dtype):
+    model = tiny(head_dim=64, max_position_embeddings=1 << 17).to(dtype)
+    for rotation, on_values in warmed(model, [])._blender[1]._rotations:
+        drift = (rotation.angles[32:] - model.model.rotary_emb.inv_freq.double()) * (1 << 17)
+        assert on_values is None and drift.abs().max() < 0.05
+
+
+@pytest.mark.parametrize("kind", CANNOT)
+def test_a_model_that_fails_the_self_test_reuses_prefixes_and_says_why(warmed, kind):
+    cached = warmed(tiny(kind, **ARCHITECTURES[kind]))
+    assert [check(cached, PROMPT) for _ in range(2)] == [0, 352]
+    assert cached.last.not_blended.startswith(("positions", "model")) and cached.stats()["not_blended"]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_question_chooses_the_tokens_that_it_attends_to(warmed, attention):
+    model, chosen = tiny(num_hidden_layers=1), []
+    model.set_attn_implementation("eager")
+    prompt = torch.cat([LEAD, *PASSAGES, QUESTION], 1)
+    weights = model(prompt, output_attentions=True).attentions[0][0, :, -12:, 9:-12].sum((0, 1))
+    weights /= torch.cat([torch.arange(passage.shape[1]) + 4 for passage in PASSAGES]).sqrt()
+    model.set_attn_implementation(attention)
+    cached, plain = warmed(model), passes.Pass.run
+    with mock.patch.object(passes.Pass, "run", lambda one, *args: chosen.append(one.positions) or plain(one, *args)):
+        run(cached, prompt)
+    assert chosen[-1].tolist() == sorted((weights.topk(50).indices + 9).tolist())
+
+
+def test_recomputing_more_comes_closer(warmed):
+    errors = [error(warmed(blend_ratio=ratio)) for ratio in (0, 0.5, 1)]
+    assert errors[0] > 2 * errors[1] > errors[2]
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_no_mask_is_square_and_smaller_passes_change_nothing(warmed, monkeypatch, selector):
+    prompt, shapes = torch.cat([ids(100, 7), PROMPT], 1), []
+    whole = run(warmed(blend_selector=selector), prompt).logits
+    cached, mask = warmed(blend_selector=selector), passes.Recompute.mask
+    monkeypatch.setattr(blender, "MASK_CELLS", 16 * 450)
+    monkeypatch.setattr(passes.Recompute, "mask", lambda *args: shapes.append(mask(*args).shape) or mask(*args))
+    torch.testing.assert_close(run(cached, prompt).logits, whole, atol=1e-4, rtol=1e-4)
+    assert cached.last.blended_tokens and max(rows for rows, _ in shapes) <= 16
+
+
+@pytest.mark.parametrize("control", [False, True])
+def test_after_a_blend_an_exact_request_gives_the_cold_answer(warmed, control):
+    cached, store = warmed(), kvloom.Cache.store
+    as_exact = mock.patch.object(kvloom.Cache, "store", lambda *args, approximate_from, **more: store(*args, **more))
+    with as_exact if control else mock.MagicMock():
+        run(cached, PROMPT)
+    assert cached.last.blended_tokens and (error(cached, exact=True) > 1e-2) == control
+    assert control or (check(cached, PROMPT), cached.last.blended_tokens) == (352, 0)
+
+
+def test_a_passage_that_was_first_seen_in_a_blended_prompt_is_reused(warmed):
+    cached, new = warmed(), ids(150, 20)
+    run(cached, torch.cat([LEAD, PASSAGES[0], new, QUESTION], 1)), cached.flush()
+    run(cached, torch.cat([GAP, new, LEAD], 1))
+    assert cached.last.blended_tokens >= 150
+
+
+def test_another_salt_blends_nothing(warmed):
+    cached = warmed()
+    assert check(cached, PROMPT, salt="B") == 0 == cached.last.blended_tokens
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_only_the_gap_of_a_lost_chunk_is_recomputed_and_the_answer_is_exact(warmed, tmp_path, kind):
+    warmed(model := tiny(kind, **ARCHITECTURES[kind]), [PROMPT], disk=tmp_path).close()
+    cached = warmed(model, [], disk=tmp_path)
+    lost = kvloom.chunk_keys(kvloom.Prompt(PROMPT[0]), cached._probed[1].model, 64)[1].hex()
+    next(tmp_path.rglob(f"{lost}.safetensors")).unlink()
+    assert (check(cached, PROMPT), cached.last.blended_tokens) == (352 - 64, 0)
+    assert check(cached, PROMPT) == 352
+
+
+def test_a_shared_start_is_exact_to_the_token(warmed):
+    assert check(warmed(), torch.cat([PASSAGES[2][:, :45], QUESTION], 1)) == 45
+
+
+def test_a_match_that_is_not_worth_it_is_left(warmed):
+    cached = warmed()
+    assert check(cached, torch.cat([ids(600, 21), PASSAGES[0], QUESTION], 1)) == 0
+    assert cached.last.not_blended.startswith("cost")
+
+
+def test_rows_of_a_batch_blend_on_their_own(warmed):
+    cached = warmed(blend_ratio=1)
+    rows = PROMPT, torch.cat([PASSAGES[0], GAP], 1), ids(40, 22), torch.cat([GAP, PASSAGES[1], QUESTION], 1)
+    assert check(cached, **left_padded(*rows), num_beams=2) == 96 and cached.last.blended_tokens == REUSED + 112
+
+
+def test_a_separator_is_never_reused_and_the_log_gives_the_counts(warmed, caplog):
+    stored = torch.cat([PASSAGES[0], torch.tensor([[1, 2] * 8]), PASSAGES[1]], 1)
+    cached = warmed(passages=[stored], blend_separator=" w1 w2 ", tokenizer=tokenizer([]))
+    with caplog.at_level(logging.INFO, "kvloom"):
+        run(cached, torch.cat([LEAD, stored, QUESTION], 1))
+    assert "request: 245 tokens, 0 exact, 208 blended, 31 of those recomputed" in caplog.messages
+    with pytest.raises(ValueError, match="tokenizer"):
+        warmed(blend_separator=" # # ")
+
+
+def test_a_fault_in_a_load_costs_only_a_recompute(warmed):
+    cached = warmed()
+    with mock.patch.object(rope.Rotation, "apply", side_effect=RuntimeError):
+        assert error(cached) == 0
+    assert cached.last.reason.startswith("error") and not cached.stats()["leases"]
+
+
+@pytest.mark.gpu
+def test_on_a_gpus_path_a_blend_gives_what_it_does_on_a_cpu(warmed, request):
+    wanted = run(warmed(), PROMPT).logits[0]
+    request.getfixturevalue("runtime")
+    cached = warmed(tiny().to(device := request.config.option.device))
+    torch.testing.assert_close(run(cached, PROMPT.to(device)).logits[0].cpu(), wanted, atol=1e-3, rtol=1e-3)
+    assert cached.last.blended_tokens == REUSED
