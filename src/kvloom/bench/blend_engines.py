@@ -13,6 +13,7 @@ from kvloom.bench.demo import Clock, load_model
 from kvloom.engines.transformers import CachedModel
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT
+from kvloom.keys import TAIL_STEP
 
 NEW_TOKENS = 16
 Setting = tuple[str, float]  # a selector and a ratio
@@ -94,7 +95,7 @@ class Vllm:
         model.compute_logits = lambda *args, **kwargs: self._see(compute(*args, **kwargs))
 
     def warm(self, tokens: list[int]) -> None:
-        self._run(tokens, {"exact": True}, 1)
+        self._run(tokens + tokens[-1:] * (-len(tokens) % TAIL_STEP), {"exact": True}, 1)  # as `CachedModel.warm` pads
 
     def ask(self, tokens: list[int], setting: Setting | None, reference: list[int] | None) -> Reply:
         options = {"blend_selector": setting[0], "blend_ratio": setting[1]} if setting else {"skip_load": True}

@@ -12,7 +12,7 @@ import torch
 
 from kvloom.blend import rope, select
 from kvloom.blend.passes import Forward, PagedKV, Recompute
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.recipe import MOST_QUESTION, Recipe
 from kvloom.kv import streams
 from kvloom.kv.held import HeldPieces
 from kvloom.kv.pages import Pages
@@ -59,12 +59,20 @@ class Blender:
             recompute = functools.partial(Recompute, kv=kv, end=recipe.end, ready=ready)
             scores, common = torch.zeros(recipe.end, device=kv.device), recompute.keywords
             if recipe.must_choose and recipe.selector == "question":
-                # The text before the first span is computed now, and once. Later gaps are hidden from the question.
+                # It sees the text before the first span, and not the later gaps. Half of the layers tell it enough.
                 lead, question = _where(new[: recipe.approximate_from]), torch.tensor(recipe.question)
-                split = max(len(lead) - max(rows - len(question), 0), 0)
+                split = len(lead) if len(lead) > min(MOST_QUESTION, rows - len(question)) else 0
                 yield from run(recompute, lead[:split])
-                new = new.index_fill(0, lead, False)
-                ask = functools.partial(select.Question, scores, **common, known=~new.to(kv.device))
+                known, new = (~new).index_fill(0, lead, True).to(kv.device), new.index_fill(0, lead[:split], False)
+                ask = functools.partial(
+                    select.Question,
+                    scores,
+                    kv=kv,
+                    end=recipe.reused_end,
+                    ready=ready,
+                    last_layer=kv.layers // 2,
+                    known=known,
+                )
                 yield from run(ask, asked := torch.cat([lead[split:], question]), len(asked))
                 scores = scores.cpu() * select.favour_starts(recipe)
             elif recipe.must_choose and recipe.selector == "deviation":

@@ -103,14 +103,14 @@ class Recompute(Pass):
         self._places = kv.places(self.positions[: self._kept])
         self._last_layer = kv.layers - 1 if last_layer is None else last_layer
         self.key_positions = torch.cat([torch.arange(self._end, device=kv.device), self.positions[self._kept :]])
-        self.layers_done = 0
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        if layer > self._last_layer:
+            raise Finished
         self._ready(layer)
         self.compare(layer, keys, self._kv.sides(layer)[0], self._places)
         for side, new in zip(self._kv.sides(layer), (keys, values), strict=True):
             side[self._places] = new[: self._kept].to(side.dtype)
-        self.layers_done += 1
         if layer == self._last_layer and not self.watching:
             raise Finished
         old_keys, old_values = self._kv.read(layer, self._end)

@@ -36,8 +36,14 @@ class Recipe:
     check_layer: int
 
     @property
-    def end(self) -> int:
+    def reused_end(self) -> int:
         return self.pieces[-1].end
+
+    @property
+    def end(self) -> int:
+        """A short question costs less in a pass that runs anyway. The last token is left, for its logits."""
+        short = self.length - self.reused_end <= MOST_QUESTION
+        return self.length - 1 if short and self.recomputed_tokens else self.reused_end
 
     @cached_property
     def moved(self) -> list[Span]:
@@ -66,7 +72,7 @@ class Recipe:
 
     @property
     def question(self) -> range:
-        return range(max(self.end, self.length - MOST_QUESTION), self.length)
+        return range(max(self.reused_end, self.length - MOST_QUESTION), self.length)
 
     @property
     def must_choose(self) -> bool:
@@ -96,7 +102,7 @@ def make_recipe(
     saved = recipe.end - prefix - recipe.new_tokens - recipe.recomputed_tokens
     a_pass = PASS_TOKENS.get(device, PASS_TOKENS["cuda"])
     choosing = {
-        "question": a_pass + len(recipe.question),
+        "question": (a_pass + len(recipe.question)) / 2,
         "deviation": a_pass + (recipe.end - prefix) * check_layer / layers,
         "first": 0,
     }

@@ -9,7 +9,7 @@ from kvloom.blend.recipe import Recipe
 
 
 class Question(Recompute):
-    """Scores a token by how much the prompt's last tokens attend to it, over all layers and heads."""
+    """Scores a token by how much the prompt's last tokens attend to it, over the heads and layers of the pass."""
 
     watching = True
 
@@ -18,7 +18,7 @@ class Question(Recompute):
         self._scores = scores
 
     def note_weights(self, weights: torch.Tensor) -> None:
-        self._scores += weights[:, self._kept :, : len(self._scores)].sum((0, 1), dtype=torch.float32)
+        self._scores[: self._end] += weights[:, self._kept :, : self._end].sum((0, 1), dtype=torch.float32)
 
 
 class Deviation(Recompute):

@@ -92,7 +92,7 @@ def test_the_question_chooses_the_tokens_that_it_attends_to(warmed, attention):
     cached, plain = warmed(model), passes.Pass.run
     with mock.patch.object(passes.Pass, "run", lambda one, *args: chosen.append(one.positions) or plain(one, *args)):
         run(cached, prompt)
-    assert chosen[-1].tolist() == sorted((weights.topk(50).indices + 9).tolist())
+    assert chosen[-1][9:-11].tolist() == sorted((weights.topk(50).indices + 9).tolist())
 
 
 def test_recomputing_more_comes_closer(warmed):
@@ -139,8 +139,13 @@ def test_only_the_gap_of_a_lost_chunk_is_recomputed_and_the_answer_is_exact(warm
     cached = warmed(model, [], disk=tmp_path)
     lost = kvloom.chunk_keys(kvloom.Prompt(PROMPT[0]), cached._probed[1].model, 64)[1].hex()
     next(tmp_path.rglob(f"{lost}.safetensors")).unlink()
-    assert (check(cached, PROMPT), cached.last.blended_tokens) == (352 - 64, 0)
-    assert check(cached, PROMPT) == 352
+    assert (check(cached, PROMPT), cached.last.blended_tokens) == (361 - 64, 0)
+    assert check(cached, PROMPT) == 361
+
+
+def test_a_warmed_passage_is_reused_to_its_last_token(warmed):
+    run(cached := warmed(passages=[ids(203, 23)]), torch.cat([LEAD, ids(203, 23), QUESTION], 1))
+    assert cached.last.blended_tokens == 203
 
 
 def test_a_shared_start_is_exact_to_the_token(warmed):

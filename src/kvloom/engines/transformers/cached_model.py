@@ -27,6 +27,7 @@ from kvloom.engines.transformers.hooks import watch_hooks
 from kvloom.engines.transformers.origin import known_names, trace_origin
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
 from kvloom.engines.transformers.request import Request, as_batch
+from kvloom.keys import TAIL_STEP
 from kvloom.model import UNIDENTIFIED
 from kvloom.prompt import Prompt
 
@@ -100,7 +101,14 @@ class CachedModel:
         ids = as_batch(input_ids).to(self.model.device)
         self.model._validate_model_kwargs(dict(inputs))
         try:
-            return self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
+            cached = self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
+            if cached and self.cache.settings.blend and ids.shape[1] % TAIL_STEP and not inputs:
+                # Entries end at multiples of 16. With some filler after it, a passage can be matched to its last token.
+                last, filler = self.last, ids[:, -1:].expand(-1, -ids.shape[1] % TAIL_STEP)
+                with contextlib.suppress(Bypass, IndexError):  # the model's positions may end before the filler does
+                    self._run((torch.cat([ids, filler], 1),), _ONE_TOKEN, tenant, keep_answer=False)
+                self.last = last
+            return cached
         except Bypass as bypass:
             self.last = Reuse(reason=self._bypasses.count(bypass))
         return 0
