@@ -101,3 +101,9 @@ def test_memory_defaults_to_a_bounded_share_of_what_is_free(monkeypatch):
     for free, share in ((8 << 30, 2 << 30), (1 << 40, 16 << 30)):
         monkeypatch.setattr(host, "available_memory", lambda free=free: free)
         assert load_settings({}).memory == share
+
+
+def test_blend_implies_tails_and_its_separator_keeps_its_blanks(monkeypatch):
+    monkeypatch.setenv("KVLOOM_BLEND_SEPARATOR", " # # ")
+    settings = load_settings({"blend": "on", "blend_ratio": "5%"})
+    assert (settings.tail, settings.blend_ratio, settings.blend_separator) == (True, 0.05, " # # ")

@@ -18,7 +18,9 @@ def test_links_between_pages_lead_somewhere():
     assert links and all(link.exists() for link in links)
 
 
-@pytest.mark.parametrize("page", ["docs/cache.md", pytest.param("README.md", marks=pytest.mark.hub)])
+@pytest.mark.parametrize(
+    "page", ["docs/cache.md", *(pytest.param(page, marks=pytest.mark.hub) for page in ("README.md", "docs/blend.md"))]
+)
 def test_a_pages_example_prints_what_its_comments_say(page, tmp_path, monkeypatch, capsys):
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())[1]
     monkeypatch.chdir(tmp_path)

@@ -83,6 +83,13 @@ def test_a_span_is_exact_only_if_all_before_it_is_the_same(cache):
     assert with_image == [kvloom.Span(0, 66, True), kvloom.Span(68, 192, False)]
 
 
+def test_among_hundreds_of_prompts_with_one_start_an_old_one_is_still_exact(open_cache):
+    prompts = [A + B[:26] + prompt(102, seed).tokens for seed in range(20, 120)]
+    keep(cache := open_cache(chunk_size=128, memory="64MiB"), *prompts)
+    assert cache.match(joined(prompts[0], NEW)) == [kvloom.Span(0, 240, True)]
+    assert spans(cache, NEW, prompts[0])[-1][1] == 340
+
+
 def test_when_a_middle_chunk_is_lost_what_follows_is_still_exact(open_cache, tmp_path):
     with open_cache(disk=tmp_path) as cache:
         keep(cache, A + B)

@@ -17,7 +17,7 @@ MAX_TEXT_BYTES = 4 << 16
 Count = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=64)]
 Name = Annotated[str, msgspec.Meta(max_length=256)]
-Position = Annotated[int, msgspec.Meta(ge=0)]
+Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 _UNSEALED = b'"xxh3":"0000000000000000"'
 

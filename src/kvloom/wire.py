@@ -71,9 +71,9 @@ class Gap(msgspec.Struct, array_like=True, gc=False):
 class Match(Message):
     """Find stored text of `scopes`, the best first, in the tokens `text`. Answered by `Matched`. It pins nothing."""
 
-    scopes: list[Key]
+    scopes: Annotated[list[Key], msgspec.Meta(max_length=8)]
     text: bytes
-    gaps: list[Gap]
+    gaps: list[Gap]  # in order
     wait: Seconds
 
 
@@ -126,7 +126,7 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int
     position: int  # of the chunk, where it was computed
     tokens: int  # in the chunk
-    exact: bool  # all before it is the query's, too
+    exact: bool = False  # all before it is the query's, too
 
     @property
     def shift(self) -> int:

@@ -42,8 +42,12 @@ class Blender:
         pages: Pages,
         blocks: Sequence[int],
         most: int = MASK_CELLS,
+        on_start: Callable[[futures.Future[None]], object] = lambda loaded: None,
     ) -> Generator[int, None, None]:
-        """Before each forward pass, it pauses and gives its tokens: at most `most`, or the question's."""
+        """Before each forward pass, it pauses and gives its tokens: at most `most`, or the question's.
+
+        The first pause is for none. The layers have then begun to load, and `on_start` has had the end of that.
+        """
         kv, ids = PagedKV(pages, blocks), torch.tensor(tokens, device=pages.device)
         new, moved = torch.arange(recipe.end) >= recipe.start, torch.zeros(recipe.end, dtype=torch.bool)
         for piece in recipe.pieces:
@@ -55,7 +59,13 @@ class Blender:
                 yield len(some)
                 (one := make(some)).run(self._forward, ids[one.positions])
 
-        with self._loading(recipe, held, kv, blocks, new) as ready:
+        with self._loading(recipe, held, kv, blocks, new) as loads:
+            on_start(loads[-1])
+            yield 0
+
+            def ready(layer: int) -> None:
+                loads[layer].exception()
+
             recompute = functools.partial(Recompute, kv=kv, end=recipe.end, ready=ready)
             scores, common = torch.zeros(recipe.end, device=kv.device), recompute.keywords
             if recipe.must_choose and recipe.selector == "question":
@@ -80,7 +90,9 @@ class Blender:
                 yield from run(check, _where(new | moved))
             elif recipe.must_choose:
                 scores = select.nearness_to_start(recipe)
-            ranked = self._total(scores.cpu())[moved].argsort(descending=True, stable=True)
+            ranked = (self._total(scores.cpu()) if recipe.must_choose else scores.cpu())[moved].argsort(
+                descending=True, stable=True
+            )
             yield from run(
                 recompute, _where(new.index_fill(0, _where(moved)[ranked[: recipe.recomputed_tokens]], True))
             )
@@ -91,7 +103,7 @@ class Blender:
     @contextlib.contextmanager
     def _loading(
         self, recipe: Recipe, held: HeldPieces, kv: PagedKV, blocks: Sequence[int], new: torch.Tensor
-    ) -> Iterator[Callable[[int], object]]:
+    ) -> Iterator[list[futures.Future[None]]]:
         """Layers load on a thread, beside the first pass. A failure is raised at the end, so ranks stay in step."""
         spans = [span for span in recipe.moved if span.shift]
         shifts, which = torch.tensor([span.shift for span in spans]), torch.full((recipe.end,), -1)
@@ -113,7 +125,7 @@ class Blender:
 
         loads = [self._loader.submit(streams.carry(kv.device, functools.partial(load, n))) for n in range(kv.layers)]
         try:
-            yield lambda layer: loads[layer].exception()
+            yield loads
             for one in loads:
                 one.result()
         finally:

@@ -5,6 +5,7 @@ token of the prompt.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -50,6 +51,7 @@ class Pass:
     """As it is, each token sees itself and those before it in the pass, and nothing is kept."""
 
     watching = False  # the engine is to show it each layer's attention
+    asking = slice(None)  # of these tokens
 
     def __init__(self, positions: torch.Tensor) -> None:
         self.positions = self.key_positions = positions
@@ -70,16 +72,17 @@ class Pass:
         return (columns <= rows) & (columns > rows - window) if window else columns <= rows
 
     def note_weights(self, weights: torch.Tensor) -> None:
-        """[head, token, key]"""
+        """[head, token, key], for some of the heads and some of the `asking` tokens."""
 
     def note_queries(self, queries: torch.Tensor, keys: torch.Tensor, scale: float, mask: torch.Tensor) -> None:
         """For an engine whose attention does not show its weights. `mask` is added to the scores."""
-        shared = queries.shape[1] // keys.shape[1]
-        step = max(WEIGHTS // (shared * mask.numel()), 1)
-        for first in range(0, keys.shape[1], step):
-            some = queries.unflatten(1, (-1, shared))[:, first : first + step].permute(1, 2, 0, 3).float() * scale
-            scores = some.flatten(1, 2) @ keys[:, first : first + step].permute(1, 2, 0).float()
-            self.note_weights((scores.view(-1, *mask.shape) + mask).softmax(-1))
+        queries, mask, shared = queries[self.asking], mask[self.asking], queries.shape[1] // keys.shape[1]
+        rows = max(WEIGHTS // (shared * len(keys)), 1)
+        heads = max(rows // len(queries), 1)
+        for row, head in itertools.product(range(0, len(queries), rows), range(0, keys.shape[1], heads)):
+            some = queries.unflatten(1, (-1, shared))[row : row + rows, head : head + heads].permute(1, 2, 0, 3)
+            scores = (some.float() * scale).flatten(1, 2) @ keys[:, head : head + heads].permute(1, 2, 0).float()
+            self.note_weights(scores.view(-1, some.shape[2], len(keys)).add_(mask[row : row + rows]).softmax(-1))
 
 
 class Recompute(Pass):

@@ -15,10 +15,10 @@ class Question(Recompute):
 
     def __init__(self, scores: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._scores = scores
+        self._scores, self.asking = scores, slice(self._kept, None)
 
     def note_weights(self, weights: torch.Tensor) -> None:
-        self._scores[: self._end] += weights[:, self._kept :, : self._end].sum((0, 1), dtype=torch.float32)
+        self._scores[: self._end] += weights[:, :, : self._end].sum((0, 1), dtype=torch.float32)
 
 
 class Deviation(Recompute):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from kvloom.matching import kernels as k
@@ -78,27 +79,39 @@ class TextIndex:
         found: list[Piece] = []
         for scope in scopes:
             left: list[Gap] = []
-            about = _row(scope=scope)
+            about, end = _row(scope=scope), 0
             for gap in gaps:
-                start, end = gap.start, min(gap.end, len(query))
-                base = min(gap.base, start) if gap.parent else start
+                start, end = max(gap.start, end), max(min(gap.end, len(query)), end)
+                base = max(min(gap.base, start), start - MAX_CHUNK_SIZE) if gap.parent else start
                 row = _row(parent=gap.parent, scope=scope) if gap.parent else about
-                count, exact = k.search(self._t, row, query, base, start, end, *scratch) if start < end else (0, 0)
-                found += (pieces := self._pieces(scratch[2][:count], exact))
+                places = scratch[2][: k.search(self._t, row, query, base, start, end, *scratch) if start < end else 0]
+                pieces = self._pieces(places)
+                if gap.parent:
+                    self._mark_exact(pieces, places[:, 2], query, base, gap.parent)
+                found += pieces
                 left += _between(pieces, start, end)
             gaps = left
         return sorted(found, key=lambda piece: piece.start)
 
-    def _pieces(self, places: Any, exact: int) -> list[Piece]:
+    def _pieces(self, places: Any) -> list[Piece]:
         rows = self._t.chunks[places[:, 2]]
         keys, parents = (rows[:, at : at + 4].copy().view("V32").ravel().tolist() for at in (k.KEY, k.PARENT))
         starts, ends, _, offsets = places.T.tolist()
         positions, sizes = rows[:, k.POSITION : k.TOKENS + 1].T.tolist()
-        return list(
-            map(
-                Piece, starts, ends, keys, parents, offsets, positions, sizes, np.less(range(len(rows)), exact).tolist()
-            )
-        )
+        return list(map(Piece, starts, ends, keys, parents, offsets, positions, sizes))
+
+    def _mark_exact(self, pieces: list[Piece], chunks: Any, query: Any, base: int, parent: bytes) -> None:
+        """Those whose chunk goes on from `parent`, the key of the query up to `base`, just as the query does."""
+        for number, piece in enumerate(pieces):
+            at = self._t.chunks[chunks[number], k.AT]
+            in_place = (piece.parent, piece.position, piece.shift) == (parent, base, 0)
+            if not (in_place and np.array_equal(self._t.text[at : at + piece.offset], query[base : piece.start])):
+                return
+            pieces[number] = msgspec.structs.replace(piece, exact=True)
+            if piece.end == base + piece.tokens and any(
+                later.parent == piece.key for later in pieces[number + 1 : number + 2]
+            ):
+                base, parent = piece.end, piece.key
 
     def _make_room(self, tokens: int) -> None:
         t = self._t

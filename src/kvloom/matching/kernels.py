@@ -269,11 +269,10 @@ def _forward(t: Tables, chunk: int, offset: int, query: Any, at: int, end: int, 
 @compiled
 def search(
     t: Tables, about: Any, query: Any, base: int, start: int, end: int, hashes: Any, marks: Any, out: Any
-) -> tuple[int, int]:
+) -> int:
     """Fills rows of `out` with disjoint pieces (from, to, chunk, offset) between `start` and `end`.
 
-    `about` is a row with the scope and, as PARENT, any key of the query up to `base`. It returns the count of pieces,
-    and of the first ones, how many go on from that key without a break.
+    `about` is a row with the scope and, as PARENT, any key of the query up to `base`. Returns the count of pieces.
     """
     covered, n = start, 0
     first = _child(t, about, PARENT, query, base, end)
@@ -281,7 +280,6 @@ def search(
         reach, count = _forward(t, first, 0, query, base, end, start, out, 0)
         if count and reach >= WINDOW:
             covered, n = reach, count
-    exact = n
     _winnow(query, start, end, hashes, marks)
     # Where anchors are ambiguous, the right candidate may not be among those tried. Every window is then looked up.
     window, thorough_until, turned = start, start, -1
@@ -290,7 +288,7 @@ def search(
         if at + WINDOW <= covered or not (marks[at] or at < thorough_until):
             continue
         tag, tried, steps = _tag(about[SCOPE], hashes[at]), 0, 0
-        node, best, gain = t.heads[tag & (len(t.heads) - 1)], (0, 0, 0), 0
+        node, best, gain, anchor = t.heads[tag & (len(t.heads) - 1)], (0, 0, 0), 0, (0, 0)
         while node and tried < CANDIDATES and steps < STEPS:
             chunk, offset = int(t.nodes[node, OWNER]), int(t.nodes[node, OFFSET])
             if t.nodes[node, TAG] == tag and offset >= 0 and _same_digest(t.chunks[chunk], SCOPE, about, SCOPE):
@@ -299,12 +297,16 @@ def search(
                 if reach > max(covered, at):
                     head = _back(t, chunk, offset, query, at, max(min(at, covered - SHORTEST), base))
                     if reach - head[2] >= SHORTEST and reach - max(head[2], covered) > gain:
-                        best, gain = head, reach - max(head[2], covered)
+                        best, gain, anchor = head, reach - max(head[2], covered), (chunk, offset)
             node, steps = t.nodes[node, NEXT], steps + 1
         if tried > 1 and at >= thorough_until and at > turned:  # it turns back at most once at any window
             window, thorough_until, turned = max(at - SURE, covered - WINDOW + 1, start), at + SURE, at
         elif gain:
             reach, n = _forward(t, best[0], best[1], query, best[2], end, covered, out, n)
             covered = max(covered, reach)
+            if covered < at + WINDOW:  # among many children of one chunk, that walk has missed the anchor's
+                best = _back(t, anchor[0], anchor[1], query, at, at - min(anchor[1], at - base))
+                reach, n = _forward(t, best[0], best[1], query, best[2], end, covered, out, n)
+                covered = max(covered, reach)
             thorough_until = covered + SURE if at < thorough_until and tried > 1 else min(thorough_until, at)
-    return n, exact
+    return n

@@ -75,7 +75,7 @@ class Matcher:
 
         def ask(texts: "TextIndex") -> list[wire.Piece]:
             changes(texts)
-            return texts.match(request.scopes, request.text, request.gaps)
+            return texts.match(request.scopes, request.text, request.gaps) if time.monotonic() < deadline else []
 
         return await self._on_thread(ask, deadline) or []
 

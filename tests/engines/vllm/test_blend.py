@@ -104,6 +104,10 @@ Pass.run = run""")
     assert all(decoded == 1 for work, decoded in steps if work)
 
 
+def test_a_start_that_ends_within_a_stored_chunk_is_exact_and_loads_in_the_background(vllm):
+    assert vllm.check({"tokens": PASSAGES[1][:200] + tokens(90, 40)}) == [200]
+
+
 def test_another_salt_blends_nothing(vllm):
     (answer,) = vllm.generate(mixed(5) | {"cache_salt": "B"})
     assert counts(answer) == (0, 0, 0)
@@ -125,6 +129,15 @@ def test_two_ranks_blend_as_one_does(start_vllm, vllm, model, daemon):
     requests = [mixed(7 + at, blend_selector=selector, skip_save=True) for at, selector in enumerate(SELECTORS)]
     for answer, wanted in zip(two.generate(*requests), vllm.generate(*requests), strict=True):
         assert same(answer, wanted) and counts(answer)[1] == REUSED
+
+
+def test_a_recurrent_model_starts_and_says_why_it_does_not_blend(start_vllm, saved):
+    sizes = {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 48, "block_auto_adjust_ff_dim": False}
+    model = saved("lfm2", layer_types=["conv", "full_attention"], **sizes)
+    options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": False}
+    vllm = start_vllm(model, connector(blend=True, memory="128MiB"), **options)
+    (answer,) = vllm.generate({"tokens": tokens(300), "sampling": {"max_tokens": 1}})
+    assert answer["kvloom"]["not_blended"].startswith("engine")
 
 
 def test_a_model_that_fails_the_self_test_reuses_prefixes_and_says_why(start_vllm, saved, daemon):

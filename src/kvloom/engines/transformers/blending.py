@@ -98,7 +98,7 @@ def _watched(attention: Pass) -> type[torch.Tensor]:
             with torch._C.DisableTorchFunctionSubclass():
                 result = call(*args, **(kwargs := kwargs or {}))
                 if call in _SOFTMAX:
-                    attention.note_weights(result[0])
+                    attention.note_weights(result[0, :, attention.asking])
                 else:
                     queries, keys = (side[0].transpose(0, 1) for side in args[:2])
                     scale = kwargs.get("scale") or queries.shape[-1] ** -0.5

@@ -28,6 +28,7 @@ from kvloom.kv.held import HeldPieces
 
 log = logging.getLogger("kvloom")
 
+OVERLAPPED = 8192  # tokens. A longer load ends before its blend's first pass begins, or that would hold up its step.
 _FAILED, _WAITING, _FINE = range(3)
 
 
@@ -60,9 +61,10 @@ def make_blender(config: Any, model: Any, layers: list[Layer], device: torch.dev
 
 
 def _is_plain(module: Any) -> bool:
+    if type(module).__name__ != "Attention":
+        return False
     extras = (getattr(module.impl, name, None) for name in ("alibi_slopes", "sinks"))
-    capped = getattr(module.impl, "logits_soft_cap", None)
-    return type(module).__name__ == "Attention" and not capped and all(extra is None for extra in extras)
+    return not getattr(module.impl, "logits_soft_cap", None) and all(extra is None for extra in extras)
 
 
 @torch.inference_mode()
@@ -104,12 +106,21 @@ class _Blend:
     steps: Generator[int, None, None] | None = None
     next_pass: int | None = 0  # its tokens; None when all are done
     failed: bool = False
+    loaded: futures.Future[None] | None = None
+
+    def awaited(self) -> futures.Future[Any] | None:
+        """What must end before its passes begin."""
+        recipe = self.move.recipe
+        overlaps = recipe and recipe.recomputed_tokens and recipe.end - recipe.start <= OVERLAPPED
+        pending: futures.Future[Any] = self.held if overlaps or not self.loaded else self.loaded
+        return None if pending.done() else pending
 
     def standing(self) -> int:
-        if not self.held.done():
+        if self.failed:
+            return _FAILED
+        if self.steps is None or self.awaited():
             return _WAITING
-        whole = self.move.recipe and not self.held.exception() and self.held.result().pieces == self.move.recipe.pieces
-        return _FINE if whole and not self.failed and self.trusted() else _FAILED
+        return _FINE if self.trusted() else _FAILED
 
 
 class Blends:
@@ -131,17 +142,23 @@ class Blends:
 
     def advance(self, patience: float) -> list[tuple[Move, bool]]:
         """One step's work. Returns the blends that have ended, and whether each is whole."""
-        futures.wait([blend.held for blend in self._running], patience, futures.FIRST_COMPLETED)
-        left = self._budget
-        for blend, standing in zip(self._running, self._agree(), strict=True):
-            while (
-                standing == _FINE and blend.next_pass is not None and (blend.next_pass <= left or left == self._budget)
-            ):
+        for _ in range(2):  # for the pieces, and then for their load
+            if all(awaited := [blend.awaited() for blend in self._running]):
+                futures.wait(filter(None, awaited), patience / 2, futures.FIRST_COMPLETED)
+            for blend in self._running:
+                if blend.steps is None and blend.held.done() and not blend.failed:
+                    self._begin(blend)
+        left, standings = self._budget, self._agree()
+        for at, blend in enumerate(self._running):
+            while standings[at] == _FINE and blend.next_pass is not None:
+                if blend.next_pass > left < self._budget:
+                    break
                 left -= blend.next_pass
                 self._take_pass(blend)
+                standings = self._agree()
         ended = [
             (blend, standing == _FINE)
-            for blend, standing in zip(self._running, self._agree(), strict=True)
+            for blend, standing in zip(self._running, standings, strict=True)
             if standing == _FAILED or blend.next_pass is None
         ]
         for blend, _ in ended:
@@ -165,14 +182,19 @@ class Blends:
             torch.tensor([blend.standing() for blend in self._running]), torch.distributed.ReduceOp.MIN
         ).tolist()
 
+    def _begin(self, blend: _Blend) -> None:
+        """It starts the load, which involves no other rank."""
+        move, recipe, part = blend.move, blend.move.recipe, blend.part
+        if not recipe or blend.held.exception() or blend.held.result().pieces != recipe.pieces:
+            blend.failed = True
+            return
+        place = blend.held.result(), part.pages, part.place(move)[1]
+        on_start = functools.partial(setattr, blend, "loaded")
+        blend.steps = self._blender.steps(recipe, move.prompt.tokens, *place, self._budget, on_start)
+        self._take_pass(blend)
+
     def _take_pass(self, blend: _Blend) -> None:
-        move, part = blend.move, blend.part
-        assert move.recipe
-        if blend.steps is None:
-            place = part.pages, part.place(move)[1]
-            blend.steps = self._blender.steps(
-                move.recipe, move.prompt.tokens, blend.held.result(), *place, self._budget
-            )
+        assert blend.steps
         try:
             with torch.inference_mode():
                 blend.next_pass = next(blend.steps, None)

@@ -24,21 +24,21 @@ class Matching:
         self.tokens, self.refusals = Counter[str](), Counter[str]()
         self._settings, self._caches_prefixes = settings, config.cache_config.enable_prefix_caching
         self._separator = Separator(settings.blend_separator, config.model_config.tokenizer)
-        self._never: str | None = None
+        self.never: str | None = None  # why this engine cannot blend
         self._device = "cpu"
 
     def meet(self, reports: Collection[Report], whole_blocks: bool) -> None:
         reasons = [report.not_blended for report in reports]
         reasons += ["engine: blending does not support ranks on several nodes"] * (len({x.node for x in reports}) > 1)
         reasons += ["engine: blending does not support this model's kinds of KV"] * whole_blocks
-        self._never, self._device = next(filter(None, reasons), None), next(iter(reports)).device
-        if self._never and self._settings.blend:
-            log.warning("only exact prefixes are reused (%s)", self._never)
+        self.never, self._device = next(filter(None, reasons), None), next(iter(reports)).device
+        if self.never and self._settings.blend:
+            log.warning("only exact prefixes are reused (%s)", self.never)
 
     def look_up(self, cache: Cache, request: Any, prompt: Prompt, held: int, options: Options) -> Found | None:
         """On a thread. None if there is nothing but an exact prefix; raises `NotBlended` if only that will be used."""
-        if self._never:
-            raise NotBlended(self._never)
+        if self.never:
+            raise NotBlended(self.never)
         if request.mm_features or request.prompt_embeds is not None:
             raise NotBlended("media: the prompt has media or embeddings")
         settings = dataclasses.replace(self._settings, **options.settings)

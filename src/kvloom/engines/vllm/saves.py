@@ -43,9 +43,9 @@ class Saves:
                 return True
         return False
 
-    def would_match(self, text: Prompt) -> bool:
-        """Whether one of them has text of this prompt, at any position. It judges by a few tokens of each."""
-        packed = bytes(text.packed)
+    def would_match(self, text: Prompt, held: int) -> bool:
+        """Whether one of them has text of this prompt, anywhere past `held`. It judges by a few tokens of each."""
+        packed = bytes(text.packed[4 * held :])
         for save in self._under_way.values():
             middle = (save.start + save.end) // 2
             sample = bytes(save.prompt.packed[4 * middle : 4 * (middle + SAMPLE)])

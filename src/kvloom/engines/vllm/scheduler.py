@@ -156,7 +156,7 @@ class SchedulerSide:
             if self.layerwise:
                 self._unconfirmed[move.name] = move
             if not request.num_preemptions:
-                state.tiers, state.recipe = found.tiers(external), recipe
+                state.tiers = found.tiers(external)
             if recipe:
                 self._note_blend(state, recipe)
             elif not state.held:
@@ -199,7 +199,8 @@ class SchedulerSide:
         self._unverified -= len(outcome.verified)
         for name, reached in outcome.short_loads:
             if (state := self._states.get(name)) and state.loading:
-                state.may_load, state.saved, state.recipe = False, 0, None  # a second hit could fail again, for ever
+                state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
+                state.recipe = None if state.recipe is state.loading.recipe else state.recipe
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
             if move := self._unconfirmed.get(name):  # vLLM has cached its blocks as if they were whole
@@ -287,6 +288,7 @@ class SchedulerSide:
 
     def _note_blend(self, state: _State, recipe: Recipe) -> None:
         recipe.report()
+        state.recipe = state.recipe or recipe
         if (position := recipe.approximate_from) is not None:
             disown(state.request, position, self._manager.block_pool.hash_block_size)
             state.approximate_from = (
@@ -298,7 +300,7 @@ class SchedulerSide:
         if time.monotonic() > state.arrived + self._cache.settings.timeout:
             return False
         state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt, tags=tags)
-        if self._may_blend(state) and self._saves.would_match(state.text):
+        if self._may_blend(state) and not self.blending.never and self._saves.would_match(state.text, state.held):
             return True
         return self._saves.would_lengthen(request, state.text, _lora_id(request), state.held, self._chunk_size)
 
