@@ -3,8 +3,7 @@
 A blob is opaque bytes that lie in a few runs of this process's memory. As in `Cache`, a fault is a counted miss.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 import numpy as np
@@ -36,7 +35,7 @@ class Blobs:
         return self._client.faults
 
     def exist(self, space: str, names: Sequence[str]) -> list[bool]:
-        with self._guard():
+        with self._client.guard():
             connection = self._client.connection()
             request = wire.Lookup(next(connection.ids), _keys(space, names), None, self._wait)
             try:
@@ -48,7 +47,7 @@ class Blobs:
     def read(self, space: str, names: Sequence[str], places: Sequence[Runs]) -> int:
         """How many of the first were read. No other place is written."""
         keys, done = _keys(space, names), 0
-        with self._guard():
+        with self._client.guard():
             connection = self._client.connection()
             while done < len(keys):  # more than once, if they do not fit in RAM together
                 with connection.lease() as (lease, arena):
@@ -61,7 +60,7 @@ class Blobs:
 
     def write(self, space: str, names: Sequence[str], places: Sequence[Runs], tokens: int) -> int:
         """How many of the first are now held. Each stands for `tokens` tokens, and follows the one before it."""
-        with self._guard():
+        with self._client.guard():
             keys, connection, tenant = _keys(space, names), self._client.connection(), tenant_digest(None)
             headers = (
                 Header(key, parent, 0, tokens, space, tenant, 1, 1, sum(size for _, size in runs))
@@ -91,13 +90,6 @@ class Blobs:
                 moves.append((at, address, size) if storing else (address, at, size))
                 at += size
         self._copier.copy_runs(np.array(moves, np.int64))
-
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._client.count(error)
 
 
 def _keys(space: str, names: Sequence[str]) -> list[bytes]:

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -179,7 +179,7 @@ class Cache:
         """`lookup` whose result cannot shrink: the run is in RAM, to be copied into pages `like` these."""
         span, held = _span(prompt, skip, limit), Held(skip)
         expect("like", like, Pages).check_fits(self.model)
-        with self._guard():
+        with self._client.guard():
             search = Search(
                 self._client.connection(), self._chain(prompt), span, self.settings.tail, None, time.monotonic()
             )
@@ -204,7 +204,7 @@ class Cache:
         span = _span(prompt, skip, limit)
         if not self.settings.blend:
             raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
-        with self._guard(), contextlib.ExitStack() as on_failure:
+        with self._client.guard(), contextlib.ExitStack() as on_failure:
             search = on_failure.enter_context(self._search(prompt, span))
             found = matches.find(search, breaks, prefetch)
             on_failure.pop_all()
@@ -215,7 +215,7 @@ class Cache:
         """`hold` for pieces that `find` gave, here or in another process."""
         held = HeldPieces()
         expect("like", like, Pages).check_fits(self.model)
-        with self._guard():
+        with self._client.guard():
             held.take(self._search(prompt, range(0)), pieces, like, self._copier)
             self._client.faults.update(["short_load"] * (len(held.pieces) < len(pieces)))
         return held
@@ -223,7 +223,7 @@ class Cache:
     def prepare(self, pages: Pages) -> None:
         """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
         expect("pages", pages, Pages)
-        with self._guard():
+        with self._client.guard():
             if not self._remote.takes(pages, preparing=True):
                 with self._client.connection().lease() as (_, arena):
                     self._copier.prepare(pages, arena)
@@ -234,7 +234,7 @@ class Cache:
 
     def flush(self) -> bool:
         """Wait for the writes to lower tiers. False if one was dropped since the last flush, or they stalled."""
-        with self._guard():
+        with self._client.guard():
             return self._link.flush().complete
         return False
 
@@ -257,13 +257,6 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._client.count(error)
-
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
         try:
             search = Search(self._client.connection(), self._chain(prompt), span, self.settings.tail, tiers, started)
@@ -272,7 +265,7 @@ class Cache:
                 by_tier = search.tokens_by_tier(end)
                 return Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
             search.unpin()
-        except Exception as error:  # noqa: BLE001 (as in `_guard`, whose own cost would show in a lookup)
+        except Exception as error:  # noqa: BLE001 (as in `Client.guard`, whose own cost would show in a lookup)
             self._client.count(error)
         return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
@@ -314,7 +307,7 @@ class Cache:
             with contextlib.closing(steps):
                 for _ in steps:
                     yield layers.pop(0)
-        except Exception as error:  # noqa: BLE001 (as in `_guard`)
+        except Exception as error:  # noqa: BLE001 (as in `Client.guard`)
             self._client.count(error)
             progress.end = nowhere if job.by_layer else progress.end
         finally:

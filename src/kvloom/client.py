@@ -220,6 +220,14 @@ class Client:
             self.faults["error"] += 1
             log.error("a fault in kvloom became a miss", exc_info=error)
 
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Counts and swallows whatever goes wrong in the block."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self.count(error)
+
     def close(self) -> None:
         self._closed = True
         if self.started_here:

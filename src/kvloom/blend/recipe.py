@@ -94,8 +94,8 @@ def make_recipe(
     if not recipe.pieces:
         return None
     if not (recipe.moved or recipe.new_tokens):
-        last = recipe.pieces[-1]
-        return None if last.end in (last.position + last.tokens, length - 1) else recipe
+        entry_end = recipe.pieces[-1].position + recipe.pieces[-1].tokens
+        return None if entry_end == recipe.end or entry_end == recipe.end + 1 == length else recipe
     prefix = start
     for piece in recipe.pieces:
         prefix = piece.end if piece.exact and piece.start == prefix else prefix
