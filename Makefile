@@ -41,7 +41,7 @@ test-vllm: $(VLLM_ENV)/ready
 	touch $@
 
 test-sglang: .venv-sglang/ready
-	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang --numprocesses 2
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang
 
 # It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
 gpu-check:
