@@ -148,7 +148,7 @@ def test_a_clip_hits_only_itself_among_several(start_vllm, tmp_path):
     config = transformers.Qwen2AudioConfig(text_config=text, audio_config=audio, audio_token_index=IMAGE)
     transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained(tmp_path)
     weights = safetensors.torch.load_file(file := tmp_path / "model.safetensors")  # named as the published ones are
-    safetensors.torch.save_file({name.replace("model.model.", "model."): one for name, one in weights.items()}, file)
+    safetensors.torch.save_file({name.replace(".model.model.", ".model."): one for name, one in weights.items()}, file)
     words = tokenizer(["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"])
     transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(128), words).save_pretrained(tmp_path)
     options = {"skip_tokenizer_init": False, "max_model_len": 2048, "limit_mm_per_prompt": {"audio": 2}}
