@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import random
 import socket
 import subprocess
 import sys
@@ -20,8 +21,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
+    """Below those that Linux hands out, one of which another engine could get before this one listens."""
+    while True:
+        address = "127.0.0.1", random.SystemRandom().randrange(20_000, 30_000)
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
 
 
 @contextlib.contextmanager
