@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
-import shutil
 import random
+import shutil
 import socket
 import subprocess
 import sys
