@@ -12,7 +12,7 @@ import transformers
 from kvloom import host
 from kvloom.bench import squad
 from kvloom.bench.blend_engines import ENGINES, Engine, Reply, Setting
-from kvloom.bench.demo import load
+from kvloom.bench.demo import kv_bytes, load
 
 RESAMPLES = 2000
 
@@ -39,8 +39,7 @@ def measure(
     longest = max(len(case.tokens) for case in cases)
     if longest + 16 > config.max_position_embeddings:
         raise ValueError(f"a prompt has {longest} tokens, too many for {model}; use fewer passages")
-    token_bytes = 8 * config.num_hidden_layers * config.hidden_size  # at most, in float32
-    memory = min(token_bytes * sum(len(case.tokens) for case in cases), host.available_memory() // 8)
+    memory = min(kv_bytes(config, sum(len(case.tokens) for case in cases)), host.available_memory() // 8)
     rows: dict[Setting | None, list[dict[str, float]]] = {setting: [] for setting in (None, *settings)}
     with contextlib.ExitStack() as stack:
         engine = ENGINES[engine_name](model, memory, stack)

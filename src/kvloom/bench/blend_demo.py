@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 import transformers
 
-from kvloom.bench.demo import answer, load, load_model
+from kvloom.bench.demo import answer, kv_bytes, load, load_model
 from kvloom.bench.squad import make_case
 from kvloom.engines.transformers import CachedModel
 
@@ -31,7 +31,7 @@ def measure(name: str, text: str, questions: list[str], say: Callable[[str], obj
     most = min(PASSAGES * PASSAGE_TOKENS, config.max_position_embeddings // 2)
     ids = tokenizer.encode(text[: 32 * most], add_special_tokens=False)[:most]
     texts = [tokenizer.decode(ids[at : at + PASSAGE_TOKENS]) for at in range(0, len(ids), PASSAGE_TOKENS)]
-    memory = 8 * config.num_hidden_layers * config.hidden_size * (len(ids) + 1024)  # at most, in float32
+    memory = kv_bytes(config, len(ids) + 1024)
     with CachedModel(model, blend=True, memory=memory, timeout=60) as cached:
         say(f"reading each of {len(texts)} passages once, into the cache")
         for passage in make_case(tokenizer, texts, "", []).passages:

@@ -85,9 +85,8 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
     for number, tokens in enumerate(prompts, 1):
         say(f"question {number}, cold: computing all {len(tokens):,} tokens")
         cold.append(answer(model, tokens))
-    token_bytes = 8 * config.num_hidden_layers * config.hidden_size  # at most, in float32
     with tempfile.TemporaryDirectory(prefix="kvloom-demo-") as disk:
-        job = _Job(name, disk, token_bytes * (len(ids) + 1024), prompts)
+        job = _Job(name, disk, kv_bytes(config, len(ids) + 1024), prompts)
         with CachedModel(model, disk=disk, memory=job.memory, **SETTINGS) as cached:
             say("reading the text once, into the cache")
             cached.warm(prompt(text, ""))
@@ -104,6 +103,11 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
         said = tokenizer.decode(answers[0].tokens, skip_special_tokens=True)
         rows.append(Question(question, len(tokens), said, runs, speedups, len({(*a.tokens,) for a in answers}) == 1))
     return Report(name, len(ids), rows)
+
+
+def kv_bytes(config: Any, tokens: int) -> int:
+    """At most, in float32."""
+    return int(8 * config.num_hidden_layers * config.hidden_size * tokens)
 
 
 def load(kind: Any, name: str, **options: Any) -> Any:
