@@ -6,6 +6,7 @@ or hung tier costs its own records, and never stops caching in RAM.
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -111,10 +112,19 @@ class Writer:
             known = [key for key in job.writes if (entry := self._index.entries.get(key)) and entry.backed]
             there = await self.guard.run(lambda: self.tier.contains(known)) if known else None
             done = {key for key, found in zip(known, there or (), strict=False) if found}
-            keys = (key for key in job.writes if key not in done)
+            beyond = self._beyond_capacity(job).intersection(job.writes) - done
+            self._drop(list(beyond))
+            keys = (key for key in job.writes if key not in beyond and key not in done)
             await asyncio.gather(*(self._write_each(keys, keep) for _ in range(self.guard.threads)))
             self.touch(job.chain)
         self._finished = job.ticket
+
+    def _beyond_capacity(self, job: Job) -> set[bytes]:
+        """Writes race for room, so a tail that cannot fit beside its head must not even try."""
+        entries = self._index.entries
+        sizes = (entry.header.record_bytes if (entry := entries.get(key)) else 0 for key in job.chain)
+        totals = zip(job.chain, itertools.accumulate(sizes), strict=True)
+        return {key for key, total in totals if total > self.tier.capacity}
 
     async def _write_each(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
         for key in keys:
