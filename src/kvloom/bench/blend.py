@@ -45,7 +45,7 @@ def measure(
         engine = ENGINES[engine_name](model, memory, stack)
         for number, case in enumerate(cases):
             say(f"prompt {number + 1} of {len(cases)}")
-            _warm(engine, case, workload.inside)
+            warm(engine, case, workload.inside)
             cold = engine.ask(case.tokens, None, None)
             for setting in [None, *random.Random(number).sample(list(settings), len(settings))]:
                 reply = engine.ask(case.tokens, setting, cold.tokens) if setting else cold
@@ -59,7 +59,7 @@ def measure(
     return {"engine": engine_name, "model": model, "prompts": len(cases), "prompt_tokens": tokens, "results": results}
 
 
-def _warm(engine: Engine, case: squad.Case, inside: bool) -> None:
+def warm(engine: Engine, case: squad.Case, inside: bool) -> None:
     if inside:  # in reverse, so that each passage has other text before it
         engine.warm(
             [token for part in (case.head, case.question[:8], *case.passages[::-1], case.question) for token in part]

@@ -6,7 +6,8 @@ token of the prompt.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -129,6 +130,35 @@ class Recompute(Pass):
         if self._known is not None:
             mask[:, : self._end] &= self._known[: self._end]
         return mask
+
+
+@dataclass(slots=True)
+class Work:
+    """One blend's passes. Before each, they pause and give its tokens."""
+
+    forward: Forward
+    tokens: torch.Tensor
+    kv: PagedKV
+    end: int
+    ready: Callable[[int], object]
+    rows: int  # the most in a pass
+    new: torch.Tensor  # bool a position: it has no KV yet
+    moved: torch.Tensor  # its KV was computed after other text
+
+    def run(self, one: Pass) -> Iterator[int]:
+        yield len(one.positions)
+        one.run(self.forward, self.tokens[one.positions])
+
+    def split(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
+        return positions.tensor_split(-(-len(positions) // self.rows)) if len(positions) else ()
+
+    def recompute(self, positions: torch.Tensor) -> Iterator[int]:
+        for some in self.split(positions):
+            yield from self.run(Recompute(some, self.kv, self.end, self.ready))
+
+
+def where(mask: torch.Tensor) -> torch.Tensor:
+    return mask.nonzero().flatten()
 
 
 def _appended(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -102,7 +102,7 @@ def make_recipe(
     saved = recipe.end - prefix - recipe.new_tokens - recipe.recomputed_tokens
     a_pass = PASS_TOKENS.get(device, PASS_TOKENS["cuda"])
     choosing = {
-        "question": (a_pass + len(recipe.question)) / 2,
+        "question": a_pass + len(recipe.question),
         "deviation": a_pass + (recipe.end - prefix) * check_layer / layers,
         "first": 0,
     }

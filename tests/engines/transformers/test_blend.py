@@ -86,8 +86,8 @@ def test_the_question_chooses_the_tokens_that_it_attends_to(warmed, attention):
     model, chosen = tiny(num_hidden_layers=1), []
     model.set_attn_implementation("eager")
     prompt = torch.cat([LEAD, *PASSAGES, QUESTION], 1)
-    weights = model(prompt, output_attentions=True).attentions[0][0, :, -12:, 9:-12].sum((0, 1))
-    weights /= torch.cat([torch.arange(passage.shape[1]) + 4 for passage in PASSAGES]).sqrt()
+    weights = model(prompt, output_attentions=True).attentions[0][0, :, -12:, 9:-12].square().sum((0, 1))
+    weights /= torch.cat([torch.arange(passage.shape[1]) + 4 for passage in PASSAGES])
     model.set_attn_implementation(attention)
     cached, plain = warmed(model), passes.Pass.run
     with mock.patch.object(passes.Pass, "run", lambda one, *args: chosen.append(one.positions) or plain(one, *args)):
@@ -137,8 +137,7 @@ def test_another_salt_blends_nothing(warmed):
 def test_only_the_gap_of_a_lost_chunk_is_recomputed_and_the_answer_is_exact(warmed, tmp_path, kind):
     warmed(model := tiny(kind, **ARCHITECTURES[kind]), [PROMPT], disk=tmp_path).close()
     cached = warmed(model, [], disk=tmp_path)
-    lost = kvloom.chunk_keys(kvloom.Prompt(PROMPT[0]), cached._probed[1].model, 64)[1].hex()
-    next(tmp_path.rglob(f"{lost}.safetensors")).unlink()
+    next(path for path in tmp_path.rglob("*.safetensors") if b'"position":"64"' in path.read_bytes()).unlink()
     assert (check(cached, PROMPT), cached.last.blended_tokens) == (361 - 64, 0)
     assert check(cached, PROMPT) == 361
 
