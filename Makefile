@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.35.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup demo test test-vllm test-sglang gpu-check gpu-rehearsal lint bench
+.PHONY: setup services demo test test-vllm test-sglang gpu-check gpu-rehearsal lint bench
 
 setup: .venv/ready
 
@@ -13,8 +13,14 @@ setup: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install '$(TORCH)'
-	$(BIN)/python -m pip install --editable '.[transformers]' --group dev
+	$(BIN)/python -m pip install --editable '.[fleet,transformers]' --group dev
 	touch $@
+
+# Real Valkey and a real S3 server for the fleet's tests, which skip without them. It needs micromamba.
+services: .services/bin/weed
+
+.services/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge valkey-server seaweedfs=4.18
 
 demo: setup
 	$(BIN)/kvloom demo
@@ -25,7 +31,7 @@ test: setup
 # Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 	$(PYTHON) tools/make_vllm_env.py $(VLLM_ENV) --vllm $(VLLM)
-	$(VLLM_ENV)/bin/python -m pip install --quiet --editable . hypothesis peft pytest pytest-timeout pytest-xdist
+	$(VLLM_ENV)/bin/python -m pip install --quiet --editable '.[fleet]' hypothesis peft pytest pytest-timeout pytest-xdist
 	touch $@
 
 test-vllm: $(VLLM_ENV)/ready

@@ -91,10 +91,11 @@ def test_a_daemons_settings_beside_an_address_are_an_error():
         kvloom.Cache(MODEL, address="/tmp/none.sock", memory="1GiB")
 
 
-def test_http_listens_on_loopback_only():
+def test_http_listens_beyond_loopback_only_with_a_key():
     assert load_settings({"http": "localhost:81"}).http == "127.0.0.1:81"
     with pytest.raises(ValueError, match="loopback"):
         load_settings({"http": "0.0.0.0:81"})
+    assert load_settings({"http": "0.0.0.0:81", "http_key": "k" * 16}).http == "0.0.0.0:81"
 
 
 def test_memory_defaults_to_a_bounded_share_of_what_is_free(monkeypatch):
@@ -107,3 +108,22 @@ def test_blend_implies_tails_and_its_separator_keeps_its_blanks(monkeypatch):
     monkeypatch.setenv("KVLOOM_BLEND_SEPARATOR", " # # ")
     settings = load_settings({"blend": "on", "blend_ratio": "5%"})
     assert (settings.tail, settings.blend_ratio, settings.blend_separator) == (True, 0.05, " # # ")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "remote: redis://a:1, file:///b\n",
+        "Remote:\r\n  - redis://a:1\r\n  - file:///b\r\n",
+        '{"remote": ["redis://a:1", "file:///b"]}',
+    ],
+)
+def test_several_urls_are_a_list_or_one_text(tmp_path, content):
+    assert from_file(tmp_path, content).remote == "redis://a:1 file:///b"
+
+
+@pytest.mark.parametrize("line", ["fleet: 'redis://:s3cr3t@a", "fleet_token: s3cr3t", "disk: redis://:s3cr3t@a"])
+def test_an_error_does_not_quote_a_credential(tmp_path, line):
+    with pytest.raises(ValueError) as error:
+        from_file(tmp_path, line)
+    assert "s3cr3t" not in str(error.value)

@@ -11,7 +11,7 @@ import numpy as np
 from kvloom import wire
 from kvloom.client import CacheFault
 from kvloom.config import Settings
-from kvloom.keys import encode, tenant_digest
+from kvloom.keys import LOSSY, encode, tenant_digest
 from kvloom.kv.copier import Copier
 from kvloom.kv.lookup import PATIENCE
 from kvloom.kv.transfer import part_addresses
@@ -26,6 +26,9 @@ class Blobs:
     """`space` is the fingerprint of all that shapes the blobs and is not in their names. Threads may share it."""
 
     def __init__(self, settings: Settings, engine_id: str | None) -> None:
+        if settings.codec in LOSSY:
+            raise ValueError(f"this engine's KV is opaque bytes, so 'codec' can be lossless, but not {settings.codec}")
+        self._codec = settings.codec or ""
         self._link = Link(settings, engine_id)
         self._client, self._wait = self._link.client, PATIENCE * settings.timeout
         self._copier = Copier(settings.threads or 1)
@@ -63,7 +66,7 @@ class Blobs:
         with self._client.guard():
             keys, connection, tenant = _keys(space, names), self._client.connection(), tenant_digest(None)
             headers = (
-                Header(key, parent, 0, tokens, space, tenant, 1, 1, sum(size for _, size in runs))
+                Header(key, parent, 0, tokens, space, tenant, 1, 1, sum(size for _, size in runs), codec=self._codec)
                 for key, parent, runs in zip(keys, [*_keys(space, [""]), *keys], places, strict=False)
             )
             with connection.lease() as (lease, arena):

@@ -7,6 +7,7 @@ that is a miss, with a counted reason.
 import contextlib
 import copy
 import dataclasses
+import math
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -20,14 +21,15 @@ from numpy.typing import NDArray
 from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
-from kvloom.config import load_settings
-from kvloom.keys import approximate_model
+from kvloom.config import FIELDS, load_settings
+from kvloom.keys import LOSSY, approximate_model, lossy_model
 from kvloom.kv import matches, moves
 from kvloom.kv.copier import Copier
 from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
 from kvloom.kv.matches import Matches, Span
 from kvloom.kv.moves import Job, Progress
+from kvloom.kv.pace import PrefillRate
 from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
 from kvloom.link import Link
@@ -41,6 +43,7 @@ T = TypeVar("T")
 Blocks = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Tiers = Iterable[str] | None
 ASYNC_LOOKUPS = 16  # that can wait on lower tiers at once
+_PER_CALL = {"tail", "codec", "always_load"}
 
 
 class Loaded(NamedTuple):
@@ -77,7 +80,8 @@ class Cache:
         self._copier = Copier(self.settings.threads or 1, self.settings.staging)
         self._log = RequestLog()
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
-        self._window_only = False
+        self._prefill = PrefillRate()
+        self._window_only = self._approximate = False
         if self.settings.blend:
             from kvloom.matching.index import TextIndex
 
@@ -98,6 +102,11 @@ class Cache:
         """This client's, by reason. Unlike `stats`, it asks the daemon nothing."""
         return self._client.faults
 
+    @property
+    def lossy(self) -> bool:
+        """Its KV may have been quantised. It shares none with a cache that has another codec."""
+        return self.settings.codec in LOSSY
+
     def for_model(self, model: Model, *, window_only: bool = False, chunk_size: int | None = None) -> Self:
         """A cache for another model on the same connection. Closing either closes both.
 
@@ -109,6 +118,20 @@ class Cache:
         if chunk_size is not None:
             other.settings = dataclasses.replace(self.settings, chunk_size=whole_number("chunk_size", chunk_size, 1))
         return other
+
+    def with_settings(self, **settings: object) -> Self:
+        """The same cache with another `tail`, `codec` or `always_load`."""
+        for name in settings.keys() - _PER_CALL:
+            raise ValueError(f"{name!r} is fixed when a cache is opened; {did_you_mean(name, _PER_CALL)}")
+        other, parsed = copy.copy(self), {name: FIELDS[name]["parse"](value) for name, value in settings.items()}
+        other.settings = dataclasses.replace(self.settings, **parsed)
+        return other
+
+    def note_prefill(self, tokens: int, seconds: float) -> None:
+        """The engine took so long to compute so many. Lookups then pass over a tier that would take longer."""
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise ValueError(f"seconds must be a number from 0 up, not {seconds!r}")
+        self._prefill.note(whole_number("tokens", tokens), seconds)
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
         """The longest leading run up to `limit`, pinned. It moves no KV. The first `skip` tokens count as there."""
@@ -163,7 +186,8 @@ class Cache:
         job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=False)
         if approximate_from is not None and (exact := whole_number("approximate_from", approximate_from)) < len(prompt):
             rest = max(skip, exact - exact % self.chunk_size)
-            self.for_model(approximate_model(self.model)).store(prompt, pages, blocks, skip=rest, tiers=job.tiers)
+            (other := self.for_model(self.model))._approximate = True
+            other.store(prompt, pages, blocks, skip=rest, tiers=job.tiers)
             job, progress = self._save(prompt.head(exact), pages, blocks, min(skip, exact), job.tiers, by_layer=False)
         list(self._steps(job, progress))
         return progress.end
@@ -205,7 +229,7 @@ class Cache:
         if not self.settings.blend:
             raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
         with self._client.guard(), contextlib.ExitStack() as on_failure:
-            search = on_failure.enter_context(self._search(prompt, span))
+            search = on_failure.enter_context(self._search(prompt, span, paced=prefetch))
             found = matches.find(search, breaks, prefetch)
             on_failure.pop_all()
             return found
@@ -219,6 +243,17 @@ class Cache:
             held.take(self._search(prompt, range(0)), pieces, like, self._copier)
             self._client.faults.update(["short_load"] * (len(held.pieces) < len(pieces)))
         return held
+
+    def entry_keys(self, prompt: Prompt) -> list[bytes]:
+        """Of the prompt's whole chunks, each with one for each kind of layer."""
+        return self._chain(expect("prompt", prompt, Prompt)).keys
+
+    def holds(self, keys: Sequence[bytes]) -> list[bool] | None:
+        """Which entries are in the daemon's RAM or on its disk, or None if it does not say. It is no use of them."""
+        with self._client.guard():
+            if (connection := self._client.connection()).matches:
+                return list(map(bool, connection.call(wire.Holds(next(connection.ids), list(keys)), wire.Found).tiers))
+        return None
 
     def prepare(self, pages: Pages) -> None:
         """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
@@ -259,21 +294,31 @@ class Cache:
 
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
         try:
-            search = Search(self._client.connection(), self._chain(prompt), span, self.settings.tail, tiers, started)
+            connection, chain = self._client.connection(), self._chain(prompt)
+            search = Search(connection, chain, span, self.settings.tail, tiers, started, self._pace(chain))
             search.pin(prefetch)
-            if (end := search.hit) > span.start:
-                by_tier = search.tokens_by_tier(end)
-                return Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
-            search.unpin()
+            if (end := search.hit) == span.start:
+                search.unpin()
+            by_tier = search.tokens_by_tier(end) if end > span.start else {}
+            hit = Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
+            hit.too_slow = search.too_slow
+            return hit
         except Exception as error:  # noqa: BLE001 (as in `Client.guard`, whose own cost would show in a lookup)
             self._client.count(error)
         return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
 
-    def _search(self, prompt: Prompt, span: range) -> Search:
-        return Search(self._client.connection(), self._chain(prompt), span, False, None, time.monotonic())
+    def _search(self, prompt: Prompt, span: range, paced: bool = False) -> Search:
+        chain = self._chain(prompt)
+        pace = self._pace(chain) if paced else None
+        return Search(self._client.connection(), chain, span, False, None, time.monotonic(), pace)
+
+    def _pace(self, chain: Chain) -> wire.Pace | None:
+        return None if self.settings.always_load else self._prefill.pace(chain)
 
     def _chain(self, prompt: Prompt) -> Chain:
-        return Chain.of(prompt, self.model, self.chunk_size, self._window_only)
+        model = lossy_model(self.model, self.settings.codec) if self.lossy else self.model
+        model = approximate_model(model) if self._approximate else model
+        return Chain.of(prompt, model, self.chunk_size, self._window_only)
 
     def _with_own_tail(self, chain: Chain) -> Chain:
         chunks = chain.tokens // chain.chunk_size
@@ -296,7 +341,9 @@ class Cache:
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._with_own_tail(self._chain(prompt))
         table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
-        return Job(chain, pages, table, span, True, by_layer, tiers=names, text=self.settings.blend), Progress()
+        card = None if self._approximate else wire.Card.of(self.model, self.chunk_size, self.settings.codec)
+        how = names, self.settings.blend, self.settings.codec or "", card
+        return Job(chain, pages, table, span, True, by_layer, False, *how), Progress()
 
     def _steps(self, job: Job, progress: Progress) -> Generator[int, None, None]:
         """Every layer, once it is copied or is known not to be. The last comes when the leases have ended."""

@@ -16,6 +16,7 @@ from kvloom.values import expect, whole_number
 SCHEMA = 1  # a change to any byte that is hashed here needs a new number
 DEFAULT_CHUNK_SIZE = 256
 TAIL_STEP = 16
+LOSSLESS, LOSSY = "lossless", ("int8", "fp8", "int4")  # codecs
 _EMPTY = sha256()  # a copy is made sooner than a new one
 
 
@@ -51,6 +52,13 @@ def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
 def approximate_model(model: Model) -> Model:
     """Blended KV, and all that was computed after it, is stored as this model's. So no exact lookup can find it."""
     return dataclasses.replace(model, fingerprint=sha256(encode(("kvloom approximate", model.fingerprint))).hexdigest())
+
+
+@functools.lru_cache(256)
+def lossy_model(model: Model, codec: str) -> Model:
+    """All that a client with a lossy codec stores and loads is this model's. So no other client can find it."""
+    name = sha256(encode(("kvloom lossy", codec, model.fingerprint))).hexdigest()
+    return dataclasses.replace(model, fingerprint=name)
 
 
 def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:

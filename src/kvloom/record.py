@@ -4,11 +4,13 @@ Invariant: the checksum covers every other byte of a record, so no changed bit g
 through a checksum of their own, by which they can be trusted without reading the KV.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Self
 
 import msgspec
 import xxhash
+
+from kvloom.keys import LOSSLESS, LOSSY
 
 VERSION = 1
 HEADER_BYTES = 4096
@@ -20,6 +22,8 @@ Name = Annotated[str, msgspec.Meta(max_length=256)]
 Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 _UNSEALED = b'"xxh3":"0000000000000000"'
+_CODECS = ("raw", LOSSLESS, *LOSSY)
+_UNREADABLE = (msgspec.MsgspecError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -37,14 +41,23 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # With blend: the root key under which the entry can be matched, and its token ids up to any media item.
     scope: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
     text: Annotated[bytes, msgspec.Meta(max_length=MAX_TEXT_BYTES)] = b""
+    form: Name = ""  # for a codec: the dtype, K's dim and any V's, as "bfloat16:128:128"
+    codec: Name = ""  # for the lower tiers; by default, the daemon's
+    stored: Position = 0  # of a record that is encoded: its payload's bytes
 
     @property
     def bare(self) -> Self:
-        return msgspec.structs.replace(self, scope=b"", text=b"") if self.text else self
+        """What two entries of one key must have in common."""
+        return msgspec.structs.replace(self, scope=b"", text=b"", form="", codec="", stored=0)
+
+    @property
+    def raw(self) -> Self:
+        """That of a record without a codec."""
+        return msgspec.structs.replace(self, form="", codec="", stored=0)
 
     @property
     def record_bytes(self) -> int:
-        return HEADER_BYTES + self.size + len(self.text)
+        return HEADER_BYTES + (self.stored or self.size) + len(self.text)
 
     @property
     def parts(self) -> int:
@@ -79,37 +92,46 @@ def seal(header: Header, payload: xxhash.xxh3_64) -> bytes:
         "layers": f"0:{header.layers}",
         "codec": "raw",
     }
-    shape = [header.heads, header.layers, header.part_bytes]
-    tensors = {"kv": {"dtype": "U8", "shape": shape, "data_offsets": [0, header.size]}}
+    shape, size = [header.heads, header.layers, header.part_bytes], header.stored or header.size
+    if header.stored:
+        metadata |= {"codec": header.codec, "form": header.form, "shape": ":".join(map(str, shape))}
+    tensors = {"kv": {"dtype": "U8", "shape": [size] if header.stored else shape, "data_offsets": [0, size]}}
     if count := len(header.text):
         metadata |= {"scope": header.scope.hex(), "text_xxh3": _text_checksum(header)}
-        tensors["tokens"] = {"dtype": "U32", "shape": [count // 4], "data_offsets": [header.size, header.size + count]}
+        tensors["tokens"] = {"dtype": "U32", "shape": [count // 4], "data_offsets": [size, size + count]}
     body = msgspec.json.encode({"__metadata__": metadata, **tensors})
     raw = (HEADER_BYTES - 8).to_bytes(8, "little") + body.ljust(HEADER_BYTES - 8)
     payload.update(raw)
     return raw.replace(_UNSEALED, b'"xxh3":"%s"' % payload.hexdigest().encode(), 1)
 
 
+def sealed(header: Header, payload: Sequence[memoryview]) -> list[memoryview]:
+    """A whole record, in pieces."""
+    digest = checksum()
+    for view in payload:
+        digest.update(view)
+    return [memoryview(seal(header, digest)), *payload, memoryview(header.text)]
+
+
+def outline(raw: bytes, key: bytes) -> tuple[Header, int]:
+    """What a record's first bytes claim, without its tokens; and how many bytes those have."""
+    return _outline(raw, key)[:2]
+
+
 def parse(raw: bytes, key: bytes, record_bytes: int, last_bytes: Callable[[int], bytes] = lambda _: b"") -> Header:
     """What a record claims to hold. Unless it has tokens, nothing in it is to be trusted until `verify` has passed."""
-    try:
-        document = msgspec.json.decode(raw[8:HEADER_BYTES])
-        metadata = document["__metadata__"]
-        if (metadata["version"], metadata["codec"], metadata["key"]) != (str(VERSION), "raw", key.hex()):
-            raise BadRecord("it has another version, codec or key")
-        place = bytes.fromhex(metadata["parent"]), int(metadata["position"]), int(metadata["tokens"])
-        fields = [key, *place, metadata["model"], metadata["tenant"], *document["kv"]["shape"]]
-        if "tokens" in document:
-            count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES, record_bytes))
-            fields += bytes.fromhex(metadata["scope"]), last_bytes(count)
-        header = msgspec.convert(fields, Header)
-        if header.text and metadata["text_xxh3"] != _text_checksum(header):
+    header, count, scope, text_checksum = _outline(raw, key)
+    check_size(record_bytes, header.record_bytes + count)
+    if count:
+        header = msgspec.structs.replace(header, scope=scope, text=last_bytes(count))
+        if text_checksum != _text_checksum(header):
             raise BadRecord("the checksum of its tokens does not match")
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise BadRecord(f"its header is unreadable ({error})") from None
-    if record_bytes != header.record_bytes:
-        raise BadRecord(f"it has {record_bytes} bytes instead of {header.record_bytes}")
     return header
+
+
+def check_size(size: int, claimed: int) -> None:
+    if size != claimed:
+        raise BadRecord(f"it has {size} bytes instead of {claimed}")
 
 
 def verify(raw: bytes, payload: xxhash.xxh3_64) -> None:
@@ -118,6 +140,26 @@ def verify(raw: bytes, payload: xxhash.xxh3_64) -> None:
     payload.update(raw[:start] + _UNSEALED + raw[end:])
     if raw[start:end] != b'"xxh3":"%s"' % payload.hexdigest().encode():
         raise BadRecord("its checksum does not match")
+
+
+def _outline(raw: bytes, key: bytes) -> tuple[Header, int, bytes, object]:
+    try:
+        document = msgspec.json.decode(raw[8:HEADER_BYTES])
+        metadata, shape = document["__metadata__"], document["kv"]["shape"]
+        if (metadata["version"], metadata["key"]) != (str(VERSION), key.hex()) or metadata["codec"] not in _CODECS:
+            raise BadRecord("it has another version, codec or key")
+        place = bytes.fromhex(metadata["parent"]), int(metadata["position"]), int(metadata["tokens"])
+        if metadata["codec"] != "raw":
+            shape = [*map(int, metadata["shape"].split(":")), b"", b"", metadata["form"], metadata["codec"], *shape]
+        header = msgspec.convert([key, *place, metadata["model"], metadata["tenant"], *shape], Header)
+        if len(shape) != (8 if header.stored else 3) or header.stored > header.size:
+            raise BadRecord("its shape is impossible")
+        if "tokens" not in document:
+            return header, 0, b"", None
+        count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES))
+        return header, count, bytes.fromhex(metadata["scope"])[:64], metadata["text_xxh3"]
+    except _UNREADABLE as error:
+        raise BadRecord(f"its header is unreadable ({error})") from None
 
 
 def _text_checksum(header: Header) -> str:

@@ -81,6 +81,20 @@ def parse_seconds(value: object) -> float:
     return seconds
 
 
+def parse_lifetime(value: object) -> float:
+    """Seconds, from a number or text such as "90s", "30m", "12h" or "7d"."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)\s*([smhd]?)", str(value).strip().lower())
+    if not match or (seconds := float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(match[2], 1)) < 1:
+        raise ValueError("write a second or more, such as 90s, 30m, 12h or 7d")
+    return seconds
+
+
+def split_endpoint(endpoint: str) -> tuple[str, int]:
+    """Of a HOST:PORT that has been checked."""
+    name, _, port = endpoint.rpartition(":")
+    return name.strip("[]"), int(port)
+
+
 def parse_share(value: object) -> float:
     match = re.fullmatch(r"([\d.e+-]{1,30})\s*(%?)", str(value).strip().lower())
     try:

@@ -6,15 +6,18 @@ never saw the reply. `wait` is how long the daemon may spend on lower tiers befo
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 
+from kvloom.keys import LOSSY, lossy_model
+from kvloom.model import Model
+from kvloom.prompt import MAX_CHUNK_SIZE
 from kvloom.record import Header, Key, Position
 
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
-MEMORY, DISK = TIERS = ("memory", "disk")
+MEMORY, DISK, PEER, REMOTE = TIERS = ("memory", "disk", "peer", "remote")  # as they are asked
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
 
@@ -24,11 +27,43 @@ class Hello(msgspec.Struct):
 
     version: int
     chunk_size: int = 0
-    matches: bool = False  # it answers `Match`
+    matches: bool = False  # it answers `Match` and `Holds`
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     id: int
+
+
+class Pace(msgspec.Struct, array_like=True, gc=False):
+    """The engine computes an entry of this model, with so many tokens, in so many seconds."""
+
+    model: str
+    tokens: int
+    seconds: float
+
+
+class Card(msgspec.Struct, frozen=True, gc=False):
+    """A client's model, for a coordinator to work out its keys."""
+
+    fingerprint: str
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    value_dim: int | None
+    windows: tuple[int | None, ...] | None
+    chunk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)]
+    codec: str | None  # a lossy one
+
+    @classmethod
+    def of(cls, model: Model, chunk_size: int, codec: str | None) -> Self:
+        windows = tuple(model.windows) if model.windows and any(model.windows) else None
+        shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, windows
+        return cls(model.fingerprint, *shape, chunk_size, codec if codec in LOSSY else None)
+
+    def model(self) -> Model:
+        model = Model(*msgspec.structs.astuple(self)[:7])
+        return lossy_model(model, self.codec) if self.codec else model
 
 
 class Lookup(Message):
@@ -37,6 +72,13 @@ class Lookup(Message):
     keys: list[Key]
     tiers: list[str] | None
     wait: Seconds
+    pace: Pace | None = None  # with it, a tier that is slower than the engine is passed over
+
+
+class Holds(Message):
+    """Which of `keys` are in this machine's RAM or on its disk. It is no use of them. Answered by `Found`."""
+
+    keys: list[Key]
 
 
 class Read(Message):
@@ -57,6 +99,7 @@ class Reserve(Message):
     keys: list[Key]
     writes: list[Write]
     tiers: list[str] | None
+    card: Card | None = None
 
 
 class Gap(msgspec.Struct, array_like=True, gc=False):
@@ -98,6 +141,7 @@ class Status(Message):
 
 class Found(Message):
     tiers: list[str | None]  # for each key, the fastest tier that has it
+    too_slow: bool = False  # a tier that had more was passed over
 
 
 class Slot(msgspec.Struct, array_like=True, gc=False):
@@ -148,7 +192,7 @@ class Stats(Message):
     stats: dict[str, Any]
 
 
-Request = Lookup | Read | Reserve | Match | Release | Flush | Status
+Request = Lookup | Holds | Read | Reserve | Match | Release | Flush | Status
 Reply = Found | Slots | Matched | Flushed | Stats
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode

@@ -36,7 +36,7 @@ KEY_TOKENS = 32_768
 LIMIT_OF = {"ram_to_pages": "memcpy", "pages_to_ram": "memcpy", "disk_to_pages": "read", "pages_to_disk": "write"}
 
 
-class _Engine:
+class Engine:
     """A pool of random KV."""
 
     def __init__(self, tokens: int, layout: str) -> None:
@@ -50,7 +50,7 @@ class _Engine:
     def store(self, cache: Cache, tokens: list[int], tiers: list[str]) -> float:
         start = time.perf_counter()
         stored = cache.store(Prompt(tokens), self.pages, self.blocks, tiers=tiers)
-        flushed = "disk" not in tiers or cache.flush()
+        flushed = tiers == ["memory"] or cache.flush()
         seconds = time.perf_counter() - start
         expect("store", (stored, flushed), (len(tokens), True))
         return seconds
@@ -93,7 +93,7 @@ def measure(
     long_prompt = random_tokens(KEY_TOKENS, 0)
     keys = [timed(lambda: chunk_keys(Prompt(long_prompt), MODEL)) for _ in range(50)]
     say("filling the pages")
-    engine, seconds = _Engine(tokens, layout), defaultdict[str, list[float]](list)
+    engine, seconds = Engine(tokens, layout), defaultdict[str, list[float]](list)
     with tempfile.TemporaryDirectory(dir=directory) as folder:
         disk = os.path.join(folder, "tier")
         with served_cache(MODEL, size, "--disk", disk, "--disk-size", str(2 * size)) as cache:
@@ -117,13 +117,13 @@ def measure(
     setup = {"tokens": tokens, "layout": layout, "repeats": repeats, "threads": threads, "cores": host.cores()}
     return {
         "setup": setup,
-        **{name: _against_limit(size, seconds[name], seconds[limit]) for name, limit in LIMIT_OF.items()},
+        **{name: against_limit(size, seconds[name], seconds[limit]) for name, limit in LIMIT_OF.items()},
         "lookup": {"ms": 1e3 * statistics.median(lookups), "p99_ms": 1e3 * sorted(lookups)[LOOKUPS * 99 // 100]},
         "keys_32k": {"ms": 1e3 * min(keys)},
     }
 
 
-def _against_limit(size: int, ours: list[float], limit: list[float]) -> dict[str, float]:
+def against_limit(size: int, ours: list[float], limit: list[float]) -> dict[str, float]:
     """Best against best. On a shared machine one lucky run moves that, so the median of the pairs stands beside it."""
     return {
         "gb_per_s": size / min(ours) / 1e9,

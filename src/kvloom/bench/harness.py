@@ -27,11 +27,11 @@ def served_cache(model: Model, memory: int, *flags: str, **settings: Any) -> Ite
         command = [sys.executable, "-m", "kvloom", "server", "--listen", address, "--http", "off"]
         daemon = subprocess.Popen([*command, "--memory", str(memory), *flags], stderr=subprocess.PIPE, text=True)
         try:
-            _wait_for(lambda: is_listening(address) or daemon.poll() is not None)
+            wait_for(lambda: is_listening(address) or daemon.poll() is not None)
             if daemon.returncode is not None:
                 raise ValueError(f"the benchmark's daemon did not start: {daemon.communicate()[1].strip()}")
             with Cache(model, address=address, timeout=60, **settings) as cache:
-                _wait_for(lambda: cache.stats()["arena_warm"])
+                wait_for(lambda: cache.stats()["arena_warm"])
                 yield cache
         finally:
             daemon.terminate()
@@ -54,9 +54,9 @@ def expect(what: str, got: object, wanted: object) -> None:
         raise RuntimeError(f"the benchmark's {what} gave {got} instead of {wanted}; its timing means nothing")
 
 
-def _wait_for(condition: Callable[[], object]) -> None:
+def wait_for(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError("the benchmark's daemon is not ready")
+            raise TimeoutError("a server of the benchmark is not ready")
         time.sleep(0.02)

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from kvloom.config import FIELDS
+from kvloom.values import parse_switch
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Command = Callable[..., None]
-_SWITCHES = ("tail", "save_generated", "layerwise", "blend")
+_SWITCHES = [name for name, field in FIELDS.items() if field["parse"] is parse_switch]
 
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
@@ -29,5 +30,6 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
 
 def _flag(name: str) -> inspect.Parameter:
     option = typer.Option(help=FIELDS[name]["about"], rich_help_panel="Settings", show_default=False)
-    annotation = Annotated[bool | None, option] if name in _SWITCHES else Annotated[str | None, option]
+    kind = bool if name in _SWITCHES else list[str] if name == "remote" else str
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

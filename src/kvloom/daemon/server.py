@@ -16,8 +16,11 @@ import kvloom
 from kvloom import host, wire
 from kvloom.config import Settings
 from kvloom.daemon.session import Session
+from kvloom.keys import LOSSLESS
 from kvloom.store.store import Store
+from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
+from kvloom.store.tiers.schemes import needing, open_tiers
 from kvloom.values import format_size
 
 log = logging.getLogger("kvloom")
@@ -54,12 +57,11 @@ class Server:
             _sockets.add(listener)
             unlisten = stack.enter_context(contextlib.ExitStack())
             unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
-            tiers = [DiskTier(settings.disk, settings.disk_size)] if settings.disk else []
-            self._store = stack.enter_context(contextlib.closing(Store(settings.memory, tiers)))
+            self._store = _open_store(settings, settings.memory, stack)
             if settings.http and settings.http != "off":
                 from kvloom.daemon.http import serve_http  # aiohttp is slow to import
 
-                await stack.enter_async_context(serve_http(settings.http, self.stats))
+                await stack.enter_async_context(serve_http(settings.http, self.stats, settings.http_key))
             loop = asyncio.get_running_loop()
             loop.add_reader(listener, self._accept, listener)
             disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
@@ -119,6 +121,24 @@ class Server:
         session = Session(self._store, self.stats, self._sessions)
         self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
         task.add_done_callback(self._greetings.discard)
+
+
+def _open_store(settings: Settings, memory: int, stack: contextlib.AsyncExitStack) -> Store:
+    tiers: list[Tier] = [DiskTier(settings.disk, settings.disk_size)] if settings.disk else []
+    member = None
+    with contextlib.ExitStack() as on_failure:
+        if settings.fleet:
+            with needing("'fleet'"):
+                from kvloom.fleet.member import Member
+
+            tiers.append((member := on_failure.enter_context(contextlib.closing(Member(settings)))).tier)
+        tiers += (on_failure.enter_context(contextlib.closing(tier)) for tier in open_tiers(settings.remote))
+        codec = LOSSLESS if settings.codec == LOSSLESS else ""  # only a client can choose a lossy one
+        store = stack.enter_context(contextlib.closing(Store(memory, tiers, codec)))
+        on_failure.pop_all()
+    if member:
+        stack.enter_context(contextlib.closing(member)).join(store)
+    return store
 
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()

@@ -78,9 +78,13 @@ class Session(asyncio.BufferedProtocol):
                     self._later(self._locate(request))
                 self._open(request.id, request.keys)  # nothing else has run, and the client need not wait for this
                 self._pinned_at[request.id] = time.monotonic()
+            case wire.Holds():
+                self._reply(wire.Found(request.id, list(map(self._store.holds, request.keys))))
             case wire.Reserve():
                 slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
                 self._reply(wire.Slots(request.id, slots))
+                if request.card:
+                    self._store.note_model(request.card)
             case wire.Read():
                 self._later(self._read(request, self._open(request.id, [])))
             case wire.Match():
@@ -91,8 +95,7 @@ class Session(asyncio.BufferedProtocol):
                 self._later(self._status(request))
 
     async def _locate(self, request: wire.Lookup) -> None:
-        found = await self._store.locate(request.keys, request.tiers, time.monotonic() + request.wait)
-        self._reply(wire.Found(request.id, found))
+        self._reply(await self._store.locate(request))
 
     async def _read(self, request: wire.Read, lease: Lease) -> None:
         slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)

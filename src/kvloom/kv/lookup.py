@@ -18,6 +18,7 @@ class Hit:
     def __init__(self, tokens: int, tiers: dict[str, int], *on_release: Callable[[], object]) -> None:
         self.tokens = tokens  # the longest leading run, on any tier
         self.tiers = tiers  # of those, how many are on each tier
+        self.too_slow = False  # a tier had more, which the engine computes sooner
         self._on_release = iter(on_release)
 
     def tiers_of(self, tokens: int) -> dict[str, int]:
@@ -52,8 +53,16 @@ class Search:
     """
 
     def __init__(
-        self, connection: Connection, chain: Chain, span: range, tail: bool, tiers: list[str] | None, started: float
+        self,
+        connection: Connection,
+        chain: Chain,
+        span: range,
+        tail: bool,
+        tiers: list[str] | None,
+        started: float,
+        pace: wire.Pace | None = None,
     ) -> None:
+        self.too_slow, self._pace = False, pace
         self.connection = connection
         self.chain = chain
         self.span = span
@@ -141,4 +150,6 @@ class Search:
         if not keys:
             return []
         self._pins.append(pin := next(self.connection.ids))
-        return self.connection.call(wire.Lookup(pin, keys, self._tiers, self.wait), wire.Found).tiers
+        found = self.connection.call(wire.Lookup(pin, keys, self._tiers, self.wait, self._pace), wire.Found)
+        self.too_slow |= found.too_slow
+        return found.tiers

@@ -36,6 +36,8 @@ class Job:
     tail: bool = False  # a load may end with a short chunk
     tiers: list[str] | None = None  # where a store goes
     text: bool = False  # a store includes the tokens, so that they can be matched
+    codec: str = ""  # of a store, for the lower tiers
+    card: wire.Card | None = None
 
 
 @dataclass(slots=True)
@@ -113,6 +115,7 @@ def save(connection: Connection, job: Job) -> Iterator[Transfer]:
     bitmaps = [
         parts_of(pages, kind).to_bytes(-(-model.kv_heads * len(kind.layers) // 8), "little") for kind in model.kinds
     ]
+    form = ":".join([model.dtype_name, *(str(views[0].shape[3]) for views in pages.sides)])
     writes: dict[int, wire.Write] = {}
     for entry in range(-(-skip // chain.chunk_size) * chain.width, len(chain.keys)):
         chunk, kind = divmod(entry, chain.width)
@@ -121,10 +124,11 @@ def save(connection: Connection, job: Job) -> Iterator[Transfer]:
             shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
             place = chain.keys[entry], chain.parent(chunk), start, end - start
             text = b"" if kind else bytes(chain.prompt.packed[4 * start : 4 * min(end, text_end)])
-            header = Header(*place, model.fingerprint, tenant, *shape, text and chain.parent(0), text)
+            header = Header(*place, model.fingerprint, tenant, *shape, text and chain.parent(0), text, form, job.codec)
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
-        reply = connection.call(wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers), wire.Slots)
+        request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)
+        reply = connection.call(request, wire.Slots)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
         if not all(fits(slot, chain, entry, pages) for entry, slot in slots.items()):
             raise CacheFault("protocol", "the daemon granted a slot of another size")

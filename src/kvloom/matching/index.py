@@ -33,6 +33,7 @@ class TextIndex:
         self.match([b""], bytes(4), [Gap(0, 1)])
         self.remove(bytes(_DIGEST))
         k.rehash(self._t)
+        find_anchors(bytes(4))
 
     def __len__(self) -> int:
         return self._rows - len(self._free_rows)
@@ -120,6 +121,14 @@ class TextIndex:
         if t.counts[k.USED] > len(t.heads):
             self._t = t._replace(heads=np.zeros(2 * len(t.heads), np.int32))
             k.rehash(self._t)
+
+
+def find_anchors(text: bytes) -> tuple[list[int], list[int]]:
+    """Their positions and hashes. Nodes compare these, so a change needs a new version of the peers' protocol."""
+    tokens = np.frombuffer(text, "<u4", len(text) // 4)
+    hashes, marks = np.empty(len(tokens), np.int64), np.zeros(len(tokens), np.bool_)
+    k.winnow(tokens, hashes, marks)
+    return np.flatnonzero(marks).tolist(), hashes[marks].tolist()
 
 
 def _row(key: bytes = b"", parent: bytes = b"", scope: bytes = b"") -> Any:

@@ -310,3 +310,8 @@ def search(
                 covered = max(covered, reach)
             thorough_until = covered + SURE if at < thorough_until and tried > 1 else min(thorough_until, at)
     return n
+
+
+@compiled
+def winnow(tokens: Any, hashes: Any, marks: Any) -> None:
+    _winnow(tokens, 0, len(tokens), hashes, marks)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,25 +15,33 @@ log = logging.getLogger("kvloom")
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.5  # the pause after a failure
-STALL_SECONDS = 2.0  # one call that has run this long means that the tier hangs
+STALL_SECONDS = 2.0  # one call that has got nowhere for this long means that the tier hangs
+_current = threading.local()
+
+
+def alive() -> None:
+    """For a long call to say that it is getting on."""
+    if running := getattr(_current, "running", None):
+        running[threading.get_ident()] = time.monotonic()
 
 
 class Guard:
     """A breaker for one kind of call. Reads and writes have one each, as a full disk can still be read."""
 
-    def __init__(self, name: str, threads: int, counters: Counter[str]) -> None:
+    def __init__(self, name: str, threads: int, counters: Counter[str], patience: float = STALL_SECONDS) -> None:
+        self._patience = patience
         self.name = name
         self.threads = threads
         self.retry_at = 0.0
         self._error: str | None = None  # of the last call
         self._workers = Workers(name, threads)
-        self._running: dict[object, float] = {}
+        self._running: dict[int, float] = {}  # by thread
         self._counters = counters
 
     @property
     def stalled(self) -> bool:
         return bool(self._running) and any(
-            time.monotonic() - started > STALL_SECONDS for started in list(self._running.values())
+            time.monotonic() - started > self._patience for started in list(self._running.values())
         )
 
     @property
@@ -41,15 +50,14 @@ class Guard:
 
     @property
     def trouble(self) -> str | None:
-        return f"a call has taken over {STALL_SECONDS:g} s" if self.stalled else self._error
+        return f"a call has taken over {self._patience:g} s" if self.stalled else self._error
 
     async def run(self, call: Callable[[], T]) -> T | None:
         """The call's result, or None if it failed, which is counted."""
         try:
             result = await asyncio.wrap_future(self._workers.submit(self._timed, call))
         except BadRecord as error:
-            self._counters["corrupt_records"] += 1
-            log.warning("%s: removed a bad record: %s", self.name, error)
+            self.count(error)
             return None
         except OSError as error:
             self._counters[f"{self.name}_errors"] += 1
@@ -57,7 +65,19 @@ class Guard:
                 log.warning("%s failed, and will be retried: %s", self.name, error)
             self._error, self.retry_at = str(error), time.monotonic() + RETRY_SECONDS
             return None
+        except ModuleNotFoundError as error:  # a record's codec needs a package; its tier is fine
+            self._counters["undecodable_records"] += 1
+            if self._counters["undecodable_records"] == 1:
+                log.warning("%s: a lossless record needs `pip install 'kvloom[zstd]'` (%s)", self.name, error)
+            return None
         return result
+
+    def count(self, error: BadRecord) -> None:
+        self._counters["corrupt_records"] += 1
+        log.warning("%s: removed a bad record: %s", self.name, error)
+
+    def forgive(self) -> None:
+        self._error, self.retry_at = None, 0.0
 
     def succeeded(self) -> None:
         if self._error is not None and time.monotonic() >= self.retry_at:
@@ -68,7 +88,7 @@ class Guard:
         self._workers.shutdown()
 
     def _timed(self, call: Callable[[], T]) -> T:
-        token = object()
+        token, _current.running = threading.get_ident(), self._running
         self._running[token] = time.monotonic()
         try:
             return call()

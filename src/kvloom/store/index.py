@@ -22,7 +22,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     header: Header
     extents: Extents
     holds: int = 0  # copies that are reading or writing its bytes
-    backed: bool = False  # these very bytes came from a lower tier, or went to one
+    backed: int = 0  # a bit for each lower tier that these very bytes came from, or went to
+    due: int = 0  # and for each that they are still to go to
     transient: bool = False  # it is in RAM only on its way to a lower tier
 
 
@@ -42,9 +43,13 @@ class Index:
         self.drafts: dict[bytes, list[Draft]] = {}
         self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
         self.frozen = False
-        self.on_change: Callable[[bytes], object] = lambda _: None  # told of a key after it came or went
+        self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
         self._order = Lru()
         self._counters = counters
+
+    def on_change(self, key: bytes) -> None:
+        for tell in self.watchers:
+            tell(key)
 
     def pin(self, chain: Sequence[bytes]) -> None:
         pins = self.pins
@@ -78,7 +83,7 @@ class Index:
                 return None
             self.remove(victim)
             self._counters["evictions"] += 1
-        names = {"model": sys.intern(header.model), "tenant": sys.intern(header.tenant)}
+        names = {name: sys.intern(getattr(header, name)) for name in ("model", "tenant", "form", "codec")}
         return Entry(msgspec.structs.replace(header, **names), extents, holds=1)
 
     def release(self, entry: Entry) -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvloom")
 T = TypeVar("T")
 
+SHORTEST = 32  # tokens of a gap that is worth asking about
 BATCH = 128  # keys; a query waits behind at most one batch
 START_SECONDS = 2.0  # for this long after the start, a query waits for the records on disk to be read
 READ_SECONDS = 5.0
@@ -36,6 +37,7 @@ class Matcher:
     def __init__(self, index: Index, readers: Sequence[Reader], counters: Counter[str]) -> None:
         self._index, self._readers, self._counters = index, readers, counters
         self.progress = 0
+        self.on_text: Callable[[Header], object] = lambda _: None  # on its thread, for each chunk that it registers
         self._thread = Workers("matcher", 1)
         self._texts: TextIndex | None = None
         self._started = 0.0
@@ -47,7 +49,8 @@ class Matcher:
     def start(self) -> None:
         if not self._started:
             self._started = time.monotonic()
-            self._index.on_change = self._changed.append
+            self._index.watchers.append(self._changed.append)
+            self._changed.extend(key for key, entry in self._index.entries.items() if entry.header.text)
             for reader in self._readers:
                 reader.tier.watch(lambda key, held: (self._arrived if held else self._changed).append(key))
 
@@ -100,7 +103,7 @@ class Matcher:
                 added.append(entry.header)
             elif not self._held(key):
                 gone.append(key)
-        return partial(_apply, added, gone)
+        return partial(self._apply, added, gone)
 
     async def _restore(self) -> None:
         while self._arrived:
@@ -112,7 +115,7 @@ class Matcher:
                     await asyncio.sleep(0.5)
                 headers = await reader.describe(keys, time.monotonic() + READ_SECONDS)
                 added = [header for key, header in headers.items() if self._held(key)]
-                await self._on_thread(partial(_apply, added, ()))
+                await self._on_thread(partial(self._apply, added, ()))
 
     def _held(self, key: bytes) -> bool:
         return key in self._index.entries or any(reader.tier.holds(key) for reader in self._readers)
@@ -140,11 +143,24 @@ class Matcher:
             self._counters["matcher_errors"] += 1
             return None
 
+    def _apply(self, added: Sequence[Header], gone: Sequence[bytes], texts: "TextIndex") -> bool:
+        for key in gone:
+            texts.remove(key)
+        for header in added:
+            if header.text:
+                texts.add(header)
+                self.on_text(header)
+        return True
 
-def _apply(added: Sequence[Header], gone: Sequence[bytes], texts: "TextIndex") -> bool:
-    for key in gone:
-        texts.remove(key)
-    for header in added:
-        if header.text:
-            texts.add(header)
-    return True
+
+def gaps_left(gaps: Sequence[wire.Gap], pieces: Sequence[wire.Piece]) -> list[wire.Gap]:
+    """What sorted pieces leave of the gaps. Only a gap that starts where it did can still go on from its parent."""
+    left, rest = [], deque(pieces)
+    for gap in gaps:
+        start = gap.start
+        while start < gap.end:
+            piece = rest.popleft() if rest and rest[0].start < gap.end else None
+            if (end := piece.start if piece else gap.end) - start >= SHORTEST:
+                left.append(wire.Gap(start, end, gap.base, gap.parent if start == gap.start else b""))
+            start = piece.end if piece else gap.end
+    return left

@@ -5,58 +5,79 @@ read writes only into space that is still its own, and an entry becomes visible 
 """
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from kvloom import host
-from kvloom.record import Header
-from kvloom.store.guard import Guard
+from kvloom.record import BadRecord, Header
+from kvloom.store import codecs
+from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
+from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
+from kvloom.wire import DISK
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1  # between checks, while a request waits, that the tier has not stalled
+CHECK_SECONDS = 2.0  # between the round trips that show a remote tier's health
 
 
 class Reader:
+    """A remote tier that has failed is left alone until a check finds it back, so no request has to find out."""
+
     def __init__(
-        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str]
+        self, tier: Tier, bit: int, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str]
     ) -> None:
-        self.tier = tier
-        self._index = index
-        self._views = views
-        self._counters = counters
+        self.tier, self.local, self.speed = tier, tier.kind == DISK, Speed()
+        self.on_recovery: Callable[[], object] = lambda: None
+        self.bit, self._index, self._views, self._counters = bit, index, views, counters
         # Lookups have threads of their own, so they never queue behind a long load.
-        self._probes = Guard(f"{tier.name}_probe", 2, counters)
-        self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2), 8), counters)
+        self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
+        self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2 if self.local else 4), 8), counters)
+        self._checks = None if self.local else asyncio.create_task(self._check())
 
     @property
     def trouble(self) -> str | None:
-        return self._probes.trouble or self._reads.trouble
+        return self._probes.trouble or self._reads.trouble or self.tier.trouble
 
     @property
     def resting(self) -> bool:
         """It has just failed, or hangs."""
-        return not (self._probes.available and self._reads.available)
+        return self.down or not (self._probes.available and self._reads.available)
+
+    @property
+    def down(self) -> bool:
+        return not self.local and self._probes.trouble is not None
 
     async def contains(self, keys: Sequence[bytes], deadline: float) -> list[bool]:
-        found = await self._probe([partial(self.tier.contains, keys)], deadline)
+        found = await self.ask([partial(self.tier.contains, keys)], deadline)
         return found[0] or [False] * len(keys)
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
-        headers = await self._probe([partial(self.tier.describe, key) for key in keys], deadline)
-        return {header.key: header for header in headers if header}
+        batches = [[key] for key in keys] if self.local else [keys]
+        answers = await self.ask([partial(self.tier.describe, batch) for batch in batches], deadline)
+        found = list(itertools.chain.from_iterable(filter(None, answers)))
+        for bad in (one for one in found if isinstance(one, BadRecord)):
+            self._probes.count(bad)
+        return {header.key: header for header in found if isinstance(header, Header)}
 
     async def load(self, entry: Entry) -> bool:
         """Fill and publish an entry from `Index.allocate`. The caller holds it until this returns."""
-        if not await self._reads.run(partial(self.tier.read, entry.header, self._views(entry))):
-            return False
+        with self.speed.busy():
+            if not (header := await self._reads.run(partial(self._read, entry.header, self._views(entry)))):
+                return False
+            self.speed.loaded(header.model, header.tokens)
         self._reads.succeeded()
         self._counters[f"{self.tier.name}_reads"] += 1
-        entry.backed = True
+        if header.text:
+            entry.header = header
+        entry.backed = self.bit
         self._index.publish(entry)
         return True
 
@@ -69,11 +90,8 @@ class Reader:
                 return
             await asyncio.wait(tasks, timeout=min(left, POLL_SECONDS))
 
-    def close(self) -> None:
-        self._probes.close()
-        self._reads.close()
-
-    async def _probe(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
+    async def ask(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
+        """None for each that failed or is late."""
         if self.resting:
             self._counters[f"{self.tier.name}_skips"] += 1
             return [None] * len(calls)
@@ -84,3 +102,36 @@ class Reader:
         if any(result is not None for result in results):
             self._probes.succeeded()
         return results
+
+    def close(self) -> None:
+        if self._checks:
+            self._checks.cancel()
+        self._probes.close()
+        self._reads.close()
+        self.tier.close()
+
+    def _read(self, header: Header, into: list[memoryview]) -> Header | None:
+        if not self.local and self.resting:  # or each load in the queue would wait for its own timeout
+            return None
+        if not header.stored:
+            return self.tier.read(header, into)
+        if whole := self.tier.read(header, [data := np.empty(header.stored, np.uint8).data]):
+            codecs.decode(header, data, into)
+        return whole
+
+    def _answers(self) -> bool:
+        self.tier.check()
+        return True
+
+    async def _check(self) -> None:
+        while True:
+            was_down = self.down or self._reads.trouble
+            if await self._probes.run(self._answers):
+                self._probes.succeeded()
+                self._reads.succeeded()
+                if was_down:
+                    self.on_recovery()
+            for _ in range(round(CHECK_SECONDS / RETRY_SECONDS)):
+                await asyncio.sleep(RETRY_SECONDS)
+                if self.down:
+                    break

@@ -9,15 +9,19 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
+
+import msgspec
 
 from kvloom import shared_memory, wire
 from kvloom.record import Header
 from kvloom.store.arena import spans
 from kvloom.store.index import Draft, Entry, Index
-from kvloom.store.matcher import Matcher
+from kvloom.store.matcher import Matcher, gaps_left
 from kvloom.store.reader import Reader
 from kvloom.store.tiers.base import Tier
 from kvloom.store.writer import Job, Writer
@@ -25,7 +29,25 @@ from kvloom.wire import MEMORY, Slot, Write
 
 DRAFT_SECONDS = 60.0  # how long a partly written entry waits for its other ranks
 _COUNTERS = ("evictions", "expired_drafts", "expired_pins", "unstored_entries", "corrupt_records")
-_TIER_COUNTERS = ("reads", "writes", "dropped_writes", "read_errors", "write_errors", "timeouts", "skips")
+_TIER_COUNTERS = ("reads", "writes", "dropped_writes", "read_errors", "write_errors", "timeouts", "skips", "too_slow")
+MAX_CARDS = 64
+PROBE_ENTRIES = 16  # that are loaded to measure a slow tier again
+
+
+class Fleet(Protocol):
+    matches: bool
+
+    def match(self, request: wire.Match) -> list[wire.Piece]:
+        """It blocks."""
+
+    def settle(self) -> Future[None]: ...
+
+    def models_changed(self) -> None: ...
+
+    def stats(self) -> dict[str, Any]: ...
+
+    @property
+    def trouble(self) -> str | None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +60,10 @@ class Lease:
 
 
 class Store:
-    def __init__(self, memory: int, tiers: Sequence[Tier]) -> None:
+    def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "") -> None:
+        self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
+        self._fleet: Fleet | None = None
+        self._probes: set[asyncio.Task[None]] = set()
         self.fd = shared_memory.create(memory)
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self.counters.update({f"{tier.name}_{name}": 0 for tier in tiers for name in _TIER_COUNTERS})
@@ -47,9 +72,33 @@ class Store:
         self._leases: set[Lease] = set()
         self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}
         self._tickets = itertools.count(1)
-        self._readers = [Reader(tier, self._index, self._views, self.counters) for tier in tiers]
-        self._writers = [Writer(tier, self._index, self._views, self.counters) for tier in tiers]
-        self._matcher = Matcher(self._index, self._readers, self.counters)
+        shared = self._index, self.views, self.counters
+        self._readers = [Reader(tier, 1 << number, *shared) for number, tier in enumerate(tiers)]
+        self._writers = [Writer(reader, *shared, codec) for reader in self._readers if reader.tier.kind != wire.PEER]
+        self._local = [reader for reader in self._readers if reader.local]
+        self._matcher = Matcher(self._index, self._local, self.counters)
+
+    def join(self, fleet: Fleet, tell: Callable[[bytes], object], tell_text: Callable[[Header], object]) -> None:
+        """From any thread, `tell` gets each key after it came or went, and `tell_text` each chunk that can match."""
+        self._fleet = fleet
+        self._index.watchers.append(tell)
+        for reader in self._local:
+            reader.tier.watch(lambda key, _: tell(key))
+        if fleet.matches:
+            self._matcher.on_text = tell_text
+            self._matcher.start()
+
+    def holds(self, key: bytes) -> str | None:
+        """Where this machine has it. Any thread may ask."""
+        if key in self._index.entries:
+            return MEMORY
+        return next((reader.tier.kind for reader in self._local if reader.tier.holds(key)), None)
+
+    def note_model(self, card: wire.Card) -> None:
+        new = card not in self.cards
+        self.cards = dict.fromkeys([*(one for one in self.cards if one != card), card][-MAX_CARDS:])
+        if new and self._fleet:
+            self._fleet.models_changed()
 
     def lease(self, chain: Sequence[bytes] = ()) -> Lease:
         self._index.pin(chain)
@@ -65,32 +114,61 @@ class Store:
         self._index.unpin(lease.chain)
         self._index.touch(lease.chain)
         writes = [key for key in lease.writes if key in self._index.entries] if commit else []
+        chosen = [one for one in self._writers if writes and (lease.tiers is None or one.tier.kind in lease.tiers)]
+        due = sum(writer.bit for writer in chosen)
+        for key in writes if due else ():
+            self._index.entries[key].due |= due
+        for writer in chosen:
+            writer.put(Job(next(self._tickets), lease.chain, writes))
         for writer in self._writers:
-            if writes and (lease.tiers is None or writer.tier.name in lease.tiers):
-                writer.put(Job(next(self._tickets), lease.chain, writes))
             writer.touch(lease.chain)
 
     def in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
         entries = self._index.entries
         return [MEMORY if key in entries else None for key in keys]
 
-    async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
-        """The fastest of `tiers` that has each key. It asks each lower tier once."""
-        found: list[str | None]
-        found = self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys)
+    async def locate(self, request: wire.Lookup) -> wire.Found:
+        """The fastest of the request's tiers that has each key. It asks each lower tier once."""
+        keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
+        found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
         for reader in self._readers:
-            missing = [at for at, tier in enumerate(found) if tier is None]
-            if missing and (tiers is None or reader.tier.name in tiers):
-                there = await reader.contains([keys[at] for at in missing], deadline)
-                for at in itertools.compress(missing, there):
-                    found[at] = reader.tier.name
+            missing = [at for at, tier in enumerate(found.tiers) if tier is None]
+            if not missing or (tiers is not None and reader.tier.kind not in tiers):
+                continue
+            there = list(itertools.compress(missing, await reader.contains([keys[at] for at in missing], deadline)))
+            if request.pace and reader.speed.loses(len(there), request.pace):
+                self.counters[f"{reader.tier.name}_too_slow"] += 1
+                found.too_slow = True
+                if reader.speed.take_probe():
+                    probe = asyncio.create_task(self._measure(reader, [keys[at] for at in there[:PROBE_ENTRIES]]))
+                    self._probes.add(probe)
+                    probe.add_done_callback(self._probes.discard)
+                continue
+            for at in there:
+                found.tiers[at] = reader.tier.kind
         return found
 
-    async def read(self, lease: Lease, keys: Sequence[bytes], deadline: float) -> tuple[list[Slot], bool]:
+    async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
+        """The entries that this machine has."""
+        headers = {key: entry.header for key in keys if (entry := self._index.entries.get(key))}
+        for reader in self._local:
+            if rest := [key for key in keys if key not in headers]:
+                headers |= await reader.describe(rest, deadline)
+        return headers
+
+    async def read(
+        self, lease: Lease, keys: Sequence[bytes], deadline: float, local: bool = False
+    ) -> tuple[list[Slot], bool]:
         """Hold a leading run of `keys` in RAM. Also says whether the key after that run is lost."""
+        readers = self._local if local else sorted(self._readers, key=lambda reader: reader.speed.passed_over)
+        return await self._read(lease, keys, deadline, readers)
+
+    async def _read(
+        self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[Reader]
+    ) -> tuple[list[Slot], bool]:
         absent = {key: None for key in keys if key not in self._index.entries and key not in self._loads}
         sources: dict[bytes, tuple[Reader, Header]] = {}
-        for reader in self._readers:
+        for reader in readers:
             if unknown := [key for key in absent if key not in sources]:
                 sources |= {key: (reader, h) for key, h in (await reader.describe(unknown, deadline)).items()}
         if lease not in self._leases:  # its client left in the meantime
@@ -116,7 +194,7 @@ class Store:
         """Slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""
         lease.tiers, lease.writes = tiers, [write.header.key for write in writes]
         transient = tiers is not None and MEMORY not in tiers
-        if transient and not any(writer.tier.name in (tiers or ()) for writer in self._writers):
+        if transient and not any(writer.tier.kind in (tiers or ()) for writer in self._writers):
             self.counters["unstored_entries"] += len(writes)
             return []
         slots = []
@@ -128,8 +206,12 @@ class Store:
             elif entry:
                 entry.transient &= transient
                 if write.header.text and not entry.header.text:  # it was stored without blend
-                    entry.header, entry.backed = write.header, False
+                    entry.header, entry.backed = write.header, 0
                     self._index.on_change(write.header.key)
+                elif (entry.header.form, entry.header.codec) != (write.header.form, write.header.codec):
+                    entry.header = msgspec.structs.replace(
+                        entry.header, form=write.header.form, codec=write.header.codec
+                    )
                 slots.append(_slot(entry))
                 continue
             parts = int.from_bytes(write.parts, "little") & ((1 << write.header.parts) - 1)
@@ -142,8 +224,16 @@ class Store:
             slots.append(_slot(draft.entry, granted.to_bytes(len(write.parts), "little")))
         return slots
 
-    async def match(self, request: wire.Match) -> list[wire.Piece]:
-        return await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
+    async def match(self, request: wire.Match, local: bool = False) -> list[wire.Piece]:
+        """This machine's text, and then the fleet's."""
+        deadline = time.monotonic() + request.wait
+        pieces = await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
+        if self._fleet and self._fleet.matches and not local and (gaps := gaps_left(request.gaps, pieces)):
+            rest = msgspec.structs.replace(request, gaps=gaps, wait=max(deadline - time.monotonic(), 0))
+            peers = next(reader for reader in self._readers if reader.tier.kind == wire.PEER)
+            (theirs,) = await peers.ask([partial(self._fleet.match, rest)], deadline)
+            pieces = sorted([*pieces, *(theirs or ())], key=lambda piece: piece.start)
+        return pieces
 
     def start_flush(self) -> int:
         """A ticket for `flushed`, behind every write that is queued now."""
@@ -155,7 +245,12 @@ class Store:
     async def flushed(self, ticket: int, deadline: float) -> bool:
         """Ticket 0 stands for the scan at start."""
         written = all([await writer.reach(ticket, deadline) for writer in self._writers])
-        return written and (not ticket or await self._matcher.settle(deadline))
+        if not (written and ticket):
+            return written
+        if (settled := await self._matcher.settle(deadline)) and self._fleet:
+            told = asyncio.wrap_future(self._fleet.settle())
+            return bool((await asyncio.wait([told], timeout=max(deadline - time.monotonic(), 0)))[0])
+        return settled
 
     @property
     def progress(self) -> int:
@@ -183,30 +278,50 @@ class Store:
             "disk_bytes": 0,
             "trouble": {},
         }
-        for reader, writer in zip(self._readers, self._writers, strict=True):
-            tier = reader.tier
-            stats |= {f"{tier.name}_bytes": tier.used, f"{tier.name}_capacity": tier.capacity}
-            if trouble := reader.trouble or writer.guard.trouble:
-                stats["trouble"][tier.name] = trouble
-        return stats | self._matcher.stats() | self.counters
+        for writer in self._writers:
+            stats |= {
+                f"{writer.tier.name}_bytes": writer.tier.used,
+                f"{writer.tier.name}_capacity": writer.tier.capacity,
+            }
+        troubles = [(writer.tier.name, writer.guard.trouble) for writer in self._writers]
+        troubles += [(reader.tier.name, reader.trouble) for reader in self._readers]
+        if self._fleet:
+            stats |= self._fleet.stats()
+            troubles.append(("fleet", self._fleet.trouble))
+        stats["trouble"] = {name: trouble for name, trouble in troubles if trouble}
+        return stats | self._matcher.stats() | dict(self.counters)
 
     def close(self) -> None:
-        for reader, writer in zip(self._readers, self._writers, strict=True):
-            reader.close()
+        for writer in self._writers:
             writer.close()
+        for reader in self._readers:
+            reader.close()
         self._matcher.close()
         os.close(self.fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now
 
+    def _came_from(self, reader: Reader, key: bytes) -> bool:
+        return bool((entry := self._index.entries.get(key)) and entry.backed & reader.bit)
+
+    async def _measure(self, reader: Reader, keys: Sequence[bytes]) -> None:
+        try:
+            await self._read(lease := self.lease(), keys, time.monotonic() + DRAFT_SECONDS, [reader])
+        finally:
+            self.release(lease)
+
     def _start_load(self, reader: Reader, header: Header) -> bool:
-        if (entry := self._index.allocate(header, reader.tier.holds)) is None:
+        if (
+            entry := self._index.allocate(
+                header, reader.tier.holds if reader.local else lambda key: self._came_from(reader, key)
+            )
+        ) is None:
             return False
         task = asyncio.create_task(reader.load(entry))
         self._loads[header.key] = entry, reader, task
         task.add_done_callback(lambda _: self._index.release(self._loads.pop(header.key)[0]))
         return True
 
-    def _views(self, entry: Entry) -> list[memoryview]:
+    def views(self, entry: Entry) -> list[memoryview]:
         view = self._arena.view
         return [view[offset : offset + length] for offset, length in spans(entry.extents, entry.header.part_bytes)]
 

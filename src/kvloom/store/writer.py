@@ -13,12 +13,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvloom import host
-from kvloom.store.guard import Guard
+from kvloom.store import codecs
+from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
-from kvloom.store.tiers.base import Tier
+from kvloom.store.reader import Reader
 
 MAX_QUEUED_KEYS = 1 << 18  # in jobs, and again in touches
 TOUCH_SECONDS = 1.0  # how often hits in RAM refresh the tier's records
+REMOTE_PATIENCE = 60.0  # seconds; a library's write of a large record shows no progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +32,18 @@ class Job:
 
 class Writer:
     def __init__(
-        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str]
+        self,
+        reader: Reader,
+        index: Index,
+        views: Callable[[Entry], list[memoryview]],
+        counters: Counter[str],
+        codec: str,
     ) -> None:
-        self.tier = tier
-        self.guard = Guard(f"{tier.name}_write", min(host.cores(), 4), counters)
+        """It writes to the reader's tier. `codec` is for entries that name none."""
+        self.tier, self.bit, self._reader, self._codec = reader.tier, reader.bit, reader, codec
+        threads, patience = (min(host.cores(), 4), STALL_SECONDS) if reader.local else (4, REMOTE_PATIENCE)
+        self.guard = Guard(f"{self.tier.name}_write", threads, counters, patience)
+        reader.on_recovery = self.guard.forgive
         self.progress = 0
         self._index = index
         self._views = views
@@ -76,7 +86,6 @@ class Writer:
     def close(self) -> None:
         self._task.cancel()
         self.guard.close()
-        self.tier.close()
 
     async def _run(self) -> None:
         while True:
@@ -87,12 +96,13 @@ class Writer:
                         await self._arrived.wait()
             if (pause := self.guard.retry_at - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
-            if touched := list(reversed(self._touched)):
+            if not self._reader.down and (touched := list(reversed(self._touched))):
                 self._touched = {}
                 await self.guard.run(lambda: self.tier.touch(touched))
-            if self._jobs:
+            if self._jobs and not self._reader.down:
                 await self._do(self._next_job())
-            while self._jobs and not self.guard.available:  # they would fail too; later ones are the retry
+            # These would fail too. Later ones are the retry.
+            while self._jobs and (self._reader.down or not self.guard.available):
                 job = self._next_job()
                 self._drop(job.writes)
                 self._finished = job.ticket
@@ -109,9 +119,11 @@ class Writer:
         await self.guard.run(lambda: self.tier.tidy(not job.chain, keep))
         if job.writes:
             # Fresh KV replaces any record of its key, as that one may be damaged.
-            known = [key for key in job.writes if (entry := self._index.entries.get(key)) and entry.backed]
+            known = [key for key in job.writes if (entry := self._index.entries.get(key)) and entry.backed & self.bit]
             there = await self.guard.run(lambda: self.tier.contains(known)) if known else None
             done = {key for key, found in zip(known, there or (), strict=False) if found}
+            for key in done:
+                self._leave_memory(key)
             beyond = self._beyond_capacity(job).intersection(job.writes) - done
             self._drop(list(beyond))
             keys = (key for key in job.writes if key not in beyond and key not in done)
@@ -121,15 +133,16 @@ class Writer:
 
     def _beyond_capacity(self, job: Job) -> set[bytes]:
         """Writes race for room, so a tail that cannot fit beside its head must not even try."""
-        entries = self._index.entries
-        sizes = (entry.header.record_bytes if (entry := entries.get(key)) else 0 for key in job.chain)
+        headers = (entry.header if (entry := self._index.entries.get(key)) else None for key in job.chain)
+        sizes = (one.record_bytes if one and (one.codec or self._codec) in ("", "none") else 0 for one in headers)
         totals = zip(job.chain, itertools.accumulate(sizes), strict=True)
-        return {key for key, total in totals if total > self.tier.capacity}
+        return {key for key, total in totals if total > (self.tier.capacity or total)}
 
     async def _write_each(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
         for key in keys:
             entry = self._index.entries.get(key)
-            if entry and time.monotonic() >= self.guard.retry_at and await self._write(entry, keep):
+            usable = time.monotonic() >= self.guard.retry_at and not self._reader.down
+            if entry and usable and await self._write(entry, keep):
                 self._counters[f"{self.tier.name}_writes"] += 1
                 self._leave_memory(key)
             else:
@@ -139,13 +152,14 @@ class Writer:
     async def _write(self, entry: Entry, keep: Container[bytes]) -> bool:
         entry.holds += 1
         try:
-            views = self._views(entry)
-            entry.backed = bool(await self.guard.run(lambda: self.tier.write(entry.header, views, keep)))
+            header, views = entry.header, self._views(entry)
+            written = await self.guard.run(lambda: self.tier.write(*codecs.encode(header, views, self._codec), keep))
         finally:
             self._index.release(entry)
-        if entry.backed:
+        if written:
+            entry.backed |= self.bit
             self.guard.succeeded()
-        return entry.backed
+        return bool(written)
 
     def _drop(self, keys: Sequence[bytes]) -> None:
         self._counters[f"{self.tier.name}_dropped_writes"] += len(keys)
@@ -153,5 +167,7 @@ class Writer:
             self._leave_memory(key)
 
     def _leave_memory(self, key: bytes) -> None:
-        if (entry := self._index.entries.get(key)) and entry.transient:
-            self._index.remove(key)
+        if entry := self._index.entries.get(key):
+            entry.due &= ~self.bit
+            if entry.transient and not entry.due:
+                self._index.remove(key)

@@ -50,7 +50,7 @@ class Move(_Order):
     chain: tuple[int, int, bool]
     blocks: bytes
     span: tuple[int, int]
-    options: tuple[bool, bool, bool, list[str] | None, bool]
+    options: tuple[bool, bool, bool, list[str] | None, bool, str, wire.Card | None]
 
     @classmethod
     def of(cls, name: int, job: Job) -> Self:
@@ -59,7 +59,7 @@ class Move(_Order):
         shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, model.windows
         about = json.dumps([media, prompt.adapter, prompt.salt, dict(prompt.tags), model.fingerprint, *shape])
         sizes, span = (chain.chunk_size, chain.tokens, chain.window_only), (job.span.start, job.span.stop)
-        options = job.storing, job.by_layer, job.tail, job.tiers, job.text
+        options = job.storing, job.by_layer, job.tail, job.tiers, job.text, job.codec, job.card
         return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tobytes(), span, options)
 
     def job(self, pages: Pages) -> Job:

@@ -1,58 +1,19 @@
 """`vllm serve` through the OpenAI client."""
 
-import contextlib
 import json
-import os
-import random
 import shutil
-import socket
 import subprocess
-import sys
 import urllib.request
 from pydoc_data.topics import topics
 
-import openai
 import pytest
 
+from services import free_port
 from support import kvloom_command, records, wait_until
-from vllm_engine import ENVIRONMENT, connector, tokens
+from vllm_engine import connector, tokens
+from vllm_serve import serve, start
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def free_port():
-    """Below those that Linux hands out, one of which another engine could get before this one listens."""
-    while True:
-        address = "127.0.0.1", random.SystemRandom().randrange(20_000, 30_000)
-        with contextlib.suppress(OSError), socket.create_server(address):
-            return address[1]
-
-
-@contextlib.contextmanager
-def start(model, transfer, *flags, within=()):
-    command = [*within, sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, "--dtype=float32"]
-    command += ["--enforce-eager", f"--kv-cache-memory-bytes={512 << 20}", "--gpu-memory-utilization=0.1"]
-    # Merely by being set, the second lets data-parallel engines share a NUMA node.
-    environment = os.environ | ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}
-    with subprocess.Popen([*command, "--kv-transfer-config", json.dumps(transfer)], env=environment) as server:
-        try:
-            yield server
-        finally:
-            server.terminate()
-
-
-@contextlib.contextmanager
-def serve(model, transfer, *flags):
-    listen = "--host=127.0.0.1", f"--port={(port := free_port())}", "--enable-prompt-tokens-details"
-    with start(model, transfer, *listen, *flags) as server:
-
-        def up():
-            assert server.poll() is None
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        wait_until(up, 300)
-        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
 
 
 def complete(client, seed, **headers):

@@ -34,6 +34,7 @@ class Batch:
         self.tiers = Counter[str]()
         self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
         self.not_blended: str | None = None
+        self.too_slow = False  # a tier had more, which is computed sooner
         self._model, self._traits, self._request, self._whose = model, traits, request, whose
         self._caches, self._cache = caches, caches[0]
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
@@ -91,6 +92,7 @@ class Batch:
 
             def look(row: int, limit: int) -> int:
                 hits[row] = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))
+                self.too_slow |= hits[row].too_slow
                 return hits[row].tokens
 
             def load(row: int, limit: int) -> int:

@@ -4,6 +4,7 @@ transformers' own layers copy all of their KV at every step, and sliding ones fo
 These append in place and keep everything, so a hit is never copied again and all new KV can be stored.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -26,6 +27,7 @@ class _Layer(DynamicLayer):
     def __init__(self) -> None:
         DynamicLayer.__init__(self)
         self.window: int | None = None
+        self.steps: list[tuple[float, int]] = []  # of the first two forward passes: when each came, and its tokens
 
     def attach(self, buffers: Pair, written: int) -> Self:
         self.buffers, self.written = buffers, written
@@ -34,6 +36,8 @@ class _Layer(DynamicLayer):
         return self
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Pair:
+        if len(self.steps) < 2:
+            self.steps.append((time.monotonic(), key_states.shape[0] * key_states.shape[2]))
         if self.keys is not self._published or getattr(self, "record_past", False):
             return super().update(key_states, value_states, *args, **kwargs)
         first, start, end = self._first_visible(), self.written, self.written + key_states.shape[2]
@@ -117,6 +121,12 @@ class Buffers:
             for pair, window in zip(self.pairs, self.windows, strict=True)
         ]
         return cache
+
+
+def first_pass(cache: Any) -> tuple[int, float]:
+    """Its tokens and seconds, just after `generate`. That waits for each pass's token, so this holds on a GPU too."""
+    steps = [*cache.layers[0].steps, (now := time.monotonic(), 0), (now, 0)]
+    return steps[0][1], steps[1][0] - steps[0][0]
 
 
 def _home(devices: Sequence[torch.device]) -> torch.device:

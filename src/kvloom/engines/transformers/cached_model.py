@@ -20,14 +20,14 @@ from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.transformers.batch import Batch
 from kvloom.engines.transformers.blending import make_blender
-from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.buffers import Buffers, first_pass
 from kvloom.engines.transformers.digests import Digests
 from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
 from kvloom.engines.transformers.hooks import watch_hooks
 from kvloom.engines.transformers.origin import known_names, trace_origin
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
 from kvloom.engines.transformers.request import Request, as_batch
-from kvloom.keys import TAIL_STEP
+from kvloom.keys import LOSSLESS, TAIL_STEP
 from kvloom.model import UNIDENTIFIED
 from kvloom.prompt import Prompt
 
@@ -80,7 +80,7 @@ class CachedModel:
     ) -> Any:
         """Arguments and result as `model.generate`. Calls share KV only if their `salt` and `tags` are equal.
 
-        With `exact`, nothing is blended; with `skip_save`, nothing is stored.
+        With `exact`, nothing is blended or quantised; with `skip_save`, nothing is stored.
         """
         tenant = Prompt([], salt=salt, tags=tags)
         if (streamer := kwargs.get("streamer")) is not None:
@@ -136,7 +136,7 @@ class CachedModel:
         kwargs: dict[str, Any],
         tenant: Prompt,
         keep_answer: bool,
-        exact: bool = True,
+        exact: bool = False,
         save: bool = True,
     ) -> tuple[Any, int]:
         """The result of `generate`, and the tokens now cached. A `Bypass` comes before any token is generated."""
@@ -146,12 +146,15 @@ class CachedModel:
             identity, traits = self._inspect(model)
             if any(request.pads) and not traits.takes_padding:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
-            blender = self._blender_for(model, traits) if self.cache.settings.blend and not exact else None
+            blender = (
+                self._blender_for(model, traits) if self.cache.settings.blend and keep_answer and not exact else None
+            )
             blender = "media: the prompt has images" if blender and request.images.all else blender
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
         names = [replace(traits.model, fingerprint=name) for name in known_names(identity.fingerprint)]
-        batch = Batch(model, traits, [self.cache.for_model(name, window_only=True) for name in names], request, whose)
+        cache = self.cache.with_settings(codec=LOSSLESS) if exact and self.cache.lossy else self.cache
+        batch = Batch(model, traits, [cache.for_model(name, window_only=True) for name in names], request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
 
@@ -165,8 +168,12 @@ class CachedModel:
                 kv = batch.restore(blender if isinstance(blender, Blender) else None, self._separator)
                 inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
             self.last = reuse = _reuse(batch, blender if isinstance(blender, str) else batch.not_blended)
+            if batch.too_slow:
+                slow = Bypass("too_slow", "computing the KV is faster than loading it")
+                self.last = reuse = replace(reuse, reason=self._bypasses.count(slow))
             self._not_blended.update([reuse.not_blended.partition(":")[0]] if reuse.not_blended else [])
             result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
+        self.cache.note_prefill(*first_pass(kv))
         if not save:
             return result, 0
         answer = keep_answer and self.cache.settings.save_generated

@@ -21,7 +21,7 @@ from kvloom.model import UNIDENTIFIED
 log = logging.getLogger("kvloom")
 
 TESTED_VERSIONS = ("0.32.0", "0.35.0")
-_SOURCES = {"memory": "host", "disk": "disk"}
+_SOURCES = {"memory": "host", "disk": "disk", "peer": "p2p", "remote": "external_unspecified"}
 
 
 class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -35,7 +35,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
         # With steps in flight or drafts, vLLM cannot take back a forward pass whose load failed.
         plain_steps = vllm_config.max_concurrent_batches == 1 and vllm_config.speculative_config is None
-        layerwise = cache.settings.layerwise and plain_steps and not cache.settings.blend
+        layerwise = cache.settings.layerwise and plain_steps and not (cache.settings.blend or cache.lossy)
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank(), layerwise)
@@ -46,7 +46,9 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         totals |= {"blended_tokens": self._side.blending.tokens, "not_blended": self._side.blending.refusals}
         self._tally = metrics.Tally(faults=cache.faults, **totals)
         if cache.settings.layerwise and not layerwise:
-            log.warning("'layerwise' is off: it needs --no-async-scheduling, and no pipeline, speculation or blend")
+            log.warning(
+                "'layerwise' is off: it needs --no-async-scheduling, and no pipeline, drafts, blend or lossy codec"
+            )
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
             log.warning(
                 "vLLM %s is untested; kvloom is tested with %s", vllm.__version__, " and ".join(TESTED_VERSIONS)
@@ -109,9 +111,12 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._scheduler.hear(connector_output.kv_connector_worker_meta, set(connector_output.finished_recving or ()))
 
     def request_finished(self, request: Any, block_ids: object) -> tuple[bool, dict[str, Any]]:
-        return False, {"kvloom": self._scheduler.finish(request)}
+        return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.kv_events.take() if self._scheduler.kv_events else []
 
     def reset_cache(self) -> bool:
         if not self._scheduler.events.explain_reset():

@@ -19,6 +19,9 @@ class Part:
     cache: Cache
     pages: Pages
 
+    def cache_for(self, move: Move) -> Cache:
+        return self.cache.with_settings(tail=True) if move.tail else self.cache
+
     def place(self, move: Move) -> tuple[int, list[int]]:
         """The first token of a move that this part has a block for, and the part's block table."""
         layer = self.share.layers[0]
@@ -36,7 +39,7 @@ def load(parts: list[Part], move: Move) -> int:
     reached = move.end
     for part in parts:
         start, blocks = part.place(move)
-        loaded = part.cache.retrieve(move.prompt, part.pages, blocks, skip=start, limit=move.end)
+        loaded = part.cache_for(move).retrieve(move.prompt, part.pages, blocks, skip=start, limit=move.end)
         if (end := start + int(loaded.numpy().sum())) < move.end or start == move.end:
             reached = min(reached, end if len(parts) == 1 and start == move.start else move.start)
     return reached
@@ -46,18 +49,20 @@ def save(parts: list[Part], move: Move) -> int:
     for part in parts:
         if part.share.saves:
             start, blocks = part.place(move)
-            part.cache.store(move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from)
+            part.cache_for(move).store(
+                move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from
+            )
     return move.end
 
 
 def load_layers(part: Part, move: Move) -> Iterator[int]:
     start, blocks = part.place(move)
-    for _, loaded in part.cache.retrieve_layers(move.prompt, part.pages, blocks, skip=start, limit=move.end):
+    for _, loaded in part.cache_for(move).retrieve_layers(move.prompt, part.pages, blocks, skip=start, limit=move.end):
         yield start + int(loaded.numpy().sum())
 
 
 def save_layers(part: Part, move: Move) -> Iterator[int]:
     if part.share.saves:
         start, blocks = part.place(move)
-        for _ in part.cache.store_layers(move.prompt, part.pages, blocks, skip=start):
+        for _ in part.cache_for(move).store_layers(move.prompt, part.pages, blocks, skip=start):
             yield move.end

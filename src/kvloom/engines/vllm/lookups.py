@@ -23,6 +23,8 @@ class Found:
     matches: Matches | None = None
     recipe: Recipe | None = None  # with matches, what to make of them
     not_blended: str | None = None
+    too_slow: bool = False  # a tier had more
+    short_of_hand_off: bool = False
 
     def tiers(self, tokens: int) -> dict[str, int]:
         """Of the exact ones among the first `tokens`."""
@@ -33,14 +35,14 @@ class Found:
 
 def look_up(caches: Sequence[Cache], who: Who, tokens: list[int], span: range, step: int, whole_media: bool) -> Found:
     """The longest hit in `span` that every cache has, and that ends at a multiple of `step`."""
-    prompt, end = who.prompt(tokens), min(span.stop, who.known_tokens)
+    prompt, end, too_slow = who.prompt(tokens), min(span.stop, who.known_tokens), False
     while caches:
         limit = last_stop(prompt, end, step, whole_media)
         if limit <= span.start:
             break
         hits = [future.result() for future in [c.lookup_async(prompt, skip=span.start, limit=limit) for c in caches]]
-        end = min(hit.tokens for hit in hits)
+        end, too_slow = min(hit.tokens for hit in hits), too_slow or any(hit.too_slow for hit in hits)
         # With sliding windows, a hit that is cut short needs other entries, so it is asked for again.
         if end == max(hit.tokens for hit in hits) == last_stop(prompt, end, step, whole_media):
-            return Found(prompt, span.start, end, hits)
-    return Found(prompt, span.start, span.start)
+            return Found(prompt, span.start, end, hits, too_slow=too_slow)
+    return Found(prompt, span.start, span.start, too_slow=too_slow)

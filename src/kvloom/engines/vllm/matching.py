@@ -44,9 +44,13 @@ class Matching:
         settings = dataclasses.replace(self._settings, **options.settings)
         matches = cache.find(prompt, skip=held, limit=len(prompt) - 1, breaks=self._separator.breaks(prompt))
         recipe = make_recipe(matches.pieces, held, len(prompt), cache.model.layers, self._device, settings)
-        if recipe and recipe.moved and self._caches_prefixes and not request.block_hashes:
-            raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")  # so there is no hash to replace
+        if recipe and recipe.moved and self.cannot_disown(request):
+            raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")
         return Found(prompt, held, recipe.end, matches=matches, recipe=recipe) if recipe else None
+
+    def cannot_disown(self, request: Any) -> bool:
+        """A prompt that is shorter than a block has no hash to replace."""
+        return bool(self._caches_prefixes and not request.block_hashes)
 
     def count(self, recipe: Recipe | None, not_blended: str | None) -> dict[str, Any]:
         """Of a finished request. Returns what its reply says."""
@@ -57,8 +61,12 @@ class Matching:
         return {"blended_tokens": blended, "recomputed_tokens": recomputed, **why}
 
 
-def disown(request: Any, position: int, hash_block_size: int) -> None:
-    """Give a request's blocks from `position` on names that no other request has. Later ones chain from the last."""
+def disown(request: Any, position: int, hash_block_size: int) -> int:
+    """Give a request's blocks from `position` on names that no other request has. Later ones chain from the last.
+
+    Returns where the first of them starts.
+    """
     hashes = request.block_hashes
-    for at in range(max(min(position // hash_block_size, len(hashes) - 1), 0), len(hashes)):
+    for at in range(first := max(min(position // hash_block_size, len(hashes) - 1), 0), len(hashes)):
         hashes[at] = os.urandom(len(hashes[at]))
+    return first * hash_block_size

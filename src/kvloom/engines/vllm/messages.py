@@ -37,6 +37,7 @@ class Move:
     has_state: bool = True  # recurrent state is that after `end` tokens, and not after more
     recipe: Recipe | None = None  # of a load that is a blend
     approximate_from: int | None = None  # in a save
+    tail: bool = False  # it may end with a short chunk, whatever the setting
 
 
 @dataclass

@@ -14,6 +14,8 @@ from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_switch, whole_number
 
 PREFIX = "kvloom."
+AWAIT = f"{PREFIX}await_tokens"
+_SWITCHES, _COUNTS = ("skip_save", "skip_load", "exact"), ("max_offload_tokens", "await_tokens")
 _SETTINGS = ("blend_ratio", "blend_selector")
 
 
@@ -27,6 +29,12 @@ class Options:
     exact: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # that replace the engine's
     max_offload_tokens: int = sys.maxsize
+    hands_off: bool = False  # another engine will decode this prompt
+    await_tokens: int = 0  # that a producer has saved, or is saving
+
+    @property
+    def in_hand_off(self) -> bool:
+        return self.hands_off or self.await_tokens > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +55,7 @@ class Who:
 
 def read_options(params: Mapping[str, Any] | None) -> Options:
     """A connector cannot refuse a request, and a misspelt tag must not join tenants. So a mistake is a bypass."""
-    options = Options()
+    options = Options(hands_off=(params or {}).get("do_remote_decode") is True)  # as vLLM's own proxies send it
     for key, value in (params or {}).items():
         name = key.removeprefix(PREFIX)
         try:
@@ -57,14 +65,14 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
                 options.tags[name.removeprefix("tag.")] = str(value)
             elif name.startswith("tag."):
                 raise ValueError("a tag is a string")
-            elif name in ("skip_save", "skip_load", "exact"):
+            elif name in _SWITCHES:
                 setattr(options, name, parse_switch(value))
             elif name in _SETTINGS:
                 options.settings[name] = FIELDS[name]["parse"](value)
-            elif name == "max_offload_tokens":
-                options.max_offload_tokens = whole_number("it", int(value) if isinstance(value, str) else value)
+            elif name in _COUNTS:
+                setattr(options, name, whole_number("it", int(value) if isinstance(value, str) else value))
             else:
-                known = ("tag.NAME", "skip_save", "skip_load", "exact", "max_offload_tokens", *_SETTINGS)
+                known = ("tag.NAME", *_SWITCHES, *_COUNTS, *_SETTINGS)
                 raise ValueError(f"it is unknown; {did_you_mean(key, (PREFIX + option for option in known))}")
         except ValueError as error:
             raise Bypass("options", f"bad option {key[:100]!r}: {error}") from None

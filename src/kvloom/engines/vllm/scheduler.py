@@ -11,7 +11,6 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from concurrent import futures
-from dataclasses import dataclass, field
 from typing import Any
 
 from kvloom import host
@@ -21,6 +20,7 @@ from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
 from kvloom.engines.vllm.blocks import Blocks
 from kvloom.engines.vllm.events import EngineEvents
+from kvloom.engines.vllm.kv_events import KvEvents
 from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
 from kvloom.engines.vllm.matching import Matching, disown
@@ -28,8 +28,8 @@ from kvloom.engines.vllm.media import Names
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
 from kvloom.engines.vllm.saves import Saves
+from kvloom.engines.vllm.state import State
 from kvloom.engines.vllm.weights import differences, total_heads
-from kvloom.keys import TAIL_STEP
 from kvloom.prompt import Prompt
 from kvloom.workers import Workers
 
@@ -38,26 +38,7 @@ log = logging.getLogger("kvloom")
 # The most that a step waits for lookups in all. Most are done by then, and a request that is put off loses a step.
 GRACE_SECONDS = 0.002
 LOOKUP_THREADS = 16
-
-
-@dataclass(eq=False, slots=True)
-class _State:
-    request: Any
-    options: requests.Options = field(default_factory=requests.Options)
-    who: requests.Who | None = None
-    text: Prompt | None = None  # its tokens, while it waits for another request's save
-    arrived: float = field(default_factory=time.monotonic)
-    lookup: futures.Future[Found] | None = None
-    held: int = 0  # by vLLM, when it last asked
-    may_load: bool = True
-    may_save: bool = True
-    loading: Found | None = None
-    tiers: dict[str, int] = field(default_factory=dict)
-    saved: int = 0
-    reason: str | None = None
-    recipe: Recipe | None = None  # of its first blend
-    not_blended: str | None = None
-    approximate_from: int | None = None
+HAND_OFF_SECONDS = 0.01  # between looks for what a producer is still saving
 
 
 class SchedulerSide:
@@ -74,7 +55,7 @@ class SchedulerSide:
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._differences = differences(config)
         self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
-        self._states: dict[str, _State] = {}
+        self._states: dict[str, State] = {}
         self._reports: dict[Rank, Report] = {}
         self._plan: Plan | None = None
         self._caches: list[Cache] = []
@@ -86,11 +67,14 @@ class SchedulerSide:
         self.events = EngineEvents(self._leftovers.embeddings.emptied)
         self._unverified = 0  # answers still to come on the weights. One rank's change spoils the others' KV too.
         self._manager: Any = None
+        self.kv_events: KvEvents | None = None
         self._unconfirmed: dict[str, Move] = {}  # loads that a forward pass is running on
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
         self._leftovers.follow(manager)
+        if getattr(self._config.kv_events_config, "enable_kv_cache_events", False) and not self._lookahead:
+            self.kv_events = KvEvents(self._cache, manager.block_pool.hash_block_size)
 
     def meet(self, reports: dict[Rank, Report]) -> None:
         if not self._reports:  # the workers report again when they wake from sleep
@@ -104,6 +88,8 @@ class SchedulerSide:
         log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
         self._leftovers.weights_changed(max(changes.values(), default=self._step.number))
         self._replan(None, frozenset(changes))
+        if self.kv_events:
+            self.kv_events.withdraw_all()
         for state in self._states.values():
             state.lookup, state.saved = None, 0
             if state.request.num_computed_tokens:
@@ -133,6 +119,9 @@ class SchedulerSide:
         if found.start > held or (found.recipe and found.start != held):  # vLLM has lost or gained blocks since
             state.lookup = None
             return None
+        if found.short_of_hand_off and time.monotonic() < state.arrived + self._cache.settings.timeout:
+            state.lookup = None
+            return None
         return max(0, found.end - held)
 
     def allocated(self, request: Any, tables: Tables, external: int) -> None:
@@ -146,11 +135,18 @@ class SchedulerSide:
         found = lookup.result()
         self._check_origin(state)
         state.not_blended = found.not_blended
+        if found.short_of_hand_off:
+            state.reason = self.bypasses.count(Bypass("hand_off", "the producer's KV did not arrive in time"))
+        elif found.too_slow:
+            state.reason = self.bypasses.count(Bypass("too_slow", "computing the KV is faster than loading it"))
         if external:
             self._cache.hand_over(found.prompt)
             state.loading, end = found, state.held + external
             recipe = found.recipe if end == found.end else None  # a blend that vLLM has cut fails, as a short load
-            move = Move(request.request_id, found.prompt, state.held, end, tables, _lora_id(request), recipe=recipe)
+            place = request.request_id, found.prompt, state.held, end, tables
+            move = Move(*place, state.lora_id, recipe=recipe, tail=state.options.in_hand_off)
+            if self._cache.lossy:
+                self._disown(state, state.held)
             self._step.loads.append(move)
             self._step.given_out |= self._blocks.starting_at(state.held, tables)
             if self.layerwise:
@@ -161,6 +157,7 @@ class SchedulerSide:
                 self._note_blend(state, recipe)
             elif not state.held:
                 state.saved = max(state.saved, end)
+            self._publish(state, found.prompt, end)
 
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
         state = self._states.get(request.request_id)
@@ -178,19 +175,23 @@ class SchedulerSide:
         if self.events.slept and (step.loads or not step.idle):
             step.verify, self.events.slept = True, False
             self._unverified += len(self._reports)
+        for scheduled in filter(None, map(self._states.get, output.num_scheduled_tokens)):
+            scheduled.time_prefill(self._cache)
         for name, count in () if self._unverified else output.num_scheduled_tokens.items():
             state = self._states.get(name)
             if state is None or (self._unconfirmed and (state.loading or state.held)):
                 continue  # it computes on KV that may yet prove not to have been loaded
-            if state.may_save and (end := self._next_save(state, count)) and state.who:
+            end = state.may_save and state.next_save(count, self._cache.settings, self._chunk_size, self._unit)
+            if end and state.who:
                 request, tables = state.request, output.kv_connector_block_state.get_block_ids(name)
                 start = state.saved - state.saved % self._chunk_size
                 prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
                 has_state = end == request.num_computed_tokens + count
                 place = next(self._saves.names), prompt, start, end, tables
-                save = Move(*place, _lora_id(request), has_state, approximate_from=state.approximate_from)
+                save = Move(*place, state.lora_id, has_state, None, state.approximate_from, state.options.hands_off)
                 step.saves.append(save)
                 self._saves.started(save)
+                self._publish(state, prompt, end)
         return step
 
     def hear(self, outcome: Outcome | None, received: set[str]) -> None:
@@ -213,7 +214,7 @@ class SchedulerSide:
         for lora_id, adapter in outcome.adapter_loads:
             self._leftovers.adapter_loaded(lora_id, adapter)
             for state in self._states.values():
-                if state.who and _lora_id(state.request) == lora_id and state.who.extras.adapter != adapter:
+                if state.who and state.lora_id == lora_id and state.who.extras.adapter != adapter:
                     self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
         for state in self._states.values() if outcome.adapter_loads else ():
             self._check_origin(state)
@@ -221,18 +222,23 @@ class SchedulerSide:
             self.reset(changes)
 
     def finish(self, request: Any) -> dict[str, Any]:
-        """What the reply says."""
-        state = self._states.pop(request.request_id, None) or _State(request)
+        """The reply's `kv_transfer_params`. A producer's are ready to be sent on to its consumer."""
+        state = self._states.pop(request.request_id, None) or State(request)
         if state.lookup:
             state.lookup.cancel()
+        state.time_prefill(self._cache)
         self.loaded.update(state.tiers)
         counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(state.tiers.values())}
         reason = state.reason or (state.who.reason if state.who else None)
-        return counts | self.blending.count(state.recipe, state.not_blended) | {"tiers": state.tiers, "reason": reason}
+        counts |= self.blending.count(state.recipe, state.not_blended) | {"tiers": state.tiers, "reason": reason}
+        counts |= {"codec": self._cache.settings.codec} if self._cache.lossy else {}
+        return {"kvloom": counts} | ({requests.AWAIT: state.handed_off(self._unit)} if state.options.hands_off else {})
 
     def close(self) -> None:
         self._states.clear()
         self._threads.shutdown()
+        if self.kv_events:
+            self.kv_events.close()
         self._cache.close()
 
     def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> None:
@@ -253,8 +259,8 @@ class SchedulerSide:
         if self.layerwise and not plan.is_simple:
             raise ValueError("'layerwise' needs a model whose layers all have full attention, in one shape")
 
-    def _admit(self, request: Any) -> _State:
-        state = self._states[request.request_id] = _State(request)
+    def _admit(self, request: Any) -> State:
+        state = self._states[request.request_id] = State(request)
         if request.lora_request:
             self._leftovers.adapter_used(request.lora_request)
         role = self._config.kv_transfer_config
@@ -265,11 +271,15 @@ class SchedulerSide:
             self._stop_saving(state, bypass)
             return state
         skips_reading = any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache"))
-        state.may_load = role.is_kv_consumer and not state.options.skip_load and not skips_reading
+        # A producer loads too, in a hand-off: the chat's earlier turns are no less worth skipping there.
+        loads = role.is_kv_consumer or state.options.hands_off
+        state.may_load = loads and not state.options.skip_load and not skips_reading
+        if self._cache.lossy and (state.options.exact or self.blending.cannot_disown(request)):
+            state.may_load = False
         state.may_save = role.is_kv_producer and not state.options.skip_save
         return state
 
-    def _look_up(self, state: _State, caches: list[Cache], tokens: list[int], held: int) -> Found:
+    def _look_up(self, state: State, caches: list[Cache], tokens: list[int], held: int) -> Found:
         state.who = state.who or requests.identify(state.request, state.options, self._media_names, self._config)
         span = range(held, len(tokens) - max(self._lookahead, 1))  # the last token is computed, for its logits
         not_blended = None
@@ -279,51 +289,50 @@ class SchedulerSide:
                     return found
         except NotBlended as why:
             not_blended = str(why)
+        if state.options.in_hand_off:
+            always = self._cache.settings.always_load or state.options.await_tokens > 0
+            caches = [cache.with_settings(tail=True, always_load=always) for cache in caches]
         found = look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
-        found.not_blended = not_blended
+        found.not_blended, awaited = not_blended, min(state.options.await_tokens, span.stop - span.stop % self._unit)
+        if state.may_load and found.end < awaited:
+            found.short_of_hand_off = True
+            time.sleep(HAND_OFF_SECONDS)
         return found
 
-    def _may_blend(self, state: _State) -> bool:
-        return self._cache.settings.blend and state.may_load and not state.options.exact
+    def _may_blend(self, state: State) -> bool:
+        return self._cache.settings.blend and state.may_load and not (state.options.exact or state.options.in_hand_off)
 
-    def _note_blend(self, state: _State, recipe: Recipe) -> None:
+    def _note_blend(self, state: State, recipe: Recipe) -> None:
         recipe.report()
         state.recipe = state.recipe or recipe
         if (position := recipe.approximate_from) is not None:
-            disown(state.request, position, self._manager.block_pool.hash_block_size)
+            self._disown(state, position)
             state.approximate_from = (
                 position if state.approximate_from is None else min(position, state.approximate_from)
             )
 
-    def _waits_for_a_save(self, state: _State) -> bool:
+    def _disown(self, state: State, position: int) -> None:
+        first = disown(state.request, position, self._manager.block_pool.hash_block_size)
+        state.disowned_from = first if state.disowned_from is None else min(first, state.disowned_from)
+
+    def _publish(self, state: State, prompt: Prompt, end: int) -> None:
+        if self.kv_events and self._caches:
+            end = end if state.disowned_from is None else min(end, state.disowned_from)
+            self.kv_events.offer(self._caches[0], state.request, prompt, end)
+
+    def _waits_for_a_save(self, state: State) -> bool:
         request, tags = state.request, state.options.tags
         if time.monotonic() > state.arrived + self._cache.settings.timeout:
             return False
         state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt, tags=tags)
         if self._may_blend(state) and not self.blending.never and self._saves.would_match(state.text, state.held):
             return True
-        return self._saves.would_lengthen(request, state.text, _lora_id(request), state.held, self._chunk_size)
+        return self._saves.would_lengthen(request, state.text, state.lora_id, state.held, self._chunk_size)
 
-    def _next_save(self, state: _State, scheduled: int) -> int | None:
-        """Where a save after this step would end, if it would add anything."""
-        request, settings = state.request, self._cache.settings
-        settled = request.num_tokens - self._lookahead  # without drafts, which may be rejected
-        prompt_end = request.num_prompt_tokens - self._lookahead
-        most = settled if settings.save_generated else prompt_end
-        most = min(most, state.options.max_offload_tokens, state.who.known_tokens if state.who else 0)
-        end = min(request.num_computed_tokens + scheduled, most)
-        ends_prompt = request.num_computed_tokens < prompt_end <= end
-        end -= end % math.lcm(self._unit, TAIL_STEP) if settings.tail and ends_prompt else end % self._chunk_size
-        return end if end > state.saved + 1 else None  # a hit of the whole prompt is one token short
-
-    def _check_origin(self, state: _State) -> None:
+    def _check_origin(self, state: State) -> None:
         adapter = state.who.extras.adapter if state.who else None
         if state.who and state.may_save and (doubt := self._leftovers.doubt(state.request, adapter, state.held > 0)):
             self._stop_saving(state, doubt)
 
-    def _stop_saving(self, state: _State, why: Bypass) -> None:
+    def _stop_saving(self, state: State, why: Bypass) -> None:
         state.may_save, state.reason = False, self.bypasses.count(why)
-
-
-def _lora_id(request: Any) -> int | None:
-    return request.lora_request.lora_int_id if request.lora_request else None

@@ -1,29 +1,45 @@
 """What a lower tier does. Its methods block, run on several threads, and raise OSError when the tier fails."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Protocol
 
-from kvloom.record import Header
+from kvloom.record import BadRecord, Header
 
 
 class Tier(Protocol):
-    name: str
-    capacity: int
-    used: int
+    name: str  # in statistics
+    kind: str  # in hits: one of `wire.TIERS`
+
+    @property
+    def capacity(self) -> int | None:
+        """None where it is not known."""
+
+    @property
+    def used(self) -> int | None: ...
+
+    @property
+    def trouble(self) -> str | None:
+        """Of work that the tier does on its own."""
+
+    def check(self) -> None:
+        """A round trip. Tiers that are not on this machine get one every few seconds."""
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]: ...
 
     def holds(self, key: bytes) -> bool:
-        """Whether the tier is known to have `key`. Unlike the rest, this never blocks."""
+        """Whether this machine is known to have `key` here. Unlike the rest, this never blocks."""
 
     def watch(self, tell: Callable[[bytes, bool], object]) -> None:
         """Tell of each key that it `holds` now, and later, from any thread, of each that comes (True) or goes."""
 
-    def describe(self, key: bytes) -> Header | None:
-        """None if there is no such record. A bad one is removed, and raises BadRecord."""
+    def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+        """None where there is no record. A bad one is removed."""
 
-    def read(self, header: Header, into: Sequence[memoryview]) -> bool:
-        """Fill `into` with the verified payload. False if the record is gone; BadRecord as for `describe`."""
+    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
+        """Fill `into` with the verified payload, and return the whole header.
+
+        None if the record is gone. A bad one is removed, and raises BadRecord.
+        """
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         """Store or replace a record, all or nothing. False if only records in `keep` could make room."""
@@ -35,3 +51,10 @@ class Tier(Protocol):
         """Catch up with what other processes did, and get within capacity. Without `now`, only if it is cheap."""
 
     def close(self) -> None: ...
+
+
+def pieces(views: Sequence[memoryview], size: int = 2 << 20) -> Iterator[memoryview]:
+    """Small enough to be read or written, and hashed, while they are in the CPU's cache."""
+    for view in views:
+        for start in range(0, len(view), size):
+            yield view[start : start + size]

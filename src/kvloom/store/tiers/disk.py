@@ -11,7 +11,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import re
 import shutil
 import threading
 import time
@@ -21,22 +20,22 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
 from kvloom.store.eviction import Lru
+from kvloom.store.tiers.backend import FOLDER, key_of, path_of
+from kvloom.store.tiers.base import pieces
 from kvloom.wire import DISK
 
-SUFFIX = ".safetensors"
-PIECE_BYTES = 2 << 20  # read or written, and hashed, while it is in the CPU's cache
 SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
 _OF_ONE_FILE = (errno.EIO, errno.EACCES, errno.EISDIR, errno.EBADMSG)
-_RECORD_NAME = re.compile(rf"(?:[0-9a-f]{{2}})+{re.escape(SUFFIX)}")
 
 
 class DiskTier:
-    name = DISK
+    name = kind = DISK
+    trouble = None
 
     def __init__(self, directory: str, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0  # by records, and by those being written
-        self._root = os.path.join(directory, f"v{record.VERSION}")
+        self._directory, self._root = directory, os.path.join(directory, FOLDER)
         self._scratches = os.path.join(self._root, "tmp")
         self._lock = threading.Lock()
         self._sizes: dict[bytes, int] = {}
@@ -44,13 +43,16 @@ class DiskTier:
         self._scratch: tuple[str, int] | None = None  # its path, and the descriptor that locks it
         self._scanned_at: int | None = None  # the mtime of `_scratches` at the last scan made alone
         self._next_scan = 0.0
-        self._tell: Callable[[bytes, bool], object] = lambda key, held: None
+        self._watchers: list[Callable[[bytes, bool], object]] = []
         try:
             os.makedirs(directory, mode=0o700, exist_ok=True)
         except OSError as error:
             raise ValueError(f"cannot use {directory} for 'disk': {error.strerror}") from None
         if not os.access(directory, os.R_OK | os.W_OK | os.X_OK):
             raise ValueError(f"cannot use {directory} for 'disk': this user may not write there")
+
+    def check(self) -> None:
+        os.stat(self._directory)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [self._status(key) is not None for key in keys]
@@ -59,30 +61,29 @@ class DiskTier:
         return key in self._sizes
 
     def watch(self, tell: Callable[[bytes, bool], object]) -> None:
-        self._tell = tell  # without the lock, which a hung disk may hold; a key that is told twice does no harm
+        # Without the lock, which a hung disk may hold. A key that is told twice does no harm.
+        self._watchers.append(tell)
         for key in list(self._sizes):
             tell(key, True)
 
-    def describe(self, key: bytes) -> Header | None:
-        with contextlib.suppress(FileNotFoundError), self._open(key) as fd:
-            return _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
-        return None
+    def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+        return list(map(self._describe, keys))
 
-    def read(self, header: Header, into: Sequence[memoryview]) -> bool:
+    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         with contextlib.suppress(FileNotFoundError), self._open(header.key) as fd:
             raw = os.read(fd, HEADER_BYTES)
             if _parse(fd, raw, header.key) != header:
-                return False  # it was replaced since `describe`
+                return None  # it was replaced since `describe`
             checksum = record.checksum()
-            for piece in _pieces(into):
+            for piece in pieces(into):
                 if os.readv(fd, [piece]) != len(piece):
                     raise BadRecord("it ends early")
                 checksum.update(piece)
             record.verify(raw, checksum)
             with self._lock:  # it may be another daemon's, and not scanned yet
                 self._account(header.key, header.record_bytes)
-            return True
-        return False
+            return header
+        return None
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         size, path = header.record_bytes, self._path(header.key)
@@ -137,8 +138,20 @@ class DiskTier:
             os.close(scratch[1])
 
     def _path(self, key: bytes) -> str:
-        name = key.hex()
-        return f"{self._root}/{name[:2]}/{name}{SUFFIX}"
+        return f"{self._directory}/{path_of(key)}"
+
+    def _describe(self, key: bytes) -> Header | BadRecord | None:
+        try:
+            with self._open(key) as fd:
+                return _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
+        except FileNotFoundError:
+            return None
+        except BadRecord as error:
+            return error
+
+    def _tell(self, key: bytes, held: bool) -> None:
+        for tell in self._watchers:
+            tell(key, held)
 
     def _status(self, key: bytes) -> os.stat_result | None:
         try:
@@ -164,7 +177,7 @@ class DiskTier:
         for shard in range(256):
             with contextlib.suppress(FileNotFoundError):
                 names = os.listdir(f"{self._root}/{shard:02x}")
-                present.update(bytes.fromhex(n[: -len(SUFFIX)]) for n in names if _RECORD_NAME.fullmatch(n))
+                present.update(filter(None, map(key_of, names)))
         new = [(s.st_mtime_ns, key, s.st_size) for key in present - known if (s := self._status(key))]
         new.sort()
         with self._lock:
@@ -242,15 +255,9 @@ def _write_file(path: str, header: Header, payload: Sequence[memoryview]) -> Non
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         checksum = record.checksum()
         file.seek(HEADER_BYTES)
-        for piece in _pieces(payload):
+        for piece in pieces(payload):
             file.write(piece)
             checksum.update(piece)
         file.write(header.text)
         file.seek(0)
         file.write(record.seal(header, checksum))
-
-
-def _pieces(views: Sequence[memoryview]) -> Iterator[memoryview]:
-    for view in views:
-        for start in range(0, len(view), PIECE_BYTES):
-            yield view[start : start + PIECE_BYTES]

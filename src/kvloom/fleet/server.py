@@ -1,0 +1,107 @@
+"""Serves this node's RAM and disk to its peers, with a thread for each connection.
+
+Invariant: an entry is under a lease for as long as its bytes are being sent. Nothing is fetched on a peer's behalf.
+"""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Coroutine
+from concurrent import futures
+from typing import Any, TypeVar
+
+from kvloom import record, wire
+from kvloom.fleet import protocol
+from kvloom.fleet.protocol import WAIT_SECONDS, Channel, Trust
+from kvloom.record import Header
+from kvloom.store.store import Lease, Store
+from kvloom.store.tiers.base import pieces
+
+T = TypeVar("T")
+MAX_CONNECTIONS = 512
+SEND_SECONDS = 10.0  # for which a peer that reads nothing may hold an entry
+
+
+class PeerServer:
+    def __init__(self, listener: socket.socket, node: bytes, trust: Trust, store: Store) -> None:
+        self._listener, self._node, self._trust, self._store = listener, node, trust, store
+        self._loop = asyncio.get_running_loop()
+        self._channels: set[Channel] = set()
+        self._accepting = self._loop.create_task(self._accept())
+
+    def close(self) -> None:
+        self._accepting.cancel()
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        for channel in list(self._channels):
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(channel.socket, socket.SHUT_RDWR)  # TLS's own would go on in clear
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        while True:
+            try:
+                connected, _ = await self._loop.sock_accept(self._listener)
+                if len(self._channels) >= MAX_CONNECTIONS:
+                    self._store.counters["fleet_refused"] += 1
+                    connected.close()
+                    continue
+                self._channels.add(channel := Channel(connected))
+                threading.Thread(target=self._serve, args=(channel,), name="kvloom-peer", daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads
+                await asyncio.sleep(0.1)
+
+    def _serve(self, channel: Channel) -> None:
+        greeted = False
+        try:
+            channel.greet_client(self._trust, self._node)
+            greeted = True
+            while True:
+                channel.socket.settimeout(protocol.IDLE_SECONDS)
+                request = channel.receive(protocol.Request)
+                channel.socket.settimeout(SEND_SECONDS)
+                self._answer(channel, request)
+        except (OSError, RuntimeError, wire.BadFrame, futures.CancelledError):  # it left, or the daemon is stopping
+            self._store.counters["fleet_refused"] += not greeted
+        finally:
+            self._channels.discard(channel)
+            channel.socket.close()
+
+    def _answer(self, channel: Channel, request: protocol.Request) -> None:
+        match request:
+            case protocol.Describe():
+                headers = self._on_loop(self._store.describe(request.keys, time.monotonic() + WAIT_SECONDS))
+                channel.send(protocol.Heads([_head(headers[key]) if key in headers else None for key in request.keys]))
+            case wire.Match():
+                request.wait = min(request.wait, WAIT_SECONDS)
+                channel.send(wire.Matched(request.id, self._on_loop(self._store.match(request, local=True))))
+            case protocol.Fetch():
+                lease, found = self._on_loop(self._hold(request.key))
+                try:
+                    parts = record.sealed(found[0].raw, found[1]) if found else []
+                    channel.send(protocol.Sending(sum(map(len, parts))))
+                    for piece in pieces(parts):
+                        channel.socket.sendall(piece)
+                    self._store.counters["fleet_served"] += bool(found)
+                finally:
+                    self._loop.call_soon_threadsafe(self._store.release, lease)
+
+    async def _hold(self, key: bytes) -> tuple[Lease, tuple[Header, list[memoryview]] | None]:
+        lease = self._store.lease()
+        slots, _ = await self._store.read(lease, [key], time.monotonic() + WAIT_SECONDS, local=True)
+        return lease, (lease.held[0].header, self._store.views(lease.held[0])) if slots else None
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:
+            work.close()
+            raise
+        return future.result()
+
+
+def _head(header: Header) -> tuple[bytes, int]:
+    """Its checksum is not the record's, which takes a pass over the payload."""
+    return record.seal(header.raw, record.checksum()).rstrip(), header.raw.record_bytes
