@@ -17,6 +17,10 @@ _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 OPTIONS = ("prefix", "sentinel_password", *_TLS_FILES)
 
 
+def is_cluster(client: object) -> bool:
+    return isinstance(client, redis.RedisCluster)
+
+
 class Valkey:
     """It connects at the first call, and again after any failure. That is also how it follows a failover."""
 
@@ -65,7 +69,7 @@ class Valkey:
 
     def ping(self) -> None:
         with self.client() as client:
-            client.ping(**{"target_nodes": client.PRIMARIES} if isinstance(client, redis.RedisCluster) else {})
+            client.ping(**{"target_nodes": client.PRIMARIES} if is_cluster(client) else {})
 
     def close(self) -> None:
         self._drop(self._client)

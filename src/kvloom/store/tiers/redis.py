@@ -4,18 +4,20 @@ Every record has an expiry, which use renews. So any `maxmemory-policy` that evi
 """
 
 import contextlib
-import itertools
+import io
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvloom.store import valkey
-from kvloom.store.tiers.backend import FOLDER, Backend, Chunks, Head, Stream
+from kvloom.store.tiers.backend import FOLDER, Backend, Head, Stream
 from kvloom.store.tiers.base import pieces as split
 from kvloom.urls import Url
 from kvloom.values import parse_lifetime
 
 DEFAULT_TTL = 86_400
-PIECE_BYTES = (512 << 10) - 64  # just under one of jemalloc's sizes, or the server would waste a fifth
+PIECE_BYTES = (1 << 20) - 64  # just under one of jemalloc's sizes, or the server would waste a fifth
+AHEAD = 4  # pieces that are asked for before they are read; the server keeps no more for a slow reader
 
 
 class RedisBackend(Backend):
@@ -33,16 +35,18 @@ class RedisBackend(Backend):
 
     @contextlib.contextmanager
     def open(self, key: bytes) -> Iterator[Stream]:
-        def chunks(client: Any) -> Iterator[bytes]:
-            for number in itertools.count():
-                if (chunk := client.hget(self._name(key), str(number))) is None:
-                    if client.exists(self._name(key)):
-                        return
-                    raise FileNotFoundError
-                yield chunk
-
         with self._server.client() as client:
-            yield Chunks(chunks(client))
+            if (count := client.hlen(name := self._name(key)) - 1) < 0:
+                raise FileNotFoundError
+            node = client.get_redis_connection(client.get_node_from_key(name)) if valkey.is_cluster(client) else client
+            connection, stream = node.connection_pool.get_connection(), None
+            try:
+                with connection._sock.makefile("rb") as replies:
+                    yield (stream := _Pieces(connection, replies, name, count))
+            finally:
+                if not (stream and stream.done):
+                    connection.disconnect()
+                node.connection_pool.release(connection)
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
         fields = {str(number): piece for number, piece in enumerate(split(pieces, PIECE_BYTES))}
@@ -68,3 +72,40 @@ class RedisBackend(Backend):
 
     def _name(self, key: bytes) -> str:
         return f"{self._server.prefix}:{FOLDER}:{key.hex()}"
+
+
+class _Pieces:
+    """Takes the replies off the socket itself, straight into the arena. The library would copy each three times."""
+
+    def __init__(self, connection: Any, replies: io.BufferedReader, name: str, count: int) -> None:
+        self._connection, self._replies, self._name, self._count = connection, replies, name, count
+        self._asked = self._begun = self._left = 0
+
+    @property
+    def done(self) -> bool:
+        return self._begun == self._count and not self._left
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        if self.done:
+            return 0
+        self._left = self._left or self._begin()
+        count = min(len(buffer), self._left)
+        if self._replies.readinto(buffer[:count]) != count:
+            raise ConnectionError("the server closed the connection")
+        self._left -= count
+        if not self._left:
+            self._replies.read(2)
+        return count
+
+    def _begin(self) -> int:
+        if numbers := range(self._asked, min(self._begun + AHEAD, self._count)):
+            commands = self._connection.pack_commands([("HGET", self._name, number) for number in numbers])
+            self._connection.send_packed_command(commands, check_health=False)
+            self._asked = numbers.stop
+        line = self._replies.readline(256)
+        if line.startswith((b"$-1", b"-MOVED", b"-ASK")):
+            raise FileNotFoundError
+        if not re.fullmatch(rb"\$[1-9]\d*\r\n", line):
+            raise ConnectionError(f"the server answered {line!r}")
+        self._begun += 1
+        return int(line[1:])
