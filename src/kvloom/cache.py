@@ -212,7 +212,7 @@ class Cache:
 
     def match(self, prompt: Prompt) -> list[Span]:
         """Where the prompt repeats stored text, its exact prefix included. It pins nothing, and moves no KV."""
-        with self.find(prompt, prefetch=False) as found:
+        with self.with_settings(always_load=True).find(prompt, prefetch=False) as found:
             return found.spans
 
     def find(
@@ -229,8 +229,10 @@ class Cache:
         if not self.settings.blend:
             raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
         with self._client.guard(), contextlib.ExitStack() as on_failure:
-            search = on_failure.enter_context(self._search(prompt, span, paced=prefetch))
-            found = matches.find(search, breaks, prefetch)
+            search = on_failure.enter_context(self._search(prompt, span, paced=True))
+            found = matches.find(search, breaks)
+            if prefetch:
+                found.prefetch()
             on_failure.pop_all()
             return found
         return Matches()

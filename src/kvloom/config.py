@@ -191,6 +191,12 @@ def shown(settings: Settings) -> dict[str, Any]:
     return values
 
 
+def has_credentials(given: Mapping[str, object]) -> bool:
+    settings = [pair for pair in given.items() if pair[0] != "config"]
+    secrets = {name: value for name, (value, _) in _parse(settings, "").items() if FIELDS[name]["secret"]}
+    return HIDDEN in str(shown(Settings(**secrets)))  # type: ignore[arg-type]
+
+
 def _check_exposure(values: Mapping[str, Any]) -> None:
     for name, key in (("http", "http_key"), ("fleet_listen", "fleet_token")):
         endpoint = values.get(name, "off")

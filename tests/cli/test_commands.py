@@ -4,6 +4,7 @@ import pytest
 
 from kvloom.cli.demo import read_text
 
+import services
 from support import kvloom_command
 from tiny import ids, tiny
 from tiny_media import tokenizer
@@ -32,6 +33,7 @@ def test_what_config_prints_reads_back_the_same(tmp_path):
         (["bench", "--url", "localhost"], "must start with http://"),
         (["bench", "blend", "missing.json"], "missing.json as SQuAD's JSON: No such file"),
         (["bench", "blend", "x.json", "--setting", "question:2"], "from 0 to 1"),
+        (["coordinator"], "the directory's URL in 'fleet'"),
         (["bench", "--layout", "paked"], "did you mean 'packed'"),
     ],
 )
@@ -61,13 +63,32 @@ def test_a_file_without_text_is_refused(tmp_path, content, cause):
         read_text(file)
 
 
-def test_bench_blend_compares_each_setting_with_a_full_prefill_and_draws_them(tmp_path):
+@pytest.fixture
+def data(tmp_path):
+    """Questions in SQuAD's format. Their folder is also a tiny chat model's."""
     words = tokenizer([])
     words.chat_template = "w3 w4 {{ messages[0].content }} w5"
-    tiny().save_pretrained(tmp_path), words.save_pretrained(tmp_path)
-    texts = [" ".join(f"w{token}" for token in ids(100, seed)[0].tolist()) for seed in range(5)]
+    tiny(head_dim=64, max_position_embeddings=2048).save_pretrained(tmp_path), words.save_pretrained(tmp_path)
+    texts = [" ".join(f"w{token}" for token in ids(100, seed)[0].tolist()) for seed in range(9)]
     paragraphs = [{"context": text, "qas": [{"question": "w9", "answers": [{"text": "w8"}]}]} for text in texts]
     (data := tmp_path / "qa.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}), "utf-8-sig")
+    (tmp_path / "text").write_text(" ".join(texts))
+    return data
+
+
+def test_the_blend_demo_reuses_most_of_a_shuffled_text(tmp_path, data):
+    done = kvloom_command("demo", tmp_path / "text", "--blend", "--model", tmp_path, "--question=w9", "--json")
+    cold, blended = json.loads(done.stdout)
+    assert cold["blended_tokens"] == 0 and blended["blended_tokens"] > 0.9 * blended["prompt_tokens"]
+
+
+def test_bench_codecs_finds_no_error_without_loss_and_more_with_fewer_bits(tmp_path, data):
+    rows = json.loads(kvloom_command("bench", "codecs", data, "--model", tmp_path, "--prompts=1", "--json").stdout)
+    assert rows["lossless"]["kl"] == 0 < rows["int8"]["kl"] < rows["int4"]["kl"]
+    assert rows["none"]["smaller"] == 1 < rows["int8"]["smaller"] < rows["int4"]["smaller"]
+
+
+def test_bench_blend_compares_each_setting_with_a_full_prefill_and_draws_them(tmp_path, data):
     flags = ["--prompts=2", "--passages=3", "--setting=first:0", "--setting=question:1", "--plot", tmp_path / "a.png"]
     done = kvloom_command("bench", "blend", data, "--model", tmp_path, *flags, "--json")
     cold, rotated, whole = json.loads(done.stdout)["results"]
@@ -77,3 +98,12 @@ def test_bench_blend_compares_each_setting_with_a_full_prefill_and_draws_them(tm
 
 def test_bench_matcher_finds_all_of_its_query():
     assert json.loads(kvloom_command("bench", "matcher", "--chunks", 256, "--json").stdout)["recall"] == 1
+
+
+def test_the_fleets_benchmarks_check_what_they_move_and_report_it(tmp_path, monkeypatch):
+    services.program("valkey-server", "redis-server")
+    monkeypatch.setenv("PATH", services.PATH)
+    results = json.loads(kvloom_command("bench", "fleet", "--tokens=256", "--repeats=1", "--json").stdout)
+    assert set(results) == {"pages_to_redis", "redis_to_pages", "peer_to_pages"}
+    results = json.loads(kvloom_command("bench", "directory", "--nodes=3", "--entries=1000", "--json").stdout)
+    assert results["entries"] == 3000 and 30 < results["bytes_an_entry"] < 1000

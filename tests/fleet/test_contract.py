@@ -49,7 +49,7 @@ def tier(request, service, open_cache, tmp_path, monkeypatch, start_daemon):
         fleet = service("redis").fresh_url()
         daemon = start_daemon("--fleet", fleet, "--disk", tmp_path)
         settings, kind, place = {"fleet": fleet}, "peer", "disk"
-        writer = open_cache(address=daemon.address, blend=True)
+        writer = open_cache(address=daemon.address, blend=True, timeout=60)
         pause, resume = (lambda how=how: daemon.process.send_signal(how) for how in (signal.SIGSTOP, signal.SIGCONT))
 
         def change(chunk, edit):
@@ -68,7 +68,7 @@ def tier(request, service, open_cache, tmp_path, monkeypatch, start_daemon):
         else:
             url, pause, resume = (server := service(request.param)).fresh_url(), server.pause, server.resume
         settings, kind, place = {"remote": f"{url}&timeout=30"}, "remote", "remote"
-        writer = open_cache(**settings, blend=True)
+        writer = open_cache(**settings, blend=True, timeout=60)
 
         def change(chunk, edit):
             with contextlib.closing(backend_of(url)) as backend:
@@ -85,7 +85,7 @@ def tier(request, service, open_cache, tmp_path, monkeypatch, start_daemon):
         assert writer.flush()
 
     def open_reader(**options):
-        return open_cache(**settings | options)
+        return open_cache(**settings | {"timeout": 60} | options)
 
     return SimpleNamespace(
         kind=kind, writer=writer, fill=fill, open=open_reader, change=change, pause=pause, resume=resume
@@ -167,9 +167,10 @@ def test_a_tier_slower_than_prefill_is_passed_over_and_counted_until_it_is_fast_
     cache.note_prefill(1000, 0.3)
     monkeypatch.setattr(speed, "PROBE_SECONDS", 600)
     with mock.patch.object(RemoteTier, "read", lambda *args: time.sleep(0.6) or read(*args)):
-        assert hit(cache, first) == engine.load(cache, first) == 8 * CHUNK
-    with cache.lookup(second) as found:
-        assert (found.tokens, found.too_slow, cache.stats()[f"{tier.kind}_too_slow"]) == (0, True, 1)
+        wait_until(lambda: hit(cache, first) == 8 * CHUNK)
+        assert engine.load(cache, first) == 8 * CHUNK
+    wait_until(lambda: cache.lookup(second).too_slow)
+    assert (cache.stats()[f"{tier.kind}_too_slow"], hit(cache, second)) == (1, 0)
     assert hit(cache.with_settings(always_load=True), second) == 24 * CHUNK
     monkeypatch.setattr(speed, "PROBE_SECONDS", 0)
     monkeypatch.setattr(speed, "HALF_LIFE_SECONDS", 0.01)

@@ -97,8 +97,8 @@ def test_a_byte_that_changes_on_its_way_is_a_counted_miss(fleet, open_cache, eng
     cache, sealed = open_cache(fleet=fleet), record.sealed
 
     def damaged(header, payload):
-        head, first, *rest = sealed(header, payload)
-        return [head, memoryview(bytes([first[0] ^ 1])), first[1:], *rest]
+        first, *rest = payload  # so the bytes that are sent are not those that were sealed
+        return sealed(header, [memoryview(bytes([first[0] ^ 1])), first[1:], *rest])
 
     with mock.patch.object(record, "sealed", damaged):
         assert engine.load(cache, FOUR) == 0 < cache.stats()["corrupt_records"]

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvloom import record
+from kvloom.store.tiers import remote
 from kvloom.workers import Workers
 
 import services
 from services import PASSWORD, QUOTED_PASSWORD, backend_of
-from support import CHUNK, RECORD, Engine, hit, kvloom_command, prompt, records, wait_until
+from support import CHUNK, RECORD, Engine, hit, kvloom_command, prompt, record_of, records, wait_until
 
 FOUR = prompt(4 * CHUNK)
 
@@ -24,10 +26,10 @@ def fill(cache, of=FOUR):
 
 
 def test_several_tiers_all_get_each_record_and_the_rest_serve_when_one_dies(own_redis, tmp_path, open_cache, engine):
-    remote = [own_redis.url, f"file://{tmp_path}/shared"]
-    assert fill(writer := open_cache(remote=remote))
+    urls = [own_redis.url, f"file://{tmp_path}/shared"]
+    assert fill(writer := open_cache(remote=urls))
     assert [writer.stats()[name] for name in ("remote_writes", "remote2_writes", "entries")] == [4, 4, 0]
-    assert engine.load(cache := open_cache(remote=",".join(remote)), FOUR) == 4 * CHUNK
+    assert engine.load(cache := open_cache(remote=",".join(urls)), FOUR) == 4 * CHUNK
     assert (cache.stats()["remote_reads"], cache.stats()["remote2_reads"]) == (4, 0)
     own_redis.kill()
     assert engine.load(writer, FOUR) == 4 * CHUNK and writer.stats()["remote2_reads"] == 4
@@ -155,7 +157,7 @@ def test_tls_refuses_a_server_of_another_authority(service, tmp_path, open_cache
 
 
 @pytest.mark.parametrize(
-    ("remote", "cause"),
+    ("url", "cause"),
     [
         ("reddis://127.0.0.1", "did you mean 'redis"),
         ("127.0.0.1:6379", "write a URL"),
@@ -172,6 +174,42 @@ def test_tls_refuses_a_server_of_another_authority(service, tmp_path, open_cache
         (" ".join(f"file:///{n}" for n in range(9)), "at most 8"),
     ],
 )
-def test_a_bad_url_is_refused_with_its_cause(remote, cause, open_cache):
+def test_a_bad_url_is_refused_with_its_cause(url, cause, open_cache):
     with pytest.raises(ValueError, match=cause):
-        open_cache(remote=remote)
+        open_cache(remote=url)
+
+
+def test_a_record_that_fails_on_one_tier_is_loaded_from_the_next(tmp_path, open_cache, engine):
+    assert fill(cache := open_cache(remote=[f"file://{tmp_path}/{name}" for name in "ab"]))
+    (path := record_of(tmp_path / "a", FOUR, 1)).write_bytes(path.read_bytes()[:-1] + b"?")
+    assert engine.load(cache, FOUR) == 4 * CHUNK
+    assert [cache.stats()[name] for name in ("corrupt_records", "remote_reads", "remote2_reads")] == [1, 3, 1]
+
+
+def test_a_record_that_is_replaced_during_its_read_is_not_taken_for_damaged(own_redis, open_cache, engine, monkeypatch):
+    assert fill(cache := open_cache(remote=own_redis.url), one := prompt(CHUNK))
+    backend, plain = backend_of(own_redis.url), remote._read_record
+
+    def replaced(stream, raw, header, into):
+        backend.put(header.key, record.sealed(header, [memoryview(bytes(header.size))]))
+        return plain(stream, raw, header, into)
+
+    monkeypatch.setattr(remote, "_read_record", replaced)
+    monkeypatch.setattr("kvloom.store.tiers.redis.AHEAD", 1)
+    assert (engine.load(cache, one), cache.stats()["corrupt_records"], hit(cache, one)) == (0, 0, CHUNK)
+
+
+def test_a_user_who_may_only_read_loads_and_stays_healthy(own_redis, open_cache, engine):
+    assert fill(open_cache(remote=own_redis.url))
+    own_redis.call("ACL", "SETUSER", "reader", "on", ">secret", "~*", "+@read", "+ping")
+    cache = open_cache(remote=f"redis://reader:secret@127.0.0.1:{own_redis.port}")
+    assert engine.load(cache, FOUR) == 4 * CHUNK and cache.flush() and cache.stats()["healthy"]
+
+
+def test_a_lookup_stops_waiting_for_a_tier_once_computing_would_be_done(tmp_path, open_cache, monkeypatch):
+    assert fill(cache := open_cache(remote=f"file://{tmp_path}"))
+    plain = remote.RemoteTier.contains
+    monkeypatch.setattr(remote.RemoteTier, "contains", lambda *args: time.sleep(1.2) or plain(*args))
+    assert hit(cache, FOUR) == 4 * CHUNK
+    cache.note_prefill(1000, 0.1)
+    assert (hit(cache, FOUR), cache.stats()["remote_timeouts"]) == (0, 1)

@@ -107,7 +107,8 @@ def measure(name: str, text: str, most: int | None, questions: list[str], say: C
 
 def kv_bytes(config: Any, tokens: int) -> int:
     """At most, in float32."""
-    return int(8 * config.num_hidden_layers * config.hidden_size * tokens)
+    heads = (getattr(config, "num_key_value_heads", 0) or 0) * (getattr(config, "head_dim", 0) or 0)
+    return int(8 * config.num_hidden_layers * max(config.hidden_size, heads) * tokens)
 
 
 def load(kind: Any, name: str, **options: Any) -> Any:

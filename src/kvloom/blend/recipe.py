@@ -8,7 +8,7 @@ from functools import cached_property
 import msgspec
 
 from kvloom.config import Settings
-from kvloom.kv.matches import Span, spans_of
+from kvloom.kv.matches import Matches, Span, spans_of
 from kvloom.wire import Piece
 
 log = logging.getLogger("kvloom")
@@ -81,6 +81,14 @@ class Recipe:
     def report(self) -> None:
         counts = self.length, self.exact_tokens, self.blended_tokens, self.recomputed_tokens
         log.info("request: %d tokens, %d exact, %d blended, %d of those recomputed", *counts)
+
+
+def prepare(matches: Matches, start: int, length: int, layers: int, device: str, settings: Settings) -> Recipe | None:
+    """`make_recipe`, with the matches brought into RAM only if they are to be used."""
+    if not make_recipe(matches.pieces, start, length, layers, device, settings):
+        return None
+    matches.prefetch()
+    return make_recipe(matches.pieces, start, length, layers, device, settings)
 
 
 def make_recipe(

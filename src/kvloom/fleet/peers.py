@@ -88,6 +88,8 @@ class Peers(Backend):
                     yield (stream := _Record(channel, size))
                     if stream.left:
                         channel.socket.close()
+                    else:
+                        channel.send(protocol.Received())
         except OSError:
             raise FileNotFoundError from None
         if not size:

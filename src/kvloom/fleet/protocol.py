@@ -55,6 +55,10 @@ class Sending(_Message):
     size: int  # 0 if it is gone
 
 
+class Received(_Message):
+    """The record has been read, so the pages that it was sent from may change."""
+
+
 Request = Describe | Fetch | wire.Match
 
 

@@ -5,21 +5,26 @@ Invariant: an entry is under a lease for as long as its bytes are being sent. No
 
 import asyncio
 import contextlib
+import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Coroutine
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from kvloom import record, wire
 from kvloom.fleet import protocol
 from kvloom.fleet.protocol import WAIT_SECONDS, Channel, Trust
 from kvloom.record import Header
+from kvloom.store.arena import spans
+from kvloom.store.index import Entry
 from kvloom.store.store import Lease, Store
 from kvloom.store.tiers.base import pieces
 
 T = TypeVar("T")
+_ENDINGS = OSError, RuntimeError, AttributeError, wire.BadFrame, futures.CancelledError  # it left, or the daemon stops
 MAX_CONNECTIONS = 512
 SEND_SECONDS = 10.0  # for which a peer that reads nothing may hold an entry
 
@@ -28,10 +33,13 @@ class PeerServer:
     def __init__(self, listener: socket.socket, node: bytes, trust: Trust, store: Store) -> None:
         self._listener, self._node, self._trust, self._store = listener, node, trust, store
         self._loop = asyncio.get_running_loop()
+        self._lock, self._closed = threading.Lock(), False
         self._channels: set[Channel] = set()
         self._accepting = self._loop.create_task(self._accept())
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         self._accepting.cancel()
         self._loop.remove_reader(self._listener)
         self._listener.close()
@@ -63,7 +71,7 @@ class PeerServer:
                 request = channel.receive(protocol.Request)
                 channel.socket.settimeout(SEND_SECONDS)
                 self._answer(channel, request)
-        except (OSError, RuntimeError, wire.BadFrame, futures.CancelledError):  # it left, or the daemon is stopping
+        except _ENDINGS:
             self._store.counters["fleet_refused"] += not greeted
         finally:
             self._channels.discard(channel)
@@ -78,20 +86,37 @@ class PeerServer:
                 request.wait = min(request.wait, WAIT_SECONDS)
                 channel.send(wire.Matched(request.id, self._on_loop(self._store.match(request, local=True))))
             case protocol.Fetch():
-                lease, found = self._on_loop(self._hold(request.key))
+                lease, entry = self._on_loop(self._hold(request.key))
                 try:
-                    parts = record.sealed(found[0].raw, found[1]) if found else []
-                    channel.send(protocol.Sending(sum(map(len, parts))))
-                    for piece in pieces(parts):
-                        channel.socket.sendall(piece)
-                    self._store.counters["fleet_served"] += bool(found)
+                    self._send(channel, entry) if entry else channel.send(protocol.Sending(0))
                 finally:
                     self._loop.call_soon_threadsafe(self._store.release, lease)
 
-    async def _hold(self, key: bytes) -> tuple[Lease, tuple[Header, list[memoryview]] | None]:
+    def _send(self, channel: Channel, entry: Entry) -> None:
+        head, *payload, text = record.sealed(header := entry.header.raw, self._store.views(entry))
+        channel.send(protocol.Sending(header.record_bytes))
+        self._store.counters["fleet_served"] += 1
+        channel.socket.sendall(head)
+        if self._trust.as_server or sys.platform != "linux":
+            for piece in pieces(payload):
+                channel.socket.sendall(piece)
+        else:  # the kernel sends from the arena's own pages
+            with self._open_arena() as arena:
+                for offset, length in spans(entry.extents, header.part_bytes):
+                    channel.socket.sendfile(arena, offset, length)
+        channel.socket.sendall(text)
+        channel.receive(protocol.Received)
+
+    def _open_arena(self) -> BinaryIO:
+        with self._lock:  # or the store could close its descriptor, and another file get the number
+            if self._closed:
+                raise ConnectionError("the daemon is stopping")
+            return os.fdopen(os.dup(self._store.fd), "rb", buffering=0)
+
+    async def _hold(self, key: bytes) -> tuple[Lease, Entry | None]:
         lease = self._store.lease()
         slots, _ = await self._store.read(lease, [key], time.monotonic() + WAIT_SECONDS, local=True)
-        return lease, (lease.held[0].header, self._store.views(lease.held[0])) if slots else None
+        return lease, lease.held[0] if slots else None
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         try:

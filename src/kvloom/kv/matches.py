@@ -1,7 +1,8 @@
 """A prompt's stored text at any position: one lookup that finds it, pins it and brings it into RAM."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,10 +27,9 @@ class Span:
 class Matches:
     """The pieces are sorted and disjoint. They stay pinned until `release`, the end of a `with` block, or its own."""
 
-    def __init__(
-        self, pieces: Sequence[Piece] = (), tiers: Sequence[str] = (), on_release: Callable[[], object] = lambda: None
-    ) -> None:
-        self.pieces, self._tiers, self._on_release = list(pieces), list(tiers), on_release
+    def __init__(self, tiers: Mapping[Piece, str] | None = None, search: Search | None = None) -> None:
+        self._tiers, self._search = tiers or {}, search
+        self.pieces = sorted(self._tiers, key=lambda piece: piece.start)
 
     @property
     def spans(self) -> list[Span]:
@@ -38,12 +38,21 @@ class Matches:
     def tiers(self, end: int) -> dict[str, int]:
         """Where the exact tokens before `end` were found."""
         counts = Counter[str]()
-        for piece, tier in zip(self.pieces, self._tiers, strict=True):
-            counts[tier] += piece.exact * max(min(piece.end, end) - piece.start, 0)
+        for piece in self.pieces:
+            counts[self._tiers[piece]] += piece.exact * max(min(piece.end, end) - piece.start, 0)
         return dict(+counts)
 
+    def prefetch(self) -> None:
+        """Bring the pieces into RAM, and drop those that do not come."""
+        if self._search and set(self._tiers.values()) - {wire.MEMORY}:
+            slots: Container[bytes] = ()
+            with contextlib.suppress(CacheFault), self._search.connection.lease() as (lease, _):
+                slots = read(self._search, lease, self.pieces)
+            self.pieces = [piece for piece in self.pieces if piece.key in slots]
+
     def release(self) -> None:
-        self._on_release()
+        if self._search:
+            self._search.unpin()
 
     __del__ = release
 
@@ -70,7 +79,7 @@ def spans_of(pieces: Iterable[Piece]) -> list[Span]:
     return spans
 
 
-def find(search: Search, breaks: Sequence[range], prefetch: bool) -> Matches:
+def find(search: Search, breaks: Sequence[range]) -> Matches:
     """`search` has pinned the prompt's whole chunks. Each source is asked only about what those before it left."""
     chain, span = search.chain, range(search.span.start, min(search.span.stop, len(search.chain.prompt)))
     own = dict(_own_pieces(search, span))
@@ -80,13 +89,7 @@ def find(search: Search, breaks: Sequence[range], prefetch: bool) -> Matches:
     keys = list(dict.fromkeys(piece.key for piece in matched))
     found = search.locate(entry_keys(keys, chain.model))  # the matcher is a little behind the store
     places = {key: _slowest(found[at * chain.width : (at + 1) * chain.width]) for at, key in enumerate(keys)}
-    tiers = own | {piece: tier for piece in matched if (tier := places[piece.key])}
-    pieces = sorted(tiers, key=lambda piece: piece.start)
-    if prefetch and set(tiers.values()) - {wire.MEMORY}:
-        with search.connection.lease() as (lease, _):
-            slots = read(search, lease, pieces)
-        pieces = [piece for piece in pieces if piece.key in slots]
-    return Matches(pieces, [tiers[piece] for piece in pieces], search.unpin)
+    return Matches(own | {piece: tier for piece in matched if (tier := places[piece.key])}, search)
 
 
 def read(search: Search, lease: int, pieces: Sequence[Piece]) -> dict[bytes, list[wire.Slot]]:

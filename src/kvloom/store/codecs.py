@@ -14,6 +14,7 @@ import numpy as np
 
 from kvloom.keys import LOSSLESS, LOSSY
 from kvloom.record import BadRecord, Header
+from kvloom.store.guard import alive
 
 BATCH_BYTES = 256 << 10  # of parts at once, so that the temporaries stay in the CPU's cache
 GROUP = 64  # values that share an offset and a step
@@ -103,6 +104,7 @@ def _batches(views: Sequence[memoryview], part_bytes: int) -> Iterator[Any]:
         parts = np.frombuffer(view, np.uint8).reshape(-1, part_bytes)
         for start in range(0, len(parts), step):
             yield parts[start : start + step]
+            alive()
 
 
 def _width(header: Header) -> int:

@@ -59,16 +59,18 @@ class Guard:
         except BadRecord as error:
             self.count(error)
             return None
-        except OSError as error:
-            self._counters[f"{self.name}_errors"] += 1
-            if self._error is None:
-                log.warning("%s failed, and will be retried: %s", self.name, error)
-            self._error, self.retry_at = str(error), time.monotonic() + RETRY_SECONDS
-            return None
         except ModuleNotFoundError as error:  # a record's codec needs a package; its tier is fine
             self._counters["undecodable_records"] += 1
             if self._counters["undecodable_records"] == 1:
                 log.warning("%s: a lossless record needs `pip install 'kvloom[zstd]'` (%s)", self.name, error)
+            return None
+        except Exception as error:
+            self._counters[f"{self.name}_errors"] += 1
+            if self._error is None:
+                log.warning(
+                    "%s failed, and will be retried: %s", self.name, error, exc_info=not isinstance(error, OSError)
+                )
+            self._error, self.retry_at = str(error) or repr(error), time.monotonic() + RETRY_SECONDS
             return None
         return result
 

@@ -12,6 +12,11 @@ MARGIN, MARGIN_SECONDS = 1.25, 0.25  # a close call goes to the load, which leav
 MAX_MODELS = 64
 
 
+def patience(entries: int, pace: Pace) -> float:
+    """Seconds after which it no longer matters whether a tier has these."""
+    return MARGIN * entries * pace.seconds + 2 * MARGIN_SECONDS
+
+
 class Speed:
     """In tokens of entries, for each model, so that codecs and layouts need no arithmetic."""
 

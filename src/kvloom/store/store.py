@@ -23,6 +23,7 @@ from kvloom.store.arena import spans
 from kvloom.store.index import Draft, Entry, Index
 from kvloom.store.matcher import Matcher, gaps_left
 from kvloom.store.reader import Reader
+from kvloom.store.speed import patience
 from kvloom.store.tiers.base import Tier
 from kvloom.store.writer import Job, Writer
 from kvloom.wire import MEMORY, Slot, Write
@@ -135,7 +136,9 @@ class Store:
             missing = [at for at, tier in enumerate(found.tiers) if tier is None]
             if not missing or (tiers is not None and reader.tier.kind not in tiers):
                 continue
-            there = list(itertools.compress(missing, await reader.contains([keys[at] for at in missing], deadline)))
+            worth = patience(len(missing), request.pace) if request.pace and not reader.local else request.wait
+            answers = await reader.contains([keys[at] for at in missing], min(deadline, time.monotonic() + worth))
+            there = list(itertools.compress(missing, answers))
             if request.pace and reader.speed.loses(len(there), request.pace):
                 self.counters[f"{reader.tier.name}_too_slow"] += 1
                 found.too_slow = True
@@ -161,18 +164,25 @@ class Store:
     ) -> tuple[list[Slot], bool]:
         """Hold a leading run of `keys` in RAM. Also says whether the key after that run is lost."""
         readers = self._local if local else sorted(self._readers, key=lambda reader: reader.speed.passed_over)
-        return await self._read(lease, keys, deadline, readers)
+        while True:
+            slots, lost, failed = await self._read(lease, keys, deadline, readers)
+            if failed not in readers or len(readers) == 1 or lease not in self._leases:
+                return slots, lost
+            readers = [reader for reader in readers if reader is not failed]  # another tier may have it too
+            while lease.held:
+                self._index.release(lease.held.pop())
 
     async def _read(
         self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[Reader]
-    ) -> tuple[list[Slot], bool]:
+    ) -> tuple[list[Slot], bool, Reader | None]:
+        """As `read`, and the reader that failed to give the lost key."""
         absent = {key: None for key in keys if key not in self._index.entries and key not in self._loads}
         sources: dict[bytes, tuple[Reader, Header]] = {}
         for reader in readers:
             if unknown := [key for key in absent if key not in sources]:
                 sources |= {key: (reader, h) for key, h in (await reader.describe(unknown, deadline)).items()}
         if lease not in self._leases:  # its client left in the meantime
-            return [], False
+            return [], False, None
         loads: dict[int, tuple[Reader, asyncio.Task[bool]]] = {}
         for key in keys:
             if (entry := self._index.entries.get(key)) is None:
@@ -185,10 +195,11 @@ class Store:
         for reader in self._readers:
             await reader.wait([task for owner, task in loads.values() if owner is reader], deadline)
         slots = [_slot(entry) for entry in lease.held]
-        for at, (_, task) in loads.items():
+        for at, (reader, task) in loads.items():
             if not task.done() or not task.result():
-                return slots[:at], task.done()
-        return slots, any(key in absent and key not in sources for key in keys[len(slots) : len(slots) + 1])
+                return slots[:at], task.done(), reader if task.done() else None
+        lost = any(key in absent and key not in sources for key in keys[len(slots) : len(slots) + 1])
+        return slots, lost, None
 
     def reserve(self, lease: Lease, writes: Sequence[Write], tiers: Sequence[str] | None) -> list[Slot]:
         """Slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""

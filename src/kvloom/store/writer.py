@@ -118,8 +118,9 @@ class Writer:
         keep = ChainMap(self._index.pins, dict.fromkeys(job.chain, 1))
         await self.guard.run(lambda: self.tier.tidy(not job.chain, keep))
         if job.writes:
-            # Fresh KV replaces any record of its key, as that one may be damaged.
-            known = [key for key in job.writes if (entry := self._index.entries.get(key)) and entry.backed & self.bit]
+            # On a disk, fresh KV replaces any record of its key, as that one may be damaged. A network is spared that.
+            entries, local = self._index.entries, self._reader.local
+            known = [key for key in job.writes if key in entries and (entries[key].backed & self.bit or not local)]
             there = await self.guard.run(lambda: self.tier.contains(known)) if known else None
             done = {key for key, found in zip(known, there or (), strict=False) if found}
             for key in done:

@@ -1,4 +1,5 @@
 import copy
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import GenerationConfig
 from kvloom.engines.transformers import CachedModel
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
 from kvloom.kv.copier import Copier
+from kvloom.store.tiers.disk import DiskTier
 
 from support import records
 from tiny import ARCHITECTURES, MIXED, check, ids, left_padded, run, tiny
@@ -246,3 +248,25 @@ def test_rope_that_changes_with_length_is_served_only_below_its_threshold(wrap, 
     check(cached, ids(50), max_new_tokens=60)
     check(cached, ids(50))
     assert check(cached, ids(50)) >= 48
+
+
+def test_an_exact_call_gets_no_lossy_kv(wrap, tmp_path):
+    with wrap(model := tiny(), codec="int4", disk=tmp_path) as first:
+        first.warm(ids(100))
+    cached = wrap(model, codec="int4", disk=tmp_path)
+    with pytest.raises(AssertionError, match="not close"):
+        check(cached, ids(100))
+    for reused in (0, 96):
+        torch.testing.assert_close(
+            run(cached, ids(100), exact=True).logits, run(model, ids(100)).logits, atol=2e-4, rtol=0
+        )
+        assert cached.last.exact_tokens == reused
+
+
+def test_a_hit_on_a_disk_that_is_slower_than_prefill_is_computed_and_says_so(wrap, tmp_path, monkeypatch):
+    with wrap(model := tiny(), disk=tmp_path) as first:
+        first.warm(ids(40, seed=1)), first.warm(ids(900, seed=2))
+    monkeypatch.setattr(DiskTier, "read", lambda *args, read=DiskTier.read: time.sleep(0.5) or read(*args))
+    cached = wrap(model, disk=tmp_path)
+    assert [check(cached, prompt) for prompt in (ids(900), ids(40, seed=1), ids(900, seed=2))] == [0, 32, 0]
+    assert cached.last.reason.startswith("too_slow") and cached.stats()["disk_too_slow"]

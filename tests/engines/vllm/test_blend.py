@@ -1,5 +1,11 @@
 """Blending in a real engine, with its own prefix cache on."""
 
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -7,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from kvloom.config import SELECTORS
 from kvloom.engines.transformers import CachedModel
 
-from support import wait_until
+from support import records, wait_until
 from vllm_engine import COLD, connector, same, tokens
 
 PASSAGES = [tokens(length, seed) for seed, length in enumerate((208, 288, 160), 1)]
@@ -144,3 +150,12 @@ def test_a_model_that_fails_the_self_test_reuses_prefixes_and_says_why(start_vll
     vllm = start(start_vllm, saved("gpt2"), daemon.address)
     assert [vllm.check(mixed(0) | {"params": {}}) for _ in range(2)] == [[0], [688]]
     assert vllm.generate(mixed(0))[0]["kvloom"]["not_blended"].startswith("positions")
+
+
+@pytest.mark.hub
+def test_the_example_blends_its_reordered_passages(tmp_path):
+    command = [sys.executable, Path(__file__).parents[3] / "examples/vllm_blend.py", "--disk", tmp_path]
+    printed = subprocess.run([*command, "--separator= # # "], check=True, stdout=subprocess.PIPE, text=True).stdout
+    first, second = map(ast.literal_eval, re.findall(r"(?m)^kvloom: (.*)", printed))
+    assert first["blended_tokens"] == 0 and second["blended_tokens"] > 0.8 * second["prompt_tokens"]
+    assert records(tmp_path)

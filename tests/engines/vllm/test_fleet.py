@@ -90,7 +90,7 @@ def test_kv_events_name_what_the_daemon_holds_by_vllms_own_hashes(nodes):
     engine.generate({"tokens": (prompt := tokens(600, 4))})
 
     def seen(kind, medium):
-        engine.generate({"tokens": [10]})  # events go out with a step
+        engine.generate({"tokens": [10]})  # offline, nothing else makes it step
         return [event[2:] for event in engine.run(SEEN) if event[:2] == [kind, medium]]
 
     def ours():
@@ -131,7 +131,7 @@ def test_a_hit_on_a_tier_slower_than_prefill_is_recomputed_and_the_reply_says_so
     wanted = first.generate(*requests)
     flush(first)
     slow = "from kvloom.store.tiers.shared import SharedDirectory as D\nimport time\n"
-    slow += "D.open = lambda *args, plain=D.open: time.sleep(8) or plain(*args)\n"
+    slow += "D.open = lambda *args, plain=D.open: time.sleep(1.6) or plain(*args)\n"
     slow += "import kvloom.cache, kvloom.link\nshared = []\n"  # one daemon on a thread, so that this reaches it
     slow += "def link(settings, _):\n shared[:] = shared or [kvloom.link.Link(settings, None)]\n return shared[0]\n"
     vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow + "kvloom.cache.Link = link")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kvloom.blend.blender import Blender
-from kvloom.blend.recipe import NotBlended, Recipe, make_recipe
+from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.engines.transformers.buffers import Buffers
@@ -56,11 +56,12 @@ class Batch:
             for row, prompt in enumerate(self._prompts):
                 limit, breaks = len(prompt) - 1, separator.breaks(prompt)
                 caches = self._caches if not row else [self._cache]
-                finds = {one: pins.enter_context(one.find(prompt, limit=limit, breaks=breaks)) for one in caches}
+                asked: dict[str, Any] = {"limit": limit, "breaks": breaks, "prefetch": False}
+                finds = {one: pins.enter_context(one.find(prompt, **asked)) for one in caches}
                 self._cache = max(finds, key=lambda one: sum(piece.end - piece.start for piece in finds[one].pieces))
                 found, pages = finds[self._cache], buffers.row(row, self._request.pads[row]).pages()
                 try:
-                    recipe = make_recipe(found.pieces, 0, len(prompt), shape.layers, device, settings)
+                    recipe = prepare(found, 0, len(prompt), shape.layers, device, settings)
                 except NotBlended as why:
                     recipe, self.not_blended = None, str(why)
                 if not recipe:

@@ -27,10 +27,10 @@ class _Layer(DynamicLayer):
     def __init__(self) -> None:
         DynamicLayer.__init__(self)
         self.window: int | None = None
-        self.steps: list[tuple[float, int]] = []  # of the first two forward passes: when each came, and its tokens
 
     def attach(self, buffers: Pair, written: int) -> Self:
         self.buffers, self.written = buffers, written
+        self.steps: list[tuple[float, int]] = []  # of the first two forward passes: when each came, and its tokens
         self.lazy_initialization(*buffers)
         self._publish()
         return self

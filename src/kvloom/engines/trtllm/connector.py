@@ -81,6 +81,9 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         pool = kv_cache_tensor.unflatten(3, (self.block_size, 1, -1))  # each rank's content counts as one head
         shape = pool.shape[1], self._llm_args.tensor_parallel_size, pool.shape[-1], pool.dtype
         cache = Cache(UNIDENTIFIED, engine_id=mpi_broadcast(uuid.uuid4().hex, root=0))
+        if cache.lossy:
+            cache.close()
+            raise ValueError("a lossy 'codec' must tell tokens from channels, which this engine's blocks do not show")
         self.cache = cache.for_model(
             Model(self.identities.model, *shape), chunk_size=mpi_broadcast(cache.chunk_size, root=0)
         )

@@ -9,7 +9,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.cache import Cache
-from kvloom.config import load_settings
+from kvloom.config import has_credentials, load_settings
 from kvloom.engines.vllm import metrics
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
@@ -56,6 +56,8 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         if transfer.kv_load_failure_policy != "recompute":  # the scheduler reads it after it has built the connector
             transfer.kv_load_failure_policy = "recompute"
             log.info("set kv_load_failure_policy to 'recompute', so that a cache fault fails no request")
+        if has_credentials(transfer.kv_connector_extra_config):
+            log.warning("vLLM logs its arguments, so give credentials in KVLOOM_ variables or a settings file instead")
         log.info("using the daemon at %s", cache.address)
 
     @property
@@ -117,6 +119,10 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def take_events(self) -> list[Any]:
         return self._scheduler.kv_events.take() if self._scheduler.kv_events else []
+
+    def has_pending_push_work(self) -> bool:
+        """vLLM takes events only in a step, and this keeps it stepping."""
+        return bool(self._scheduler.kv_events and self._scheduler.kv_events.expected)
 
     def reset_cache(self) -> bool:
         if not self._scheduler.events.explain_reset():

@@ -24,6 +24,7 @@ MEDIUM = "CPU"  # for disk too, as the daemon moves entries between the two
 POLL_SECONDS = 0.25
 POLLED = 4096  # published chunks in each poll, in turn
 PENDING_SECONDS = 30.0  # for a save to arrive
+STEPPING_SECONDS = 2.0  # of those, for which an idle engine is to wait
 MAX_OFFERS = 4096
 
 
@@ -42,12 +43,20 @@ class KvEvents:
         self._pending: dict[bytes, tuple[float, Any]] = {}  # until when, and its event
         self._published: dict[bytes, list[Any]] = {}  # its block hashes
         self._events: deque[Any] = deque()
+        self._offered = 0.0
         self._stop = threading.Event()
         threading.Thread(target=self._run, name="kvloom-events", daemon=True).start()
 
+    @property
+    def expected(self) -> bool:
+        """Whether there are events to take, or will be shortly."""
+        since = time.monotonic() - self._offered
+        return bool(self._events or since < 2 * POLL_SECONDS or (self._pending and since < STEPPING_SECONDS))
+
     def offer(self, cache: Cache, request: Any, prompt: Prompt, end: int) -> None:
         """The daemon has the prompt up to `end`, or is about to."""
-        if not cache.chunk_size % self._block_size:
+        if not cache.chunk_size % self._block_size and end >= cache.chunk_size:
+            self._offered = time.monotonic()
             self._offers.append(_Offer(cache, request, prompt, request.block_hashes[: end // self._block_size]))
 
     def withdraw_all(self) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from kvloom.blend.recipe import NotBlended, Recipe, make_recipe
+from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.config import Settings
@@ -42,8 +42,9 @@ class Matching:
         if request.mm_features or request.prompt_embeds is not None:
             raise NotBlended("media: the prompt has media or embeddings")
         settings = dataclasses.replace(self._settings, **options.settings)
-        matches = cache.find(prompt, skip=held, limit=len(prompt) - 1, breaks=self._separator.breaks(prompt))
-        recipe = make_recipe(matches.pieces, held, len(prompt), cache.model.layers, self._device, settings)
+        breaks = self._separator.breaks(prompt)
+        matches = cache.find(prompt, skip=held, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
+        recipe = prepare(matches, held, len(prompt), cache.model.layers, self._device, settings)
         if recipe and recipe.moved and self.cannot_disown(request):
             raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")
         return Found(prompt, held, recipe.end, matches=matches, recipe=recipe) if recipe else None

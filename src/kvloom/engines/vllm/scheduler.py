@@ -155,7 +155,7 @@ class SchedulerSide:
                 state.tiers = found.tiers(external)
             if recipe:
                 self._note_blend(state, recipe)
-            elif not state.held:
+            elif not (state.held or state.options.hands_off):  # a consumer needs it all on the shared tiers
                 state.saved = max(state.saved, end)
             self._publish(state, found.prompt, end)
 
@@ -256,6 +256,8 @@ class SchedulerSide:
         self._unit = math.lcm(*(layer.block_size for layer in plan.layers if self._in_blocks or layer.opaque))
         if any(layer.opaque and self._chunk_size % layer.block_size for layer in plan.layers):
             raise ValueError(f"with this KV layout, 'chunk_size' must be a multiple of the block size, {self._unit}")
+        if self._cache.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
+            raise ValueError("a lossy 'codec' must tell tokens from channels, which this KV layout does not show")
         if self.layerwise and not plan.is_simple:
             raise ValueError("'layerwise' needs a model whose layers all have full attention, in one shape")
 

@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence
 
 from kvloom import record
@@ -16,11 +17,13 @@ from kvloom.store.guard import alive
 from kvloom.store.tiers.backend import Backend, Head, Stream
 from kvloom.store.tiers.base import pieces
 from kvloom.values import parse_lifetime, parse_size
+from kvloom.wire import REMOTE
 
 log = logging.getLogger("kvloom")
 
 SWEEP_SECONDS = 1.0, 60.0  # the least pause after a sweep: if this node has written since, and if not
 SWEEP_PAUSE = 20  # and at least this many times the sweep's duration
+MAX_REMEMBERED = 1 << 16  # last uses, for a store that knows only when a record was written
 
 
 class RemoteTier:
@@ -32,6 +35,7 @@ class RemoteTier:
         )
         self.used: int | None = None
         self.trouble: str | None = None
+        self._used_at: OrderedDict[bytes, float] = OrderedDict()
         self._written, self._closed = False, threading.Event()
         if self.capacity or self._lifetime:
             threading.Thread(target=self._keep_bound, name=f"kvloom-{name}-bound", daemon=True).start()
@@ -57,10 +61,16 @@ class RemoteTier:
         return found
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
+        raw = memoryview(bytearray(HEADER_BYTES))
         try:
             with self.calling(), contextlib.suppress(FileNotFoundError), self._backend.open(header.key) as stream:
-                return _read_record(stream, header, into)
+                return _read_record(stream, bytes(_fill(stream, raw)), header, into)
         except BadRecord:
+            if self.kind == REMOTE:
+                with self.calling():
+                    (head,) = self._backend.heads([header.key])
+                if not head or head.start != raw[: len(head.start)]:
+                    return None  # another node replaced it during the read
             self._remove([header.key])
             raise
         return None
@@ -74,7 +84,13 @@ class RemoteTier:
         return True
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        with self.calling():
+        now = time.time()
+        for age in reversed(range(len(keys)) if self.capacity or self._lifetime else ()):
+            self._used_at.pop(keys[age], None)
+            self._used_at[keys[age]] = now - age / 1e6
+        while len(self._used_at) > MAX_REMEMBERED:
+            self._used_at.popitem(last=False)
+        with contextlib.suppress(OSError), self.calling():  # `check` speaks for the tier's health
             self._backend.touch(keys)
 
     def tidy(self, now: bool, keep: Container[bytes]) -> None:
@@ -123,7 +139,8 @@ class RemoteTier:
         """The oldest go first. False if the store needs none of this."""
         if (listing := self._backend.listing()) is None:
             return False
-        records, victims = sorted(listing), []
+        records = sorted(one._replace(used_at=max(one.used_at, self._used_at.get(one.key, 0))) for one in listing)
+        victims = []
         used, expired = sum(one.size for one in records), time.time() - (self._lifetime or math.inf)
         for one in records:
             if used <= (self.capacity or math.inf) and one.used_at > expired:
@@ -145,8 +162,7 @@ def _outline(key: bytes, head: Head) -> Header | BadRecord:
     return header
 
 
-def _read_record(stream: Stream, header: Header, into: Sequence[memoryview]) -> Header | None:
-    raw = bytes(_fill(stream, memoryview(bytearray(HEADER_BYTES))))
+def _read_record(stream: Stream, raw: bytes, header: Header, into: Sequence[memoryview]) -> Header | None:
     found, text_bytes = record.outline(raw, header.key)
     if found != header:
         return None  # it was replaced since `describe`
