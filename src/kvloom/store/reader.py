@@ -39,7 +39,7 @@ class Reader:
         self.bit, self._index, self._views, self._counters = bit, index, views, counters
         # Lookups have threads of their own, so they never queue behind a long load.
         self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
-        self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2 if self.local else 4), 8), counters)
+        self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2), 8), counters)
         self._checks = None if self.local else asyncio.create_task(self._check())
 
     @property

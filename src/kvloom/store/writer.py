@@ -41,8 +41,8 @@ class Writer:
     ) -> None:
         """It writes to the reader's tier. `codec` is for entries that name none."""
         self.tier, self.bit, self._reader, self._codec = reader.tier, reader.bit, reader, codec
-        threads, patience = (min(host.cores(), 4), STALL_SECONDS) if reader.local else (4, REMOTE_PATIENCE)
-        self.guard = Guard(f"{self.tier.name}_write", threads, counters, patience)
+        most, patience = (4, STALL_SECONDS) if reader.local else (8, REMOTE_PATIENCE)
+        self.guard = Guard(f"{self.tier.name}_write", min(host.cores(), most), counters, patience)
         reader.on_recovery = self.guard.forgive
         self.progress = 0
         self._index = index

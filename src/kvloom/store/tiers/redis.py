@@ -17,7 +17,7 @@ from kvloom.values import parse_lifetime
 
 DEFAULT_TTL = 86_400
 PIECE_BYTES = (1 << 20) - 64  # just under one of jemalloc's sizes, or the server would waste a fifth
-AHEAD = 4  # pieces that are asked for before they are read; the server keeps no more for a slow reader
+AHEAD = 2  # pieces that are asked for before they are read; the server keeps no more for a slow reader
 
 
 class RedisBackend(Backend):
