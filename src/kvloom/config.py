@@ -34,6 +34,7 @@ MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
 MAX_DEFAULT_MEMORY = 16 << 30
 DEFAULT_STAGING = 256 << 20
 SELECTORS = ("question", "deviation", "first")
+EVICTIONS = ("adaptive", "lru")
 PREFIX = "KVLOOM_"
 # Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
 _SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
@@ -116,7 +117,7 @@ class Settings:
     memory: int | None = _setting(None, parse_size, "RAM for KV, in total for the daemon.", daemon=True)
     disk: str | None = _setting(None, _path, "Directory of the disk tier.", daemon=True)
     disk_size: int = _setting(32 << 30, parse_size, "Most that the directory's records may take.", daemon=True)
-    eviction: str = _setting("lru", lambda v: parse_choice(v, "lru"), "Eviction policy.", daemon=True)
+    eviction: str = _setting(EVICTIONS[0], lambda v: parse_choice(v, *EVICTIONS), "adaptive or lru.", daemon=True)
     listen: str | None = _setting(None, _socket_path, "Socket on which the daemon serves.", daemon=True)
     http: str | None = _setting(None, _http, "HOST:PORT for health and status, or off.", daemon=True)
     pin_timeout: float = _setting(300.0, parse_seconds, "Seconds until a forgotten pin ends.", daemon=True)
@@ -148,6 +149,7 @@ class Settings:
     fleet_tls: str | None = _setting(None, _path, "Directory of tls.crt, tls.key and ca.crt.", daemon=True)
     fleet_blend: bool = _setting(False, parse_switch, "Match text across the fleet.", daemon=True)
     blend_probe_stride: int = _setting(1, lambda v: parse_count(v, 1024), "Ask for every n-th anchor.", daemon=True)
+    state: str | None = _setting(None, _path, "File that keeps pins and quotas.", daemon=True)
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}

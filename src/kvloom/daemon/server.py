@@ -134,7 +134,7 @@ def _open_store(settings: Settings, memory: int, stack: contextlib.AsyncExitStac
             tiers.append((member := on_failure.enter_context(contextlib.closing(Member(settings)))).tier)
         tiers += (on_failure.enter_context(contextlib.closing(tier)) for tier in open_tiers(settings.remote))
         codec = LOSSLESS if settings.codec == LOSSLESS else ""  # only a client can choose a lossy one
-        store = stack.enter_context(contextlib.closing(Store(memory, tiers, codec)))
+        store = stack.enter_context(contextlib.closing(Store(memory, tiers, codec, settings.eviction)))
         on_failure.pop_all()
     if member:
         stack.enter_context(contextlib.closing(member)).join(store)

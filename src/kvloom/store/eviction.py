@@ -6,6 +6,27 @@ younger than its children, so no tree is needed.
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Protocol
+
+
+class Policy(Protocol):
+    def add(self, key: bytes) -> None:
+        """It may be there already."""
+
+    def discard(self, key: bytes) -> None:
+        """It follows `victim`, and any other removal. The key may be unknown."""
+
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """A lease on the chain has ended. One request has several."""
+
+    def requested(self, chain: Sequence[bytes], hit: int) -> None:
+        """Once for each request, before its store. Its first `hit` keys were on some tier, or in the engine."""
+
+    def victim(self, evictable: Callable[[bytes], bool]) -> bytes | None: ...
+
+
+def make_policy(name: str) -> Policy:
+    return Lru()
 
 
 class Lru:
@@ -23,6 +44,9 @@ class Lru:
         for key in reversed(chain):
             if key in order:
                 order.move_to_end(key)
+
+    def requested(self, chain: Sequence[bytes], hit: int) -> None:
+        pass
 
     def victim(self, evictable: Callable[[bytes], bool]) -> bytes | None:
         """The oldest evictable key. Those passed over are in use, so they count as young from now on."""

@@ -15,7 +15,7 @@ import msgspec
 
 from kvloom.record import Header
 from kvloom.store.arena import Allocator, Extents
-from kvloom.store.eviction import Lru
+from kvloom.store.eviction import make_policy
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -37,14 +37,14 @@ class Draft(msgspec.Struct, eq=False):
 
 
 class Index:
-    def __init__(self, capacity: int, counters: Counter[str]) -> None:
+    def __init__(self, capacity: int, counters: Counter[str], eviction: str = "lru") -> None:
         self.space = Allocator(capacity)
         self.entries: dict[bytes, Entry] = {}
         self.drafts: dict[bytes, list[Draft]] = {}
         self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
         self.frozen = False
         self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
-        self._order = Lru()
+        self._order = make_policy(eviction)
         self._counters = counters
 
     def on_change(self, key: bytes) -> None:
@@ -66,6 +66,9 @@ class Index:
 
     def touch(self, chain: Sequence[bytes]) -> None:
         self._order.touch(chain)
+
+    def requested(self, chain: Sequence[bytes], hit: int) -> None:
+        self._order.requested(chain, hit)
 
     def allocate(self, header: Header, reloadable: Callable[[bytes], bool] | None = None) -> Entry | None:
         """An invisible entry with one hold, or None if eviction cannot make room.

@@ -61,7 +61,7 @@ class Lease:
 
 
 class Store:
-    def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "") -> None:
+    def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "", eviction: str = "lru") -> None:
         self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
         self._fleet: Fleet | None = None
         self._probes: set[asyncio.Task[None]] = set()
@@ -69,7 +69,7 @@ class Store:
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self.counters.update({f"{tier.name}_{name}": 0 for tier in tiers for name in _TIER_COUNTERS})
         self._arena = shared_memory.SharedMemory(self.fd)
-        self._index = Index(memory, self.counters)
+        self._index = Index(memory, self.counters, eviction)
         self._leases: set[Lease] = set()
         self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}
         self._tickets = itertools.count(1)
