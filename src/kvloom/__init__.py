@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kvloom.admin import Admin as Admin
     from kvloom.cache import Cache as Cache
     from kvloom.keys import chunk_keys as chunk_keys
     from kvloom.kv.lookup import Hit as Hit
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the daemon and the command line start without torch.
 _HOMES = {
+    "Admin": "admin",
     "Cache": "cache",
     "Hit": "kv.lookup",
     "Media": "prompt",

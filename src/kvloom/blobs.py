@@ -3,8 +3,10 @@
 A blob is opaque bytes that lie in a few runs of this process's memory. As in `Cache`, a fault is a counted miss.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from itertools import takewhile
 
 import numpy as np
 
@@ -37,12 +39,21 @@ class Blobs:
     def faults(self) -> Mapping[str, int]:
         return self._client.faults
 
-    def exist(self, space: str, names: Sequence[str]) -> list[bool]:
+    def count_for_daemon(self, **totals: Mapping[str, int]) -> None:
+        self._link.reports.totals |= totals
+
+    def exist(self, space: str, names: Sequence[str], tokens: int = 0) -> list[bool]:
+        """With the `tokens` that each stands for, it counts as a request."""
         with self._client.guard():
             connection = self._client.connection()
             request = wire.Lookup(next(connection.ids), _keys(space, names), None, self._wait)
             try:
-                return list(map(bool, connection.call(request, wire.Found).tiers))
+                tiers = connection.call(request, wire.Found).tiers
+                if tokens:
+                    exact = {tier: n * tokens for tier, n in Counter(filter(None, takewhile(bool, tiers))).items()}
+                    about = request.keys, 1, tokens, space
+                    self._link.reports.send(wire.Served(0, "", len(names) * tokens, 0, exact, {}, *about))
+                return list(map(bool, tiers))
             finally:
                 connection.send(wire.Release(request.id))
         return [False] * len(names)

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -24,26 +24,27 @@ from kvloom.client import CacheFault
 from kvloom.config import FIELDS, load_settings
 from kvloom.keys import LOSSY, approximate_model, lossy_model
 from kvloom.kv import matches, moves
+from kvloom.kv.arguments import Tiers, counts_of, mask_of, span_of, tiers_of
 from kvloom.kv.copier import Copier
 from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
 from kvloom.kv.matches import Matches, Span
 from kvloom.kv.moves import Job, Progress
+from kvloom.kv.notes import TOO_SLOW, Notes
 from kvloom.kv.pace import PrefillRate
 from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
 from kvloom.link import Link
-from kvloom.model import Model
+from kvloom.model import UNIDENTIFIED, Model
 from kvloom.prompt import Prompt
 from kvloom.transfer.remote import Remote
-from kvloom.values import did_you_mean, expect, whole_number
+from kvloom.values import did_you_mean, expect, text, whole_number
 from kvloom.workers import Workers
 
 T = TypeVar("T")
 Blocks = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
-Tiers = Iterable[str] | None
 ASYNC_LOOKUPS = 16  # that can wait on lower tiers at once
-_PER_CALL = {"tail", "codec", "always_load"}
+_PER_CALL = {"tail", "codec", "always_load", "ttl"}
 
 
 class Loaded(NamedTuple):
@@ -82,6 +83,8 @@ class Cache:
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
         self._prefill = PrefillRate()
         self._window_only = self._approximate = False
+        self.notes = Notes(self._link.reports, self._prefill)
+        self.introduce()
         if self.settings.blend:
             from kvloom.matching.index import TextIndex
 
@@ -120,12 +123,37 @@ class Cache:
         return other
 
     def with_settings(self, **settings: object) -> Self:
-        """The same cache with another `tail`, `codec` or `always_load`."""
+        """The same cache with another `tail`, `codec`, `always_load` or `ttl`."""
         for name in settings.keys() - _PER_CALL:
             raise ValueError(f"{name!r} is fixed when a cache is opened; {did_you_mean(name, _PER_CALL)}")
         other, parsed = copy.copy(self), {name: FIELDS[name]["parse"](value) for name, value in settings.items()}
         other.settings = dataclasses.replace(self.settings, **parsed)
         return other
+
+    def introduce(self, name: str = "") -> None:
+        """Tell the daemon of this model, so that an operator can address its prompts, and of its name for people."""
+        if self.model is not UNIDENTIFIED:
+            self._link.reports.introduce(self._card, text("name", name))
+
+    def note_request(
+        self,
+        prompt: Prompt,
+        exact: Mapping[str, int],
+        *,
+        blended: Mapping[str, int] | None = None,
+        skip: int = 0,
+        name: str = "",
+        reason: str = "",
+    ) -> None:
+        """For an adapter, once a request, before its store: the tokens that it reused after `skip`, by tier."""
+        counts, held = (counts_of(exact), counts_of(blended or {})), span_of(prompt, skip, None).start
+        with self._client.guard():
+            self.notes.served(self._chain(prompt), held, *counts, name, reason)
+
+    def retain(self, name: str, prompt: Prompt, seconds: float) -> None:
+        """Ask that the prompt stays in RAM for so long, at least. 0 ends all that was retained under `name`."""
+        with self._client.guard():
+            self.notes.retain(name, self._chain(prompt), seconds)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """The engine took so long to compute so many. Lookups then pass over a tier that would take longer."""
@@ -135,13 +163,13 @@ class Cache:
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
         """The longest leading run up to `limit`, pinned. It moves no KV. The first `skip` tokens count as there."""
-        return self._lookup(prompt, _span(prompt, skip, limit), _tiers(tiers), time.monotonic(), prefetch=False)
+        return self._lookup(prompt, span_of(prompt, skip, limit), tiers_of(tiers), time.monotonic(), prefetch=False)
 
     def lookup_async(
         self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None
     ) -> Future[Hit]:
         """`lookup` that returns at once, and also brings the run into RAM. Cancelling it frees its pins."""
-        arguments = prompt, _span(prompt, skip, limit), _tiers(tiers), time.monotonic()
+        arguments = prompt, span_of(prompt, skip, limit), tiers_of(tiers), time.monotonic()
         future: Future[Hit] = Future()  # never marked as running, so that it can be cancelled until it is done
 
         def look() -> None:
@@ -160,14 +188,14 @@ class Cache:
         """Load the run from `skip` up to `limit`. True for each token loaded; no other token is written."""
         job, progress = self._load(prompt, pages, blocks, skip, limit, by_layer=False)
         list(self._steps(job, progress))
-        return _mask(prompt, job.span.start, progress.end)
+        return mask_of(prompt, job.span.start, progress.end)
 
     def retrieve_layers(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, limit: int | None = None
     ) -> Generator[Loaded, None, None]:
         """`retrieve`, one layer a step. All of the run is held in RAM at once, so it ends where RAM does."""
         job, progress = self._load(prompt, pages, blocks, skip, limit, by_layer=True)
-        return _each(self._steps(job, progress), lambda n: Loaded(n, _mask(prompt, job.span.start, progress.end)))
+        return _each(self._steps(job, progress), lambda n: Loaded(n, mask_of(prompt, job.span.start, progress.end)))
 
     def store(
         self,
@@ -201,7 +229,7 @@ class Cache:
 
     def hold(self, prompt: Prompt, like: Pages, *, skip: int = 0, limit: int | None = None) -> Held:
         """`lookup` whose result cannot shrink: the run is in RAM, to be copied into pages `like` these."""
-        span, held = _span(prompt, skip, limit), Held(skip)
+        span, held = span_of(prompt, skip, limit), Held(skip)
         expect("like", like, Pages).check_fits(self.model)
         with self._client.guard():
             search = Search(
@@ -225,12 +253,13 @@ class Cache:
         prefetch: bool = True,
     ) -> Matches:
         """`match` for an engine: what it finds is pinned, and brought into RAM. Nothing is matched in `breaks`."""
-        span = _span(prompt, skip, limit)
+        span = span_of(prompt, skip, limit)
         if not self.settings.blend:
             raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
         with self._client.guard(), contextlib.ExitStack() as on_failure:
             search = on_failure.enter_context(self._search(prompt, span, paced=True))
-            found = matches.find(search, breaks)
+            started, found = time.monotonic(), matches.find(search, breaks)
+            self.notes.took("match", started)
             if prefetch:
                 found.prefetch()
             on_failure.pop_all()
@@ -294,6 +323,10 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _card(self) -> wire.Card:
+        return wire.Card.of(self.model, self.chunk_size, self.settings.codec)
+
     def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, prefetch: bool) -> Hit:
         try:
             connection, chain = self._client.connection(), self._chain(prompt)
@@ -304,6 +337,9 @@ class Cache:
             by_tier = search.tokens_by_tier(end) if end > span.start else {}
             hit = Hit(end, by_tier, search.unpin, self._log.looked_up(prompt, end, by_tier))
             hit.too_slow = search.too_slow
+            self.notes.took("lookup", started)
+            if self.notes.of_lookups:
+                self.notes.served(chain, span.start, by_tier, {}, "", TOO_SLOW if search.too_slow else "")
             return hit
         except Exception as error:  # noqa: BLE001 (as in `Client.guard`, whose own cost would show in a lookup)
             self._client.count(error)
@@ -330,7 +366,7 @@ class Cache:
     def _load(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, limit: int | None, by_layer: bool
     ) -> tuple[Job, Progress]:
-        span = _span(prompt, skip, limit)
+        span = span_of(prompt, skip, limit)
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._chain(prompt)
         table = pages.block_table(blocks, span.start, min(span.stop, self._with_own_tail(chain).tokens), writing=True)
@@ -339,17 +375,18 @@ class Cache:
     def _save(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, tiers: Tiers, by_layer: bool
     ) -> tuple[Job, Progress]:
-        span, names = _span(prompt, skip, None), _tiers(tiers)
+        span, names = span_of(prompt, skip, None), tiers_of(tiers)
         expect("pages", pages, Pages).check_fits(self.model)
         chain = self._with_own_tail(self._chain(prompt))
         table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
-        card = None if self._approximate else wire.Card.of(self.model, self.chunk_size, self.settings.codec)
-        how = names, self.settings.blend, self.settings.codec or "", card
+        expires = math.ceil(time.time() + self.settings.ttl) if self.settings.ttl else 0
+        how = names, self.settings.blend, self.settings.codec or "", None if self._approximate else self._card, expires
         return Job(chain, pages, table, span, True, by_layer, False, *how), Progress()
 
     def _steps(self, job: Job, progress: Progress) -> Generator[int, None, None]:
         """Every layer, once it is copied or is known not to be. The last comes when the leases have ended."""
         layers, nowhere = list(job.pages.layers), progress.end
+        started = time.monotonic()
         try:
             remote = self._remote.takes(job.pages)
             steps = self._remote.run(job, progress) if remote else moves.run(self._client, self._copier, job, progress)
@@ -360,7 +397,11 @@ class Cache:
             self._client.count(error)
             progress.end = nowhere if job.by_layer else progress.end
         finally:
+            if not job.by_layer and progress.end > nowhere:  # by layer, the time is the engine's
+                self.notes.took("store" if job.storing else "load", started)
             if not job.storing:
+                if self.notes.of_lookups and not self._log.awaits(job.chain.prompt):
+                    self.notes.served(job.chain, nowhere, progress.tiers, {}, "", "")
                 if progress.end < progress.hit:
                     self._client.faults["short_load"] += 1
                 self._log.loaded(job.chain.prompt, progress.hit, progress.end - nowhere, progress.tiers)
@@ -375,24 +416,3 @@ def _each(layers: Generator[int, None, None], result: Callable[[int], T]) -> Gen
 def _leave(remote: Remote, link: Link) -> None:
     remote.close()
     link.close()
-
-
-def _span(prompt: Prompt, skip: int, limit: int | None) -> range:
-    length = len(expect("prompt", prompt, Prompt))
-    return range(whole_number("skip", skip, 0, length), length if limit is None else whole_number("limit", limit))
-
-
-def _tiers(tiers: Tiers) -> list[str] | None:
-    if tiers is None:
-        return None
-    names = list(tiers) if isinstance(tiers, Iterable) and not isinstance(tiers, str) else [tiers]
-    for name in names:
-        if name not in wire.TIERS:
-            raise ValueError(f"unknown tier {name!r}; {did_you_mean(str(name), wire.TIERS)}")
-    return names
-
-
-def _mask(prompt: Prompt, start: int, end: int) -> torch.Tensor:
-    mask = np.zeros(len(prompt), np.bool_)
-    mask[start:end] = True
-    return torch.from_numpy(mask)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kvloom.keys import TAIL_STEP, chunk_keys, link, root_key
+from kvloom import wire
+from kvloom.keys import TAIL_STEP, chunk_keys, link, root_key, tenant_digest
 from kvloom.model import Model
+from kvloom.opening import Opening
 from kvloom.prompt import Prompt
 
 
@@ -31,6 +33,16 @@ class Chain:
     def width(self) -> int:
         """Entries in a chunk."""
         return len(self.model.kinds)
+
+    @property
+    def opening(self) -> Opening:
+        return Opening.of(self.prompt, self.model.dtype_name, self.chunk_size)
+
+    def served(self, name: str = "") -> wire.Served:
+        """A report of a request for it, with no hit yet."""
+        whose = self.model.fingerprint, tenant_digest(self.prompt.salt), (self.prompt.adapter or "")[:256]
+        chunks = self.keys, self.width, self.chunk_size
+        return wire.Served(0, name[:256], len(self.prompt), 0, {}, {}, *chunks, *whose, str(self.opening))
 
     def span(self, entry: int) -> tuple[int, int]:
         start = entry // self.width * self.chunk_size

@@ -110,11 +110,12 @@ class Connection:
             self._copies.discard(lease)
             self._hang_up_if_idle()
 
-    def watch(self) -> None:
+    def watch(self, meanwhile: Callable[[], object]) -> None:
         """Return when the connection has failed, also if no call is there to notice."""
         poll = select.poll()
         poll.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
         while not self.fault:
+            meanwhile()
             if poll.poll(POLL_SECONDS * 1000):
                 self.fail(CacheFault("disconnected", "lost the daemon: it closed the connection"))
 
@@ -162,20 +163,10 @@ class Connection:
                 self._turns.notify_all()
 
     def _greet(self) -> SharedMemory:
-        data, fds, _, _ = socket.recv_fds(self._socket, 4096, 1)
-        try:
-            hello = msgspec.msgpack.decode(data[4:], type=wire.Hello)
-            if hello.version != wire.VERSION or not fds:
-                raise ConnectionError(
-                    f"it speaks protocol {hello.version} and this client {wire.VERSION}; run one kvloom release"
-                )
+        with read_hello(self._socket) as (hello, arena):
             self.chunk_size, self.matches = hello.chunk_size, hello.matches
-            return SharedMemory(fds[0])
-        except msgspec.MsgspecError:
-            raise ConnectionError("no greeting from a kvloom daemon") from None
-        finally:
-            for fd in fds:
-                os.close(fd)
+            self.operates = hello.operates
+            return SharedMemory(arena)
 
     def _hang_up_if_idle(self) -> None:
         if self.fault and not self._copies:
@@ -195,6 +186,7 @@ class Client:
         self.timeout = timeout
         self.faults: Counter[str] = Counter()
         self.chunk_size = DEFAULT_CHUNK_SIZE  # the last daemon's
+        self.on_tick: Callable[[], object] = lambda: None  # often, on its thread, while it is connected
         self._revive = revive
         self._closed = False
         self._start()
@@ -253,7 +245,7 @@ class Client:
         pause = RETRY_SECONDS[0]
         while True:
             if self._connection:
-                self._connection.watch()
+                self._connection.watch(lambda: self.on_tick())
                 if not self._closed:
                     log.warning("%s; every request misses until %s is back", self._connection.fault, self.address)
                 self._connection, pause = None, RETRY_SECONDS[0]
@@ -267,6 +259,24 @@ class Client:
                 log.info("connected to %s", self.address)
             if self._closed:  # it was closed while this thread was connecting
                 self.close()
+
+
+@contextlib.contextmanager
+def read_hello(connected: socket.socket) -> Iterator[tuple[wire.Hello, int]]:
+    """The daemon's greeting, and its arena's descriptor, which is closed after the block."""
+    data, fds, _, _ = socket.recv_fds(connected, 4096, 1)
+    try:
+        hello = msgspec.msgpack.decode(data[4:], type=wire.Hello)
+        if hello.version != wire.VERSION or not fds:
+            raise ConnectionError(
+                f"it speaks protocol {hello.version} and this client {wire.VERSION}; run one kvloom release"
+            )
+        yield hello, fds[0]
+    except msgspec.MsgspecError:
+        raise ConnectionError("no greeting from a kvloom daemon") from None
+    finally:
+        for fd in fds:
+            os.close(fd)
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()

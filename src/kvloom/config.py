@@ -21,6 +21,7 @@ from kvloom.values import (
     did_you_mean,
     parse_choice,
     parse_count,
+    parse_lifetime,
     parse_seconds,
     parse_share,
     parse_size,
@@ -150,6 +151,7 @@ class Settings:
     fleet_blend: bool = _setting(False, parse_switch, "Match text across the fleet.", daemon=True)
     blend_probe_stride: int = _setting(1, lambda v: parse_count(v, 1024), "Ask for every n-th anchor.", daemon=True)
     state: str | None = _setting(None, _path, "File that keeps pins and quotas.", daemon=True)
+    ttl: float | None = _setting(None, parse_lifetime, "Time after which stored KV is removed, such as 12h.")
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}

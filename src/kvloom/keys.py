@@ -51,14 +51,19 @@ def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
 @functools.lru_cache(256)
 def approximate_model(model: Model) -> Model:
     """Blended KV, and all that was computed after it, is stored as this model's. So no exact lookup can find it."""
-    return dataclasses.replace(model, fingerprint=sha256(encode(("kvloom approximate", model.fingerprint))).hexdigest())
+    return dataclasses.replace(model, fingerprint=_derived("kvloom approximate", model.fingerprint))
 
 
 @functools.lru_cache(256)
 def lossy_model(model: Model, codec: str) -> Model:
     """All that a client with a lossy codec stores and loads is this model's. So no other client can find it."""
-    name = sha256(encode(("kvloom lossy", codec, model.fingerprint))).hexdigest()
-    return dataclasses.replace(model, fingerprint=name)
+    return dataclasses.replace(model, fingerprint=_derived("kvloom lossy", codec, model.fingerprint))
+
+
+def fingerprints_of(fingerprint: str) -> set[str]:
+    """Every one under which a model's KV is stored: its own, and the lossy and the approximate ones."""
+    exact = {fingerprint, *(_derived("kvloom lossy", codec, fingerprint) for codec in LOSSY)}
+    return exact | {_derived("kvloom approximate", one) for one in exact}
 
 
 def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
@@ -99,6 +104,10 @@ def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | No
 @functools.lru_cache(256)
 def _extras(count: int, media: tuple[Media, ...]) -> bytes:
     return encode(count) + encode([(_name(item), item.offset, item.length) for item in media])
+
+
+def _derived(*parts: str) -> str:
+    return sha256(encode(parts)).hexdigest()
 
 
 def _name(item: Media) -> object:

@@ -10,6 +10,7 @@ from kvloom.client import CacheFault, Client
 from kvloom.config import Settings
 from kvloom.daemon.launch import Embedded, Private
 from kvloom.kv.lookup import PATIENCE
+from kvloom.reports import Reports
 from kvloom.values import text
 
 log = logging.getLogger("kvloom")
@@ -31,9 +32,11 @@ class Link:
             except OSError as error:
                 log.warning("cannot start a daemon yet: %s", error)
             self.client = Client(private.address, settings.timeout, revive=private.ensure)
+        self.reports = Reports(self.client)
 
     def flush(self) -> wire.Flushed:
         """Waits for as long as writes keep getting done."""
+        self.reports.tally()
         connection = self.client.connection()
         ticket, progress = 0, -1
         while True:
@@ -44,6 +47,7 @@ class Link:
             ticket, progress = reply.ticket, reply.progress
 
     def stats(self) -> dict[str, Any]:
+        self.reports.tally()
         connection = self.client.connection()
         request = wire.Status(next(connection.ids), min(SCAN_WAIT_SECONDS, PATIENCE * connection.timeout))
         return connection.call(request, wire.Stats).stats

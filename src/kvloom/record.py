@@ -4,6 +4,7 @@ Invariant: the checksum covers every other byte of a record, so no changed bit g
 through a checksum of their own, by which they can be trusted without reading the KV.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Self
 
@@ -44,11 +45,17 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     form: Name = ""  # for a codec: the dtype, K's dim and any V's, as "bfloat16:128:128"
     codec: Name = ""  # for the lower tiers; by default, the daemon's
     stored: Position = 0  # of a record that is encoded: its payload's bytes
+    expires: Position = 0  # in seconds of Unix time; 0 is never
+    opening: Name = ""  # of a prompt's first entry: an `Opening`
+
+    @property
+    def expired(self) -> bool:
+        return 0 < self.expires <= time.time()
 
     @property
     def bare(self) -> Self:
         """What two entries of one key must have in common."""
-        return msgspec.structs.replace(self, scope=b"", text=b"", form="", codec="", stored=0)
+        return msgspec.structs.replace(self, scope=b"", text=b"", form="", codec="", stored=0, expires=0, opening="")
 
     @property
     def raw(self) -> Self:
@@ -92,6 +99,7 @@ def seal(header: Header, payload: xxhash.xxh3_64) -> bytes:
         "layers": f"0:{header.layers}",
         "codec": "raw",
     }
+    metadata |= {name: str(value) for name in ("expires", "opening") if (value := getattr(header, name))}
     shape, size = [header.heads, header.layers, header.part_bytes], header.stored or header.size
     if header.stored:
         metadata |= {"codec": header.codec, "form": header.form, "shape": ":".join(map(str, shape))}
@@ -154,6 +162,8 @@ def _outline(raw: bytes, key: bytes) -> tuple[Header, int, bytes, object]:
         header = msgspec.convert([key, *place, metadata["model"], metadata["tenant"], *shape], Header)
         if len(shape) != (8 if header.stored else 3) or header.stored > header.size:
             raise BadRecord("its shape is impossible")
+        extras = max(int(metadata.get("expires", 0)), 0), str(metadata.get("opening", ""))[:256]
+        header = msgspec.structs.replace(header, expires=extras[0], opening=extras[1])
         if "tokens" not in document:
             return header, 0, b"", None
         count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES))

@@ -5,6 +5,7 @@ picks. `Lookup`, `Read` and `Reserve` open a lease under that id, so a client ca
 never saw the reply. `wait` is how long the daemon may spend on lower tiers before it answers with what it has.
 """
 
+import socket
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
@@ -13,13 +14,14 @@ import msgspec
 from kvloom.keys import LOSSY, lossy_model
 from kvloom.model import Model
 from kvloom.prompt import MAX_CHUNK_SIZE
-from kvloom.record import Header, Key, Position
+from kvloom.record import Count, Header, Key, Name, Position
 
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
 MEMORY, DISK, PEER, REMOTE = TIERS = ("memory", "disk", "peer", "remote")  # as they are asked
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
+Counts = Annotated[dict[Name, Position], msgspec.Meta(max_length=64)]
 
 
 class Hello(msgspec.Struct):
@@ -28,6 +30,7 @@ class Hello(msgspec.Struct):
     version: int
     chunk_size: int = 0
     matches: bool = False  # it answers `Match` and `Holds`
+    operates: bool = False  # it takes `Served`, `Tally`, `Retain` and `Command`
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -86,6 +89,7 @@ class Read(Message):
 
     keys: list[Key]
     wait: Seconds
+    ahead: bool = False  # no copy follows yet
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -137,6 +141,55 @@ class Status(Message):
     """Answered by `Stats`."""
 
     wait: Seconds
+
+
+class Served(Message):
+    """What became of one request of an engine. It comes before that request's store. Not answered."""
+
+    name: Name
+    tokens: Position
+    held: Position = 0  # by the engine itself
+    exact: Counts = {}  # tokens after those, by tier
+    blended: Counts = {}
+    keys: list[Key] = []  # of its whole chunks
+    width: Count = 1  # entries in a chunk
+    chunk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)] = 1
+    model: Name = ""
+    tenant: Name = ""
+    adapter: Name = ""
+    opening: Name = ""
+    reason: Annotated[str, msgspec.Meta(max_length=1024)] = ""  # for the rest, if the engine knows: "NAME: detail"
+    seconds: Seconds = 0  # that the engine would have taken to compute what it reused
+
+
+class Tally(Message):
+    """A client's news since its last. Not answered."""
+
+    counts: dict[Name, Counts]  # such as its faults, by reason
+    timings: list[tuple[Name, Seconds]]
+    models: list[tuple[Card, Name]]  # with a name for people
+
+
+class Retain(Message):
+    """Keep `keys` in RAM for at least `seconds`, if there is room; with 0, end that. Not answered."""
+
+    name: Name
+    keys: list[Key]
+    entry_bytes: Position
+    seconds: Seconds
+
+
+class Command(Message):
+    """An operator's, as in `commands`. Answered by `Answer`."""
+
+    name: Name
+    body: bytes  # JSON
+
+
+class Answer(Message):
+    body: bytes  # JSON
+    error: str = ""
+    bad_input: bool = False
 
 
 class Found(Message):
@@ -192,8 +245,8 @@ class Stats(Message):
     stats: dict[str, Any]
 
 
-Request = Lookup | Holds | Read | Reserve | Match | Release | Flush | Status
-Reply = Found | Slots | Matched | Flushed | Stats
+Request = Lookup | Holds | Read | Reserve | Match | Release | Flush | Status | Served | Tally | Retain | Command
+Reply = Found | Slots | Matched | Flushed | Stats | Answer
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -219,3 +272,24 @@ def _checked(length: int) -> int:
     if length > MAX_FRAME_BYTES:
         raise BadFrame(f"a message of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
     return length
+
+
+class Channel:
+    """A blocking socket with one message under way at a time."""
+
+    def __init__(self, connected: socket.socket, incoming: Any) -> None:
+        self.socket, self._incoming, self._buffer = connected, incoming, bytearray()
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.socket.sendall(frame(message))
+
+    def receive(self) -> Any:
+        while (body := next(take_frames(self._buffer), None)) is None:
+            if not (data := self.socket.recv(1 << 18)):
+                raise ConnectionError("it closed the connection")
+            self._buffer += data
+        return msgspec.msgpack.decode(body, type=self._incoming)
+
+    def ask(self, message: msgspec.Struct) -> Any:
+        self.send(message)
+        return self.receive()

@@ -7,12 +7,17 @@ from typing import Annotated
 import typer
 
 import kvloom
-from kvloom.cli import bench_blend, bench_fleet, serve
+from kvloom.cli import bench_blend, bench_fleet, doctor, operate, serve
 from kvloom.cli.options import DEMO_MODEL, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (serve.server, serve.coordinator, serve.config):
     app.command()(_command)
+for _command in (operate.status, operate.explain, doctor.doctor):
+    app.command(rich_help_panel="Look at a daemon")(_command)
+app.command("list", rich_help_panel="Look at a daemon")(operate.list_)
+for _command in (operate.clear, operate.prefetch, operate.move, operate.pin, operate.unpin, operate.pins, operate.quota):
+    app.command(rich_help_panel="Steer a daemon")(_command)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
 bench_app.command()(bench_blend.blend)
@@ -96,6 +101,11 @@ def main() -> None:
     except ValueError as error:
         print(f"kvloom: {error}", file=sys.stderr)
         sys.exit(2)
+    except BrokenPipeError:
+        sys.exit(1)
+    except OSError as error:
+        print(f"kvloom: {error}", file=sys.stderr)
+        sys.exit(1)
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "transformers", "matplotlib"):
             raise

@@ -11,6 +11,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvloom.bodies import read_object
+from kvloom.compat.routes import directory_question
 from kvloom.config import Settings
 from kvloom.daemon.http import refusal, serve_routes
 from kvloom.fleet.directory import Directory
@@ -51,6 +53,7 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
 
     routes = [
         web.get("/health", route(health)),
+        web.get("/healthz", route(lambda body: health(body) | {"status": "healthy"})),
         web.get("/instances", route(lambda _: {"instances": routing.instances()})),
         web.post("/directory/lookup", route(lambda body: {"instances": routing.lookup(_read(body))})),
         web.post("/directory/blend-lookup", route(lambda body: {"instances": routing.blend_lookup(_read(body))})),
@@ -65,4 +68,4 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
 
 
 def _read(body: bytes) -> Question:
-    return msgspec.json.decode(body.decode("utf-8-sig"), type=Question)
+    return msgspec.convert(directory_question(read_object(body)), Question)

@@ -1,7 +1,9 @@
-"""HTTP: the guards that every route has, and the daemon's `GET /health` and `GET /status`."""
+"""HTTP: the guards that every route has."""
 
 import contextlib
 import hmac
+import ipaddress
+import socket
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ from aiohttp.typedefs import Handler
 from kvloom.values import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
+OPEN_PATHS = ("/", "/healthcheck")  # for liveness probes, which have no key
 
 
 def refusal(status: int, why: str) -> web.Response:
@@ -21,8 +24,12 @@ def refusal(status: int, why: str) -> web.Response:
 async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef]) -> AsyncIterator[None]:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if "Origin" in request.headers:
+        if "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
             return refusal(403, "requests from web pages are refused")
+        if not key and not _names_this_machine(request.headers.get("Host", "localhost")):
+            return refusal(403, "without 'http_key', the Host header must be localhost or an IP address")
+        if request.path in OPEN_PATHS:
+            return await handler(request)
         scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
         if key and not (scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())):
             return refusal(401, "send 'http_key' in the header Authorization: Bearer KEY")
@@ -45,9 +52,22 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
         await runner.cleanup()
 
 
+def _names_this_machine(host: str) -> bool:
+    """A page whose own name was pointed at loopback sends that name, and no Origin with a GET."""
+    name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower().rstrip(".")
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return name in ("localhost", socket.gethostname().lower())
+
+
 def serve_http(
     endpoint: str, stats: Callable[[], dict[str, Any]], key: str | None = None
 ) -> contextlib.AbstractAsyncContextManager[None]:
+    """Health and status alone."""
+    return serve_routes(endpoint, key, status_routes(stats))
+
+
+def status_routes(stats: Callable[[], dict[str, Any]]) -> list[web.RouteDef]:
     async def health(_: web.Request) -> web.Response:
         now = stats()
         body = {"healthy": now["healthy"], "trouble": now["trouble"]}
@@ -56,4 +76,4 @@ def serve_http(
     async def status(_: web.Request) -> web.Response:
         return web.json_response(stats())
 
-    return serve_routes(endpoint, key, [web.get("/health", health), web.get("/status", status)])
+    return [web.get("/health", health), web.get("/status", status)]

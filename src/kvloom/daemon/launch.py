@@ -29,6 +29,10 @@ READY = "ready"
 
 def serve(settings: Settings, ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
     """Be the daemon, until SIGTERM or SIGINT."""
+    if not (private or settings.state or settings.disk):
+        folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        name = sha256(os.fsencode(settings.listen or "")).hexdigest()[:16]
+        settings = dataclasses.replace(settings, state=os.path.join(os.path.abspath(folder), "kvloom", f"{name}.json"))
 
     async def main() -> None:
         server = Server(settings, private)

@@ -14,9 +14,10 @@ from typing import Any
 
 import kvloom
 from kvloom import host, wire
-from kvloom.config import Settings
+from kvloom.config import FIELDS, Settings, shown
 from kvloom.daemon.session import Session
 from kvloom.keys import LOSSLESS
+from kvloom.operate.operator import Operator
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
@@ -27,6 +28,7 @@ log = logging.getLogger("kvloom")
 
 DRAIN_SECONDS = 20.0  # under the 30 s that Kubernetes allows between SIGTERM and SIGKILL
 TICK_SECONDS = 0.1
+STATE_FILE = "state.json"
 FIRST_CLIENT_SECONDS = 30.0  # how long a private daemon waits to be used
 LINGER_SECONDS = 1.0  # and then, for a client to come back
 
@@ -41,6 +43,7 @@ class Server:
         self._private = private
         self._sessions: set[Session] = set()
         self._greetings: set[asyncio.Task[Any]] = set()
+        self._started = time.monotonic()
         self._needed_until = time.monotonic() + FIRST_CLIENT_SECONDS
 
     async def run(self, ready: Callable[[], object]) -> None:
@@ -58,10 +61,13 @@ class Server:
             unlisten = stack.enter_context(contextlib.ExitStack())
             unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
             self._store = _open_store(settings, settings.memory, stack)
+            state = settings.state or (settings.disk and os.path.join(settings.disk, STATE_FILE))
+            self._operator = stack.enter_context(contextlib.closing(Operator(self._store, state, self._about)))
             if settings.http and settings.http != "off":
-                from kvloom.daemon.http import serve_http  # aiohttp is slow to import
+                from kvloom.daemon.http import serve_routes  # aiohttp is slow to import
+                from kvloom.daemon.routes import routes_of
 
-                await stack.enter_async_context(serve_http(settings.http, self.stats, settings.http_key))
+                await stack.enter_async_context(serve_routes(settings.http, settings.http_key, routes_of(self._operator)))
             loop = asyncio.get_running_loop()
             loop.add_reader(listener, self._accept, listener)
             disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
@@ -74,14 +80,18 @@ class Server:
             await self._drain()
 
     def stats(self) -> dict[str, Any]:
-        stats = self._store.stats()
-        about = {"version": kvloom.__version__, "pid": os.getpid(), "clients": len(self._sessions)}
-        return {"healthy": not stats["trouble"], **about, **stats}
+        return self._operator.stats()
+
+    def _about(self) -> dict[str, Any]:
+        about = {"version": kvloom.__version__, "pid": os.getpid(), "uptime": time.monotonic() - self._started}
+        settings = {name: value for name, value in shown(self._settings).items() if FIELDS[name]["daemon"]}
+        return about | {"clients": len(self._sessions), "settings": settings | {"chunk_size": self._settings.chunk_size}}
 
     async def _keep_house(self) -> None:
         while not self.stopping.is_set():
             now = time.monotonic()
             self._store.keep_house()
+            self._operator.keep_house()
             for session in self._sessions:
                 session.expire_pins(now - self._settings.pin_timeout)
                 self._needed_until = now + LINGER_SECONDS
@@ -111,14 +121,14 @@ class Server:
                 loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
             return
         try:
-            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0, matches=True)
+            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0, matches=True, operates=True)
             socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
         except OSError:  # it only wanted to know that someone listens
             client.close()
             return
         _sockets.add(client)
         self._needed_until = time.monotonic() + LINGER_SECONDS
-        session = Session(self._store, self.stats, self._sessions)
+        session = Session(self._store, self._operator, self._sessions)
         self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
         task.add_done_callback(self._greetings.discard)
 

@@ -7,21 +7,22 @@ daemon never hangs up on a client that it has given up on: it stops answering, a
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any, cast
+from collections.abc import Coroutine
+from typing import cast
 
 import msgspec
 
 from kvloom import wire
+from kvloom.operate.operator import Operator
 from kvloom.store.store import Lease, Store
 
 log = logging.getLogger("kvloom")
 
 
 class Session(asyncio.BufferedProtocol):
-    def __init__(self, store: Store, stats: Callable[[], dict[str, Any]], sessions: set["Session"]) -> None:
+    def __init__(self, store: Store, operator: Operator, sessions: set["Session"]) -> None:
         self._store = store
-        self._stats = stats
+        self._operator = operator
         self._sessions = sessions
         self._inbox = memoryview(bytearray(1 << 16))
         self._buffer = bytearray()
@@ -93,6 +94,10 @@ class Session(asyncio.BufferedProtocol):
                 self._later(self._flush(request, request.ticket or self._store.start_flush()))
             case wire.Status():
                 self._later(self._status(request))
+            case wire.Served() | wire.Tally() | wire.Retain():
+                self._operator.hear(request)
+            case wire.Command():
+                self._later(self._obey(request))
 
     async def _locate(self, request: wire.Lookup) -> None:
         self._reply(await self._store.locate(request))
@@ -100,6 +105,7 @@ class Session(asyncio.BufferedProtocol):
     async def _read(self, request: wire.Read, lease: Lease) -> None:
         slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
         self._reply(wire.Slots(request.id, slots, lost))
+        self._store.counters["loaded_bytes"] += 0 if request.ahead else sum(s.parts * s.part_bytes for s in slots)
 
     async def _match(self, request: wire.Match) -> None:
         self._reply(wire.Matched(request.id, await self._store.match(request)))
@@ -113,7 +119,13 @@ class Session(asyncio.BufferedProtocol):
 
     async def _status(self, request: wire.Status) -> None:
         await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned
-        self._reply(wire.Stats(request.id, self._stats()))
+        self._reply(wire.Stats(request.id, self._operator.stats()))
+
+    async def _obey(self, request: wire.Command) -> None:
+        try:
+            self._reply(wire.Answer(request.id, msgspec.json.encode(await self._operator.run(request.name, request.body))))
+        except (ValueError, OSError) as error:
+            self._reply(wire.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
 
     def _open(self, name: int, chain: list[bytes]) -> Lease:
         if name in self._leases:

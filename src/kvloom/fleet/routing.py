@@ -9,20 +9,14 @@ import msgspec
 
 from kvloom import keys
 from kvloom.chain import entry_keys
+from kvloom.commands import MAX_TOKENS, MediaItem
 from kvloom.fleet.directory import KNOWN_SECONDS, Directory, Node, anchor_set, entry_set
 from kvloom.model import Model
-from kvloom.prompt import Media, Prompt
+from kvloom.prompt import Prompt
 from kvloom.wire import Card
 
-MAX_TOKENS = 1 << 20
 MAX_KEYS = 1 << 16  # of one question, over all models
 WINDOW, RUN = 16, 32  # an anchor's tokens, and the most from one anchor to the next
-
-
-class _Media(msgspec.Struct, forbid_unknown_fields=True):
-    id: str | int
-    offset: int
-    length: int
 
 
 class Question(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,12 +25,11 @@ class Question(msgspec.Struct, forbid_unknown_fields=True):
     salt: str | None = None
     adapter: str | None = None
     tags: dict[str, str] = {}
-    media: Annotated[list[_Media], msgspec.Meta(max_length=1024)] = []
+    media: Annotated[list[MediaItem], msgspec.Meta(max_length=1024)] = []
     stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
     def prompt(self) -> Prompt:
-        media = [Media(item.id, item.offset, item.length) for item in self.media]
-        return Prompt(self.tokens, media, self.adapter, self.salt, self.tags)
+        return Prompt(self.tokens, [item.media() for item in self.media], self.adapter, self.salt, self.tags)
 
 
 class Routing:

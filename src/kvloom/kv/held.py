@@ -18,6 +18,7 @@ class Held:
 
     def __init__(self, start: int) -> None:
         self.start = self.end = start
+        self.tiers: dict[str, int] = {}  # where it was found
         self._leases = contextlib.ExitStack()
 
     def take(self, search: Search, like: Pages, copier: Copier) -> None:
@@ -28,6 +29,7 @@ class Held:
             slots = search.read(lease, chain.needed(self.start, search.hit))
         self._slots = {entry: slot for entry, slot in slots.items() if fits(slot, chain, entry, like)}
         self.end = chain.reach([entry in self._slots for entry in range(len(chain.keys))], self.start, search.span.stop)
+        self.tiers = search.tokens_by_tier(self.end) if self.end > self.start else {}
 
     def copy(self, pages: Pages, blocks: Sequence[int], tokens: range) -> None:
         """`tokens` lie between `start` and `end`. Unlike a load, it raises if it fails."""

@@ -117,9 +117,9 @@ class Search:
             tiers[slowest or wire.MEMORY] += min(last, end) - max(first, start) if first < end else 0
         return dict(+tiers)
 
-    def read(self, lease: int, entries: Sequence[int]) -> dict[int, wire.Slot]:
+    def read(self, lease: int, entries: Sequence[int], ahead: bool = False) -> dict[int, wire.Slot]:
         """Hold as many of `entries` in RAM as can be had, from the first on, and forget one that is lost."""
-        request = wire.Read(lease, [self.chain.keys[entry] for entry in entries], self.wait)
+        request = wire.Read(lease, [self.chain.keys[entry] for entry in entries], self.wait, ahead)
         reply = self.connection.call(request, wire.Slots)
         if reply.lost:
             self.found[entries[len(reply.slots)]] = None
@@ -130,7 +130,7 @@ class Search:
         needed = self.chain.needed(self.span.start, self.hit)
         if any(self.found[entry] != wire.MEMORY for entry in needed):
             with self.connection.lease() as (lease, _):
-                self.read(lease, needed)
+                self.read(lease, needed, ahead=True)
 
     def _add_tail(self) -> None:
         """Lengthen the run by the longest short chunk that was stored where its whole chunks end."""

@@ -42,12 +42,19 @@ class Matches:
             counts[self._tiers[piece]] += piece.exact * max(min(piece.end, end) - piece.start, 0)
         return dict(+counts)
 
+    def blended(self, pieces: Iterable[Piece]) -> dict[str, int]:
+        """Where the other tokens of some of the pieces were found."""
+        counts = Counter[str]()
+        for piece in pieces:
+            counts[self._tiers.get(piece, wire.MEMORY)] += (not piece.exact) * (piece.end - piece.start)
+        return dict(+counts)
+
     def prefetch(self) -> None:
         """Bring the pieces into RAM, and drop those that do not come."""
         if self._search and set(self._tiers.values()) - {wire.MEMORY}:
             slots: Container[bytes] = ()
             with contextlib.suppress(CacheFault), self._search.connection.lease() as (lease, _):
-                slots = read(self._search, lease, self.pieces)
+                slots = read(self._search, lease, self.pieces, ahead=True)
             self.pieces = [piece for piece in self.pieces if piece.key in slots]
 
     def release(self) -> None:
@@ -92,10 +99,10 @@ def find(search: Search, breaks: Sequence[range]) -> Matches:
     return Matches(own | {piece: tier for piece in matched if (tier := places[piece.key])}, search)
 
 
-def read(search: Search, lease: int, pieces: Sequence[Piece]) -> dict[bytes, list[wire.Slot]]:
+def read(search: Search, lease: int, pieces: Sequence[Piece], ahead: bool = False) -> dict[bytes, list[wire.Slot]]:
     """By chunk, its entries. They are held in RAM, from the first on, as far as they can be had."""
     keys, width = list(dict.fromkeys(piece.key for piece in pieces)), search.chain.width
-    request = wire.Read(lease, entry_keys(keys, search.chain.model), search.wait)
+    request = wire.Read(lease, entry_keys(keys, search.chain.model), search.wait, ahead)
     slots = search.connection.call(request, wire.Slots).slots
     return {key: slots[at * width : (at + 1) * width] for at, key in enumerate(keys[: len(slots) // width])}
 

@@ -38,6 +38,7 @@ class Job:
     text: bool = False  # a store includes the tokens, so that they can be matched
     codec: str = ""  # of a store, for the lower tiers
     card: wire.Card | None = None
+    expires: int = 0
 
 
 @dataclass(slots=True)
@@ -124,7 +125,9 @@ def save(connection: Connection, job: Job) -> Iterator[Transfer]:
             shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
             place = chain.keys[entry], chain.parent(chunk), start, end - start
             text = b"" if kind else bytes(chain.prompt.packed[4 * start : 4 * min(end, text_end)])
-            header = Header(*place, model.fingerprint, tenant, *shape, text and chain.parent(0), text, form, job.codec)
+            opening = str(chain.opening) if job.card and not entry else ""
+            extras = text and chain.parent(0), text, form, job.codec, 0, job.expires, opening
+            header = Header(*place, model.fingerprint, tenant, *shape, *extras)
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
         request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)

@@ -15,6 +15,10 @@ class PrefillRate:
         if tokens >= LEAST_TOKENS:
             self._totals = KEPT * self._totals[0] + tokens, KEPT * self._totals[1] + seconds
 
+    def seconds(self, tokens: int) -> float:
+        """0 while nothing has been measured."""
+        return tokens * self._totals[1] / self._totals[0] if self._totals[0] else 0
+
     def pace(self, chain: Chain) -> Pace | None:
         tokens, seconds = self._totals
         size = chain.chunk_size

@@ -22,6 +22,10 @@ class RequestLog:
 
         return released
 
+    def awaits(self, prompt: Prompt) -> bool:
+        """Whether a load of it belongs to an earlier lookup."""
+        return prompt in self._unreported
+
     def hand_over(self, prompt: Prompt) -> None:
         self._unreported.discard(prompt)
 

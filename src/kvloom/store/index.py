@@ -10,12 +10,18 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 
 from kvloom.record import Header
 from kvloom.store.arena import Allocator, Extents
 from kvloom.store.eviction import make_policy
+from kvloom.store.expiries import Expiries
+from kvloom.store.history import History
+from kvloom.store.shares import Shares
+
+Chooser = Callable[[Callable[[bytes], bool]], bytes | None]
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -42,9 +48,12 @@ class Index:
         self.entries: dict[bytes, Entry] = {}
         self.drafts: dict[bytes, list[Draft]] = {}
         self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
+        self.kept: dict[bytes, int] = {}  # these stay on disk, and may leave RAM
+        self.shares, self.history = Shares(), History()
         self.frozen = False
         self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
         self._order = make_policy(eviction)
+        self._expiries = Expiries()
         self._counters = counters
 
     def on_change(self, key: bytes) -> None:
@@ -66,6 +75,8 @@ class Index:
 
     def touch(self, chain: Sequence[bytes]) -> None:
         self._order.touch(chain)
+        if entry := next(filter(None, map(self.entries.get, chain)), None):
+            self.shares.touch(entry.header.tenant, chain)
 
     def requested(self, chain: Sequence[bytes], hit: int) -> None:
         self._order.requested(chain, hit)
@@ -76,24 +87,33 @@ class Index:
         As a last resort a load pushes out pinned entries that are `reloadable` from a lower tier. That is how a
         hit larger than the arena streams through it.
         """
-        if self.frozen or header.size > self.space.capacity:
+        if self.frozen:
+            return None
+        if not self.trim(header.tenant, header.size, reloadable):
+            self.history.went(header.key, "quota")
             return None
         while (extents := self.space.allocate(header.parts, header.part_bytes)) is None:
-            victim = self._order.victim(lambda key: key not in self.pins and self._idle(key))
-            if victim is None and reloadable:
-                victim = self._order.victim(lambda key: reloadable(key) and self._idle(key))
-            if victim is None:
+            if header.size > self.space.capacity or not self._evict(self._order.victim, reloadable, "evicted"):
+                self.history.went(header.key, "no_room")
                 return None
-            self.remove(victim)
-            self._counters["evictions"] += 1
+        self.shares.charge(header.tenant, header.size)
         names = {name: sys.intern(getattr(header, name)) for name in ("model", "tenant", "form", "codec")}
         return Entry(msgspec.structs.replace(header, **names), extents, holds=1)
+
+    def trim(self, tenant: str, size: int = 0, reloadable: Callable[[bytes], bool] | None = None) -> bool:
+        """Make room for `size` within the tenant's quota, as far as that can be done."""
+        if size > self.shares.quota(tenant):
+            return False
+        while not self.shares.fits(tenant, size):
+            if not self._evict(partial(self.shares.victim, tenant), reloadable, "quota"):
+                return False
+        return True
 
     def release(self, entry: Entry) -> None:
         """End one hold."""
         entry.holds -= 1
         if not entry.holds and self.entries.get(entry.header.key) is not entry:
-            self.space.free(entry.extents, entry.header.part_bytes)
+            self._free(entry)
 
     def publish(self, entry: Entry) -> None:
         """Make a whole entry visible, unless its key already is."""
@@ -101,16 +121,24 @@ class Index:
         if key not in self.entries:
             self.entries[key] = entry
             self._order.add(key)
+            self.shares.add(entry.header.tenant, key)
+            self._expiries.set(key, entry.header.expires)
+            self.history.came(entry.header)
             self.on_change(key)
             for draft in self.drafts.pop(key, ()):
                 self.release(draft.entry)
 
-    def remove(self, key: bytes) -> None:
+    def remove(self, key: bytes, why: str | None = None) -> None:
         self._order.discard(key)
+        self._expiries.set(key, 0)
+        if why:
+            self.history.went(key, why)
         for draft in self.drafts.pop(key, ()):
             self.release(draft.entry)
-        if (entry := self.entries.pop(key, None)) and not entry.holds:
-            self.space.free(entry.extents, entry.header.part_bytes)
+        if entry := self.entries.pop(key, None):
+            self.shares.discard(entry.header.tenant, key)
+            if not entry.holds:
+                self._free(entry)
         self.on_change(key)
 
     def claim(self, header: Header, parts: int) -> tuple[Draft, int] | None:
@@ -141,12 +169,32 @@ class Index:
                 self._drop(draft)
         self.release(draft.entry)
 
+    def expire(self) -> None:
+        """Not even a pin keeps an entry past its time."""
+        for key in self._expiries.take_due():
+            self.remove(key, "expired")
+            self._counters["expired_entries"] += 1
+
     def expire_drafts(self, before: float) -> None:
         """Drop drafts whose other ranks never came."""
         for draft in [draft for drafts in self.drafts.values() for draft in drafts]:
             if draft.entry.holds == 1 and draft.changed < before:
                 self._drop(draft)
+                self.history.went(draft.entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
+
+    def _evict(self, choose: Chooser, reloadable: Callable[[bytes], bool] | None, why: str) -> bool:
+        victim = choose(lambda key: key not in self.pins and self._idle(key))
+        if victim is None and reloadable:
+            victim = choose(lambda key: reloadable(key) and self._idle(key))
+        if victim is not None:
+            self.remove(victim, why)
+            self._counters["evictions"] += 1
+        return victim is not None
+
+    def _free(self, entry: Entry) -> None:
+        self.space.free(entry.extents, entry.header.part_bytes)
+        self.shares.charge(entry.header.tenant, -entry.header.size)
 
     def _drop(self, draft: Draft) -> None:
         key = draft.entry.header.key

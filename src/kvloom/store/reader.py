@@ -75,6 +75,7 @@ class Reader:
             self.speed.loaded(header.model, header.tokens)
         self._reads.succeeded()
         self._counters[f"{self.tier.name}_reads"] += 1
+        self._counters[f"{self.tier.name}_read_bytes"] += header.record_bytes
         if header.text:
             entry.header = header
         entry.backed = self.bit

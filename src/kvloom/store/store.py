@@ -29,8 +29,14 @@ from kvloom.store.writer import Job, Writer
 from kvloom.wire import MEMORY, Slot, Write
 
 DRAFT_SECONDS = 60.0  # how long a partly written entry waits for its other ranks
-_COUNTERS = ("evictions", "expired_drafts", "expired_pins", "unstored_entries", "corrupt_records")
-_TIER_COUNTERS = ("reads", "writes", "dropped_writes", "read_errors", "write_errors", "timeouts", "skips", "too_slow")
+_COUNTERS = (
+    *("evictions", "expired_drafts", "expired_pins", "expired_entries", "unstored_entries", "corrupt_records"),
+    *("loaded_bytes", "stored_bytes"),
+)
+_TIER_COUNTERS = (
+    *("reads", "writes", "read_bytes", "written_bytes", "dropped_writes"),
+    *("read_errors", "write_errors", "timeouts", "skips", "too_slow"),
+)
 MAX_CARDS = 64
 PROBE_ENTRIES = 16  # that are loaded to measure a slow tier again
 
@@ -69,20 +75,22 @@ class Store:
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self.counters.update({f"{tier.name}_{name}": 0 for tier in tiers for name in _TIER_COUNTERS})
         self._arena = shared_memory.SharedMemory(self.fd)
-        self._index = Index(memory, self.counters, eviction)
+        self.index = Index(memory, self.counters, eviction)
         self._leases: set[Lease] = set()
         self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}
         self._tickets = itertools.count(1)
-        shared = self._index, self.views, self.counters
-        self._readers = [Reader(tier, 1 << number, *shared) for number, tier in enumerate(tiers)]
-        self._writers = [Writer(reader, *shared, codec) for reader in self._readers if reader.tier.kind != wire.PEER]
-        self._local = [reader for reader in self._readers if reader.local]
-        self._matcher = Matcher(self._index, self._local, self.counters)
+        for tier in tiers:
+            tier.history = self.index.history
+        shared = self.index, self.views, self.counters
+        self.readers = [Reader(tier, 1 << number, *shared) for number, tier in enumerate(tiers)]
+        self.writers = [Writer(reader, *shared, codec) for reader in self.readers if reader.tier.kind != wire.PEER]
+        self._local = [reader for reader in self.readers if reader.local]
+        self._matcher = Matcher(self.index, self._local, self.counters)
 
     def join(self, fleet: Fleet, tell: Callable[[bytes], object], tell_text: Callable[[Header], object]) -> None:
         """From any thread, `tell` gets each key after it came or went, and `tell_text` each chunk that can match."""
         self._fleet = fleet
-        self._index.watchers.append(tell)
+        self.index.watchers.append(tell)
         for reader in self._local:
             reader.tier.watch(lambda key, _: tell(key))
         if fleet.matches:
@@ -91,7 +99,7 @@ class Store:
 
     def holds(self, key: bytes) -> str | None:
         """Where this machine has it. Any thread may ask."""
-        if key in self._index.entries:
+        if key in self.index.entries:
             return MEMORY
         return next((reader.tier.kind for reader in self._local if reader.tier.holds(key)), None)
 
@@ -102,37 +110,43 @@ class Store:
             self._fleet.models_changed()
 
     def lease(self, chain: Sequence[bytes] = ()) -> Lease:
-        self._index.pin(chain)
+        self.index.pin(chain)
         self._leases.add(lease := Lease(chain))
         return lease
 
     def release(self, lease: Lease, commit: bool = False) -> None:
         self._leases.remove(lease)
         for entry in lease.held:
-            self._index.release(entry)
+            self.index.release(entry)
         for draft, granted in lease.claims:
-            self._index.settle(draft, granted, commit)
-        self._index.unpin(lease.chain)
-        self._index.touch(lease.chain)
-        writes = [key for key in lease.writes if key in self._index.entries] if commit else []
-        chosen = [one for one in self._writers if writes and (lease.tiers is None or one.tier.kind in lease.tiers)]
-        due = sum(writer.bit for writer in chosen)
-        for key in writes if due else ():
-            self._index.entries[key].due |= due
-        for writer in chosen:
-            writer.put(Job(next(self._tickets), lease.chain, writes))
-        for writer in self._writers:
+            self.counters["stored_bytes"] += commit * granted.bit_count() * draft.entry.header.part_bytes
+            self.index.settle(draft, granted, commit)
+        self.index.unpin(lease.chain)
+        self.index.touch(lease.chain)
+        if commit:
+            self.write_behind(lease.chain, lease.writes, lease.tiers)
+        for writer in self.writers:
             writer.touch(lease.chain)
 
+    def write_behind(self, chain: Sequence[bytes], keys: Sequence[bytes], tiers: Sequence[str] | None) -> None:
+        """Queue those of a chain's `keys` that are in RAM for the lower `tiers`."""
+        writes = [key for key in keys if key in self.index.entries]
+        chosen = [one for one in self.writers if writes and (tiers is None or one.tier.kind in tiers)]
+        due = sum(writer.bit for writer in chosen)
+        for key in writes if due else ():
+            self.index.entries[key].due |= due
+        for writer in chosen:
+            writer.put(Job(next(self._tickets), chain, writes))
+
     def in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
-        entries = self._index.entries
+        entries = self.index.entries
         return [MEMORY if key in entries else None for key in keys]
 
     async def locate(self, request: wire.Lookup) -> wire.Found:
         """The fastest of the request's tiers that has each key. It asks each lower tier once."""
         keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
         found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
-        for reader in self._readers:
+        for reader in self.readers:
             missing = [at for at, tier in enumerate(found.tiers) if tier is None]
             if not missing or (tiers is not None and reader.tier.kind not in tiers):
                 continue
@@ -153,7 +167,7 @@ class Store:
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
         """The entries that this machine has."""
-        headers = {key: entry.header for key in keys if (entry := self._index.entries.get(key))}
+        headers = {key: entry.header for key in keys if (entry := self.index.entries.get(key))}
         for reader in self._local:
             if rest := [key for key in keys if key not in headers]:
                 headers |= await reader.describe(rest, deadline)
@@ -163,20 +177,20 @@ class Store:
         self, lease: Lease, keys: Sequence[bytes], deadline: float, local: bool = False
     ) -> tuple[list[Slot], bool]:
         """Hold a leading run of `keys` in RAM. Also says whether the key after that run is lost."""
-        readers = self._local if local else sorted(self._readers, key=lambda reader: reader.speed.passed_over)
+        readers = self._local if local else sorted(self.readers, key=lambda reader: reader.speed.passed_over)
         while True:
             slots, lost, failed = await self._read(lease, keys, deadline, readers)
             if failed not in readers or len(readers) == 1 or lease not in self._leases:
                 return slots, lost
             readers = [reader for reader in readers if reader is not failed]  # another tier may have it too
             while lease.held:
-                self._index.release(lease.held.pop())
+                self.index.release(lease.held.pop())
 
     async def _read(
         self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[Reader]
     ) -> tuple[list[Slot], bool, Reader | None]:
         """As `read`, and the reader that failed to give the lost key."""
-        absent = {key: None for key in keys if key not in self._index.entries and key not in self._loads}
+        absent = {key: None for key in keys if key not in self.index.entries and key not in self._loads}
         sources: dict[bytes, tuple[Reader, Header]] = {}
         for reader in readers:
             if unknown := [key for key in absent if key not in sources]:
@@ -185,14 +199,14 @@ class Store:
             return [], False, None
         loads: dict[int, tuple[Reader, asyncio.Task[bool]]] = {}
         for key in keys:
-            if (entry := self._index.entries.get(key)) is None:
+            if (entry := self.index.entries.get(key)) is None:
                 if key not in self._loads and not (key in sources and self._start_load(*sources[key])):
                     break
                 entry, reader, task = self._loads[key]  # concurrent reads of a key share one load
                 loads[len(lease.held)] = reader, task
             entry.holds += 1
             lease.held.append(entry)
-        for reader in self._readers:
+        for reader in self.readers:
             await reader.wait([task for owner, task in loads.values() if owner is reader], deadline)
         slots = [_slot(entry) for entry in lease.held]
         for at, (reader, task) in loads.items():
@@ -205,20 +219,20 @@ class Store:
         """Slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""
         lease.tiers, lease.writes = tiers, [write.header.key for write in writes]
         transient = tiers is not None and MEMORY not in tiers
-        if transient and not any(writer.tier.kind in (tiers or ()) for writer in self._writers):
+        if transient and not any(writer.tier.kind in (tiers or ()) for writer in self.writers):
             self.counters["unstored_entries"] += len(writes)
             return []
         slots = []
         for write in writes:
             if write.header.text:
                 self._matcher.start()
-            if (entry := self._index.entries.get(write.header.key)) and entry.header.bare != write.header.bare:
-                self._index.remove(write.header.key)  # it was stored with values and this is without, or the reverse
+            if (entry := self.index.entries.get(write.header.key)) and entry.header.bare != write.header.bare:
+                self.index.remove(write.header.key)  # it was stored with values and this is without, or the reverse
             elif entry:
                 entry.transient &= transient
                 if write.header.text and not entry.header.text:  # it was stored without blend
-                    entry.header, entry.backed = write.header, 0
-                    self._index.on_change(write.header.key)
+                    entry.header, entry.backed = msgspec.structs.replace(write.header, expires=entry.header.expires), 0
+                    self.index.on_change(write.header.key)
                 elif (entry.header.form, entry.header.codec) != (write.header.form, write.header.codec):
                     entry.header = msgspec.structs.replace(
                         entry.header, form=write.header.form, codec=write.header.codec
@@ -226,7 +240,7 @@ class Store:
                 slots.append(_slot(entry))
                 continue
             parts = int.from_bytes(write.parts, "little") & ((1 << write.header.parts) - 1)
-            if (claim := self._index.claim(write.header, parts)) is None:
+            if (claim := self.index.claim(write.header, parts)) is None:
                 self.counters["unstored_entries"] += len(writes) - len(slots)
                 break
             lease.claims.append(claim)
@@ -241,7 +255,7 @@ class Store:
         pieces = await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
         if self._fleet and self._fleet.matches and not local and (gaps := gaps_left(request.gaps, pieces)):
             rest = msgspec.structs.replace(request, gaps=gaps, wait=max(deadline - time.monotonic(), 0))
-            peers = next(reader for reader in self._readers if reader.tier.kind == wire.PEER)
+            peers = next(reader for reader in self.readers if reader.tier.kind == wire.PEER)
             (theirs,) = await peers.ask([partial(self._fleet.match, rest)], deadline)
             pieces = sorted([*pieces, *(theirs or ())], key=lambda piece: piece.start)
         return pieces
@@ -249,13 +263,13 @@ class Store:
     def start_flush(self) -> int:
         """A ticket for `flushed`, behind every write that is queued now."""
         ticket = next(self._tickets)
-        for writer in self._writers:
+        for writer in self.writers:
             writer.put(Job(ticket))
         return ticket
 
     async def flushed(self, ticket: int, deadline: float) -> bool:
         """Ticket 0 stands for the scan at start."""
-        written = all([await writer.reach(ticket, deadline) for writer in self._writers])
+        written = all([await writer.reach(ticket, deadline) for writer in self.writers])
         if not (written and ticket):
             return written
         if (settled := await self._matcher.settle(deadline)) and self._fleet:
@@ -265,37 +279,38 @@ class Store:
 
     @property
     def progress(self) -> int:
-        return self._matcher.progress + sum(writer.progress for writer in self._writers)
+        return self._matcher.progress + sum(writer.progress for writer in self.writers)
 
     @property
     def dropped_writes(self) -> int:
-        return sum(self.counters[f"{writer.tier.name}_dropped_writes"] for writer in self._writers)
+        return sum(self.counters[f"{writer.tier.name}_dropped_writes"] for writer in self.writers)
 
     def keep_house(self) -> None:
         self._matcher.tick()
-        self._index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
+        self.index.expire()
+        self.index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
 
     def freeze(self) -> None:
         """Allocate nothing from now on, so that leases can end without their clients' word."""
-        self._index.frozen = True
+        self.index.frozen = True
 
     def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = {
-            "memory_bytes": self._index.space.used,
-            "memory_capacity": self._index.space.capacity,
-            "entries": len(self._index.entries),
+            "memory_bytes": self.index.space.used,
+            "memory_capacity": self.index.space.capacity,
+            "entries": len(self.index.entries),
             "leases": len(self._leases),
             "arena_warm": self._arena.warm.is_set(),
             "disk_bytes": 0,
-            "trouble": {},
+            "tiers": [reader.tier.name for reader in self.readers],
         }
-        for writer in self._writers:
+        for writer in self.writers:
             stats |= {
                 f"{writer.tier.name}_bytes": writer.tier.used,
                 f"{writer.tier.name}_capacity": writer.tier.capacity,
             }
-        troubles = [(writer.tier.name, writer.guard.trouble) for writer in self._writers]
-        troubles += [(reader.tier.name, reader.trouble) for reader in self._readers]
+        troubles = [(writer.tier.name, writer.guard.trouble) for writer in self.writers]
+        troubles += [(reader.tier.name, reader.trouble) for reader in self.readers]
         if self._fleet:
             stats |= self._fleet.stats()
             troubles.append(("fleet", self._fleet.trouble))
@@ -303,16 +318,16 @@ class Store:
         return stats | self._matcher.stats() | dict(self.counters)
 
     def close(self) -> None:
-        for writer in self._writers:
+        for writer in self.writers:
             writer.close()
-        for reader in self._readers:
+        for reader in self.readers:
             reader.close()
         self._matcher.close()
         os.close(self.fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now
 
     def _came_from(self, reader: Reader, key: bytes) -> bool:
-        return bool((entry := self._index.entries.get(key)) and entry.backed & reader.bit)
+        return bool((entry := self.index.entries.get(key)) and entry.backed & reader.bit)
 
     async def _measure(self, reader: Reader, keys: Sequence[bytes]) -> None:
         try:
@@ -322,14 +337,14 @@ class Store:
 
     def _start_load(self, reader: Reader, header: Header) -> bool:
         if (
-            entry := self._index.allocate(
+            entry := self.index.allocate(
                 header, reader.tier.holds if reader.local else lambda key: self._came_from(reader, key)
             )
         ) is None:
             return False
         task = asyncio.create_task(reader.load(entry))
         self._loads[header.key] = entry, reader, task
-        task.add_done_callback(lambda _: self._index.release(self._loads.pop(header.key)[0]))
+        task.add_done_callback(lambda _: self.index.release(self._loads.pop(header.key)[0]))
         return True
 
     def views(self, entry: Entry) -> list[memoryview]:

@@ -11,8 +11,10 @@ import time
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvloom import host
+from kvloom.record import Header
 from kvloom.store import codecs
 from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
@@ -52,6 +54,7 @@ class Writer:
         self._queued_keys = 0
         self._touched: dict[bytes, None] = {}  # oldest first
         self._finished = -1  # the ticket of the last job done
+        self._next_expiry = 0.0
         self._changed = asyncio.Event()
         self._arrived = asyncio.Event()
         self.put(Job(0))  # the first scan: no write may come before the accounting
@@ -99,6 +102,9 @@ class Writer:
             if not self._reader.down and (touched := list(reversed(self._touched))):
                 self._touched = {}
                 await self.guard.run(lambda: self.tier.touch(touched))
+            if not self._reader.down and time.monotonic() > self._next_expiry:
+                self._next_expiry = time.monotonic() + TOUCH_SECONDS
+                await self.guard.run(self.tier.expire)
             if self._jobs and not self._reader.down:
                 await self._do(self._next_job())
             # These would fail too. Later ones are the retry.
@@ -115,7 +121,7 @@ class Writer:
 
     async def _do(self, job: Job) -> None:
         # The chain is kept too, so that a tail which does not fit is dropped, and not written over its head.
-        keep = ChainMap(self._index.pins, dict.fromkeys(job.chain, 1))
+        keep = ChainMap(self._index.pins, self._index.kept, dict.fromkeys(job.chain, 1))
         await self.guard.run(lambda: self.tier.tidy(not job.chain, keep))
         if job.writes:
             # On a disk, fresh KV replaces any record of its key, as that one may be damaged. A network is spared that.
@@ -134,10 +140,11 @@ class Writer:
 
     def _beyond_capacity(self, job: Job) -> set[bytes]:
         """Writes race for room, so a tail that cannot fit beside its head must not even try."""
-        headers = (entry.header if (entry := self._index.entries.get(key)) else None for key in job.chain)
+        headers = [entry.header if (entry := self._index.entries.get(key)) else None for key in job.chain]
+        capacity = self.tier.capacity_for(next((one.tenant for one in headers if one), ""))
         sizes = (one.record_bytes if one and (one.codec or self._codec) in ("", "none") else 0 for one in headers)
         totals = zip(job.chain, itertools.accumulate(sizes), strict=True)
-        return {key for key, total in totals if total > (self.tier.capacity or total)}
+        return {key for key, total in totals if total > capacity}
 
     async def _write_each(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
         for key in keys:
@@ -153,14 +160,19 @@ class Writer:
     async def _write(self, entry: Entry, keep: Container[bytes]) -> bool:
         entry.holds += 1
         try:
-            header, views = entry.header, self._views(entry)
-            written = await self.guard.run(lambda: self.tier.write(*codecs.encode(header, views, self._codec), keep))
+            written = await self.guard.run(partial(self._encode_and_write, entry.header, self._views(entry), keep))
         finally:
             self._index.release(entry)
         if written:
             entry.backed |= self.bit
+            self._counters[f"{self.tier.name}_written_bytes"] += written
             self.guard.succeeded()
         return bool(written)
+
+    def _encode_and_write(self, header: Header, views: Sequence[memoryview], keep: Container[bytes]) -> int:
+        """The record's bytes, or 0 if there is no room."""
+        header, payload = codecs.encode(header, views, self._codec)
+        return header.record_bytes * self.tier.write(header, payload, keep)
 
     def _drop(self, keys: Sequence[bytes]) -> None:
         self._counters[f"{self.tier.name}_dropped_writes"] += len(keys)

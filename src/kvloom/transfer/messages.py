@@ -4,8 +4,7 @@ The copier answers with a `Report`. While that is not `done`, it waits for `Next
 """
 
 import json
-import socket
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -17,6 +16,7 @@ from kvloom.kv.pages import Pages
 from kvloom.model import Model
 from kvloom.prompt import Media, Prompt
 from kvloom.transfer.sharing import SharedPages
+from kvloom.wire import Channel as Channel
 
 
 class _Order(msgspec.Struct, tag=True):
@@ -50,7 +50,7 @@ class Move(_Order):
     chain: tuple[int, int, bool]
     blocks: bytes
     span: tuple[int, int]
-    options: tuple[bool, bool, bool, list[str] | None, bool, str, wire.Card | None]
+    options: tuple[bool, bool, bool, list[str] | None, bool, str, wire.Card | None, int]
 
     @classmethod
     def of(cls, name: int, job: Job) -> Self:
@@ -59,7 +59,7 @@ class Move(_Order):
         shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, model.windows
         about = json.dumps([media, prompt.adapter, prompt.salt, dict(prompt.tags), model.fingerprint, *shape])
         sizes, span = (chain.chunk_size, chain.tokens, chain.window_only), (job.span.start, job.span.stop)
-        options = job.storing, job.by_layer, job.tail, job.tiers, job.text, job.codec, job.card
+        options = job.storing, job.by_layer, job.tail, job.tiers, job.text, job.codec, job.card, job.expires
         return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tobytes(), span, options)
 
     def job(self, pages: Pages) -> Job:
@@ -83,18 +83,3 @@ class Report(msgspec.Struct):
 
 
 Order = Attach | Detach | Move | Next
-
-
-class Channel:
-    def __init__(self, connected: socket.socket, incoming: Any) -> None:
-        self.socket, self._incoming, self._buffer = connected, incoming, bytearray()
-
-    def send(self, message: msgspec.Struct) -> None:
-        self.socket.sendall(wire.frame(message))
-
-    def receive(self) -> Any:
-        while (body := next(wire.take_frames(self._buffer), None)) is None:
-            if not (data := self.socket.recv(1 << 18)):
-                raise ConnectionError("it closed the connection")
-            self._buffer += data
-        return msgspec.msgpack.decode(body, type=self._incoming)

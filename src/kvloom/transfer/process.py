@@ -14,7 +14,8 @@ from collections.abc import Generator
 from kvloom import host
 from kvloom.client import CacheFault
 from kvloom.daemon.launch import READY, next_line, start_module
-from kvloom.transfer.messages import Channel, Detach, Next, Order, Report
+from kvloom.transfer.messages import Detach, Next, Order, Report
+from kvloom.wire import Channel
 
 START_SECONDS = 120.0
 STUCK_SECONDS = 120.0  # the most between two reports, even from a copier that shows life

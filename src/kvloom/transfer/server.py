@@ -17,7 +17,8 @@ from kvloom.kv import moves
 from kvloom.kv.copier import Copier
 from kvloom.kv.moves import Progress
 from kvloom.kv.pages import Pages
-from kvloom.transfer.messages import Attach, Channel, Detach, Move, Order, Report
+from kvloom.transfer.messages import Attach, Detach, Move, Order, Report
+from kvloom.wire import Channel
 from kvloom.transfer.sharing import open_shared
 
 log = logging.getLogger("kvloom")

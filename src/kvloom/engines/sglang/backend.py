@@ -41,6 +41,7 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         self._config, self._model = config, model_fingerprint()
         self._pools: dict[str, Any] = {}
         self._blobs = Blobs(settings, engine_id())
+        self._blobs.count_for_daemon(bypasses=self.bypasses)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
@@ -120,7 +121,8 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
     def _exist(self, name: str, keys: list[str]) -> list[bool]:
         if not keys or Updates.seen or (name != _FLAT and str(name) not in self._pools):
             return [False] * len(keys)
-        return self._blobs.exist(self._space(name), keys)
+        counts = name == _KV and not (self._config.tp_rank or self._config.pp_rank)  # every rank asks
+        return self._blobs.exist(self._space(name), keys, hicache.l3_page_span(self._pools[_KV]) if counts else 0)
 
     def _move(self, name: str, keys: list[str], indices: torch.Tensor, storing: bool) -> list[bool]:
         done = 0

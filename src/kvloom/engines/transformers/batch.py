@@ -19,6 +19,7 @@ from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import Traits, prefill
 from kvloom.engines.transformers.request import Request
 from kvloom.kv.lookup import Hit
+from kvloom.kv.notes import TOO_SLOW
 from kvloom.prompt import Prompt
 
 SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
@@ -31,13 +32,25 @@ class Batch:
     def __init__(self, model: Any, traits: Traits, caches: list[Cache], request: Request, whose: Prompt) -> None:
         self.column = 0  # where generate starts
         self.loaded = [0] * len(request.pads)  # tokens of each row
-        self.tiers = Counter[str]()
+        self._exact: dict[int, dict[str, int]] = {}  # each row's tokens by tier
+        self._blended: dict[int, dict[str, int]] = {}
         self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
         self.not_blended: str | None = None
         self.too_slow = False  # a tier had more, which is computed sooner
         self._model, self._traits, self._request, self._whose = model, traits, request, whose
         self._caches, self._cache = caches, caches[0]
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
+
+    @property
+    def tiers(self) -> Counter[str]:
+        return sum(map(Counter, self._exact.values()), Counter[str]())
+
+    def note(self, name: str) -> None:
+        """Tell the daemon of each row, as a request of the model `name`."""
+        self._cache.introduce(name)
+        for row, prompt in enumerate(self._prompts):
+            exact, blended = self._exact.get(row, {}), self._blended.get(row)
+            self._cache.note_request(prompt, exact, blended=blended, reason=TOO_SLOW if self.too_slow else "")
 
     def restore(self, blender: Blender | None, separator: Separator) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
@@ -72,14 +85,14 @@ class Batch:
                         continue
                     self.recipes[row], self.loaded[row] = recipe, recipe.end
                     list(blender.steps(recipe, prompt.tokens, held, pages, [0]))
-                self.tiers.update(found.tiers(recipe.end))
+                self._exact[row], self._blended[row] = found.tiers(recipe.end), found.blended(recipe.pieces)
                 recipe.report()
         for row, pad in enumerate(self._request.pads if self.recipes else ()):
             if row not in self.recipes:
                 with self._cache.lookup(prompt := self._prompts[row], limit=len(prompt) - 1) as hit:
                     mask = self._cache.retrieve(prompt, buffers.row(row, pad).pages(), [0], limit=len(prompt) - 1)
                 self.loaded[row] = int(mask.sum())
-                self.tiers.update(hit.tiers_of(self.loaded[row]))
+                self._exact[row] = hit.tiers_of(self.loaded[row])
             self.column = max(self.column, pad + self.loaded[row])
         return bool(self.recipes)
 
@@ -104,7 +117,7 @@ class Batch:
             self.column = self._settle(request.width - 1, look)
             self.column = self._settle(self.column, load) if any(self.loaded) else 0
         for row, hit in hits.items():
-            self.tiers.update(hit.tiers_of(self.loaded[row]))
+            self._exact[row] = hit.tiers_of(self.loaded[row])
 
     def may_store(self, engine_cache: Any) -> bool:
         """False if no row has completed a chunk past those that it loaded."""

@@ -55,7 +55,7 @@ class CachedModel:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
         self.model: Any = model
-        self.last = Reuse()
+        self.last, self._name = Reuse(), str(getattr(model, "name_or_path", ""))
         self.cache = Cache(UNIDENTIFIED, **settings)
         self._separator = Separator(self.cache.settings.blend_separator, tokenizer or model.name_or_path)
         self._blender: tuple[Traits, Blender | str] | None = None
@@ -63,8 +63,11 @@ class CachedModel:
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
         self._bypasses, self._not_blended = Bypasses(), Counter[str]()
+        self.cache.notes.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
             identity, traits = self._inspect(inner := unwrap(model))
+            for name in known_names(identity.fingerprint):
+                self.cache.for_model(replace(traits.model, fingerprint=name)).introduce(self._name)
             if self.cache.settings.blend:
                 self._blender_for(inner, traits)
             trace_origin(inner, identity.fingerprint, self._digests)
@@ -76,19 +79,23 @@ class CachedModel:
         tags: Mapping[str, str] | None = None,
         exact: bool = False,
         skip_save: bool = False,
+        ttl: float | str | None = None,
         **kwargs: Any,
     ) -> Any:
         """Arguments and result as `model.generate`. Calls share KV only if their `salt` and `tags` are equal.
 
-        With `exact`, nothing is blended or quantised; with `skip_save`, nothing is stored.
+        With `exact`, nothing is blended or quantised; with `skip_save`, nothing is stored. `ttl` replaces the setting.
         """
         tenant = Prompt([], salt=salt, tags=tags)
+        cache = self.cache if ttl is None else self.cache.with_settings(ttl=ttl)
         if (streamer := kwargs.get("streamer")) is not None:
             kwargs["streamer"] = streamer = _Restartable(streamer)
         try:
-            return self._run(args, kwargs, tenant, keep_answer=True, exact=exact, save=not skip_save)[0]
+            return self._run(args, kwargs, tenant, keep_answer=True, exact=exact, save=not skip_save, cache=cache)[0]
         except Bypass as bypass:
             self.last = Reuse(reason=self._bypasses.count(bypass))
+            ids = kwargs.get("input_ids", args[0] if args else kwargs.get("inputs"))
+            cache.notes.bypassed(ids.numel() if isinstance(ids, torch.Tensor) else 0, self.last.reason or "")
         if streamer is not None:
             streamer.restart()
         return self.model.generate(*args, **kwargs)
@@ -138,6 +145,7 @@ class CachedModel:
         keep_answer: bool,
         exact: bool = False,
         save: bool = True,
+        cache: Cache | None = None,
     ) -> tuple[Any, int]:
         """The result of `generate`, and the tokens now cached. A `Bypass` comes before any token is generated."""
         with _as_bypass():
@@ -153,7 +161,8 @@ class CachedModel:
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
         names = [replace(traits.model, fingerprint=name) for name in known_names(identity.fingerprint)]
-        cache = self.cache.with_settings(codec=LOSSLESS) if exact and self.cache.lossy else self.cache
+        cache = cache or self.cache
+        cache = cache.with_settings(codec=LOSSLESS) if exact and cache.lossy else cache
         batch = Batch(model, traits, [cache.for_model(name, window_only=True) for name in names], request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
@@ -167,6 +176,7 @@ class CachedModel:
             with _as_bypass():
                 kv = batch.restore(blender if isinstance(blender, Blender) else None, self._separator)
                 inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
+                batch.note(self._name)
             self.last = reuse = _reuse(batch, blender if isinstance(blender, str) else batch.not_blended)
             if batch.too_slow:
                 slow = Bypass("too_slow", "computing the KV is faster than loading it")

@@ -23,6 +23,7 @@ from kvloom.engines.stops import last_stop
 from kvloom.engines.trtllm.identity import Identities, check_engine
 from kvloom.kv import streams
 from kvloom.kv.held import Held
+from kvloom.kv.lookup import Hit
 from kvloom.kv.pages import Pages
 from kvloom.model import UNIDENTIFIED, Model
 from kvloom.prompt import Prompt
@@ -90,6 +91,8 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         if self.cache.chunk_size % self.block_size:
             raise ValueError(f"'chunk_size' must be a multiple of the block size, {self.block_size}")
         self._pool, self.pages = pool, _pages(pool, mpi_rank())
+        self.cache.notes.leave_to_adapter()
+        self.cache.introduce()
         self.cache.prepare(self.pages)
         if not mpi_rank():
             KVLoomWorker.leader = self
@@ -158,6 +161,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         self.request_finished(request, [])  # a paused request starts again
         if request.is_dummy_request or not (worker := KVLoomWorker.leader) or not worker.identities:
             return 0, False
+        worker.cache.notes.leave_to_adapter(bypasses=self.bypasses)
         try:
             prompt = worker.identities.prompt(request)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
@@ -172,7 +176,10 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         if limit <= num_computed_tokens or wants_logits:
             return 0, False
         held = worker.cache.hold(prompt, worker.pages, skip=num_computed_tokens, limit=limit)
-        if (end := last_stop(prompt, held.end, worker.block_size, whole_media=True)) <= held.start:
+        end = max(last_stop(prompt, held.end, worker.block_size, whole_media=True), held.start)
+        exact = Hit(held.end, held.tiers).tiers_of(end - held.start)
+        worker.cache.note_request(prompt, exact, skip=held.start, name=str(request.request_id))
+        if end == held.start:
             return 0, False
         held.end, worker.held[request.request_id] = end, held
         return end - held.start, False

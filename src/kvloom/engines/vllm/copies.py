@@ -20,7 +20,8 @@ class Part:
     pages: Pages
 
     def cache_for(self, move: Move) -> Cache:
-        return self.cache.with_settings(tail=True) if move.tail else self.cache
+        changes = {name: value for name, value in (("tail", move.tail), ("ttl", move.ttl)) if value}
+        return self.cache.with_settings(**changes) if changes else self.cache
 
     def place(self, move: Move) -> tuple[int, list[int]]:
         """The first token of a move that this part has a block for, and the part's block table."""

@@ -38,6 +38,7 @@ class Move:
     recipe: Recipe | None = None  # of a load that is a blend
     approximate_from: int | None = None  # in a save
     tail: bool = False  # it may end with a short chunk, whatever the setting
+    ttl: float | None = None  # of a save, in the place of the setting
 
 
 @dataclass

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvloom.checkpoint import Unidentified
+from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.media import Names, embedding_runs
 from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
-from kvloom.values import did_you_mean, parse_switch, whole_number
+from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
 
 PREFIX = "kvloom."
 AWAIT = f"{PREFIX}await_tokens"
@@ -29,6 +30,7 @@ class Options:
     exact: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # that replace the engine's
     max_offload_tokens: int = sys.maxsize
+    ttl: float | None = None
     hands_off: bool = False  # another engine will decode this prompt
     await_tokens: int = 0  # that a producer has saved, or is saving
 
@@ -56,7 +58,11 @@ class Who:
 def read_options(params: Mapping[str, Any] | None) -> Options:
     """A connector cannot refuse a request, and a misspelt tag must not join tenants. So a mistake is a bypass."""
     options = Options(hands_off=(params or {}).get("do_remote_decode") is True)  # as vLLM's own proxies send it
-    for key, value in (params or {}).items():
+    try:
+        params = translate(params or {})
+    except ValueError as error:
+        raise Bypass("options", str(error)) from None
+    for key, value in params.items():
         name = key.removeprefix(PREFIX)
         try:
             if name == key or value is None:
@@ -69,10 +75,12 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
                 setattr(options, name, parse_switch(value))
             elif name in _SETTINGS:
                 options.settings[name] = FIELDS[name]["parse"](value)
+            elif name == "ttl":
+                options.ttl = parse_lifetime(value)
             elif name in _COUNTS:
                 setattr(options, name, whole_number("it", int(value) if isinstance(value, str) else value))
             else:
-                known = ("tag.NAME", *_SWITCHES, *_COUNTS, *_SETTINGS)
+                known = ("tag.NAME", "ttl", *_SWITCHES, *_COUNTS, *_SETTINGS)
                 raise ValueError(f"it is unknown; {did_you_mean(key, (PREFIX + option for option in known))}")
         except ValueError as error:
             raise Bypass("options", f"bad option {key[:100]!r}: {error}") from None

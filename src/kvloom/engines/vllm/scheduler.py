@@ -16,6 +16,7 @@ from typing import Any
 from kvloom import host
 from kvloom.blend.recipe import NotBlended, Recipe
 from kvloom.cache import Cache
+from kvloom.compat.requests import reply_fields
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import request as requests
 from kvloom.engines.vllm.blocks import Blocks
@@ -26,6 +27,7 @@ from kvloom.engines.vllm.lookups import Found, look_up
 from kvloom.engines.vllm.matching import Matching, disown
 from kvloom.engines.vllm.media import Names
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
+from kvloom.engines.vllm.notes import Notes
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
 from kvloom.engines.vllm.saves import Saves
 from kvloom.engines.vllm.state import State
@@ -48,6 +50,7 @@ class SchedulerSide:
         self.layerwise = layerwise
         self.blending = Matching(config, cache.settings)
         self._config, self._cache = config, cache
+        self._notes = Notes(config, cache, bypasses=self.bypasses, not_blended=self.blending.refusals)
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
@@ -158,6 +161,8 @@ class SchedulerSide:
             elif not (state.held or state.options.hands_off):  # a consumer needs it all on the shared tiers
                 state.saved = max(state.saved, end)
             self._publish(state, found.prompt, end)
+        else:
+            self._notes.served(state, found)
 
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
         state = self._states.get(request.request_id)
@@ -188,7 +193,8 @@ class SchedulerSide:
                 prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
                 has_state = end == request.num_computed_tokens + count
                 place = next(self._saves.names), prompt, start, end, tables
-                save = Move(*place, state.lora_id, has_state, None, state.approximate_from, state.options.hands_off)
+                how = state.approximate_from, state.options.hands_off, state.options.ttl
+                save = Move(*place, state.lora_id, has_state, None, *how)
                 step.saves.append(save)
                 self._saves.started(save)
                 self._publish(state, prompt, end)
@@ -204,12 +210,14 @@ class SchedulerSide:
                 state.recipe = None if state.recipe is state.loading.recipe else state.recipe
                 state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
                 state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
+                self._notes.served(state, state.loading, short=True)
             if move := self._unconfirmed.get(name):  # vLLM has cached its blocks as if they were whole
                 others = [self._manager.get_block_ids(other) for other in self._states if other != name]
                 self._manager.evict_blocks(self._blocks.spoilt(move, reached, others))
         for name in {*received, *outcome.layered_loads_done}:
             self._unconfirmed.pop(name, None)
-            if state := self._states.get(name):
+            if (state := self._states.get(name)) and state.loading:
+                self._notes.served(state, state.loading)
                 state.loading = None
         for lora_id, adapter in outcome.adapter_loads:
             self._leftovers.adapter_loaded(lora_id, adapter)
@@ -227,16 +235,19 @@ class SchedulerSide:
         if state.lookup:
             state.lookup.cancel()
         state.time_prefill(self._cache)
+        self._notes.finished(state)
         self.loaded.update(state.tiers)
         counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(state.tiers.values())}
         reason = state.reason or (state.who.reason if state.who else None)
         counts |= self.blending.count(state.recipe, state.not_blended) | {"tiers": state.tiers, "reason": reason}
         counts |= {"codec": self._cache.settings.codec} if self._cache.lossy else {}
-        return {"kvloom": counts} | ({requests.AWAIT: state.handed_off(self._unit)} if state.options.hands_off else {})
+        reply = {"kvloom": counts} | reply_fields(request.kv_transfer_params or {}, *state.noted or (state.held, 0))
+        return reply | ({requests.AWAIT: state.handed_off(self._unit)} if state.options.hands_off else {})
 
     def close(self) -> None:
         self._states.clear()
         self._threads.shutdown()
+        self._notes.close()
         if self.kv_events:
             self.kv_events.close()
         self._cache.close()
@@ -251,6 +262,7 @@ class SchedulerSide:
         # Other nodes are taken to hold what this one does. Where one does not, the load is short.
         models = plan.models.get(host.node(), ())
         self._caches = [self._cache.for_model(model, window_only=True, chunk_size=plan.chunk_size) for model in models]
+        self._notes.introduce(self._caches)
         if not self._caches:
             log.warning("no worker runs on the scheduler's node, so nothing will be loaded")
         self._unit = math.lcm(*(layer.block_size for layer in plan.layers if self._in_blocks or layer.opaque))
@@ -263,6 +275,7 @@ class SchedulerSide:
 
     def _admit(self, request: Any) -> State:
         state = self._states[request.request_id] = State(request)
+        self._notes.admitted(state)
         if request.lora_request:
             self._leftovers.adapter_used(request.lora_request)
         role = self._config.kv_transfer_config

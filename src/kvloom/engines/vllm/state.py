@@ -34,6 +34,7 @@ class State:
     not_blended: str | None = None
     approximate_from: int | None = None  # by a blend
     disowned_from: int | None = None  # by a blend or a lossy load: its blocks have names that no other request has
+    noted: tuple[int, int] | None = None  # as told to the daemon: the tokens that vLLM held, and those loaded
     prefill: tuple[float, int] | None = None  # when it began, and its tokens
 
     @property

@@ -36,6 +36,7 @@ IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rat
 
 class WorkerSide:
     def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, rank: Rank, layerwise: bool) -> None:
+        cache.notes.leave_to_adapter()
         self._by_layer = layerwise
         self._changes: dict[str, int] = {}
         self._config, self._kv_cache_config, self._cache, self._rank = config, kv_cache_config, cache, rank

@@ -64,6 +64,12 @@ class Backend(abc.ABC):
         """Every record, for the URL's `size` and `ttl`. None if the store keeps its own bound."""
         return None
 
+    def keys(self) -> Iterable[bytes]:
+        """Of every record, for `kvloom list` and `kvloom clear`."""
+        if (listing := self.listing()) is None:
+            raise OSError("it cannot list its records")
+        return (one.key for one in listing)
+
     def touch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
         """Mark records as used, the first key most recently."""
 

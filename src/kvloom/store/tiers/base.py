@@ -1,14 +1,31 @@
 """What a lower tier does. Its methods block, run on several threads, and raise OSError when the tier fails."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Protocol
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, Self
 
 from kvloom.record import BadRecord, Header
+from kvloom.store.history import History
+
+
+class Label(NamedTuple):
+    """What an operator asks about an entry."""
+
+    model: str
+    tenant: str
+    tokens: int
+    size: int
+    expires: int
+
+    @classmethod
+    def of(cls, header: Header, size: int) -> Self:
+        return cls(sys.intern(header.model), sys.intern(header.tenant), header.tokens, size, header.expires)
 
 
 class Tier(Protocol):
     name: str  # in statistics
     kind: str  # in hits: one of `wire.TIERS`
+    history: History  # the store's, to which it says what came and went
 
     @property
     def capacity(self) -> int | None:
@@ -20,6 +37,14 @@ class Tier(Protocol):
     @property
     def trouble(self) -> str | None:
         """Of work that the tier does on its own."""
+
+    def capacity_for(self, tenant: str) -> float: ...
+
+    def used_by_tenant(self) -> Mapping[str, int]:
+        """It never blocks."""
+
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        """It never blocks. The next `tidy` applies them. Only this machine's tiers have any."""
 
     def check(self) -> None:
         """A round trip. Tiers that are not on this machine get one every few seconds."""
@@ -33,7 +58,16 @@ class Tier(Protocol):
         """Tell of each key that it `holds` now, and later, from any thread, of each that comes (True) or goes."""
 
     def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-        """None where there is no record. A bad one is removed."""
+        """None where there is no record. A bad or expired one is removed."""
+
+    def labels(self, keys: Iterable[bytes] | None) -> Iterable[tuple[bytes, Label]]:
+        """Of those keys' records, or of all, which can take minutes."""
+
+    def delete(self, keys: Sequence[bytes], why: str | None) -> None:
+        """`why` is the reason for later misses."""
+
+    def expire(self) -> None:
+        """Remove the records that it knows to be past their time."""
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         """Fill `into` with the verified payload, and return the whole header.

@@ -61,6 +61,14 @@ class RedisBackend(Backend):
     def delete(self, keys: Sequence[bytes]) -> None:
         self._server.batch(lambda batch: [batch.unlink(self._name(key)) for key in keys])
 
+    def keys(self) -> Iterator[bytes]:
+        start, seen = self._name(b""), set[bytes]()  # a scan may give a name twice
+        with self._server.client() as client:
+            for name in client.scan_iter(match=re.sub(r"([][*?\\])", r"\\\1", start) + "*", count=1000):
+                if name not in seen and re.fullmatch(rb"([0-9a-f]{2})+", digits := name[len(start.encode()) :]):
+                    seen.add(name)
+                    yield bytes.fromhex(digits.decode())
+
     def touch(self, keys: Sequence[bytes]) -> None:
         self._server.batch(lambda batch: [batch.pexpire(self._name(key), self._ttl_ms) for key in reversed(keys)])
 

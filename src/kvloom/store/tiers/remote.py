@@ -4,18 +4,21 @@ Invariant: every error of the backend leaves here as an OSError, with no credent
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
+from kvloom.store.expiries import Expiries
 from kvloom.store.guard import alive
+from kvloom.store.history import History
 from kvloom.store.tiers.backend import Backend, Head, Stream
-from kvloom.store.tiers.base import pieces
+from kvloom.store.tiers.base import Label, pieces
 from kvloom.values import parse_lifetime, parse_size
 from kvloom.wire import REMOTE
 
@@ -23,7 +26,8 @@ log = logging.getLogger("kvloom")
 
 SWEEP_SECONDS = 1.0, 60.0  # the least pause after a sweep: if this node has written since, and if not
 SWEEP_PAUSE = 20  # and at least this many times the sweep's duration
-MAX_REMEMBERED = 1 << 16  # last uses, for a store that knows only when a record was written
+MAX_REMEMBERED = 1 << 16  # last uses, for a store that knows only when a record was written; and expiries
+BATCH = 256  # records of a listing that are described at once
 
 
 class RemoteTier:
@@ -35,10 +39,21 @@ class RemoteTier:
         )
         self.used: int | None = None
         self.trouble: str | None = None
+        self.history = History()
+        self._expiries, self._expiring = Expiries(), threading.Lock()  # of what this node wrote
         self._used_at: OrderedDict[bytes, float] = OrderedDict()
         self._written, self._closed = False, threading.Event()
         if self.capacity or self._lifetime:
             threading.Thread(target=self._keep_bound, name=f"kvloom-{name}-bound", daemon=True).start()
+
+    def capacity_for(self, tenant: str) -> float:
+        return self.capacity or math.inf
+
+    def used_by_tenant(self) -> Mapping[str, int]:
+        return {}
+
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        pass
 
     def check(self) -> None:
         with self.calling():
@@ -46,7 +61,8 @@ class RemoteTier:
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         with self.calling():
-            return [head is not None for head in self._backend.heads(keys)]
+            heads = self._backend.heads(keys)
+        return [head is not None and not _is_expired(key, head) for key, head in zip(keys, heads, strict=True)]
 
     def holds(self, key: bytes) -> bool:
         return False
@@ -57,8 +73,33 @@ class RemoteTier:
     def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
         with self.calling():
             found = [head and _outline(key, head) for key, head in zip(keys, self._backend.heads(keys), strict=True)]
-        self._remove([key for key, one in zip(keys, found, strict=True) if isinstance(one, BadRecord)])
-        return found
+        self._remove([key for key, one in zip(keys, found, strict=True) if isinstance(one, BadRecord)], "damaged")
+        self._remove([one.key for one in found if isinstance(one, Header) and one.expired], "expired")
+        return [None if isinstance(one, Header) and one.expired else one for one in found]
+
+    def labels(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, Label]]:
+        with self.calling():
+            rest = iter(self._backend.keys() if keys is None else keys)
+            while batch := list(itertools.islice(rest, BATCH)):
+                for key, head in zip(batch, self._backend.heads(batch), strict=True):
+                    if head and isinstance(header := _outline(key, head), Header):
+                        yield key, Label.of(header, head.size)
+                    elif head:
+                        yield key, Label("", "", 0, head.size, 0)
+
+    def delete(self, keys: Sequence[bytes], why: str | None) -> None:
+        for start in range(0, len(keys), BATCH):
+            with self.calling():
+                self._backend.delete(keys[start : start + BATCH])
+        for key in keys if why else ():
+            self.history.went(key, why or "")
+
+    def expire(self) -> None:
+        with self._expiring:
+            due = self._expiries.take_due(BATCH)
+        if due:
+            with contextlib.suppress(OSError):  # `check` speaks for the tier's health
+                self.describe(due)  # another node may have written one again
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         raw = memoryview(bytearray(HEADER_BYTES))
@@ -71,7 +112,7 @@ class RemoteTier:
                     (head,) = self._backend.heads([header.key])
                 if not head or head.start != raw[: len(head.start)]:
                     return None  # another node replaced it during the read
-            self._remove([header.key])
+            self._remove([header.key], "damaged")
             raise
         return None
 
@@ -81,6 +122,8 @@ class RemoteTier:
         with self.calling():
             self._backend.put(header.key, record.sealed(header, payload))
         self._written = True
+        with self._expiring:
+            self._expiries.set(header.key, header.expires if len(self._expiries) < MAX_REMEMBERED else 0)
         return True
 
     def touch(self, keys: Sequence[bytes]) -> None:
@@ -111,10 +154,9 @@ class RemoteTier:
             cause = self._backend.url.scrub(str(error) or type(error).__name__).partition("\n")[0]
             raise OSError(f"{self._backend.url}: {cause[:400]}") from None
 
-    def _remove(self, keys: list[bytes]) -> None:
-        if keys:
-            with contextlib.suppress(OSError), self.calling():  # this node may only be allowed to read
-                self._backend.delete(keys)
+    def _remove(self, keys: list[bytes], why: str) -> None:
+        with contextlib.suppress(OSError):  # this node may only be allowed to read
+            self.delete(keys, why)
 
     def _keep_bound(self) -> None:
         while True:
@@ -160,6 +202,10 @@ def _outline(key: bytes, head: Head) -> Header | BadRecord:
     except BadRecord as error:
         return error
     return header
+
+
+def _is_expired(key: bytes, head: Head) -> bool:
+    return b'"expires"' in head.start and isinstance(header := _outline(key, head), Header) and header.expired
 
 
 def _read_record(stream: Stream, raw: bytes, header: Header, into: Sequence[memoryview]) -> Header | None:

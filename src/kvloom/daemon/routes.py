@@ -1,0 +1,44 @@
+"""The daemon's HTTP API: `POST /NAME` for each command, `GET /NAME` for those that only read, and the metrics."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from kvloom import commands
+from kvloom.compat.routes import ACCEPTED, Routes
+from kvloom.daemon import metrics
+from kvloom.daemon.http import refusal, status_routes
+from kvloom.operate.operator import Busy, Operator
+
+
+def routes_of(operator: Operator) -> list[web.RouteDef]:
+    async def obey(name: str, request: web.Request) -> dict[str, Any]:
+        if request.method == "POST" and request.query:
+            raise ValueError("give a command's fields in a JSON body, not in the query")
+        return await operator.run(name, await request.read() if request.method == "POST" else dict(request.query))
+
+    async def scrape(_: web.Request) -> web.Response:
+        return web.Response(body=metrics.exposition(operator.stats()), headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    reading = [name for name, kind in commands.COMMANDS.items() if kind in commands.READING and name != "status"]
+    table = [("POST", f"/{name}", functools.partial(obey, name)) for name in commands.COMMANDS]
+    table += [("GET", f"/{name}", functools.partial(obey, name)) for name in reading]
+    answering = [web.route(method, path, _as_json(answer)) for method, path, answer in table]
+    answering += [web.route(method, path, _as_json(answer)) for method, path, answer in Routes(operator.run).table]
+    return [*status_routes(operator.stats), web.get("/metrics", scrape), *answering]
+
+
+def _as_json(answer: Callable[[web.Request], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            result = await answer(request)
+        except ValueError as error:
+            return refusal(400, str(error))
+        except OSError as error:
+            return refusal(429 if isinstance(error, Busy) else 503, str(error))
+        failed = isinstance(result, dict) and result.get("failed")
+        return web.json_response(result, status=503 if failed else 202 if request.path in ACCEPTED else 200)
+
+    return handle

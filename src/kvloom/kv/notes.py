@@ -1,0 +1,45 @@
+"""A cache's notes to its daemon, from which come `kvloom explain`, the metrics, and what eviction learns."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+
+from kvloom import wire
+from kvloom.chain import Chain
+from kvloom.kv.pace import PrefillRate
+from kvloom.reports import Reports
+
+TOO_SLOW = "too_slow: computing the KV is faster than loading it"
+
+
+class Notes:
+    def __init__(self, reports: Reports, prefill: PrefillRate) -> None:
+        self.of_lookups = True  # each lookup, and each load without one, counts as a request
+        self._reports, self._prefill = reports, prefill
+
+    def leave_to_adapter(self, **totals: Mapping[str, int]) -> None:
+        """It asks several times for one request, so it notes them itself. `totals` are its running counts."""
+        self.of_lookups = False
+        self._reports.totals |= totals
+
+    def took(self, work: str, started: float) -> None:
+        self._reports.timings.append((work, time.monotonic() - started))
+
+    def served(
+        self, chain: Chain, held: int, exact: Mapping[str, int], blended: Mapping[str, int], name: str, reason: str
+    ) -> None:
+        note = chain.served(name)
+        note.held, note.exact, note.blended, note.reason = held, dict(exact), dict(blended), reason[:1024]
+        note.seconds = min(self._prefill.seconds(sum(exact.values())), 86_400)
+        self._reports.send(note)
+
+    def bypassed(self, tokens: int, reason: str, name: str = "") -> None:
+        """A request that was not even looked up."""
+        self._reports.send(wire.Served(0, name[:256], tokens, reason=reason[:1024]))
+
+    def retain(self, name: str, chain: Chain, seconds: float) -> None:
+        model = chain.model
+        numbers = model.layers * model.kv_heads * (model.head_dim + (model.value_dim or 0)) * chain.chunk_size
+        size = numbers * getattr(torch, model.dtype_name, torch.uint8).itemsize // chain.width
+        self._reports.send(wire.Retain(0, name[:256], chain.keys, size, min(max(seconds, 0), 86_400)))

@@ -1,0 +1,83 @@
+"""An operator's work on the tiers. It has threads of its own, so a long listing neither trips nor delays a tier."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kvloom import wire
+from kvloom.store.reader import Reader
+from kvloom.store.store import Store
+from kvloom.workers import Workers
+
+T = TypeVar("T")
+PATIENCE = 60.0  # seconds, for one batch of entries
+BATCH = 16  # entries that are held in RAM at once
+
+
+class Errands:
+    def __init__(self, store: Store) -> None:
+        self._store, self._threads = store, Workers("operator", 8)
+
+    def tiers(self, kind: str | None) -> list[Reader]:
+        """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""
+        found = [one for one in self._store.readers if one.tier.kind != wire.PEER and kind in (None, one.tier.kind)]
+        if not found and kind not in (None, wire.MEMORY):
+            raise ValueError(f"this daemon has no {kind} tier")
+        return found
+
+    async def run(self, reader: Reader, call: Callable[[], T]) -> T:
+        if reader.resting:
+            raise OSError(reader.trouble or "it hangs")
+        return await asyncio.wrap_future(self._threads.submit(call))
+
+    async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
+        """The fastest tier of each key that is there, or that is on tiers of that kind."""
+        found = await self._store.locate(wire.Lookup(0, list(keys), kind and [kind] or None, PATIENCE))
+        return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
+
+    async def flush(self) -> None:
+        await self._store.flushed(self._store.start_flush(), time.monotonic() + PATIENCE)
+
+    async def fetch(self, keys: Sequence[bytes]) -> None:
+        """Into RAM, from the first on, as far as they fit together. It counts as a use."""
+        lease = self._store.lease(keys)
+        try:
+            for start in range(0, len(keys), BATCH):
+                batch = keys[start : start + BATCH]
+                if len((await self._store.read(lease, batch, time.monotonic() + PATIENCE))[0]) < len(batch):
+                    break
+        finally:
+            self._store.release(lease)
+
+    async def copy(self, keys: Sequence[bytes], kind: str) -> set[bytes]:
+        """To the tiers of that kind, through RAM. Returns the keys that are there afterwards."""
+        if kind == wire.MEMORY:
+            await self.fetch(keys)
+            return set(await self.locate(keys, kind))
+        self.tiers(kind)
+        there = await self.locate(keys, kind)
+        rest = [key for key in keys if key not in there]
+        while rest:
+            lease = self._store.lease()
+            try:
+                slots, _ = await self._store.read(lease, rest[:BATCH], time.monotonic() + PATIENCE)
+                self._store.write_behind(keys, rest[: len(slots)], [kind])
+                await self.flush()
+            finally:
+                self._store.release(lease)
+            rest = rest[len(slots) :] if slots else []
+        return set(await self.locate(keys, kind))
+
+    async def remove(self, keys: Sequence[bytes], reader: Reader | None, why: str | None) -> None:
+        """From a lower tier, or with None from RAM."""
+        if reader:
+            await self.run(reader, lambda: reader.tier.delete(keys, why))
+            return
+        for at, key in enumerate(keys):
+            self._store.index.remove(key, why)
+            if at % 1024 == 1023:
+                await asyncio.sleep(0)
+
+    def close(self) -> None:
+        self._threads.shutdown()

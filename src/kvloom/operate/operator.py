@@ -1,0 +1,121 @@
+"""A daemon's face to its operator: engines' reports come in here, and so does every command."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from kvloom import commands, wire
+from kvloom.operate.contents import Contents
+from kvloom.operate.errands import Errands
+from kvloom.operate.holds import Holds
+from kvloom.operate.probe import probe
+from kvloom.operate.reasons import judge
+from kvloom.operate.steering import Steering
+from kvloom.operate.targets import Targets
+from kvloom.operate.traffic import Outcome, Traffic
+from kvloom.store.store import Store
+
+MAX_RUNNING = 16  # commands that may wait on a tier; more are refused
+COMMAND_SECONDS = 600.0
+Result = dict[str, Any]
+
+
+class Busy(OSError):
+    pass
+
+
+class Operator:
+    def __init__(self, store: Store, state: str | None, about: Callable[[], Result]) -> None:
+        """`about` gives what only the server knows of itself."""
+        self._store, self._about = store, about
+        self._traffic, self._holds, self._errands = Traffic(), Holds(store.index), Errands(store)
+        self._targets = Targets(store, self._traffic)
+        parts = store, self._errands, self._targets, self._holds
+        self._steering, contents = Steering(*parts, state), Contents(*parts)
+        self._turns = asyncio.Semaphore(MAX_RUNNING)
+        self._handlers: dict[type[commands.Command], Callable[[Any], Awaitable[Result]]] = {
+            commands.Requests: self._requests,
+            commands.Explain: self._explain,
+            commands.List: contents.list,
+            commands.Clear: contents.clear,
+            commands.Prefetch: self._steering.prefetch,
+            commands.Move: self._steering.move,
+            commands.Pin: self._steering.pin,
+            commands.Unpin: self._steering.unpin,
+            commands.Pins: self._steering.pins,
+            commands.Quota: self._steering.quota,
+            commands.Quotas: self._steering.quotas,
+            commands.Probe: lambda _: probe(store, self._errands),
+        }
+        store.counters["refused_retains"] = 0
+
+    def hear(self, report: wire.Served | wire.Tally | wire.Retain) -> None:
+        match report:
+            case wire.Served():
+                self._traffic.note(Outcome(report, judge(self._store, report)))
+                chunks = -(-(report.held + sum(report.exact.values())) // report.chunk_size)
+                if report.keys:
+                    self._store.index.requested(report.keys, min(chunks * report.width, len(report.keys)))
+            case wire.Tally():
+                self._traffic.tally(report)
+                for card, name in report.models:
+                    self._targets.introduce(card, name)
+            case wire.Retain():
+                self._store.counters["refused_retains"] += not self._holds.retain(report)
+
+    async def run(self, name: str, body: bytes | Result) -> Result:
+        """ValueError for a bad command, and OSError if it could not be done."""
+        if isinstance(command := commands.read_command(name, body), commands.Status):
+            return self.stats()
+        if self._turns.locked():
+            raise Busy(f"{MAX_RUNNING} commands are running already")
+        try:
+            async with self._turns, asyncio.timeout(COMMAND_SECONDS):
+                return await self._handlers[type(command)](command)
+        except TimeoutError:
+            raise OSError(f"it was not done in {COMMAND_SECONDS:g} s") from None
+
+    def stats(self) -> Result:
+        stats = self._store.stats()
+        stats["trouble"] |= {"state": self._steering.trouble} if self._steering.trouble else {}
+        stats |= {f"pinned_{tier}_bytes": size for tier, size in self._holds.bytes.items()}
+        own = {"models": self._targets.models(), "traffic": self._traffic.stats()}
+        return {"healthy": not stats["trouble"], **self._about(), **stats, **own}
+
+    def keep_house(self) -> None:
+        self._holds.expire()
+
+    def close(self) -> None:
+        self._steering.close()
+        self._errands.close()
+
+    async def _requests(self, command: commands.Requests) -> Result:
+        return {"requests": [self._shown(one) for one in list(reversed(self._traffic.recent))[: command.limit]]}
+
+    async def _explain(self, command: commands.Explain) -> Result:
+        """A recent request as it was served, or a prompt as it would be now. It is no use of the prompt."""
+        outcomes = []
+        for sought in await self._targets.resolve(command):
+            if command.request is not None:
+                return self._shown(self._traffic.find(command.request))
+            places, request = await self._errands.locate(sought.keys), sought.request
+            run, tiers = sought.run({*places}), Counter[str]()
+            for start in range(0, run, request.chunk_size):
+                at = start // request.chunk_size * request.width
+                keys = request.keys[at : at + request.width] or places.keys() & sought.tails.keys()
+                tiers[max((places[key] for key in keys), key=wire.TIERS.index)] += min(request.chunk_size, run - start)
+            request = msgspec.structs.replace(request, exact=dict(tiers))
+            outcomes.append(Outcome(request, judge(self._store, request)))
+        return self._shown(min(outcomes, key=_vagueness))
+
+    def _shown(self, outcome: Outcome) -> Result:
+        return outcome.shown() | {"model_name": self._targets.name_of(outcome.request.model)}
+
+
+def _vagueness(outcome: Outcome) -> tuple[int, bool]:
+    """Of several models, the one that had the prompt says more than those that did not."""
+    name = outcome.reason.name if outcome.reason else ""
+    return outcome.missed, name in ("never_stored", "other_weights", "other_dtype", "other_chunk_size")

@@ -1,0 +1,44 @@
+"""A real round trip on each tier, for `kvloom doctor`."""
+
+import os
+import time
+from functools import partial
+from typing import Any
+
+from kvloom import wire
+from kvloom.operate.errands import Errands
+from kvloom.record import BadRecord, Header
+from kvloom.store.store import Store
+from kvloom.store.tiers.base import Tier
+
+MODEL = "kvloom doctor"
+PROBE_BYTES = 4096
+LIFETIME = 600  # seconds, of a record that could not be deleted
+
+
+def header_of(size: int) -> Header:
+    return Header(os.urandom(32), os.urandom(32), 0, 0, MODEL, "", 1, 1, size, expires=int(time.time()) + LIFETIME)
+
+
+async def probe(store: Store, errands: Errands) -> dict[str, Any]:
+    rows, keep = [], {**store.index.pins, **store.index.kept}
+    await errands.flush()
+    for reader in store.readers:
+        tier, started, error = reader.tier, time.monotonic(), None
+        try:
+            await errands.run(reader, tier.check if tier.kind == wire.PEER else partial(_round_trip, tier, keep))
+        except (OSError, BadRecord) as fault:
+            error = str(fault)
+        rows.append({"tier": tier.name, "seconds": time.monotonic() - started, "error": error})
+    return {"tiers": rows}
+
+
+def _round_trip(tier: Tier, keep: dict[bytes, int]) -> None:
+    header, sent, received = header_of(PROBE_BYTES), os.urandom(PROBE_BYTES), bytearray(PROBE_BYTES)
+    if not tier.write(header, [memoryview(sent)], keep):
+        raise OSError("it has no room for a record")
+    try:
+        if not tier.read(header, [memoryview(received)]) or received != sent:
+            raise OSError("a record that was just written is not there")
+    finally:
+        tier.delete([header.key], None)

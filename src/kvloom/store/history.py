@@ -1,0 +1,52 @@
+"""What the store has held, and why it left, for explaining misses. It is bounded, and any thread may add to it."""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple, TypeVar
+
+from kvloom.opening import Opening
+from kvloom.record import Header
+
+K, V = TypeVar("K"), TypeVar("V")
+MOST = 1 << 17  # of each kind of fact
+MOST_ALIKE = 8  # prompts that are kept for one digest of an opening
+
+
+class Opened(NamedTuple):
+    opening: Opening
+    model: str
+    tenant: str
+
+
+class History:
+    def __init__(self) -> None:
+        self.fates: OrderedDict[bytes, str] = OrderedDict()
+        self.next_tokens: OrderedDict[bytes, int] = OrderedDict()  # by key: of the longest chunk that followed it
+        self._opened: OrderedDict[str, tuple[Opened, ...]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def came(self, header: Header) -> None:
+        with self._lock:
+            self.fates.pop(header.key, None)
+            _put(self.next_tokens, header.parent, max(header.tokens, self.next_tokens.get(header.parent, 0)))
+            if opening := header.opening and Opening.parse(header.opening):
+                new = Opened(opening, header.model, header.tenant)
+                for digest in filter(None, {opening.start, opening.first, opening.second}):
+                    others = (one for one in self._opened.get(digest, ()) if one != new)
+                    _put(self._opened, digest, (new, *others)[:MOST_ALIKE])
+
+    def went(self, key: bytes, why: str) -> None:
+        """`why` is a reason for a miss."""
+        with self._lock:
+            _put(self.fates, key, why)
+
+    def alike(self, digest: str) -> tuple[Opened, ...]:
+        """The latest first."""
+        return self._opened.get(digest, ())
+
+
+def _put(facts: OrderedDict[K, V], key: K, value: V) -> None:
+    facts[key] = value
+    facts.move_to_end(key)
+    if len(facts) > MOST:
+        facts.popitem(last=False)
