@@ -73,6 +73,8 @@ class Cache:
         self.model = expect("model", model, Model)
         self.settings = load_settings(settings, config)
         self._link = Link(self.settings, engine_id)
+        if self._link.client.blend and not self.settings.layerwise:  # which blending would turn off
+            self.settings = load_settings(settings, config, defaults={"blend": True})
         self._holder = _Holder()
         self._client = self._link.client
         self._remote = Remote(self._client, self.settings)

@@ -169,7 +169,7 @@ class Connection:
                 raise ConnectionError(
                     f"it speaks protocol {hello.version} and this client {wire.VERSION}; run one kvloom release"
                 )
-            self.chunk_size, self.matches = hello.chunk_size, hello.matches
+            self.chunk_size, self.matches, self.blend = hello.chunk_size, hello.matches, hello.blend
             return SharedMemory(fds[0])
         except msgspec.MsgspecError:
             raise ConnectionError("no greeting from a kvloom daemon") from None
@@ -195,6 +195,7 @@ class Client:
         self.timeout = timeout
         self.faults: Counter[str] = Counter()
         self.chunk_size = DEFAULT_CHUNK_SIZE  # the last daemon's
+        self.blend: bool | None = None  # whether the daemon asked for it as this client began
         self._revive = revive
         self._closed = False
         self._start()
@@ -243,10 +244,15 @@ class Client:
             self._connect()
         except OSError as error:
             log.warning("no daemon at %s (%s); every request misses until it is there", self.address, error)
+        self.blend = bool(self.blend)
         threading.Thread(target=self._keep_connected, name="kvloom-client", daemon=True).start()
 
     def _connect(self) -> None:
         connection = Connection(self.address, self.timeout)
+        if self.blend is None:
+            self.blend = connection.blend
+        elif connection.blend and not self.blend:
+            log.warning("the daemon's 'blend_clients' does not reach a client that started before it")
         self.chunk_size, self._connection = connection.chunk_size, connection
 
     def _keep_connected(self) -> None:

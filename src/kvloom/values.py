@@ -44,10 +44,21 @@ def expect(name: str, value: object, kind: type[T]) -> T:
     return value
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], others: Iterable[str] = ()) -> str:
+    """One of `others` is named only if it is very near."""
     names = sorted(known)
-    close = difflib.get_close_matches(word[:100], names, n=1, cutoff=0.5)
+    near = difflib.get_close_matches(word[:100], sorted(others), n=1, cutoff=0.8)
+    close = difflib.get_close_matches(word[:100], names + near, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def unique_names(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"{name[:100]!r} is given twice")
+        found[name] = value
+    return found
 
 
 def parse_count(value: object, most: int) -> int:

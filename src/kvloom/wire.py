@@ -28,6 +28,7 @@ class Hello(msgspec.Struct):
     version: int
     chunk_size: int = 0
     matches: bool = False  # it answers `Match` and `Holds`
+    blend: bool = False  # the default for its clients' setting
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):

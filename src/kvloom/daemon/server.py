@@ -111,7 +111,8 @@ class Server:
                 loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
             return
         try:
-            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0, matches=True)
+            settings = self._settings
+            hello = wire.Hello(wire.VERSION, settings.chunk_size or 0, matches=True, blend=settings.blend_clients)
             socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
         except OSError:  # it only wanted to know that someone listens
             client.close()

@@ -1,5 +1,6 @@
 """`KVLoomConnector`: vLLM's interface, translated to the scheduler's half and the worker's."""
 
+import dataclasses
 import logging
 import re
 from typing import Any
@@ -9,7 +10,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.cache import Cache
-from kvloom.config import has_credentials, load_settings
+from kvloom.config import has_credentials, resolve
 from kvloom.engines.vllm import metrics
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
@@ -40,6 +41,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         if role == base.KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, cache, _rank(), layerwise)
             self._tally = metrics.Tally(faults=cache.faults)
+            self._blends = cache.settings.blend
             return
         self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config, cache, layerwise)
         totals = {"bypasses": self._side.bypasses, "loaded_tokens": self._side.loaded}
@@ -70,7 +72,8 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        return load_settings({"layerwise": extra_config.get("layerwise")}, extra_config.get("config")).layerwise
+        given = dict(extra_config)
+        return resolve(given, given.pop("config", None)).settings.layerwise
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.Stats:
@@ -135,7 +138,11 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         self._worker.register(kv_caches)
 
     def get_handshake_metadata(self) -> Report:
-        return self._worker.report()
+        report = self._worker.report()
+        if self._blends:
+            return report
+        # The scheduler starts later, and may find a daemon with 'blend_clients' that was not there for this worker.
+        return dataclasses.replace(report, not_blended="engine: a worker started before the daemon; set 'blend'")
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()

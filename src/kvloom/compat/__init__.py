@@ -1,0 +1,1 @@
+"""LMCache's names, mapped to ours in this one place."""
