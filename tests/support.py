@@ -1,6 +1,9 @@
 """What the tests share: an engine whose KV is a known function of its prompt, and daemons in other processes."""
 
+import http.client
+import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -107,6 +110,23 @@ def wait_until(condition, seconds=30):
 def kvloom_command(*arguments, **options):
     command = [sys.executable, "-m", "kvloom", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+class Api:
+    """A free port for a daemon's `http`, and requests to it."""
+
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            self.endpoint = f"127.0.0.1:{spare.getsockname()[1]}"
+
+    def send(self, method, path, body=None, headers=()):
+        connection = http.client.HTTPConnection(self.endpoint, timeout=60)
+        try:
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, dict(headers))
+            data = (reply := connection.getresponse()).read().decode()
+            return reply.status, json.loads(data) if "json" in reply.getheader("Content-Type", "") else data
+        finally:
+            connection.close()
 
 
 class Daemon:

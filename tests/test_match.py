@@ -149,7 +149,8 @@ def test_evicted_chunks_leave_the_index_however_late_it_runs(open_cache, tmp_pat
     cache.flush()
 
     def held():
-        return {path.stem for path in records(tmp_path)} if disk else range(cache.stats()["entries"])
+        in_memory = kvloom.Admin(cache.address).list(tier="memory", limit=100)["entries"]
+        return {path.stem for path in records(tmp_path)} | {entry["key"] for entry in in_memory}
 
     wait_until(lambda: cache.stats()["matcher_chunks"] == len(held()))
     assert spans(cache, NEW, last.tokens) == [(100, 196)]

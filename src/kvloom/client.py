@@ -165,7 +165,7 @@ class Connection:
     def _greet(self) -> SharedMemory:
         with read_hello(self._socket) as (hello, arena):
             self.chunk_size, self.matches = hello.chunk_size, hello.matches
-            self.operates = hello.operates
+            self.operates, self.blend = hello.operates, hello.blend
             return SharedMemory(arena)
 
     def _hang_up_if_idle(self) -> None:
@@ -186,6 +186,7 @@ class Client:
         self.timeout = timeout
         self.faults: Counter[str] = Counter()
         self.chunk_size = DEFAULT_CHUNK_SIZE  # the last daemon's
+        self.blend: bool | None = None  # whether the daemon asked for it as this client began
         self.on_tick: Callable[[], object] = lambda: None  # often, on its thread, while it is connected
         self._revive = revive
         self._closed = False
@@ -235,10 +236,15 @@ class Client:
             self._connect()
         except OSError as error:
             log.warning("no daemon at %s (%s); every request misses until it is there", self.address, error)
+        self.blend = bool(self.blend)
         threading.Thread(target=self._keep_connected, name="kvloom-client", daemon=True).start()
 
     def _connect(self) -> None:
         connection = Connection(self.address, self.timeout)
+        if self.blend is None:
+            self.blend = connection.blend
+        elif connection.blend and not self.blend:
+            log.warning("the daemon's 'blend_clients' does not reach a client that started before it")
         self.chunk_size, self._connection = connection.chunk_size, connection
 
     def _keep_connected(self) -> None:

@@ -123,7 +123,8 @@ class Probe(Command):
 
 
 READING: tuple[type[Command], ...] = Status, Requests, List, Pins, Quotas
-COMMANDS = {kind.__name__.lower(): kind for kind in (*READING, Explain, Clear, Prefetch, Move, Pin, Unpin, Quota, Probe)}
+_OTHERS: tuple[type[Command], ...] = Explain, Clear, Prefetch, Move, Pin, Unpin, Quota, Probe
+COMMANDS = {kind.__name__.lower(): kind for kind in READING + _OTHERS}
 
 
 def read_command(name: str, body: bytes | dict[str, Any]) -> Command:

@@ -61,8 +61,10 @@ def examine(flags: Mapping[str, object], file: object = None) -> Iterator[Findin
 
 def _versions() -> Iterator[Finding]:
     about = f"kvloom {kvloom.__version__}, Python {platform.python_version()}, {platform.system()} {platform.release()}"
-    yield Finding("versions", "ok", about) if platform.system() == "Linux" else Finding(
-        "versions", "warning", about, "serve on Linux; other systems are for development"
+    yield (
+        Finding("versions", "ok", about)
+        if platform.system() == "Linux"
+        else Finding("versions", "warning", about, "serve on Linux; other systems are for development")
     )
     for package, tested in TESTED.items():
         with contextlib.suppress(metadata.PackageNotFoundError):

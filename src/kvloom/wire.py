@@ -30,6 +30,7 @@ class Hello(msgspec.Struct):
     version: int
     chunk_size: int = 0
     matches: bool = False  # it answers `Match` and `Holds`
+    blend: bool = False  # the default for its clients' setting
     operates: bool = False  # it takes `Served`, `Tally`, `Retain` and `Command`
 
 

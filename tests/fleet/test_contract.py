@@ -175,3 +175,27 @@ def test_a_tier_slower_than_prefill_is_passed_over_and_counted_until_it_is_fast_
     monkeypatch.setattr(speed, "PROBE_SECONDS", 0)
     monkeypatch.setattr(speed, "HALF_LIFE_SECONDS", 0.01)
     wait_until(lambda: hit(cache, second) == 24 * CHUNK)
+
+
+def test_an_expired_record_is_a_miss_for_every_node(tier, engine):
+    cache = tier.open()
+    Engine().store(tier.writer.with_settings(ttl=1), FOUR, tiers=["disk" if tier.kind == "peer" else "remote"])
+    tier.writer.flush()
+    wait_until(lambda: hit(cache, FOUR) == 0)
+    assert engine.load(cache, FOUR) == 0 and cache.stats()["corrupt_records"] == 0
+    tier.fill()
+    assert engine.load(cache, FOUR) == 4 * CHUNK
+
+
+def test_any_node_lists_a_shared_tier_and_clears_one_tenant_of_it(tier, engine, request):
+    cache, salted = tier.open(), prompt(2 * CHUNK, salt="leaving")
+    tier.fill(), tier.fill(salted)
+    admin = kvloom.Admin(cache.address)
+    assert [row["error"] for row in admin.call("probe")["tiers"]] == [None]
+    listed = admin.list()
+    if "plugin" in request.node.name:  # it has only the methods that it must have
+        assert "cannot list" in listed["failed"]["remote"] and not admin.clear(salted, model=MODEL)["failed"]
+    else:
+        assert [group["tokens"] for group in listed["groups"]] == [4 * CHUNK, 2 * CHUNK] * (tier.kind != "peer")
+        assert not admin.clear(salt="leaving")["failed"]
+    assert (engine.load(cache, FOUR), engine.load(cache, salted)) == (4 * CHUNK, 2 * CHUNK * (tier.kind == "peer"))

@@ -16,7 +16,15 @@ for _command in (serve.server, serve.coordinator, serve.config):
 for _command in (operate.status, operate.explain, doctor.doctor):
     app.command(rich_help_panel="Look at a daemon")(_command)
 app.command("list", rich_help_panel="Look at a daemon")(operate.list_)
-for _command in (operate.clear, operate.prefetch, operate.move, operate.pin, operate.unpin, operate.pins, operate.quota):
+for _command in (
+    operate.clear,
+    operate.prefetch,
+    operate.move,
+    operate.pin,
+    operate.unpin,
+    operate.pins,
+    operate.quota,
+):
     app.command(rich_help_panel="Steer a daemon")(_command)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")

@@ -141,7 +141,9 @@ def pins(address: Address = None, as_json: Json = False) -> None:
 
 def quota(
     salt: Annotated[str | None, typer.Option(help="The tenant's salt.")] = None,
-    tenant: Annotated[str | None, typer.Option(help="Or its digest; unsalted; or default, for each other salt.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(help="Or its digest; unsalted; or default, for each other salt.")
+    ] = None,
     memory: Annotated[str | None, typer.Option(help="Most RAM that it may take, or none.")] = None,
     disk: Annotated[str | None, typer.Option(help="Most disk that it may take, or none.")] = None,
     address: Address = None,

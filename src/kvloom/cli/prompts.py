@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kvloom import tokenizing
 from kvloom.compat.requests import translate
 from kvloom.values import read_text_file
 
@@ -33,8 +32,8 @@ def target_of(
     media: Annotated[list[str] | None, _flag("May be repeated.", metavar="ID:OFFSET:LENGTH")] = None,
 ) -> dict[str, Any]:
     """A flag beats the file."""
-    given = {"request": request, "model": model, "salt": salt, "adapter": adapter}
-    given |= {"tags": tag and dict(map(_tag, tag)), "media": media and list(map(_media, media))}  # type: ignore[dict-item]
+    given: dict[str, Any] = {"request": request, "model": model, "salt": salt, "adapter": adapter}
+    given |= {"tags": dict(map(_tag, tag or ())) or None, "media": [_media(item) for item in media or ()] or None}
     return (_read(file, tokenizer) if file else {}) | {name: one for name, one in given.items() if one is not None}
 
 
@@ -73,6 +72,8 @@ def _of_request(body: dict[str, Any], tokenizer: str | None) -> dict[str, Any]:
     if not (isinstance(tokens := body.get("prompt"), list) and all(isinstance(token, int) for token in tokens)):
         if not tokenizer:
             raise ValueError("it holds text, so give --tokenizer")
+        from kvloom import tokenizing
+
         tokens = tokenizing.request_tokens(body, tokenizing.load(tokenizer))
     return {"tokens": tokens, "salt": body.get("cache_salt"), "tags": tags}
 

@@ -109,7 +109,9 @@ def quotas(result: Result) -> RenderableType:
 def _tiers(now: Result) -> Iterable[Sequence[object]]:
     for tier in ("memory", *now["tiers"]):
         state = Text("failing", "bold red") if tier in now["trouble"] else Text("up", "green")
-        flows = ("loaded_bytes", "stored_bytes") if tier == "memory" else (f"{tier}_read_bytes", f"{tier}_written_bytes")
+        flows = (
+            ("loaded_bytes", "stored_bytes") if tier == "memory" else (f"{tier}_read_bytes", f"{tier}_written_bytes")
+        )
         names = f"{tier}_bytes", f"{tier}_capacity", f"pinned_{tier}_bytes", *flows
         yield tier, state, *(_size(now.get(name)) for name in names)
 

@@ -39,7 +39,7 @@ _BY_REASON = {
     "faults": "Faults that clients turned into misses.",
 }
 _TIER_FAULTS = ("read_errors", "write_errors", "timeouts", "skips", "dropped_writes")
-Samples = Mapping[tuple[str, ...], float | None]
+Samples = Mapping[Any, float | None]  # by a tuple of labels
 
 
 def exposition(stats: dict[str, Any]) -> bytes:

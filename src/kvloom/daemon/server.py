@@ -67,7 +67,9 @@ class Server:
                 from kvloom.daemon.http import serve_routes  # aiohttp is slow to import
                 from kvloom.daemon.routes import routes_of
 
-                await stack.enter_async_context(serve_routes(settings.http, settings.http_key, routes_of(self._operator)))
+                await stack.enter_async_context(
+                    serve_routes(settings.http, settings.http_key, routes_of(self._operator))
+                )
             loop = asyncio.get_running_loop()
             loop.add_reader(listener, self._accept, listener)
             disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
@@ -85,7 +87,10 @@ class Server:
     def _about(self) -> dict[str, Any]:
         about = {"version": kvloom.__version__, "pid": os.getpid(), "uptime": time.monotonic() - self._started}
         settings = {name: value for name, value in shown(self._settings).items() if FIELDS[name]["daemon"]}
-        return about | {"clients": len(self._sessions), "settings": settings | {"chunk_size": self._settings.chunk_size}}
+        return about | {
+            "clients": len(self._sessions),
+            "settings": settings | {"chunk_size": self._settings.chunk_size},
+        }
 
     async def _keep_house(self) -> None:
         while not self.stopping.is_set():
@@ -121,7 +126,8 @@ class Server:
                 loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
             return
         try:
-            hello = wire.Hello(wire.VERSION, self._settings.chunk_size or 0, matches=True, operates=True)
+            settings = self._settings
+            hello = wire.Hello(wire.VERSION, settings.chunk_size or 0, True, settings.blend_clients, operates=True)
             socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
         except OSError:  # it only wanted to know that someone listens
             client.close()

@@ -123,7 +123,9 @@ class Session(asyncio.BufferedProtocol):
 
     async def _obey(self, request: wire.Command) -> None:
         try:
-            self._reply(wire.Answer(request.id, msgspec.json.encode(await self._operator.run(request.name, request.body))))
+            self._reply(
+                wire.Answer(request.id, msgspec.json.encode(await self._operator.run(request.name, request.body)))
+            )
         except (ValueError, OSError) as error:
             self._reply(wire.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
 

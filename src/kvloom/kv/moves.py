@@ -127,7 +127,7 @@ def save(connection: Connection, job: Job) -> Iterator[Transfer]:
             text = b"" if kind else bytes(chain.prompt.packed[4 * start : 4 * min(end, text_end)])
             opening = str(chain.opening) if job.card and not entry else ""
             extras = text and chain.parent(0), text, form, job.codec, 0, job.expires, opening
-            header = Header(*place, model.fingerprint, tenant, *shape, *extras)
+            header = Header(*(*place, model.fingerprint, tenant, *shape, *extras))
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
         request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)

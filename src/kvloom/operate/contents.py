@@ -14,6 +14,7 @@ from kvloom.store.shares import DEFAULT
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Label
 
+Rows = list[dict[str, Any]]
 Labels = list[tuple[bytes, Label]]
 
 
@@ -22,13 +23,15 @@ class Contents:
         self._store, self._errands, self._targets, self._holds = store, errands, targets, holds
 
     async def list(self, command: commands.List) -> dict[str, Any]:
-        groups, entries, failed = [], [], dict[str, str]()
+        groups, entries, failed = [], Rows(), dict[str, str]()
         async for name, _, labels in self._select(command, failed):
             for (model, tenant), counts in sorted((await asyncio.to_thread(self._totals, labels)).items()):
                 groups.append(self._about(name, model, tenant) | counts)
             for key, label in labels[: command.limit - len(entries)]:
                 about = {"key": key.hex(), "tokens": label.tokens, "bytes": label.size, "pinned": key in self._holds}
-                entries.append(self._about(name, label.model, label.tenant) | about | {"expires": label.expires or None})
+                entries.append(
+                    self._about(name, label.model, label.tenant) | about | {"expires": label.expires or None}
+                )
         return {"groups": groups, "entries": entries, "failed": failed}
 
     async def clear(self, command: commands.Clear) -> dict[str, Any]:

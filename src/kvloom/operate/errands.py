@@ -33,7 +33,7 @@ class Errands:
 
     async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
         """The fastest tier of each key that is there, or that is on tiers of that kind."""
-        found = await self._store.locate(wire.Lookup(0, list(keys), kind and [kind] or None, PATIENCE))
+        found = await self._store.locate(wire.Lookup(0, list(keys), (kind and [kind]) or None, PATIENCE))
         return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
 
     async def flush(self) -> None:

@@ -53,7 +53,7 @@ class Steering:
         arrived = await self._errands.copy(keys, command.to)
         stays = self._holds.in_memory if source == wire.MEMORY else self._holds.__contains__
         leaving = [key for key in keys if key in arrived and not (command.keep or stays(key))]
-        for reader in readers or [None]:
+        for reader in [*readers] or [None]:
             await self._errands.remove(leaving, reader, "evicted")
         left = await self._errands.locate(keys, source)
         return {"tokens": sought.run(arrived), "cached_tokens": sought.run({*keys}), "entries_left": len(left)}
@@ -76,7 +76,9 @@ class Steering:
                 if len(arrived) < len(keys) or self._holds.bytes_with(pin) > PINNED_SHARE * capacity:
                     room = f"{format_size(int(PINNED_SHARE * capacity))} of {command.tier}"
                     taken = format_size(self._holds.bytes[command.tier])
-                    raise ValueError(f"it does not fit in its tenant's quota, or in the {room} for pins ({taken} taken)")
+                    raise ValueError(
+                        f"it does not fit in its tenant's quota, or in the {room} for pins ({taken} taken)"
+                    )
                 name = command.name or keys[-1].hex()[:12]
                 await self._change(lambda state: msgspec.structs.replace(state, pins=state.pins | {name: pin}))
             finally:
@@ -137,7 +139,13 @@ class Steering:
         whose = {"model": pin.model, "model_name": self._targets.name_of(pin.model)}
         about = {"tier": pin.tier, "tokens": pin.tokens, "bytes": pin.entry_bytes * len(pin.keys)}
         about |= {"missing_entries": sum(not self._store.holds(key) for key in pin.keys)}
-        return {"name": name, **whose, "tenant": pin.tenant or commands.UNSALTED, **about, "expires": pin.expires or None}
+        return {
+            "name": name,
+            **whose,
+            "tenant": pin.tenant or commands.UNSALTED,
+            **about,
+            "expires": pin.expires or None,
+        }
 
     def _used(self) -> dict[Place, dict[str, int]]:
         disk = {tenant: size for one in self._store.readers for tenant, size in one.tier.used_by_tenant().items()}

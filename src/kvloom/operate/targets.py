@@ -83,7 +83,9 @@ class Targets:
         if not cards:
             known = ", ".join(sorted({self.name_of(one.fingerprint) or one.fingerprint for one in self._store.cards}))
             what = "a model" if model is None else f"the model {model!r}"
-            raise ValueError(f"no engine with {what} has joined this daemon since its start; it knows {known or 'none'}")
+            raise ValueError(
+                f"no engine with {what} has joined this daemon since its start; it knows {known or 'none'}"
+            )
         prompt = target.prompt()
         if sum(len(prompt) // card.chunk_size * len(card.model().kinds) for card in cards) > MAX_KEYS:
             raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")

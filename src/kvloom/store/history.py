@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 from kvloom.opening import Opening
 from kvloom.record import Header
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 MOST = 1 << 17  # of each kind of fact
 MOST_ALIKE = 8  # prompts that are kept for one digest of an opening
 

@@ -18,8 +18,8 @@ from kvloom.kv.copier import Copier
 from kvloom.kv.moves import Progress
 from kvloom.kv.pages import Pages
 from kvloom.transfer.messages import Attach, Detach, Move, Order, Report
-from kvloom.wire import Channel
 from kvloom.transfer.sharing import open_shared
+from kvloom.wire import Channel
 
 log = logging.getLogger("kvloom")
 

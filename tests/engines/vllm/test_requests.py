@@ -5,6 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import kvloom
+
+from support import wait_until
 from vllm_engine import COLD, connector, is_old, same, tokens
 
 OLD = is_old()
@@ -126,3 +129,51 @@ def test_adapters_count_by_content_even_when_one_is_reloaded_under_its_old_name(
     vllm.generate(request("c", 4))
     vllm.generate(request("c", 4, load_inplace=True), forget=False)
     assert twice(request("c", 4)) == [0, 512]
+
+
+def admin_of(vllm):
+    return kvloom.Admin(vllm.run("result = driver.scheduler.connector._scheduler._cache.address"))
+
+
+def explained(vllm, request, **options):
+    """What `explain` says of a request, once the daemon has heard of it."""
+    admin = admin_of(vllm)
+    count = admin.status()["traffic"]["requests"]
+    vllm.generate(request, **options)
+    wait_until(lambda: admin.status()["traffic"]["requests"] == count + 1)
+    return admin.explain(request="last")
+
+
+def test_each_request_is_explained_once_under_the_models_name(vllm, llama):
+    ids = tokens(800, seed=70)
+    requests = [{"tokens": ids}, {"tokens": ids}, {"tokens": [*ids[:300], *ids]}, {"tokens": ids, "cache_salt": "b"}]
+    requests += [{"tokens": ids, "params": params} for params in (COLD, {"kvloom.skip_lod": True})]
+    found = [explained(vllm, request) for request in requests]
+    reasons = ["never_stored", "partial_chunk", "diverged", "other_salt", "skip_load", "options"]
+    assert [one["reason"] for one in found] == reasons
+    assert (found[1]["exact_tokens"], found[1]["model_name"]) == ({"memory": 768}, str(llama))
+    assert admin_of(vllm).pin(ids, model=str(llama))["tokens"] == 768
+
+
+def test_lmcaches_fields_isolate_and_expire(vllm):
+    first, second = ({"tokens": tokens(600, seed=71), "params": {"lmcache.tag.user": user}} for user in "ab")
+    assert [vllm.check(request) for request in (first, second, first)] == [[0], [0], [512]]
+    vllm.generate(brief := {"tokens": tokens(600, seed=72), "params": {"lmcache.ttl": 1}})
+    wait_until(lambda: admin_of(vllm).explain(brief["tokens"])["reason"] == "expired")
+    assert vllm.check(brief) == [0]
+
+
+@pytest.mark.skipif(OLD, reason="vLLM 0.32 has no such hints")
+def test_kv_hints_retain_a_request_and_release_it(vllm):
+    admin = admin_of(vllm)
+    for action, retained in (("cpu.retain", ["chat"]), ("cpu.release", [])):
+        vllm.run(f"""
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
+hints = KvHintsEnvelope("0.1", "message", [KvHintAction("1", "{action}", "1.0", dict(lease_id="chat"))])
+llm.llm_engine.add_request("{action}", *driver._request(dict(tokens={tokens(600, seed=73)}))[:2], kv_hints=hints)
+while llm.llm_engine.has_unfinished_requests():
+    llm.llm_engine.step()
+""")
+        wait_until(lambda retained=retained: admin.pins()["retained"] == retained)
+        wait_until(lambda: admin.list(tokens(600, seed=73))["groups"])
+        assert admin.list(tokens(600, seed=73))["groups"][0]["pinned_entries"] == 2 * len(retained)

@@ -16,10 +16,11 @@ from kvloom.config import load_settings
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.sglang.identity import Updates, engine_id, model_fingerprint
 from kvloom.engines.sharing import specialise
+from kvloom.tested import TESTED
 
 log = logging.getLogger("kvloom")
 
-TESTED_VERSION = "1.0.1"
+(TESTED_VERSION,) = TESTED["sglang"]
 _THEIRS = ("backend_name", "module_path", "class_name", "interface_v1")  # in the extra config
 _KV, _FLAT = "kv", "flat"
 _MARK = torch.zeros(64, dtype=torch.uint8)  # what is kept of a page that has no bytes

@@ -38,12 +38,14 @@ class Notes:
         state.noted = state.held, sum(state.tiers.values()) + sum(blended.values())
         reason = "" if short else _reason(state)  # the daemon knows why a load fell short
         about = {"blended": blended, "skip": state.held, "name": state.request.request_id, "reason": reason}
-        self._thread.submit(self._caches[0].note_request, found.prompt, state.tiers, **about)  # type: ignore[arg-type]
+        self._thread.submit(self._caches[0].note_request, found.prompt, state.tiers, **about)
 
     def finished(self, state: State) -> None:
         request = state.request
         if not state.noted and not state.may_load:
-            self._thread.submit(self._cache.notes.bypassed, request.num_prompt_tokens, _reason(state), request.request_id)
+            self._thread.submit(
+                self._cache.notes.bypassed, request.num_prompt_tokens, _reason(state), request.request_id
+            )
         for name, seconds in _hints(request)[1].items():
             if state.who:
                 prompt = state.who.prompt(request.all_token_ids[:])

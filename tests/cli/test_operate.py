@@ -1,0 +1,112 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from kvloom.cli.main import app
+
+from services import free_port
+from support import CHUNK, hit, kvloom_command, prompt, records
+from tiny_media import tokenizer
+
+FOUR = prompt(4 * CHUNK, salt="a")
+
+
+@pytest.fixture
+def cache(open_cache, engine, tmp_path, monkeypatch):
+    cache = open_cache(disk=tmp_path / "disk")
+    cache.introduce("[red]model\x1b")
+    hit(cache, FOUR), engine.store(cache, FOUR), engine.load(cache, FOUR)
+    cache.flush()
+    monkeypatch.setenv("KVLOOM_ADDRESS", cache.address)
+    monkeypatch.setenv("COLUMNS", "160")
+    return cache
+
+
+def said(*arguments, status=0, **options):
+    done = kvloom_command(*arguments, **options)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return " ".join((done.stdout + done.stderr).split())
+
+
+def test_every_command_can_print_json():
+    def commands(group):
+        for command in getattr(group, "commands", {}).values():
+            yield from (command, *commands(command))
+
+    found = list(commands(typer.main.get_command(app)))
+    assert len(found) > 15 and [one.name for one in found if all("--json" not in p.opts for p in one.params)] == []
+
+
+def test_status_shows_hits_and_reasons_with_names_as_plain_text(cache):
+    shown = said("status")
+    assert all(part in shown for part in ("healthy", "[red]model?", "hit in memory 128 50.0%", "never_stored 128"))
+    assert json.loads(said("status", "--json"))["traffic"]["requests"] == 2
+    cache.close()
+    assert "no answer from a daemon" in said("status", status=1)
+
+
+def test_the_live_view_shows_rates_and_outlives_the_daemon(cache):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "kvloom", "status", "--live", "--interval=0.1"]
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as view:
+        os.close(theirs)
+        for wanted in (b"requests/s", b"no answer from a daemon"):
+            seen = b""
+            while wanted not in seen:
+                seen += os.read(ours, 4096)
+            cache.close()
+        view.send_signal(signal.SIGINT)
+        with pytest.raises(OSError):  # the end of a terminal
+            while os.read(ours, 4096):
+                pass
+    os.close(ours)
+    assert view.returncode == 0
+
+
+def test_a_prompt_is_steered_by_a_file_a_pipe_or_a_request(cache, tmp_path):
+    (ids := tmp_path / "ids.json").write_text(json.dumps(FOUR.tokens, indent=1), "utf-8-sig", newline="\r\n")
+    assert "never_stored" in said("explain") and "128 hit in memory" in said("explain", "--request", "last")
+    assert "128 missed, other_salt" in said("explain", ids)
+    assert "128 of 128 cached tokens are in disk" in said("move", ids, "--salt=a", "--to=disk")
+    request = json.dumps({"model": "any", "prompt": FOUR.tokens, "cache_salt": "a"})
+    assert "128 of 128 cached tokens are in memory" in said("prefetch", "-", input=request)
+    assert "system memory" in said("pin", "--request=last", "--name=system") and "system" in said("pins")
+    assert "4 pinned entries were kept" in said("clear", "--salt=a")
+    assert "Unpinned system" in said("unpin", "--name=system") and "disk [red]model?" in said("list")
+    assert "1 GiB" in said("quota", "--salt=a", "--disk=1 gib") and "1 GiB" in said("quota")
+    assert "disk: cleared 4 entries" in said("clear", "--all") and "Nothing is cached" in said("list")
+
+
+def test_text_is_read_with_a_tokenizer(cache, engine, tmp_path):
+    (words := tokenizer([])).save_pretrained(tmp_path)
+    (file := tmp_path / "prompt.txt").write_text(text := "w5 w6 " * CHUNK)
+    engine.store(cache, type(FOUR)(words.encode(text)))
+    assert "give --tokenizer" in said("explain", file, status=2)
+    assert "64 hit in memory" in said("explain", file, "--tokenizer", tmp_path)
+
+
+def findings(*flags, status=0):
+    return {one["check"]: one for one in json.loads(said("doctor", "--json", *flags, status=status))["findings"]}
+
+
+def test_the_doctor_makes_a_round_trip_on_each_tier_and_leaves_nothing(cache, tmp_path):
+    found = findings()
+    assert cache.address in found["daemon"]["found"] and all(
+        "round trip" in found[t]["found"] for t in ("arena", "disk")
+    )
+    assert cache.stats()["entries"] == len(records(tmp_path)) == 4
+
+
+def test_the_doctor_tries_settings_without_evicting_and_says_what_to_fix(cache, tmp_path):
+    remotes = "--remote", f"file://{tmp_path}/shared", "--remote", f"redis://:hunter2@127.0.0.1:{free_port()}"
+    found = findings("--disk", tmp_path / "disk", "--disk-size=16KiB", "--memory=9000TiB", *remotes, status=1)
+    assert [found[name]["level"] for name in ("disk", "remote", "remote2", "memory")] == ["ok", "ok", "error", "error"]
+    assert "credentials" in found["remote2"]["fix"] and "hunter2" not in str(found) and len(records(tmp_path)) == 4
+    assert findings("--disk", tmp_path, "--disk-size=9000TiB")["disk space"]["level"] == "warning"
+    assert "To fix: change that setting" in said("doctor", "--memory=4G", status=1)
