@@ -1,4 +1,4 @@
-"""Which key goes next: the least recently used, and of one chain, the tail first.
+"""Which key goes next. `Lru` takes the least recently used, and of one chain, the tail first.
 
 A chunk is useless without those before it. Touching a chain from its tail to its head keeps every parent
 younger than its children, so no tree is needed.
@@ -7,6 +7,8 @@ younger than its children, so no tree is needed.
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Protocol
+
+from kvloom.store.adaptive import Adaptive
 
 
 class Policy(Protocol):
@@ -26,7 +28,7 @@ class Policy(Protocol):
 
 
 def make_policy(name: str) -> Policy:
-    return Lru()
+    return Adaptive() if name == "adaptive" else Lru()
 
 
 class Lru:
