@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvloom import tokenizing
 from kvloom.prompt import Prompt
 
 
@@ -14,14 +15,10 @@ class Separator:
         if text is None:
             return
         if tokenizer is None or isinstance(tokenizer, str):
-            from transformers import AutoTokenizer
-
             try:
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer or "")
-            except (OSError, ValueError) as error:
-                raise ValueError(
-                    f"'blend_separator' needs the model's tokenizer, which did not load: {error}"
-                ) from None
+                tokenizer = tokenizing.load(tokenizer or "")
+            except ValueError as error:
+                raise ValueError(f"'blend_separator' needs the model's tokenizer, but {error}") from None
         # Within a longer text, a blank at either end may join the next word or the last.
         forms = (tokenizer.encode(form, add_special_tokens=False) for form in (text, text.rstrip(), text.strip()))
         self._forms = {bytes(Prompt(ids).packed) for ids in forms if ids}

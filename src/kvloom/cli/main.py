@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 import kvloom
-from kvloom.cli import bench_blend, bench_fleet, serve
+from kvloom.cli import bench_blend, bench_fleet, serve, simulate
 from kvloom.cli.options import DEMO_MODEL, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (serve.server, serve.coordinator, serve.config):
     app.command()(_command)
+app.command()(simulate.simulate)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
 bench_app.command()(bench_blend.blend)
