@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kvloom
-from kvloom.cli import bench_blend, bench_fleet, doctor, operate, serve
+from kvloom.cli import bench_blend, bench_fleet, doctor, operate, serve, simulate
 from kvloom.cli.options import DEMO_MODEL, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -26,6 +26,7 @@ for _command in (
     operate.quota,
 ):
     app.command(rich_help_panel="Steer a daemon")(_command)
+app.command()(simulate.simulate)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
 bench_app.command()(bench_blend.blend)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvloom.opening import Opening
-from kvloom.store.history import History, Opened
+from kvloom.store.past import Opened, Past
 from kvloom.store.store import Store
 from kvloom.wire import Served
 
@@ -53,27 +53,27 @@ def judge(store: Store, request: Served) -> Reason | None:
         return _reason("partial_chunk")
     if not (keys := lacking(chunk)):
         return _reason("not_loaded")
-    history = store.index.history
-    fate = next(filter(None, map(history.fates.get, keys)), None)
+    past = store.index.past
+    fate = next(filter(None, map(past.fates.get, keys)), None)
     failing = [reader for reader in store.readers if reader.resting]
     if failing and fate in (None, "evicted", "quota"):
         return _reason("tier_down", "; ".join(f"{one.tier.name}: {one.trouble or 'it hangs'}" for one in failing))
     if fate:
         return _reason(fate)
     if chunk == 0:
-        return _of_opening(history, request)
-    follows = history.next_tokens.get(request.keys[(chunk - 1) * width], 0) >= size
+        return _of_opening(past, request)
+    follows = past.next_tokens.get(request.keys[(chunk - 1) * width], 0) >= size
     return _reason("diverged", at=chunk * size) if follows else _reason("never_stored")
 
 
-def _of_opening(history: History, request: Served) -> Reason:
+def _of_opening(past: Past, request: Served) -> Reason:
     if (opening := Opening.parse(request.opening)) is None:
         return _reason("never_stored")
     own = Opened(opening, request.model, request.tenant)
-    twins = [_differences(own, other) for other in history.alike(opening.first) if other.opening.first == opening.first]
+    twins = [_differences(own, other) for other in past.alike(opening.first) if other.opening.first == opening.first]
     if nearest := min(twins, key=len, default=None):
         return _reason(nearest[0], " and ".join(f"also {name}" for name in nearest[1:]))
-    for other in (*history.alike(opening.start), *history.alike(opening.second)):
+    for other in (*past.alike(opening.start), *past.alike(opening.second)):
         if not (differences := _differences(own, other)):
             return _reason("diverged")
         if differences == ["other_chunk_size"]:

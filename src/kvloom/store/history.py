@@ -1,53 +1,114 @@
-"""What the store has held, and why it left, for explaining misses. It is bounded, and any thread may add to it."""
+"""What the adaptive policy knows of each key, in containers that never stop to copy or scan all that they hold.
 
-import threading
-from collections import OrderedDict
-from typing import NamedTuple, TypeVar
+The garbage collector does not see links, as its pass over millions would stop the daemon. So each container undoes
+its own cycles when it goes.
+"""
 
-from kvloom.opening import Opening
-from kvloom.record import Header
+from typing import Any
 
-K = TypeVar("K")
-V = TypeVar("V")
-MOST = 1 << 17  # of each kind of fact
-MOST_ALIKE = 8  # prompts that are kept for one digest of an opening
+import msgspec
+
+SHARDS = 251  # a prime, since each dict goes by the low bits of the same hash
 
 
-class Opened(NamedTuple):
-    opening: Opening
-    model: str
-    tenant: str
+class Link(msgspec.Struct, eq=False, gc=False):
+    """A place in a `Queue`."""
+
+    key: bytes = b""
+    older: Any = None
+    younger: Any = None
 
 
-class History:
+class Node(Link, eq=False, gc=False):
+    resident: bool = False
+    shadow: Link | None = None  # its place in LRU's order, if LRU would hold it
+    staked: bool = False  # it was evicted ahead of LRU, and has not been missed since
+    uses: int = 0  # requests
+    kind: int | None = None  # as of its last request
+    tick: int = 0  # of that request
+    parent: "Node | None" = None
+    children: int = 0  # that are resident, or lead to one that is
+    pool: "Pool | None" = None
+    slot: int = 0  # in that pool
+
+
+class Table:
+    """Nodes by key. One dict of millions would stop the daemon each time that it was rebuilt."""
+
     def __init__(self) -> None:
-        self.fates: OrderedDict[bytes, str] = OrderedDict()
-        self.next_tokens: OrderedDict[bytes, int] = OrderedDict()  # by key: of the longest chunk that followed it
-        self._opened: OrderedDict[str, tuple[Opened, ...]] = OrderedDict()
-        self._lock = threading.RLock()
+        self._shards: list[dict[bytes, Node]] = [{} for _ in range(SHARDS)]
 
-    def came(self, header: Header) -> None:
-        with self._lock:
-            self.fates.pop(header.key, None)
-            _put(self.next_tokens, header.parent, max(header.tokens, self.next_tokens.get(header.parent, 0)))
-            if opening := header.opening and Opening.parse(header.opening):
-                new = Opened(opening, header.model, header.tenant)
-                for digest in filter(None, {opening.start, opening.first, opening.second}):
-                    others = (one for one in self._opened.get(digest, ()) if one != new)
-                    _put(self._opened, digest, (new, *others)[:MOST_ALIKE])
+    def __getitem__(self, key: bytes) -> Node:
+        return self._shards[hash(key) % SHARDS][key]
 
-    def went(self, key: bytes, why: str) -> None:
-        """`why` is a reason for a miss."""
-        with self._lock:
-            _put(self.fates, key, why)
+    def get(self, key: bytes) -> Node | None:
+        return self._shards[hash(key) % SHARDS].get(key)
 
-    def alike(self, digest: str) -> tuple[Opened, ...]:
-        """The latest first."""
-        return self._opened.get(digest, ())
+    def create(self, key: bytes) -> Node:
+        node = self._shards[hash(key) % SHARDS][key] = Node(key)
+        return node
+
+    def remove(self, key: bytes) -> None:
+        del self._shards[hash(key) % SHARDS][key]
+
+    def __del__(self) -> None:
+        for shard in self._shards:
+            for node in shard.values():
+                node.parent = node.pool = None
 
 
-def _put(facts: OrderedDict[K, V], key: K, value: V) -> None:
-    facts[key] = value
-    facts.move_to_end(key)
-    if len(facts) > MOST:
-        facts.popitem(last=False)
+class Queue:
+    """Links, from the oldest to the youngest."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._end = Link()
+        self._end.older = self._end.younger = self._end
+
+    @property
+    def oldest(self) -> Any:
+        return self._end.younger
+
+    def push(self, link: Link) -> None:
+        end = self._end
+        link.older, link.younger = end.older, end
+        end.older.younger = link
+        end.older = link
+        self.size += 1
+
+    def remove(self, link: Link) -> None:
+        link.older.younger, link.younger.older = link.younger, link.older
+        link.older = link.younger = None
+        self.size -= 1
+
+    def renew(self, link: Link) -> None:
+        self.remove(link)
+        self.push(link)
+
+    def __del__(self) -> None:
+        while self.size:
+            self.remove(self.oldest)
+        self._end.older = self._end.younger = None
+
+
+class Pool:
+    """A set of nodes to sample from."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._turn = 0
+
+    def add(self, node: Node) -> None:
+        node.pool, node.slot = self, len(self._nodes)
+        self._nodes.append(node)
+
+    def remove(self, node: Node) -> None:
+        if (last := self._nodes.pop()) is not node:
+            self._nodes[node.slot], last.slot = last, node.slot
+        node.pool = None
+
+    def sample(self, most: int) -> list[Node]:
+        """Evenly spaced, and others each time."""
+        stride = len(self._nodes) // most + 1
+        self._turn += 1
+        return self._nodes[self._turn % stride :: stride]

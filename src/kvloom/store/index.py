@@ -18,7 +18,7 @@ from kvloom.record import Header
 from kvloom.store.arena import Allocator, Extents
 from kvloom.store.eviction import make_policy
 from kvloom.store.expiries import Expiries
-from kvloom.store.history import History
+from kvloom.store.past import Past
 from kvloom.store.shares import Shares
 
 Chooser = Callable[[Callable[[bytes], bool]], bytes | None]
@@ -49,7 +49,7 @@ class Index:
         self.drafts: dict[bytes, list[Draft]] = {}
         self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
         self.kept: dict[bytes, int] = {}  # these stay on disk, and may leave RAM
-        self.shares, self.history = Shares(), History()
+        self.shares, self.past = Shares(), Past()
         self.frozen = False
         self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
         self._order = make_policy(eviction)
@@ -90,11 +90,11 @@ class Index:
         if self.frozen:
             return None
         if not self.trim(header.tenant, header.size, reloadable):
-            self.history.went(header.key, "quota")
+            self.past.went(header.key, "quota")
             return None
         while (extents := self.space.allocate(header.parts, header.part_bytes)) is None:
             if header.size > self.space.capacity or not self._evict(self._order.victim, reloadable, "evicted"):
-                self.history.went(header.key, "no_room")
+                self.past.went(header.key, "no_room")
                 return None
         self.shares.charge(header.tenant, header.size)
         names = {name: sys.intern(getattr(header, name)) for name in ("model", "tenant", "form", "codec")}
@@ -123,7 +123,7 @@ class Index:
             self._order.add(key)
             self.shares.add(entry.header.tenant, key)
             self._expiries.set(key, entry.header.expires)
-            self.history.came(entry.header)
+            self.past.came(entry.header)
             self.on_change(key)
             for draft in self.drafts.pop(key, ()):
                 self.release(draft.entry)
@@ -132,7 +132,7 @@ class Index:
         self._order.discard(key)
         self._expiries.set(key, 0)
         if why:
-            self.history.went(key, why)
+            self.past.went(key, why)
         for draft in self.drafts.pop(key, ()):
             self.release(draft.entry)
         if entry := self.entries.pop(key, None):
@@ -180,7 +180,7 @@ class Index:
         for draft in [draft for drafts in self.drafts.values() for draft in drafts]:
             if draft.entry.holds == 1 and draft.changed < before:
                 self._drop(draft)
-                self.history.went(draft.entry.header.key, "incomplete")
+                self.past.went(draft.entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
 
     def _evict(self, choose: Chooser, reloadable: Callable[[bytes], bool] | None, why: str) -> bool:

@@ -80,7 +80,7 @@ class Store:
         self._loads: dict[bytes, tuple[Entry, Reader, asyncio.Task[bool]]] = {}
         self._tickets = itertools.count(1)
         for tier in tiers:
-            tier.history = self.index.history
+            tier.past = self.index.past
         shared = self.index, self.views, self.counters
         self.readers = [Reader(tier, 1 << number, *shared) for number, tier in enumerate(tiers)]
         self.writers = [Writer(reader, *shared, codec) for reader in self.readers if reader.tier.kind != wire.PEER]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import NamedTuple, Protocol, Self
 
 from kvloom.record import BadRecord, Header
-from kvloom.store.history import History
+from kvloom.store.past import Past
 
 
 class Label(NamedTuple):
@@ -25,7 +25,7 @@ class Label(NamedTuple):
 class Tier(Protocol):
     name: str  # in statistics
     kind: str  # in hits: one of `wire.TIERS`
-    history: History  # the store's, to which it says what came and went
+    past: Past  # the store's, to which it says what came and went
 
     @property
     def capacity(self) -> int | None:

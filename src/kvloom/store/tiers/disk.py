@@ -16,7 +16,7 @@ from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
 from kvloom.store.eviction import Lru
 from kvloom.store.expiries import Expiries
-from kvloom.store.history import History
+from kvloom.store.past import Past
 from kvloom.store.shares import Shares
 from kvloom.store.tiers.backend import FOLDER, key_of, path_of
 from kvloom.store.tiers.base import Label, pieces
@@ -37,7 +37,7 @@ class DiskTier:
         self._directory, self._root = directory, os.path.join(directory, FOLDER)
         self._scratch = Scratch(self._root)
         self._lock = threading.Lock()
-        self.history = History()
+        self.past = Past()
         self._labels: dict[bytes, Label] = {}
         self._order, self._shares, self._expiries = Lru(), Shares(), Expiries()
         self._scanned_at: int | None = None  # the scratch folders' last change, at the last scan made alone
@@ -244,7 +244,7 @@ class DiskTier:
         self._order.add(key)
         self._shares.add(label.tenant, key)
         self._expiries.set(key, label.expires)
-        self.history.came(header)
+        self.past.came(header)
         self._tell(key, True)
 
     def _forget(self, key: bytes, why: str | None) -> None:
@@ -254,7 +254,7 @@ class DiskTier:
         self._order.discard(key)
         self._expiries.set(key, 0)
         if why:
-            self.history.went(key, why)
+            self.past.went(key, why)
         self._tell(key, False)
 
     def _charge(self, tenant: str, size: int) -> None:

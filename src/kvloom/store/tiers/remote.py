@@ -16,7 +16,7 @@ from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
 from kvloom.store.expiries import Expiries
 from kvloom.store.guard import alive
-from kvloom.store.history import History
+from kvloom.store.past import Past
 from kvloom.store.tiers.backend import Backend, Head, Stream
 from kvloom.store.tiers.base import Label, pieces
 from kvloom.values import parse_lifetime, parse_size
@@ -39,7 +39,7 @@ class RemoteTier:
         )
         self.used: int | None = None
         self.trouble: str | None = None
-        self.history = History()
+        self.past = Past()
         self._expiries, self._expiring = Expiries(), threading.Lock()  # of what this node wrote
         self._used_at: OrderedDict[bytes, float] = OrderedDict()
         self._written, self._closed = False, threading.Event()
@@ -92,7 +92,7 @@ class RemoteTier:
             with self.calling():
                 self._backend.delete(keys[start : start + BATCH])
         for key in keys if why else ():
-            self.history.went(key, why or "")
+            self.past.went(key, why or "")
 
     def expire(self) -> None:
         with self._expiring:
