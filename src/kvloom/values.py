@@ -62,8 +62,10 @@ def unique_names(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
 
 
 def parse_count(value: object, most: int) -> int:
-    if isinstance(value, str) and re.fullmatch(r"[+-]?\d{1,20}", value.strip()):
-        value = int(value)
+    if isinstance(value, str | float):
+        if not (whole := re.fullmatch(r"([+-]?\d{1,20})(\.0)?", str(value).strip())):
+            raise ValueError("it must be a whole number")  # the caller knows whether it may be quoted
+        value = int(whole[1])
     return whole_number("it", value, 1, most)
 
 

@@ -14,7 +14,7 @@ _FILE = f"{PREFIX}CONFIG_FILE"
 # Kubernetes sets these in every pod beside a Service whose name starts with "lmcache". It also sets NAME_PORT,
 # which only its value tells from LMCACHE_MP_PORT.
 _SERVICE_LINK = re.compile(r"LMCACHE_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=[a-z]+://)")
-_CREDENTIAL = re.compile(r"://[^/\s]*@|password|secret|account_key|token\b|connection_string", re.IGNORECASE)
+_CREDENTIAL = re.compile(r"://\S*@|password|secret|account_key|token\b|connection_string", re.IGNORECASE)
 
 
 def is_key(written: str) -> bool:

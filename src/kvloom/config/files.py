@@ -11,7 +11,7 @@ from kvloom.values import read_text_file, unique_names
 
 MAX_FILE_BYTES = 64 << 10
 MAX_DEPTH = 8
-_NOT_PAIRS = "expected one list of `name: value` lines"
+_NOT_PAIRS = "expected one list of `name: value` lines, or one JSON object with no comments"
 
 
 def read_file(file: object) -> list[tuple[str, object]]:
@@ -26,6 +26,7 @@ def read_file(file: object) -> list[tuple[str, object]]:
         reason = error.strerror if isinstance(error, OSError) else error
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # its own text quotes the line
             reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+            reason += "; indent with blanks, not tabs" if "'\\t'" in str(error.problem) else ""
         raise ValueError(f"cannot read settings from {file}: {reason}") from None
 
 

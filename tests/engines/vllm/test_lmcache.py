@@ -1,0 +1,23 @@
+"""A user of LMCache who changes only `kv_connector`, and `lmcache server` to `kvloom server`."""
+
+import subprocess
+import sys
+
+from services import free_port, listens
+from support import wait_until
+from vllm_engine import connector, tokens
+
+
+def test_a_server_with_lmcaches_flags_serves_a_blended_hit(cleanup, start_vllm, saved):
+    port, http = free_port(), free_port()
+    flags = f"--l1-size-gb 2 --eviction-policy LRU --engine-type blend --port {port} --http-port {http}".split()
+    server = cleanup.enter_context(subprocess.Popen([sys.executable, "-m", "kvloom", "server", *flags]))
+    cleanup.callback(server.terminate)
+    wait_until(lambda: listens(http))
+    theirs = {"lmcache.mp.host": "tcp://localhost", "lmcache.mp.port": port}
+    vllm = start_vllm(saved(num_hidden_layers=4), connector(**theirs))
+
+    first, second = tokens(208, 1), tokens(288, 2)
+    vllm.generate({"tokens": first}, {"tokens": second})
+    (answer,) = vllm.generate({"tokens": [*tokens(20, 3), *second, *first, *tokens(20, 4)]})
+    assert answer["kvloom"]["blended_tokens"] == len(first + second)
