@@ -1,0 +1,153 @@
+"""The files in deploy/. Each one's command line runs here, in a temporary folder and on a free port of loopback."""
+
+import http.client
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+import kvloom
+from kvloom.daemon.server import DRAIN_SECONDS, is_listening
+from kvloom.values import parse_size
+
+from services import free_port
+from support import CHUNK, prompt, records, wait_until
+
+ROOT = Path(__file__).parents[1]
+UNIT, DOCKERFILE = ((ROOT / "deploy" / name).read_text() for name in ("kvloom.service", "Dockerfile"))
+POD = yaml.safe_load((ROOT / "deploy/daemonset.yaml").read_text())["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+
+
+def lines(text, start):
+    return re.findall(rf"(?m)^{start}(.*)", text)
+
+
+def without_capabilities():
+    command = ["setpriv", "--no-new-privs", "--bounding-set=-all", "--inh-caps=-all"]
+    works = shutil.which("setpriv") and not subprocess.run([*command, "true"], capture_output=True).returncode
+    return command if works else []  # only root has any to drop
+
+
+class Deployed:
+    def __init__(self, stack, folder, arguments, variables):
+        self.folder, self.port = folder, free_port()
+        self.address = f"{folder}/run/kvloom/kvloom.sock"
+        variables = {"KVLOOM_MEMORY": "8MiB", "KVLOOM_HTTP": "127.0.0.1:8080", **variables}
+        environment = os.environ | {name: self.moved(value) for name, value in variables.items() if name != "PATH"}
+        command = [*without_capabilities(), sys.executable, "-m", "kvloom", *map(self.moved, arguments)]
+        self.process = stack.enter_context(subprocess.Popen(command, env=environment))
+        stack.callback(self.process.kill)
+        wait_until(lambda: is_listening(self.address) or self.process.poll() is not None)
+
+    def moved(self, text):
+        text = re.sub(r"(?<![\w/])/(run|var|tmp)\b", rf"{self.folder}/\1", text).replace("=16GiB", "=8MiB")
+        return re.sub(r"[\d.]+:8080", f"127.0.0.1:{self.port}", text)
+
+    def get(self, path):
+        (connection := http.client.HTTPConnection("127.0.0.1", self.port)).request("GET", path)
+        with connection.getresponse() as response:
+            return response.status
+
+
+def unit():
+    program, *arguments = shlex.split(lines(UNIT, "ExecStart=")[0])
+    assert program.endswith("/kvloom")
+    return arguments, dict(line.split("=") for line in lines(UNIT, "Environment="))
+
+
+def image():
+    assert json.loads(lines(DOCKERFILE, "ENTRYPOINT")[0]) == ["kvloom"]
+    variables = dict(pair.split("=") for line in lines(DOCKERFILE, "ENV") for pair in line.split())
+    return json.loads(lines(DOCKERFILE, "CMD")[0]), variables
+
+
+def pod():
+    return CONTAINER["args"], image()[1] | {secret["name"]: "k" * 32 for secret in CONTAINER["env"]}
+
+
+@pytest.fixture
+def deploy(cleanup, socket_path):
+    return lambda kind: Deployed(cleanup, os.path.dirname(socket_path), *kind())
+
+
+@pytest.mark.parametrize("kind", [unit, image, pod])
+def test_its_command_serves_an_engine_and_stops_with_the_writes_done(kind, deploy, open_cache, engine):
+    daemon = deploy(kind)
+    cache = open_cache(address=daemon.address)
+    assert engine.store(cache, prompt(512)) == engine.load(cache, prompt(512)) == 512
+    daemon.process.terminate()
+    assert daemon.process.wait() == 0 and len(records(f"{daemon.folder}/var/cache/kvloom")) == 2
+
+
+def test_the_images_health_check_passes_only_while_the_daemon_runs(deploy, open_cache):
+    daemon = deploy(image)
+    open_cache(address=daemon.address).stats()
+    check = [sys.executable, *map(daemon.moved, json.loads(lines(DOCKERFILE, "HEALTHCHECK CMD")[0])[1:])]
+    assert subprocess.run(check).returncode == 0
+    daemon.process.kill(), daemon.process.wait()
+    assert subprocess.run(check, capture_output=True).returncode == 1
+
+
+def test_the_pods_probes_pass_without_the_key_that_its_other_routes_need(deploy, open_cache):
+    daemon = deploy(pod)
+    open_cache(address=daemon.address).stats()
+    (port,) = CONTAINER["ports"]
+    assert f"--http=0.0.0.0:{port['containerPort']}" in CONTAINER["args"] and daemon.get("/status") == 401
+    probes = [probe["httpGet"] for name, probe in CONTAINER.items() if name.endswith("Probe")]
+    assert {(probe["port"], daemon.get(probe["path"])) for probe in probes} == {(port["name"], 200)}
+
+
+def test_the_pod_is_unprivileged_and_has_room_and_time_for_what_it_runs():
+    assert lines(DOCKERFILE, "USER ") == ["{runAsUser}:{runAsGroup}".format(**POD["securityContext"])]
+    assert CONTAINER["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert not {"hostIPC", "hostNetwork", "hostPID", "initContainers"} & POD.keys()
+    assert CONTAINER["image"] == f"kvloom:{kvloom.__version__}"
+    (memory,) = lines("\n".join(CONTAINER["args"]), "--memory=")
+    assert parse_size(CONTAINER["resources"]["limits"]["memory"]) >= parse_size(memory) + (1 << 30)
+    assert min(POD["terminationGracePeriodSeconds"], int(lines(UNIT, "TimeoutStopSec=")[0])) >= DRAIN_SECONDS + 5
+
+
+def test_what_the_image_copies_builds_the_wheel(tmp_path):
+    for line in lines(DOCKERFILE, "COPY (?!--from)"):
+        for name in line.split()[:-1]:
+            (tmp_path / name).symlink_to(ROOT / name)
+            assert f"!{name}" in (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd-analyze")
+def test_systemd_finds_nothing_wrong_with_the_unit(tmp_path):
+    (file := tmp_path / "kvloom.service").write_text(UNIT.replace("/opt/kvloom/bin/kvloom", sys.executable))
+    done = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert done.returncode == 0 and "kvloom.service" not in done.stderr
+
+
+def test_sigterm_ends_a_daemon_within_its_bound_though_a_tier_hangs(
+    tmp_path, socket_path, start_python, open_cache, engine
+):
+    daemon = start_python(f"""
+        from kvloom.cli.main import main
+        from kvloom.daemon import server
+        from kvloom.store.tiers.disk import DiskTier
+
+        server.DRAIN_SECONDS = 1
+        DiskTier.write = lambda *_, **__: (print("hangs"), time.sleep(600))
+        sys.argv[1:] = "server --listen {socket_path} --http off --memory 8MiB --disk {tmp_path}".split()
+        main()
+    """)
+    wait_until(lambda: is_listening(socket_path))
+    engine.store(open_cache(address=socket_path, chunk_size=CHUNK), prompt(4 * CHUNK))
+    assert daemon.stdout.readline().startswith("hangs")
+    asked = time.monotonic()
+    daemon.send_signal(signal.SIGTERM)
+    assert daemon.wait(10) == 0 and time.monotonic() - asked >= 1
