@@ -198,6 +198,11 @@ def test_lmcaches_variables_fail_no_program_that_has_settings_of_ours(export, cl
     assert (settings.memory or 0) <= host.available_memory() and len(notes) >= 2
 
 
+def test_nor_does_a_separator_among_them_make_it_load_a_tokenizer(export):
+    export(BLEND_SPECIAL_STR=" # # ")
+    assert (load_settings({}).blend_separator, load_settings({"tail": True}).blend_separator) == (" # # ", None)
+
+
 def test_a_command_with_a_cache_of_its_own_ignores_lmcaches_variables_too(export):
     export(LOCAL_DISK="/kv")
     ignore_users_settings()

@@ -189,7 +189,9 @@ def _rule(one: Given) -> Rule:
 
 
 def _out_of_reach(setting: str, value: Any) -> str | None:
-    """Why a daemon would refuse to start with this."""
+    """Why this could stop a program from starting."""
+    if setting == "blend_separator":
+        return "needs a tokenizer, which may not be there; matches need no separator, but 'blend_separator' sets one"
     if setting == "memory" and value > host.available_memory():
         return "is more than this machine has free"
     if setting == "disk":
