@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_users_settings(monkeypatch):
-    for name in [name for name in os.environ if name.upper().startswith("KVLOOM_")]:
+    for name in [name for name in os.environ if name.upper().startswith(("KVLOOM_", "LMCACHE_"))]:
         monkeypatch.delenv(name)
 
 

@@ -92,7 +92,9 @@ def test_text_is_read_with_a_tokenizer(cache, engine, tmp_path):
 
 
 def findings(*flags, status=0):
-    return {one["check"]: one for one in json.loads(said("doctor", "--json", *flags, status=status))["findings"]}
+    done = kvloom_command("doctor", "--json", *flags)
+    assert done.returncode == status and "hunter2" not in done.stderr
+    return {one["check"]: one for one in json.loads(done.stdout)["findings"]}
 
 
 def test_the_doctor_makes_a_round_trip_on_each_tier_and_leaves_nothing(cache, tmp_path):

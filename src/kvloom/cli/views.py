@@ -37,9 +37,9 @@ def status(now: Result, before: Result | None = None) -> RenderableType:
     head = f"kvloom {now['version']} on {now['settings']['listen']}, up {uptime}: "
     names = ", ".join(dict.fromkeys(one["name"] or one["fingerprint"][:12] for one in now["models"])) or "none yet"
     parts: list[RenderableType] = [plain(head) + health, plain(f"Models: {names}")]
-    counts = {"requests": traffic["requests"], "clients": now["clients"] - 1, "leases": now["leases"]}
-    counts |= {"evictions": now["evictions"], "s of prefill saved": round(traffic["prefill_seconds_saved"])}
-    parts.append(plain(", ".join(f"{count:,} {what}" for what, count in counts.items())))
+    counts = {"Requests": traffic["requests"], "Clients": now["clients"] - 1, "Leases": now["leases"]}
+    counts |= {"Evictions": now["evictions"], "Prefill saved": round(traffic["prefill_seconds_saved"])}
+    parts.append(plain("   ".join(f"{what}: {count:,}" for what, count in counts.items()) + " s"))
     if before and now["pid"] == before["pid"] and now["uptime"] > before["uptime"]:
         parts.append(plain(_rates(now, before)))
     parts += [plain(f"{name}: {trouble}", "red") for name, trouble in now["trouble"].items()]
@@ -64,13 +64,17 @@ def requests(result: Result) -> RenderableType:
 def explanation(one: Result) -> RenderableType:
     whose = {"model": _model(one), "tenant": one["tenant"], "adapter": one["adapter"]}
     name = f"Request {one['request']} at {_clock(one['time'])}" if one["request"] else "The prompt"
-    lines = [f"{name}: {one['tokens']:,} tokens; {', '.join(f'{k} {v}' for k, v in whose.items() if v)}"]
+    head = f"{name}: {one['tokens']:,} tokens; {', '.join(f'{k} {v}' for k, v in whose.items() if v)}"
     counts = [(one["engine_tokens"], "in the engine's own cache")]
     counts += [(count, f"hit in {tier}") for tier, count in one["exact_tokens"].items()]
     counts += [(count, f"blended from {tier}") for tier, count in one["blended_tokens"].items()]
     why = f"missed, {one['reason']}: {one['detail']}" if one["reason"] else "computed, as the last token always is"
-    lines += [f"{count:>9,} {what}" for count, what in (*counts, (one["missed_tokens"], why)) if count]
-    return Group(*map(plain, lines))
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(justify="right", min_width=9)
+    for count, what in (*counts, (one["missed_tokens"], why)):
+        if count:
+            grid.add_row(f"{count:,}", plain(what))
+    return Group(plain(head), grid)
 
 
 def contents(result: Result) -> RenderableType:

@@ -53,7 +53,7 @@ class Steering:
         arrived = await self._errands.copy(keys, command.to)
         stays = self._holds.in_memory if source == wire.MEMORY else self._holds.__contains__
         leaving = [key for key in keys if key in arrived and not (command.keep or stays(key))]
-        for reader in [*readers] or [None]:
+        for reader in [None] if source == wire.MEMORY else readers:
             await self._errands.remove(leaving, reader, "evicted")
         left = await self._errands.locate(keys, source)
         return {"tokens": sought.run(arrived), "cached_tokens": sought.run({*keys}), "entries_left": len(left)}

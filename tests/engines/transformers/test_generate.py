@@ -6,12 +6,14 @@ import torch
 import transformers
 from transformers import GenerationConfig
 
+import kvloom
 from kvloom.engines.transformers import CachedModel
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
 from kvloom.kv.copier import Copier
 from kvloom.store.tiers.disk import DiskTier
 
 from support import records
+from support import wait_until
 from tiny import ARCHITECTURES, MIXED, check, ids, left_padded, run, tiny
 
 
@@ -270,3 +272,15 @@ def test_a_hit_on_a_disk_that_is_slower_than_prefill_is_computed_and_says_so(wra
     cached = wrap(model, disk=tmp_path)
     assert [check(cached, prompt) for prompt in (ids(900), ids(40, seed=1), ids(900, seed=2))] == [0, 32, 0]
     assert cached.last.reason.startswith("too_slow") and cached.stats()["disk_too_slow"]
+
+
+def test_each_call_is_explained_once_and_a_ttl_expires_what_it_stored():
+    with CachedModel(tiny(), memory="16MiB", chunk_size=32) as cached:
+        admin = kvloom.Admin(cached.cache.address)
+        for options in ({}, {}, {"salt": "b", "ttl": 1}, {"use_cache": False}):
+            cached.generate(ids(65), max_new_tokens=1, **options)
+        assert cached.stats()["traffic"]["bypasses"] == {"arguments": 1}
+        reasons = [one["reason"] for one in admin.requests()["requests"]]
+        assert reasons == ["arguments", "other_salt", None, "never_stored"]
+        wait_until(lambda: admin.explain(ids(65)[0], salt="b")["reason"] == "expired")
+        assert admin.explain(ids(65)[0])["reason"] is None

@@ -18,10 +18,11 @@ from kvloom.engines.vllm.scheduler import SchedulerSide
 from kvloom.engines.vllm.support import check_engine
 from kvloom.engines.vllm.worker import WorkerSide
 from kvloom.model import UNIDENTIFIED
+from kvloom.tested import TESTED, is_tested
 
 log = logging.getLogger("kvloom")
 
-TESTED_VERSIONS = ("0.32.0", "0.35.0")
+TESTED_VERSIONS = TESTED["vllm"]
 _SOURCES = {"memory": "host", "disk": "disk", "peer": "p2p", "remote": "external_unspecified"}
 
 
@@ -51,7 +52,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             log.warning(
                 "'layerwise' is off: it needs --no-async-scheduling, and no pipeline, drafts, blend or lossy codec"
             )
-        if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
+        if not is_tested("vllm", vllm.__version__):
             log.warning(
                 "vLLM %s is untested; kvloom is tested with %s", vllm.__version__, " and ".join(TESTED_VERSIONS)
             )

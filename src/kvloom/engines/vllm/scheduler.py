@@ -193,8 +193,8 @@ class SchedulerSide:
                 prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
                 has_state = end == request.num_computed_tokens + count
                 place = next(self._saves.names), prompt, start, end, tables
-                how = state.approximate_from, state.options.hands_off, state.options.ttl
-                save = Move(*place, state.lora_id, has_state, None, *how)
+                tail, ttl = state.options.hands_off, state.options.ttl
+                save = Move(*place, state.lora_id, has_state, approximate_from=state.approximate_from, tail=tail, ttl=ttl)
                 step.saves.append(save)
                 self._saves.started(save)
                 self._publish(state, prompt, end)
