@@ -1,4 +1,13 @@
 import dataclasses
+import itertools
+import random
+import sys
+
+import pytest
+
+from kvloom.config import load_settings
+from kvloom.store import adaptive
+from kvloom.store.eviction import Lru, make_policy
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
 
@@ -70,3 +79,66 @@ def test_models_of_different_entry_sizes_keep_the_arena_full(open_cache):
         request = prompt((turn % 4 + 1) * CHUNK, turn)
         assert engine.store(cache, request) == engine.load(cache, request) == len(request)
         assert turn < 40 or cache.stats()["memory_bytes"] > 0.8 * 40 * ENTRY
+
+
+def test_the_default_policy_is_adaptive_and_lru_stays():
+    assert isinstance(make_policy(load_settings({}).eviction), adaptive.Adaptive)
+    assert isinstance(make_policy("lru"), Lru)
+
+
+def churn(policy, steps, seed):
+    """Any call at any time, with keys in use, clears and chains that contradict each other. Yields what is held."""
+    dice, held = random.Random(seed), set()
+    for _ in range(steps):
+        name = dice.randrange(dice.choice((5, 50, 5000)))
+        chain = [b"%d %d" % (name, n) for n in range(dice.randrange(6))]
+        if dice.random() < 0.05:
+            chain = dice.choices([*chain, b"0 0", b"1 1"], k=4)
+        if dice.random() < 0.8:
+            policy.requested(chain, dice.randrange(len(chain) + 1))
+        busy = set(dice.sample(sorted(held), dice.choice((0, 0, len(held) // 2, len(held)))))
+        for key in chain:
+            if key not in held and len(held) == 40:
+                victim = policy.victim(lambda key, busy=busy: key not in busy)
+                assert victim in (held - busy or {None})
+                if victim is None:
+                    break
+                policy.discard(victim)
+                held.remove(victim)
+            policy.add(key)
+            held.add(key)
+        policy.touch(chain)
+        for key in [*chain[:2], b"unknown"] if dice.random() < 0.1 else sorted(held) * (dice.random() < 0.002):
+            policy.discard(key)
+            held.discard(key)
+        yield held
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_victim_is_found_whenever_there_is_one_and_the_history_stays_bounded(seed, monkeypatch):
+    monkeypatch.setattr(adaptive, "GHOSTS", 20)
+    policy = adaptive.Adaptive()
+    assert all(len(policy) <= 20 + 3 * 40 + 6 for _ in churn(policy, 4000, seed))
+
+
+def test_an_eviction_looks_at_a_sample_and_not_at_the_whole_cache():
+    policy, entries, calls = adaptive.Adaptive(), 10_000, itertools.count()
+    for n in range(entries + 200):
+        sys.setprofile((lambda *_: next(calls)) if n >= entries else None)
+        policy.requested([key := b"%d" % n], 0)
+        if n >= entries:
+            policy.discard(policy.victim(lambda _: True))
+        policy.add(key)
+    sys.setprofile(None)
+    assert next(calls) / 200 < entries / 5
+
+
+def test_a_policy_that_is_dropped_frees_its_keys():
+    policy, key = adaptive.Adaptive(), bytes(range(32))
+    before, chain = sys.getrefcount(key), [b"head", key, b"tail"]
+    policy.requested(chain, 0)
+    for one in chain:
+        policy.add(one)
+    assert sys.getrefcount(key) > before + 1
+    del policy, chain
+    assert sys.getrefcount(key) == before

@@ -78,6 +78,7 @@ class Adaptive:
 
     def touch(self, chain: Sequence[bytes]) -> None:
         self._renew([node for key in chain if (node := self._nodes.get(key))])
+        self._trim(len(chain))
 
     def requested(self, chain: Sequence[bytes], hit: int) -> None:
         if not chain:
@@ -154,7 +155,6 @@ class Adaptive:
                 self._file(node)
             if node.resident:
                 self._resident.renew(node)
-        self._trim(len(chain))
 
     def _create(self, key: bytes) -> Node:
         self._ghosts.push(node := self._nodes.create(key))
