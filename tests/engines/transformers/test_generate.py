@@ -12,8 +12,7 @@ from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
 from kvloom.kv.copier import Copier
 from kvloom.store.tiers.disk import DiskTier
 
-from support import records
-from support import wait_until
+from support import records, wait_until
 from tiny import ARCHITECTURES, MIXED, check, ids, left_padded, run, tiny
 
 

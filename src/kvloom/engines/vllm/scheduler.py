@@ -194,7 +194,9 @@ class SchedulerSide:
                 has_state = end == request.num_computed_tokens + count
                 place = next(self._saves.names), prompt, start, end, tables
                 tail, ttl = state.options.hands_off, state.options.ttl
-                save = Move(*place, state.lora_id, has_state, approximate_from=state.approximate_from, tail=tail, ttl=ttl)
+                save = Move(
+                    *place, state.lora_id, has_state, approximate_from=state.approximate_from, tail=tail, ttl=ttl
+                )
                 step.saves.append(save)
                 self._saves.started(save)
                 self._publish(state, prompt, end)
