@@ -85,7 +85,7 @@ class Cache:
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
         self._prefill = PrefillRate()
         self._window_only = self._approximate = False
-        self.notes = Notes(self._link.reports, self._prefill)
+        self.notes = Notes(self._link.reports, self._prefill, self.settings.blend)
         self.introduce()
         if self.settings.blend:
             from kvloom.matching.index import TextIndex

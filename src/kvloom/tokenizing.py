@@ -8,7 +8,7 @@ from typing import Any
 from kvloom.prompt import Prompt
 from kvloom.values import parse_switch, text
 
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its field
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the field of each
 _READS_PARTS = re.compile(r"""for\s+\w+\s+in\s+(?:content|\w+\.content|\w+\[["']content["']\])(?![\w.\[])""")
 
 

@@ -107,3 +107,15 @@ def test_the_fleets_benchmarks_check_what_they_move_and_report_it(tmp_path, monk
     assert set(results) == {"pages_to_redis", "redis_to_pages", "peer_to_pages"}
     results = json.loads(kvloom_command("bench", "directory", "--nodes=3", "--entries=1000", "--json").stdout)
     assert results["entries"] == 3000 and 30 < results["bytes_an_entry"] < 1000
+
+
+def test_bench_clients_checks_each_clients_loads_and_reports_them_beside_memcpy():
+    flags = "--clients=2", "--tokens=256", "--held=2", "--repeats=2", "--json"
+    results = json.loads(kvloom_command("bench", "clients", *flags).stdout)
+    assert results["load_of_limit"] == pytest.approx(results["load_gb_per_s"] / results["load_limit_gb_per_s"])
+    assert 0 < results["lookup_ms"] <= results["lookup_p99_ms"]
+
+
+def test_bench_eviction_times_each_policy_at_two_sizes():
+    results = json.loads(kvloom_command("bench", "eviction", "--entries=10000", "--json").stdout)
+    assert list(results) == [f"{name}, {size} entries" for name in ("adaptive", "lru") for size in ("100", "10,000")]

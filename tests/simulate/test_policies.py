@@ -10,6 +10,8 @@ from kvloom.simulate.replay import Memory, header, prefix_hit_rate, serve
 from kvloom.simulate.trace import Chains, Request, Trace
 from kvloom.store import adaptive
 
+from support import CHUNK, ENTRY, hit, prompt
+
 HALF_A_POINT = 0.005
 LOOP = 60  # prompts
 
@@ -64,8 +66,8 @@ def turncoat(dice):
     """Whenever it has taught that a new prompt is never asked again, it asks all the recent ones again."""
     for round_ in itertools.count():
         once = [document((round_, n)) for n in range(150)]
-        for prompt in once:
-            yield from (prompt, document(dice.randrange(8)))
+        for asked in once:
+            yield from (asked, document(dice.randrange(8)))
         yield from reversed(once[-45:])
 
 
@@ -125,7 +127,7 @@ def test_it_is_lru_for_a_client_that_reports_no_requests(workload):
 def serve_as_an_engine_does(memory, request, dice):
     """A lookup, loads and partial saves, with each entry drafted before it is published."""
     index, keys = memory.index, request.keys
-    hit = memory.leading(keys)
+    found = memory.leading(keys)
 
     def touch(chain):
         for _ in range(dice.randrange(3)):
@@ -133,9 +135,9 @@ def serve_as_an_engine_does(memory, request, dice):
             index.touch([b"a tail that is not stored"])
 
     touch(keys)
-    index.requested(keys, hit)
+    index.requested(keys, found)
     index.pin(keys)
-    for at in range(hit, len(keys)):
+    for at in range(found, len(keys)):
         touch(keys[:at])
         if claim := index.claim(entry := header(keys[at], 1), (1 << entry.parts) - 1):
             index.settle(*claim, commit=True)
@@ -165,3 +167,12 @@ def test_no_tail_is_left_without_its_head(stored, shown):
         memory.index.requested(request.keys[shown], 0)
         memory.store(keys, (header(key, 1) for key in keys))
         assert all(parents.get(key, key) in memory.index.entries for key in memory.index.entries)
+
+
+@pytest.mark.parametrize("blend", [False, True])
+def test_a_daemon_learns_from_its_clients_requests_unless_they_blend(open_cache, engine, blend):
+    cache, hits = open_cache(memory=80 * ENTRY, blend=blend), 0
+    for number in range(1000):  # LRU never hits on a loop that does not fit
+        hits += hit(cache, asked := prompt(4 * CHUNK, seed=number % 25))
+        cache.store(asked, engine.pages, engine.blocks)
+    assert hits == 0 if blend else hits > 1000 * CHUNK

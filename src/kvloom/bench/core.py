@@ -56,15 +56,23 @@ class Engine:
         return seconds
 
     def load(self, cache: Cache, tokens: list[int], tier: str) -> float:
+        self.wipe()
+        seconds = timed(self.retrieve, cache, tokens, tier)
+        self.check()
+        return seconds
+
+    def wipe(self) -> None:
         for pool in self._pools:
             pool.view(torch.uint8).numpy().fill(0)  # torch's own threads would spin on into the load
         self.blocks = self._random.permutation(self.pages.block_count).tolist()
-        start = time.perf_counter()
+
+    def retrieve(self, cache: Cache, tokens: list[int], tier: str) -> None:
         with cache.lookup(prompt := Prompt(tokens)) as hit:
             cache.retrieve(prompt, self.pages, self.blocks)
-        seconds = time.perf_counter() - start
-        expect("load", (hit.tiers, self._read()), ({tier: len(tokens)}, self._digest))
-        return seconds
+        expect("lookup", hit.tiers, {tier: len(tokens)})
+
+    def check(self) -> None:
+        expect("load", self._read(), self._digest)
 
     def _read(self) -> str:
         digest = xxhash.xxh3_64()
@@ -73,14 +81,14 @@ class Engine:
         return digest.hexdigest()
 
 
-def check_size(tokens: int, layout: str) -> None:
-    size = tokens * TOKEN_BYTES
+def check_size(tokens: int, layout: str, copies: int = 7) -> None:
+    size = copies * tokens * TOKEN_BYTES
     if layout not in LAYOUTS:
         raise ValueError(f"unknown layout {layout!r}; {did_you_mean(layout, LAYOUTS)}")
     if tokens % DEFAULT_CHUNK_SIZE:
         raise ValueError(f"--tokens must be a multiple of {DEFAULT_CHUNK_SIZE}, not {tokens}")
-    if 7 * size > (room := host.available_memory()):
-        raise ValueError(f"{tokens} tokens need {format_size(7 * size)} of RAM; {format_size(room)} is left")
+    if size > (room := host.available_memory()):
+        raise ValueError(f"{tokens} tokens need {format_size(size)} of RAM; {format_size(room)} is left")
 
 
 def measure(
@@ -113,7 +121,7 @@ def measure(
                 seconds["pages_to_ram"].append(engine.store(cache, ids, ["memory"]))
                 seconds["ram_to_pages"].append(engine.load(cache, ids, "memory"))
             say("lookups")
-            lookups = [_time_lookup(cache, ids) for _ in range(LOOKUPS)]
+            lookups = [time_lookup(cache, ids) for _ in range(LOOKUPS)]
     setup = {"tokens": tokens, "layout": layout, "repeats": repeats, "threads": threads, "cores": host.cores()}
     return {
         "setup": setup,
@@ -133,7 +141,7 @@ def against_limit(size: int, ours: list[float], limit: list[float]) -> dict[str,
     }
 
 
-def _time_lookup(cache: Cache, tokens: list[int]) -> float:
+def time_lookup(cache: Cache, tokens: list[int]) -> float:
     start = time.perf_counter()
     with cache.lookup(Prompt(tokens)) as hit:
         seconds = time.perf_counter() - start

@@ -1,14 +1,13 @@
 """`kvloom bench blend` and `kvloom bench matcher`."""
 
 import importlib
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
+from kvloom.cli.measuring import check_picture, run
 from kvloom.cli.options import DEMO_MODEL, Json
 from kvloom.config import SELECTORS, ignore_users_settings, load_settings
 from kvloom.values import parse_choice
@@ -37,17 +36,13 @@ def blend(
     every = ["first:0", *(f"{selector}:{ratio}" for selector in SELECTORS for ratio in (0.05, 0.15))]
     settings = list(dict.fromkeys(map(_setting, setting or every)))
     engine, paragraphs = parse_choice(engine, "transformers", "vllm"), squad.read_paragraphs(data)
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.absolute().parent.is_dir()):
-        raise ValueError(f"cannot draw into {plot}: name a .png, .svg or .pdf file in a folder that exists")
+    if plot:
+        check_picture(plot)
     drawing = importlib.import_module("kvloom.bench.blend_plot") if plot else None  # fails now, if it is to
     from kvloom.bench.blend import Workload, measure
 
-    with Console(stderr=True).status("starting") as status:
-        report = measure(engine, model, paragraphs, Workload(prompts, passages, inside, seed), settings, status.update)
-    if as_json:
-        print(json.dumps(report))
-    else:
-        Console().print(_table(report))
+    workload = Workload(prompts, passages, inside, seed)
+    report = run(lambda say: measure(engine, model, paragraphs, workload, settings, say), as_json, _table)
     if drawing:
         drawing.plot(report, plot)
 
@@ -56,9 +51,7 @@ def matcher(chunks: Annotated[int, typer.Option(min=1)] = 1 << 20, as_json: Json
     """Measure a query of 32,768 tokens against an index of many chunks."""
     from kvloom.bench.matcher import measure
 
-    with Console(stderr=True).status("starting") as status:
-        results = measure(chunks, status.update)
-    print(json.dumps(results, indent=2) if as_json else "\n".join(f"{name}: {n:g}" for name, n in results.items()))
+    run(lambda say: measure(chunks, say), as_json)
 
 
 def _setting(text: str) -> tuple[str, float]:

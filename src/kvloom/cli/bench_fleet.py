@@ -1,16 +1,12 @@
 """`kvloom bench fleet`, `kvloom bench directory` and `kvloom bench codecs`."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
+from kvloom.cli.measuring import run
 from kvloom.cli.options import DEMO_MODEL, Json
-from kvloom.config import ignore_users_settings
 
 
 def fleet(
@@ -21,7 +17,7 @@ def fleet(
     """Measure Redis and a peer beside raw TCP. It starts valkey-server or redis-server itself."""
     from kvloom.bench.fleet import measure
 
-    _run(lambda say: measure(tokens, repeats, say), as_json)
+    run(lambda say: measure(tokens, repeats, say), as_json)
 
 
 def directory(
@@ -32,7 +28,7 @@ def directory(
     """Measure what simulated nodes cost the fleet's directory. It starts the server itself."""
     from kvloom.bench.directory import measure
 
-    _run(lambda say: measure(nodes, entries, say), as_json)
+    run(lambda say: measure(nodes, entries, say), as_json)
 
 
 def codecs(
@@ -47,18 +43,4 @@ def codecs(
     paragraphs = squad.read_paragraphs(data)
     from kvloom.bench.codecs import measure
 
-    _run(lambda say: measure(model, paragraphs, prompts, say), as_json)
-
-
-def _run(measure: Callable[[Callable[[str], object]], dict[str, Any]], as_json: bool) -> None:
-    ignore_users_settings()
-    with Console(stderr=True).status("starting") as status:
-        results = measure(status.update)
-    rows = {name: row if isinstance(row, dict) else {"": row} for name, row in results.items()}
-    table = Table("", *(name.replace("_", " ") for name in next(iter(rows.values()))))
-    for name, row in rows.items():
-        table.add_row(name.replace("_", " "), *(f"{figure:.4g}" for figure in row.values()))
-    if as_json:
-        print(json.dumps(results, indent=2))
-    else:
-        Console().print(table)
+    run(lambda say: measure(model, paragraphs, prompts, say), as_json)

@@ -8,6 +8,7 @@ import typer
 
 import kvloom
 from kvloom.cli import bench_blend, bench_fleet, doctor, operate, serve, simulate
+from kvloom.cli.bench import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
 from kvloom.cli.options import DEMO_MODEL, Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -29,11 +30,10 @@ for _command in (
 app.command()(simulate.simulate)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
-bench_app.command()(bench_blend.blend)
-bench_app.command()(bench_blend.matcher)
-bench_app.command()(bench_fleet.fleet)
-bench_app.command()(bench_fleet.directory)
-bench_app.command()(bench_fleet.codecs)
+for _command in (clients, eviction, bench_blend.blend, bench_blend.matcher):
+    bench_app.command()(_command)
+for _command in (bench_fleet.fleet, bench_fleet.directory, bench_fleet.codecs):
+    bench_app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -91,7 +91,6 @@ def bench(
     if context and context.invoked_subcommand:
         return
     from kvloom.bench.endpoint import Workload
-    from kvloom.cli.bench import run_bench, run_endpoint, run_scaling, run_transfers
 
     if url is not None:
         load = Workload(workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache)

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from kvloom.cli.measuring import check_picture
 from kvloom.cli.options import Json
 from kvloom.config import EVICTIONS
 from kvloom.prompt import MAX_CHUNK_SIZE
@@ -66,8 +67,7 @@ def simulate(
 
 
 def _check_plot(plot: Path, sweeps: bool, sized: bool) -> None:
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.absolute().parent.is_dir():
-        raise ValueError(f"cannot draw into {plot}: name a .png, .svg or .pdf file in a folder that exists")
+    check_picture(plot)
     if not sweeps:
         raise ValueError("--plot draws a sweep; leave out --capacity-tokens")
     if not sized:

@@ -14,9 +14,9 @@ TOO_SLOW = "too_slow: computing the KV is faster than loading it"
 
 
 class Notes:
-    def __init__(self, reports: Reports, prefill: PrefillRate) -> None:
+    def __init__(self, reports: Reports, prefill: PrefillRate, blends: bool) -> None:
         self.of_lookups = True  # each lookup, and each load without one, counts as a request
-        self._reports, self._prefill = reports, prefill
+        self._reports, self._prefill, self._blends = reports, prefill, blends
 
     def leave_to_adapter(self, **totals: Mapping[str, int]) -> None:
         """It asks several times for one request, so it notes them itself. `totals` are its running counts."""
@@ -31,7 +31,7 @@ class Notes:
     ) -> None:
         note = chain.served(name)
         note.held, note.exact, note.blended, note.reason = held, dict(exact), dict(blended), reason[:1024]
-        note.seconds = min(self._prefill.seconds(sum(exact.values())), 86_400)
+        note.seconds, note.blends = min(self._prefill.seconds(sum(exact.values())), 86_400), self._blends
         self._reports.send(note)
 
     def bypassed(self, tokens: int, reason: str, name: str = "") -> None:

@@ -57,7 +57,7 @@ class Operator:
             case wire.Served():
                 self._traffic.note(Outcome(report, judge(self._store, report)))
                 chunks = -(-(report.held + sum(report.exact.values())) // report.chunk_size)
-                if report.keys:
+                if not report.blends:  # eviction cannot see the matches that it loses, so those stay as under LRU
                     self._store.index.requested(report.keys, min(chunks * report.width, len(report.keys)))
             case wire.Tally():
                 self._traffic.tally(report)
