@@ -1,5 +1,6 @@
 """What differs between remote tiers: bounds, failover, and what their errors say."""
 
+import http.server
 import json
 import logging
 import os
@@ -67,6 +68,38 @@ def test_a_cluster_spreads_the_records_and_one_paused_node_shows_in_health(servi
     finally:
         cluster.servers[2].resume()
     wait_until(lambda: engine.load(cache, long) == 30 * CHUNK)
+
+
+def test_a_write_follows_a_slot_that_has_moved(cleanup, tmp_path):
+    cluster, key = services.Cluster(cleanup, tmp_path), b"key"
+    (backend := backend_of(cluster.url)).put(key, [memoryview(b"old")])
+    source, target, _ = sorted(cluster.servers, key=lambda server: -server.call("DBSIZE"))
+    slot = source.call("CLUSTER", "KEYSLOT", source.call("RANDOMKEY"))
+    backend.delete([key])
+    target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
+    for server in (target, source):
+        server.call("CLUSTER", "SETSLOT", slot, "NODE", target.call("CLUSTER", "MYID"))
+    backend.put(key, [memoryview(b"new")])
+    assert backend.heads([key]) == [(b"new", 3)] and target.call("DBSIZE") == 1
+
+
+def test_a_record_too_large_for_one_put_goes_in_parts(service, monkeypatch):
+    monkeypatch.setattr("kvloom.store.tiers.objects.MAX_PUT_BYTES", 1 << 20)
+    (backend := backend_of(service("s3").fresh_url())).put(b"key", [memoryview(data := os.urandom(6 << 20))])
+    with backend.open(b"key") as stream:
+        assert stream.read() == data
+
+
+def test_a_bucket_that_hides_missing_keys_is_in_trouble_that_names_the_permission(cleanup, open_cache):
+    class Denying(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(403), self.end_headers()
+            self.wfile.write(b"<Error><Code>AccessDenied</Code></Error>")
+
+    server = cleanup.enter_context(http.server.HTTPServer(("127.0.0.1", 0), Denying))
+    Workers("s3", 1).submit(server.serve_forever), cleanup.callback(server.shutdown)
+    cache = open_cache(remote=f"s3://key:dummy@bucket?endpoint=http://127.0.0.1:{server.server_port}&region=us-east-1")
+    wait_until(lambda: "s3:ListBucket" in cache.stats()["trouble"].get("remote", ""))
 
 
 def test_redis_keeps_whole_records_within_its_memory_and_each_has_an_expiry(own_redis, open_cache, engine):

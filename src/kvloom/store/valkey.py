@@ -63,9 +63,17 @@ class Valkey:
 
     def batch(self, fill: Callable[[Any], object], atomic: bool = False) -> list[Any]:
         """The replies to the commands that `fill` gives a pipeline. It is one round trip, also to a cluster."""
-        with self.client() as client, client.pipeline(transaction=atomic) as pipeline:
-            fill(pipeline)
-            return list(pipeline.execute())
+
+        def run(client: Any) -> list[Any]:
+            with client.pipeline(transaction=atomic) as pipeline:
+                fill(pipeline)
+                return list(pipeline.execute())
+
+        with self.client() as client:
+            # With retries off, the library learns from a transaction where its slot has gone, but does not follow.
+            with contextlib.suppress(redis.exceptions.MovedError):
+                return run(client)
+            return run(client)
 
     def ping(self) -> None:
         with self.client() as client:

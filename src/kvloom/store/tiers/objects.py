@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import obstore
-from obstore.exceptions import BaseError, GenericError
+from obstore.exceptions import BaseError, GenericError, PermissionDeniedError
 from obstore.store import from_url
 
 from kvloom.record import HEADER_BYTES
@@ -19,6 +19,7 @@ from kvloom.urls import Url
 AT_ONCE = 256  # requests of one lookup; these stores have no call for several keys
 TRANSFER_SECONDS = 300
 UPLOAD_SECONDS = 60  # the wait for an answer includes the upload
+MAX_PUT_BYTES = 5 * 10**9  # S3 takes more only in parts
 
 
 class ObjectBackend(Backend):
@@ -62,7 +63,8 @@ class ObjectBackend(Backend):
         yield Chunks(obstore.get(self._store, path_of(key)).stream(min_chunk_size=256 << 10))
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
-        obstore.put(self._uploads, path_of(key), b"".join(pieces), use_multipart=False)
+        whole = b"".join(pieces)
+        obstore.put(self._uploads, path_of(key), whole, use_multipart=len(whole) > MAX_PUT_BYTES)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         for key in keys:  # one by one, as Azure and Google fail a batch for a key that is gone
@@ -85,6 +87,10 @@ class ObjectBackend(Backend):
                 if "NoSuchBucket" in str(error) or "ContainerNotFound" in str(error):
                     raise OSError("there is no such bucket") from None
                 head = None
+            except PermissionDeniedError as error:
+                if "<Code>AccessDenied<" in str(error):  # also what a missing key gets, for a user who may not list
+                    raise OSError("access denied; allow both s3:GetObject and s3:ListBucket") from None
+                raise
             except GenericError as error:
                 if "416" not in str(error) or (await obstore.head_async(self._store, path_of(key)))["size"]:
                     raise
