@@ -90,7 +90,7 @@ def test_kv_events_name_what_the_daemon_holds_by_vllms_own_hashes(nodes):
     engine.generate({"tokens": (prompt := tokens(600, 4))})
 
     def seen(kind, medium):
-        engine.generate({"tokens": [10]})  # offline, nothing else makes it step
+        engine.generate({"tokens": [10]}, forget=False)  # offline, nothing else makes it step
         return [event[2:] for event in engine.run(SEEN) if event[:2] == [kind, medium]]
 
     def ours():
@@ -103,8 +103,11 @@ def test_kv_events_name_what_the_daemon_holds_by_vllms_own_hashes(nodes):
     stored = (event[2:] for event in engine.run(SEEN) if event[0] == "BlockStored")
     own = next(hashes for hashes, ids in stored if ids == prompt[:512])
     assert [name for hashes in ours() for name in hashes] == own and not removed()
+    engine.generate({"tokens": prompt})  # after a reset of vLLM's own cache, at which routers forget everything
+    wait_until(lambda: len(ours()) == 4)
+    assert len(removed()) == 2
     nodes()
-    wait_until(lambda: len(removed()) == 2)
+    wait_until(lambda: len(removed()) == 4)
 
 
 def test_lossy_kv_stays_out_of_vllms_own_cache_and_of_exact_requests(start_vllm, llama, tmp_path):

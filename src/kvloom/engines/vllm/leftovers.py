@@ -6,6 +6,7 @@ has changed. Whatever is computed on top of that must not be saved.
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from kvloom.engines.bypass import Bypass
@@ -30,7 +31,7 @@ class Leftovers:
         self._versions: dict[int, set[str | None]] = defaultdict(set)  # and all that they ever had
         self._ids: dict[str, set[int]] = defaultdict(set)  # by name
 
-    def follow(self, manager: Any) -> None:
+    def follow(self, manager: Any, on_emptied: Callable[[], None] = lambda: None) -> None:
         """vLLM does not tell a connector when it has emptied its prefix cache."""
         empty = manager.reset_prefix_cache
 
@@ -38,6 +39,7 @@ class Leftovers:
         def empty_and_note() -> Any:
             if emptied := empty():
                 self._prefixes.emptied()
+                on_emptied()
             return emptied
 
         manager.reset_prefix_cache = empty_and_note

@@ -75,7 +75,8 @@ class SchedulerSide:
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
-        self._leftovers.follow(manager)
+        # vLLM then sends `AllBlocksCleared`, at which routers forget every medium. So all must be published anew.
+        self._leftovers.follow(manager, self._withdraw)
         if getattr(self._config.kv_events_config, "enable_kv_cache_events", False) and not self._lookahead:
             self.kv_events = KvEvents(self._cache, manager.block_pool.hash_block_size)
 
@@ -91,8 +92,7 @@ class SchedulerSide:
         log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
         self._leftovers.weights_changed(max(changes.values(), default=self._step.number))
         self._replan(None, frozenset(changes))
-        if self.kv_events:
-            self.kv_events.withdraw_all()
+        self._withdraw()
         for state in self._states.values():
             state.lookup, state.saved = None, 0
             if state.request.num_computed_tokens:
@@ -336,6 +336,10 @@ class SchedulerSide:
         if self.kv_events and self._caches:
             end = end if state.disowned_from is None else min(end, state.disowned_from)
             self.kv_events.offer(self._caches[0], state.request, prompt, end)
+
+    def _withdraw(self) -> None:
+        if self.kv_events:
+            self.kv_events.withdraw_all()
 
     def _waits_for_a_save(self, state: State) -> bool:
         request, tags = state.request, state.options.tags
