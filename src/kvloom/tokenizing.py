@@ -8,7 +8,9 @@ from typing import Any
 from kvloom.prompt import Prompt
 from kvloom.values import parse_switch, text
 
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # the field of each
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text"}  # the field of each
+_TEXT_PARTS |= {"refusal": "refusal", "thinking": "thinking"}
+_BILLING_LINE = "x-anthropic-billing-header"  # the server drops it from a system prompt, as it differs in each request
 _READS_PARTS = re.compile(r"""for\s+\w+\s+in\s+(?:content|\w+\.content|\w+\[["']content["']\])(?![\w.\[])""")
 
 
@@ -62,7 +64,7 @@ def _render(body: Mapping[str, Any], tokenizer: Any) -> str:
     if any(one["role"] == "developer" for one in messages) and not re.search("[\"']developer[\"']", template):
         messages = _without_developer(messages)
     options = dict(_object("chat_template_kwargs", body.get("chat_template_kwargs") or {}))
-    options |= {name: body[name] for name in ("documents", "reasoning_effort") if body.get(name) is not None}
+    options |= _given(body, "documents", "reasoning_effort")
     if effort := body.get("reasoning_effort"):
         options.setdefault("enable_thinking", effort != "none")
     options |= {
@@ -79,13 +81,17 @@ def _render(body: Mapping[str, Any], tokenizer: Any) -> str:
 
 def _message(message: Mapping[str, Any], as_parts: bool) -> dict[str, Any]:
     role, content = text("a message's role", message.get("role")), message.get("content")
+    if role == "assistant" and not content and message.get("refusal"):
+        content = message["refusal"]
     if content is None or isinstance(content, str):
         texts = [] if content is None else [content]
     elif isinstance(content, list):
         texts = [part if isinstance(part, str) else _part_text(_object("a part of content", part)) for part in content]
     else:
         raise ValueError(f"a message's content must be a string or a list, not {type(content).__name__}")
-    result: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    if role == "system":
+        texts = [rest for one in texts for rest in _without_billing(one)]
+    result: dict[str, Any] = {"role": role, "content": "\n".join(texts if as_parts else filter(None, texts))}
     if as_parts and role != "tool":
         result["content"] = [{"type": "text", "text": one} for one in texts]
     if role == "assistant":
@@ -93,7 +99,13 @@ def _message(message: Mapping[str, Any], as_parts: bool) -> dict[str, Any]:
             result["tool_calls"] = [_call(call) for call in _objects("tool_calls", message["tool_calls"])]
         if (reasoning := message.get("reasoning") or message.get("reasoning_content")) is not None:
             result |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    return result | {name: message[name] for name in ("tool_call_id", "name") if message.get(name) is not None}
+    return result | _given(message, "tool_call_id", "name")
+
+
+def _without_billing(part: str) -> list[str]:
+    if not part.startswith(_BILLING_LINE):
+        return [part]
+    return [rest] if (rest := part.partition("\n")[2]) else []
 
 
 def _part_text(part: Mapping[str, Any]) -> str:
@@ -104,14 +116,15 @@ def _part_text(part: Mapping[str, Any]) -> str:
 
 
 def _call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates take a call's arguments as an object, and the API gives them as JSON."""
+    """Templates take a call's arguments as an object, and the API gives them as JSON. Any other becomes empty."""
     function = _object("a tool call's function", call.get("function"))
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        raise ValueError("a tool call's arguments are not JSON") from None
-    return {**call, "function": {**function, "arguments": arguments}}
+        arguments = {}
+    shown = {"arguments": arguments if isinstance(arguments, dict) else {}, "name": function.get("name")}
+    return _given(call, "id") | {"function": shown} | _given(call, "type")  # in the server's order
 
 
 def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,8 +132,9 @@ def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     function = _object("a tool's function", tool.get("function"))
     shown = {name: function.get(name) for name in ("name", "description", "parameters")}
     text("a tool's name", shown["name"])
-    strict = {} if function.get("strict") is None else {"strict": function["strict"]}
-    return {"type": "function", "function": shown | strict}
+    deferred = _given(tool, "defer_loading")
+    shown |= _given(function, "strict") | deferred | _given(function, "defer_loading")
+    return {"type": "function", "function": shown} | deferred
 
 
 def _without_developer(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -132,6 +146,10 @@ def _without_developer(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for content in (message["content"] for message in messages if message["role"] in roles):
         texts.append(content if isinstance(content, str) else "\n".join(part["text"] for part in content))
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *rest]
+
+
+def _given(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: fields[name] for name in names if fields.get(name) is not None}
 
 
 def _object(name: str, value: Any) -> Mapping[str, Any]:
