@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import kvloom
+from kvloom.admin import Admin
 
 from support import MODEL, prompt, true_kv, wait_until
 
@@ -156,6 +157,13 @@ def test_a_prompt_hits_in_a_new_engine_in_whole_blocks(start, ranks, chunk):
     assert [engine.run(length, chunk) for length in (100, 96, 200, 200)] == [96, 88, 96, 192]
     assert [engine.run(200, chunk, held) for held in (40, 43)] == [152, 0]
     wait_until(lambda: not engine.workers[0].cache.stats()["leases"])
+
+
+def test_the_daemon_hears_of_requests_that_are_not_looked_up(start, daemon):
+    engine = start()
+    engine.run(100), engine.run(100, held=96), engine.run(100, held=43), engine.run(100, position_ids=[*range(100)])
+    wait_until(lambda: len(Admin(daemon.address).requests()["requests"]) == 4)
+    assert {"partial_block", "positions"} < {one["reason"] for one in Admin(daemon.address).requests()["requests"]}
 
 
 def test_a_block_with_no_page_is_neither_written_nor_saved(start):

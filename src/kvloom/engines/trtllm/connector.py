@@ -162,23 +162,27 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         if request.is_dummy_request or not (worker := KVLoomWorker.leader) or not worker.identities:
             return 0, False
         worker.cache.notes.leave_to_adapter(bypasses=self.bypasses)
+        name = str(request.request_id)
         try:
             prompt = worker.identities.prompt(request)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
+            reason = self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
+            worker.cache.notes.bypassed(len(request.get_tokens(0)), reason, name)
             return 0, False
         self._states[request.request_id] = _State(request, prompt)
         limit = (len(prompt) - 1) // worker.block_size * worker.block_size  # the last token is computed, for its logits
+        reason = ""
         if num_computed_tokens % worker.block_size:
-            self.bypasses.count(Bypass("partial_block", "the engine's own hit ends within a block"))
-            return 0, False
-        wants_logits = request.return_context_logits or getattr(request, "py_return_context_logits", False)
-        if limit <= num_computed_tokens or wants_logits:
+            reason = self.bypasses.count(Bypass("partial_block", "the engine's own hit ends within a block"))
+        elif request.return_context_logits or getattr(request, "py_return_context_logits", False):
+            reason = "skip_load: the request wants its context's logits"
+        if reason or limit <= num_computed_tokens:
+            worker.cache.note_request(prompt, {}, skip=num_computed_tokens, name=name, reason=reason)
             return 0, False
         held = worker.cache.hold(prompt, worker.pages, skip=num_computed_tokens, limit=limit)
         end = max(last_stop(prompt, held.end, worker.block_size, whole_media=True), held.start)
         exact = Hit(held.end, held.tiers).tiers_of(end - held.start)
-        worker.cache.note_request(prompt, exact, skip=held.start, name=str(request.request_id))
+        worker.cache.note_request(prompt, exact, skip=held.start, name=name)
         if end == held.start:
             return 0, False
         held.end, worker.held[request.request_id] = end, held
