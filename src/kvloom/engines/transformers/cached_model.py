@@ -4,6 +4,7 @@ Invariant: KV is stored under an identity only if the model had it both before a
 """
 
 import contextlib
+import functools
 import logging
 import threading
 from collections import Counter
@@ -60,17 +61,18 @@ class CachedModel:
         self._separator = Separator(self.cache.settings.blend_separator, tokenizer or model.name_or_path)
         self._blender: tuple[Traits, Blender | str] | None = None
         self._digests = Digests()
+        self._known_names = functools.lru_cache(1)(known_names)  # it reads files
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
         self._bypasses, self._not_blended = Bypasses(), Counter[str]()
         self.cache.notes.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
             identity, traits = self._inspect(inner := unwrap(model))
-            for name in known_names(identity.fingerprint):
-                self.cache.for_model(replace(traits.model, fingerprint=name)).introduce(self._name)
             if self.cache.settings.blend:
                 self._blender_for(inner, traits)
             trace_origin(inner, identity.fingerprint, self._digests)
+            for name in self._known_names(identity.fingerprint):
+                self.cache.for_model(replace(traits.model, fingerprint=name)).introduce(self._name)
 
     def generate(
         self,
@@ -160,7 +162,7 @@ class CachedModel:
             blender = "media: the prompt has images" if blender and request.images.all else blender
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
-        names = [replace(traits.model, fingerprint=name) for name in known_names(identity.fingerprint)]
+        names = [replace(traits.model, fingerprint=name) for name in self._known_names(identity.fingerprint)]
         cache = cache or self.cache
         cache = cache.with_settings(codec=LOSSLESS) if exact and cache.lossy else cache
         batch = Batch(model, traits, [cache.for_model(name, window_only=True) for name in names], request, whose)
