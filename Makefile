@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.35.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup services demo test test-vllm test-sglang gpu-check gpu-rehearsal lint bench
+.PHONY: setup services demo test test-vllm test-sglang soak gpu-check gpu-rehearsal lint bench
 
 setup: .venv/ready
 
@@ -48,6 +48,10 @@ test-vllm: $(VLLM_ENV)/ready
 
 test-sglang: .venv-sglang/ready
 	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang
+
+# docs/soak.md says what it does. SOAK takes flags, such as `--seed 2`.
+soak: setup
+	cd tests && ../$(BIN)/python -m soak $(SOAK)
 
 # It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
 gpu-check:

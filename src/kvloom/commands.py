@@ -8,7 +8,7 @@ from kvloom.bodies import read_object
 from kvloom.keys import tenant_digest
 from kvloom.prompt import Media, Prompt
 from kvloom.record import Name
-from kvloom.values import did_you_mean
+from kvloom.values import brief, did_you_mean
 from kvloom.wire import Card
 
 MAX_TOKENS = 1 << 20
@@ -138,7 +138,7 @@ def read_command(name: str, body: bytes | dict[str, Any]) -> Command:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise ValueError(f"bad {name} command: {error}") from None
+        raise ValueError(f"bad {name} command: {brief(error)}") from None
 
 
 def tenant_of(command: Selection | Quota) -> str | None:

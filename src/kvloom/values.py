@@ -52,6 +52,11 @@ def did_you_mean(word: str, known: Iterable[str], others: Iterable[str] = ()) ->
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
+def brief(error: Exception) -> str:
+    """For a library's error, which may quote all of its input."""
+    return words if len(words := str(error)) <= 400 else f"{words[:200]} … {words[-200:]}"
+
+
 def unique_names(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     found: dict[str, T] = {}
     for name, value in pairs:

@@ -8,9 +8,10 @@ import threading
 import psutil
 import pytest
 
+import kvloom
 from kvloom import wire
 
-from support import CHUNK, ENTRY, Engine, hit, prompt, wait_until
+from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
 
 FOUR = prompt(4 * CHUNK)
 
@@ -181,3 +182,20 @@ def test_a_daemon_of_another_protocol_is_a_miss_with_a_warning(start_daemon, ope
     monkeypatch.setattr(wire, "VERSION", wire.VERSION + 1)
     assert engine.store(open_cache(address=daemon.address), FOUR) == 0
     assert "run one kvloom release" in caplog.text
+
+
+@pytest.mark.parametrize("failing", ["writer.Writer._do", "index.Index.claim"])
+def test_a_daemon_that_runs_out_of_memory_stops_and_its_clients_miss(start_python, socket_path, tmp_path, failing):
+    daemon = start_python(f"""
+        from kvloom.cli.main import main
+        from kvloom.store import index, writer
+        def no_memory(*_): raise MemoryError
+        {failing} = no_memory
+        sys.argv[1:] = ["server", "--listen={socket_path}", "--http=off", "--memory=8MiB", "--disk={tmp_path}"]
+        print()
+        main()
+    """)
+    daemon.stdout.readline()
+    with kvloom.Cache(MODEL, address=socket_path) as cache:
+        wait_until(lambda: Engine().store(cache, prompt(512)) == 0 and daemon.poll() is not None)
+    assert daemon.returncode == 1

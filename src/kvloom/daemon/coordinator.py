@@ -18,6 +18,7 @@ from kvloom.daemon.http import refusal, serve_routes
 from kvloom.fleet.directory import Directory
 from kvloom.fleet.routing import Question, Routing
 from kvloom.urls import Url
+from kvloom.values import brief
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -41,7 +42,7 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
                     async with asyncio.timeout(directory.url.timeout):
                         return web.json_response(await asyncio.wrap_future(threads.submit(answer, body)))
             except (ValueError, msgspec.MsgspecError) as error:
-                return refusal(400, str(error))
+                return refusal(400, brief(error))
             except OSError as error:
                 return refusal(503, f"the directory {directory.url} fails: {str(error) or 'it gave no answer in time'}")
 

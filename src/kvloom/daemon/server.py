@@ -18,6 +18,7 @@ from kvloom.config import FIELDS, Settings, shown
 from kvloom.daemon.session import Session
 from kvloom.keys import LOSSLESS
 from kvloom.operate.operator import Operator
+from kvloom.store import vital
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
@@ -41,13 +42,14 @@ class Server:
         self.drain_seconds = DRAIN_SECONDS
         self._settings = settings
         self._private = private
+        self._failure: BaseException | None = None
         self._sessions: set[Session] = set()
         self._greetings: set[asyncio.Task[Any]] = set()
         self._started = time.monotonic()
         self._needed_until = time.monotonic() + FIRST_CLIENT_SECONDS
 
     async def run(self, ready: Callable[[], object]) -> None:
-        """Raises ValueError, before `ready`, if the settings cannot be met."""
+        """Raises ValueError, before `ready`, if the settings cannot be met, and OSError if it cannot go on."""
         settings = self._settings
         assert settings.listen and settings.memory, "the launcher and load_settings fill these in"
         if settings.memory > (room := host.available_memory()):
@@ -55,6 +57,7 @@ class Server:
                 f"'memory' is {format_size(settings.memory)} ({settings.memory} bytes), but this machine or "
                 f"container has only {format_size(room)} ({room} bytes) left"
             )
+        vital.on_failure(self._fail)
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.listen))
             _sockets.add(listener)
@@ -80,9 +83,15 @@ class Server:
             unlisten.close()  # first, so that a successor can start during the drain
             listener.close()
             await self._drain()
+        if self._failure:
+            raise OSError(f"the daemon stopped after {self._failure!r}")
 
     def stats(self) -> dict[str, Any]:
         return self._operator.stats()
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure, self.drain_seconds = self._failure or error, 0
+        self.stopping.set()
 
     def _about(self) -> dict[str, Any]:
         about = {"version": kvloom.__version__, "pid": os.getpid(), "uptime": time.monotonic() - self._started}

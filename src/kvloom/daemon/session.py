@@ -14,6 +14,7 @@ import msgspec
 
 from kvloom import wire
 from kvloom.operate.operator import Operator
+from kvloom.store import vital
 from kvloom.store.store import Lease, Store
 
 log = logging.getLogger("kvloom")
@@ -154,6 +155,8 @@ class Session(asyncio.BufferedProtocol):
             self._give_up(error)
 
     def _give_up(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError):
+            vital.fail(error)
         bad_input = isinstance(error, wire.BadFrame | msgspec.MsgspecError)
         log.warning("dropped a client: %s", error, exc_info=None if bad_input else error)
         self._store.counters["dropped_clients"] += 1

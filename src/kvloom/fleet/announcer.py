@@ -84,11 +84,12 @@ class Announcer:
                 if self.trouble:
                     log.info("the fleet's directory works again")
                 self.trouble, pause = None, 0 if self._to_refill else GATHER_SECONDS
-            except OSError as error:
+            except (OSError, MemoryError) as error:
+                cause = str(error).rpartition("caused error: ")[2] or repr(error)  # before that stands a binary key
                 if not self.trouble:
-                    log.warning("cannot announce to the fleet's directory, and will retry: %s", error)
+                    log.warning("cannot announce to the fleet's directory, and will retry: %s", cause)
                 self._counters["fleet_errors"] += 1
-                self.trouble, pause, self._next_beat = f"{self._directory.url}: {error}", RETRY_SECONDS, 0
+                self.trouble, pause, self._next_beat = f"{self._directory.url}: {cause}", RETRY_SECONDS, 0
             for done in waiting:
                 done.set_result(None)
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 Invariant: an entry is under a lease for as long as its bytes are being sent. Nothing is fetched on a peer's behalf.
 """
 
+import _thread
 import asyncio
 import contextlib
 import os
@@ -10,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any, BinaryIO, TypeVar
@@ -18,6 +20,7 @@ from kvloom import record, wire
 from kvloom.fleet import protocol
 from kvloom.fleet.protocol import WAIT_SECONDS, Channel, Trust
 from kvloom.record import Header
+from kvloom.store import vital
 from kvloom.store.arena import spans
 from kvloom.store.index import Entry
 from kvloom.store.store import Lease, Store
@@ -34,16 +37,16 @@ class PeerServer:
         self._listener, self._node, self._trust, self._store = listener, node, trust, store
         self._loop = asyncio.get_running_loop()
         self._lock, self._closed = threading.Lock(), False
-        self._channels: set[Channel] = set()
-        self._accepting = self._loop.create_task(self._accept())
+        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()  # one whose thread never began just goes
+        self._accepting = vital.start(self._accept())
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed, channels = True, list(self._channels)
         self._accepting.cancel()
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        for channel in list(self._channels):
+        for channel in channels:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(channel.socket, socket.SHUT_RDWR)  # TLS's own would go on in clear
 
@@ -57,7 +60,9 @@ class PeerServer:
                     connected.close()
                     continue
                 self._channels.add(channel := Channel(connected))
-                threading.Thread(target=self._serve, args=(channel,), name="kvloom-peer", daemon=True).start()
+                # `Thread.start` would wait for the thread, and for ever if that finds no memory.
+                _thread.start_new_thread(self._serve, (channel,))
+                del channel, connected
             except (OSError, RuntimeError):  # out of descriptors or threads
                 await asyncio.sleep(0.1)
 
@@ -74,7 +79,8 @@ class PeerServer:
         except _ENDINGS:
             self._store.counters["fleet_refused"] += not greeted
         finally:
-            self._channels.discard(channel)
+            with self._lock:
+                self._channels.discard(channel)
             channel.socket.close()
 
     def _answer(self, channel: Channel, request: protocol.Request) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from kvloom import host
 from kvloom.record import BadRecord, Header
-from kvloom.store import codecs
+from kvloom.store import codecs, vital
 from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.speed import Speed
@@ -40,7 +40,7 @@ class Reader:
         # Lookups have threads of their own, so they never queue behind a long load.
         self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
         self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2), 8), counters)
-        self._checks = None if self.local else asyncio.create_task(self._check())
+        self._checks = None if self.local else vital.start(self._check())
 
     @property
     def trouble(self) -> str | None:

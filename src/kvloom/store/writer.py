@@ -15,7 +15,7 @@ from functools import partial
 
 from kvloom import host
 from kvloom.record import Header
-from kvloom.store import codecs
+from kvloom.store import codecs, vital
 from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader
@@ -58,7 +58,7 @@ class Writer:
         self._changed = asyncio.Event()
         self._arrived = asyncio.Event()
         self.put(Job(0))  # the first scan: no write may come before the accounting
-        self._task = asyncio.create_task(self._run())
+        self._task = vital.start(self._run())
 
     def put(self, job: Job) -> None:
         if job.chain and self._queued_keys + len(job.chain) > MAX_QUEUED_KEYS:

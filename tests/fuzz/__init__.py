@@ -1,0 +1,1 @@
+"""Seeded fuzzing of every parser. `FUZZ_CASES` makes it longer."""

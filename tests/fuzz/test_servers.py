@@ -1,0 +1,156 @@
+"""Bad messages and bodies for a daemon that the test starts, with its memory capped. It must go on serving."""
+
+import contextlib
+import functools
+import socket
+import subprocess
+import sys
+from collections import Counter
+
+import msgspec
+import pytest
+
+from kvloom import commands, wire
+from kvloom.chain import Chain
+from kvloom.client import read_hello
+from kvloom.fleet import protocol
+from kvloom.fleet.directory import Directory
+from kvloom.record import Header
+from kvloom.urls import Url
+
+import services
+from fuzz.mutate import CASES, SECONDS, cap_memory, mutants
+from support import CHUNK, MODEL, Api, Engine, prompt, wait_until
+
+KEPT = prompt(4 * CHUNK)
+CHAIN, CARD = Chain.of(KEPT, MODEL, CHUNK, False), wire.Card.of(MODEL, CHUNK, None)
+MATCH = wire.Match(
+    1, [CHAIN.parent(0)], bytes(KEPT.packed), [wire.Gap(0, 60, 0, CHAIN.parent(0)), wire.Gap(64, 128)], 1
+)
+HEADER = Header(b"new", b"parent", 0, 64, "m", "", 2, 2, 256, CHAIN.parent(0), bytes(KEPT.packed[:256]), "float16:1:1")
+REQUESTS = [
+    wire.Lookup(1, CHAIN.keys, ["disk"], 1, wire.Pace("m", CHUNK, 0.1)),
+    wire.Holds(1, CHAIN.keys),
+    wire.Read(1, CHAIN.keys, 1),
+    *[wire.Reserve(1, [b"new"], [wire.Write(msgspec.structs.replace(HEADER, codec="int4"), b"\xff")], None, CARD)] * 3,
+    *[MATCH] * 3,
+    wire.Flush(1, 0, 0),
+    *[msgspec.structs.replace(CHAIN.served(), exact={"disk": CHUNK})] * 2,
+    wire.Tally(1, {"faults": {"timeout": 1}}, [("load", 0.1)], [(CARD, "name")]),
+    wire.Retain(1, "name", CHAIN.keys, 100, 1),
+    wire.Command(1, "list", b"{}"),
+]
+QUESTION = {"tokens": KEPT.tokens, "model": "tests", "salt": None, "tags": {}}
+QUESTION |= {"media": [{"id": "ab", "offset": 100, "length": 2, "hex": True}]}
+BODIES = [
+    *(("POST", f"/{name}", QUESTION) for name in ("explain", "prefetch", "unpin")),
+    ("POST", "/explain", {"tokens": [1] * 64, "card": msgspec.to_builtins(CARD) | {"windows": [None, 8, 8]}}),
+    ("POST", "/list", {"tier": "disk", "tenant": "unsalted", "keys": [CHAIN.keys[0].hex()], "limit": 9}),
+    ("POST", "/clear", {"request": "last", "tier": "memory", "force": True}),
+    ("POST", "/move", QUESTION | {"to": "disk", "keep": True}),
+    ("POST", "/pin", QUESTION | {"ttl": 1, "name": "a", "tier": "disk"}),
+    ("POST", "/quota", {"salt": "a", "memory": "1MiB", "disk": 1 << 20}),
+    ("POST", "/requests", {"limit": 1}),
+    ("POST", "/cache/prefetches", {"token_ids": KEPT.tokens, "model_name": "tests", "cache_salt": "a"}),
+    ("PUT", "/quota/a", {"limit_gb": 1.5}),
+]
+
+
+def plain(messages):
+    return [msgspec.msgpack.decode(msgspec.msgpack.encode(message)) for message in messages]
+
+
+def framed(body):
+    return len(body).to_bytes(4, "little") + body
+
+
+@pytest.fixture
+def serve(start_daemon, open_cache, tmp_path, capfd):
+    """It starts a daemon, and at the end checks that it works as before and has logged no traceback."""
+    started = []
+
+    def serve(*flags):
+        daemon = start_daemon("--disk", tmp_path, "--http", (api := Api()).endpoint, *flags)
+        cache = open_cache(address=daemon.address, blend=True, timeout=60)
+        Engine().store(cache, KEPT), cache.flush(), cache.match(KEPT)
+        cap_memory(daemon.process.pid)
+        started.append((cache, api))
+        return daemon, api
+
+    yield serve
+    cache, api = started[0]
+    log = capfd.readouterr().err
+    assert "Traceback" not in log, log[log.find("Traceback") :][:3000]
+    assert (engine := Engine()).store(cache, new := prompt(4 * CHUNK, seed=1)) == engine.load(cache, new) == 4 * CHUNK
+    wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
+    assert not cache.faults
+    assert all(api.send("GET", path)[0] == 200 for path in ("/metrics", "/status", "/list", "/requests"))
+
+
+def test_the_socket(serve):
+    daemon, outcomes = serve()[0], Counter()
+    after = wire.frame(wire.Release(1, commit=True)) + wire.frame(wire.Command(7, "clear", b'{"model": "m"}'))
+    for _, body in mutants(plain(REQUESTS), msgspec.msgpack.encode):
+        with socket.socket(socket.AF_UNIX) as connected:
+            connected.settimeout(SECONDS)
+            connected.connect(daemon.address)
+            with read_hello(connected):
+                connected.sendall(framed(body) + after)
+            channel = wire.Channel(connected, wire.Reply)
+            try:
+                while channel.receive().id != 7:
+                    pass
+                outcomes["taken"] += 1
+            except ConnectionError:
+                outcomes["refused"] += 1
+    assert outcomes.keys() == {"taken", "refused"}
+
+
+def statuses(api, requests):
+    seen = Counter()
+    for number, body in mutants([body for _, _, body in requests]):
+        status, answer = api.send(*requests[number][:2], body)
+        assert status < 300 or (status == 400 and 0 < len(answer["error"]) < 2000), (
+            status,
+            requests[number][1],
+            body[:999],
+        )
+        seen[status] += 1
+    return seen
+
+
+def test_http_bodies(serve):
+    assert statuses(serve()[1], BODIES).keys() >= {200, 400}
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b'""', b"1"])
+def test_the_largest_body_of_the_smallest_values_is_refused(serve, item):
+    body = b'{"tokens": [%s1]}' % ((item + b",") * ((16 << 20) // (len(item) + 1) - 9))
+    status, answer = serve()[1].send("POST", "/explain", body)
+    assert status == 400 and (
+        "strings, lists and objects" in answer["error"] or str(commands.MAX_TOKENS) in answer["error"]
+    )
+
+
+def test_a_peers_messages_and_a_coordinators_bodies(serve, cleanup, tmp_path):
+    fleet = services.Valkey(cleanup, tmp_path).fresh_url()
+    serve("--fleet", fleet, "--fleet-blend")
+    with contextlib.closing(Directory(Url.parse(fleet))) as directory:
+        (node,) = directory.all_nodes()
+    messages, answered = [protocol.Describe(CHAIN.keys), protocol.Fetch(CHAIN.keys[0]), MATCH], Counter()
+    for _, body in mutants(plain(messages), msgspec.msgpack.encode, CASES // 2):
+        with socket.create_connection((node.host, node.port)) as connected:
+            protocol.Channel(connected).greet_server(protocol.Trust(b""), node.id)
+            connected.settimeout(SECONDS)
+            connected.sendall(framed(body))
+            answered[bool(connected.recv(1))] += 1
+    assert answered.keys() == {True, False}
+
+    command = [sys.executable, "-m", "kvloom", "coordinator", "--fleet", fleet, "--http", (api := Api()).endpoint]
+    cleanup.callback((coordinator := cleanup.enter_context(subprocess.Popen(command))).kill)
+    wait_until(functools.partial(services.listens, int(api.endpoint.partition(":")[2])))
+    wait_until(lambda: api.send("POST", "/directory/blend-lookup", QUESTION)[0] == 200)
+    cap_memory(coordinator.pid)
+    questions = [QUESTION | {"stride": 2}, {"tokens_b64": "AQAAAA==", "cache_salt": "a"}]
+    routes = [("POST", f"/directory/{route}", one) for route in ("lookup", "blend-lookup") for one in questions]
+    assert statuses(api, routes).keys() == {200, 400}

@@ -1,0 +1,1 @@
+"""The fault soak, which docs/soak.md describes."""

@@ -1,0 +1,33 @@
+"""What the soak's processes tell each other. It is in files, so a killed client's counts and complaints stay."""
+
+from pathlib import Path
+
+import numpy as np
+
+CLIENTS = 6
+TIERS = ("memory", "disk", "peer", "remote")
+COUNTS = ("requests", "asked", "loaded", *TIERS)
+TIMEOUT = 1.0
+DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon that has fallen silent
+
+
+class Board:
+    def __init__(self, folder):
+        self._complaints, path = Path(folder, "complaints"), Path(folder, "board")
+        row = np.dtype([(name, "f8") for name in (*COUNTS, "slowest", "era", "resting")])
+        self.rows = np.memmap(path, row, "r+" if path.exists() else "w+", shape=CLIENTS)
+        self._complaints.touch()
+
+    def set_era(self, era):
+        """Each era has prompts of its own. In era 0 the clients rest."""
+        self.rows["era"] = era
+
+    def totals(self):
+        return {name: int(self.rows[name].sum()) for name in COUNTS}
+
+    def complain(self, text):
+        with self._complaints.open("a") as file:
+            file.write(" ".join(text.split())[:600] + "\n")
+
+    def complaints(self):
+        return self._complaints.read_text().splitlines()

@@ -1,0 +1,27 @@
+"""Bugs to plant in every process of the soak, each with the fault that shows it and the complaint that it must draw."""
+
+from typing import NamedTuple
+
+
+class Bug(NamedTuple):
+    code: str
+    fault: str
+    tries: int  # the most faults
+    complaint: str
+
+
+BUGS = {
+    "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
+    "kept_leases": Bug(
+        "from kvloom.daemon.session import Session as S; S.connection_lost = lambda s, _: s._sessions.discard(s)",
+        "kill_client",
+        6,
+        "leaked lease",
+    ),
+    "no_deadline": Bug(
+        "from kvloom.client import Connection as C; C.timeout = property(lambda _: 60, lambda *_: None)",
+        "pause_daemon",
+        50,
+        "late call",
+    ),
+}

@@ -1,0 +1,134 @@
+"""One client of the soak: an engine that checks every byte that it loads, and times every call."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+import sys
+import threading
+import time
+
+import torch
+
+import kvloom
+
+from soak.board import DEADLINE, TIMEOUT, Board
+from support import CHUNK, MODEL, Engine, prompt
+
+MODELS = [
+    MODEL,
+    dataclasses.replace(MODEL, fingerprint="retrained"),
+    dataclasses.replace(MODEL, windows=(None, 16, 16)),
+]
+STRANGER = "stores nothing"
+WHOSE = [{}, {"salt": "a"}, {"salt": "b"}, {"salt": "a", "adapter": "x"}, {"media": [kvloom.Media("cat", 40, 30)]}]
+SETTINGS = [{}, {}, {"transfer": "server"}, {"blend": True}, {"codec": "lossless"}, {"tail": True}]
+DOCUMENTS, LONGEST = 100, 6 * CHUNK  # three requests in four are for the first document
+
+
+class Clock(threading.Thread):
+    """It stands still while this process is paused."""
+
+    now = 0.0
+
+    def run(self):
+        while True:
+            before = time.monotonic()
+            time.sleep(0.02)
+            self.now += min(time.monotonic() - before, 0.1)
+
+
+class Client:
+    def __init__(self, board, number, address, seed):
+        self._board, self._row, self._dice = board, board.rows[number], random.Random(seed)
+        cache = kvloom.Cache(MODEL, address=address, timeout=TIMEOUT, threads=1, **SETTINGS[number])
+        self._caches = [cache.for_model(model) for model in MODELS]
+        self._engines = [
+            Engine(model, LONGEST, ("token-major", "packed", "transposed")[number % 3]) for model in MODELS
+        ]
+        for engine in self._engines:
+            cache.prepare(engine.pages)
+        self._clock = Clock(daemon=True)
+        self._clock.start()
+
+    def run(self):
+        while True:
+            self._row["resting"] = not (era := int(self._row["era"]))
+            if not era or not self._request(era):
+                time.sleep(0.02)  # or misses on a dead daemon would make up the count of requests
+
+    def _request(self, era):
+        dice = self._dice
+        cache, engine = dice.choice(list(zip(self._caches, self._engines, strict=True)))
+        whose = dice.choice(WHOSE) if dice.random() < 0.97 else {"salt": STRANGER}
+        asked = prompt(dice.randint(70, LONGEST), (era, int(DOCUMENTS * dice.random() ** 16)), **whose)
+        away = cache.faults["unavailable"]
+        engine.wipe()
+        mask = dice.choice([self._load, self._load, self._load_later, self._load_layers, self._hold])(
+            cache, engine, asked
+        )
+        try:
+            loaded = engine.check(asked, mask)
+            assert asked.salt != STRANGER or not (loaded or (cache.settings.blend and self._call(cache.match, asked)))
+        except AssertionError:
+            self._board.complain(f"wrong bytes: {len(asked)} tokens of {cache.model.fingerprint}, {whose}")
+            loaded = 0
+        if asked.salt != STRANGER and len(asked) - loaded >= CHUNK:
+            engine.compute(asked)
+            dice.choice([self._store, self._store, self._store_layers, self._store_ranks])(cache, engine, asked)
+        if cache.faults.pop("error", 0) + cache.faults.pop("protocol", 0):
+            self._board.complain("a bug became a miss; the log has its traceback")
+        for name, count in (("requests", 1), ("asked", len(asked)), ("loaded", loaded)):
+            self._row[name] += count
+        return away == cache.faults["unavailable"]
+
+    def _call(self, call, *arguments, **options):
+        started, result = self._clock.now, call(*arguments, **options)
+        self._row["slowest"] = max(self._row["slowest"], took := self._clock.now - started)
+        if took > DEADLINE:
+            self._board.complain(f"late call: {call.__name__} took {took:.2f} s")
+        return result
+
+    def _load(self, cache, engine, asked):
+        with self._call(cache.lookup, asked) as hit:
+            for tier, tokens in hit.tiers.items():
+                self._row[tier] += tokens
+            return self._call(cache.retrieve, asked, engine.pages, engine.blocks)
+
+    def _load_later(self, cache, engine, asked):
+        cache.lookup_async(asked).cancel()  # or, if it is done, its pins end as it is dropped
+        with self._call(cache.lookup_async(asked).result):
+            return self._call(cache.retrieve, asked, engine.pages, engine.blocks)
+
+    def _load_layers(self, cache, engine, asked):
+        return self._call(list, cache.retrieve_layers(asked, engine.pages, engine.blocks))[-1].mask
+
+    def _hold(self, cache, engine, asked):
+        held = self._call(cache.hold, asked, engine.pages)
+        time.sleep(self._dice.random() / 200)  # the others evict meanwhile
+        if end := held.end:
+            self._call(held.copy, engine.pages, engine.blocks, range(end))
+        self._call(held.release)
+        return torch.arange(len(asked)) < end
+
+    def _store(self, cache, engine, asked):
+        tiers = self._dice.choice([None, None, ["memory"], ["remote"]])
+        self._call(cache.store, asked, engine.pages, engine.blocks, tiers=tiers)
+
+    def _store_layers(self, cache, engine, asked):
+        """Some are given up."""
+        with contextlib.closing(cache.store_layers(asked, engine.pages, engine.blocks)) as steps:
+            self._call(list, itertools.islice(steps, self._dice.choice([1, None, None])))
+
+    def _store_ranks(self, cache, engine, asked):
+        for first in (0, 2):
+            share = kvloom.Pages(
+                *([view[:, :, first : first + 2] for view in side] for side in engine.pages.sides), first
+            )
+            self._call(cache.store, asked, share, engine.blocks)
+
+
+def main():
+    torch.set_num_threads(1)
+    folder, number, address, seed = sys.argv[1:]
+    Client(Board(folder), int(number), address, seed).run()

@@ -1,0 +1,145 @@
+"""A soak: a calm spell, a storm of faults, and a calm spell that must be as good as the first."""
+
+import contextlib
+import itertools
+import time
+from pathlib import Path
+
+import psutil
+
+from kvloom.store.store import DRAFT_SECONDS
+
+from soak import faults
+from soak.board import CLIENTS, TIERS
+from soak.rig import Rig
+
+ERA = 8000  # requests of the storm, after which it turns to its other set of prompts
+START_SECONDS = 120
+RECOVERED = 0.9  # of the first hit rate
+GROWTH_MIB = 32  # bounded histories and pools still fill after the first spell
+POOLED_SOCKETS = 96  # one for each thread that may talk to Valkey or to a peer, or serve one
+
+
+class Soak:
+    def __init__(self, rig, calm, patience):
+        self._patience = patience  # seconds for things to settle
+        self._rig, self._board, self._calm, self._eras = rig, rig.board, calm, itertools.count(1)
+
+    def run(self, kinds, seed, requests, least_faults):
+        started = time.monotonic()
+        self._rest()
+        before, used = self._calm_spell(), self._use()
+        counts, struck = self._storm(kinds, seed, requests, least_faults)
+        self._rest()
+        assert not self._board.complaints(), "the storm drew complaints"
+        self._expect("no recovery", lambda: [one["trouble"] for one in self._statuses() if not one["healthy"]])
+        after = self._calm_spell()
+        if after["hit_rate"] < RECOVERED * before["hit_rate"] or not all(after[tier] for tier in TIERS):
+            self._board.complain(f"no recovery: {before} before, and {after} after")
+        growth = self._check_for_leaks(used)
+        return {
+            "storm": counts,
+            "faults": sum(struck.values()),
+            "faults_by_kind": struck,
+            "hit_rate_before": before["hit_rate"],
+            "hit_rate_after": after["hit_rate"],
+            "slowest_call_s": round(self._board.rows["slowest"].max(), 2),
+            "memory_growth_mib": growth,
+            "seconds": round(time.monotonic() - started),
+        }
+
+    def _calm_spell(self):
+        """On prompts that no tier has yet, so every tier must take writes too."""
+        start = self._board.totals()
+        self._board.set_era(next(self._eras))
+        while self._since(start)["requests"] < self._calm:
+            self._watch()
+        self._rest()
+        return self._since(start)
+
+    def _storm(self, kinds, seed, requests, least_faults):
+        start, first = self._board.totals(), next(self._eras)
+
+        def enough(count):
+            self._watch()
+            self._board.set_era(first + (served := self._since(start)["requests"]) // ERA % 2)
+            return (count >= least_faults and served >= requests) or self._board.complaints()
+
+        struck = faults.storm(self._rig, kinds, seed, enough)
+        self._eras = itertools.count(first + 2)
+        return self._since(start), struck
+
+    def _check_for_leaks(self, before):
+        if not self._expect("leaked lease", lambda: sum(status["leases"] for status in self._statuses())):
+            return None
+
+        def more(name, slack=0):
+            return {part: now[name] for part, now in self._use().items() if now[name] > before[part][name] + slack}
+
+        self._expect("leaked descriptor", lambda: more("descriptors") or more("sockets", POOLED_SOCKETS))
+        self._expect("leaked memory", lambda: more("arenas") or more("mib", GROWTH_MIB))
+        growth = {part: round(now["mib"] - before[part]["mib"], 1) for part, now in self._use().items()}
+        for daemon in self._rig.daemons:
+            daemon.admin.clear(tier="memory")
+        self._expect("leaked KV", lambda: sum(status["memory_bytes"] for status in self._statuses()), DRAFT_SECONDS)
+        for part in self._rig.clients + self._rig.daemons:
+            part.kill()
+        self._expect("leaked process", self._rig.processes)
+        return growth
+
+    def _use(self):
+        """Of the processes that last."""
+        use = {}
+        for part in (part for part in self._rig.daemons + self._rig.clients if part.lasting):
+            sockets, memory = len(part.process.net_connections("tcp")), part.process.memory_info()
+            use[part.name] = {
+                "sockets": sockets,
+                "descriptors": part.process.num_fds() - sockets,
+                "arenas": Path(f"/proc/{part.process.pid}/maps").read_text().count("memfd:"),
+                "mib": (memory.rss - memory.shared) / 2**20,
+            }
+        return use
+
+    def _statuses(self):
+        return [daemon.admin.status() for daemon in self._rig.daemons]
+
+    def _since(self, start):
+        counts = {name: count - start[name] for name, count in self._board.totals().items()}
+        return counts | {"hit_rate": round(counts["loaded"] / max(counts["asked"], 1), 3)}
+
+    def _rest(self):
+        self._board.set_era(0)
+        self._board.rows["resting"] = 0
+        self._expect("a client hangs", lambda: self._watch() or not self._board.rows["resting"].all(), START_SECONDS)
+
+    def _watch(self):
+        time.sleep(0.02)
+        for part in self._rig.daemons + self._rig.clients:
+            if part.lock.acquire(blocking=False):
+                ended = part.process.poll()
+                part.lock.release()
+                assert ended is None, f"{part.name} ended by itself, with {ended}"
+
+    def _expect(self, complaint, wrong, longer=0):
+        deadline = time.monotonic() + self._patience + longer
+        while (found := wrong()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if found:
+            self._board.complain(f"{complaint}: {found}")
+        return not found
+
+
+def soak(kinds, seed, requests, least_faults, calm, bug="", may_mount=False):
+    with contextlib.ExitStack() as stack:
+        rig, report = Rig(stack, bug, may_mount), {}
+        rig.add_clients(CLIENTS, seed)
+        try:
+            report = Soak(rig, calm, 3 if bug else 30).run(kinds, seed, requests, least_faults)
+        except (AssertionError, OSError, psutil.Error) as error:
+            rig.board.complain(f"it could not go on: {error!r}")
+        complaints = rig.board.complaints()
+        return report | {
+            "real_disk_full": may_mount,
+            "complaints": complaints[:100],
+            "logs": complaints and rig.keep_logs(),
+        }
