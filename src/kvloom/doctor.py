@@ -18,6 +18,7 @@ import kvloom
 from kvloom import host, wire
 from kvloom.admin import Admin, find_daemon
 from kvloom.client import CacheFault, Connection
+from kvloom.commands import UNSALTED
 from kvloom.config import Settings, load_settings
 from kvloom.daemon.launch import Embedded
 from kvloom.operate import probe
@@ -98,7 +99,11 @@ def _planned(settings: Settings) -> Iterator[Finding]:
                 yield _disk_space(settings.disk, settings.disk_size, _bytes_under(settings.disk))
             except OSError as error:
                 yield Finding("disk", "error", f"{settings.disk}: {error.strerror}", _TIER_FIXES["disk"])
-        daemon = Embedded(dataclasses.replace(settings, memory=1 << 20, disk=disk, listen=None, http=None, state=None))
+        # These may be a running daemon's.
+        own: dict[str, Any] = dict.fromkeys(
+            ("listen", "http", "state", "fleet_listen", "fleet_advertise", "fleet_name")
+        )
+        daemon = Embedded(dataclasses.replace(settings, memory=1 << 20, disk=disk, **own))
         stack.callback(daemon.stop, drain=False)
         yield from _round_trips(Admin(daemon.address))
 
@@ -142,7 +147,9 @@ def _round_trips(admin: Admin) -> Iterator[Finding]:
 
 def _through_memory(admin: Admin) -> dict[str, Any]:
     """As an engine does it: write into the arena, commit, and read back."""
-    connection, header, started = Connection(admin.address, 5.0), probe.header_of(64), time.monotonic()
+    barred = any(one["tenant"] == UNSALTED and one["memory_quota"] == 0 for one in admin.quotas()["tenants"])
+    header = probe.header_of(64, probe.TENANTS[barred])
+    connection, started = Connection(admin.address, 5.0), time.monotonic()
     sent, received = os.urandom(header.size), b""
     try:
         with connection.lease() as (lease, arena):
@@ -157,7 +164,7 @@ def _through_memory(admin: Admin) -> dict[str, Any]:
         connection.fail(CacheFault("closed"))
     seconds = time.monotonic() - started
     admin.clear(tier=wire.MEMORY, keys=[header.key.hex()])
-    error = None if received == sent else "nothing can be stored, as all of it is pinned or in use"
+    error = None if received == sent else "nothing can be stored, as all of it is pinned, in use or barred by quotas"
     return {"tier": "arena", "seconds": seconds, "error": error}
 
 

@@ -10,7 +10,7 @@ import typer
 
 from kvloom.cli.main import app
 
-from services import free_port
+from services import Valkey, free_port
 from support import CHUNK, hit, kvloom_command, prompt, records
 from tiny_media import tokenizer
 
@@ -83,6 +83,13 @@ def test_a_prompt_is_steered_by_a_file_a_pipe_or_a_request(cache, tmp_path):
     assert "disk: cleared 4 entries" in said("clear", "--all") and "Nothing is cached" in said("list")
 
 
+def test_a_prompts_file_that_names_no_prompt_clears_nothing(cache, tmp_path):
+    assert "cannot read a prompt" in said("clear", "", "--salt=a", status=2)
+    assert "no tokens" in said("clear", "-", "--salt=a", input='{"tokens": null}', status=2)
+    assert "'tier' is no part" in said("clear", "-", input='{"tokens": [1], "tier": "disk"}', status=2)
+    assert len(records(tmp_path)) == 4
+
+
 def test_text_is_read_with_a_tokenizer(cache, engine, tmp_path):
     (words := tokenizer([])).save_pretrained(tmp_path)
     (file := tmp_path / "prompt.txt").write_text(text := "w5 w6 " * CHUNK)
@@ -103,6 +110,18 @@ def test_the_doctor_makes_a_round_trip_on_each_tier_and_leaves_nothing(cache, tm
         "round trip" in found[t]["found"] for t in ("arena", "disk")
     )
     assert cache.stats()["entries"] == len(records(tmp_path)) == 4
+
+
+def test_the_doctor_finds_no_fault_in_a_quota_that_bars_unsalted_prompts(cache):
+    said("quota", "--tenant=unsalted", "--memory=0", "--disk=0")
+    assert [one["level"] for name, one in findings().items() if name in ("arena", "disk")] == ["ok", "ok"]
+
+
+def test_the_doctor_tries_a_running_nodes_settings_beside_it(start_daemon, cleanup, tmp_path):
+    settings = {"fleet": Valkey(cleanup, tmp_path).fresh_url(), "fleet_listen": f"127.0.0.1:{free_port()}"}
+    (file := tmp_path / "node.json").write_text(json.dumps(settings | {"memory": "8MiB"}))
+    start_daemon("--config", file)
+    assert findings("--config", file)["peer"]["level"] == "ok"
 
 
 def test_the_doctor_tries_settings_without_evicting_and_says_what_to_fix(cache, tmp_path):

@@ -5,7 +5,10 @@ import time
 import pytest
 
 import kvloom
+from kvloom.operate import errands
+from kvloom.store.tiers.disk import DiskTier
 
+from services import free_port
 from support import CHUNK, ENTRY, MODEL, RECORD, Engine, hit, prompt, records, wait_until
 
 TWO, FOUR = prompt(2 * CHUNK, seed=100), prompt(4 * CHUNK)
@@ -77,6 +80,49 @@ def test_clearing_a_model_takes_its_lossy_and_blended_kv_too(open_cache, engine,
     assert cache.stats()["entries"] == 0 and not cache.match(FOUR)
 
 
+def test_clearing_a_prompt_takes_its_blended_kv_too(open_cache, engine, admin_of):
+    engine.store(cache := open_cache(blend=True), of := prompt(4 * CHUNK + 20), approximate_from=CHUNK)
+    admin_of(cache).clear(of)
+    assert cache.stats()["entries"] == 0
+
+
+def test_a_model_that_nothing_answers_to_is_an_error_and_no_empty_clear(open_cache, engine, tmp_path, admin_of):
+    (cache := open_cache(disk=tmp_path)).introduce("org/model")
+    engine.store(cache, TWO)
+    cache.close()
+    admin = admin_of(open_cache(SECOND, disk=tmp_path))
+    with pytest.raises(ValueError, match="no engine with the model 'org/model' has joined"):
+        admin.clear(model="org/model")
+    assert admin.clear(model=MODEL.fingerprint[:4])["cleared"]["disk"]["entries"] == 2
+
+
+def test_the_start_of_a_fingerprint_means_one_model_on_all_tiers(open_cache, tmp_path, admin_of):
+    tiers = {"disk": tmp_path / "disk", "remote": f"file://{tmp_path}/shared"}
+    for tier in tiers:
+        with open_cache(model := dataclasses.replace(MODEL, fingerprint=f"model on {tier}"), **tiers) as cache:
+            Engine(model).store(cache, TWO, tiers=[tier])
+    with pytest.raises(ValueError, match="2 fingerprints start with"):
+        admin_of(open_cache(**tiers)).clear(model="model on")
+    assert len(records(tmp_path)) == 4
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    monkeypatch.setattr(DiskTier, "write", lambda *args, write=DiskTier.write: time.sleep(0.1) or write(*args))
+
+
+def test_clearing_ram_loses_no_write_that_is_queued(cache, engine, admin_of, slow_disk):
+    engine.store(cache, whole := prompt(8 * CHUNK))
+    admin_of(cache).clear(tier="memory")
+    assert cache.flush() and tiers(cache, whole) == {"disk": 8 * CHUNK}
+
+
+def test_a_clear_says_if_a_tier_was_too_far_behind(cache, engine, admin_of, slow_disk, monkeypatch):
+    monkeypatch.setattr(errands, "PATIENCE", 0.01)
+    engine.store(cache, prompt(8 * CHUNK))
+    assert "behind" in admin_of(cache).clear(all=True)["failed"]["disk"]
+
+
 def test_a_load_that_is_under_way_outlives_a_clear(cache, engine, admin_of):
     engine.store(cache, FOUR)
     engine.wipe()
@@ -126,6 +172,15 @@ def test_clear_spares_a_pin_unless_it_is_forced(cache, engine, admin_of):
     assert admin.clear(all=True)["pinned_entries"] == 2 and tiers(cache, TWO) == {"memory": 2 * CHUNK}
     admin.clear(all=True, force=True)
     assert hit(cache, TWO) == 0 and admin.pins()["pins"][0]["missing_entries"] == 2
+
+
+def test_a_pin_on_disk_neither_ends_one_in_ram_nor_keeps_ram_from_a_clear(cache, engine, admin_of):
+    engine.store(cache, TWO)
+    name = (admin := admin_of(cache)).pin(TWO)["name"]
+    admin.pin(TWO, tier="disk")
+    assert cache.stats()["pinned_memory_bytes"] == 2 * ENTRY
+    admin.unpin(name=name), admin.clear(all=True)
+    assert tiers(cache, TWO) == {"disk": 2 * CHUNK}
 
 
 @pytest.mark.parametrize("disk", [True, False])
@@ -214,6 +269,14 @@ def test_a_move_keeps_what_its_goal_has_no_room_for(open_cache, engine, tmp_path
     engine.store(cache := open_cache(disk=tmp_path, disk_size=RECORD), FOUR, tiers=["memory"])
     assert admin_of(cache).move(FOUR, to="disk") == {"tokens": CHUNK, "cached_tokens": 4 * CHUNK, "entries_left": 3}
     assert engine.load(cache, FOUR) == 4 * CHUNK
+
+
+def test_a_move_or_a_prefetch_that_falls_short_names_the_failing_tier(open_cache, engine, admin_of):
+    engine.store(cache := open_cache(remote=f"redis://127.0.0.1:{free_port()}"), TWO)
+    wait_until(lambda: not cache.stats()["healthy"])
+    admin = admin_of(cache)
+    assert [*admin.move(TWO, to="remote")["failed"]] == [*admin.prefetch(FOUR)["failed"]] == ["remote"]
+    assert "failed" not in admin.prefetch(TWO) and engine.load(cache, TWO) == 2 * CHUNK
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvloom.commands import Target
 from kvloom.compat.requests import translate
 from kvloom.values import read_text_file
 
@@ -34,7 +35,8 @@ def target_of(
     """A flag beats the file."""
     given: dict[str, Any] = {"request": request, "model": model, "salt": salt, "adapter": adapter}
     given |= {"tags": dict(map(_tag, tag or ())) or None, "media": [_media(item) for item in media or ()] or None}
-    return (_read(file, tokenizer) if file else {}) | {name: one for name, one in given.items() if one is not None}
+    read = {} if file is None else _read(file, tokenizer)
+    return read | {name: one for name, one in given.items() if one is not None}
 
 
 def with_prompt(command: Any) -> Command:
@@ -53,11 +55,15 @@ def _read(file: str, tokenizer: str | None) -> dict[str, Any]:
         body = json.loads(content) if is_json else {"prompt": content}
         if not isinstance(body, dict):
             body = {"tokens": body}
-        if "tokens" in body:
-            return body
-        return _of_request(body, tokenizer)
+        if "tokens" not in body:
+            return _of_request(body, tokenizer)
+        if body["tokens"] is None:  # it would select every prompt
+            raise ValueError("it has no tokens")
+        for name in body.keys() - set(Target.__struct_fields__):
+            raise ValueError(f"{name[:40]!r} is no part of a prompt; give a command's own fields as flags")
+        return body
     except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"cannot read a prompt from {file}: {getattr(error, 'strerror', None) or error}") from None
+        raise ValueError(f"cannot read a prompt from {file!r}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _looks_like_json(content: str) -> bool:

@@ -25,10 +25,11 @@ class Contents:
     async def list(self, command: commands.List) -> dict[str, Any]:
         groups, entries, failed = [], Rows(), dict[str, str]()
         async for name, _, labels in self._select(command, failed):
-            for (model, tenant), counts in sorted((await asyncio.to_thread(self._totals, labels)).items()):
+            for (model, tenant), counts in sorted((await asyncio.to_thread(self._totals, name, labels)).items()):
                 groups.append(self._about(name, model, tenant) | counts)
             for key, label in labels[: command.limit - len(entries)]:
-                about = {"key": key.hex(), "tokens": label.tokens, "bytes": label.size, "pinned": key in self._holds}
+                pinned = self._holds.keeps(key, name)
+                about = {"key": key.hex(), "tokens": label.tokens, "bytes": label.size, "pinned": pinned}
                 entries.append(
                     self._about(name, label.model, label.tenant) | about | {"expires": label.expires or None}
                 )
@@ -39,9 +40,12 @@ class Contents:
         if not (command.all or command.names_a_prompt or any(one is not None for one in given)):
             raise ValueError("name a tier, a model, a tenant or a prompt to clear, or ask for all")
         cleared, spared, failed = {}, set[bytes](), dict[str, str]()
+        if command.tier == wire.MEMORY:
+            await self._errands.flush()  # or what is still queued would be lost to the lower tiers too
         async for name, reader, labels in self._select(command, failed):
-            spared |= set() if command.force else {key for key, _ in labels if key in self._holds}
-            sizes = {key: label.size for key, label in labels if key not in spared}
+            pinned = set() if command.force else {key for key, _ in labels if self._holds.keeps(key, name)}
+            sizes = {key: label.size for key, label in labels if key not in pinned}
+            spared |= pinned
             try:
                 await self._errands.remove([*sizes], reader, "cleared")
                 cleared[name] = {"entries": len(sizes), "bytes": sum(sizes.values())}
@@ -56,14 +60,27 @@ class Contents:
         tenant, keys = commands.tenant_of(command), await self._keys(command)
         if tenant == DEFAULT:
             raise ValueError(f"{DEFAULT!r} is a tenant for quotas only")
-        readers = self._errands.tiers(command.tier)
-        if readers:
-            await self._errands.flush()  # queued writes land, and a shared directory is scanned
+        readers, below = self._errands.tiers(command.tier), dict[Reader, Labels]()
+        behind = await self._errands.flush() if readers else set()
+        for reader in reversed(readers):
+            if reader.tier.name in behind:
+                failed[reader.tier.name] = "it is behind with its writes or its scan, so some entries were not seen"
+            try:
+                below[reader] = await self._errands.run(reader, lambda tier=reader.tier: [*tier.labels(keys)])  # type: ignore[misc]
+            except OSError as error:
+                failed[reader.tier.name] = str(error)
+        models = None
+        if command.model is not None:  # once for all tiers, or the start of a fingerprint could mean two models
+            stored = {one.header.model for one in self._store.index.entries.values()}
+            stored |= await asyncio.to_thread(lambda: {one.model for labels in below.values() for _, one in labels})
+            models = self._targets.fingerprints(command.model, stored)
+            if keys is None and not (failed or models & stored or self._targets.knows(models)):
+                raise ValueError(
+                    f"no engine with the model {command.model!r} has joined this daemon since its start, and no "
+                    "entry has that fingerprint; `kvloom list` shows those that are cached"
+                )
 
         def fitting(labels: Labels) -> Labels:
-            models = None
-            if command.model is not None:
-                models = self._targets.fingerprints(command.model, {label.model for _, label in labels})
             return [
                 (key, label)
                 for key, label in labels
@@ -72,13 +89,8 @@ class Contents:
                 and tenant in (None, label.tenant)
             ]
 
-        for reader in reversed(readers):
-            try:
-                labels = await self._errands.run(reader, lambda tier=reader.tier: [*tier.labels(keys)])  # type: ignore[misc]
-            except OSError as error:
-                failed[reader.tier.name] = str(error)
-            else:
-                yield reader.tier.name, reader, await asyncio.to_thread(fitting, labels)
+        for reader, labels in below.items():
+            yield reader.tier.name, reader, await asyncio.to_thread(fitting, labels)
         if command.tier in (None, wire.MEMORY):
             entries = [*self._store.index.entries.values()]
             labelled = ((one.header.key, Label.of(one.header, one.header.size)) for one in entries)
@@ -88,7 +100,7 @@ class Contents:
         if command.names_a_prompt:
             if command.keys is not None:
                 raise ValueError("give a prompt or keys, not both")
-            return {key for sought in await self._targets.resolve(command) for key in sought.keys}
+            return {key for sought in await self._targets.resolve(command, blended=True) for key in sought.keys}
         if command.adapter is not None or command.tags or command.media or command.card:
             raise ValueError("an adapter, tags, media and a card select entries only together with a prompt's tokens")
         try:
@@ -96,14 +108,14 @@ class Contents:
         except ValueError:
             raise ValueError("a key is written in hex, as `kvloom list --limit N` shows it") from None
 
-    def _totals(self, labels: Labels) -> dict[tuple[str, str], Counter[str]]:
+    def _totals(self, tier: str, labels: Labels) -> dict[tuple[str, str], Counter[str]]:
         totals = defaultdict[tuple[str, str], Counter[str]](Counter)
         for key, label in labels:
             counts = totals[label.model, label.tenant]
             counts["entries"] += 1
             counts["tokens"] += label.tokens * (len(key) <= 32)  # a chunk's other entries have longer keys
             counts["bytes"] += label.size
-            counts["pinned_entries"] += key in self._holds
+            counts["pinned_entries"] += self._holds.keeps(key, tier)
         return totals
 
     def _about(self, tier: str, model: str, tenant: str) -> dict[str, Any]:

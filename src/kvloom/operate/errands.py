@@ -36,8 +36,11 @@ class Errands:
         found = await self._store.locate(wire.Lookup(0, list(keys), (kind and [kind]) or None, PATIENCE))
         return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
 
-    async def flush(self) -> None:
-        await self._store.flushed(self._store.start_flush(), time.monotonic() + PATIENCE)
+    async def flush(self) -> set[str]:
+        """Queued writes land, and a shared directory is scanned. Returns the tiers that did not get so far."""
+        ticket, deadline = self._store.start_flush(), time.monotonic() + PATIENCE
+        await self._store.flushed(ticket, deadline)
+        return {one.tier.name for one in self._store.writers if not await one.reach(ticket, deadline)}
 
     async def fetch(self, keys: Sequence[bytes]) -> None:
         """Into RAM, from the first on, as far as they fit together. It counts as a use."""

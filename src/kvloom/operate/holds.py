@@ -22,14 +22,12 @@ class Holds:
         self._index = index
         self._keys: dict[Place, dict[bytes, tuple[int, int]]] = {"memory": {}, "disk": {}}  # its pins, and its size
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._keys["memory"] or key in self._keys["disk"]
-
     def __iter__(self) -> Iterator[Pinned]:
         return iter([*self.pins.values(), *self.retained.values()])
 
-    def in_memory(self, key: bytes) -> bool:
-        return key in self._keys["memory"]
+    def keeps(self, key: bytes, tier: str) -> bool:
+        """A pin holds on its own tier, and on those below it."""
+        return key in self._keys["memory"] or (tier != wire.MEMORY and key in self._keys["disk"])
 
     def bytes_with(self, pin: Pinned) -> int:
         return self.bytes[pin.tier] + pin.entry_bytes * sum(key not in self._keys[pin.tier] for key in pin.keys)

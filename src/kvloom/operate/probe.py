@@ -12,12 +12,13 @@ from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 
 MODEL = "kvloom doctor"
+TENANTS = "", "0" * 32  # no salt, or one that nobody has, as either may have a quota of 0
 PROBE_BYTES = 4096
 LIFETIME = 600  # seconds, of a record that could not be deleted
 
 
-def header_of(size: int) -> Header:
-    return Header(os.urandom(32), os.urandom(32), 0, 0, MODEL, "", 1, 1, size, expires=int(time.time()) + LIFETIME)
+def header_of(size: int, tenant: str) -> Header:
+    return Header(os.urandom(32), os.urandom(32), 0, 0, MODEL, tenant, 1, 1, size, expires=int(time.time()) + LIFETIME)
 
 
 async def probe(store: Store, errands: Errands) -> dict[str, Any]:
@@ -34,9 +35,10 @@ async def probe(store: Store, errands: Errands) -> dict[str, Any]:
 
 
 def _round_trip(tier: Tier, keep: dict[bytes, int]) -> None:
-    header, sent, received = header_of(PROBE_BYTES), os.urandom(PROBE_BYTES), bytearray(PROBE_BYTES)
+    header = header_of(PROBE_BYTES, max(TENANTS, key=tier.capacity_for))
+    sent, received = os.urandom(PROBE_BYTES), bytearray(PROBE_BYTES)
     if not tier.write(header, [memoryview(sent)], keep):
-        raise OSError("it has no room for a record")
+        raise OSError("its size, pins or quotas leave no room for a record")
     try:
         if not tier.read(header, [memoryview(received)]) or received != sent:
             raise OSError("a record that was just written is not there")

@@ -10,7 +10,7 @@ from kvloom.wire import Served
 MEANINGS = {
     "never_stored": "no prompt with these tokens was stored, as far back as the daemon remembers",
     "diverged": "a stored prompt differs from this one, in tokens or media, in the chunk at token {at}",
-    "partial_chunk": "the rest is shorter than a chunk; set 'tail' to cache it too",
+    "partial_chunk": "the rest is shorter than a chunk; 'tail' caches that too, in steps of 16 tokens",
     "evicted": "it was stored, and then evicted; give the cache more room, or pin the prompt",
     "expired": "it was stored with a 'ttl', which has passed",
     "cleared": "it was stored, and then cleared",

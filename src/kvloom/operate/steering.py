@@ -40,7 +40,9 @@ class Steering:
 
     async def prefetch(self, command: commands.Prefetch) -> dict[str, Any]:
         sought, keys = await self._find(command)
-        return {"tokens": sought.run(await self._errands.copy(keys, wire.MEMORY)), "cached_tokens": sought.run({*keys})}
+        arrived = await self._errands.copy(keys, wire.MEMORY)
+        done = {"tokens": sought.run(arrived), "cached_tokens": sought.run({*keys})}
+        return done if arrived.issuperset(sought.request.keys) else done | self._failed(None)
 
     async def move(self, command: commands.Move) -> dict[str, Any]:
         """An entry leaves its source only once it is known to be at its goal. A pinned one stays."""
@@ -51,12 +53,12 @@ class Steering:
         sought, keys = await self._find(command)
         await self._errands.flush()
         arrived = await self._errands.copy(keys, command.to)
-        stays = self._holds.in_memory if source == wire.MEMORY else self._holds.__contains__
-        leaving = [key for key in keys if key in arrived and not (command.keep or stays(key))]
+        leaving = [key for key in keys if key in arrived and not (command.keep or self._holds.keeps(key, source))]
         for reader in [None] if source == wire.MEMORY else readers:
             await self._errands.remove(leaving, reader, "evicted")
         left = await self._errands.locate(keys, source)
-        return {"tokens": sought.run(arrived), "cached_tokens": sought.run({*keys}), "entries_left": len(left)}
+        done = {"tokens": sought.run(arrived), "cached_tokens": sought.run({*keys}), "entries_left": len(left)}
+        return done if arrived.issuperset(sought.request.keys) else done | self._failed(source, command.to)
 
     async def pin(self, command: commands.Pin) -> dict[str, Any]:
         expires = 0 if command.ttl is None else time.time() + _parsed("ttl", parse_lifetime, command.ttl)
@@ -79,7 +81,7 @@ class Steering:
                     raise ValueError(
                         f"it does not fit in its tenant's quota, or in the {room} for pins ({taken} taken)"
                     )
-                name = command.name or keys[-1].hex()[:12]
+                name = command.name or keys[-1].hex()[:12] + "-disk" * (command.tier == wire.DISK)
                 await self._change(lambda state: msgspec.structs.replace(state, pins=state.pins | {name: pin}))
             finally:
                 self._store.release(lease)
@@ -134,6 +136,12 @@ class Steering:
         found = [(one, await self._errands.locate(one.keys)) for one in await self._targets.resolve(target)]
         sought, places = max(found, key=lambda pair: (pair[0].run({*pair[1]}), len(pair[1])))
         return sought, list(places)
+
+    def _failed(self, *kinds: str | None) -> dict[str, Any]:
+        """For a command that fell short: the failing tiers of those kinds."""
+        names = {one.tier.name for kind in kinds for one in self._errands.tiers(kind)}
+        failed = {name: why for name, why in self._store.stats()["trouble"].items() if name in names}
+        return {"failed": failed} if failed else {}
 
     def _shown(self, name: str, pin: Pinned) -> dict[str, Any]:
         whose = {"model": pin.model, "model_name": self._targets.name_of(pin.model)}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.commands import Target
-from kvloom.keys import fingerprints_of
+from kvloom.keys import approximate_model, fingerprints_of
+from kvloom.model import Model
 from kvloom.operate.traffic import Traffic
 from kvloom.prompt import Prompt
 from kvloom.store.store import Store
@@ -67,8 +68,11 @@ class Targets:
             raise ValueError(f"{len(near)} fingerprints start with {model!r}; give more of it")
         return fingerprints_of(near.pop() if near else model)
 
-    async def resolve(self, target: Target) -> list[Sought]:
-        """Under each model that it may mean, the one in use last first."""
+    def knows(self, fingerprints: set[str]) -> bool:
+        return any(card.fingerprint in fingerprints for card in self._store.cards)
+
+    async def resolve(self, target: Target, blended: bool = False) -> list[Sought]:
+        """Under each model that it may mean, the one in use last first. `blended` adds where blends store it."""
         if (target.tokens is None) == (target.request is None):
             raise ValueError("give either a prompt's tokens, or a recent request")
         if target.request is not None:
@@ -89,11 +93,13 @@ class Targets:
         prompt = target.prompt()
         if sum(len(prompt) // card.chunk_size * len(card.model().kinds) for card in cards) > MAX_KEYS:
             raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")
-        return await asyncio.to_thread(lambda: [_seek(prompt, card) for card in cards])
+        models = [(card.model(), card.chunk_size) for card in cards]
+        models += [(approximate_model(one), size) for one, size in models if blended]
+        return await asyncio.to_thread(lambda: [_seek(prompt, *one) for one in models])
 
 
-def _seek(prompt: Prompt, card: wire.Card) -> Sought:
-    chain = Chain.of(prompt, card.model(), card.chunk_size, window_only=False)
+def _seek(prompt: Prompt, model: Model, chunk_size: int) -> Sought:
+    chain = Chain.of(prompt, model, chunk_size, window_only=False)
     last = chain.tokens // chain.chunk_size
     ends = chain.tail_ends(last)[:64]
     return Sought(chain.served(), {key: end - chain.tokens for end in ends for key in chain.tail_keys(last, end)})
