@@ -15,7 +15,7 @@ from kvloom.config import load_settings
 from kvloom.daemon.server import is_listening
 
 import services
-from support import MODEL, prompt, wait_until
+from support import MODEL, kvloom_command, prompt, wait_until
 
 
 def printed(*arguments):
@@ -102,3 +102,9 @@ def test_http_beyond_loopback_needs_a_key_which_lmcaches_file_may_hold(tmp_path)
 def test_help_leaves_lmcaches_flags_out_but_a_typo_finds_them():
     assert "--l1" not in printed("server", "--help").output
     assert "--l1-size-gb" in printed("server", "--l1-size-bg=1").output
+
+
+def test_config_says_that_its_output_lacks_the_credentials(tmp_path):
+    (file := tmp_path / "lmcache.yaml").write_text("remote_url: redis://:hunter2@127.0.0.1:6379")
+    printed = kvloom_command("config", file).stdout
+    assert "or give KVLOOM_REMOTE.\nremote: redis://***@" in printed and "hunter2" not in printed

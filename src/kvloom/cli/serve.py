@@ -16,6 +16,7 @@ from kvloom.compat.convert import socket_of
 from kvloom.compat.flags import COORDINATOR_FLAGS, SERVER_FLAGS
 from kvloom.config import FIELDS, load_settings, resolve, shown
 from kvloom.keys import LOSSY
+from kvloom.urls import HIDDEN
 from kvloom.values import format_size
 
 DEFAULT_HTTP, COORDINATOR_HTTP = "127.0.0.1:8080", "127.0.0.1:9300"
@@ -82,6 +83,8 @@ def config(
         print(json.dumps(settings, indent=2))
         return
     for name, value in settings.items():
+        if FIELDS[name]["secret"] and HIDDEN in str(value):
+            print(f"# Write the credentials in the place of {HIDDEN}, or give KVLOOM_{name.upper()}.")
         line = yaml.safe_dump({name: value}, allow_unicode=True, width=sys.maxsize).rstrip()
         print(f"{line}  # {format_size(value)}" if value and name in ("memory", "disk_size", "staging") else line)
 
