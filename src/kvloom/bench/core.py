@@ -43,7 +43,7 @@ class Engine:
         self._random = np.random.default_rng(0)
         self.pages, self._pools = make_pages(MODEL, layout, tokens // BLOCK_SIZE, BLOCK_SIZE)
         for pool in self._pools:
-            pool.view(torch.int64).copy_(torch.from_numpy(self._random.integers(0, 2**63, pool.numel() // 4)))
+            pool.view(torch.int64).copy_(torch.from_numpy(self._random.integers(0, 2**63, pool.nbytes // 8)))
         self.blocks = self._random.permutation(self.pages.block_count).tolist()
         self._digest = self._read()
 

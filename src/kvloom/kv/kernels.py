@@ -35,10 +35,14 @@ def _transpose(target: int, target_row: int, source: int, source_row: int, rows:
     """The source has `rows` x `columns` elements. What whole tiles leave is copied one by one."""
     side = TILE_BYTES // item
     tiled_rows, tiled_columns = rows - rows % side, columns - columns % side
-    for row in range(0, tiled_rows, side):
-        for column in range(0, tiled_columns, side):
+    for band in range(tiled_rows // side):
+        row = band * side
+        for tile in range(tiled_columns // side):
+            column = tile * side
             into, out_of = target + column * target_row + row * item, source + row * source_row + column * item
             transpose_tile(into, target_row, out_of, source_row, item)
+    if tiled_rows == rows and tiled_columns == columns:
+        return
     for row in range(rows):
         for column in range(tiled_columns if row < tiled_rows else 0, columns):
             move_bytes(target + column * target_row + row * item, source + row * source_row + column * item, item)
@@ -55,8 +59,9 @@ def _copy_rows(
     elif token_step == row and not tokens % 2:  # two tokens a turn is the fastest when a head's lie in a row
         row, token_step, tokens = 2 * row, 2 * row, tokens // 2
     whole_lines = not storing and not (page | token_step | head_step | row) & (LINE - 1)
-    for first in range(0, len(parts), STREAMS):
-        last = min(first + STREAMS, len(parts))
+    streams = 1 if storing and head_step > token_step else STREAMS  # a store reads the page in its own order
+    for first in range(0, len(parts), streams):
+        last = min(first + streams, len(parts))
         for token in range(tokens):
             at, in_page = offset + token * row, page + token * token_step
             if whole_lines:  # the usual load, a tenth faster for having no tests in its loop
@@ -72,8 +77,10 @@ def _copy_rows(
 
 
 @compiled
-def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, storing: bool, scratch: int) -> None:
-    """For pages whose dim is not contiguous."""
+def _copy_head(
+    in_entry: int, page: int, view: Any, tokens: int, item: int, storing: bool, scratch: int, ahead: int
+) -> None:
+    """For pages whose dim is not contiguous. While one run is written out, the head's next is fetched."""
     token_step, dim_step, dim = view[2], view[4], view[5]
     row, column = dim * item, tokens * item
     if token_step != item or item > 8:
@@ -83,14 +90,43 @@ def _copy_head(in_entry: int, page: int, view: Any, tokens: int, item: int, stor
                 move_bytes(here if storing else there, there if storing else here, item)
     elif storing:
         _transpose(scratch, row, page, dim_step, dim, tokens, item)
-        _stream(in_entry, scratch, tokens * row, 0)
+        _stream(in_entry, scratch, tokens * row, page + ahead - scratch)
     else:
         _transpose(scratch, column, in_entry, row, tokens, dim, item)
         if dim_step == column:
-            _stream(page, scratch, dim * column, 0)
+            _stream(page, scratch, dim * column, in_entry + tokens * row - scratch)
         else:
             for element in range(dim):
                 _stream(page + element * dim_step, scratch + element * column, column, 0)
+
+
+@compiled
+def _copy_side(
+    heads: Any,
+    offset: int,
+    view: Any,
+    blocks: Any,
+    size: int,
+    at: int,
+    end: int,
+    item: int,
+    storing: bool,
+    scratch: int,
+) -> None:
+    """K or V of the tokens from `at` to `end`, in blocks of `size`."""
+    while at < end:
+        block, within = at // size, at % size
+        tokens = min(size - within, end - at, RUN)
+        page = view[0] + blocks[block] * view[1] + within * view[2]
+        # The CPU foresees the reads of an entry, but not the jump to the next block.
+        ahead = (blocks[min(block + 1, len(blocks) - 1)] - blocks[block]) * view[1] if storing else 0
+        if view[4] == item or view[5] == 1:
+            _copy_rows(heads, offset, page, view, tokens, item, storing, ahead)
+        else:
+            for head in range(len(heads)):
+                if heads[head]:
+                    _copy_head(heads[head] + offset, page + head * view[3], view, tokens, item, storing, scratch, ahead)
+        at, offset = at + tokens, offset + tokens * view[5] * item
 
 
 def copy(
@@ -115,27 +151,17 @@ def _copy(
     while job < len(parts) * layers:
         entry, layer = job // layers, job % layers
         first, count, start, stop = spans[entry, 0], spans[entry, 1], spans[entry, 2], spans[entry, 3]
-        heads, side_offset = parts[entry, layer], 0
-        for side in range(views.shape[1]):
-            view, position = views[layer, side], start
-            row = view[5] * item
-            while position < stop:
-                block, within = position // block_size, position % block_size
-                tokens = min(block_size - within, stop - position, RUN)
-                page = view[0] + blocks[block] * view[1] + within * view[2]
-                offset = side_offset + (position - first) * row
-                if view[4] == item or view[5] == 1:
-                    # The CPU foresees the reads of an entry, but not the jump to the next block.
-                    ahead = (blocks[min(block + 1, len(blocks) - 1)] - blocks[block]) * view[1] if storing else 0
-                    _copy_rows(heads, offset, page, view, tokens, item, storing, ahead)
-                else:
-                    for head in range(len(heads)):
-                        if heads[head]:
-                            _copy_head(
-                                heads[head] + offset, page + head * view[3], view, tokens, item, storing, scratch
-                            )
-                position += tokens
-            side_offset += count * row
+        # Where a token's K and V lie side by side, a store takes both from a block before it goes on.
+        packed = storing and 0 < views[layer, -1, 0] - views[layer, 0, 0] < views[layer, 0, 2]
+        heads, turn = parts[entry, layer], block_size if packed else count
+        for begin in range(start, stop, turn):
+            end, side_offset = min(begin + turn, stop), 0
+            for side in range(views.shape[1]):
+                view = views[layer, side]
+                row = view[5] * item
+                offset = side_offset + (begin - first) * row
+                _copy_side(heads, offset, view, blocks, block_size, begin, end, item, storing, scratch)
+                side_offset += count * row
         job = count_up(taken)
     fence()
 

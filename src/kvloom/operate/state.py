@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvloom.record import Key, Name, Position
-from kvloom.values import read_text_file
+from kvloom.values import brief, read_text_file
 
 MAX_BYTES = 64 << 20
 Place = Literal["memory", "disk"]
@@ -78,7 +78,7 @@ class StateFile:
         try:
             self._state, self._seen = msgspec.json.decode(read_text_file(path, MAX_BYTES), type=State), stamp
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-            raise OSError(f"cannot read pins and quotas from {path} ({error}); mend or remove it") from None
+            raise OSError(f"cannot read pins and quotas from {path} ({brief(error)}); mend or remove it") from None
 
     def _stamp(self) -> tuple[int, int] | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
