@@ -32,24 +32,29 @@ class MediaItem(msgspec.Struct, forbid_unknown_fields=True):
         return Media(bytes.fromhex(str(self.id)) if self.hex else self.id, self.offset, self.length)
 
 
-class Target(Command, kw_only=True):
-    """A prompt, by its `tokens` and all else that is in its keys, or as a recent `request`."""
+class Described(Command, kw_only=True):
+    """A prompt, by its `tokens` and all else that is in its keys."""
 
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)] | None = None
-    request: Name | None = None
-    model: Name | None = None  # a name, or the start of a fingerprint; by default, each that the daemon knows
-    card: Card | None = None  # a model that it need not know
     salt: str | None = None
     adapter: str | None = None
     tags: dict[str, str] = {}
     media: Annotated[list[MediaItem], msgspec.Meta(max_length=1024)] = []
 
+    def prompt(self) -> Prompt:
+        return Prompt(self.tokens or [], [item.media() for item in self.media], self.adapter, self.salt, self.tags)
+
+
+class Target(Described, kw_only=True):
+    """That, or a recent `request`."""
+
+    request: Name | None = None
+    model: Name | None = None  # a name, or the start of a fingerprint; by default, each that the daemon knows
+    card: Card | None = None  # a model that it need not know
+
     @property
     def names_a_prompt(self) -> bool:
         return self.tokens is not None or self.request is not None
-
-    def prompt(self) -> Prompt:
-        return Prompt(self.tokens or [], [item.media() for item in self.media], self.adapter, self.salt, self.tags)
 
 
 class Selection(Target, kw_only=True):

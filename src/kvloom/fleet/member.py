@@ -53,7 +53,7 @@ class Member:
 
     def join(self, store: Store) -> None:
         store.counters.update(dict.fromkeys(_COUNTERS, 0))
-        self._store, self._entries = store, 0
+        self._store = store
         self._announcer = Announcer(self._directory, self._describe, store.holds, store.counters)
         self._stack.callback(PeerServer(self._listener, self._node.id, self._trust, store).close)
         store.join(self, self._announcer.note, self._note_text)

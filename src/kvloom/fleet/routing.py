@@ -9,27 +9,19 @@ import msgspec
 
 from kvloom import keys
 from kvloom.chain import entry_keys
-from kvloom.commands import MAX_TOKENS, MediaItem
+from kvloom.commands import MAX_TOKENS, Described
 from kvloom.fleet.directory import KNOWN_SECONDS, Directory, Node, anchor_set, entry_set
 from kvloom.model import Model
-from kvloom.prompt import Prompt
 from kvloom.wire import Card
 
 MAX_KEYS = 1 << 16  # of one question, over all models
 WINDOW, RUN = 16, 32  # an anchor's tokens, and the most from one anchor to the next
 
 
-class Question(msgspec.Struct, forbid_unknown_fields=True):
+class Question(Described, kw_only=True):
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)]
     model: str | None = None  # a fingerprint; by default, each that a node has
-    salt: str | None = None
-    adapter: str | None = None
-    tags: dict[str, str] = {}
-    media: Annotated[list[MediaItem], msgspec.Meta(max_length=1024)] = []
     stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
-
-    def prompt(self) -> Prompt:
-        return Prompt(self.tokens, [item.media() for item in self.media], self.adapter, self.salt, self.tags)
 
 
 class Routing:
