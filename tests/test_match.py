@@ -168,3 +168,14 @@ def test_with_no_daemon_nothing_matches(open_cache, start_daemon):
     assert spans(cache, NEW, A)
     daemon.stop()
     assert not spans(cache, NEW, A) and cache.stats()["faults"]
+
+
+def test_a_matcher_that_cannot_start_shows_in_health_and_costs_no_exact_hit(open_cache, engine, monkeypatch):
+    cache, stored = open_cache(blend=True), prompt(4 * CHUNK)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvloom.matching.index.TextIndex", None)
+        engine.store(cache, stored), cache.flush()
+        assert "restart the daemon" in cache.stats()["trouble"]["matcher"]
+        assert engine.load(cache, stored) == 4 * CHUNK
+    cache.match(prompt(4 * CHUNK, seed=1))
+    assert cache.stats()["healthy"]

@@ -6,7 +6,7 @@ import numpy as np
 
 CLIENTS = 6
 TIERS = ("memory", "disk", "peer", "remote")
-COUNTS = ("requests", "asked", "loaded", *TIERS)
+COUNTS = ("requests", "asked", "loaded", "cut_copies", *TIERS)
 TIMEOUT = 1.0
 DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon that has fallen silent
 

@@ -13,7 +13,7 @@ import torch
 import kvloom
 
 from soak.board import DEADLINE, TIMEOUT, Board
-from support import CHUNK, MODEL, Engine, prompt
+from support import CHUNK, MODEL, UNTOUCHED, Engine, prompt, true_kv
 
 MODELS = [
     MODEL,
@@ -41,6 +41,7 @@ class Clock(threading.Thread):
 class Client:
     def __init__(self, board, number, address, seed):
         self._board, self._row, self._dice = board, board.rows[number], random.Random(seed)
+        self._number = number
         cache = kvloom.Cache(MODEL, address=address, timeout=TIMEOUT, threads=1, **SETTINGS[number])
         self._caches = [cache.for_model(model) for model in MODELS]
         self._engines = [
@@ -62,17 +63,13 @@ class Client:
         cache, engine = dice.choice(list(zip(self._caches, self._engines, strict=True)))
         whose = dice.choice(WHOSE) if dice.random() < 0.97 else {"salt": STRANGER}
         asked = prompt(dice.randint(70, LONGEST), (era, int(DOCUMENTS * dice.random() ** 16)), **whose)
-        away = cache.faults["unavailable"]
+        before, load = cache.faults.copy(), dice.choice([self._load, self._load_later, self._load_layers, self._hold])
         engine.wipe()
-        mask = dice.choice([self._load, self._load, self._load_later, self._load_layers, self._hold])(
-            cache, engine, asked
-        )
-        try:
-            loaded = engine.check(asked, mask)
-            assert asked.salt != STRANGER or not (loaded or (cache.settings.blend and self._call(cache.match, asked)))
-        except AssertionError:
-            self._board.complain(f"wrong bytes: {len(asked)} tokens of {cache.model.fingerprint}, {whose}")
-            loaded = 0
+        loaded = int((mask := load(cache, engine, asked)).sum())
+        if wrong := self._wrong(cache, engine, asked, mask, faults := cache.faults - before):
+            self._board.complain(
+                f"wrong bytes: {wrong}; client {self._number}, {load.__name__}, {loaded} tokens, {faults}"
+            )
         if asked.salt != STRANGER and len(asked) - loaded >= CHUNK:
             engine.compute(asked)
             dice.choice([self._store, self._store, self._store_layers, self._store_ranks])(cache, engine, asked)
@@ -80,7 +77,22 @@ class Client:
             self._board.complain("a bug became a miss; the log has its traceback")
         for name, count in (("requests", 1), ("asked", len(asked)), ("loaded", loaded)):
             self._row[name] += count
-        return away == cache.faults["unavailable"]
+        return not (faults["unavailable"] or faults["copier"])
+
+    def _wrong(self, cache, engine, asked, mask, faults):
+        if asked.salt == STRANGER and (mask.any() or (cache.settings.blend and self._call(cache.match, asked))):
+            return "another tenant's"
+        pool = engine.read()
+        true, untouched = pool[:, :, : len(asked)] == true_kv(asked, cache.model), pool == UNTOUCHED
+        if not true[:, :, mask].all():
+            return "in what was loaded"
+        if not (untouched[:, :, len(asked) :].all() and (true | untouched[:, :, : len(asked)]).all()):
+            return "beside what was loaded"
+        if not untouched[:, :, : len(asked)][:, :, ~mask].all():
+            if not faults["copier"]:  # docs/gpu.md allows this of a copier that dies, and of nothing else
+                return "true KV that was not reported"
+            self._row["cut_copies"] += 1
+        return None
 
     def _call(self, call, *arguments, **options):
         started, result = self._clock.now, call(*arguments, **options)

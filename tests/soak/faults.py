@@ -157,22 +157,30 @@ def hog_ram(rig, dice):
         held.release()
 
 
+def _squeeze(daemon, kind, most, dice):
+    """A daemon that stops, or asks for a restart, gets one, as from a supervisor. The lasting one may do neither."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _limit(daemon, kind, most, dice)
+    time.sleep(1)
+    try:
+        if "matcher" not in daemon.admin.status()["trouble"]:
+            return
+        daemon.kill()
+    except OSError:
+        daemon.process.wait(30)
+    assert not daemon.lasting
+    daemon.start()
+
+
 def squeeze_memory(rig, dice):
-    """A daemon can map no more memory, nor start a thread. It may stop, and is then started again, as by systemd."""
+    """A daemon can map no more memory, nor start a thread."""
     with (daemon := rig.daemons[1]).lock:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            _limit(daemon, resource.RLIMIT_AS, daemon.process.memory_info().vms, dice)
-        time.sleep(0.5)
-        try:
-            daemon.admin.status()
-        except OSError:
-            daemon.process.wait(30)
-            daemon.start()
+        _squeeze(daemon, resource.RLIMIT_AS, daemon.process.memory_info().vms, dice)
 
 
 def squeeze_descriptors(rig, dice):
     with _one_of(rig.daemons, dice) as daemon:
-        _limit(daemon, resource.RLIMIT_NOFILE, 8, dice)
+        _squeeze(daemon, resource.RLIMIT_NOFILE, 8, dice)
 
 
 OF_CLIENTS = [kill_client, pause_client, kill_copier]

@@ -17,7 +17,6 @@ from pathlib import Path
 import psutil
 
 import kvloom
-from kvloom.daemon.server import is_listening
 
 import services
 from soak.board import Board
@@ -25,6 +24,11 @@ from support import CHUNK, wait_until
 
 MEMORY_MIB, DISK_MIB, VALKEY_MIB = 8, 24, 64
 STACKS_ON_SIGNAL = "import faulthandler, signal; faulthandler.register(signal.SIGUSR1)"
+
+
+def _answers(address):
+    with contextlib.suppress(OSError):
+        return kvloom.Admin(address).status()
 
 
 class Part:
@@ -102,8 +106,6 @@ class Rig:
             "--fleet",
             self.valkey.url,
         ]
-        daemon = Part(
-            self, f"daemon{number}", "kvloom.cli.main", lambda: flags, not number, lambda: is_listening(address)
-        )
+        daemon = Part(self, f"daemon{number}", "kvloom.cli.main", lambda: flags, not number, lambda: _answers(address))
         daemon.address, daemon.disk, daemon.admin = address, disk, kvloom.Admin(address)
         return daemon

@@ -33,8 +33,11 @@ class Soak:
         self._rest()
         assert not self._board.complaints(), "the storm drew complaints"
         self._expect("no recovery", lambda: [one["trouble"] for one in self._statuses() if not one["healthy"]])
-        after = self._calm_spell()
-        if after["hit_rate"] < RECOVERED * before["hit_rate"] or not all(after[tier] for tier in TIERS):
+        for _ in range(2):  # the first may begin while a killed copier is being replaced
+            after = self._calm_spell()
+            if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(after[tier] for tier in TIERS):
+                break
+        else:
             self._board.complain(f"no recovery: {before} before, and {after} after")
         growth = self._check_for_leaks(used)
         return {

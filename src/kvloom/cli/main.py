@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 import kvloom
-from kvloom.cli import bench_blend, bench_fleet, doctor, operate, serve, simulate
+from kvloom.cli import bench_blend, bench_fleet, doctor, operate, simulate
 from kvloom.cli.bench import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
 from kvloom.cli.options import DEMO_MODEL, Json
+from kvloom.cli.serve import config, coordinator, server
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (serve.server, serve.coordinator, serve.config):
+for _command in (server, coordinator, config):
     app.command()(_command)
 for _command in (operate.status, operate.explain, doctor.doctor):
     app.command(rich_help_panel="Look at a daemon")(_command)

@@ -37,6 +37,7 @@ class Matcher:
     def __init__(self, index: Index, readers: Sequence[Reader], counters: Counter[str]) -> None:
         self._index, self._readers, self._counters = index, readers, counters
         self.progress = 0
+        self.trouble: str | None = None  # it could not start
         self.on_text: Callable[[Header], object] = lambda _: None  # on its thread, for each chunk that it registers
         self._thread = Workers("matcher", 1)
         self._texts: TextIndex | None = None
@@ -133,13 +134,16 @@ class Matcher:
             if self._texts is None:
                 from kvloom.matching.index import TextIndex  # numba is slow to import
 
-                self._texts = TextIndex()
+                self._texts, self.trouble = TextIndex(), None
             result = work(texts := self._texts)
             self._size = {"matcher_chunks": len(texts), "matcher_bytes": texts.nbytes}
             self.progress += 1
             return result
-        except Exception:  # such as no memory. It costs matches, and never a store.
-            log.exception("the matcher failed")
+        except Exception as error:  # such as no memory. It costs matches, and never a store.
+            if not self.trouble:
+                log.exception("the matcher failed")
+            if self._texts is None:  # an import that failed half-way may never succeed in this process
+                self.trouble = self.trouble or f"it did not start ({error!r}), so nothing blends; restart the daemon"
             self._counters["matcher_errors"] += 1
             return None
 

@@ -311,6 +311,7 @@ class Store:
             }
         troubles = [(writer.tier.name, writer.guard.trouble) for writer in self.writers]
         troubles += [(reader.tier.name, reader.trouble) for reader in self.readers]
+        troubles.append(("matcher", self._matcher.trouble))
         if self._fleet:
             stats |= self._fleet.stats()
             troubles.append(("fleet", self._fleet.trouble))
