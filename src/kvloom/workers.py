@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,10 +28,8 @@ class Workers(Executor):
         self._name = f"kvloom-{name}"
         self._reset()
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self._pid != os.getpid():  # threads do not survive a fork
-            self._reset()
-        future: Future[T] = Future()
+    def start(self) -> Self:
+        """Now, for a daemon: if a later start found no memory, `Thread.start` would hold up its loop for ever."""
         with self._lock:
             if self._stop is None:
                 self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -39,7 +37,14 @@ class Workers(Executor):
                     threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
                 stop = weakref.finalize(self, self._jobs.put, None)
                 self._stop, stop.atexit = stop, False
-            self._jobs.put((future, lambda: fn(*args, **kwargs)))
+        return self
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        if self._pid != os.getpid():  # threads do not survive a fork
+            self._reset()
+        future: Future[T] = Future()
+        with self._lock:
+            self.start()._jobs.put((future, lambda: fn(*args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:

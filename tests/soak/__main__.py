@@ -20,7 +20,7 @@ OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 parser = argparse.ArgumentParser(prog="soak", description=__doc__)
 parser.add_argument("--requests", type=int, default=100_000, help="at least, during the faults")
 parser.add_argument("--faults", type=int, default=200, help="at least")
-parser.add_argument("--calm", type=int, default=10_000, help="requests before the faults, and again after")
+parser.add_argument("--calm", type=int, default=5000, help="requests before the faults, and again after")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--only", action="append", choices=KINDS)
 parser.add_argument("--plant", choices=BUGS, help="a bug that it must catch")

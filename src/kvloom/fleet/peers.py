@@ -34,7 +34,7 @@ class Peers(Backend):
         self.url = type(directory.url)(directory.url.scheme, directory.url.place, "", "", "", {})
         self.failures = 0
         self._directory, self._own, self._trust = directory, own, trust
-        self._threads, self._checker = Workers("peers", THREADS), Workers("peers-check", 4)
+        self._threads, self._checker = Workers("peers", THREADS).start(), Workers("peers-check", 4).start()
         self._lock = threading.Lock()
         self._idle: defaultdict[bytes, list[tuple[float, Channel]]] = defaultdict(list)
         self._sources: OrderedDict[bytes, Node] = OrderedDict()  # who last confirmed each key

@@ -17,7 +17,7 @@ BATCH = 16  # entries that are held in RAM at once
 
 class Errands:
     def __init__(self, store: Store) -> None:
-        self._store, self._threads = store, Workers("operator", 8)
+        self._store, self._threads = store, Workers("operator", 8).start()
 
     def tiers(self, kind: str | None) -> list[Reader]:
         """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""

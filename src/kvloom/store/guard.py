@@ -34,7 +34,7 @@ class Guard:
         self.threads = threads
         self.retry_at = 0.0
         self._error: str | None = None  # of the last call
-        self._workers = Workers(name, threads)
+        self._workers = Workers(name, threads).start()
         self._running: dict[int, float] = {}  # by thread
         self._counters = counters
 

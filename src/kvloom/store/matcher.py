@@ -39,7 +39,7 @@ class Matcher:
         self.progress = 0
         self.trouble: str | None = None  # it could not start
         self.on_text: Callable[[Header], object] = lambda _: None  # on its thread, for each chunk that it registers
-        self._thread = Workers("matcher", 1)
+        self._thread = Workers("matcher", 1).start()
         self._texts: TextIndex | None = None
         self._started = 0.0
         self._changed: deque[bytes] = deque()  # tiers add to these from their threads
