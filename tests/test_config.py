@@ -91,6 +91,14 @@ def test_a_daemons_settings_beside_an_address_are_an_error():
         kvloom.Cache(MODEL, address="/tmp/none.sock", memory="1GiB")
 
 
+def test_an_engine_may_start_in_the_shell_that_has_its_daemons_secrets(monkeypatch):
+    monkeypatch.setenv("KVLOOM_FLEET_TOKEN", "t" * 16)
+    assert load_settings({"address": "/tmp/none.sock"}).fleet_token is None
+    assert load_settings({"address": "/tmp/none.sock"}, serving=True).fleet_token == "t" * 16
+    with pytest.raises(ValueError, match=r"'address'.*'http_key'"):
+        load_settings({"address": "/tmp/none.sock", "http_key": "k" * 16})
+
+
 def test_http_listens_beyond_loopback_only_with_a_key():
     assert load_settings({"http": "localhost:81"}).http == "127.0.0.1:81"
     with pytest.raises(ValueError, match="loopback"):

@@ -23,6 +23,7 @@ log = logging.getLogger("kvloom")
 
 MAX_DEFAULT_MEMORY = 16 << 30
 PREFIX = "KVLOOM_"
+SECRETS = ("fleet_token", "http_key")
 # Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
 _SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
 
@@ -71,6 +72,8 @@ def resolve(
         values["tail"] = True  # most passages are shorter than a chunk
     if serving and "address" in values:
         values.setdefault("listen", values.pop("address"))
+    if "address" in values:  # the shell that started the daemon still has its secrets
+        values = {name: value for name, value in values.items() if name not in SECRETS or found[name].in_arguments}
     if "address" not in values:
         share = min(host.available_memory() // 4, MAX_DEFAULT_MEMORY)
         values = {"memory": max(share >> 20, 1) << 20, "chunk_size": 256, **values}
