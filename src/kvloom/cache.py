@@ -344,8 +344,10 @@ class Cache:
                 self.notes.served(chain, span.start, by_tier, {}, "", TOO_SLOW if search.too_slow else "")
             return hit
         except Exception as error:  # noqa: BLE001 (as in `Client.guard`, whose own cost would show in a lookup)
-            self._client.count(error)
-        return Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
+            fault = self._client.count(error)
+        miss = Hit(span.start, {}, self._log.looked_up(prompt, span.start, {}))
+        miss.fault = fault
+        return miss
 
     def _search(self, prompt: Prompt, span: range, paced: bool = False) -> Search:
         chain = self._chain(prompt)

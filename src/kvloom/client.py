@@ -205,13 +205,15 @@ class Client:
             raise CacheFault("unavailable", f"no daemon at {self.address}")
         return connection
 
-    def count(self, error: Exception) -> None:
-        """At the engine boundary, where it becomes a miss."""
+    def count(self, error: Exception) -> str:
+        """At the engine boundary, where it becomes a miss. Returns the reason that it counts under."""
         if isinstance(error, CacheFault):
-            self.faults[error.reason] += 1
+            reason = error.reason
         else:
-            self.faults["error"] += 1
+            reason = "error"
             log.error("a fault in kvloom became a miss", exc_info=error)
+        self.faults[reason] += 1
+        return reason
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 
+from kvloom.kv.lookup import Hit
+
 log = logging.getLogger("kvloom")
 
 
@@ -11,7 +13,17 @@ class Bypass(Exception):
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
-        self.reason = reason
+        self.reason, self.text = reason, f"{reason}: {detail}"
+
+
+def shortfall(*hits: Hit) -> Bypass | None:
+    """Why lookups may have found less than is cached."""
+    for hit in hits:
+        if hit.fault:
+            return Bypass("fault", f"the lookup failed ({hit.fault})")
+        if hit.too_slow:
+            return Bypass("too_slow", "computing the KV is faster than loading it")
+    return None
 
 
 class Bypasses(Counter[str]):
@@ -20,4 +32,4 @@ class Bypasses(Counter[str]):
         self[bypass.reason] += 1
         level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
         log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
-        return f"{bypass.reason}: {bypass}"
+        return bypass.text

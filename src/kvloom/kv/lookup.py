@@ -19,6 +19,7 @@ class Hit:
         self.tokens = tokens  # the longest leading run, on any tier
         self.tiers = tiers  # of those, how many are on each tier
         self.too_slow = False  # a tier had more, which the engine computes sooner
+        self.fault: str | None = None  # the reason, if the lookup itself failed
         self._on_release = iter(on_release)
 
     def tiers_of(self, tokens: int) -> dict[str, int]:

@@ -151,6 +151,7 @@ def test_without_a_daemon_the_answer_is_the_same(socket_path):
     with CachedModel(model := tiny(), address=socket_path) as cached:
         assert torch.equal(run(cached, ids(300)).sequences, run(model, ids(300)).sequences)
         assert cached.stats()["faults"]["unavailable"]
+        assert cached.last.reason == "fault: the lookup failed (unavailable)"
 
 
 def test_bad_input_raises_what_the_model_raises(cached):

@@ -129,6 +129,7 @@ def test_a_paused_daemon_delays_no_request_past_its_timeout(vllm, daemon):
         daemon.process.send_signal(signal.SIGCONT)
     assert all(same(answer, cold) and not answer["cached"] for answer in answers)
     assert vllm.metric("vllm:kvloom_faults", reason="timeout")
+    assert all(answer["kvloom"]["reason"].startswith("fault: ") for answer in answers)
     reconnected(vllm)
 
 

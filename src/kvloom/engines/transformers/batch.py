@@ -15,11 +15,11 @@ from kvloom.blend.blender import Blender
 from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
+from kvloom.engines.bypass import Bypass, shortfall
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import Traits, prefill
 from kvloom.engines.transformers.request import Request
 from kvloom.kv.lookup import Hit
-from kvloom.kv.notes import TOO_SLOW
 from kvloom.prompt import Prompt
 
 SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
@@ -36,7 +36,7 @@ class Batch:
         self._blended: dict[int, dict[str, int]] = {}
         self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
         self.not_blended: str | None = None
-        self.too_slow = False  # a tier had more, which is computed sooner
+        self.shortfall: Bypass | None = None
         self._model, self._traits, self._request, self._whose = model, traits, request, whose
         self._caches, self._cache = caches, caches[0]
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
@@ -50,7 +50,7 @@ class Batch:
         self._cache.introduce(name)
         for row, prompt in enumerate(self._prompts):
             exact, blended = self._exact.get(row, {}), self._blended.get(row)
-            self._cache.note_request(prompt, exact, blended=blended, reason=TOO_SLOW if self.too_slow else "")
+            self._cache.note_request(prompt, exact, blended=blended, reason=self.shortfall.text if self.shortfall else "")
 
     def restore(self, blender: Blender | None, separator: Separator) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
@@ -106,7 +106,7 @@ class Batch:
 
             def look(row: int, limit: int) -> int:
                 hits[row] = pins.enter_context(self._cache.lookup(self._prompts[row], limit=limit))
-                self.too_slow |= hits[row].too_slow
+                self.shortfall = self.shortfall or shortfall(hits[row])
                 return hits[row].tokens
 
             def load(row: int, limit: int) -> int:

@@ -180,9 +180,8 @@ class CachedModel:
                 inputs = request.images.inputs_from(batch.column) | {CACHE_ARGUMENT: kv}
                 batch.note(self._name)
             self.last = reuse = _reuse(batch, blender if isinstance(blender, str) else batch.not_blended)
-            if batch.too_slow:
-                slow = Bypass("too_slow", "computing the KV is faster than loading it")
-                self.last = reuse = replace(reuse, reason=self._bypasses.count(slow))
+            if batch.shortfall:
+                self.last = reuse = replace(reuse, reason=self._bypasses.count(batch.shortfall))
             self._not_blended.update([reuse.not_blended.partition(":")[0]] if reuse.not_blended else [])
             result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
         self.cache.note_prefill(*first_pass(kv))

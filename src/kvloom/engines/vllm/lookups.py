@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvloom.blend.recipe import Recipe
 from kvloom.cache import Cache
+from kvloom.engines.bypass import Bypass, shortfall
 from kvloom.engines.stops import last_stop
 from kvloom.engines.vllm.request import Who
 from kvloom.kv.lookup import Hit
@@ -23,7 +24,7 @@ class Found:
     matches: Matches | None = None
     recipe: Recipe | None = None  # with matches, what to make of them
     not_blended: str | None = None
-    too_slow: bool = False  # a tier had more
+    shortfall: Bypass | None = None
     short_of_hand_off: bool = False
 
     def tiers(self, tokens: int) -> dict[str, int]:
@@ -35,14 +36,14 @@ class Found:
 
 def look_up(caches: Sequence[Cache], who: Who, tokens: list[int], span: range, step: int, whole_media: bool) -> Found:
     """The longest hit in `span` that every cache has, and that ends at a multiple of `step`."""
-    prompt, end, too_slow = who.prompt(tokens), min(span.stop, who.known_tokens), False
+    prompt, end, short = who.prompt(tokens), min(span.stop, who.known_tokens), None
     while caches:
         limit = last_stop(prompt, end, step, whole_media)
         if limit <= span.start:
             break
         hits = [future.result() for future in [c.lookup_async(prompt, skip=span.start, limit=limit) for c in caches]]
-        end, too_slow = min(hit.tokens for hit in hits), too_slow or any(hit.too_slow for hit in hits)
+        end, short = min(hit.tokens for hit in hits), short or shortfall(*hits)
         # With sliding windows, a hit that is cut short needs other entries, so it is asked for again.
         if end == max(hit.tokens for hit in hits) == last_stop(prompt, end, step, whole_media):
-            return Found(prompt, span.start, end, hits, too_slow=too_slow)
-    return Found(prompt, span.start, span.start, too_slow=too_slow)
+            return Found(prompt, span.start, end, hits, shortfall=short)
+    return Found(prompt, span.start, span.start, shortfall=short)

@@ -140,8 +140,8 @@ class SchedulerSide:
         state.not_blended = found.not_blended
         if found.short_of_hand_off:
             state.reason = self.bypasses.count(Bypass("hand_off", "the producer's KV did not arrive in time"))
-        elif found.too_slow:
-            state.reason = self.bypasses.count(Bypass("too_slow", "computing the KV is faster than loading it"))
+        elif found.shortfall:
+            state.reason = self.bypasses.count(found.shortfall)
         if external:
             self._cache.hand_over(found.prompt)
             state.loading, end = found, state.held + external
