@@ -52,7 +52,7 @@ def did_you_mean(word: str, known: Iterable[str], others: Iterable[str] = ()) ->
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """For a library's error, which may quote all of its input."""
     return words if len(words := str(error)) <= 400 else f"{words[:200]} … {words[-200:]}"
 

@@ -82,7 +82,9 @@ def serve(start_daemon, open_cache, tmp_path, capfd):
     log = capfd.readouterr().err
     assert "Traceback" not in log, log[log.find("Traceback") :][:3000]
     assert (engine := Engine()).store(cache, new := prompt(4 * CHUNK, seed=1)) == engine.load(cache, new) == 4 * CHUNK
-    wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
+    assert (status := api.send("GET", "/status")[1])["healthy"] and not status["leases"], str(status)
     assert not cache.faults
     assert all(api.send("GET", path)[0] == 200 for path in ("/metrics", "/status", "/list", "/requests"))
 

@@ -8,7 +8,7 @@ from kvloom.compat import convert, stores
 from kvloom.compat.flags import COORDINATOR
 from kvloom.compat.keys import EXTRA
 from kvloom.compat.rules import Given, Noted
-from kvloom.values import parse_switch
+from kvloom.values import brief, parse_switch
 
 MP = "lmcache.mp."
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "")
@@ -49,7 +49,7 @@ def blaming(source: Given, quoted: str = "") -> Iterator[None]:
     except BadValue:
         raise
     except ValueError as error:
-        raise BadValue(f"bad value{quoted} for {source}: {error}") from None
+        raise BadValue(f"bad value{quoted} for {source}: {brief(error)}") from None
 
 
 def _disk(parts: Parts) -> Iterator[Result]:

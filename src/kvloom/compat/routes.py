@@ -95,9 +95,10 @@ class Routes:
         return {"cache_salt": salt} | _in_gb(shares.get(tenant) or shares.get("default" * (salt != NO_SALT), {}))
 
     async def _set_quota(self, request: "Request") -> Result:
+        body = await _body(request, "limit_gb", "tier")
         try:
-            limit = float((await _body(request, "limit_gb", "tier")).get("limit_gb", math.nan))
-        except (TypeError, OverflowError):
+            limit = float(body.get("limit_gb", math.nan))
+        except (TypeError, ValueError, OverflowError):
             limit = math.nan
         if not 0 <= limit < 1 << 32:
             raise ValueError("'limit_gb' is a number from 0 up")

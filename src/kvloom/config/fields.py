@@ -45,7 +45,7 @@ def _socket_path(value: object) -> str:
 def _endpoint(value: object) -> str:
     name, _, port = str(value).strip().lower().rpartition(":")
     name = "127.0.0.1" if name in ("", "localhost") else name
-    if not port.isdecimal() or not 0 <= int(port[:6]) <= 65_535:
+    if not port.isdecimal() or len(port) > 20 or int(port) > 65_535:
         raise ValueError("write HOST:PORT, such as 127.0.0.1:8080")
     ipaddress.ip_address(name.strip("[]"))
     return f"{name}:{int(port)}"

@@ -17,7 +17,7 @@ from kvloom.compat.translation import Translation
 from kvloom.config.fields import FIELDS, Settings, shown
 from kvloom.config.files import read_file
 from kvloom.urls import HIDDEN
-from kvloom.values import did_you_mean, split_endpoint
+from kvloom.values import brief, did_you_mean, split_endpoint
 
 log = logging.getLogger("kvloom")
 
@@ -155,7 +155,7 @@ def _parse(
                 found[name] = Found(FIELDS[name]["parse"](value), where)
         except ValueError as error:
             quoted = "" if FIELDS[name]["secret"] or "@" in str(value)[:4096] else f" {reprlib.repr(value)}"
-            raise ValueError(f"bad value{quoted} for {written!r} {where}: {error}") from None
+            raise ValueError(f"bad value{quoted} for {written!r} {where}: {brief(error)}") from None
     return found
 
 

@@ -11,6 +11,7 @@ from kvloom.compat.routes import ACCEPTED, Routes
 from kvloom.daemon import metrics
 from kvloom.daemon.http import refusal, status_routes
 from kvloom.operate.operator import Busy, Operator
+from kvloom.values import brief
 
 
 def routes_of(operator: Operator) -> list[web.RouteDef]:
@@ -35,7 +36,7 @@ def _as_json(answer: Callable[[web.Request], Awaitable[Any]]) -> Callable[[web.R
         try:
             result = await answer(request)
         except ValueError as error:
-            return refusal(400, str(error))
+            return refusal(400, brief(error))
         except OSError as error:
             return refusal(429 if isinstance(error, Busy) else 503, str(error))
         failed = isinstance(result, dict) and result.get("failed")

@@ -16,6 +16,7 @@ from kvloom import wire
 from kvloom.operate.operator import Operator
 from kvloom.store import vital
 from kvloom.store.store import Lease, Store
+from kvloom.values import brief
 
 log = logging.getLogger("kvloom")
 
@@ -158,7 +159,7 @@ class Session(asyncio.BufferedProtocol):
         if isinstance(error, MemoryError):
             vital.fail(error)
         bad_input = isinstance(error, wire.BadFrame | msgspec.MsgspecError)
-        log.warning("dropped a client: %s", error, exc_info=None if bad_input else error)
+        log.warning("dropped a client: %r", brief(error), exc_info=None if bad_input else error)
         self._store.counters["dropped_clients"] += 1
         self._buffer.clear()
         if not self._deaf:

@@ -50,7 +50,9 @@ class Batch:
         self._cache.introduce(name)
         for row, prompt in enumerate(self._prompts):
             exact, blended = self._exact.get(row, {}), self._blended.get(row)
-            self._cache.note_request(prompt, exact, blended=blended, reason=self.shortfall.text if self.shortfall else "")
+            self._cache.note_request(
+                prompt, exact, blended=blended, reason=self.shortfall.text if self.shortfall else ""
+            )
 
     def restore(self, blender: Blender | None, separator: Separator) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
