@@ -82,9 +82,7 @@ def serve(start_daemon, open_cache, tmp_path, capfd):
     log = capfd.readouterr().err
     assert "Traceback" not in log, log[log.find("Traceback") :][:3000]
     assert (engine := Engine()).store(cache, new := prompt(4 * CHUNK, seed=1)) == engine.load(cache, new) == 4 * CHUNK
-    with contextlib.suppress(AssertionError):
-        wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
-    assert (status := api.send("GET", "/status")[1])["healthy"] and not status["leases"], str(status)
+    wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
     assert not cache.faults
     assert all(api.send("GET", path)[0] == 200 for path in ("/metrics", "/status", "/list", "/requests"))
 
@@ -106,6 +104,14 @@ def test_the_socket(serve):
             except ConnectionError:
                 outcomes["refused"] += 1
     assert outcomes.keys() == {"taken", "refused"}
+
+
+def test_counts_that_add_up_to_more_than_64_bits(serve):
+    with socket.socket(socket.AF_UNIX) as connected:
+        connected.connect((started := serve())[0].address)
+        with read_hello(connected):
+            connected.sendall(wire.frame(wire.Served(0, "", 2**62, reason="odd")) * 5)
+        wait_until(lambda: started[1].send("GET", "/status")[1]["traffic"]["misses"].get("odd") == 5)
 
 
 def statuses(api, requests):

@@ -85,10 +85,15 @@ class Traffic:
 
     def stats(self) -> dict[str, Any]:
         latency = {work: {"counts": one.counts[:], "seconds": one.seconds} for work, one in self._latencies.items()}
-        labelled = {name: dict(counts) for name, counts in self._labelled.items()}
-        return {**self._totals, **labelled, "prefill_seconds_saved": self._seconds_saved, "latency": latency}
+        labelled = {name: _wrapped(counts) for name, counts in self._labelled.items()}
+        return {**_wrapped(self._totals), **labelled, "prefill_seconds_saved": self._seconds_saved, "latency": latency}
 
     def _count(self, name: str, news: Mapping[str, int]) -> None:
         counts = self._labelled[name]
         for label, count in news.items():
             counts[label if label in counts or len(counts) < MAX_LABELS else "other"] += count
+
+
+def _wrapped(counts: Mapping[str, int]) -> dict[str, int]:
+    """One client's absurd counts must not make the totals too large for everyone's `Stats` message."""
+    return {name: count % 2**63 for name, count in counts.items()}
