@@ -183,6 +183,21 @@ def test_a_bug_in_a_copy_is_a_counted_miss(cache, engine, monkeypatch):
     assert (cache.stats()["faults"]["error"], cache.stats()["leases"], hit(cache, prompt(CHUNK, seed=1))) == (2, 0, 0)
 
 
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda cache: cache.retain("a", prompt(CHUNK), float("nan")), "seconds"),
+        (lambda cache: cache.retain("a", prompt(CHUNK), "1h"), "seconds"),
+        (lambda cache: cache.holds([b""]), "entry_keys"),
+        (lambda cache: cache.for_model(MODEL, chunk_size=100_000), "at most 65536"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_the_daemon_sees_it(cache, engine, call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call(cache)
+    assert engine.store(cache, prompt(CHUNK)) == CHUNK and not cache.faults
+
+
 def test_a_closed_cache_misses(cache, engine):
     engine.store(cache, prompt(CHUNK))
     cache.close()

@@ -24,7 +24,7 @@ from kvloom.client import CacheFault
 from kvloom.config import FIELDS, load_settings
 from kvloom.keys import LOSSY, approximate_model, lossy_model
 from kvloom.kv import matches, moves
-from kvloom.kv.arguments import Tiers, counts_of, mask_of, span_of, tiers_of
+from kvloom.kv.arguments import Tiers, counts_of, keys_of, mask_of, seconds_of, span_of, tiers_of
 from kvloom.kv.copier import Copier
 from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
@@ -36,7 +36,7 @@ from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
 from kvloom.link import Link
 from kvloom.model import UNIDENTIFIED, Model
-from kvloom.prompt import Prompt
+from kvloom.prompt import MAX_CHUNK_SIZE, Prompt
 from kvloom.transfer.remote import Remote
 from kvloom.values import did_you_mean, expect, text, whole_number
 from kvloom.workers import Workers
@@ -121,7 +121,8 @@ class Cache:
         other = copy.copy(self)
         other.model, other._window_only = expect("model", model, Model), window_only
         if chunk_size is not None:
-            other.settings = dataclasses.replace(self.settings, chunk_size=whole_number("chunk_size", chunk_size, 1))
+            size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
+            other.settings = dataclasses.replace(self.settings, chunk_size=size)
         return other
 
     def with_settings(self, **settings: object) -> Self:
@@ -154,14 +155,13 @@ class Cache:
 
     def retain(self, name: str, prompt: Prompt, seconds: float) -> None:
         """Ask that the prompt stays in RAM for so long, at least. 0 ends all that was retained under `name`."""
+        text("name", name), expect("prompt", prompt, Prompt), seconds_of(seconds)
         with self._client.guard():
             self.notes.retain(name, self._chain(prompt), seconds)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """The engine took so long to compute so many. Lookups then pass over a tier that would take longer."""
-        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-            raise ValueError(f"seconds must be a number from 0 up, not {seconds!r}")
-        self._prefill.note(whole_number("tokens", tokens), seconds)
+        self._prefill.note(whole_number("tokens", tokens), seconds_of(seconds))
 
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: Tiers = None) -> Hit:
         """The longest leading run up to `limit`, pinned. It moves no KV. The first `skip` tokens count as there."""
@@ -283,9 +283,10 @@ class Cache:
 
     def holds(self, keys: Sequence[bytes]) -> list[bool] | None:
         """Which entries are in the daemon's RAM or on its disk, or None if it does not say. It is no use of them."""
+        asked = keys_of(keys)
         with self._client.guard():
             if (connection := self._client.connection()).matches:
-                return list(map(bool, connection.call(wire.Holds(next(connection.ids), list(keys)), wire.Found).tiers))
+                return list(map(bool, connection.call(wire.Holds(next(connection.ids), asked), wire.Found).tiers))
         return None
 
     def prepare(self, pages: Pages) -> None:

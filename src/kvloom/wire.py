@@ -5,6 +5,7 @@ picks. `Lookup`, `Read` and `Reserve` open a lease under that id, so a client ca
 never saw the reply. `wait` is how long the daemon may spend on lower tiers before it answers with what it has.
 """
 
+import functools
 import socket
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
@@ -65,9 +66,17 @@ class Card(msgspec.Struct, frozen=True, gc=False):
         shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, windows
         return cls(model.fingerprint, *shape, chunk_size, codec if codec in LOSSY else None)
 
+    def __post_init__(self) -> None:
+        self.model()  # a bad one is refused on arrival, as it would break every command that tries all models
+
     def model(self) -> Model:
-        model = Model(*msgspec.structs.astuple(self)[:7])
-        return lossy_model(model, self.codec) if self.codec else model
+        return _model_of(self)
+
+
+@functools.lru_cache(maxsize=256)  # every store brings a card
+def _model_of(card: Card) -> Model:
+    model = Model(*msgspec.structs.astuple(card)[:7])
+    return lossy_model(model, card.codec) if card.codec else model
 
 
 class Lookup(Message):

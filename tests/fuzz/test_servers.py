@@ -83,7 +83,7 @@ def serve(start_daemon, open_cache, tmp_path, capfd):
     assert "Traceback" not in log, log[log.find("Traceback") :][:3000]
     assert (engine := Engine()).store(cache, new := prompt(4 * CHUNK, seed=1)) == engine.load(cache, new) == 4 * CHUNK
     wait_until(lambda: cache.stats()["healthy"] and not cache.stats()["leases"])
-    assert not cache.faults
+    assert not cache.faults and api.send("POST", "/explain", {"tokens": new.tokens})[0] == 200
     assert all(api.send("GET", path)[0] == 200 for path in ("/metrics", "/status", "/list", "/requests"))
 
 
@@ -104,6 +104,15 @@ def test_the_socket(serve):
             except ConnectionError:
                 outcomes["refused"] += 1
     assert outcomes.keys() == {"taken", "refused"}
+
+
+def test_a_model_that_cannot_be(serve):
+    with socket.socket(socket.AF_UNIX) as connected:
+        connected.connect((started := serve())[0].address)
+        with read_hello(connected):
+            card = msgspec.to_builtins(CARD) | {"layers": 0}
+            connected.sendall(framed(msgspec.msgpack.encode(["Tally", 0, {}, [], [[card, "name"]]])))
+        wait_until(lambda: started[1].send("GET", "/status")[1].get("dropped_clients"))
 
 
 def test_counts_that_add_up_to_more_than_64_bits(serve):

@@ -63,7 +63,7 @@ def _names_this_machine(host: str) -> bool:
 def serve_http(
     endpoint: str, stats: Callable[[], dict[str, Any]], key: str | None = None
 ) -> contextlib.AbstractAsyncContextManager[None]:
-    """Health and status alone."""
+    """Health and status alone, for programs that run a daemon of their own."""
     return serve_routes(endpoint, key, status_routes(stats))
 
 

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 
 from kvloom.kv.lookup import Hit
+from kvloom.kv.notes import TOO_SLOW
 
 log = logging.getLogger("kvloom")
 
@@ -22,7 +23,7 @@ def shortfall(*hits: Hit) -> Bypass | None:
         if hit.fault:
             return Bypass("fault", f"the lookup failed ({hit.fault})")
         if hit.too_slow:
-            return Bypass("too_slow", "computing the KV is faster than loading it")
+            return Bypass(*TOO_SLOW.split(": "))
     return None
 
 

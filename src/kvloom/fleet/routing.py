@@ -11,11 +11,11 @@ from kvloom import keys
 from kvloom.chain import entry_keys
 from kvloom.commands import MAX_TOKENS, Described
 from kvloom.fleet.directory import KNOWN_SECONDS, Directory, Node, anchor_set, entry_set
+from kvloom.matching import RUN, WINDOW
 from kvloom.model import Model
 from kvloom.wire import Card
 
 MAX_KEYS = 1 << 16  # of one question, over all models
-WINDOW, RUN = 16, 32  # an anchor's tokens, and the most from one anchor to the next
 
 
 class Question(Described, kw_only=True):

@@ -1,5 +1,6 @@
 """Checks of what a caller gives `Cache`, and the mask that it gets back."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -29,6 +30,19 @@ def tiers_of(tiers: Tiers) -> list[str] | None:
 
 def counts_of(by_tier: Mapping[str, int]) -> dict[str, int]:
     return {tier: whole_number("a count of tokens", by_tier[tier]) for tier in tiers_of(by_tier) or ()}
+
+
+def seconds_of(seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a number from 0 up, not {seconds!r}")
+    return seconds
+
+
+def keys_of(keys: Iterable[bytes]) -> list[bytes]:
+    asked = list(keys) if isinstance(keys, Iterable) else [keys]
+    if not all(isinstance(key, bytes) and 0 < len(key) <= 64 for key in asked):
+        raise ValueError("keys must be a list of those that `entry_keys` gives")
+    return asked
 
 
 def mask_of(prompt: Prompt, start: int, end: int) -> torch.Tensor:

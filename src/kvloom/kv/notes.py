@@ -42,4 +42,4 @@ class Notes:
         model = chain.model
         numbers = model.layers * model.kv_heads * (model.head_dim + (model.value_dim or 0)) * chain.chunk_size
         size = numbers * getattr(torch, model.dtype_name, torch.uint8).itemsize // chain.width
-        self._reports.send(wire.Retain(0, name[:256], chain.keys, size, min(max(seconds, 0), 86_400)))
+        self._reports.send(wire.Retain(0, name[:256], chain.keys, size, min(seconds, 86_400)))

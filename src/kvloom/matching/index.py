@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvloom.matching import SHORTEST
 from kvloom.matching import kernels as k
 from kvloom.prompt import MAX_CHUNK_SIZE
 from kvloom.record import Header
@@ -151,6 +152,6 @@ def _grown(array: Any, rows: int) -> Any:
 def _between(pieces: list[Piece], start: int, end: int) -> Iterator[Gap]:
     """What the pieces leave that is long enough to match."""
     for until, after in (*((piece.start, piece.end) for piece in pieces), (end, end)):
-        if until - start >= k.SHORTEST:
+        if until - start >= SHORTEST:
             yield Gap(start, until)
         start = after

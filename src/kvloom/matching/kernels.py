@@ -9,10 +9,9 @@ One chained hash table finds a chunk by an anchor, by its key, by its whole text
 from typing import Any, NamedTuple
 
 from kvloom.compiled import compiled
+from kvloom.matching import RUN, SHORTEST, WINDOW
 
-WINDOW, RUN = 16, 32
 SURE = WINDOW + RUN - 1  # a match of this many tokens within one chunk is always found
-SHORTEST = 32  # a shorter one is not worth its seam
 CANDIDATES, STEPS = 16, 64  # the most that one look tries and walks past, so that any query takes linear time
 
 # A chunk's columns. A digest takes four. AT and LENGTH place its text; a twin shares that, and has no ANCHORS.

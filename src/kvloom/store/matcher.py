@@ -16,6 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from kvloom import wire
+from kvloom.matching import SHORTEST
 from kvloom.record import Header
 from kvloom.store.index import Index
 from kvloom.store.reader import Reader
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvloom")
 T = TypeVar("T")
 
-SHORTEST = 32  # tokens of a gap that is worth asking about
 BATCH = 128  # keys; a query waits behind at most one batch
 START_SECONDS = 2.0  # for this long after the start, a query waits for the records on disk to be read
 READ_SECONDS = 5.0

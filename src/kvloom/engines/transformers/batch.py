@@ -93,7 +93,7 @@ class Batch:
             if row not in self.recipes:
                 with self._cache.lookup(prompt := self._prompts[row], limit=len(prompt) - 1) as hit:
                     mask = self._cache.retrieve(prompt, buffers.row(row, pad).pages(), [0], limit=len(prompt) - 1)
-                self.loaded[row] = int(mask.sum())
+                self.loaded[row], self.shortfall = int(mask.sum()), self.shortfall or shortfall(hit)
                 self._exact[row] = hit.tiers_of(self.loaded[row])
             self.column = max(self.column, pad + self.loaded[row])
         return bool(self.recipes)

@@ -11,6 +11,7 @@ import torch
 from kvloom import host
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.tensors import Checksum, checksum, checksums, digest
+from kvloom.engines.tensors import line_sums as line_sums  # programs import it from here too
 from kvloom.workers import Workers
 
 
