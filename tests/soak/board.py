@@ -1,5 +1,6 @@
 """What the soak's processes tell each other. It is in files, so a killed client's counts and complaints stay."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,20 @@ DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon t
 class Board:
     def __init__(self, folder):
         self._complaints, path = Path(folder, "complaints"), Path(folder, "board")
-        row = np.dtype([(name, "f8") for name in (*COUNTS, "slowest", "era", "resting")])
+        row = np.dtype([(name, "f8") for name in (*COUNTS, "slowest", "era", "resting", "clock", "paused")])
         self.rows = np.memmap(path, row, "r+" if path.exists() else "w+", shape=CLIENTS)
         self._complaints.touch()
 
     def set_era(self, era):
         """Each era has prompts of its own. In era 0 the clients rest."""
         self.rows["era"] = era
+
+    def keep_time(self):
+        """For the clients, from outside them. A clock stands while its client is paused, or the whole machine is."""
+        while True:
+            before = time.monotonic()
+            time.sleep(0.01)
+            self.rows["clock"] += min(time.monotonic() - before, 0.25) * (1 - self.rows["paused"])
 
     def totals(self):
         return {name: int(self.rows[name].sum()) for name in COUNTS}

@@ -42,11 +42,15 @@ def _kill(parts, dice):
         part.start()
 
 
+def _suspend(part, dice):
+    (process := psutil.Process(part.process.pid)).suspend()
+    _a_while(dice)
+    process.resume()
+
+
 def _pause(parts, dice):
     with _one_of(parts, dice) as part:
-        (process := psutil.Process(part.process.pid)).suspend()
-        _a_while(dice)
-        process.resume()
+        _suspend(part, dice)
 
 
 def _limit(daemon, kind, most, dice):
@@ -67,7 +71,11 @@ def kill_client(rig, dice):
 
 
 def pause_client(rig, dice):
-    _pause(rig.clients, dice)
+    row = rig.board.rows[number := dice.randrange(len(rig.clients))]
+    with (client := rig.clients[number]).lock:
+        row["paused"] = 1
+        _suspend(client, dice)
+        row["paused"] = 0
 
 
 def kill_copier(rig, dice):

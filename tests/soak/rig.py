@@ -65,6 +65,7 @@ class Rig:
         self.daemons = [self._daemon(number, may_mount) for number in range(2)]
 
     def add_clients(self, count, seed):
+        threading.Thread(target=self.board.keep_time, daemon=True).start()
         for number in range(count):
             lives = iter(range(sys.maxsize))
 

@@ -17,6 +17,7 @@ ERA = 8000  # requests of the storm, after which it turns to its other set of pr
 START_SECONDS = 120
 RECOVERED = 0.9  # of the first hit rate
 GROWTH_MIB = 32  # bounded histories and pools still fill after the first spell
+FELT = "_errors", "_failures", "_timeouts", "corrupt_records"
 POOLED_SOCKETS = 96  # one for each thread that may talk to Valkey or to a peer, or serve one
 
 
@@ -35,15 +36,17 @@ class Soak:
         self._expect("no recovery", lambda: [one["trouble"] for one in self._statuses() if not one["healthy"]])
         for _ in range(2):  # the first may begin while a killed copier is being replaced
             after = self._calm_spell()
-            if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(after[tier] for tier in TIERS):
+            if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(map(after.get, [*TIERS, "least_loaded"])):
                 break
         else:
             self._board.complain(f"no recovery: {before} before, and {after} after")
+        felt = {name: count for name, count in self._statuses()[0].items() if name.endswith(FELT) and count}
         growth = self._check_for_leaks(used)
         return {
             "storm": counts,
             "faults": sum(struck.values()),
             "faults_by_kind": struck,
+            "felt_by_daemon0": felt,
             "hit_rate_before": before["hit_rate"],
             "hit_rate_after": after["hit_rate"],
             "slowest_call_s": round(self._board.rows["slowest"].max(), 2),
@@ -53,12 +56,14 @@ class Soak:
 
     def _calm_spell(self):
         """On prompts that no tier has yet, so every tier must take writes too."""
-        start = self._board.totals()
+        start, loaded = self._board.totals(), self._board.rows["loaded"].copy()
         self._board.set_era(next(self._eras))
+        deadline = time.monotonic() + START_SECONDS + self._calm / 10
         while self._since(start)["requests"] < self._calm:
+            assert time.monotonic() < deadline, "the clients hang"
             self._watch()
         self._rest()
-        return self._since(start)
+        return self._since(start) | {"least_loaded": int(min(self._board.rows["loaded"] - loaded))}  # by one client
 
     def _storm(self, kinds, seed, requests, least_faults):
         start, first = self._board.totals(), next(self._eras)
