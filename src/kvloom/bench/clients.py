@@ -21,27 +21,33 @@ LOOKUPS = 200  # of each client
 LIMIT_BYTES = 1 << 30  # that memcpy moves; its time is scaled
 
 
+class Crowd:
+    """Each process reads a step's name and a prompt's seed as a line, and answers with a list of seconds in JSON."""
+
+    def __init__(self, stack: contextlib.ExitStack, command: list[str], count: int) -> None:
+        self._workers = [
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+            for _ in range(count)
+        ]
+
+    def step(self, name: str, prompt: int = 0) -> tuple[float, list[float]]:
+        started, results = time.perf_counter(), []
+        for number, worker in enumerate(self._workers):
+            print(name, prompt * len(self._workers) + number, file=worker.stdin, flush=True)
+        for worker in self._workers:
+            if not (line := worker.stdout and worker.stdout.readline()):
+                raise OSError("a client of the benchmark failed")
+            results += json.loads(line)
+        return time.perf_counter() - started, results
+
+
 def measure(clients: int, tokens: int, held: int, repeats: int, say: Callable[[str], object]) -> dict[str, Any]:
     check_size(tokens, LAYOUT, clients * (held + 2) + 2)
     size, seconds = clients * tokens * TOKEN_BYTES, defaultdict[str, list[float]](list)
     with served_cache(MODEL, held * size, "--eviction", "lru") as cache, contextlib.ExitStack() as stack:
         limits = Limits(1, copied := min(size, LIMIT_BYTES), cache.settings.threads or 1, Path())
         command = [sys.executable, "-m", __name__, cache.address, str(tokens)]
-        workers = [
-            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
-            for _ in range(clients)
-        ]
-
-        def step(name: str, prompt: int = 0) -> tuple[float, list[float]]:
-            started, results = time.perf_counter(), []
-            for number, worker in enumerate(workers):
-                print(name, prompt * clients + number, file=worker.stdin, flush=True)
-            for worker in workers:
-                if not (line := worker.stdout and worker.stdout.readline()):
-                    raise OSError("a client of the benchmark failed")
-                results += json.loads(line)
-            return time.perf_counter() - started, results
-
+        step = Crowd(stack, command, clients).step
         say("filling the daemon")
         for prompt in range(held):
             step("store", prompt)
