@@ -15,7 +15,6 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
 from compare_vllm import ENVIRONMENT, free_port, start
@@ -95,15 +94,30 @@ def work(port: int, tokens: int, mode: str) -> None:
     client.scheduler.shutdown()
 
 
-def lower_tier(stack: contextlib.ExitStack, kind: str) -> tuple[dict[str, object], Callable[[], int]]:
-    """Its adapter's settings, and how to count the chunks that it has."""
-    if kind == "disk":
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        return {"type": "fs_native", "base_path": folder}, lambda: len(list(Path(folder).rglob("*.data")))
-    import redis
+class Disk:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.adapter = {"type": "fs_native", "base_path": str(self._folder)}
 
-    host, port = stack.enter_context(own_server()).hosts[0]
-    return {"type": "resp", "host": host, "port": port}, stack.enter_context(redis.Redis(host, port)).dbsize
+    def chunks(self) -> int:
+        return len(list(self._folder.rglob("*.data")))
+
+    def empty(self) -> None:
+        for path in list(self._folder.rglob("*.data")):
+            path.unlink()
+
+
+class Redis:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        import redis
+
+        host, port = stack.enter_context(own_server()).hosts[0]
+        self.adapter = {"type": "resp", "host": host, "port": port}
+        server = stack.enter_context(redis.Redis(host, port))
+        self.chunks, self.empty = server.dbsize, server.flushall
+
+
+TIERS = {"memory": lambda _: None, "disk": Disk, "redis": Redis}
 
 
 def time_keys() -> float:
@@ -117,12 +131,12 @@ def time_keys() -> float:
 def measure(given: argparse.Namespace) -> dict[str, float]:
     size, seconds = given.clients * given.tokens * TOKEN_BYTES, defaultdict[str, list[float]](list)
     with contextlib.ExitStack() as stack:
-        adapter, count = lower_tier(stack, given.tier) if given.tier != "memory" else (None, None)
+        lower = TIERS[given.tier](stack)
         # It evicts in the background and drops a store that finds no room, so it gets room for every repeat.
-        room = 1.3 * size * (1 if count else given.held + given.repeats) / 2**30
+        room = 1.3 * size * (1 if lower else given.held + given.repeats) / 2**30
         flags = f"--l1-size-gb {room} --eviction-policy LRU {MODES[given.mode]}"
         flags += f" --http-host 127.0.0.1 --http-port {(http := free_port())}"
-        port = start(stack, f"lmcache server {flags}", *(["--l2-adapter", json.dumps(adapter)] if adapter else []))
+        port = start(stack, f"lmcache server {flags}", *(["--l2-adapter", json.dumps(lower.adapter)] if lower else []))
         command = [sys.executable, __file__, f"--tokens={given.tokens}", f"--mode={given.mode}", f"--join={port}"]
         step = Crowd(stack, command, given.clients).step
 
@@ -133,19 +147,19 @@ def measure(given: argparse.Namespace) -> dict[str, float]:
 
         for prompt in range(given.held + given.repeats):
             started, _ = time.perf_counter(), step("store", prompt)
-            if count:
-                chunks = (prompt + 1) * given.clients * given.tokens // DEFAULT_CHUNK_SIZE
-                wait_for(lambda chunks=chunks: count() >= chunks)
+            if lower:
+                wait_for(lambda: lower.chunks() >= size // TOKEN_BYTES // DEFAULT_CHUNK_SIZE)
             if prompt >= given.held:
                 seconds["store"].append(time.perf_counter() - started)
                 step("wipe")
-                if count:
+                if lower:
                     empty_ram()
                 seconds["load"].append(step("load", prompt)[0])
                 step("check")
-            if count:
+            if lower:
                 empty_ram()
-        lookups = [] if count else sorted(step("look", prompt)[1])
+                lower.empty()
+        lookups = [] if lower else sorted(step("look", prompt)[1])
     figures = {f"{name}_gb_per_s": size / min(times) / 1e9 for name, times in seconds.items()}
     if lookups:
         figures |= {"lookup_ms": 1e3 * statistics.median(lookups), "keys_32k_ms": 1e3 * time_keys()}
@@ -155,7 +169,7 @@ def measure(given: argparse.Namespace) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tier", choices=["memory", "disk", "redis"], default="memory")
+    parser.add_argument("--tier", choices=TIERS, default="memory")
     parser.add_argument("--mode", choices=MODES, default="lmcache_driven")
     for name, default in {"clients": 1, "tokens": 8192, "held": 1, "repeats": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
