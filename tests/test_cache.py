@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 import kvloom
+from kvloom.client import CacheFault
 from kvloom.kv.copier import Copier
 from kvloom.transfer.messages import Move
 
@@ -196,6 +197,20 @@ def test_a_bad_argument_is_refused_before_the_daemon_sees_it(cache, engine, call
     with pytest.raises(ValueError, match=cause):
         call(cache)
     assert engine.store(cache, prompt(CHUNK)) == CHUNK and not cache.faults
+
+
+def test_a_fault_while_a_layered_copy_is_given_up_is_counted(cache, engine, monkeypatch):
+    def fails_as_it_ends(*_):
+        try:
+            yield
+        finally:
+            raise CacheFault("copier", "it died")
+
+    monkeypatch.setattr("kvloom.kv.moves.run", fails_as_it_ends)
+    monkeypatch.setattr("kvloom.transfer.remote.Remote.run", fails_as_it_ends)
+    next(steps := cache.store_layers(prompt(CHUNK), engine.pages, engine.blocks))
+    steps.close()
+    assert cache.faults == {"copier": 1}
 
 
 def test_a_closed_cache_misses(cache, engine):

@@ -395,9 +395,12 @@ class Cache:
         try:
             remote = self._remote.takes(job.pages)
             steps = self._remote.run(job, progress) if remote else moves.run(self._client, self._copier, job, progress)
-            with contextlib.closing(steps):
+            try:
                 for _ in steps:
                     yield layers.pop(0)
+            finally:
+                with self._client.guard():  # or a fault here would undo the caller's `close`
+                    steps.close()
         except Exception as error:  # noqa: BLE001 (as in `Client.guard`)
             self._client.count(error)
             progress.end = nowhere if job.by_layer else progress.end
