@@ -8,6 +8,7 @@ import numpy as np
 CLIENTS = 6
 TIERS = ("memory", "disk", "peer", "remote")
 COUNTS = ("requests", "asked", "loaded", "cut_copies", *TIERS)
+LAID, TAKEN = 1, 2  # a bait asks a client to stop while it holds a lease
 TIMEOUT = 1.0
 DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon that has fallen silent
 
@@ -15,7 +16,7 @@ DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon t
 class Board:
     def __init__(self, folder):
         self._complaints, path = Path(folder, "complaints"), Path(folder, "board")
-        row = np.dtype([(name, "f8") for name in (*COUNTS, "slowest", "era", "resting", "clock", "paused")])
+        row = np.dtype([(name, "f8") for name in (*COUNTS, "slowest", "era", "resting", "clock", "paused", "bait")])
         self.rows = np.memmap(path, row, "r+" if path.exists() else "w+", shape=CLIENTS)
         self._complaints.touch()
 

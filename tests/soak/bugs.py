@@ -14,8 +14,8 @@ BUGS = {
     "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
     "kept_leases": Bug(
         "from kvloom.daemon.session import Session as S; S.connection_lost = lambda s, _: s._sessions.discard(s)",
-        "kill_client",
-        6,
+        "kill_holder",
+        3,
         "leaked lease",
     ),
     "no_deadline": Bug(

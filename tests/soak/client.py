@@ -11,7 +11,7 @@ import torch
 
 import kvloom
 
-from soak.board import DEADLINE, TIMEOUT, Board
+from soak.board import DEADLINE, LAID, TAKEN, TIMEOUT, Board
 from support import CHUNK, MODEL, UNTOUCHED, Engine, prompt, true_kv
 
 MODELS = [
@@ -104,6 +104,9 @@ class Client:
     def _hold(self, cache, engine, asked):
         held = self._call(cache.hold, asked, engine.pages)
         time.sleep(self._dice.random() / 200)  # the others evict meanwhile
+        if held.end and self._row["bait"] == LAID:
+            self._row["bait"] = TAKEN
+            time.sleep(60)  # it is killed now
         if end := held.end:
             self._call(held.copy, engine.pages, engine.blocks, range(end))
         self._call(held.release)

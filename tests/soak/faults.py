@@ -16,7 +16,7 @@ import redis
 import kvloom
 
 import services
-from soak.board import DEADLINE
+from soak.board import DEADLINE, LAID, TAKEN
 from soak.rig import MEMORY_MIB, VALKEY_MIB
 from support import CHUNK, ENTRY, MODEL, Engine, prompt, records
 
@@ -68,6 +68,20 @@ def _damaged(data, dice):
 def kill_client(rig, dice):
     _kill(rig.clients, dice)
     time.sleep(3)  # its successor imports torch
+
+
+def kill_holder(rig, dice):
+    """A client that holds a lease, which at a random moment few do."""
+    with _one_of([part for part in rig.clients if not part.lasting], dice) as client:
+        row, deadline = rig.board.rows[rig.clients.index(client)], time.monotonic() + 20
+        row["bait"] = LAID
+        while row["bait"] != TAKEN and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert client.process.poll() is None, f"{client.name} ended by itself"
+        client.kill()
+        row["bait"] = 0
+        client.start()
+    time.sleep(3)
 
 
 def pause_client(rig, dice):
@@ -191,7 +205,7 @@ def squeeze_descriptors(rig, dice):
         _squeeze(daemon, resource.RLIMIT_NOFILE, 8, dice)
 
 
-OF_CLIENTS = [kill_client, pause_client, kill_copier]
+OF_CLIENTS = [kill_client, kill_holder, pause_client, kill_copier]
 OF_SERVERS = [kill_daemon, restart_daemon, pause_daemon, kill_valkey, pause_valkey, fill_valkey, damage_valkey]
 OF_SERVERS += [damage_disk, fill_disk, hog_ram, squeeze_memory, squeeze_descriptors]
 
