@@ -156,6 +156,25 @@ def test_evicted_chunks_leave_the_index_however_late_it_runs(open_cache, tmp_pat
     assert spans(cache, NEW, last.tokens) == [(100, 196)]
 
 
+def test_a_chunk_that_leaves_ram_for_the_disk_before_it_is_registered_matches(open_cache, tmp_path, monkeypatch):
+    restore, seen_on_disk = Matcher._restore, set()
+
+    async def _follow(matcher):
+        """It is behind."""
+
+    async def _restore(matcher):
+        arrived = list(matcher._arrived)
+        await restore(matcher)
+        seen_on_disk.update(arrived)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Matcher, "_follow", _follow), patch.setattr(Matcher, "_restore", _restore)
+        Engine().store(cache := open_cache(disk=tmp_path, memory=8 * ENTRY), joined(C[:CHUNK]))
+        wait_until(lambda: seen_on_disk)
+        Engine().store(cache, prompt(8 * CHUNK))
+    assert cache.stats()["evictions"] == 1 and spans(cache, NEW, C) == [(100, 100 + CHUNK)]
+
+
 def test_a_failing_matcher_fails_no_store(cache, engine, monkeypatch):
     monkeypatch.setattr("kvloom.matching.index.TextIndex.add", lambda *_: 1 / 0)
     keep(cache, C)

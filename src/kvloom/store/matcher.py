@@ -109,8 +109,10 @@ class Matcher:
     async def _restore(self) -> None:
         while self._arrived:
             keys = [self._arrived.popleft() for _ in range(min(BATCH, len(self._arrived)))]
-            self._changed.extend(key for key in keys if key in self._index.entries)
+            # Those in RAM register now. By a turn in `_changed` they may be on disk alone, which it passes over.
+            in_memory = [entry.header for entry in map(self._index.entries.get, keys) if entry]
             keys = [key for key in keys if key not in self._index.entries]
+            await self._on_thread(partial(self._apply, in_memory, ()))
             for reader in self._readers:
                 while reader.resting:
                     await asyncio.sleep(0.5)
