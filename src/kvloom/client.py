@@ -110,7 +110,7 @@ class Connection:
             self._copies.discard(lease)
             self._hang_up_if_idle()
 
-    def watch(self, meanwhile: Callable[[], object]) -> None:
+    def watch(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Return when the connection has failed, also if no call is there to notice."""
         poll = select.poll()
         poll.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))

@@ -10,6 +10,7 @@ import kvloom
 from kvloom.cli import bench_blend, bench_fleet, doctor, operate, simulate
 from kvloom.cli.bench import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
 from kvloom.cli.options import DEMO_MODEL, Json
+from kvloom.cli.serve import DEFAULT_HTTP as DEFAULT_HTTP
 from kvloom.cli.serve import config, coordinator, server
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -143,7 +143,7 @@ class Server:
             return
         _sockets.add(client)
         self._needed_until = time.monotonic() + LINGER_SECONDS
-        session = Session(self._store, self._operator, self._sessions)
+        session = Session(self._store, self._operator.stats, self._sessions, self._operator)
         self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
         task.add_done_callback(self._greetings.discard)
 

@@ -7,8 +7,8 @@ daemon never hangs up on a client that it has given up on: it stops answering, a
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
-from typing import cast
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
 
 import msgspec
 
@@ -22,8 +22,15 @@ log = logging.getLogger("kvloom")
 
 
 class Session(asyncio.BufferedProtocol):
-    def __init__(self, store: Store, operator: Operator, sessions: set["Session"]) -> None:
-        self._store = store
+    def __init__(
+        self,
+        store: Store,
+        stats: Callable[[], dict[str, Any]],
+        sessions: set["Session"],
+        operator: Operator | None = None,
+    ) -> None:
+        """Without an `operator`, it refuses commands and keeps no reports."""
+        self._store, self._stats = store, stats
         self._operator = operator
         self._sessions = sessions
         self._inbox = memoryview(bytearray(1 << 16))
@@ -96,13 +103,13 @@ class Session(asyncio.BufferedProtocol):
                 self._later(self._flush(request, request.ticket or self._store.start_flush()))
             case wire.Status():
                 self._later(self._status(request))
-            case wire.Served() | wire.Tally() | wire.Retain():
+            case wire.Served() | wire.Tally() | wire.Retain() if self._operator:
                 self._operator.hear(request)
             case wire.Command():
                 self._later(self._obey(request))
 
     async def _locate(self, request: wire.Lookup) -> None:
-        self._reply(await self._store.locate(request))
+        self._reply(await self._store.look_up(request))
 
     async def _read(self, request: wire.Read, lease: Lease) -> None:
         slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
@@ -121,10 +128,12 @@ class Session(asyncio.BufferedProtocol):
 
     async def _status(self, request: wire.Status) -> None:
         await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned
-        self._reply(wire.Stats(request.id, self._operator.stats()))
+        self._reply(wire.Stats(request.id, self._stats()))
 
     async def _obey(self, request: wire.Command) -> None:
         try:
+            if not self._operator:
+                raise ValueError("this daemon takes no commands")
             self._reply(
                 wire.Answer(request.id, msgspec.json.encode(await self._operator.run(request.name, request.body)))
             )

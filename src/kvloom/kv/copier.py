@@ -22,6 +22,7 @@ from kvloom.kv.pinning import pinned
 from kvloom.kv.staged import Staged
 from kvloom.kv.streams import has_streams
 from kvloom.kv.transfer import Transfer
+from kvloom.kv.transfer import parts_of as parts_of
 from kvloom.shared_memory import SharedMemory
 from kvloom.workers import Workers, outlast
 

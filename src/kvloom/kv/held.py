@@ -40,7 +40,7 @@ class Held:
         if not all(fits(slot, self._chain, entry, pages) for entry, slot in slots.items()):
             raise ValueError("the pages differ from those that the hit was held for")
         table = pages.block_table(blocks, tokens.start, tokens.stop, writing=True)
-        self._copier.run(Transfer.of_chain(self._chain, slots, self._arena, pages, table, tokens, storing=False))
+        self._copier.run(Transfer(self._chain, slots, self._arena, pages, table, tokens, storing=False))
 
     def release(self) -> None:
         self.end = self.start
@@ -79,7 +79,7 @@ class HeldPieces:
             [(self._slots[p.key][kind], (p.start - p.offset, p.tokens, p.start, p.end)) for p in self.pieces]
             for kind in range(len(self._model.kinds))
         ]
-        yield from self._copier.by_layer(Transfer(self._model, entries, self._arena, pages, table, storing=False))
+        yield from self._copier.by_layer(Transfer.to_places(self._model, entries, self._arena, pages, table))
         yield
 
     def close(self) -> None:

@@ -59,7 +59,7 @@ def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generat
             copier.run(transfer)
 
     if job.storing:
-        with save(connection, job) as transfer:
+        with _save(connection, job) as transfer:
             yield from copy(transfer)
         with Search(connection, chain, range(chain.tokens), False, None, time.monotonic()) as search:
             progress.end = search.hit
@@ -97,7 +97,7 @@ def loads(
             end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
             if end > start:
                 slots = {entry: slots[entry] for entry in chain.needed(start, end)}
-                yield Transfer.of_chain(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
+                yield Transfer(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
         if end == start and chain.reach(search.found, start, goal) == goal:
             # Nothing was lost, yet nothing arrived. A shorter step may fit in the arena, windows and all.
             stride = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
@@ -106,8 +106,15 @@ def loads(
         start = end
 
 
+def save(
+    connection: Connection, chain: Chain, pages: Pages, blocks: NDArray[np.int64], skip: int, tiers: list[str] | None
+) -> contextlib.AbstractContextManager[Transfer]:
+    """A plain store from `skip` on, for a caller that copies by itself."""
+    return _save(connection, Job(chain, pages, blocks, range(skip, chain.tokens), True, False, tiers=tiers))
+
+
 @contextlib.contextmanager
-def save(connection: Connection, job: Job) -> Iterator[Transfer]:
+def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
     """A transfer into slots for the chunks that start in the span. They are committed if the block ends well."""
     chain, pages, skip = job.chain, job.pages, job.span.start
     # KV after a media item depends on it, and must not be matched into another prompt.
@@ -135,7 +142,7 @@ def save(connection: Connection, job: Job) -> Iterator[Transfer]:
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
         if not all(fits(slot, chain, entry, pages) for entry, slot in slots.items()):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
-        yield Transfer.of_chain(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
+        yield Transfer(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
         connection.send(wire.Release(lease, commit=True))
 
 

@@ -26,19 +26,40 @@ class KindPlan:
 
 
 Place = tuple[int, int, int, int]  # a row of `KindPlan.spans`
+Placed = Sequence[Sequence[tuple[Slot, Place]]]  # the entries of each layer kind
 
 
 class Transfer:
-    """Some tokens of some entries, between their slots and the pages. `entries` has those of each layer kind."""
+    """Some tokens of some entries, between their slots and the pages."""
 
     def __init__(
         self,
-        model: Model,
-        entries: Sequence[Sequence[tuple[Slot, Place]]],
+        chain: Chain,
+        slots: dict[int, Slot],
         arena: SharedMemory,
         pages: Pages,
         blocks: NDArray[np.int64],
+        tokens: range,
         storing: bool,
+    ) -> None:
+        """Each entry at its own position, as far as it lies in `tokens`."""
+        entries: list[list[tuple[Slot, Place]]] = [[] for _ in chain.model.kinds]
+        for entry, slot in slots.items():
+            first, last = chain.span(entry)
+            place = first, last - first, max(first, tokens.start), min(last, tokens.stop)
+            entries[entry % chain.width].append((slot, place))
+        self._plan(chain.model, entries, arena, pages, blocks, storing)
+
+    @classmethod
+    def to_places(
+        cls, model: Model, entries: Placed, arena: SharedMemory, pages: Pages, blocks: NDArray[np.int64]
+    ) -> Self:
+        """A load of entries to any positions."""
+        (transfer := cls.__new__(cls))._plan(model, entries, arena, pages, blocks, storing=False)
+        return transfer
+
+    def _plan(
+        self, model: Model, entries: Placed, arena: SharedMemory, pages: Pages, blocks: NDArray[np.int64], storing: bool
     ) -> None:
         self.pages, self.blocks, self.storing = pages, blocks, storing
         self.kinds: list[KindPlan] = []
@@ -52,25 +73,6 @@ class Transfer:
                 addresses = part_addresses(slots, arena, storing)
                 parts = addresses.reshape(len(slots), -1, len(kind.layers))[:, heads, local].transpose(0, 2, 1)
                 self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, np.array(places, np.int64)))
-
-    @classmethod
-    def of_chain(
-        cls,
-        chain: Chain,
-        slots: dict[int, Slot],
-        arena: SharedMemory,
-        pages: Pages,
-        blocks: NDArray[np.int64],
-        tokens: range,
-        storing: bool,
-    ) -> Self:
-        """Each entry at its own position, as far as it lies in `tokens`."""
-        entries: list[list[tuple[Slot, Place]]] = [[] for _ in chain.model.kinds]
-        for entry, slot in slots.items():
-            first, last = chain.span(entry)
-            place = first, last - first, max(first, tokens.start), min(last, tokens.stop)
-            entries[entry % chain.width].append((slot, place))
-        return cls(chain.model, entries, arena, pages, blocks, storing)
 
 
 def parts_of(pages: Pages, kind: LayerKind) -> int:

@@ -29,8 +29,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     extents: Extents
     holds: int = 0  # copies that are reading or writing its bytes
     backed: int = 0  # a bit for each lower tier that these very bytes came from, or went to
-    due: int = 0  # and for each that they are still to go to
     transient: bool = False  # it is in RAM only on its way to a lower tier
+    due: int = 0  # a bit for each lower tier that they are still to go to
 
 
 class Draft(msgspec.Struct, eq=False):

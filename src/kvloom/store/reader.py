@@ -21,6 +21,7 @@ from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
+from kvloom.store.tiers.basic import completed
 from kvloom.wire import DISK
 
 T = TypeVar("T")
@@ -32,9 +33,10 @@ class Reader:
     """A remote tier that has failed is left alone until a check finds it back, so no request has to find out."""
 
     def __init__(
-        self, tier: Tier, bit: int, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str]
+        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str], bit: int = 1
     ) -> None:
-        self.tier, self.local, self.speed = tier, tier.kind == DISK, Speed()
+        self.tier = tier = completed(tier)
+        self.local, self.speed = tier.kind == DISK, Speed()
         self.on_recovery: Callable[[], object] = lambda: None
         self.bit, self._index, self._views, self._counters = bit, index, views, counters
         # Lookups have threads of their own, so they never queue behind a long load.
@@ -61,7 +63,7 @@ class Reader:
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
         batches = [[key] for key in keys] if self.local else [keys]
-        answers = await self.ask([partial(self.tier.describe, batch) for batch in batches], deadline)
+        answers = await self.ask([partial(self.tier.describe_all, batch) for batch in batches], deadline)
         found = list(itertools.chain.from_iterable(filter(None, answers)))
         for bad in (one for one in found if isinstance(one, BadRecord)):
             self._probes.count(bad)

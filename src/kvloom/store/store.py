@@ -25,6 +25,7 @@ from kvloom.store.matcher import Matcher, gaps_left
 from kvloom.store.reader import Reader
 from kvloom.store.speed import patience
 from kvloom.store.tiers.base import Tier
+from kvloom.store.tiers.basic import completed
 from kvloom.store.writer import Job, Writer
 from kvloom.wire import MEMORY, Slot, Write
 
@@ -68,6 +69,7 @@ class Lease:
 
 class Store:
     def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "", eviction: str = "lru") -> None:
+        tiers = list(map(completed, tiers))
         self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
         self._fleet: Fleet | None = None
         self._probes: set[asyncio.Task[None]] = set()
@@ -82,8 +84,8 @@ class Store:
         for tier in tiers:
             tier.past = self.index.past
         shared = self.index, self.views, self.counters
-        self.readers = [Reader(tier, 1 << number, *shared) for number, tier in enumerate(tiers)]
-        self.writers = [Writer(reader, *shared, codec) for reader in self.readers if reader.tier.kind != wire.PEER]
+        self.readers = [Reader(tier, *shared, 1 << number) for number, tier in enumerate(tiers)]
+        self.writers = [Writer(one.tier, *shared, one, codec) for one in self.readers if one.tier.kind != wire.PEER]
         self._local = [reader for reader in self.readers if reader.local]
         self._matcher = Matcher(self.index, self._local, self.counters)
 
@@ -142,8 +144,13 @@ class Store:
         entries = self.index.entries
         return [MEMORY if key in entries else None for key in keys]
 
-    async def locate(self, request: wire.Lookup) -> wire.Found:
-        """The fastest of the request's tiers that has each key. It asks each lower tier once."""
+    async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
+        """The fastest of `tiers` that has each key."""
+        request = wire.Lookup(0, list(keys), None if tiers is None else list(tiers), deadline - time.monotonic())
+        return (await self.look_up(request)).tiers
+
+    async def look_up(self, request: wire.Lookup) -> wire.Found:
+        """It asks each lower tier once, and passes over one that is slower than the request's pace."""
         keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
         found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
         for reader in self.readers:
@@ -288,6 +295,9 @@ class Store:
     def keep_house(self) -> None:
         self._matcher.tick()
         self.index.expire()
+        self.expire_drafts()
+
+    def expire_drafts(self) -> None:
         self.index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
 
     def freeze(self) -> None:

@@ -54,11 +54,11 @@ class Batch:
                 prompt, exact, blended=blended, reason=self.shortfall.text if self.shortfall else ""
             )
 
-    def restore(self, blender: Blender | None, separator: Separator) -> Any:
+    def restore(self, blender: Blender | None = None, separator: Separator | None = None) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
         request, traits = self._request, self._traits
         buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS, traits.devices)
-        if not (blender and self._blend(buffers, blender, separator)):
+        if not (blender and self._blend(buffers, blender, separator or Separator(None, None))):
             self._load(buffers)
         buffers = buffers.to(traits.devices)
         self._catch_up(buffers)

@@ -30,8 +30,8 @@ _SETTINGS = (
 class Names:
     """Threads may share it."""
 
-    def __init__(self, config: Any) -> None:
-        self._context = _context(config)
+    def __init__(self, context: str | None) -> None:
+        self._context = context
         # By id, the one checksum that it has had. vLLM's own caches answer for a second item with the first's results.
         self._seen: Callable[[str], set[str]] = functools.lru_cache(REMEMBERED)(lambda _: set())
 
@@ -51,7 +51,7 @@ def embedding_runs(embeddings: torch.Tensor | None) -> Iterator[Media]:
         yield Media(digest(run), number * EMBEDDING_RUN, len(run))
 
 
-def _context(config: Any) -> str | None:
+def media_context(config: Any) -> str | None:
     """What turns an item into embeddings, beyond the weights. None if this engine's media ids are not digests."""
     model, settings = config.model_config, config.model_config.multimodal_config
     if settings is None or (settings.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching):

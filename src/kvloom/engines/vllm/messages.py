@@ -58,8 +58,8 @@ class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     layered_loads_done: list[str] = field(default_factory=list)
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
     weight_changes: list[tuple[str, int]] = field(default_factory=list)  # a name, and the first step after
-    verified: list[int] = field(default_factory=list)  # a step's number, once for each rank
     adapter_loads: list[tuple[int, str | None]] = field(default_factory=list)  # an adapter's id and fingerprint
+    verified: list[int] = field(default_factory=list)  # a step's number, once for each rank
 
     def aggregate(self, other: Self) -> Self:
         return type(self)(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})

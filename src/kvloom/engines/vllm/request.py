@@ -9,7 +9,9 @@ from kvloom.checkpoint import Unidentified
 from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
+from kvloom.engines.vllm.media import EMBEDDING_RUN as EMBEDDING_RUN
 from kvloom.engines.vllm.media import Names, embedding_runs
+from kvloom.engines.vllm.media import media_context as media_context
 from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
@@ -27,9 +29,9 @@ class Options:
     tags: dict[str, str] = field(default_factory=dict)
     skip_save: bool = False
     skip_load: bool = False
+    max_offload_tokens: int = sys.maxsize
     exact: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # that replace the engine's
-    max_offload_tokens: int = sys.maxsize
     ttl: float | None = None
     hands_off: bool = False  # another engine will decode this prompt
     await_tokens: int = 0  # that a producer has saved, or is saving
@@ -46,7 +48,7 @@ class Who:
     extras: Prompt
     known_tokens: int  # past these, something is unidentified
     reason: str | None  # and what
-    lookahead: int  # a draft model's KV at a position depends on this many later tokens
+    lookahead: int = 0  # a draft model's KV at a position depends on this many later tokens
 
     def prompt(self, tokens: list[int]) -> Prompt:
         """It has one token for each position whose KV `tokens` settle: the last one that the position reads."""
@@ -87,12 +89,17 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
     return options
 
 
-def identify(request: Any, options: Options, names: Names, config: Any) -> Who:
-    """It may read files and hash tensors, so it runs off the scheduler's thread."""
+def identify(request: Any, options: Options, context: Names | str | None, config: Any = None) -> Who:
+    """It may read files and hash tensors, so it runs off the scheduler's thread.
+
+    `context` is from `media_context`. As `Names`, it also notices an id that an earlier request gave to another item.
+    """
+    names = context if isinstance(context, Names) else Names(context)
+    lora_config, lookahead = (config.lora_config, config.num_prefill_lookahead_tokens) if config else (None, 0)
     if request.resumable:
         raise Bypass("streaming", "a streamed prompt is rewritten as it arrives")
     try:
-        adapter = adapter_fingerprint(request.lora_request, config.lora_config) if request.lora_request else None
+        adapter = adapter_fingerprint(request.lora_request, lora_config) if request.lora_request else None
     except Unidentified as doubt:
         raise Bypass("adapter", str(doubt)) from None
     media, known, reason = list(embedding_runs(request.prompt_embeds)), sys.maxsize, None
@@ -101,7 +108,7 @@ def identify(request: Any, options: Options, names: Names, config: Any) -> Who:
             media.append(named)
         else:
             known, reason = min(known, item.mm_position.offset), "media: an item is not known by its content"
-    if lookahead := config.num_prefill_lookahead_tokens:
+    if lookahead:
         media = [Media(repr(request.all_token_ids[:lookahead]), 0, 1), *(_read_early(x, lookahead) for x in media)]
     return Who(Prompt([], media, adapter, request.cache_salt, options.tags), known - lookahead, reason, lookahead)
 

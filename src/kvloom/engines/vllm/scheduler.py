@@ -25,7 +25,7 @@ from kvloom.engines.vllm.kv_events import KvEvents
 from kvloom.engines.vllm.leftovers import Leftovers
 from kvloom.engines.vllm.lookups import Found, look_up
 from kvloom.engines.vllm.matching import Matching, disown
-from kvloom.engines.vllm.media import Names
+from kvloom.engines.vllm.media import Names, media_context
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
 from kvloom.engines.vllm.notes import Notes
 from kvloom.engines.vllm.plan import Plan, Rank, make_plan
@@ -54,7 +54,7 @@ class SchedulerSide:
         self._chunk_size = cache.chunk_size
         self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
-        self._media_names = Names(config)
+        self._media_names = Names(media_context(config))
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._differences = differences(config)
         self._threads = Workers("vllm-lookup", LOOKUP_THREADS)

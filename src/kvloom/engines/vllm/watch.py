@@ -45,15 +45,18 @@ class Watch:
     def attach(self, worker: Any) -> None:
         if self._modules is not None:
             return
-        models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
-        self.model = worker.get_model()
-        modules = [pair for model in models for pair in model.named_modules()]
-        self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
-        self._sample, self._whole = _or_unknown(self._take_sample), _or_unknown(self._read_whole)
+        self.observe([model for model in (worker.get_model(), worker.get_draft_model()) if model is not None])
         for name in _UPDATES:
             _tell_before(worker, name, self._updating)
         for name in _UNMAPPING:
             _tell_before(worker, name, self._drain)
+
+    def observe(self, models: list[Any]) -> None:
+        """The first is the main one."""
+        self.model = models[0]
+        modules = [pair for model in models for pair in model.named_modules()]
+        self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
+        self._sample, self._whole = _or_unknown(self._take_sample), _or_unknown(self._read_whole)
         for model in models:
             if hasattr(model, "load_weights"):  # what the worker extensions of RL frameworks call
                 _tell_before(model, "load_weights", self._updating)

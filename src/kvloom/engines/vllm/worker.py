@@ -19,7 +19,7 @@ from kvloom.cache import Cache
 from kvloom.engines.vllm import copies, layout
 from kvloom.engines.vllm.blending import Blends, make_blender
 from kvloom.engines.vllm.copies import Part
-from kvloom.engines.vllm.layerwise import Copies, Layerwise, Submit
+from kvloom.engines.vllm.layerwise import Layerwise, Submit
 from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
 from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.watch import Watch
@@ -115,10 +115,10 @@ class WorkerSide:
         if self._kv_cache_config.needs_kv_cache_zeroing:  # then vLLM wipes a reused block before `begin` is called
             futures.wait(self._saves)
 
-    def finished_loads(self, ended_requests: set[str]) -> tuple[set[str], set[str]]:
+    def finished_loads(self, ended_requests: set[str] | None = None) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and of those, the ones that must be computed from the start."""
         if self._blends:
-            self._blends.abort(ended_requests)
+            self._blends.abort(ended_requests or set())
         elif self._step.idle and not self._blended:
             futures.wait(self._loads or self._saves, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
         finished, failed = set(), set()
@@ -220,7 +220,7 @@ class WorkerSide:
         by_layer = () if has_streams(self._device) else self._step.saves
         saves = [(move, steps(copies.save_layers, move, self._trust(move))) for move in by_layer]
         names = [layer.name for layer in part.share.layers]
-        return Layerwise(names, Copies(loads, submit(self._loaders)), Copies(saves, submit(self._saver)))
+        return Layerwise(names, loads, saves, submit(self._loaders), submit(self._saver))
 
     def _note_short(self, move: Move, reached: int) -> bool:
         """True if vLLM cannot rewind in part, and must compute the request from its start."""

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, Self
 from kvloom.record import BadRecord, Header
 from kvloom.store.past import Past
 
+PIECE_BYTES = 2 << 20
+
 
 class Label(NamedTuple):
     """What an operator asks about an entry."""
@@ -57,7 +59,7 @@ class Tier(Protocol):
     def watch(self, tell: Callable[[bytes, bool], object]) -> None:
         """Tell of each key that it `holds` now, and later, from any thread, of each that comes (True) or goes."""
 
-    def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+    def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
         """None where there is no record. A bad or expired one is removed."""
 
     def labels(self, keys: Iterable[bytes] | None) -> Iterable[tuple[bytes, Label]]:
@@ -87,7 +89,18 @@ class Tier(Protocol):
     def close(self) -> None: ...
 
 
-def pieces(views: Sequence[memoryview], size: int = 2 << 20) -> Iterator[memoryview]:
+def one_by_one(describe: Callable[[bytes], Header | None], keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+    """`describe_all` for a tier that gains nothing by a batch."""
+    found: list[Header | BadRecord | None] = []
+    for key in keys:
+        try:
+            found.append(describe(key))
+        except BadRecord as error:
+            found.append(error)
+    return found
+
+
+def pieces(views: Sequence[memoryview], size: int = PIECE_BYTES) -> Iterator[memoryview]:
     """Small enough to be read or written, and hashed, while they are in the CPU's cache."""
     for view in views:
         for start in range(0, len(view), size):

@@ -19,7 +19,9 @@ from kvloom.store.expiries import Expiries
 from kvloom.store.past import Past
 from kvloom.store.shares import Shares
 from kvloom.store.tiers.backend import FOLDER, key_of, path_of
-from kvloom.store.tiers.base import Label, pieces
+from kvloom.store.tiers.backend import SUFFIX as SUFFIX
+from kvloom.store.tiers.base import PIECE_BYTES as PIECE_BYTES
+from kvloom.store.tiers.base import Label, one_by_one, pieces
 from kvloom.store.tiers.scratch import Scratch
 from kvloom.wire import DISK
 
@@ -74,8 +76,18 @@ class DiskTier:
         for key in list(self._labels):
             tell(key, True)
 
-    def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-        return list(map(self._describe, keys))
+    def describe(self, key: bytes) -> Header | None:
+        """None if there is no such record. A bad one is removed, and raises BadRecord."""
+        with contextlib.suppress(FileNotFoundError):
+            with self._open(key) as fd:
+                header = _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
+            if not header.expired:
+                return header
+            self.delete([key], "expired")
+        return None
+
+    def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+        return one_by_one(self.describe, keys)
 
     def labels(self, keys: Iterable[bytes] | None) -> list[tuple[bytes, Label]]:
         labels = self._labels
@@ -164,19 +176,6 @@ class DiskTier:
 
     def _path(self, key: bytes) -> str:
         return f"{self._directory}/{path_of(key)}"
-
-    def _describe(self, key: bytes) -> Header | BadRecord | None:
-        try:
-            with self._open(key) as fd:
-                header = _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
-        except FileNotFoundError:
-            return None
-        except BadRecord as error:
-            return error
-        if header.expired:
-            self.delete([key], "expired")
-            return None
-        return header
 
     def _is_expired(self, key: bytes) -> bool:
         return bool((label := self._labels.get(key)) and 0 < label.expires <= time.time())

@@ -70,7 +70,7 @@ class RemoteTier:
     def watch(self, tell: Callable[[bytes, bool], object]) -> None:
         pass
 
-    def describe(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+    def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
         with self.calling():
             found = [head and _outline(key, head) for key, head in zip(keys, self._backend.heads(keys), strict=True)]
         self._remove([key for key, one in zip(keys, found, strict=True) if isinstance(one, BadRecord)], "damaged")
@@ -99,7 +99,7 @@ class RemoteTier:
             due = self._expiries.take_due(BATCH)
         if due:
             with contextlib.suppress(OSError):  # `check` speaks for the tier's health
-                self.describe(due)  # another node may have written one again
+                self.describe_all(due)  # another node may have written one again
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         raw = memoryview(bytearray(HEADER_BYTES))

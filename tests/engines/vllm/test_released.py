@@ -1,0 +1,54 @@
+"""A program that is built from the connector's parts, as they were released."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import torch
+
+from kvloom.engines.vllm.layerwise import Layerwise
+from kvloom.engines.vllm.messages import Move, Outcome
+from kvloom.engines.vllm.request import Options, Who, identify, media_context
+from kvloom.engines.vllm.weights import Watch, adapter_fingerprint
+
+from support import prompt
+
+
+def test_fields_keep_their_places():
+    assert Options({}, False, False, 512) == Options(max_offload_tokens=512)
+    assert Outcome([], [], [], [], [(1, "a")]).adapter_loads == [(1, "a")]
+    assert list(Who(prompt(0), 9, None).prompt([1, 2]).tokens) == [1, 2]
+
+
+def test_a_request_is_identified_without_the_engines_config(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (weights := tmp_path / "adapter_model.safetensors").write_bytes(b"one")
+    lora = SimpleNamespace(lora_path=str(tmp_path))
+    request = SimpleNamespace(resumable=False, lora_request=lora, prompt_embeds=None, mm_features=[], cache_salt="a")
+    context = media_context(SimpleNamespace(model_config=SimpleNamespace(multimodal_config=None)))
+    extras = identify(request, Options(), context).extras
+    assert (extras.salt, extras.adapter) == ("a", adapter_fingerprint(lora))
+    weights.write_bytes(b"another")
+    assert adapter_fingerprint(lora) != extras.adapter
+
+
+def test_a_watch_sees_weights_change():
+    (watch := Watch()).attach(model := torch.nn.Linear(8, 8))
+    watch.look()
+    assert not watch.changes
+    model.weight.data += 1
+    watch.look(), watch.changed()
+    assert len(watch.changes) == 2
+    watch.changes -= {min(watch.changes)}
+    assert len(watch.changes) == 1
+
+
+def test_layers_load_and_save_through_one_submit():
+    move = Move("a", prompt(8), 0, 8, ([1],), None)
+    with ThreadPoolExecutor(1) as thread:
+        copies = Layerwise(
+            ["x", "y"], [(move, iter([0, 8]))], [(move, iter([0, 8]))], lambda job, _: thread.submit(job)
+        )
+        for layer in "xy":
+            copies.before(layer), copies.after(layer)
+        loads, (save,) = copies.end()
+    assert (loads, save.result()) == ([(move, 8)], 8)
