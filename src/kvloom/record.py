@@ -18,7 +18,8 @@ HEADER_BYTES = 4096
 MAX_TEXT_BYTES = 4 << 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1024)]
-Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=64)]
+MAX_KEY_BYTES = 64
+Key = Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_KEY_BYTES)]
 Name = Annotated[str, msgspec.Meta(max_length=256)]
 Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 

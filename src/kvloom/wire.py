@@ -19,6 +19,7 @@ from kvloom.record import Count, Header, Key, Name, Position
 
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
+TOO_SLOW = "computing the KV is faster than loading it"  # what `Found.too_slow` means
 MEMORY, DISK, PEER, REMOTE = TIERS = ("memory", "disk", "peer", "remote")  # as they are asked
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=86_400)]

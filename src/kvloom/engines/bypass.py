@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from kvloom.kv.lookup import Hit
-from kvloom.kv.notes import TOO_SLOW
+from kvloom.wire import TOO_SLOW
 
 log = logging.getLogger("kvloom")
 
@@ -23,7 +23,7 @@ def shortfall(*hits: Hit) -> Bypass | None:
         if hit.fault:
             return Bypass("fault", f"the lookup failed ({hit.fault})")
         if hit.too_slow:
-            return Bypass(*TOO_SLOW.split(": "))
+            return Bypass("too_slow", TOO_SLOW)
     return None
 
 

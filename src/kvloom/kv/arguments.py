@@ -8,6 +8,7 @@ import torch
 
 from kvloom import wire
 from kvloom.prompt import Prompt
+from kvloom.record import MAX_KEY_BYTES
 from kvloom.values import did_you_mean, expect, whole_number
 
 Tiers = Iterable[str] | None
@@ -40,7 +41,7 @@ def seconds_of(seconds: float) -> float:
 
 def keys_of(keys: Iterable[bytes]) -> list[bytes]:
     asked = list(keys) if isinstance(keys, Iterable) else [keys]
-    if not all(isinstance(key, bytes) and 0 < len(key) <= 64 for key in asked):
+    if not all(isinstance(key, bytes) and 0 < len(key) <= MAX_KEY_BYTES for key in asked):
         raise ValueError("keys must be a list of those that `entry_keys` gives")
     return asked
 

@@ -10,7 +10,7 @@ from kvloom.chain import Chain
 from kvloom.kv.pace import PrefillRate
 from kvloom.reports import Reports
 
-TOO_SLOW = "too_slow: computing the KV is faster than loading it"
+TOO_SLOW = f"too_slow: {wire.TOO_SLOW}"
 
 
 class Notes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvloom.opening import Opening
 from kvloom.store.past import Opened, Past
 from kvloom.store.store import Store
-from kvloom.wire import Served
+from kvloom.wire import TOO_SLOW, Served
 
 MEANINGS = {
     "never_stored": "no prompt with these tokens was stored, as far back as the daemon remembers",
@@ -25,7 +25,7 @@ MEANINGS = {
     "other_tags": "these tokens were stored with other tags",
     "other_chunk_size": "a prompt that opens like this one was stored with another 'chunk_size'",
     "tier_down": "it may be on a tier that is failing",
-    "too_slow": "computing the KV is faster than loading it",
+    "too_slow": TOO_SLOW,
     "not_loaded": "it is cached, but the engine did not load it",
 }
 
