@@ -1,6 +1,8 @@
 """`Cache.match`, and what an engine does with it."""
 
+import contextlib
 import dataclasses
+import errno
 import time
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import kvloom
 from kvloom.store.matcher import Matcher
+from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, record_of, records, true_kv, wait_until
 
@@ -173,6 +176,28 @@ def test_a_chunk_that_leaves_ram_for_the_disk_before_it_is_registered_matches(op
         wait_until(lambda: seen_on_disk)
         Engine().store(cache, prompt(8 * CHUNK))
     assert cache.stats()["evictions"] == 1 and spans(cache, NEW, C) == [(100, 100 + CHUNK)]
+
+
+def test_what_went_to_the_disk_alone_matches_right_after_a_flush(open_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(Matcher, "tick", lambda _: None)
+    assert Engine().store(cache := open_cache(disk=tmp_path), joined(C), tiers=["disk"]) and cache.flush()
+    assert not cache.stats()["entries"] and spans(cache, NEW, C) == [(100, 196)]
+
+
+def test_a_record_that_the_disk_failed_to_give_is_read_again(open_cache, tmp_path, monkeypatch):
+    with open_cache(disk=tmp_path) as cache:
+        keep(cache, C)
+    describe, failures = DiskTier.describe, [OSError(errno.EMFILE, "too many open files")] * 4
+
+    def failing(disk, key):
+        with contextlib.suppress(IndexError):
+            raise failures.pop()
+        return describe(disk, key)
+
+    monkeypatch.setattr(DiskTier, "describe", failing)
+    cache = open_cache(disk=tmp_path)
+    wait_until(lambda: spans(cache, NEW, C) == [(100, 196)])
+    assert cache.stats()["disk_probe_errors"] == 4
 
 
 def test_a_failing_matcher_fails_no_store(cache, engine, monkeypatch):

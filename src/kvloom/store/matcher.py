@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 from kvloom import wire
 from kvloom.matching import SHORTEST
 from kvloom.record import Header
+from kvloom.store.guard import RETRY_SECONDS
 from kvloom.store.index import Index
 from kvloom.store.reader import Reader
 from kvloom.workers import Workers
@@ -31,6 +32,7 @@ T = TypeVar("T")
 BATCH = 128  # keys; a query waits behind at most one batch
 START_SECONDS = 2.0  # for this long after the start, a query waits for the records on disk to be read
 READ_SECONDS = 5.0
+LONGEST_PAUSE = 60.0  # seconds between tries to read records that the disk failed to give
 
 
 class Matcher:
@@ -42,20 +44,27 @@ class Matcher:
         self._thread = Workers("matcher", 1).start()
         self._texts: TextIndex | None = None
         self._started = 0.0
-        self._changed: deque[bytes] = deque()  # tiers add to these from their threads
+        # Tiers add to these two from their threads. A change keeps the header, as RAM may lose it before its turn.
+        self._changed: deque[tuple[bytes, Header | None]] = deque()
         self._arrived: deque[bytes] = deque()
+        self._unread: set[bytes] = set()
+        self._retry_at, self._pause = 0.0, RETRY_SECONDS
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._size = {"matcher_chunks": 0, "matcher_bytes": 0}
 
     def start(self) -> None:
         if not self._started:
             self._started = time.monotonic()
-            self._index.watchers.append(self._changed.append)
-            self._changed.extend(key for key, entry in self._index.entries.items() if entry.header.text)
+            self._index.watchers.append(self._note_memory)
+            self._changed.extend((key, entry.header) for key, entry in self._index.entries.items() if entry.header.text)
             for reader in self._readers:
-                reader.tier.watch(lambda key, held: (self._arrived if held else self._changed).append(key))
+                reader.tier.watch(self._note_disk)
 
     def tick(self) -> None:
+        if self._unread and time.monotonic() >= self._retry_at:
+            self._arrived.extend(self._unread)
+            self._unread.clear()
+            self._retry_at, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LONGEST_PAUSE)
         for keys, work in ((self._changed, self._follow), (self._arrived, self._restore)):
             if keys and ((task := self._tasks.get(work.__name__)) is None or task.done()):
                 self._tasks[work.__name__] = asyncio.create_task(work())
@@ -92,6 +101,15 @@ class Matcher:
         self._thread.shutdown()
         self._texts = None
 
+    def _note_memory(self, key: bytes) -> None:
+        self._changed.append((key, entry.header if (entry := self._index.entries.get(key)) else None))
+
+    def _note_disk(self, key: bytes, held: bool) -> None:
+        if held:
+            self._arrived.append(key)
+        else:
+            self._changed.append((key, None))
+
     async def _follow(self) -> None:
         while self._changed:
             await self._on_thread(self._next_batch())
@@ -100,25 +118,28 @@ class Matcher:
         """It must be given to the thread before anything else runs on the loop."""
         added, gone = [], []
         for _ in range(min(BATCH, len(self._changed))):
-            if entry := self._index.entries.get(key := self._changed.popleft()):
-                added.append(entry.header)
-            elif not self._held(key):
+            key, header = self._changed.popleft()
+            if not self._held(key):
                 gone.append(key)
+            elif header:
+                added.append(header)
         return partial(self._apply, added, gone)
 
     async def _restore(self) -> None:
         while self._arrived:
             keys = [self._arrived.popleft() for _ in range(min(BATCH, len(self._arrived)))]
-            # Those in RAM register now. By a turn in `_changed` they may be on disk alone, which it passes over.
-            in_memory = [entry.header for entry in map(self._index.entries.get, keys) if entry]
-            keys = [key for key in keys if key not in self._index.entries]
-            await self._on_thread(partial(self._apply, in_memory, ()))
             for reader in self._readers:
-                while reader.resting:
-                    await asyncio.sleep(0.5)
-                headers = await reader.describe(keys, time.monotonic() + READ_SECONDS)
-                added = [header for key, header in headers.items() if self._held(key)]
-                await self._on_thread(partial(self._apply, added, ()))
+                if wanted := [key for key in keys if key not in self._index.entries and reader.tier.holds(key)]:
+                    await self._read(reader, wanted)
+            await asyncio.sleep(0)
+
+    async def _read(self, reader: Reader, keys: list[bytes]) -> None:
+        while reader.resting:
+            await asyncio.sleep(RETRY_SECONDS)
+        answers = await reader.examine(keys, time.monotonic() + READ_SECONDS)
+        self._unread.update(key for key in keys if key not in answers)
+        added = [header for key, header in answers.items() if header and self._held(key)]
+        await self._on_thread(partial(self._apply, added, ()))
 
     def _held(self, key: bytes) -> bool:
         return key in self._index.entries or any(reader.tier.holds(key) for reader in self._readers)

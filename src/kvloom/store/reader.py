@@ -5,7 +5,6 @@ read writes only into space that is still its own, and an entry becomes visible 
 """
 
 import asyncio
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +20,7 @@ from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
-from kvloom.store.tiers.basic import completed
+from kvloom.store.tiers.basic import completed, whole_header
 from kvloom.wire import DISK
 
 T = TypeVar("T")
@@ -62,12 +61,19 @@ class Reader:
         return found[0] or [False] * len(keys)
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
+        return {key: header for key, header in (await self.examine(keys, deadline)).items() if header}
+
+    async def examine(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header | None]:
+        """None where there is no good record. A key is left out if the tier failed, or was late."""
         batches = [[key] for key in keys] if self.local else [keys]
         answers = await self.ask([partial(self.tier.describe_all, batch) for batch in batches], deadline)
-        found = list(itertools.chain.from_iterable(filter(None, answers)))
-        for bad in (one for one in found if isinstance(one, BadRecord)):
-            self._probes.count(bad)
-        return {header.key: header for header in found if isinstance(header, Header)}
+        found: dict[bytes, Header | None] = {}
+        for batch, answer in zip(batches, answers, strict=True):
+            for key, one in zip(batch, answer or (), strict=False):
+                if isinstance(one, BadRecord):
+                    self._probes.count(one)
+                found[key] = one if isinstance(one, Header) else None
+        return found
 
     async def load(self, entry: Entry) -> bool:
         """Fill and publish an entry from `Index.allocate`. The caller holds it until this returns."""
@@ -117,8 +123,8 @@ class Reader:
         if not self.local and self.resting:  # or each load in the queue would wait for its own timeout
             return None
         if not header.stored:
-            return self.tier.read(header, into)
-        if whole := self.tier.read(header, [data := np.empty(header.stored, np.uint8).data]):
+            return whole_header(header, self.tier.read(header, into))
+        if whole := whole_header(header, self.tier.read(header, [data := np.empty(header.stored, np.uint8).data])):
             codecs.decode(header, data, into)
         return whole
 

@@ -15,6 +15,11 @@ def completed(tier: Tier) -> Tier:
     return tier if hasattr(tier, "kind") else cast(Tier, _Completed(tier))
 
 
+def whole_header(asked: Header, answer: Header | bool | None) -> Header | None:
+    """From either kind of `read`. A subclass of `DiskTier` may have the basic one too."""
+    return answer if isinstance(answer, Header) else asked if answer else None
+
+
 class _Completed:
     kind, trouble = DISK, None
 
@@ -27,9 +32,6 @@ class _Completed:
     def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
         found = one_by_one(self._basic.describe, keys)
         return [None if isinstance(one, Header) and one.expired else one for one in found]
-
-    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
-        return header if self._basic.read(header, into) else None
 
     def capacity_for(self, tenant: str) -> float:
         return float(self._basic.capacity)
