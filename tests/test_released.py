@@ -20,6 +20,7 @@ from kvloom.record import BadRecord, Header
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader
 from kvloom.store.store import Store
+from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import SUFFIX, DiskTier
 from kvloom.store.writer import Job, Writer
 
@@ -33,13 +34,11 @@ def soon():
     return time.monotonic() + 30
 
 
-class Shelf:
+class Shelf(Tier):
     """A tier with only the basic methods."""
 
-    name, capacity, used = "shelf", 1 << 30, 0
-
     def __init__(self):
-        self.records = {}
+        self.name, self.capacity, self.used, self.records = "shelf", 1 << 30, 0, {}
 
     def holds(self, key):
         return key in self.records
@@ -65,6 +64,11 @@ class Shelf:
     def tidy(self, now, keep): ...
 
     def close(self): ...
+
+
+class YesOrNo(DiskTier):
+    def read(self, header, into):
+        return bool(super().read(header, into))
 
 
 @contextlib.contextmanager
@@ -110,7 +114,8 @@ def test_a_programs_own_daemon_and_tier_keep_kv(socket_path, open_cache, engine)
             assert engine.store(cache, one) == 4 * CHUNK and cache.flush()
         assert len(shelf.records) == 8 and cache.stats()["own"]
         assert run(lambda store: store.locate(keys, ["memory"], soon())) == [None] * 4
-        assert all(run(lambda store: store.locate(keys, None, soon())))
+        assert run(lambda store: store.locate(keys, None, soon())) == ["shelf"] * 4
+        assert run(lambda store: store.locate(keys, ["shelf"], soon())) == ["shelf"] * 4
         assert engine.load(cache, first) == 4 * CHUNK
 
 
@@ -133,7 +138,7 @@ def test_a_program_copies_for_itself(cache, engine):
 def test_a_writer_and_a_reader_work_alone(tmp_path):
     async def round_trip():
         index, data = Index(1 << 20, counters := Counter()), bytearray(range(64))
-        parts = DiskTier(str(tmp_path), 1 << 20), index, lambda _: [memoryview(data)], counters
+        parts = YesOrNo(str(tmp_path), 1 << 20), index, lambda _: [memoryview(data)], counters
         writer, reader = Writer(*parts), Reader(*parts)
         index.publish(index.allocate(HEADER))
         writer.put(Job(1, [KEY], [KEY]))

@@ -33,8 +33,8 @@ class Errands:
 
     async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
         """The fastest tier of each key that is there, or that is on tiers of that kind."""
-        found = await self._store.locate(keys, [kind] if kind else None, time.monotonic() + PATIENCE)
-        return {key: tier for key, tier in zip(keys, found, strict=True) if tier}
+        found = await self._store.look_up(wire.Lookup(0, list(keys), [kind] if kind else None, PATIENCE))
+        return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
 
     async def flush(self) -> set[str]:
         """Queued writes land, and a shared directory is scanned. Returns the tiers that did not get so far."""

@@ -145,17 +145,18 @@ class Store:
         return [MEMORY if key in entries else None for key in keys]
 
     async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
-        """The fastest of `tiers` that has each key."""
+        """The fastest of `tiers` that has each key. This machine's go by their names."""
         request = wire.Lookup(0, list(keys), None if tiers is None else list(tiers), deadline - time.monotonic())
-        return (await self.look_up(request)).tiers
+        return (await self.look_up(request, by_name=True)).tiers
 
-    async def look_up(self, request: wire.Lookup) -> wire.Found:
+    async def look_up(self, request: wire.Lookup, by_name: bool = False) -> wire.Found:
         """It asks each lower tier once, and passes over one that is slower than the request's pace."""
         keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
         found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
         for reader in self.readers:
             missing = [at for at, tier in enumerate(found.tiers) if tier is None]
-            if not missing or (tiers is not None and reader.tier.kind not in tiers):
+            place = reader.tier.name if by_name and reader.local else reader.tier.kind
+            if not missing or (tiers is not None and place not in tiers):
                 continue
             worth = patience(len(missing), request.pace) if request.pace and not reader.local else request.wait
             answers = await reader.contains([keys[at] for at in missing], min(deadline, time.monotonic() + worth))
@@ -169,7 +170,7 @@ class Store:
                     probe.add_done_callback(self._probes.discard)
                 continue
             for at in there:
-                found.tiers[at] = reader.tier.kind
+                found.tiers[at] = place
         return found
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:

@@ -1,9 +1,13 @@
 """A program that is built from the connector's parts, as they were released."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import torch
+from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.v1.worker.gpu_worker import Worker
 
 from kvloom.engines.vllm.layerwise import Layerwise
 from kvloom.engines.vllm.messages import Move, Outcome
@@ -40,6 +44,25 @@ def test_a_watch_sees_weights_change():
     assert len(watch.changes) == 2
     watch.changes -= {min(watch.changes)}
     assert len(watch.changes) == 1
+
+
+def test_a_watch_sees_updates_and_adapters_through_the_engines_classes(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"one")
+    lora, model = SimpleNamespace(lora_path=str(tmp_path), lora_int_id=1), torch.nn.Linear(8, 8)
+    (watch := Watch()).attach(model)
+    watch.adapter_loads = []
+    worker = Worker.__new__(Worker)
+    worker.get_model, worker.get_draft_model, worker.model_runner = lambda: model, lambda: None, Mock()
+    with contextlib.suppress(Exception):  # it is not whole, but the watch is told first
+        worker.get_kv_connector_handshake_metadata()
+    with contextlib.suppress(Exception):
+        worker.reload_weights()
+    assert len(watch.changes) == 1
+    manager = Mock(lora_config=SimpleNamespace(lora_dtype=torch.bfloat16, target_modules=None))
+    with patch("vllm.lora.worker_manager.PEFTHelper"), patch("vllm.lora.worker_manager.get_adapter_absolute_path"):
+        WorkerLoRAManager._load_adapter(manager, lora)
+    assert watch.adapter_loads == [(1, adapter_fingerprint(lora))]
 
 
 def test_layers_load_and_save_through_one_submit():

@@ -26,9 +26,13 @@ SAMPLES = 16  # elements of each tensor
 
 
 class Watch:
-    """`drain` waits for all that reads weights or KV in the background."""
+    """`drain` waits for all that reads weights or KV in the background.
 
-    def __init__(self, drain: Callable[[], None], experts_move: bool) -> None:
+    Unless `as_applied`, an adapter's fingerprint leaves out the engine's LoRA settings.
+    """
+
+    def __init__(self, drain: Callable[[], None], experts_move: bool, as_applied: bool = True) -> None:
+        self.as_applied = as_applied
         self.step = 0  # the last that began
         self.version = 0  # counts changes to the weights
         self.changes: deque[tuple[str, int]] = deque()  # a name for each, and the first step after it
@@ -36,6 +40,7 @@ class Watch:
         self.adapter_loads: list[tuple[int, str | None]] = []
         self._drain, self._experts_move = drain, experts_move
         self.model: Any = None
+        self._attached = False
         self._modules: list[torch.nn.Module] | None = None
         self._sample: object = []
         self._whole: object = None
@@ -43,8 +48,9 @@ class Watch:
         _wrap_worker()
 
     def attach(self, worker: Any) -> None:
-        if self._modules is not None:
+        if self._attached:
             return
+        self._attached = True
         self.observe([model for model in (worker.get_model(), worker.get_draft_model()) if model is not None])
         for name in _UPDATES:
             _tell_before(worker, name, self._updating)
@@ -52,7 +58,9 @@ class Watch:
             _tell_before(worker, name, self._drain)
 
     def observe(self, models: list[Any]) -> None:
-        """The first is the main one."""
+        """The first is the main one. Only the first call counts."""
+        if self._modules is not None:
+            return
         self.model = models[0]
         modules = [pair for model in models for pair in model.named_modules()]
         self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
@@ -130,10 +138,11 @@ def _wrap_worker() -> None:
 
     @functools.wraps(load_adapter)
     def load_and_note(manager: Any, lora: Any) -> Any:
-        before = _adapter_or_none(lora, manager.lora_config)
+        configs = {watch: manager.lora_config if watch.as_applied else None for watch in _watches}
+        before = {watch: _adapter_or_none(lora, config) for watch, config in configs.items()}
         adapter = load_adapter(manager, lora)
-        loaded = before if _adapter_or_none(lora, manager.lora_config) == before else None
-        for watch in _watches:
+        for watch, config in configs.items():
+            loaded = before[watch] if _adapter_or_none(lora, config) == before[watch] else None
             watch.adapters[lora.lora_int_id] = loaded
             watch.adapter_loads.append((lora.lora_int_id, loaded))
         return adapter

@@ -69,8 +69,16 @@ class Watch:
     def __init__(self) -> None:
         from kvloom.engines.vllm import watch  # which imports this module
 
-        self._watch, self._changes = watch.Watch(lambda: None, False), set[str]()
-        self.adapters, self.adapter_loads = self._watch.adapters, self._watch.adapter_loads
+        self._watch, self._changes = watch.Watch(lambda: None, False, as_applied=False), set[str]()
+        self.adapters = self._watch.adapters
+
+    @property
+    def adapter_loads(self) -> list[tuple[int, str | None]]:
+        return self._watch.adapter_loads
+
+    @adapter_loads.setter
+    def adapter_loads(self, loads: list[tuple[int, str | None]]) -> None:
+        self._watch.adapter_loads = loads
 
     @property
     def changes(self) -> set[str]:
@@ -83,8 +91,7 @@ class Watch:
         self._changes = names
 
     def attach(self, model: Any) -> None:
-        if self._watch.model is None:
-            self._watch.observe([model])
+        self._watch.observe([model])
 
     def changed(self) -> None:
         self._changes.add(uuid.uuid4().hex)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from kvloom.record import BadRecord, Header
 from kvloom.store.past import Past
@@ -29,12 +29,14 @@ class Tier(Protocol):
     kind: str  # in hits: one of `wire.TIERS`
     past: Past  # the store's, to which it says what came and went
 
-    @property
-    def capacity(self) -> int | None:
-        """None where it is not known."""
+    if TYPE_CHECKING:  # or a subclass could not assign to them
 
-    @property
-    def used(self) -> int | None: ...
+        @property
+        def capacity(self) -> int | None:
+            """None where it is not known."""
+
+        @property
+        def used(self) -> int | None: ...
 
     @property
     def trouble(self) -> str | None:
