@@ -7,7 +7,7 @@ import numpy as np
 
 CLIENTS = 6
 TIERS = ("memory", "disk", "peer", "remote")
-COUNTS = ("requests", "asked", "loaded", "cut_copies", *TIERS)
+COUNTS = ("requests", "asked", "loaded", "matched", "cut_copies", *TIERS)
 LAID, TAKEN = 1, 2  # a bait asks a client to stop while it holds a lease
 TIMEOUT = 1.0
 DEADLINE = 2 * TIMEOUT  # a call may wait on lower tiers, and then on a daemon that has fallen silent

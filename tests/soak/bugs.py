@@ -10,8 +10,17 @@ class Bug(NamedTuple):
     complaint: str
 
 
+_OFF_BY_ONE = """
+from msgspec.structs import replace
+from kvloom.store.matcher import Matcher
+async def match(*arguments, match=Matcher.match):
+    return [replace(piece, end=piece.end - 1, offset=piece.offset + 1) for piece in await match(*arguments)]
+Matcher.match = match
+"""
+
 BUGS = {
     "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
+    "off_by_one": Bug(_OFF_BY_ONE, "pause_valkey", 50, "wrong bytes: in matched text"),
     "kept_leases": Bug(
         "from kvloom.daemon.session import Session as S; S.connection_lost = lambda s, _: s._sessions.discard(s)",
         "kill_holder",

@@ -23,6 +23,7 @@ STRANGER = "stores nothing"
 WHOSE = [{}, {"salt": "a"}, {"salt": "b"}, {"salt": "a", "adapter": "x"}, {"media": [kvloom.Media("cat", 40, 30)]}]
 SETTINGS = [{"blend": True}, {}, {"transfer": "server"}, {"blend": True}, {"codec": "lossless"}, {"tail": True}]
 DOCUMENTS, LONGEST = 100, 6 * CHUNK  # three requests in four are for the first document
+LEAD = [150_000] * 5  # no document has this token
 
 
 class Client:
@@ -55,6 +56,8 @@ class Client:
             self._board.complain(
                 f"wrong bytes: {wrong}; client {self._number}, {load.__name__}, {loaded} tokens, {faults}"
             )
+        if cache.settings.blend and dice.random() < 0.5:
+            self._load_moved(cache, engine, asked)
         if asked.salt != STRANGER and len(asked) - loaded >= CHUNK:
             engine.compute(asked)
             dice.choice([self._store, self._store, self._store_layers, self._store_ranks])(cache, engine, asked)
@@ -111,6 +114,23 @@ class Client:
             self._call(held.copy, engine.pages, engine.blocks, range(end))
         self._call(held.release)
         return torch.arange(len(asked)) < end
+
+    def _load_moved(self, cache, engine, asked):
+        """What a blend loads: the same text later in a prompt. KV that an image has touched must not come."""
+        text = kvloom.Prompt(asked.tokens[: LONGEST - len(LEAD)], adapter=asked.adapter, salt=asked.salt)
+        moved = kvloom.Prompt([*LEAD, *text.tokens], adapter=asked.adapter, salt=asked.salt)
+        engine.wipe()
+        wanted, true = torch.full_like(engine.read(), UNTOUCHED), true_kv(text, cache.model)
+        with self._call(cache.find, moved) as found:
+            held = self._call(cache.hold_pieces, moved, found.pieces, engine.pages)
+        with contextlib.closing(held):
+            if held.pieces:
+                self._call(list, held.copy_layers(engine.pages, engine.blocks))
+            for piece in held.pieces:
+                wanted[:, :, piece.start : piece.end] = true[:, :, piece.start - len(LEAD) : piece.end - len(LEAD)]
+                self._row["matched"] += piece.end - piece.start
+        if not torch.equal(engine.read(), wanted):
+            self._board.complain(f"wrong bytes: in matched text; client {self._number}")
 
     def _store(self, cache, engine, asked):
         tiers = self._dice.choice([None, None, ["memory"], ["remote"]])

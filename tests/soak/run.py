@@ -16,6 +16,7 @@ from soak.rig import Rig
 ERA = 8000  # requests of the storm, after which it turns to its other set of prompts
 START_SECONDS = 120
 RECOVERED = 0.9  # of the first hit rate
+MUST_LOAD = *TIERS, "least_loaded", "matched"
 GROWTH_MIB = 32  # bounded histories and pools still fill after the first spell
 FELT = "_errors", "_failures", "_timeouts", "corrupt_records"
 POOLED_SOCKETS = 96  # one for each thread that may talk to Valkey or to a peer, or serve one
@@ -25,6 +26,7 @@ class Soak:
     def __init__(self, rig, calm, patience):
         self._patience = patience  # seconds for things to settle
         self._rig, self._board, self._calm, self._eras = rig, rig.board, calm, itertools.count(1)
+        self._sizes = []  # of the lasting daemon, as each era of the storm starts
 
     def run(self, kinds, seed, requests, least_faults):
         started = time.monotonic()
@@ -36,7 +38,7 @@ class Soak:
         self._expect("no recovery", lambda: [one["trouble"] for one in self._statuses() if not one["healthy"]])
         for _ in range(2):  # the first may begin while a killed copier is being replaced
             after = self._calm_spell()
-            if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(map(after.get, [*TIERS, "least_loaded"])):
+            if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(map(after.get, MUST_LOAD)):
                 break
         else:
             self._board.complain(f"no recovery: {before} before, and {after} after")
@@ -51,6 +53,7 @@ class Soak:
             "hit_rate_after": after["hit_rate"],
             "slowest_call_s": round(self._board.rows["slowest"].max(), 2),
             "memory_growth_mib": growth,
+            "daemon0_mib_by_era": self._sizes,
             "seconds": round(time.monotonic() - started),
         }
 
@@ -71,6 +74,8 @@ class Soak:
         def enough(count):
             self._watch()
             self._board.set_era(first + (served := self._since(start)["requests"]) // ERA % 2)
+            if served // ERA >= len(self._sizes):
+                self._sizes.append(round(_own_mib(self._rig.daemons[0]), 1))
             return (count >= least_faults and served >= requests) or self._board.complaints()
 
         struck = faults.storm(self._rig, kinds, seed, enough)
@@ -99,12 +104,12 @@ class Soak:
         """Of the processes that last."""
         use = {}
         for part in (part for part in self._rig.daemons + self._rig.clients if part.lasting):
-            sockets, memory = len(part.process.net_connections("tcp")), part.process.memory_info()
+            sockets = len(part.process.net_connections("tcp"))
             use[part.name] = {
                 "sockets": sockets,
                 "descriptors": part.process.num_fds() - sockets,
                 "arenas": Path(f"/proc/{part.process.pid}/maps").read_text().count("memfd:"),
-                "mib": (memory.rss - memory.shared) / 2**20,
+                "mib": _own_mib(part),
             }
         return use
 
@@ -135,6 +140,11 @@ class Soak:
         if found:
             self._board.complain(f"{complaint}: {found}")
         return not found
+
+
+def _own_mib(part):
+    memory = part.process.memory_info()
+    return (memory.rss - memory.shared) / 2**20
 
 
 def soak(kinds, seed, requests, least_faults, calm, bug="", may_mount=False):
