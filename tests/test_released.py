@@ -66,11 +66,6 @@ class Shelf(Tier):
     def close(self): ...
 
 
-class YesOrNo(DiskTier):
-    def read(self, header, into):
-        return bool(super().read(header, into))
-
-
 @contextlib.contextmanager
 def own_daemon(address, tier):
     """It serves one client. Gives a way to run a coroutine of its store."""
@@ -138,7 +133,7 @@ def test_a_program_copies_for_itself(cache, engine):
 def test_a_writer_and_a_reader_work_alone(tmp_path):
     async def round_trip():
         index, data = Index(1 << 20, counters := Counter()), bytearray(range(64))
-        parts = YesOrNo(str(tmp_path), 1 << 20), index, lambda _: [memoryview(data)], counters
+        parts = DiskTier(str(tmp_path), 1 << 20), index, lambda _: [memoryview(data)], counters
         writer, reader = Writer(*parts), Reader(*parts)
         index.publish(index.allocate(HEADER))
         writer.put(Job(1, [KEY], [KEY]))
@@ -153,10 +148,11 @@ def test_a_writer_and_a_reader_work_alone(tmp_path):
     assert Entry(HEADER, [], 0, False, True).transient
 
 
-def test_the_disk_tier_describes_one_key(tmp_path):
+def test_the_disk_tier_describes_and_reads_one_key(tmp_path):
     with contextlib.closing(DiskTier(str(tmp_path), 1 << 20)) as disk:
         assert disk.write(HEADER, [memoryview(bytes(64))], ()) and disk.describe(KEY) == HEADER
+        assert disk.read(HEADER, [memoryview(bytearray(64))]) is True
         next(tmp_path.rglob(f"*{SUFFIX}")).write_bytes(b"torn")
         with pytest.raises(BadRecord):
             disk.describe(KEY)
-        assert disk.describe(KEY) is None
+        assert disk.describe(KEY) is None and disk.read(HEADER, [memoryview(bytearray(64))]) is False

@@ -20,7 +20,7 @@ from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
-from kvloom.store.tiers.basic import completed, whole_header
+from kvloom.store.tiers.basic import completed
 from kvloom.wire import DISK
 
 T = TypeVar("T")
@@ -122,11 +122,12 @@ class Reader:
     def _read(self, header: Header, into: list[memoryview]) -> Header | None:
         if not self.local and self.resting:  # or each load in the queue would wait for its own timeout
             return None
-        if not header.stored:
-            return whole_header(header, self.tier.read(header, into))
-        if whole := whole_header(header, self.tier.read(header, [data := np.empty(header.stored, np.uint8).data])):
-            codecs.decode(header, data, into)
-        return whole
+        stored = [np.empty(header.stored, np.uint8).data] if header.stored else into
+        if not (answer := self.tier.read(header, stored)):
+            return None
+        if header.stored:
+            codecs.decode(header, stored[0], into)
+        return answer if isinstance(answer, Header) else header
 
     def _answers(self) -> bool:
         self.tier.check()

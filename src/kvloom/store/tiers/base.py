@@ -73,10 +73,10 @@ class Tier(Protocol):
     def expire(self) -> None:
         """Remove the records that it knows to be past their time."""
 
-    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
-        """Fill `into` with the verified payload, and return the whole header.
+    def read(self, header: Header, into: Sequence[memoryview]) -> Header | bool | None:
+        """Fill `into` with the verified payload, and return True, or the whole header if `header` may be a part of it.
 
-        None if the record is gone. A bad one is removed, and raises BadRecord.
+        False or None if the record is gone. A bad one is removed, and raises BadRecord.
         """
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:

@@ -1,4 +1,4 @@
-"""A program's own tier may have only the basic methods, with a `describe` of one key and a `read` that says yes or no.
+"""A program's own tier may have only the basic methods, with a `describe` of one key.
 
 It then serves as a disk that has no quotas or listings, and that an operator cannot clear.
 """
@@ -13,11 +13,6 @@ from kvloom.wire import DISK
 
 def completed(tier: Tier) -> Tier:
     return tier if hasattr(tier, "kind") else cast(Tier, _Completed(tier))
-
-
-def whole_header(asked: Header, answer: Header | bool | None) -> Header | None:
-    """From either kind of `read`. A subclass of `DiskTier` may have the basic one too."""
-    return answer if isinstance(answer, Header) else asked if answer else None
 
 
 class _Completed:

@@ -104,11 +104,11 @@ class DiskTier:
                 for key in self._expiries.take_due():
                     self._delete(key, "expired")
 
-    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
+    def read(self, header: Header, into: Sequence[memoryview]) -> bool:
         with contextlib.suppress(FileNotFoundError), self._open(header.key) as fd:
             raw = os.read(fd, HEADER_BYTES)
             if _parse(fd, raw, header.key) != header:
-                return None  # it was replaced since `describe`
+                return False  # it was replaced since `describe`
             checksum = record.checksum()
             for piece in pieces(into):
                 if os.readv(fd, [piece]) != len(piece):
@@ -117,8 +117,8 @@ class DiskTier:
             record.verify(raw, checksum)
             with self._lock:  # it may be another daemon's, and not scanned yet
                 self._account(header, header.record_bytes)
-            return header
-        return None
+            return True
+        return False
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         size, path, tenant = header.record_bytes, self._path(header.key), header.tenant
