@@ -1,11 +1,11 @@
 """A program that is built from the connector's parts, as they were released."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import MagicMock, patch
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -49,17 +49,15 @@ def test_a_watch_sees_weights_change():
 def test_a_watch_sees_updates_and_adapters_through_the_engines_classes(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     (tmp_path / "adapter_model.safetensors").write_bytes(b"one")
-    lora, model = SimpleNamespace(lora_path=str(tmp_path), lora_int_id=1), torch.nn.Linear(8, 8)
+    lora, model = LoRARequest("one", 1, str(tmp_path)), torch.nn.Linear(8, 8)
     (watch := Watch()).attach(model)
     watch.adapter_loads = []
-    worker = Worker.__new__(Worker)
-    worker.get_model, worker.get_draft_model, worker.model_runner = lambda: model, lambda: None, Mock()
-    with contextlib.suppress(Exception):  # it is not whole, but the watch is told first
-        worker.get_kv_connector_handshake_metadata()
-    with contextlib.suppress(Exception):
-        worker.reload_weights()
+    worker = MagicMock(get_model=lambda: model, get_draft_model=lambda: None)
+    Worker.get_kv_connector_handshake_metadata(worker)
+    assert not watch.changes
+    worker.reload_weights()
     assert len(watch.changes) == 1
-    manager = Mock(lora_config=SimpleNamespace(lora_dtype=torch.bfloat16, target_modules=None))
+    manager = MagicMock(lora_config=SimpleNamespace(lora_dtype=torch.bfloat16, target_modules=None))
     with patch("vllm.lora.worker_manager.PEFTHelper"), patch("vllm.lora.worker_manager.get_adapter_absolute_path"):
         WorkerLoRAManager._load_adapter(manager, lora)
     assert watch.adapter_loads == [(1, adapter_fingerprint(lora))]
