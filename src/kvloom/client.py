@@ -193,6 +193,10 @@ class Client:
         self._start()
 
     @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def started_here(self) -> bool:
         """False in a forked child, until its first call."""
         return self._pid == os.getpid()

@@ -86,7 +86,7 @@ class Client:
         started, result = self._row["clock"], call(*arguments, **options)
         self._row["slowest"] = max(self._row["slowest"], took := self._row["clock"] - started)
         if took > DEADLINE:
-            self._board.complain(f"late call: {call.__name__} took {took:.2f} s")
+            self._board.complain(f"late call: {call.__name__} took {took:.2f} s; client {self._number}")
         return result
 
     def _load(self, cache, engine, asked):

@@ -84,6 +84,23 @@ def test_the_copier_finds_a_restarted_daemon_which_has_no_torch(open_cache, engi
     wait_until(lambda: engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK)
 
 
+def test_prepare_starts_the_copier_while_the_daemon_is_away(open_cache, engine, start_daemon, socket_path, monkeypatch):
+    """Or else the first request would wait for a new process to import torch."""
+    monkeypatch.setattr(process, "_current", started := [])
+    (cache := open_cache(address=socket_path, transfer="server")).prepare(engine.pages)
+    assert started and started[0].is_ready(wait=False)
+    start_daemon()
+    wait_until(lambda: engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK)
+    started[0].kill()
+
+
+def test_a_closed_cache_starts_no_copier(open_cache, engine, monkeypatch):
+    monkeypatch.setattr(process, "_current", started := [])
+    (cache := open_cache(transfer="server")).close()
+    cache.prepare(engine.pages)
+    assert engine.store(cache, prompt(CHUNK)) == 0 and not started
+
+
 def test_any_prompt_gets_the_keys_that_the_engine_would_give_it(open_cache, engine):
     media = [kvloom.Media(name, at, 2) for at, name in enumerate([b"\xff", "\ud800", 1 << 200, "1", 1])]
     request = prompt(CHUNK + 16, media=media, salt="\udc80", adapter="é", tags={"a": "\0"})

@@ -44,7 +44,8 @@ class Remote:
             mode == "auto" and pages not in self._shared and not (self._has_pool and can_share_in_place(pages))
         ):
             return False
-        self._client.connection()  # a closed cache starts nothing
+        if not preparing or self._client.closed:  # with no daemon yet, preparing still spares a request the start
+            self._client.connection()
         copier, is_first = process.current()
         try:
             if not copier.is_ready(preparing or (is_first and mode == "server")):
