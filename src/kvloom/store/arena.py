@@ -1,13 +1,17 @@
 """Space in the arena.
 
-An entry is a run of equal parts that need not lie together, so it takes whatever holes there are. Only a hole
-smaller than one part (a head of one layer) is of no use to it, and that joins its neighbours as they are freed.
+An entry consists of equal parts (one head of one layer) that need not lie together. Each run of adjacent parts is an
+extent, and costs a GPU one DMA. If entries took whatever holes there are, models of different shapes would cut the
+arena ever finer. So the index evicts until an entry fits in `MAX_EXTENTS` holes, which lets small holes join their
+neighbours. It gives that up once `SPARE_SHARE` of the arena is free, so scattered small entries cannot cost more.
 """
 
 import bisect
 from collections.abc import Iterator
 
 ALIGNMENT = 64  # a cache line, which streaming stores write whole
+MAX_EXTENTS = 4
+SPARE_SHARE = 1 / 32
 
 Extents = tuple[int, ...]  # an offset and a count of parts, then the next offset and count
 
@@ -20,6 +24,12 @@ class Allocator:
         self._size_at: dict[int, int] = {}
         self._ending_at: dict[int, int] = {}
         self._add(0, self.capacity)
+
+    def would_fragment(self, parts: int, part_bytes: int) -> bool:
+        """Whether the parts need more than `MAX_EXTENTS` holes while the arena is nearly full."""
+        if self.capacity - self.used >= parts * part_bytes + SPARE_SHARE * self.capacity:
+            return False
+        return sum(size // part_bytes for size, _ in self._holes[-MAX_EXTENTS:]) < parts
 
     def allocate(self, parts: int, part_bytes: int) -> Extents | None:
         """The tightest hole that takes all the parts, or else the largest holes."""

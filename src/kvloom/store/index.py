@@ -92,6 +92,9 @@ class Index:
         if not self.trim(header.tenant, header.size, reloadable):
             self.past.went(header.key, "quota")
             return None
+        while header.size <= self.space.capacity and self.space.would_fragment(header.parts, header.part_bytes):
+            if not self._evict(self._order.victim, None, "evicted"):
+                break
         while (extents := self.space.allocate(header.parts, header.part_bytes)) is None:
             if header.size > self.space.capacity or not self._evict(self._order.victim, reloadable, "evicted"):
                 self.past.went(header.key, "no_room")
