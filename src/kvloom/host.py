@@ -1,4 +1,4 @@
-"""What this machine offers: cores, memory within a container's limit, and a place for sockets."""
+"""What this machine offers: cores, NUMA nodes, memory within a container's limit, and a place for sockets."""
 
 import contextlib
 import os
@@ -15,6 +15,16 @@ _CGROUP_FILES = {  # by controller: the folder, then the limit, the use, and the
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
+    """The CPUs that this process may use, for each NUMA node that has any. Without NUMA, there is one empty set."""
+    nodes = []
+    for folder in sorted(root.glob("sys/devices/system/node/node[0-9]*")):
+        cpus = {int(link.name.removeprefix("cpu")) for link in folder.glob("cpu[0-9]*")}
+        if allowed := cpus & os.sched_getaffinity(0):
+            nodes.append(allowed)
+    return nodes or [set()]
 
 
 def node() -> str:

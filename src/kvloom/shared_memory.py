@@ -1,5 +1,6 @@
 """The memory behind the arena, which the daemon creates and every client maps."""
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -10,6 +11,8 @@ import threading
 import weakref
 
 import numpy as np
+
+from kvloom import host
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
@@ -49,18 +52,48 @@ class SharedMemory:
         if _libc.mmap(self.address, self.size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != self.address:
             raise OSError(ctypes.get_errno(), "cannot map the arena")
         self.warm = threading.Event()
-        arguments = (weakref.ref(self), self.size, self.warm)
-        threading.Thread(target=_prefault, args=arguments, name="kvloom-prefault", daemon=True).start()
+        nodes = host.numa_nodes()
+        self._faulted = [0] * len(nodes)  # for each node, the offset up to which it has done its share
+        for number, cpus in enumerate(nodes):
+            arguments = weakref.ref(self), number, len(nodes), cpus, self.size
+            threading.Thread(target=_prefault, args=arguments, name="kvloom-prefault", daemon=True).start()
+
+    @property
+    def faulted_bytes(self) -> int:
+        """The length of the leading part that pre-faulting is done with."""
+        return min(self._faulted)
+
+    def _note_faulted(self, node: int, offset: int) -> None:
+        self._faulted[node] = offset
+        if self.faulted_bytes == self.size:
+            self.warm.set()
 
 
-def _prefault(reference: "weakref.ref[SharedMemory]", size: int, warm: threading.Event) -> None:
-    """A first touch copies several times slower than a later one, and small pages slower than huge ones."""
-    for start in range(0, size if sys.platform == "linux" else 0, HUGE_PAGE):
+def _prefault(reference: "weakref.ref[SharedMemory]", node: int, nodes: int, cpus: set[int], size: int) -> None:
+    """Fault in one NUMA node's share of the arena: the nodes take its huge pages in turn.
+
+    Linux puts a page on the node whose CPU touches it first. Unlike `mbind`, that needs no privilege in a container.
+    """
+    if nodes > 1:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cpus)  # this thread's alone
+    for start in range(node * HUGE_PAGE, size if sys.platform == "linux" else 0, nodes * HUGE_PAGE):
         if (memory := reference()) is None:
+            return
+        memory._note_faulted(node, start)
+        if not _fault_in(memory.address + start, min(HUGE_PAGE, size - start)):
             break
-        address, length = memory.address + start, min(HUGE_PAGE, size - start)
-        if _libc.madvise(address, 1, _MADV_POPULATE_WRITE):  # a collapse needs one page to start from
-            break
-        _libc.madvise(address, length, _MADV_COLLAPSE)  # where it fails, the pages stay small
-        _libc.madvise(address, length, _MADV_POPULATE_WRITE)
-    warm.set()
+    if (memory := reference()) is not None:
+        memory._note_faulted(node, size)
+
+
+def _fault_in(address: int, length: int) -> bool:
+    """Back the range with a huge page, or else with small ones. Returns False if the kernel cannot pre-fault.
+
+    A first touch copies several times slower than a later one, and small pages slower than huge ones.
+    """
+    if _libc.madvise(address, 1, _MADV_POPULATE_WRITE):  # a collapse needs one page to start from
+        return False
+    _libc.madvise(address, length, _MADV_COLLAPSE)
+    _libc.madvise(address, length, _MADV_POPULATE_WRITE)
+    return True
