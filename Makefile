@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.35.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup services demo test test-vllm test-sglang soak gpu-check gpu-rehearsal lint bench
+.PHONY: setup services demo test test-vllm test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
 
 setup: .venv/ready
 
@@ -53,12 +53,18 @@ test-sglang: .venv-sglang/ready
 soak: setup
 	cd tests && ../$(BIN)/python -m soak $(SOAK)
 
+# CHECKS names some of the checks that docs/gpu.md lists; by default, all run.
+GPU_CHECK := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
+
 # It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py
+	$(GPU_CHECK) $(PYTHON) -m gpu_check $(CHECKS)
 
 gpu-rehearsal: setup
-	$(BIN)/python tools/gpu_check.py --rehearse
+	$(GPU_CHECK) $(BIN)/python -m gpu_check --rehearse $(CHECKS)
+
+gpu-host-cost: setup
+	$(GPU_CHECK) $(BIN)/python -m gpu_check --no-gpu
 
 lint: setup
 	$(BIN)/ruff check

@@ -50,7 +50,7 @@ def runtime(request, monkeypatch):
     """`torch.cuda` with `--device cuda`. Otherwise a stand-in for it, which sends CPU pages down the GPU's path."""
     monkeypatch.setattr(Engine, "device", request.config.option.device)
     if Engine.device == "cpu":
-        monkeypatch.setitem(streams.RUNTIMES, "cpu", StandIn())
+        StandIn(triton=not request.node.get_closest_marker("many_copies")).install(monkeypatch)
     return streams.RUNTIMES[torch.device(Engine.device).type]
 
 

@@ -1,10 +1,12 @@
-"""`torch.cuda` for CPU tensors, as unkind as CUDA may be.
+"""`torch.cuda` and CUDA's driver for CPU tensors, as unkind as CUDA may be.
 
 What a stream is given runs only when something waits for it, and in a random order with all that no event orders.
-Outside any stream, operations run at once.
+Outside any stream, operations run at once. Kernels run in Triton's interpreter.
 """
 
 import contextlib
+import ctypes
+import functools
 import random
 import threading
 from collections import Counter, deque
@@ -13,10 +15,15 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from kvloom.kv import streams
+from kvloom.kv.gpu import driver
+from kvloom.kv.gpu.triton_copy import TritonCopy
+
 
 class Stream:
     def __init__(self, runtime):
         self.runtime, self.queue, self.given, self.done = runtime, deque(), 0, 0
+        self.cuda_stream = len(runtime.streams)
 
     def put(self, work):
         with self.runtime.lock:
@@ -34,8 +41,8 @@ class Event:
     def __init__(self, runtime):
         self.runtime, self.stream, self.count = runtime, None, 0
 
-    def record(self):
-        self.stream = getattr(self.runtime.current, "stream", None)
+    def record(self, stream=None):
+        self.stream = stream or getattr(self.runtime.current, "stream", None)
         self.count = self.stream.given if self.stream else 0
 
     def synchronize(self):
@@ -55,20 +62,93 @@ class Deferred(TorchDispatchMode):
             return operation(*args, **kwargs)
         self.runtime.launches[name] += 1
         for tensor in args[:2] if name == "copy_" else ():
-            self.runtime.check_dma(tensor)
+            assert self.runtime.is_one_dma(tensor.data_ptr(), tensor.nbytes), "a copy spans two registrations"
         stream.put(lambda: operation(*args, **kwargs))
         return kwargs.get("out", args[0])
 
 
+def words_at(address, count):
+    return list((ctypes.c_int64 * count).from_address(address))
+
+
+def c_function(method, arguments):
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * arguments)(method)
+
+
+class Driver(driver.Driver):
+    """The driver's functions, with their C signatures. They put their work on the stand-in's streams."""
+
+    def __init__(self, runtime, batches):
+        self.runtime = runtime
+        self.kernels = []
+        library = SimpleNamespace(
+            cuLaunchKernel=c_function(self._launch, 11),
+            cuMemcpyHtoDAsync_v2=c_function(self._copy, 4),
+            cuMemcpyDtoHAsync_v2=c_function(self._copy, 4),
+            cuThreadExchangeStreamCaptureMode=lambda mode: 0,
+        )
+        if batches:
+            library.cuMemcpyBatchAsync = c_function(self._copy_batch, 9)
+        super().__init__(library, driver.CUDA, None)
+
+    def load(self, spec):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        from kvloom.kv.gpu.triton_kernels import KERNELS
+
+        function = KERNELS[spec.name]
+        arguments = len(function.arg_names) - len(spec.constants)
+        self.kernels.append((InterpretedFunction(function.fn), arguments, spec.constants))
+        return driver.Kernel(len(self.kernels) - 1, 128, 0)
+
+    def _launch(self, handle, x, y, z, _threads_x, _threads_y, _threads_z, _shared, stream, parameters, _extra):
+        kernel, count, constants = self.kernels[handle]
+        arguments = [words_at(address, 1)[0] for address in words_at(parameters, count)]
+        return self._put("kernel", stream, lambda: kernel[x, y, z](*arguments, **constants))
+
+    def _copy(self, target, source, size, stream):
+        return self._put_copies(stream, [(target, source, size)])
+
+    def _copy_batch(self, targets, sources, sizes, count, _attributes, _firsts, _attribute_count, _failed, stream):
+        runs = zip(*(words_at(array, count) for array in (targets, sources, sizes)), strict=True)
+        return self._put_copies(stream, list(runs))
+
+    def _put_copies(self, stream, runs):
+        if not all(end and self.runtime.is_one_dma(end, size) for *ends, size in runs for end in ends):
+            return 1
+        return self._put("dma", stream, lambda: [ctypes.memmove(*run) for run in runs])
+
+    def _put(self, kind, stream, work):
+        self.runtime.launches[kind] += 1
+        self.runtime.streams[stream].put(work)
+        return 0
+
+
 class StandIn:
-    def __init__(self):
+    """Without `triton` it is a machine that lacks it, and without `batches` one whose driver is before CUDA 12.8."""
+
+    def __init__(self, triton=True, batches=True):
+        self.driver = Driver(self, batches)
+        if not triton:
+            self.driver.load = functools.partial(_no_module, "triton")
         self.lock, self.current, self.streams = threading.RLock(), threading.local(), []
         self.launches, self.pinned, self.pin_error = Counter(), {}, 0
         self._dice = random.Random(0)
 
+    def install(self, monkeypatch):
+        """Send CPU tensors down the GPU's path."""
+        monkeypatch.setitem(streams.RUNTIMES, "cpu", self)
+        monkeypatch.setitem(driver.DRIVERS, "cpu", lambda device: self.driver)
+        return self
+
     def Stream(self, device=None, priority=0):
-        self.streams.append(stream := Stream(self))
+        with self.lock:
+            self.streams.append(stream := Stream(self))
         return stream
+
+    def current_stream(self, device=None):
+        """Outside any stream, the caller itself waits."""
+        return getattr(self.current, "stream", None) or SimpleNamespace(wait_event=Event.synchronize)
 
     def Event(self, blocking=False):
         return Event(self)
@@ -98,10 +178,9 @@ class StandIn:
 
         return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.pinned.pop)
 
-    def check_dma(self, tensor):
-        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        for address, size in list(self.pinned.items()):
-            assert not (start < address < end or start < address + size < end), "a copy spans two registrations"
+    def is_one_dma(self, start, size):
+        edges = [edge for address, length in list(self.pinned.items()) for edge in (address, address + length)]
+        return not any(start < edge < start + size for edge in edges)
 
     def reach(self, stream, count):
         with self.lock, _disable_current_modes(), torch.inference_mode():
@@ -119,3 +198,31 @@ class StandIn:
             return
         stream.queue.popleft()
         stream.done += 1
+
+
+def _no_module(name, *_):
+    raise ModuleNotFoundError(f"No module named {name!r}")
+
+
+class CountingRuntime(StandIn):
+    """It takes the calls and runs nothing, so it serves at any size."""
+
+    def __init__(self):
+        super().__init__()
+        self.driver = _CountingDriver(self, batches=True)
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(TritonCopy, "check", lambda *_: None)
+        return super().install(monkeypatch)
+
+
+class _CountingDriver(Driver):
+    def _launch(self, *_):
+        self.runtime.launches["kernel"] += 1
+        return 0
+
+    def _copy(self, *_):
+        self.runtime.launches["dma"] += 1
+        return 0
+
+    _copy_batch = _copy

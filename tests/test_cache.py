@@ -160,6 +160,7 @@ def test_a_request_logs_one_line_with_its_tiers(open_cache, engine, tmp_path, ca
     ]
 
 
+@pytest.mark.many_copies
 def test_threads_share_a_cache_that_is_too_small_for_them_and_get_no_wrong_byte(open_cache, tmp_path):
     cache = open_cache(memory=10 * ENTRY, disk=tmp_path, disk_size=20 * ENTRY)
 

@@ -15,7 +15,8 @@ from kvloom.chain import Chain
 from kvloom.client import CacheFault, Connection
 from kvloom.daemon.session import Session
 from kvloom.kv import moves
-from kvloom.kv.copier import Copier, Transfer, parts_of
+from kvloom.kv.copier import Copier
+from kvloom.kv.transfer import Transfer, parts_of
 from kvloom.record import BadRecord, Header
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader

@@ -99,7 +99,8 @@ class Blobs:
         for slot, runs in zip(slots, places, strict=False):
             if (slot.parts, slot.part_bytes) != (1, sum(size for _, size in runs)):
                 raise CacheFault("other_layout")
-        for at, runs in zip(part_addresses(slots, arena, storing).ravel().tolist(), places, strict=False):
+        addresses = part_addresses(slots, arena, storing, wanted=np.zeros(1, np.int64))
+        for at, runs in zip(addresses.ravel().tolist(), places, strict=False):
             for address, size in runs:
                 moves.append((at, address, size) if storing else (address, at, size))
                 at += size

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -29,7 +30,7 @@ from kvloom.kv.copier import Copier
 from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
 from kvloom.kv.matches import Matches, Span
-from kvloom.kv.moves import Job, Progress
+from kvloom.kv.moves import Job, PendingStore, Progress
 from kvloom.kv.notes import TOO_SLOW, Notes
 from kvloom.kv.pace import PrefillRate
 from kvloom.kv.pages import Pages
@@ -213,14 +214,21 @@ class Cache:
 
         KV from `approximate_from` on is kept where only `match` finds it, and does not count in the result.
         """
-        job, progress = self._save(prompt, pages, blocks, skip, tiers, by_layer=False)
-        if approximate_from is not None and (exact := whole_number("approximate_from", approximate_from)) < len(prompt):
-            rest = max(skip, exact - exact % self.chunk_size)
-            (other := self.for_model(self.model))._approximate = True
-            other.store(prompt, pages, blocks, skip=rest, tiers=job.tiers)
-            job, progress = self._save(prompt.head(exact), pages, blocks, min(skip, exact), job.tiers, by_layer=False)
-        list(self._steps(job, progress))
+        progress = Progress()
+        for job in self._store_jobs(prompt, pages, blocks, skip, tiers, approximate_from):
+            progress = Progress()
+            list(self._steps(job, progress))
         return progress.end
+
+    def queue_store(
+        self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, approximate_from: int | None = None
+    ) -> PendingStore:
+        """`store` from a GPU that returns once the copy is queued. It always copies in this process."""
+        jobs = self._store_jobs(prompt, pages, blocks, skip, None, approximate_from)
+        pending = PendingStore(self._client, partial(self.notes.took, "store", time.monotonic()))
+        for job in jobs:
+            pending.add(self._copier, job)
+        return pending
 
     def store_layers(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, tiers: Tiers = None
@@ -290,12 +298,17 @@ class Cache:
         return None
 
     def prepare(self, pages: Pages) -> None:
-        """Do now what would slow down the first copies: pin the arena for a GPU, or share the pages with the copier."""
+        """Do now what would slow down the first copies: prepare the device, or share the pages with the copier."""
         expect("pages", pages, Pages)
         with self._client.guard():
             if not self._remote.takes(pages, preparing=True):
-                with self._client.connection().lease() as (_, arena):
-                    self._copier.prepare(pages, arena)
+                self.prepare_device(pages.device)
+
+    def prepare_device(self, device: torch.device) -> None:
+        """On a GPU, take the staging buffers, compile the kernels, and page-lock each arena in the background."""
+        with self._client.guard():
+            self._copier.prepare(device)
+            self._client.follow_arenas(self._copier.lock_arena)
 
     def hand_over(self, prompt: Prompt) -> None:
         """Another process will load what was looked up here, and log the request."""
@@ -309,9 +322,12 @@ class Cache:
 
     def stats(self) -> dict[str, Any]:
         """The daemon's figures, and this client's `faults` by reason. docs/cache.md lists them."""
-        stats = {"healthy": False, "memory_bytes": 0, "disk_bytes": 0, "leases": 0}
+        stats = {"healthy": False, "memory_bytes": 0, "disk_bytes": 0, "leases": 0, "page_locked_bytes": 0}
         with contextlib.suppress(CacheFault):
             stats |= self._link.stats()
+            arena = self._client.connection().arena
+            if arena and (lock := self._copier.lock_arena(arena)):
+                stats["page_locked_bytes"] = lock.locked_bytes
         return {**stats, "faults": dict(self._client.faults)}
 
     def close(self) -> None:
@@ -387,6 +403,20 @@ class Cache:
         expires = math.ceil(time.time() + self.settings.ttl) if self.settings.ttl else 0
         how = names, self.settings.blend, self.settings.codec or "", None if self._approximate else self._card, expires
         return Job(chain, pages, table, span, True, by_layer, False, *how), Progress()
+
+    def _store_jobs(
+        self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, tiers: Tiers, approximate_from: int | None
+    ) -> list[Job]:
+        """The store of any approximate KV, and then that of the exact KV."""
+        whole, _ = self._save(prompt, pages, blocks, skip, tiers, by_layer=False)
+        if approximate_from is None or (exact := whole_number("approximate_from", approximate_from)) >= len(prompt):
+            return [whole]
+        approximate = self.for_model(self.model)
+        approximate._approximate = True
+        rest = max(skip, exact - exact % self.chunk_size)
+        tail, _ = approximate._save(prompt, pages, blocks, rest, whole.tiers, by_layer=False)
+        head, _ = self._save(prompt.head(exact), pages, blocks, min(skip, exact), whole.tiers, by_layer=False)
+        return [tail, head]
 
     def _steps(self, job: Job, progress: Progress) -> Generator[int, None, None]:
         """Every layer, once it is copied or is known not to be. The last comes when the leases have ended."""

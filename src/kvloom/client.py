@@ -110,6 +110,11 @@ class Connection:
             self._copies.discard(lease)
             self._hang_up_if_idle()
 
+    @property
+    def arena(self) -> SharedMemory | None:
+        """None after a fault. A copy takes it from `lease`."""
+        return self._arena
+
     def watch(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Return when the connection has failed, also if no call is there to notice."""
         poll = select.poll()
@@ -188,6 +193,7 @@ class Client:
         self.chunk_size = DEFAULT_CHUNK_SIZE  # the last daemon's
         self.blend: bool | None = None  # whether the daemon asked for it as this client began
         self.on_tick: Callable[[], object] = lambda: None  # often, on its thread, while it is connected
+        self._on_arena: Callable[[SharedMemory], object] = lambda arena: None
         self._revive = revive
         self._closed = False
         self._start()
@@ -208,6 +214,11 @@ class Client:
         if (connection := self._connection) is None or connection.fault:
             raise CacheFault("unavailable", f"no daemon at {self.address}")
         return connection
+
+    def follow_arenas(self, on_arena: Callable[[SharedMemory], object]) -> None:
+        """Call `on_arena` with the daemon's arena, now and after each reconnection."""
+        self._on_arena = on_arena
+        self._announce_arena()
 
     def count(self, error: Exception) -> str:
         """At the engine boundary, where it becomes a miss. Returns the reason that it counts under."""
@@ -252,6 +263,12 @@ class Client:
         elif connection.blend and not self.blend:
             log.warning("the daemon's 'blend_clients' does not reach a client that started before it")
         self.chunk_size, self._connection = connection.chunk_size, connection
+        self._announce_arena()
+
+    def _announce_arena(self) -> None:
+        if (connection := self._connection) and (arena := connection.arena):
+            with self.guard():
+                self._on_arena(arena)
 
     def _keep_connected(self) -> None:
         pause = RETRY_SECONDS[0]

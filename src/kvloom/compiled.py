@@ -9,9 +9,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiled(function: F) -> F:
-    """It releases the GIL and cannot allocate."""
+    """Compile a function that releases the GIL and cannot allocate."""
+    return _compile(function, nogil=True)
+
+
+def compiled_with_gil(function: F) -> F:
+    """As `compiled`, for work that takes less time than getting the GIL back would."""
+    return _compile(function, nogil=False)
+
+
+def _compile(function: F, nogil: bool) -> F:
     # No reference counts: their locked instructions would wait for the streaming stores before them.
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+    options: dict[str, Any] = {"nogil": nogil, "error_model": "numpy", "_nrt": False}
     try:
         return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # there is nowhere to keep the compiled code

@@ -38,6 +38,11 @@ def create(size: int) -> int:
         return os.dup(file.fileno())
 
 
+def bytes_at(address: int, size: int) -> memoryview:
+    """A view of memory that the caller keeps mapped."""
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
 class SharedMemory:
     """A mapping, pre-faulted in the background. It is unmapped with its last reference, never under a copy."""
 

@@ -5,7 +5,6 @@ Invariant: no copy is still running when `run` or `by_layer` ends, as its lease 
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent import futures
 from typing import Any
@@ -16,34 +15,44 @@ from numpy.typing import NDArray
 
 from kvloom.client import CacheFault
 from kvloom.config import DEFAULT_STAGING
-from kvloom.kv import kernels
-from kvloom.kv.pages import Pages
-from kvloom.kv.pinning import pinned
-from kvloom.kv.staged import Staged
+from kvloom.kv import kernels, streams
+from kvloom.kv.gpu.page_lock import PageLock, page_lock
+from kvloom.kv.gpu.staging import QueuedCopy, Staging, open_staging
 from kvloom.kv.streams import has_streams
-from kvloom.kv.transfer import Transfer
-from kvloom.kv.transfer import parts_of as parts_of
+from kvloom.kv.transfer import Transfer, compile_addressing
 from kvloom.shared_memory import SharedMemory
 from kvloom.workers import Workers, outlast
 
 BYTES_PER_THREAD = 2 << 20  # less than this is copied sooner than a thread wakes
-LAYERS_TOGETHER = 4  # in a GPU's load by layer. One head of one layer takes less time to move than to ask for.
+LAYERS_TOGETHER = 4  # in a GPU's load by layer, as short runs move slower than the bus could
 
 
 class Copier:
     def __init__(self, threads: int, staging: int = DEFAULT_STAGING) -> None:
         self._helpers = Workers("copy", threads - 1)
-        self._staging, self._lock = staging, threading.Lock()
-        self._devices: dict[torch.device, Staged] = {}
+        self._staging_bytes = staging
+        self._stagings: dict[torch.device, Staging] = {}
+        compile_addressing()
         # An empty copy compiles the kernels now, so that no request waits for them.
         table = np.zeros((1, 1, 6), np.int64)
         kernels.copy(table[:0], table[0], table + 1, table[0, 0], 1, 1, False, np.zeros(1, np.int64))
         self.copy_runs(np.zeros((0, 3), np.int64))
 
-    def prepare(self, pages: Pages, arena: SharedMemory) -> None:
-        if has_streams(pages.device):
-            self._staged(pages.device)
-            list(pinned(arena, pages.device).runs(arena.address, arena.size))
+    def prepare(self, device: torch.device) -> None:
+        """On a GPU, take the staging buffers and compile the kernels."""
+        if has_streams(device):
+            self._staging(device)
+
+    def lock_arena(self, arena: SharedMemory) -> PageLock | None:
+        """Start to page-lock the arena in the background, if this copier serves a GPU."""
+        device = next(iter(list(self._stagings)), None)
+        return None if device is None else page_lock(arena, device)
+
+    def queue(self, transfer: Transfer) -> QueuedCopy:
+        """Queue a GPU's copy behind the current stream. The caller waits for it before the lease ends."""
+        _check_owner(transfer)
+        device = transfer.pages.device
+        return self._staging(device).queue(transfer, transfer.pages.layers, streams.mark(device))
 
     def run(self, transfer: Transfer, layer: int | None = None) -> None:
         """Copy all layers, or just one."""
@@ -67,32 +76,31 @@ class Copier:
 
     def close(self) -> None:
         self._helpers.shutdown()
-        self._devices = {}
+        self._stagings = {}
 
     def _copy(self, transfer: Transfer, groups: list[list[int]]) -> Generator[Sequence[int], None, None]:
         _check_owner(transfer)
         if has_streams(device := transfer.pages.device):
-            yield from self._staged(device).run(transfer, groups)
+            yield from self._staging(device).run(transfer, groups)
             return
         for group in groups:
             self._on_threads(transfer, group)
             yield group
 
-    def _staged(self, device: torch.device) -> Staged:
-        with self._lock:
-            return self._devices.get(device) or self._devices.setdefault(device, Staged(device, self._staging))
+    def _staging(self, device: torch.device) -> Staging:
+        staging = self._stagings.get(device) or open_staging(device, self._staging_bytes)
+        self._stagings[device] = staging
+        return staging
 
     def _on_threads(self, transfer: Transfer, layers: list[int]) -> None:
         pages = transfer.pages
-        for plan in transfer.kinds:
-            if chosen := [at for at, layer in enumerate(plan.layers) if layer in layers]:
-                parts = np.ascontiguousarray(plan.parts[:, chosen])
-                views = _views(pages, [plan.layers[at] for at in chosen])
-                tokens = int((plan.spans[:, 3] - plan.spans[:, 2]).sum())
-                size = tokens * len(views) * pages.heads * pages.token_bytes
-                item = pages.keys[0].element_size()
-                arguments = (parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
-                self._share(kernels.copy, arguments, len(parts) * len(views), size)
+        for plan in transfer.plans_for(layers):
+            views = pages.addresses(plan.layers)
+            tokens = int((plan.spans[:, 3] - plan.spans[:, 2]).sum())
+            size = tokens * len(views) * pages.heads * pages.token_bytes
+            item = pages.keys[0].element_size()
+            arguments = (plan.parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
+            self._share(kernels.copy, arguments, len(plan.parts) * len(views), size)
 
     def _share(self, kernel: Callable[..., None], arguments: tuple[Any, ...], jobs: int, size: int) -> None:
         """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
@@ -111,10 +119,3 @@ class Copier:
 def _check_owner(transfer: Transfer) -> None:
     if transfer.pid != os.getpid():
         raise CacheFault("forked", "the lease belongs to the parent process")
-
-
-def _views(pages: Pages, layers: list[int]) -> NDArray[np.int64]:
-    sides = [[side[pages.layers.index(layer)] for side in pages.sides] for layer in layers]
-    views = np.array([[(v.data_ptr(), *v.stride(), v.shape[3]) for v in pair] for pair in sides], np.int64)
-    views[:, :, 1:5] *= pages.keys[0].element_size()
-    return views

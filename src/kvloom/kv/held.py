@@ -23,7 +23,7 @@ class Held:
 
     def take(self, search: Search, like: Pages, copier: Copier) -> None:
         lease, self._arena = self._leases.enter_context(search.connection.lease())
-        copier.prepare(like, self._arena)  # what can fail must do so before the promise
+        copier.prepare(like.device)  # what can fail must do so before the promise
         with search:
             self._chain, self._copier = (chain := search.chain), copier
             slots = search.read(lease, chain.needed(self.start, search.hit))
@@ -61,7 +61,7 @@ class HeldPieces:
         """As many of the first as can be had."""
         lease, self._arena = self._leases.enter_context(search.connection.lease())
         self._model, self._copier = search.chain.model, copier
-        copier.prepare(like, self._arena)
+        copier.prepare(like.device)
         self._slots = matches.read(search, lease, pieces)
         shapes = [self._model.kv_heads * len(kind.layers) for kind in self._model.kinds]
 

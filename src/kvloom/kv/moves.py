@@ -6,8 +6,9 @@ Invariant: a load settles how far it reaches before it copies, so it writes no t
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from kvloom.chain import Chain
 from kvloom.client import CacheFault, Client, Connection
 from kvloom.keys import tenant_digest
 from kvloom.kv.copier import Copier
+from kvloom.kv.gpu.staging import QueuedCopy
 from kvloom.kv.lookup import Search
 from kvloom.kv.pages import Pages
 from kvloom.kv.transfer import Transfer, parts_of
@@ -104,6 +106,36 @@ def loads(
         if end < goal and not search.wait:
             return
         start = end
+
+
+class PendingStore:
+    """Stores from a GPU whose copies are queued. Nothing is cached until `finish`, which must follow."""
+
+    def __init__(self, client: Client, on_stored: Callable[[], object]) -> None:
+        self.events: list[Any] = []  # once these have passed, the pages may be written to
+        self._client = client
+        self._on_stored = on_stored
+        self._stores: list[tuple[contextlib.ExitStack, QueuedCopy]] = []
+
+    def add(self, copier: Copier, job: Job) -> None:
+        with self._client.guard(), contextlib.ExitStack() as lease:
+            queued = copier.queue(lease.enter_context(_save(self._client.connection(), job)))
+            self._stores.append((lease.pop_all(), queued))
+            self.events.append(queued.event)
+
+    def finish(self, commit: bool) -> None:
+        """Wait for the copies, and end their leases. Without `commit`, what they copied is dropped."""
+        stores, self._stores = self._stores, []
+        for lease, queued in stores:
+            with self._client.guard(), contextlib.suppress(_Dropped), lease:
+                queued.wait()
+                if not commit:
+                    raise _Dropped
+                self._on_stored()
+
+
+class _Dropped(Exception):
+    """Ends a `_save` without a commit."""
 
 
 def save(

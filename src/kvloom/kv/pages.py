@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,25 @@ class Pages:
     @property
     def sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
         return (self.keys,) if self.values is None else (self.keys, self.values)
+
+    def addresses(self, layers: Sequence[int]) -> NDArray[np.int64]:
+        """[layer, K or V, 6]: each view's address, its strides in bytes, and the size of its last axis."""
+        chosen = [self._index_of[layer] for layer in layers]
+        table: NDArray[np.int64] = self._strides[chosen]
+        for side, views in enumerate(self.sides):  # not kept, as sharing a CPU's pages moves them
+            table[:, side, 0] = [views[index].data_ptr() for index in chosen]
+        return table
+
+    @cached_property
+    def _index_of(self) -> dict[int, int]:
+        return {layer: index for index, layer in enumerate(self.layers)}
+
+    @cached_property
+    def _strides(self) -> NDArray[np.int64]:
+        by_layer = zip(*self.sides, strict=True)
+        table = np.array([[(0, *view.stride(), view.shape[3]) for view in views] for views in by_layer], np.int64)
+        table[:, :, 1:5] *= self.keys[0].element_size()
+        return table
 
     def check_fits(self, model: Model) -> None:
         if (dtype := str(self.keys[0].dtype).removeprefix("torch.")) != model.dtype_name:

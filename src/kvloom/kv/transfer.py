@@ -1,15 +1,16 @@
 """What one copy moves: parts in slots of the arena, and their places in an engine's pages."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
+from kvloom.compiled import compiled_with_gil
 from kvloom.kv.pages import Pages
 from kvloom.model import LayerKind, Model
 from kvloom.shared_memory import SharedMemory
@@ -65,34 +66,85 @@ class Transfer:
         self.kinds: list[KindPlan] = []
         self.pid = os.getpid()
         self.arena = arena  # keeps it mapped
-        heads = slice(pages.first_head, pages.first_head + pages.heads)
+        held = set(pages.layers)
         for kind, placed in zip(model.kinds, entries, strict=True):
-            local = [at for at, layer in enumerate(kind.layers) if layer in pages.layers]
+            local = [at for at, layer in enumerate(kind.layers) if layer in held]
             if placed and local:
                 slots, places = zip(*placed, strict=True)
-                addresses = part_addresses(slots, arena, storing)
-                parts = addresses.reshape(len(slots), -1, len(kind.layers))[:, heads, local].transpose(0, 2, 1)
+                heads = np.arange(pages.first_head, pages.first_head + pages.heads)
+                wanted = np.array(local)[:, None] + heads * len(kind.layers)  # [layer, head]
+                parts = part_addresses(slots, arena, storing, wanted.ravel()).reshape(len(slots), *wanted.shape)
                 self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, np.array(places, np.int64)))
+
+    def plans_for(self, layers: Sequence[int]) -> Iterator[KindPlan]:
+        """Yield the plan of each kind, cut down to those of `layers` that it has."""
+        wanted = set(layers)
+        for plan in self.kinds:
+            chosen = [at for at, layer in enumerate(plan.layers) if layer in wanted]
+            if len(chosen) == len(plan.layers):
+                yield plan
+            elif chosen:
+                yield KindPlan([plan.layers[at] for at in chosen], plan.parts.take(chosen, axis=1), plan.spans)
 
 
 def parts_of(pages: Pages, kind: LayerKind) -> int:
     """A bitmap of the parts of an entry that these pages hold."""
-    layers = sum(1 << at for at, layer in enumerate(kind.layers) if layer in pages.layers)
+    held = set(pages.layers)
+    layers = sum(1 << at for at, layer in enumerate(kind.layers) if layer in held)
     return sum(layers << (head * len(kind.layers)) for head in range(pages.first_head, pages.first_head + pages.heads))
 
 
-def part_addresses(slots: Sequence[Slot], arena: SharedMemory, storing: bool) -> NDArray[np.int64]:
-    """[slot, part]. When storing, a part that was not granted gets 0."""
-    offsets, counts = np.array([n for slot in slots for n in slot.extents], np.int64).reshape(-1, 2).T
-    sizes = np.repeat([slot.part_bytes for slot in slots], [slot.parts for slot in slots])
-    if counts.sum() != len(sizes) or counts.min() < 0:
-        raise CacheFault("protocol", "the daemon's extents do not add up to its entries")
-    rank_in_extent = np.arange(len(sizes)) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(offsets, counts) + rank_in_extent * sizes
-    if starts.min() < 0 or (starts + sizes).max() > arena.size:
-        raise CacheFault("protocol", "the daemon named a slot outside its arena")
-    addresses: NDArray[np.int64] = (starts + arena.address).reshape(len(slots), -1)
-    if storing:
-        granted = np.frombuffer(b"".join(slot.granted for slot in slots), np.uint8).reshape(len(slots), -1)
-        addresses *= np.unpackbits(granted, axis=1, count=addresses.shape[1], bitorder="little")
+def part_addresses(
+    slots: Sequence[Slot], arena: SharedMemory, storing: bool, wanted: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """[slot, part]: the addresses of the parts numbered `wanted`. When storing, a part that was not granted gets 0."""
+    extents = np.array([number for slot in slots for number in slot.extents], np.int64)
+    shapes = np.array([(len(slot.extents), slot.part_bytes) for slot in slots], np.int64)
+    parts = slots[0].parts
+    granted = b"".join(slot.granted for slot in slots) if storing else b""
+    all_alike = all(slot.parts == parts for slot in slots) and wanted.max() < parts
+    if not all_alike or (storing and len(granted) != len(slots) * -(-parts // 8)):
+        raise CacheFault("protocol", "the daemon's slots do not have the parts that were asked for")
+    addresses = np.empty((len(slots), len(wanted)), np.int64)
+    offsets = np.empty(parts, np.int64)
+    bitmaps = np.frombuffer(granted, np.uint8)
+    if not _fill_addresses(extents, shapes, bitmaps, wanted, arena.address, arena.size, offsets, addresses):
+        raise CacheFault("protocol", "the daemon's extents do not add up to its entries, or lie outside its arena")
     return addresses
+
+
+def compile_addressing() -> None:
+    """Compile `part_addresses` now, so that no request waits for that."""
+    row = np.zeros(0, np.int64)
+    table = np.zeros((0, 2), np.int64)
+    _fill_addresses(row, table, np.frombuffer(b"", np.uint8), row, 0, 0, row, table)
+
+
+@compiled_with_gil
+def _fill_addresses(
+    extents: Any, shapes: Any, granted: Any, wanted: Any, arena: int, arena_bytes: int, offsets: Any, addresses: Any
+) -> bool:
+    """Fill `addresses`, or return False if a slot is not sound. `offsets` is room for those of one slot's parts."""
+    first = 0
+    bitmap_bytes = (len(offsets) + 7) // 8
+    for slot in range(len(shapes)):
+        end = first + shapes[slot, 0]
+        part_bytes = shapes[slot, 1]
+        part = 0
+        for extent in range(first, end - 1, 2):
+            offset = extents[extent]
+            count = extents[extent + 1]
+            fits = 0 <= count <= len(offsets) - part and 0 <= offset <= arena_bytes - count * part_bytes
+            if not (fits and 0 < part_bytes <= arena_bytes):
+                return False
+            for number in range(count):
+                offsets[part + number] = offset + number * part_bytes
+            part += count
+        if part != len(offsets):
+            return False
+        for column in range(len(wanted)):
+            part = wanted[column]
+            is_granted = not len(granted) or granted[slot * bitmap_bytes + (part >> 3)] >> (part & 7) & 1
+            addresses[slot, column] = arena + offsets[part] if is_granted else 0
+        first = end
+    return True

@@ -88,8 +88,8 @@ class Server:
                 client = Client(order.address, order.timeout)
                 self._caches[order.cache] = _Cache(client, Copier(order.threads, order.staging))
         self._pages[order.name] = (cache := self._caches[order.cache]), pages
-        with contextlib.suppress(CacheFault), cache.client.connection().lease() as (_, arena):
-            cache.copier.prepare(pages, arena)
+        cache.copier.prepare(pages.device)
+        cache.client.follow_arenas(cache.copier.lock_arena)
 
 
 def _settle(client: Client) -> None:

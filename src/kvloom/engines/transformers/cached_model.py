@@ -68,6 +68,7 @@ class CachedModel:
         self.cache.notes.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
             identity, traits = self._inspect(inner := unwrap(model))
+            self.cache.prepare_device(traits.devices[0])
             if self.cache.settings.blend:
                 self._blender_for(inner, traits)
             trace_origin(inner, identity.fingerprint, self._digests)

@@ -10,8 +10,9 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.cache import Cache
-from kvloom.config import has_credentials, resolve
+from kvloom.config import has_credentials
 from kvloom.engines.vllm import metrics
+from kvloom.engines.vllm.gpu_memory import settings_of
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
 from kvloom.engines.vllm.scheduler import SchedulerSide
@@ -67,14 +68,24 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         return False
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        given = dict(extra_config)
-        return resolve(given, given.pop("config", None)).settings.layerwise
+        return settings_of(extra_config).layerwise
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """The copier process maps the KV cache by CUDA IPC, which cannot export vLLM's extensible one."""
+        if settings_of(kv_transfer_config.kv_connector_extra_config).transfer == "server":
+            return base.KVCacheAccess.LEGACY_IPC
+        return base.KVCacheAccess.IN_PROCESS
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> metrics.Stats:

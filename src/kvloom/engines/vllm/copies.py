@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvloom.cache import Cache
 from kvloom.engines.vllm.messages import Move
 from kvloom.engines.vllm.plan import Share
+from kvloom.kv.moves import PendingStore
 from kvloom.kv.pages import Pages
 
 NULL_BLOCK = 0  # stands in a table for blocks that have left a sliding window
@@ -53,6 +54,18 @@ def save(parts: list[Part], move: Move) -> int:
             part.cache_for(move).store(
                 move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from
             )
+    return move.end
+
+
+def queue_save(parts: list[Part], move: Move, pending: list[PendingStore]) -> int:
+    """`save` from a GPU that only queues the copies. It adds them to `pending`, also if a later one raises."""
+    for part in parts:
+        if part.share.saves:
+            start, blocks = part.place(move)
+            store = part.cache_for(move).queue_store(
+                move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from
+            )
+            pending.append(store)
     return move.end
 
 

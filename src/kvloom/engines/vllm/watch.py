@@ -8,7 +8,7 @@ import functools
 import logging
 import uuid
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +16,13 @@ import torch
 
 from kvloom.checkpoint import Unidentified
 from kvloom.engines.tensors import checksums
+from kvloom.engines.vllm.weight_samples import WeightSamples, is_plain
 from kvloom.engines.vllm.weights import adapter_fingerprint
 
 log = logging.getLogger("kvloom")
 
 _UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
 _UNMAPPING = ("sleep", "discard")
-SAMPLES = 16  # elements of each tensor
 
 
 class Watch:
@@ -42,7 +42,7 @@ class Watch:
         self.model: Any = None
         self._attached = False
         self._modules: list[torch.nn.Module] | None = None
-        self._sample: object = []
+        self._samples = WeightSamples()
         self._whole: object = None
         _watches.add(self)
         _wrap_worker()
@@ -64,17 +64,18 @@ class Watch:
         self.model = models[0]
         modules = [pair for model in models for pair in model.named_modules()]
         self._modules = [m for name, m in modules if m._parameters and not (self._experts_move and "experts" in name)]
-        self._sample, self._whole = _or_unknown(self._take_sample), _or_unknown(self._read_whole)
+        self._samples_changed()
+        self._whole = _or_unknown(self._read_whole)
         for model in models:
             if hasattr(model, "load_weights"):  # what the worker extensions of RL frameworks call
                 _tell_before(model, "load_weights", self._updating)
 
     def look(self, step: int, thorough: bool) -> None:
         """Notice weights that were written to directly: by a sample of each tensor, or by all of it."""
-        before = self._sample, self._whole
-        self._sample = _or_unknown(self._take_sample)
-        self._whole = _or_unknown(self._read_whole) if thorough else self._whole
-        if before != (self._sample, self._whole):
+        whole_before = self._whole
+        if thorough:
+            self._whole = _or_unknown(self._read_whole)
+        if self._samples_changed() or self._whole != whole_before:
             self._changed(step)
 
     def _updating(self) -> None:
@@ -90,19 +91,13 @@ class Watch:
             weight for module in self._modules or () for weight in module._parameters.values() if weight is not None
         ]
 
-    def _take_sample(self) -> object:
-        samples = defaultdict(list)
-        with torch.no_grad():
-            for weight in self._weights():
-                if _is_plain(weight) and weight.is_contiguous():
-                    step = weight.numel() // SAMPLES | 1
-                    samples[weight.device, weight.dtype].append(weight.as_strided((weight.numel() // step,), (step,)))
-            return checksums([torch.cat(alike) for alike in samples.values()])
+    def _samples_changed(self) -> bool:
+        return self._modules is not None and bool(_or_unknown(lambda: self._samples.changed(self._weights())))
 
     def _read_whole(self) -> object:
         """If a part cannot be read, it equals nothing."""
         weights = self._weights()
-        readable = weights and not self._experts_move and all(map(_is_plain, weights))
+        readable = weights and not self._experts_move and all(map(is_plain, weights))
         return checksums(weights) if readable else object()
 
 
@@ -115,12 +110,6 @@ def _or_unknown(read: Callable[[], object]) -> object:
     except Exception:  # the engine boundary
         log.exception("the weights could not be read, so they count as changed")
         return object()
-
-
-def _is_plain(weight: torch.Tensor) -> bool:
-    """Some kernels keep a weight in a form of their own, and leave an empty tensor or a wrapper in its place."""
-    wrapper = type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return bool(weight.numel()) and not (wrapper or weight.is_meta or weight.is_quantized or weight.is_mkldnn)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The connector's half in a vLLM worker: it copies KV in the background.
 
 Invariant: no block is written, by a forward pass or a load, while a save still reads it. vLLM frees blocks without
-asking, so each step names those that it gives out, and waits for the saves that touch them.
+asking, so each step names those that it gives out, and waits for the saves that touch them. On a GPU the host waits
+only until such a save is queued, and the compute stream waits for its copy.
 """
 
 import atexit
@@ -9,6 +10,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +26,8 @@ from kvloom.engines.vllm.messages import Move, Outcome, Report, Step
 from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.watch import Watch
 from kvloom.engines.vllm.weights import loaded_checkpoint
-from kvloom.kv.streams import carry, has_streams
+from kvloom.kv.moves import PendingStore
+from kvloom.kv.streams import carry, has_streams, run_after
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -32,6 +35,15 @@ log = logging.getLogger("kvloom")
 T = TypeVar("T")
 LOAD_THREADS = 4
 IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rather than compete with them
+
+
+@dataclass(eq=False, slots=True)
+class _Save:
+    name: str
+    blocks: set[int]  # that it reads
+    issued: futures.Future[int]  # its copies have ended, or are queued in `pending`
+    done: futures.Future[int]
+    pending: list[PendingStore] = field(default_factory=list)
 
 
 class WorkerSide:
@@ -50,9 +62,11 @@ class WorkerSide:
         self._step = Step()
         self._loaders = Workers("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must come in order
         self._saver = Workers("vllm-save", 1)
+        self._committer = Workers("vllm-commit", 1)
         self._looker, self._looks = Workers("vllm-weights", 1), list[futures.Future[None]]()  # the last, if any
         self._loads: dict[futures.Future[int], Move] = {}
-        self._saves: dict[futures.Future[int], tuple[str, set[int]]] = {}
+        self._saves: list[_Save] = []
+        self._may_idle = False  # once in a step that computes nothing, and never when vLLM polls
         self._blends: Blends | None = None
         self._tested = False
         self._blended: list[tuple[Move, bool]] = []  # those that have ended, and whether each is whole
@@ -69,13 +83,16 @@ class WorkerSide:
     def report(self) -> Report:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
         pages = [layout.as_pages([layer], self._tensors) for layer in layers]  # what cannot be copied is refused now
-        for one in pages:  # now, as pinning would break the capture of a graph, and sharing may move a CPU's pages
+        for one in pages:  # before any copy, as sharing may move a CPU's pages
             self._cache.prepare(one)
+        if self._cache.settings.transfer == "server" and self._cache.faults.get("unshared"):
+            raise ValueError("transfer 'server' cannot share this KV cache, as logged above; use transfer 'engine'")
         return Report(host.node(), self._checkpoint, layers, self._test_blending(layers), self._device.type)
 
     def begin(self, step: Step) -> None:
         """Before anything of this step writes to a block."""
-        futures.wait([save for save, (_, blocks) in self._saves.items() if not blocks.isdisjoint(step.given_out)])
+        self._run_after([save for save in self._saves if not save.blocks.isdisjoint(step.given_out)])
+        self._may_idle = step.idle
         self._step, self._watch.step = step, step.number
         if step.plan:
             self._changes = {name: at for name, at in self._changes.items() if name not in step.plan.weight_changes}
@@ -109,18 +126,21 @@ class WorkerSide:
                 self._outcome.layered_loads_done.append(move.name)
                 if reached < move.end:
                     self._note_short(move, reached)
-        saves = saves or {self._start(self._saver, copies.save, move): move for move in self._step.saves}
-        for save, move in saves.items():
-            self._saves[save] = move.name, {block for table in move.tables for block in table} - {copies.NULL_BLOCK}
+        if saves:
+            self._saves += [_Save(move.name, _blocks_of(move), save, save) for save, move in saves.items()]
+        else:
+            self._saves += map(self._start_save, self._step.saves)
         if self._kv_cache_config.needs_kv_cache_zeroing:  # then vLLM wipes a reused block before `begin` is called
-            futures.wait(self._saves)
+            self._run_after(self._saves)
 
     def finished_loads(self, ended_requests: set[str] | None = None) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and of those, the ones that must be computed from the start."""
         if self._blends:
             self._blends.abort(ended_requests or set())
-        elif self._step.idle and not self._blended:
-            futures.wait(self._loads or self._saves, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        elif self._may_idle and not self._blended:
+            copying = list(self._loads) or [save.done for save in self._saves]
+            futures.wait(copying, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        self._may_idle = False
         finished, failed = set(), set()
         ended = [(self._loads.pop(load), load.result()) for load in list(self._loads) if load.done()]
         ended += [(move, move.end if whole else move.start) for move, whole in self._blended]
@@ -137,13 +157,15 @@ class WorkerSide:
 
     def take_outcome(self) -> Outcome | None:
         outcome, self._outcome = self._outcome, Outcome()
-        outcome.saves_done = [self._saves.pop(save)[0] for save in list(self._saves) if save.done()]
+        done = [save for save in self._saves if save.done.done()]
+        self._saves = [save for save in self._saves if save not in done]
+        outcome.saves_done = [save.name for save in done]
         outcome.weight_changes = list(self._weight_changes().items())
         outcome.adapter_loads, self._watch.adapter_loads = self._watch.adapter_loads, []
         return outcome if any(vars(outcome).values()) else None
 
     def drain(self) -> None:
-        futures.wait([*self._loads, *self._saves])
+        futures.wait([*self._loads, *(save.done for save in self._saves)])
         futures.wait(self._looks)
         if self._blends:
             self._blends.settle()
@@ -155,6 +177,7 @@ class WorkerSide:
         atexit.unregister(self.drain)
         self._loaders.shutdown()
         self._saver.shutdown()
+        self._committer.shutdown()
         self._looker.shutdown()
         self._cache.close()
 
@@ -187,13 +210,40 @@ class WorkerSide:
             self._changes.update([self._watch.changes.popleft()])
         return self._changes
 
-    def _trust(self, move: Move) -> Callable[[], bool]:
-        """To ask before a copy: whether this worker's weights and adapter are those that the move's keys name."""
-        version, (look,) = self._watch.version, self._looks
+    def _matches_keys(self, move: Move) -> bool:
+        """Whether this worker's weights and adapter are those that the move's keys name, as far as is known now."""
         # An adapter that is not loaded yet will be read from the files that the scheduler has digested.
         adapter = self._watch.adapters.get(move.lora_id or 0, move.prompt.adapter)
-        so_far = bool(self._parts) and not self._weight_changes() and adapter == move.prompt.adapter
+        return bool(self._parts) and not self._weight_changes() and adapter == move.prompt.adapter
+
+    def _trust(self, move: Move) -> Callable[[], bool]:
+        """Return a function that answers as `_matches_keys`, after this step's look at the weights has ended."""
+        version, (look,) = self._watch.version, self._looks
+        so_far = self._matches_keys(move)
         return lambda: so_far and look.result() is None and self._watch.version == version
+
+    def _start_save(self, move: Move) -> _Save:
+        if not (has_streams(self._device) and self._cache.settings.transfer == "engine" and self._matches_keys(move)):
+            done = self._start(self._saver, copies.save, move)
+            return _Save(move.name, _blocks_of(move), done, done)
+        pending: list[PendingStore] = []
+        queue = functools.partial(copies.queue_save, self._parts, move, pending)
+        issued = self._submit(self._saver, lambda: _guarded(queue, move))
+        trusted = self._trust(move)
+
+        def commit() -> int:
+            futures.wait([issued])
+            sound = trusted()  # asked only now, as the look at the weights waits for the GPU
+            for store in pending:
+                store.finish(commit=sound)
+            return move.end
+
+        return _Save(move.name, _blocks_of(move), issued, self._committer.submit(commit), pending)
+
+    def _run_after(self, saves: list[_Save]) -> None:
+        """Make all that the engine does from now on come after these saves' reads."""
+        futures.wait([save.issued for save in saves])
+        run_after(self._device, [event for save in saves for store in save.pending for event in store.events])
 
     def _submit(self, threads: Workers, job: Callable[[], T]) -> futures.Future[T]:
         """On a GPU, the job comes after all that the engine has queued so far."""
@@ -216,7 +266,7 @@ class WorkerSide:
             return lambda job, move: self._submit(threads, lambda: _guarded(job, move))
 
         loads = [(move, steps(copies.load_layers, move, self._trust(move))) for move in self._step.loads]
-        # On a GPU, a save by layer would take a DMA for each head, and a whole one does not hold up the engine either.
+        # On a GPU, a whole save has longer runs for its DMA, and does not hold up the engine either.
         by_layer = () if has_streams(self._device) else self._step.saves
         saves = [(move, steps(copies.save_layers, move, self._trust(move))) for move in by_layer]
         names = [layer.name for layer in part.share.layers]
@@ -231,6 +281,10 @@ class WorkerSide:
             self._bad_blocks.update(move.tables[0][reached // size :])
         self._outcome.short_loads.append((move.name, 0 if whole else reached))
         return whole
+
+
+def _blocks_of(move: Move) -> set[int]:
+    return {block for table in move.tables for block in table} - {copies.NULL_BLOCK}
 
 
 def _guarded(job: Callable[[], int], move: Move) -> int:

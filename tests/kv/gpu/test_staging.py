@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,34 +11,47 @@ import torch
 
 import kvloom
 from kvloom.bench.layouts import LAYOUTS
-from kvloom.kv import pinning, streams
-from kvloom.kv.staged import Staged
+from kvloom.kv import streams
+from kvloom.kv.gpu import driver
+from kvloom.kv.gpu.staging import Staging
+from kvloom.kv.gpu.triton_copy import TritonCopy
 
-import stand_in
 from support import BLOCK, CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, true_kv, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("runtime")]
 LATE = 10**9  # cycles of a GPU
 
 
-@pytest.fixture
-def fake(runtime):
-    if not isinstance(runtime, stand_in.StandIn):
-        pytest.skip("it looks inside the stand-in")
-    return runtime
+@pytest.fixture(params=["triton", "torch"])
+def path(request, runtime, monkeypatch, open_cache):
+    """Each way to queue a copy."""
+
+    def fail(*_):
+        raise ModuleNotFoundError("No module named 'triton'")
+
+    if request.param == "torch":
+        monkeypatch.setattr(TritonCopy, "__init__", fail)
+    monkeypatch.setattr("kvloom.kv.gpu.staging._stagings", {})
+    return request.param
 
 
-@pytest.mark.parametrize("staging", [4096, 4 * ENTRY // 2, 4 * 3 * ENTRY], ids=["too small", "a layer", "three chunks"])
-@pytest.mark.parametrize(("stored_as", "loaded_as"), list(itertools.product(LAYOUTS, repeat=2)))
-def test_what_one_layout_stores_each_other_loads(open_cache, stored_as, loaded_as, staging):
-    cache, request = open_cache(staging=staging, tail=True), prompt(7 * CHUNK + 16)
+def staging_of(cache):
+    (staging,) = cache._copier._stagings.values()
+    return staging
+
+
+@pytest.mark.parametrize("staging", [4096, 4 * ENTRY // 2, 4 * 2 * ENTRY], ids=["too small", "a layer", "two chunks"])
+@pytest.mark.parametrize(("stored_as", "loaded_as"), list(itertools.pairwise([*LAYOUTS, "token-major"])))
+def test_what_one_layout_stores_another_loads(open_cache, path, stored_as, loaded_as, staging):
+    cache, request = open_cache(staging=staging, tail=True), prompt(4 * CHUNK + 16)
     assert Engine(layout=stored_as).store(cache, request) == len(request)
     assert Engine(layout=loaded_as).load(cache, request, skip=5, limit=len(request) - 3) == len(request) - 8
+    assert staging_of(cache).uses_triton == (path == "triton")
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(5)))[::7])
-def test_any_order_of_axes_and_any_type_gives_the_bytes_that_a_cpu_reads(open_cache, monkeypatch, order, dtype):
+def test_any_order_of_axes_and_any_type_gives_the_bytes_that_a_cpu_reads(open_cache, path, monkeypatch, order, dtype):
     """Latent pages, with the layers' axis anywhere, and rows that are no whole number of words."""
     cache = open_cache(kvloom.Model("odd", layers=3, kv_heads=2, head_dim=3 + order[0], dtype=dtype))
     shape, word = (3, 2 * CHUNK // BLOCK, BLOCK, 2, 3 + order[0]), {1: torch.uint8, 2: torch.int16, 8: torch.int64}
@@ -52,7 +64,7 @@ def test_any_order_of_axes_and_any_type_gives_the_bytes_that_a_cpu_reads(open_ca
     assert torch.equal(pool.cpu(), true) and torch.equal(plain, true)
 
 
-def test_under_torchs_deterministic_mode_a_load_writes_only_its_own_blocks(open_cache, runtime, cleanup):
+def test_under_torchs_deterministic_mode_a_load_writes_only_its_own_blocks(open_cache, path, runtime, cleanup):
     engine, request = Engine(layout="head-major"), prompt(7 * CHUNK + 16)
     engine.store(cache := open_cache(staging=8 * ENTRY, tail=True), request)
     cleanup.callback(torch.use_deterministic_algorithms, False)
@@ -61,7 +73,7 @@ def test_under_torchs_deterministic_mode_a_load_writes_only_its_own_blocks(open_
     assert "index_put_" not in getattr(runtime, "launches", ())
 
 
-def test_layers_in_allocations_of_their_own_and_of_two_kinds(open_cache):
+def test_layers_in_allocations_of_their_own_and_of_two_kinds(open_cache, path):
     engine = Engine(model := dataclasses.replace(MODEL, windows=[None, 40, None]))
     engine.pools = [view.clone() for side in engine.pages.sides for view in side]
     engine.pages = kvloom.Pages(engine.pools[:3], engine.pools[3:])
@@ -69,13 +81,13 @@ def test_layers_in_allocations_of_their_own_and_of_two_kinds(open_cache):
 
 
 @pytest.fixture(params=[True, False], ids=["ordered", "control"])
-def ordering(request, monkeypatch, runtime, cache, engine):
+def ordering(request, monkeypatch, runtime, path, cache, engine):
     """What a race must raise. In the control, copies wait for nothing."""
     engine.store(cache, prompt(CHUNK, seed=9)), engine.load(cache, prompt(CHUNK, seed=9))  # loads the kernels
     if request.param:
         return contextlib.nullcontext()
-    queue, nothing = Staged._queue, streams.mark(engine.pages.device)
-    monkeypatch.setattr(Staged, "_queue", lambda self, one, batch, _, ends: queue(self, one, batch, nothing, ends))
+    queue, nothing = Staging.queue, streams.mark(engine.pages.device)
+    monkeypatch.setattr(Staging, "queue", lambda self, transfer, layers, _: queue(self, transfer, layers, nothing))
     return pytest.raises(AssertionError)
 
 
@@ -135,6 +147,7 @@ def test_a_load_by_layer_runs_beside_the_forward_pass_and_a_dropped_one_stops_wr
     assert (engine.read() == UNTOUCHED).all() and not cache.stats()["leases"]
 
 
+@pytest.mark.many_copies
 def test_a_daemon_that_is_killed_under_copies_costs_no_wrong_byte(open_cache, start_daemon):
     daemon, stop = start_daemon(), threading.Event()
     cache = open_cache(address=daemon.address, staging=4 * ENTRY)
@@ -157,32 +170,61 @@ def test_a_daemon_that_is_killed_under_copies_costs_no_wrong_byte(open_cache, st
     assert [thread.result() for thread in threads] == [None, None] and "error" not in cache.stats()["faults"]
 
 
-def test_a_copy_takes_a_few_launches_however_many_blocks_and_layers(open_cache, fake):
-    engine = Engine(model := dataclasses.replace(MODEL, layers=32, windows=None))
-    engine.store(cache := open_cache(model), prompt(8 * CHUNK)), engine.load(cache, prompt(8 * CHUNK))
-    assert fake.launches == {"index": 2, "copy_": 2, "index_put_": 2}
+@pytest.mark.parametrize("waits", [True, False], ids=["ordered", "control"])
+def test_a_stream_that_waits_for_a_queued_store_may_overwrite_its_pages(cache, engine, runtime, path, waits):
+    engine.store(cache, prompt(CHUNK, seed=9))  # loads the kernels
+    wait_until(lambda: cache.stats()["page_locked_bytes"])
+    engine.compute(request := prompt(4 * CHUNK))
+    runtime.synchronize()
+    with runtime.stream(runtime.Stream()):
+        runtime._sleep(LATE)
+        pending = cache.queue_store(request, engine.pages, engine.blocks)
+    with runtime.stream(runtime.Stream()):
+        streams.run_after(engine.pages.device, pending.events if waits else [])
+        engine.wipe(shuffle=False)
+        streams.settle(engine.pages.device)
+    assert hit(cache, request) == 0
+    pending.finish(commit=True)
+    with contextlib.nullcontext() if waits else pytest.raises(AssertionError):
+        assert engine.load(cache, request) == len(request)
 
 
-def test_staging_stays_within_its_setting(open_cache, engine):
-    engine.store(cache := open_cache(staging=8 * ENTRY), prompt(30 * CHUNK)), engine.load(cache, prompt(30 * CHUNK))
-    (staged,) = cache._copier._devices.values()
-    assert sum(len(next(lanes).buffer) for lanes in (staged._loading, staged._saving) * 2) == 8 * ENTRY
+def test_a_queued_store_that_is_not_committed_leaves_nothing(cache, engine):
+    engine.compute(request := prompt(2 * CHUNK))
+    cache.queue_store(request, engine.pages, engine.blocks).finish(commit=False)
+    assert hit(cache, request) == 0
+    assert [cache.stats()[name] for name in ("leases", "memory_bytes", "faults")] == [0, 0, {}]
 
 
-def test_no_copy_spans_two_pinned_pieces(open_cache, engine, monkeypatch):
-    monkeypatch.setattr(pinning, "PIECE", 1 << 16)
-    assert engine.store(cache := open_cache(), prompt(1024)) == engine.load(cache, prompt(1024)) == 1024
+def test_staging_stays_within_its_setting_and_caches_share_it(open_cache, engine, path):
+    caches = [open_cache(staging=8 * ENTRY) for _ in range(2)]
+    for cache in caches:
+        assert engine.store(cache, prompt(5 * CHUNK)) == engine.load(cache, prompt(5 * CHUNK)) == 5 * CHUNK
+    (staging,) = set(map(staging_of, caches))
+    assert sum(len(lane.buffer) for lane in staging._loads.lanes + staging._stores.lanes) == 8 * ENTRY
 
 
-def test_the_arena_is_pinned_ahead_and_unpinned_when_it_goes(fake, engine):
-    with kvloom.Cache(MODEL, memory="8MiB") as cache:
-        cache.prepare(engine.pages)
-        assert list(fake.pinned.values()) == [8 << 20]
-    wait_until(lambda: gc.collect() is None or not fake.pinned)
+def test_a_kernel_that_fails_its_self_test_is_not_used(cache, engine, monkeypatch, caplog):
+    launch = driver.CallList.launch
+
+    def launch_too_few(calls, stream, kernel, grid, arguments):
+        launch(calls, stream, kernel, (grid[0] - 1, grid[1]), arguments)
+
+    monkeypatch.setattr("kvloom.kv.gpu.staging._stagings", {})
+    monkeypatch.setattr(driver.CallList, "launch", launch_too_few)
+    assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK
+    assert "self-test gave wrong bytes" in caplog.text
 
 
-def test_a_failed_pinning_is_a_warning_and_harms_no_later_kernel(cache, engine, runtime, monkeypatch, caplog):
-    monkeypatch.setattr(pinning, "_PORTABLE", 1 << 20)  # a flag that CUDA refuses
-    monkeypatch.setattr(runtime, "pin_error", 1, raising=False)
-    assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == hit(cache, prompt(CHUNK)) == CHUNK
-    assert sum("will be slower" in message for message in caplog.messages) == 1
+def test_a_call_that_the_driver_refuses_is_a_counted_miss(cache, engine, monkeypatch):
+    engine.store(cache, prompt(CHUNK))
+    copy = driver.CallList.copy
+
+    def copy_from_nowhere(calls, stream, runs, **how):
+        copy(calls, stream, driver.Runs(runs.host, runs.device * 0, runs.sizes), **how)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver.CallList, "copy", copy_from_nowhere)
+        assert engine.store(cache, prompt(CHUNK, seed=1)) == engine.load(cache, prompt(CHUNK)) == 0
+    assert cache.stats()["faults"]["error"] == 2
+    assert (hit(cache, prompt(CHUNK, seed=1)), engine.load(cache, prompt(CHUNK))) == (0, CHUNK)

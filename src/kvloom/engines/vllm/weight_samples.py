@@ -1,0 +1,122 @@
+"""Notices weights that were written to directly, by a few elements of each tensor.
+
+On a GPU, one kernel compares the samples where they lie. Nothing reaches the host unless one has changed.
+"""
+
+import logging
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from kvloom.engines.tensors import checksums
+from kvloom.kv import streams
+from kvloom.kv.gpu.driver import CallList, KernelSpec, open_driver
+from kvloom.kv.gpu.lanes import Lane
+
+log = logging.getLogger("kvloom")
+
+SAMPLES = 16  # elements of each tensor
+COMPARE = KernelSpec("compare_samples", {"BYTES": 256})
+
+
+def is_plain(weight: torch.Tensor) -> bool:
+    """Some kernels keep a weight in a form of their own, and leave an empty tensor or a wrapper in its place."""
+    wrapper = type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return bool(weight.numel()) and not (wrapper or weight.is_meta or weight.is_quantized or weight.is_mkldnn)
+
+
+class WeightSamples:
+    def __init__(self) -> None:
+        self._gpus: dict[torch.device, _GpuSamples | None] = {}  # None where the kernel cannot run
+        self._checksums: object = None
+
+    def changed(self, weights: list[torch.Tensor]) -> bool:
+        """Take new samples behind the current stream's work, and return whether they differ from the last."""
+        by_device = defaultdict(list)
+        for weight in weights:
+            if is_plain(weight) and weight.is_contiguous():
+                by_device[weight.device].append(weight)
+        changed = False
+        others = []
+        for device, on_device in by_device.items():
+            if gpu := self._gpu(device):
+                changed |= gpu.changed(on_device)
+            else:
+                others += on_device
+        before = self._checksums
+        self._checksums = list(by_device), _read_samples(others)
+        return changed or self._checksums != before
+
+    def _gpu(self, device: torch.device) -> "_GpuSamples | None":
+        if device not in self._gpus:
+            self._gpus[device] = None
+            try:
+                self._gpus[device] = _GpuSamples(device) if streams.has_streams(device) else None
+            except Exception as error:  # noqa: BLE001 (torch can still read the samples)
+                log.warning("cannot use the Triton kernel (%r), so the weights' samples are copied to the host", error)
+        return self._gpus[device]
+
+
+class _GpuSamples:
+    """The lane's buffer holds the address of each sampled byte, and then those bytes as they last were."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._driver = open_driver(device)
+        self._lane = Lane(device, 0, priority=-1)
+        with streams.on(device, self._lane.stream):
+            self._lane.stream.synchronize()  # binds the device's context to this thread
+            self._kernel = self._driver.load(COMPARE)
+        self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda").numpy()
+        self._places: list[tuple[int, int]] = []  # each weight's address and size
+        self._count = 0
+
+    def changed(self, weights: list[torch.Tensor]) -> bool:
+        weights = [weight.data for weight in weights]  # keeps their memory, even if a parameter gets other data now
+        places = [(weight.data_ptr(), weight.nbytes) for weight in weights]
+        count_before = self._count
+        stream = self._lane.stream
+        calls = CallList(self._driver)
+        if places != self._places:
+            addresses = np.concatenate([_sampled_addresses(weight) for weight in weights])
+            self._lane.grow(9 * len(addresses))
+            calls.upload(stream.cuda_stream, self._lane.buffer.data_ptr(), addresses)
+            self._count = len(addresses)
+        table = self._lane.buffer.data_ptr()
+        grid = -(-self._count // COMPARE.constants["BYTES"]), 1
+        arguments = table, table + 8 * self._count, self._count, self._flag.ctypes.data
+        calls.launch(stream.cuda_stream, self._kernel, grid, arguments)
+        self._flag[0] = 0
+        self._places = []  # until the table is known to be on the device
+        after = streams.mark(self._device)
+        with streams.on(self._device, stream):
+            stream.wait_event(after)
+            try:
+                calls.run()
+            finally:
+                streams.settle(self._device)
+        self._places = places
+        return bool(self._flag[0]) or self._count != count_before
+
+
+def _step(weight: torch.Tensor) -> int:
+    """The distance between samples. It is odd, so that they do not all lie in one column."""
+    return weight.numel() // SAMPLES | 1
+
+
+def _sampled_addresses(weight: torch.Tensor) -> np.ndarray:
+    step = _step(weight)
+    size = weight.element_size()
+    elements = np.arange(weight.numel() // step) * step
+    addresses: np.ndarray = weight.data_ptr() + elements[:, None] * size + np.arange(size)
+    return addresses.ravel()
+
+
+@torch.no_grad()
+def _read_samples(weights: list[torch.Tensor]) -> object:
+    samples = defaultdict(list)
+    for weight in weights:
+        step = _step(weight)
+        samples[weight.device, weight.dtype].append(weight.as_strided((weight.numel() // step,), (step,)))
+    return checksums([torch.cat(alike) for alike in samples.values()])

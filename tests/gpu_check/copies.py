@@ -1,0 +1,158 @@
+"""Copies between the arena and vLLM's layouts: their speed, their cost to the host, and the start."""
+
+import contextlib
+import functools
+import statistics
+import time
+from unittest import mock
+
+import torch
+
+from kvloom.bench.harness import expect, timed, wait_for
+from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
+from kvloom.kv import streams
+from kvloom.kv.gpu.driver import CallList
+
+from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
+from gpu_check.rig import busy_python
+
+GIB = 1 << 30
+MIB = 1 << 20
+
+
+def layouts(rig):
+    return LAYOUTS if rig.full_size else SMALL_LAYOUTS
+
+
+def make_pool(rig, cache, name):
+    layout = layouts(rig)[name]
+    pool = Pool(cache, *layout.build(rig.tokens, rig.device), layout.ranks, rig.tokens)
+    if rig.mode != "counting":
+        pool.randomise()
+    return pool
+
+
+def free_memory(rig):
+    return torch.cuda.mem_get_info()[0] if rig.mode == "gpu" else 0
+
+
+def start(rig):
+    """What `prepare` takes, and how the engine and a copy fare while the arena is being page-locked."""
+    with rig.join() as cache:
+        pool = make_pool(rig, cache, "dense")
+        counter = torch.zeros(1, device=rig.device).add_(1)
+        free = free_memory(rig)
+        prepare_seconds = timed(pool.prepare)
+        started = time.perf_counter()
+        launches = []
+        while not launches or cache.stats()["page_locked_bytes"] < rig.memory:
+            launches += [timed(lambda: counter.add_(1).item()) for _ in range(100)]
+            expect("page-locking", time.perf_counter() - started < 120, True)
+        lock_seconds = time.perf_counter() - started
+        taken = free - free_memory(rig)
+    with rig.join() as cache:
+        pool = make_pool(rig, cache, "dense")
+        pool.prepare()
+        early_store = timed(pool.store, pool.new_prompt())
+    return {
+        "ok": rig.meets(taken <= cache.settings.staging + 32 * MIB),
+        "target": "at most 32 MiB of GPU memory besides the staging buffers",
+        "gpu_mib_besides_staging": (taken - cache.settings.staging) / MIB,
+        "prepare_s": prepare_seconds,
+        "page_lock_s_per_gib": lock_seconds / rig.memory * GIB,
+        "longest_launch_meanwhile_ms": 1e3 * max(launches),
+        "store_meanwhile_gb_per_s": pool.size / early_store / 1e9,
+    }
+
+
+def measure_host_cost(pool, repeats):
+    """For each GiB of a load and of a store: the driver calls, and the CPU time of the whole call of `Cache`."""
+    calls = []
+    run = CallList.run
+
+    def count_and_run(call_list):
+        calls.append(len(call_list))
+        run(call_list)
+
+    runs = {"store": [], "load": []}
+    with mock.patch.object(CallList, "run", count_and_run):
+        for _ in range(1 + repeats):
+            prompt = pool.new_prompt()
+            for way, copy in (("store", pool.store), ("load", pool.load)):
+                calls.clear()
+                started = time.thread_time()
+                copy(prompt)
+                runs[way].append((sum(calls), time.thread_time() - started))
+                expect("use of the Triton kernel", bool(calls), True)
+    gib = pool.size / GIB
+    return {
+        way: {
+            "calls": max(count for count, _ in figures) / gib,
+            "cpu_ms": 1e3 * statistics.median(seconds for _, seconds in figures[1:]) / gib,
+        }
+        for way, figures in runs.items()
+    }
+
+
+def host_cost(rig):
+    results = {name: measure_host_cost(make_pool(rig, rig.cache, name), rig.repeats) for name in layouts(rig)}
+    met = all(way["calls"] <= 32 and way["cpu_ms"] <= 2 for result in results.values() for way in result.values())
+    return {"ok": rig.meets(met), "target": "32 calls and 2 ms of CPU for each GiB", **results}
+
+
+@functools.lru_cache(1)
+def plain_buffers(device, size):
+    on_device = torch.ones(size, dtype=torch.uint8, device=device)
+    return on_device, torch.ones(size, dtype=torch.uint8, pin_memory=on_device.is_cuda)
+
+
+def measure_speed(rig, pool, beside=contextlib.nullcontext):
+    """Median against median, in turn with one copy of as many bytes to or from pinned memory. Checks every load."""
+    on_device, on_host = (buffer[: pool.size] for buffer in plain_buffers(rig.device, rig.memory // 3))
+    true = pool.read()
+
+    def seconds(work, *arguments):
+        streams.settle(rig.device)
+        with beside():
+            return timed(work, *arguments)
+
+    runs = []
+    for _ in range(1 + rig.repeats):
+        prompt = pool.new_prompt()
+        store = seconds(pool.store, prompt)
+        pool.wipe()
+        load = seconds(pool.load, prompt)
+        expect("load", all(map(torch.equal, pool.read(), true)), True)
+        runs.append((store, seconds(on_host.copy_, on_device), load, seconds(on_device.copy_, on_host)))
+    store, store_limit, load, load_limit = map(statistics.median, zip(*runs[1:], strict=True))
+    return {
+        "store": {"gb_per_s": pool.size / store / 1e9, "of_limit": store_limit / store},
+        "load": {"gb_per_s": pool.size / load / 1e9, "of_limit": load_limit / load},
+    }
+
+
+def copies(rig):
+    results = {}
+    for name in layouts(rig):
+        pool = make_pool(rig, rig.cache, name)
+        results[name] = measure_speed(rig, pool)
+        results[f"{name}, beside a busy thread"] = measure_speed(rig, pool, busy_python)
+    worst = min(way["of_limit"] for result in results.values() for way in result.values())
+    return {"ok": rig.meets(worst >= 0.95), "target": "0.95 of a pinned copy", **results}
+
+
+def copier(rig):
+    """`transfer: server`. It has no target of speed, but must fit in the memory that vLLM is made to leave it."""
+    with rig.join(transfer="server") as cache:
+        pool = make_pool(rig, cache, "dense")
+        free = free_memory(rig)
+        pool.prepare()
+        with rig.join() as clock:  # it starts to page-lock later than the copier, so it ends later
+            clock.prepare_device(rig.device)
+            wait_for(lambda: clock.stats()["page_locked_bytes"] == rig.memory)
+        context = free - free_memory(rig) - cache.settings.staging
+        results = {"alone": measure_speed(rig, pool), "beside a busy thread": measure_speed(rig, pool, busy_python)}
+    return {"ok": context <= COPIER_CONTEXT_BYTES, "gpu_mib_besides_staging": context / MIB, **results}
+
+
+CHECKS = {"start": start, "host_cost": host_cost, "copies": copies, "copier": copier}

@@ -1,0 +1,145 @@
+"""KV caches as vLLM lays them out on an H100, read by the connector's own code.
+
+The GPU's machine need not have vLLM. `tests/dry_gpu` checks `LAYOUTS` against the tensors that vLLM really makes.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import kvloom
+from kvloom.bench.harness import expect, random_tokens
+from kvloom.engines.vllm.layout import Layer, as_pages
+from kvloom.engines.vllm.plan import make_plan
+
+_seeds = itertools.count()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One rank's attention layers. With `state_bytes`, each shares its storage with three recurrent layers."""
+
+    layers: int
+    heads: int
+    key_dim: int
+    value_dim: int | None
+    block_size: int = 64
+    ranks: int = 1
+    state_bytes: int = 0
+
+    def build(self, tokens, device):
+        """Return the layers and their tensors, with room for a prompt. Each attention layer has its own storage."""
+        blocks = tokens // self.block_size + 4
+        content = self.key_dim + (self.value_dim or 0)
+        kind = "packed" if self.value_dim else "latent"
+        state_groups = 3 if self.state_bytes else 0
+        layers, tensors = [], {}
+        for number in range(self.layers):
+            pool = torch.empty(blocks, self.block_size, self.heads, content, dtype=torch.bfloat16, device=device)
+            for group in range(state_groups):
+                name = f"layers.{number}.{group}"
+                dim = -(-self.state_bytes // self.block_size)
+                layers.append(Layer(name, group, self.block_size, 1, 1, dim, None, "uint8", "opaque state", (1, 1)))
+                tensors[name] = pool.view(torch.uint8).view(blocks, 1, 1, -1)[..., : self.state_bytes]
+            name = f"layers.{number}.{state_groups}"
+            shape = self.heads, self.key_dim, self.value_dim
+            layers.append(Layer(name, state_groups, self.block_size, None, *shape, "bfloat16", kind, (1, 1)))
+            tensors[name] = pool.transpose(1, 2)
+        return layers, tensors
+
+
+LAYOUTS = {
+    "dense": Layout(layers=32, heads=8, key_dim=128, value_dim=128),  # Llama-3.1-8B
+    "shard of 8": Layout(layers=80, heads=1, key_dim=128, value_dim=128, ranks=8),  # Llama-3.1-70B
+    "MLA": Layout(layers=61, heads=1, key_dim=576, value_dim=None),  # DeepSeek-V3
+    "hybrid": Layout(
+        layers=12, heads=2, key_dim=256, value_dim=256, block_size=576, state_bytes=1_097_728
+    ),  # Qwen3-Next
+}
+SMALL_LAYOUTS = {
+    "dense": Layout(layers=2, heads=2, key_dim=8, value_dim=8),
+    "shard of 8": Layout(layers=2, heads=1, key_dim=8, value_dim=8, ranks=8),
+    "MLA": Layout(layers=2, heads=1, key_dim=24, value_dim=None),
+    "hybrid": Layout(layers=1, heads=1, key_dim=8, value_dim=8, state_bytes=1950),
+}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Layers that follow one block table. Of recurrent ones, only the last block is copied."""
+
+    cache: kvloom.Cache
+    pages: kvloom.Pages
+    blocks: np.ndarray
+    skip: int
+
+    def views(self):
+        return [view for side in self.pages.sides for view in side]
+
+    @property
+    def used_blocks(self):
+        return torch.from_numpy(self.blocks[self.skip // self.pages.block_size :]).to(self.pages.device)
+
+
+class Pool:
+    """One rank's pages, with a prompt in shuffled blocks. The same pages stand for the other ranks."""
+
+    def __init__(self, cache, layers, tensors, ranks, tokens):
+        nodes = {(0, rank): ("node", layers) for rank in range(ranks)}
+        heads = ranks * max(layer.heads for layer in layers)
+        plan = make_plan(nodes, f"pool {next(_seeds)}", {}, heads, frozenset(), cache.chunk_size)
+        self.tokens = tokens - tokens % plan.chunk_size
+        self.size = 0  # bytes of one rank
+        self._ranks = [[] for _ in range(ranks)]
+        free = np.random.default_rng(0).permutation(len(tensors[layers[0].name])).tolist()
+        for shares in zip(*plan.shares.values(), strict=True):
+            layer = shares[0].layers[0]
+            count = self.tokens // layer.block_size
+            used = [free.pop() for _ in range(1 if layer.recurrent else count)]
+            blocks = np.array([0] * (count - len(used)) + used)
+            skip = self.tokens - len(used) * layer.block_size
+            for parts, share in zip(self._ranks, shares, strict=True):
+                pages = as_pages(share.layers, tensors, share.first_head, share.numbers)
+                own = cache.for_model(share.model, chunk_size=plan.chunk_size)
+                parts.append(_Part(own, pages, blocks, skip))
+            self.size += (self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes
+        self._parts = self._ranks.pop()
+
+    def prepare(self):
+        for part in self._parts:
+            part.cache.prepare(part.pages)
+
+    def new_prompt(self):
+        """Return a new prompt, of which every other rank has stored its share."""
+        prompt = kvloom.Prompt(random_tokens(self.tokens, next(_seeds)))
+        for parts in self._ranks:
+            self._store(parts, prompt)
+        return kvloom.Prompt(prompt.tokens)
+
+    def store(self, prompt):
+        self._store(self._parts, prompt)
+
+    def load(self, prompt):
+        for part in self._parts:
+            mask = part.cache.retrieve(prompt, part.pages, part.blocks, skip=part.skip)
+            expect("load", np.count_nonzero(mask.numpy()), self.tokens - part.skip)
+
+    def randomise(self):
+        for part in self._parts:
+            for view in part.views():
+                view.view(torch.uint8).random_(1, 256)
+
+    def wipe(self):
+        for part in self._parts:
+            for view in part.views():
+                view.zero_()
+
+    def read(self):
+        return [view.view(torch.uint8)[part.used_blocks] for part in self._parts for view in part.views()]
+
+    @staticmethod
+    def _store(parts, prompt):
+        for part in parts:
+            part.cache.store(prompt, part.pages, part.blocks, skip=part.skip)
