@@ -133,6 +133,7 @@ class StandIn:
             self.driver.load = functools.partial(_no_module, "triton")
         self.lock, self.current, self.streams = threading.RLock(), threading.local(), []
         self.launches, self.pinned, self.pin_error = Counter(), {}, 0
+        self.eagerness = 0.1  # the chance that a stream which nobody waits for gets a turn
         self._dice = random.Random(0)
 
     def install(self, monkeypatch):
@@ -186,7 +187,7 @@ class StandIn:
         with self.lock, _disable_current_modes(), torch.inference_mode():
             while stream and stream.done < count:
                 # Mostly what is waited for, so that the rest stays late.
-                self._advance(stream if self._dice.random() < 0.9 else self._dice.choice(self.streams))
+                self._advance(stream if self._dice.random() >= self.eagerness else self._dice.choice(self.streams))
 
     def _advance(self, stream):
         if not stream.queue:
@@ -214,6 +215,9 @@ class CountingRuntime(StandIn):
     def install(self, monkeypatch):
         monkeypatch.setattr(TritonCopy, "check", lambda *_: None)
         return super().install(monkeypatch)
+
+    def reach(self, stream, count):
+        """There is nothing to wait for."""
 
 
 class _CountingDriver(Driver):

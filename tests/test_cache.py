@@ -233,3 +233,20 @@ def test_bad_options_are_refused_with_their_cause(cache, options, cause):
     for lookup in (cache.lookup, cache.lookup_async):
         with pytest.raises(ValueError, match=cause):
             lookup(prompt(32), **options)
+
+
+def test_layers_that_share_memory_follow_block_tables_of_their_own(cache, engine):
+    """As vLLM's KV cache groups do. All three layers are one pool here, so another layer's table gives wrong KV."""
+    engine.store(cache, request := prompt(2 * CHUNK))
+    pages = kvloom.Pages(*([side[0]] * 3 for side in engine.pages.sides), groups=[1, 0, 2])
+    tables = torch.tensor(engine.blocks[:24]).view(3, 8)
+    assert cache.retrieve(request, pages, tables).all()
+    got = [[side[0][tables[group]].flatten(0, 1).cpu() for side in pages.sides] for group in pages.groups]
+    assert torch.equal(torch.stack([torch.stack(sides) for sides in got]), true_kv(request))
+    assert cache.store(other := prompt(2 * CHUNK, seed=1), pages, tables) == 2 * CHUNK
+    engine.wipe()
+    assert engine.check(request, cache.retrieve(other, engine.pages, engine.blocks)) == 2 * CHUNK
+    with pytest.raises(ValueError, match="given twice"):
+        cache.retrieve(request, pages, tables[[0, 1, 0]])
+    with pytest.raises(ValueError, match="a table for each of the 3 groups"):
+        cache.retrieve(request, pages, tables[:2])

@@ -63,11 +63,14 @@ class Connection:
             self._socket.close()
             raise
 
-    def call(self, request: wire.Request, answer: type[ReplyT]) -> ReplyT:
-        """A caller reads the socket itself, which saves waking a thread. Callers that wait at once take turns."""
+    def call(self, request: wire.Request, answer: type[ReplyT], *, spin: bool = True) -> ReplyT:
+        """Send a request and return its reply. With `spin`, it polls for a moment before it sleeps.
+
+        A caller reads the socket itself, which saves waking a thread. Callers that wait at once take turns.
+        """
         self.send(request)
         now = time.monotonic()
-        deadline, spin_until = now + self.timeout, now + SPIN_SECONDS
+        deadline, spin_until = now + self.timeout, now + SPIN_SECONDS * spin
         try:
             while request.id not in self._replies and not self.fault:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -152,7 +155,8 @@ class Connection:
 
     def _receive(self, spin_until: float, seconds: float) -> None:
         try:
-            while not (ready := self._readable.poll(0)) and time.monotonic() < spin_until:
+            ready = False
+            while time.monotonic() < spin_until and not (ready := bool(self._readable.poll(0))):
                 os.sched_yield()
             if ready or self._readable.poll(min(seconds, POLL_SECONDS) * 1000):
                 if not (data := self._socket.recv(1 << 16)):

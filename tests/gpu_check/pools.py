@@ -11,7 +11,7 @@ import torch
 
 import kvloom
 from kvloom.bench.harness import expect, random_tokens
-from kvloom.engines.vllm.layout import Layer, as_pages
+from kvloom.engines.vllm.layout import Layer, as_pages, groups_of
 from kvloom.engines.vllm.plan import make_plan
 
 _seeds = itertools.count()
@@ -68,19 +68,23 @@ SMALL_LAYOUTS = {
 
 @dataclass(frozen=True)
 class _Part:
-    """Layers that follow one block table. Of recurrent ones, only the last block is copied."""
+    """Layers that one copy moves. Of recurrent ones, only the last block is copied."""
 
     cache: kvloom.Cache
     pages: kvloom.Pages
-    blocks: np.ndarray
+    tables: list[list[int]]
     skip: int
 
-    def views(self):
-        return [view for side in self.pages.sides for view in side]
-
     @property
-    def used_blocks(self):
-        return torch.from_numpy(self.blocks[self.skip // self.pages.block_size :]).to(self.pages.device)
+    def blocks(self):
+        return self.tables if self.pages.groups else self.tables[0]
+
+    def views(self):
+        """Each view as bytes, with the blocks of it that are copied."""
+        used = torch.tensor(self.tables, device=self.pages.device)[:, self.skip // self.pages.block_size :]
+        groups = [self.pages.group_of(layer) for layer in self.pages.layers]
+        pairs = (pair for side in self.pages.sides for pair in zip(side, groups, strict=True))
+        return [(view.view(torch.uint8), used[group]) for view, group in pairs]
 
 
 class Pool:
@@ -97,13 +101,13 @@ class Pool:
         for shares in zip(*plan.shares.values(), strict=True):
             layer = shares[0].layers[0]
             count = self.tokens // layer.block_size
-            used = [free.pop() for _ in range(1 if layer.recurrent else count)]
-            blocks = np.array([0] * (count - len(used)) + used)
-            skip = self.tokens - len(used) * layer.block_size
+            used = 1 if layer.recurrent else count
+            tables = [[0] * (count - used) + [free.pop() for _ in range(used)] for _ in groups_of(shares[0].layers)]
+            skip = self.tokens - used * layer.block_size
             for parts, share in zip(self._ranks, shares, strict=True):
                 pages = as_pages(share.layers, tensors, share.first_head, share.numbers)
                 own = cache.for_model(share.model, chunk_size=plan.chunk_size)
-                parts.append(_Part(own, pages, blocks, skip))
+                parts.append(_Part(own, pages, tables, skip))
             self.size += (self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes
         self._parts = self._ranks.pop()
 
@@ -127,17 +131,18 @@ class Pool:
             expect("load", np.count_nonzero(mask.numpy()), self.tokens - part.skip)
 
     def randomise(self):
-        for part in self._parts:
-            for view in part.views():
-                view.view(torch.uint8).random_(1, 256)
+        for view, _ in self._views():
+            view.random_(1, 256)
 
     def wipe(self):
-        for part in self._parts:
-            for view in part.views():
-                view.zero_()
+        for view, _ in self._views():
+            view.zero_()
 
     def read(self):
-        return [view.view(torch.uint8)[part.used_blocks] for part in self._parts for view in part.views()]
+        return [view[blocks] for view, blocks in self._views()]
+
+    def _views(self):
+        return [pair for part in self._parts for pair in part.views()]
 
     @staticmethod
     def _store(parts, prompt):

@@ -44,6 +44,7 @@ class Rig:
     @functools.cached_property
     def cache(self):
         """A cache whose arena is page-locked."""
+        self.daemon.notes.leave_to_adapter()  # as in an engine, whose scheduler reports the requests
         self.daemon.prepare_device(self.device)
         wait_for(lambda: self.daemon.stats()["page_locked_bytes"] == self.memory)
         return self.daemon

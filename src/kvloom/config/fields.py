@@ -24,7 +24,7 @@ from kvloom.values import (
 )
 
 MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
-DEFAULT_STAGING = 320 << 20  # four buffers, of which a GiB fills 13
+DEFAULT_STAGING = 384 << 20  # four buffers, so that a GiB takes 11 batches
 SELECTORS = ("question", "deviation", "first")
 EVICTIONS = ("adaptive", "lru")
 

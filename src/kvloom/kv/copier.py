@@ -34,8 +34,8 @@ class Copier:
         self._stagings: dict[torch.device, Staging] = {}
         compile_addressing()
         # An empty copy compiles the kernels now, so that no request waits for them.
-        table = np.zeros((1, 1, 6), np.int64)
-        kernels.copy(table[:0], table[0], table + 1, table[0, 0], 1, 1, False, np.zeros(1, np.int64))
+        table = np.zeros((1, 1, 7), np.int64)
+        kernels.copy(table[:0], table[0], table + 1, table[0], 1, 1, False, np.zeros(1, np.int64))
         self.copy_runs(np.zeros((0, 3), np.int64))
 
     def prepare(self, device: torch.device) -> None:

@@ -136,7 +136,8 @@ def copy(
 
     parts: [entry, layer, head], each part's address, or 0 for one that a store is to leave alone
     spans: [entry, 4], the entry's first position and token count, and the positions to copy from and to
-    views: [layer, K or V, 6], the address, the steps of a block, token, head and dim, and the size of dim
+    views: [layer, K or V, 7], the address, the steps of a block, token, head and dim, the size of dim, and the group
+    blocks: [group, block], the block tables
     """
     scratch = np.empty(RUN * item * views[0, :, 5].max(), np.uint8)
     _copy(parts, spans, views, blocks, block_size, item, storing, taken.ctypes.data, scratch.ctypes.data)
@@ -160,7 +161,7 @@ def _copy(
                 view = views[layer, side]
                 row = view[5] * item
                 offset = side_offset + (begin - first) * row
-                _copy_side(heads, offset, view, blocks, block_size, begin, end, item, storing, scratch)
+                _copy_side(heads, offset, view, blocks[view[6]], block_size, begin, end, item, storing, scratch)
                 side_offset += count * row
         job = count_up(taken)
     fence()

@@ -62,7 +62,10 @@ class Search:
         tiers: list[str] | None,
         started: float,
         pace: wire.Pace | None = None,
+        *,
+        spin: bool = True,
     ) -> None:
+        self._spin = spin
         self.too_slow, self._pace = False, pace
         self.connection = connection
         self.chain = chain
@@ -121,7 +124,7 @@ class Search:
     def read(self, lease: int, entries: Sequence[int], ahead: bool = False) -> dict[int, wire.Slot]:
         """Hold as many of `entries` in RAM as can be had, from the first on, and forget one that is lost."""
         request = wire.Read(lease, [self.chain.keys[entry] for entry in entries], self.wait, ahead)
-        reply = self.connection.call(request, wire.Slots)
+        reply = self.connection.call(request, wire.Slots, spin=self._spin)
         if reply.lost:
             self.found[entries[len(reply.slots)]] = None
         return dict(zip(entries, reply.slots, strict=False))
@@ -151,6 +154,7 @@ class Search:
         if not keys:
             return []
         self._pins.append(pin := next(self.connection.ids))
-        found = self.connection.call(wire.Lookup(pin, keys, self._tiers, self.wait, self._pace), wire.Found)
+        request = wire.Lookup(pin, keys, self._tiers, self.wait, self._pace)
+        found = self.connection.call(request, wire.Found, spin=self._spin)
         self.too_slow |= found.too_slow
         return found.tiers

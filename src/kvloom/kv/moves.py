@@ -1,6 +1,8 @@
 """The two ways that KV moves: a load into an engine's pages, and a save out of them.
 
 Invariant: a load settles how far it reaches before it copies, so it writes no token that it does not report.
+
+No call here spins for its reply. Copies run beside the engine's own thread, which needs the CPU and the GIL.
 """
 
 import contextlib
@@ -63,10 +65,10 @@ def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generat
     if job.storing:
         with _save(connection, job) as transfer:
             yield from copy(transfer)
-        with Search(connection, chain, range(chain.tokens), False, None, time.monotonic()) as search:
+        with Search(connection, chain, range(chain.tokens), False, None, time.monotonic(), spin=False) as search:
             progress.end = search.hit
         return
-    with Search(connection, chain, job.span, job.tail, None, time.monotonic()) as search:
+    with Search(connection, chain, job.span, job.tail, None, time.monotonic(), spin=False) as search:
         progress.hit = search.hit
         with contextlib.closing(loads(search, job.pages, job.blocks, client.faults)) as transfers:
             for transfer, end in transfers:
@@ -155,27 +157,45 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
     bitmaps = [
         parts_of(pages, kind).to_bytes(-(-model.kv_heads * len(kind.layers) // 8), "little") for kind in model.kinds
     ]
+    held_kinds = [kind for kind, bitmap in enumerate(bitmaps) if any(bitmap)]
     form = ":".join([model.dtype_name, *(str(views[0].shape[3]) for views in pages.sides)])
     writes: dict[int, wire.Write] = {}
-    for entry in range(-(-skip // chain.chunk_size) * chain.width, len(chain.keys)):
-        chunk, kind = divmod(entry, chain.width)
-        if any(bitmaps[kind]):
-            start, end = chain.span(entry)
-            shape = model.kv_heads, len(model.kinds[kind].layers), (end - start) * pages.token_bytes
-            place = chain.keys[entry], chain.parent(chunk), start, end - start
-            text = b"" if kind else bytes(chain.prompt.packed[4 * start : 4 * min(end, text_end)])
-            opening = str(chain.opening) if job.card and not entry else ""
-            extras = text and chain.parent(0), text, form, job.codec, 0, job.expires, opening
-            header = Header(*(*place, model.fingerprint, tenant, *shape, *extras))
+    for chunk in range(-(-skip // chain.chunk_size), len(chain.keys) // chain.width):
+        start = chunk * chain.chunk_size
+        tokens = min(chain.chunk_size, chain.tokens - start)
+        for kind in held_kinds:
+            entry = chunk * len(bitmaps) + kind
+            text = bytes(chain.prompt.packed[4 * start : 4 * min(start + tokens, text_end)]) if not kind else b""
+            header = Header(
+                key=chain.keys[entry],
+                parent=chain.parent(chunk),
+                position=start,
+                tokens=tokens,
+                model=model.fingerprint,
+                tenant=tenant,
+                heads=model.kv_heads,
+                layers=len(model.kinds[kind].layers),
+                part_bytes=tokens * pages.token_bytes,
+                scope=text and chain.parent(0),
+                text=text,
+                form=form,
+                codec=job.codec,
+                expires=job.expires,
+                opening=str(chain.opening) if job.card and not entry else "",
+            )
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
         request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)
-        reply = connection.call(request, wire.Slots)
+        reply = connection.call(request, wire.Slots, spin=False)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
-        if not all(fits(slot, chain, entry, pages) for entry, slot in slots.items()):
+        if not all(_has_shape(slot, writes[entry].header) for entry, slot in slots.items()):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
         yield Transfer(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
         connection.send(wire.Release(lease, commit=True))
+
+
+def _has_shape(slot: wire.Slot, header: Header) -> bool:
+    return slot.parts == header.heads * header.layers and slot.part_bytes == header.part_bytes
 
 
 def fits(slot: wire.Slot, chain: Chain, entry: int, pages: Pages) -> bool:

@@ -1,7 +1,9 @@
 """An engine's KV pool, as strided views. The layout is declared by the strides, never guessed from a shape."""
 
+import itertools
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence, Sized
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +21,8 @@ class Pages:
     """One view a layer, each [block, token, head, dim] with any strides. `values` is None for MLA.
 
     A rank that has a share of the model gives the numbers of its first head and its first layer. If its layers are
-    not in a row, it lists their numbers instead.
+    not in a row, it lists their numbers instead. If its layers follow several block tables, `groups` gives the number
+    of each one's table, and a copy takes the list of tables as its `blocks`.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class Pages:
         first_head: int = 0,
         first_layer: int = 0,
         layers: Sequence[int] | None = None,
+        groups: Sequence[int] | None = None,
     ) -> None:
         self.keys = _views("keys", keys)
         self.values = None if values is None else _views("values", values)
@@ -38,6 +42,9 @@ class Pages:
         self.layers = [whole_number("a layer's number", number) for number in numbers]
         if not len(set(self.layers)) == len(self.layers) == len(self.keys):
             raise ValueError(f"layers must give each of the {len(self.keys)} views a number of its own")
+        self.groups = None if groups is None else [whole_number("a layer's group", group) for group in groups]
+        if self.groups is not None and len(self.groups) != len(self.keys):
+            raise ValueError(f"groups must have one number for each of the {len(self.keys)} layers")
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
         self.device = self.keys[0].device
         # Of one head at one layer: K and V together.
@@ -55,21 +62,27 @@ class Pages:
         return (self.keys,) if self.values is None else (self.keys, self.values)
 
     def addresses(self, layers: Sequence[int]) -> NDArray[np.int64]:
-        """[layer, K or V, 6]: each view's address, its strides in bytes, and the size of its last axis."""
+        """[layer, K or V, 7]: each view's address, its four strides in bytes, its dim, and its group."""
         chosen = [self._index_of[layer] for layer in layers]
-        table: NDArray[np.int64] = self._strides[chosen]
+        table: NDArray[np.int64] = self._geometry[chosen]
         for side, views in enumerate(self.sides):  # not kept, as sharing a CPU's pages moves them
             table[:, side, 0] = [views[index].data_ptr() for index in chosen]
         return table
+
+    def group_of(self, layer: int) -> int:
+        return self.groups[self._index_of[layer]] if self.groups else 0
 
     @cached_property
     def _index_of(self) -> dict[int, int]:
         return {layer: index for index, layer in enumerate(self.layers)}
 
     @cached_property
-    def _strides(self) -> NDArray[np.int64]:
-        by_layer = zip(*self.sides, strict=True)
-        table = np.array([[(0, *view.stride(), view.shape[3]) for view in views] for views in by_layer], np.int64)
+    def _geometry(self) -> NDArray[np.int64]:
+        rows = [
+            [(0, *view.stride(), view.shape[3], self.group_of(layer)) for view in views]
+            for layer, *views in zip(self.layers, *self.sides, strict=True)
+        ]
+        table = np.array(rows, np.int64)
         table[:, :, 1:5] *= self.keys[0].element_size()
         return table
 
@@ -93,30 +106,46 @@ class Pages:
             )
 
     def block_table(self, blocks: Any, start: int, end: int, writing: bool) -> NDArray[np.int64]:
-        """`blocks` as an array of its own, checked for a copy of the tokens from `start` to `end`."""
+        """Return `blocks` as a new array of [group, block], checked for a copy of the tokens from `start` to `end`."""
+        needed = -(-end // self.block_size)
+        if self.groups is None:
+            tables = self._checked_table(blocks, needed, end)[None]
+        elif isinstance(blocks, Sized) and isinstance(blocks, Iterable) and len(blocks) == max(self.groups) + 1:
+            tables = np.array([self._checked_table(table, needed, end) for table in blocks])
+        else:
+            raise ValueError(f"blocks must have a table for each of the {max(self.groups) + 1} groups")
+        if writing:
+            self._check_writes(tables[:, start // self.block_size :] if start < end else tables[:, :0])
+        return tables
+
+    def _check_writes(self, tables: NDArray[np.int64]) -> None:
+        """Refuse a load that would write twice to one place. Groups may share memory, but then no block."""
+        groups = self.groups or itertools.repeat(0)
+        places = {(view.data_ptr(), group) for side in self.sides for view, group in zip(side, groups, strict=False)}
+        if len(places) < len(self.sides) * len(self.keys):
+            raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
+        shared = len({address for address, _ in places}) < len(places)
+        for table in [tables.ravel()] if shared else tables:
+            if len(set(table.tolist())) < len(table):
+                ((block, _),) = Counter(table.tolist()).most_common(1)
+                raise ValueError(f"block id {block} is given twice; one block would get two KVs")
+
+    def _checked_table(self, blocks: Any, needed: int, end: int) -> NDArray[np.int64]:
         try:
             table = np.array(blocks.tolist() if hasattr(blocks, "tolist") else blocks)
         except ValueError:  # ragged
             table = np.array(None)
         if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
-        if (bad := np.flatnonzero((table < 0) | (table >= self.block_count))).size:
+        if table.size and not 0 <= min(ids := table.tolist()) <= max(ids) < self.block_count:
+            bad = np.flatnonzero((table < 0) | (table >= self.block_count))
             raise ValueError(
                 f"block id {table[bad[0]]} (blocks[{bad[0]}]) is out of range: "
                 f"the pages have blocks 0 to {self.block_count - 1}"
             )
-        needed = -(-end // self.block_size)
         if len(table) < needed:
             raise ValueError(f"{end} tokens need {needed} blocks of {self.block_size}, but {len(table)} were given")
-        if writing and len({view.data_ptr() for side in self.sides for view in side}) < len(self.sides) * len(
-            self.keys
-        ):
-            raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
-        if writing and start < end:
-            ids, counts = np.unique(table[start // self.block_size : needed], return_counts=True)
-            if counts.max() > 1:
-                raise ValueError(f"block id {ids[counts.argmax()]} is given twice; one block would get two KVs")
-        return table.astype(np.int64)
+        return table[:needed].astype(np.int64)
 
 
 def _views(name: str, given: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:

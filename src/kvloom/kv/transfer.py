@@ -1,7 +1,8 @@
 """What one copy moves: parts in slots of the arena, and their places in an engine's pages."""
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,6 +26,13 @@ class KindPlan:
     parts: NDArray[np.int64]  # [entry, layer, head]: addresses, or 0 for a part that a store is to leave alone
     spans: NDArray[np.int64]  # [entry, 4]: its first position and token count, and the positions to copy from and to
 
+    def only(self, layers: Container[int]) -> "KindPlan":
+        """Return the plan for those of its layers that are among `layers`."""
+        chosen = [at for at, layer in enumerate(self.layers) if layer in layers]
+        if len(chosen) == len(self.layers):
+            return self
+        return KindPlan([self.layers[at] for at in chosen], self.parts.take(chosen, axis=1), self.spans)
+
 
 Place = tuple[int, int, int, int]  # a row of `KindPlan.spans`
 Placed = Sequence[Sequence[tuple[Slot, Place]]]  # the entries of each layer kind
@@ -44,11 +52,12 @@ class Transfer:
         storing: bool,
     ) -> None:
         """Each entry at its own position, as far as it lies in `tokens`."""
-        entries: list[list[tuple[Slot, Place]]] = [[] for _ in chain.model.kinds]
+        width = chain.width
+        entries: list[list[tuple[Slot, Place]]] = [[] for _ in range(width)]
         for entry, slot in slots.items():
-            first, last = chain.span(entry)
-            place = first, last - first, max(first, tokens.start), min(last, tokens.stop)
-            entries[entry % chain.width].append((slot, place))
+            first = entry // width * chain.chunk_size
+            end = min(first + chain.chunk_size, chain.tokens)
+            entries[entry % width].append((slot, (first, end - first, max(first, tokens.start), min(end, tokens.stop))))
         self._plan(chain.model, entries, arena, pages, blocks, storing)
 
     @classmethod
@@ -62,7 +71,9 @@ class Transfer:
     def _plan(
         self, model: Model, entries: Placed, arena: SharedMemory, pages: Pages, blocks: NDArray[np.int64], storing: bool
     ) -> None:
-        self.pages, self.blocks, self.storing = pages, blocks, storing
+        self.pages = pages
+        self.blocks = np.atleast_2d(blocks)  # [group, block]
+        self.storing = storing
         self.kinds: list[KindPlan] = []
         self.pid = os.getpid()
         self.arena = arena  # keeps it mapped
@@ -71,20 +82,15 @@ class Transfer:
             local = [at for at, layer in enumerate(kind.layers) if layer in held]
             if placed and local:
                 slots, places = zip(*placed, strict=True)
-                heads = np.arange(pages.first_head, pages.first_head + pages.heads)
-                wanted = np.array(local)[:, None] + heads * len(kind.layers)  # [layer, head]
-                parts = part_addresses(slots, arena, storing, wanted.ravel()).reshape(len(slots), *wanted.shape)
-                self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, np.array(places, np.int64)))
+                heads = range(pages.first_head, pages.first_head + pages.heads)
+                wanted = np.array([head * len(kind.layers) + at for at in local for head in heads], np.int64)
+                parts = part_addresses(slots, arena, storing, wanted).reshape(len(slots), len(local), len(heads))
+                self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, _as_table(places, 4)))
 
-    def plans_for(self, layers: Sequence[int]) -> Iterator[KindPlan]:
-        """Yield the plan of each kind, cut down to those of `layers` that it has."""
-        wanted = set(layers)
-        for plan in self.kinds:
-            chosen = [at for at, layer in enumerate(plan.layers) if layer in wanted]
-            if len(chosen) == len(plan.layers):
-                yield plan
-            elif chosen:
-                yield KindPlan([plan.layers[at] for at in chosen], plan.parts.take(chosen, axis=1), plan.spans)
+    def plans_for(self, layers: Sequence[int]) -> list[KindPlan]:
+        """Return the plan of each kind that has some of `layers`, cut down to those."""
+        plans = (plan.only(set(layers)) for plan in self.kinds)
+        return [plan for plan in plans if plan.layers]
 
 
 def parts_of(pages: Pages, kind: LayerKind) -> int:
@@ -97,12 +103,15 @@ def parts_of(pages: Pages, kind: LayerKind) -> int:
 def part_addresses(
     slots: Sequence[Slot], arena: SharedMemory, storing: bool, wanted: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """[slot, part]: the addresses of the parts numbered `wanted`. When storing, a part that was not granted gets 0."""
+    """[slot, part]: the addresses of the parts numbered `wanted`, of which the last is the highest.
+
+    When storing, a part that was not granted gets 0.
+    """
     extents = np.array([number for slot in slots for number in slot.extents], np.int64)
-    shapes = np.array([(len(slot.extents), slot.part_bytes) for slot in slots], np.int64)
+    shapes = _as_table([(len(slot.extents), slot.part_bytes) for slot in slots], 2)
     parts = slots[0].parts
     granted = b"".join(slot.granted for slot in slots) if storing else b""
-    all_alike = all(slot.parts == parts for slot in slots) and wanted.max() < parts
+    all_alike = all(slot.parts == parts for slot in slots) and wanted[-1] < parts
     if not all_alike or (storing and len(granted) != len(slots) * -(-parts // 8)):
         raise CacheFault("protocol", "the daemon's slots do not have the parts that were asked for")
     addresses = np.empty((len(slots), len(wanted)), np.int64)
@@ -111,6 +120,11 @@ def part_addresses(
     if not _fill_addresses(extents, shapes, bitmaps, wanted, arena.address, arena.size, offsets, addresses):
         raise CacheFault("protocol", "the daemon's extents do not add up to its entries, or lie outside its arena")
     return addresses
+
+
+def _as_table(rows: Sequence[Sequence[int]], columns: int) -> NDArray[np.int64]:
+    """`np.array(rows)`, in a third of the time."""
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int64, len(rows) * columns).reshape(-1, columns)
 
 
 def compile_addressing() -> None:

@@ -48,7 +48,7 @@ class Move(_Order):
     about: str  # the rest of the prompt and the model, as JSON, which takes any string and any integer
     keys: list[bytes]
     chain: tuple[int, int, bool]
-    blocks: bytes
+    blocks: list[list[int]]
     span: tuple[int, int]
     options: tuple[bool, bool, bool, list[str] | None, bool, str, wire.Card | None, int]
 
@@ -60,7 +60,7 @@ class Move(_Order):
         about = json.dumps([media, prompt.adapter, prompt.salt, dict(prompt.tags), model.fingerprint, *shape])
         sizes, span = (chain.chunk_size, chain.tokens, chain.window_only), (job.span.start, job.span.stop)
         options = job.storing, job.by_layer, job.tail, job.tiers, job.text, job.codec, job.card, job.expires
-        return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tobytes(), span, options)
+        return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tolist(), span, options)
 
     def job(self, pages: Pages) -> Job:
         items, adapter, salt, tags, *model = json.loads(self.about)
@@ -68,7 +68,7 @@ class Move(_Order):
         prompt = Prompt(np.frombuffer(self.tokens, "<u4"), media, adapter, salt, tags)
         chunk_size, tokens, window_only = self.chain
         chain = Chain(prompt, Model(*model), chunk_size, self.keys, tokens, window_only)
-        return Job(chain, pages, np.frombuffer(self.blocks, np.int64).copy(), range(*self.span), *self.options)
+        return Job(chain, pages, np.array(self.blocks, np.int64), range(*self.span), *self.options)
 
 
 class Next(_Order):

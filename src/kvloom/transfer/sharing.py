@@ -26,6 +26,7 @@ class SharedPages(msgspec.Struct):
     sides: list[list[_View]]
     first_head: int
     layers: list[int]
+    groups: list[int] | None
 
 
 def can_share_in_place(pages: Pages) -> bool:
@@ -41,7 +42,7 @@ def share(pages: Pages) -> SharedPages:
     ]
     dtype = str(pages.keys[0].dtype).removeprefix("torch.")
     return SharedPages(
-        list(map(_handle, storages)), pages.keys[0].is_cuda, dtype, sides, pages.first_head, pages.layers
+        list(map(_handle, storages)), pages.keys[0].is_cuda, dtype, sides, pages.first_head, pages.layers, pages.groups
     )
 
 
@@ -58,7 +59,7 @@ def open_shared(shared: SharedPages) -> Pages:
         return empty.set_(storages[view.storage], view.offset, view.shape, view.strides)
 
     keys, *values = (list(map(tensor, side)) for side in shared.sides)
-    return Pages(keys, values[0] if values else None, shared.first_head, layers=shared.layers)
+    return Pages(keys, values[0] if values else None, shared.first_head, layers=shared.layers, groups=shared.groups)
 
 
 def _handle(storage: torch.UntypedStorage) -> tuple[Any, ...]:

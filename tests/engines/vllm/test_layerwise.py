@@ -54,6 +54,12 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
     assert same(after, cold) and after["cached"] == 256
 
 
+def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, llama):
+    fail = "from kvloom.transfer import remote\ndef share(_): raise RuntimeError('no room')\nremote.share = share"
+    with pytest.raises(RuntimeError, match="cannot share this KV cache"):
+        start_vllm(llama, connector(memory="128MiB", transfer="server"), first=fail)
+
+
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_copier_process_does_the_copies_and_its_death_changes_no_token(start_vllm, llama, layerwise):
     transfer = connector(memory="128MiB", transfer="server", layerwise=layerwise)

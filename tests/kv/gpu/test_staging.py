@@ -220,8 +220,9 @@ def test_a_call_that_the_driver_refuses_is_a_counted_miss(cache, engine, monkeyp
     engine.store(cache, prompt(CHUNK))
     copy = driver.CallList.copy
 
-    def copy_from_nowhere(calls, stream, runs, **how):
-        copy(calls, stream, driver.Runs(runs.host, runs.device * 0, runs.sizes), **how)
+    def copy_from_nowhere(calls, stream, runs, chosen, **how):
+        runs.table[1] = 0
+        copy(calls, stream, runs, chosen, **how)
 
     with monkeypatch.context() as patch:
         patch.setattr(driver.CallList, "copy", copy_from_nowhere)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from kvloom.cache import Cache
+from kvloom.engines.vllm.layout import groups_of
 from kvloom.engines.vllm.messages import Move
 from kvloom.engines.vllm.plan import Share
 from kvloom.kv.moves import PendingStore
@@ -24,14 +26,16 @@ class Part:
         changes = {name: value for name, value in (("tail", move.tail), ("ttl", move.ttl)) if value}
         return self.cache.with_settings(**changes) if changes else self.cache
 
-    def place(self, move: Move) -> tuple[int, list[int]]:
-        """The first token of a move that this part has a block for, and the part's block table."""
+    def place(self, move: Move) -> tuple[int, Any]:
+        """Return the first token of a move that this part has a block for, and the `blocks` of its copy."""
         layer = self.share.layers[0]
-        table, pieces = move.tables[layer.group], layer.block_size // self.pages.block_size
-        blocks = [block * pieces + piece for block in table for piece in range(pieces)]
+        tables = [move.tables[group] for group in groups_of(self.share.layers)]
         if layer.recurrent:  # the block that ends at a position holds the state there, if a step has just ended there
-            held = move.has_state and table[move.end // layer.block_size - 1] != NULL_BLOCK
-            return move.end - held * layer.block_size, blocks
+            held = move.has_state and all(table[move.end // layer.block_size - 1] != NULL_BLOCK for table in tables)
+            return move.end - held * layer.block_size, tables if self.pages.groups else tables[0]
+        (table,) = tables
+        pieces = layer.block_size // self.pages.block_size
+        blocks = [block * pieces + piece for block in table for piece in range(pieces)]
         gone = max((at + 1 for at, block in enumerate(table) if block == NULL_BLOCK), default=0)
         return min(max(move.start, gone * layer.block_size), move.end), blocks
 

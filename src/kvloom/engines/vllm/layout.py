@@ -82,7 +82,14 @@ def as_pages(
     layers: list[Layer], tensors: dict[str, torch.Tensor], first_head: int = 0, numbers: list[int] | None = None
 ) -> Pages:
     keys, *values = zip(*(_views(layer, tensors[layer.name]) for layer in layers), strict=True)
-    return Pages(keys, values[0] if values else None, first_head, layers=numbers)
+    groups = groups_of(layers)
+    places = [groups.index(layer.group) for layer in layers]
+    return Pages(keys, values[0] if values else None, first_head, layers=numbers, groups=places if groups[1:] else None)
+
+
+def groups_of(layers: list[Layer]) -> list[int]:
+    """The KV cache groups of the layers, in the order in which `as_pages` takes their block tables."""
+    return sorted({layer.group for layer in layers})
 
 
 def _views(layer: Layer, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -18,7 +18,10 @@ Rank = tuple[int, int]  # pipeline, tensor
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """Layers of one rank that follow one block table, and their place in `model`."""
+    """Layers of one rank that one copy moves, and their place in `model`.
+
+    They follow one block table, unless they are recurrent: a state is small, so all groups' states move together.
+    """
 
     model: Model
     layers: list[Layer]
@@ -80,9 +83,9 @@ def make_plan(
         shape = len(layers), first.heads * len(slices), first.key_dim, first.dtype, first.value_dim
         model = Model(specialise(checkpoint, own), *shape, [layer.window for layer in layers])
         plan.models[node].append(model)
-        groups: dict[tuple[Rank, int], list[Layer]] = defaultdict(list)
+        groups: dict[tuple[Rank, int | None], list[Layer]] = defaultdict(list)
         for rank, layer in members:
-            groups[rank, layer.group].append(layer)
+            groups[rank, None if layer.recurrent else layer.group].append(layer)
         savers: dict[tuple[int, int], Rank] = {}
         for (rank, _), group in groups.items():
             at = slices.index(rank[1] // (copies or 1))

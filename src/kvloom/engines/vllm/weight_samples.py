@@ -81,9 +81,9 @@ class _GpuSamples:
         if places != self._places:
             addresses = np.concatenate([_sampled_addresses(weight) for weight in weights])
             self._lane.grow(9 * len(addresses))
-            calls.upload(stream.cuda_stream, self._lane.buffer.data_ptr(), addresses)
+            calls.upload(stream.cuda_stream, self._lane.address, addresses)
             self._count = len(addresses)
-        table = self._lane.buffer.data_ptr()
+        table = self._lane.address
         grid = -(-self._count // COMPARE.constants["BYTES"]), 1
         arguments = table, table + 8 * self._count, self._count, self._flag.ctypes.data
         calls.launch(stream.cuda_stream, self._kernel, grid, arguments)

@@ -4,10 +4,10 @@ A call through torch or Triton's launcher gives up the GIL, and beside a busy th
 the calls of a copy are written down first, as a `CallList`, and one compiled loop makes them all without the GIL.
 """
 
+import array
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from kvloom.compiled import compiled
 MAX_ARGUMENTS = 11  # those of cuLaunchKernel
 _RELAXED_CAPTURE = 2
 # A CUmemcpyAttributes that reads its source in stream order, and asks for the copy engines rather than a kernel.
-_BATCH_ATTRIBUTES = np.array([1, 0, 0, 0, 0, 1], np.int32)
+_BATCH_ATTRIBUTES = array.array("i", [1, 0, 0, 0, 0, 1])
 
 
 class FunctionNames(NamedTuple):
@@ -85,13 +85,13 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
 class Runs:
-    """Ranges of bytes to copy between the host and the device: addresses and sizes, each array contiguous."""
+    """Room for ranges of bytes to copy. The rows of `table` are their host addresses, device addresses and sizes."""
 
-    host: NDArray[np.int64]
-    device: NDArray[np.int64]
-    sizes: NDArray[np.int64]
+    def __init__(self, count: int) -> None:
+        self.table = np.empty((3, count), np.int64)
+        first = self.table.ctypes.data
+        self.row_addresses = first, first + 8 * count, first + 16 * count
 
 
 class Driver:
@@ -134,48 +134,54 @@ class CallList:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._rows: list[tuple[int, ...]] = []
-        self._arrays: list[NDArray[Any]] = []
+        self._rows = array.array("q")  # for each call, the function and MAX_ARGUMENTS
+        self._kept: list[object] = []
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._rows) // (1 + MAX_ARGUMENTS)
 
-    def upload(self, stream: int, target: int, array: NDArray[Any]) -> None:
-        self._add(self._driver.copy_to_device, target, self._keep(array), array.nbytes, stream)
+    def upload(self, stream: int, target: int, words: NDArray[np.int64]) -> None:
+        self._kept.append(words)
+        self._add(self._driver.copy_to_device, target, words.ctypes.data, words.nbytes, stream)
 
-    def copy(self, stream: int, runs: Runs, *, to_host: bool, page_locked: bool) -> None:
-        """Add one call for all the runs where the driver can do that, and otherwise one for each."""
-        targets, sources = (runs.host, runs.device) if to_host else (runs.device, runs.host)
-        if self._driver.copy_batch and page_locked and len(runs.sizes) > 1:
-            arrays = self._keep(targets), self._keep(sources), self._keep(runs.sizes)
-            first_run = self._keep(np.zeros(2, np.int64))  # to which the attributes apply
+    def copy(self, stream: int, runs: Runs, chosen: range, *, to_host: bool, page_locked: bool) -> None:
+        """Add one call for all the chosen runs where the driver can do that, and otherwise one for each."""
+        if self._driver.copy_batch and page_locked and len(chosen) > 1:
+            self._kept.append(runs)
+            host, device, sizes = (row + 8 * chosen.start for row in runs.row_addresses)
+            ends = (host, device) if to_host else (device, host)
+            first_run = self._words([0, 0])  # to which the attributes apply
             failed_run = first_run + 8
-            attributes = _BATCH_ATTRIBUTES.ctypes.data
-            self._add(self._driver.copy_batch, *arrays, len(runs.sizes), attributes, first_run, 1, failed_run, stream)
+            attributes = _BATCH_ATTRIBUTES.buffer_info()[0]
+            self._add(self._driver.copy_batch, *ends, sizes, len(chosen), attributes, first_run, 1, failed_run, stream)
             return
-        function = self._driver.copy_to_host if to_host else self._driver.copy_to_device
-        for target, source, size in zip(targets.tolist(), sources.tolist(), runs.sizes.tolist(), strict=True):
-            self._add(function, target, source, size, stream)
+        for host, device, size in runs.table[:, chosen.start : chosen.stop].T.tolist():
+            if to_host:
+                self._add(self._driver.copy_to_host, host, device, size, stream)
+            else:
+                self._add(self._driver.copy_to_device, device, host, size, stream)
 
     def launch(self, stream: int, kernel: Kernel, grid: tuple[int, int], arguments: Sequence[int]) -> None:
         # Triton appends up to two arguments of its own, for scratch memory that these kernels do not use.
-        values = np.array([*arguments, 0, 0], np.int64)
-        first = self._keep(values)
-        pointers = self._keep(np.array(range(first, first + values.nbytes, 8), np.int64))
+        values = [*arguments, 0, 0]
+        first = self._words(values)
+        pointers = self._words(range(first, first + 8 * len(values), 8))
         block = kernel.threads, 1, 1
         self._add(self._driver.launch, kernel.handle, *grid, 1, *block, kernel.shared_bytes, stream, pointers)
 
     def run(self) -> None:
         """Make the calls in order. It stops at the first that fails, and raises."""
-        if self._rows and (error := _make_calls(np.array(self._rows, np.int64))):
+        if error := _make_calls(self._rows.buffer_info()[0], len(self)):
             raise RuntimeError(f"CUDA error {error} while queueing work")
 
     def _add(self, function: int, *arguments: int) -> None:
-        self._rows.append((function, *arguments) + (0,) * (MAX_ARGUMENTS - len(arguments)))
+        self._rows.fromlist([function, *arguments] + [0] * (MAX_ARGUMENTS - len(arguments)))
 
-    def _keep(self, array: NDArray[Any]) -> int:
-        self._arrays.append(array)
-        return array.ctypes.data
+    def _words(self, values: Iterable[int]) -> int:
+        """Keep the values as 64-bit integers, and return their address."""
+        words = array.array("q", values)
+        self._kept.append(words)
+        return words.buffer_info()[0]
 
 
 def _emit_call(_context: Any, builder: Any, _types: Any, arguments: Any) -> Any:
@@ -194,9 +200,9 @@ _call_row = intrinsic(lambda _, row: (types.int32(types.int64), _emit_call))
 
 
 @compiled
-def _make_calls(rows: Any) -> int:
-    for number in range(len(rows)):
-        error: int = _call_row(rows.ctypes.data + number * rows.strides[0])
+def _make_calls(rows: int, count: int) -> int:
+    for number in range(count):
+        error: int = _call_row(rows + number * 8 * (1 + MAX_ARGUMENTS))
         if error:
             return error
     return 0

@@ -9,14 +9,16 @@ class Lane:
     def __init__(self, device: torch.device, size: int, priority: int) -> None:
         self._device = device
         self.stream = streams.RUNTIMES[device.type].Stream(device, priority)
-        self.buffer = self._allocate(size)
+        self._allocate(size)
 
     def grow(self, size: int) -> None:
-        """Make the buffer hold at least `size` bytes."""
-        if len(self.buffer) < size:
+        """Make the buffer hold at least `size` bytes. That may lose what it holds."""
+        if self.size < size:
             self.stream.synchronize()
-            self.buffer = self._allocate(size)
+            self._allocate(size)
 
-    def _allocate(self, size: int) -> torch.Tensor:
+    def _allocate(self, size: int) -> None:
         with streams.on(self._device, self.stream):  # torch reuses freed memory in the order of the stream that got it
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
+            self.buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self.address: int = self.buffer.data_ptr()
+        self.size: int = size

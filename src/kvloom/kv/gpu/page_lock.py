@@ -37,7 +37,7 @@ class LockedRange(NamedTuple):
 
     start: int
     end: int
-    piece_bytes: int
+    piece_bytes: int  # a power of two
 
 
 def page_lock(arena: SharedMemory, device: torch.device) -> "PageLock":

@@ -52,20 +52,28 @@ class TorchCopy:
         storing: bool,
     ) -> None:
         """As `TritonCopy.queue`."""
-        capacity = min(len(lane.buffer) for lane in lanes)
-        for batch, lane in zip(_batches(pages, plan, capacity), itertools.cycle(lanes)):
-            part_bytes = batch.length * pages.token_bytes
-            lane.grow(batch.parts.size * part_bytes)  # one layer of one chunk may not fit
-            staging = lane.buffer[: batch.parts.size * part_bytes]
-            with streams.on(pages.device, lane.stream), torch.inference_mode():
-                if storing:
-                    self._move(pages, blocks, batch, staging, storing=True)
-                for offset, host in _runs(batch.parts.ravel(), part_bytes, locked):
-                    staged = staging[offset : offset + len(host)]
-                    target, source = (host, staged) if storing else (staged, host)
-                    target.copy_(source, non_blocking=True)
-                if not storing:
-                    self._move(pages, blocks, batch, staging, storing=False)
+        capacity = min(lane.size for lane in lanes)
+        next_lane = itertools.cycle(lanes)
+        for group, table in enumerate(blocks):
+            own = plan.only({layer for layer in plan.layers if pages.group_of(layer) == group})
+            for batch in _batches(pages, own, capacity) if own.layers else ():
+                self._queue_batch(next(next_lane), pages, table, batch, locked, storing=storing)
+
+    def _queue_batch(
+        self, lane: Lane, pages: Pages, blocks: NDArray[np.int64], batch: _Batch, locked: LockedRange, *, storing: bool
+    ) -> None:
+        part_bytes = batch.length * pages.token_bytes
+        lane.grow(batch.parts.size * part_bytes)  # one layer of one chunk may not fit
+        staging = lane.buffer[: batch.parts.size * part_bytes]
+        with streams.on(pages.device, lane.stream), torch.inference_mode():
+            if storing:
+                self._move(pages, blocks, batch, staging, storing=True)
+            for offset, host in _runs(batch.parts.ravel(), part_bytes, locked):
+                staged = staging[offset : offset + len(host)]
+                target, source = (host, staged) if storing else (staged, host)
+                target.copy_(source, non_blocking=True)
+            if not storing:
+                self._move(pages, blocks, batch, staging, storing=False)
 
     def _move(
         self, pages: Pages, blocks: NDArray[np.int64], batch: _Batch, staging: torch.Tensor, *, storing: bool

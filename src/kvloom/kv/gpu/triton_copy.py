@@ -5,7 +5,6 @@ number of calls follows from the bytes alone, whatever the layers, blocks and fr
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,11 @@ from kvloom.kv.pages import Pages
 from kvloom.kv.transfer import KindPlan
 
 ALIGNMENT = 16  # bytes that a thread of the aligned kernel moves at once
-TABLE_ALIGNMENT = 256  # of the KV behind the tables in a staging buffer
+KV_ALIGNMENT = 256  # a staging buffer starts with the tables, and the KV follows
+SPAN_WORDS = 5
+VIEW_WORDS = 7
 MOVE_ALIGNED = KernelSpec("move_parts", {"ALIGNED": True, "TOKENS": 64})
 MOVE_BYTES = KernelSpec("move_parts", {"ALIGNED": False, "TOKENS": 32})
-
-
-@dataclass(frozen=True, slots=True)
-class _Tables:
-    """What the kernel reads, as one array. The offsets are in bytes, from its start."""
-
-    words: NDArray[np.int64]
-    views_offset: int
-    blocks_offset: int  # of block 0, though only the blocks that the copy touches are there
-    aligned: bool
 
 
 class TritonCopy:
@@ -53,56 +44,54 @@ class TritonCopy:
         storing: bool,
     ) -> None:
         """Queue the copy on the lanes in turn. What it adds to `keep` must live until the copy has ended."""
-        lengths = plan.spans[:, 1]
-        part_bytes = lengths * pages.token_bytes
-        tables = _make_tables(pages, blocks, plan, part_bytes)
-        table_bytes = tables.words.nbytes + -tables.words.nbytes % TABLE_ALIGNMENT
-        largest_part = int(part_bytes.max())
-        for lane in lanes:
-            lane.grow(table_bytes + largest_part)
-        capacity = min(len(lane.buffer) for lane in lanes) - table_bytes
-        buffers = [lane.buffer.data_ptr() for lane in lanes]
-
-        parts = np.ascontiguousarray(plan.parts)
-        runs = np.empty((3, parts.size * (2 + largest_part // locked.piece_bytes)), np.int64)
-        batches = np.empty((parts.size, 6), np.int64)
-        targets = np.array(buffers, np.int64) + table_bytes
-        count = _cut_batches(parts, part_bytes, capacity, targets, locked.start, locked.piece_bytes, runs, batches)
-
-        spec, kernel = (MOVE_ALIGNED, self._move_aligned) if tables.aligned else (MOVE_BYTES, self._move_bytes)
-        token_tiles = -(-int(lengths.max()) // spec.constants["TOKENS"])
         item_bytes = pages.keys[0].element_size()
         key_bytes = pages.keys[0].shape[3] * item_bytes
-        shape = len(plan.layers), pages.heads, pages.block_size, key_bytes, pages.token_bytes - key_bytes, item_bytes
+        views = pages.addresses(plan.layers)
+        tables = np.empty(SPAN_WORDS * len(plan.spans) + 2 * VIEW_WORDS * len(views) + blocks.size, np.int64)
+        entry_token_bytes = len(views) * pages.heads * pages.token_bytes
+        words, longest, aligned = _fill_tables(
+            plan.spans, views, blocks, pages.block_size, item_bytes, entry_token_bytes, tables
+        )
+        views_offset = 8 * SPAN_WORDS * len(plan.spans)
+        blocks_offset = views_offset + 8 * 2 * VIEW_WORDS * len(views)
+        kv_offset = 8 * words + -8 * words % KV_ALIGNMENT
+
+        largest_part = longest * pages.token_bytes
+        for lane in lanes:
+            lane.grow(kv_offset + largest_part)
+        capacity = min(lane.size for lane in lanes) - kv_offset
+        kv_addresses = np.array([lane.address + kv_offset for lane in lanes], np.int64)
+        runs = Runs(plan.parts.size * (2 + largest_part // locked.piece_bytes))
+        batches = np.empty((plan.parts.size, 6), np.int64)
+        count = _cut_batches(
+            plan.parts, plan.spans, pages.token_bytes, capacity, kv_addresses, locked, runs.table, batches
+        )
+
+        spec, kernel = (MOVE_ALIGNED, self._move_aligned) if aligned else (MOVE_BYTES, self._move_bytes)
+        token_tiles = -(-longest // spec.constants["TOKENS"])
+        shape = len(views), pages.heads, pages.block_size, key_bytes, pages.token_bytes - key_bytes, item_bytes
         calls = CallList(self._driver)
         keep.append(calls)
         for number, batch in enumerate(batches[:count].tolist()):
             first_part, end_part, first_run, end_run, offset, host_end = batch
-            stream = lanes[number % len(lanes)].stream.cuda_stream
-            buffer = buffers[number % len(lanes)]
+            lane = lanes[number % len(lanes)]
+            stream = lane.stream.cuda_stream
             if number < len(lanes):
-                calls.upload(stream, buffer, tables.words)
-            batch_runs = Runs(*runs[:, first_run:end_run])
+                calls.upload(stream, lane.address, tables[:words])
+            chosen = range(first_run, end_run)
             page_locked = host_end <= locked.end
-            addresses = (
-                buffer + table_bytes - offset,
-                buffer,
-                buffer + tables.views_offset,
-                buffer + tables.blocks_offset,
-            )
             if not storing:
-                calls.copy(stream, batch_runs, to_host=False, page_locked=page_locked)
-            calls.launch(
-                stream, kernel, (end_part - first_part, token_tiles), (*addresses, first_part, *shape, storing)
-            )
+                calls.copy(stream, runs, chosen, to_host=False, page_locked=page_locked)
+            places = [lane.address + at for at in (kv_offset - offset, 0, views_offset, blocks_offset)]
+            calls.launch(stream, kernel, (end_part - first_part, token_tiles), (*places, first_part, *shape, storing))
             if storing:
-                calls.copy(stream, batch_runs, to_host=True, page_locked=page_locked)
+                calls.copy(stream, runs, chosen, to_host=True, page_locked=page_locked)
         calls.run()
 
     def check(self, device: torch.device) -> None:
         """Copy a little KV in both directions with both kernels, and raise unless every byte is right."""
         lane = Lane(device, 1 << 16, priority=0)
-        blocks = np.array([1, 0], np.int64)
+        blocks = np.array([[1, 0]], np.int64)
         for row_bytes in (ALIGNMENT, 3):
             # [K or V, block, token, head, byte]
             true = torch.from_numpy(np.random.default_rng(0).integers(1, 256, (2, 2, 4, 2, row_bytes), np.uint8))
@@ -123,28 +112,51 @@ class TritonCopy:
                 raise RuntimeError("the kernel's self-test gave wrong bytes")
 
 
-def _make_tables(pages: Pages, blocks: NDArray[np.int64], plan: KindPlan, part_bytes: NDArray[np.int64]) -> _Tables:
-    """Lay out the tables that `triton_kernels.move_parts` describes."""
-    entry_bytes = part_bytes * len(plan.layers) * pages.heads
-    spans = np.column_stack([plan.spans, entry_bytes.cumsum() - entry_bytes])
-    views = pages.addresses(plan.layers)[:, [0, -1]]  # without values, the kernel moves no byte of the second
-    item_bytes = pages.keys[0].element_size()
-    contiguous = bool((views[:, :, 4] == item_bytes).all())
-    offsets = np.bitwise_or.reduce(views[:, :, :4], axis=None) | np.bitwise_or.reduce(views[0, :, 5] * item_bytes)
-    first_block = int(plan.spans[:, 2].min()) // pages.block_size
-    end_block = -(-int(plan.spans[:, 3].max()) // pages.block_size)
-    view_words = views[:, :, :5].ravel()
-    return _Tables(
-        words=np.concatenate([spans.ravel(), view_words, blocks[first_block:end_block]]),
-        views_offset=spans.nbytes,
-        blocks_offset=spans.nbytes + view_words.nbytes - 8 * first_block,
-        aligned=contiguous and offsets % ALIGNMENT == 0,
-    )
+@compiled_with_gil
+def _fill_tables(
+    spans: Any, views: Any, blocks: Any, block_size: int, item_bytes: int, entry_token_bytes: int, tables: Any
+) -> tuple[int, int, bool]:
+    """Write the three tables that `triton_kernels.move_parts` describes, one after the other.
+
+    Returns the words written, the tokens of the longest entry, and whether the aligned kernel can move the pages.
+    """
+    word = 0
+    offset = 0
+    longest = 0
+    first_block = blocks.shape[1]
+    end_block = 0
+    for span in spans:
+        _, tokens, start, stop = span
+        for column in range(4):
+            tables[word + column] = span[column]
+        tables[word + 4] = offset
+        word += SPAN_WORDS
+        offset += tokens * entry_token_bytes
+        longest = max(longest, tokens)
+        first_block = min(first_block, start // block_size)
+        end_block = max(end_block, (stop + block_size - 1) // block_size)
+
+    aligned = True
+    for layer in range(len(views)):
+        for view in (views[layer, 0], views[layer, -1]):  # without values, the kernel moves no byte of the second
+            address, block_stride, token_stride, head_stride, element_stride, dim, group = view
+            offsets = address | block_stride | token_stride | head_stride | dim * item_bytes
+            aligned &= element_stride == item_bytes and offsets % ALIGNMENT == 0
+            for column in range(6):
+                tables[word + column] = view[column]
+            tables[word + 6] = group * (end_block - first_block) - first_block  # only the copy's blocks are sent
+            word += VIEW_WORDS
+
+    for table in blocks:
+        for block in table[first_block:end_block]:
+            tables[word] = block
+            word += 1
+    return word, longest, aligned
 
 
 @compiled_with_gil
 def _cut_batches(
-    parts: Any, part_bytes: Any, capacity: int, buffers: Any, arena: int, piece_bytes: int, runs: Any, batches: Any
+    parts: Any, spans: Any, token_bytes: int, capacity: int, buffers: Any, locked: LockedRange, runs: Any, batches: Any
 ) -> int:
     """Cut the parts, in the kernel's order, into batches of at most `capacity` bytes. Returns their number.
 
@@ -155,25 +167,24 @@ def _cut_batches(
     batches: filled as [batch, 6], the first and end part, the first and end run, the offset of the first part among
         all parts, and the highest end of its runs in the arena
     """
-    entries, layers, heads = parts.shape
     batch = -1
     run = 0
     offset = 0
-    for part in range(entries * heads * layers):
-        entry, in_entry = divmod(part, heads * layers)
-        size = part_bytes[entry]
+    for part, (entry, head, layer) in enumerate(np.ndindex(parts.shape[0], parts.shape[2], parts.shape[1])):
+        size = spans[entry, 1] * token_bytes
         if batch < 0 or offset + size - batches[batch, 4] > capacity:
             batch += 1
+            buffer = buffers[batch % len(buffers)]
             batches[batch, 0] = part
             batches[batch, 2] = run
             batches[batch, 4] = offset
             batches[batch, 5] = 0
-        host = parts[entry, in_entry % layers, in_entry // layers]
-        staged = buffers[batch % len(buffers)] + offset - batches[batch, 4]
+        host = parts[entry, layer, head]
+        staged = buffer + offset - batches[batch, 4]
         left = size if host else 0
         while left:
-            in_piece = (host - arena) % piece_bytes
-            length = min(left, piece_bytes - in_piece)
+            in_piece = (host - locked.start) & (locked.piece_bytes - 1)
+            length = min(left, locked.piece_bytes - in_piece)
             may_join = run > batches[batch, 2] and in_piece > 0
             if may_join and host - runs[0, run - 1] == staged - runs[1, run - 1] == runs[2, run - 1]:
                 runs[2, run - 1] += length

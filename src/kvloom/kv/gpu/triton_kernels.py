@@ -13,7 +13,7 @@ from kvloom.kv.gpu.driver import Binary, KernelSpec, Target
 WARPS = 4
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def move_parts(
     staging: tl.int64,
     spans: tl.int64,
@@ -35,8 +35,9 @@ def move_parts(
     Parts are numbered by entry, head and layer. They lie in that order from `staging` on, each as K and then V.
 
     spans: [entry, 5], its first position, its tokens, the positions to copy from and to, and its offset in `staging`
-    views: [layer, K or V, 5], the address, and the strides in bytes of a block, a token, a head and an element
-    blocks: the block table
+    views: [layer, K or V, 7], the address, the strides in bytes of a block, a token, a head and an element, the
+        elements of a row, and where in `blocks` its block table starts
+    blocks: the block tables
     ALIGNED: every row (one token's K or V of one head) is contiguous, and starts and ends at a multiple of 16 bytes
     """
     part = first_part.to(tl.int32) + tl.program_id(0)
@@ -50,12 +51,14 @@ def move_parts(
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
     position = tl.load(span).to(tl.int32) + token
     wanted = (position >= tl.load(span + 2)) & (position < tl.load(span + 3))
-    block = tl.load(blocks.to(tl.pointer_type(tl.int64)) + position // block_size.to(tl.int32), mask=wanted, other=0)
+    key_view = views.to(tl.pointer_type(tl.int64)) + layer * 2 * 7
+    table = blocks.to(tl.pointer_type(tl.int64)) + tl.load(key_view + 6)
+    block = tl.load(table + position // block_size.to(tl.int32), mask=wanted, other=0)
     in_block = position % block_size.to(tl.int32)
     staged_part = staging + tl.load(span + 4) + in_entry * length * (key_bytes + value_bytes)
 
     for side in tl.static_range(2):
-        view = views.to(tl.pointer_type(tl.int64)) + (layer * 2 + side) * 5
+        view = key_view + side * 7
         row_bytes = value_bytes if side else key_bytes
         paged_row = tl.load(view) + block * tl.load(view + 1) + in_block * tl.load(view + 2) + head * tl.load(view + 3)
         staged_row = staged_part + side * length * key_bytes + token * row_bytes
@@ -85,7 +88,7 @@ def move_parts(
             step += 1
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def compare_samples(
     addresses: tl.int64, samples: tl.int64, count: tl.int64, flag: tl.int64, BYTES: tl.constexpr
 ) -> None:

@@ -1,0 +1,158 @@
+"""Makes vLLM's CUDA wheel believe in an H100. The model lies on the meta device, and the KV cache in host memory."""
+
+import ctypes
+import importlib
+import importlib.machinery
+import mmap
+import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+NAME = "NVIDIA H100 80GB HBM3"
+CAPABILITY = (9, 0)
+MEMORY = 79 << 30
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM then keeps Triton, although it has no driver
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server whether kernels can be had
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+COMPILED_MODULES = [
+    *("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm._flashmla_C", "vllm._flashmla_extension_C"),
+    *("vllm._flashkda_C", "vllm._deepselect_C", "vllm.third_party.deep_gemm", "vllm.vllm_flash_attn.cute"),
+    *("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C"),
+    *("flashinfer", "cutlass", "cuda", "quack", "tilelang", "tokenspeed_mla"),
+]
+
+
+class CompiledModules:
+    """An import hook. Each of COMPILED_MODULES, and all below it, is a module in which every name exists."""
+
+    def find_spec(self, name, path=None, target=None):
+        if any(name == top or name.startswith(f"{top}.") for top in COMPILED_MODULES):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        anything = mock.MagicMock(name=module.__name__)
+        module.__getattr__ = lambda name: getattr(anything, name)
+
+
+class CudaIsMeta(torch.overrides.TorchFunctionMode):
+    """A tensor that is asked for on the GPU is made on the meta device, and none is pinned."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.device:
+            return function(*args, **kwargs or {})
+        kwargs = {name: _off_the_gpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if isinstance(kwargs.get("device"), int):
+            kwargs["device"] = "meta"
+        return function(*map(_off_the_gpu, args), **kwargs)
+
+
+def _off_the_gpu(value):
+    return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+class HostMemoryDriver(mock.MagicMock):
+    """CUDA's virtual memory calls. A reservation is untouched host memory, so there is nothing to map."""
+
+    def granularity(self, *_):
+        return 2 << 20
+
+    def reserve(self, size):
+        self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
+    def uint8_tensor(self, address, size, device):
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+
+
+class Inert:
+    """A stream or an event of vLLM's."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def __getattr__(self, name):
+        return mock.MagicMock()
+
+
+def install():
+    """Call it once, before vLLM is imported. It cannot be undone."""
+    os.environ.update(ENVIRONMENT)
+    for module in ("torch._inductor.compile_fx", "xgrammar", "numba"):  # these must not see the fakes
+        importlib.import_module(module)
+    _fake_compiled_code()
+    _fake_device_queries()
+    _skip_files_and_processes()
+
+
+def _fake_compiled_code():
+    sys.meta_path.insert(0, CompiledModules())
+    torch.library.register_fake = lambda *_, **__: lambda function: function  # it fails for an op that is not there
+    torch.ops._C = mock.MagicMock(name="ops._C")
+    torch.ops._moe_C = mock.MagicMock(name="ops._moe_C")
+    torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor.to("meta")
+
+
+def _fake_device_queries():
+    nvml = mock.MagicMock(NVMLError=OSError)
+    nvml.nvmlDeviceGetCount.return_value = 1
+    nvml.nvmlDeviceGetName.return_value = NAME
+    nvml.nvmlDeviceGetCudaComputeCapability.return_value = CAPABILITY
+    nvml.nvmlDeviceGetMemoryInfo.return_value.total = MEMORY
+    sys.modules["vllm.third_party.pynvml"] = importlib.import_module("vllm.third_party").pynvml = nvml
+    major, minor = CAPABILITY
+    properties = SimpleNamespace(
+        name=NAME, major=major, minor=minor, total_memory=MEMORY, multi_processor_count=132, is_integrated=False
+    )
+    answers = {
+        "get_device_properties": properties,
+        "get_device_capability": CAPABILITY,
+        "get_device_name": NAME,
+        "get_memory_info": (MEMORY, MEMORY),
+        "device_count": 1,
+        "current_stream": Inert(),
+        "graph_pool_handle": (0, 1),
+        **dict.fromkeys(["current_device", "current_device_index", "max_memory_allocated"], 0),
+        **dict.fromkeys(["synchronize", "empty_cache", "empty_host_cache", "reset_peak_memory_stats", "set_stream"]),
+    }
+    for owner in (torch.cuda, torch.accelerator):
+        for query in answers.keys() & dir(owner):
+            setattr(owner, query, lambda *_, answer=answers[query], **__: answer)
+    torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = Inert
+    torch.version.cuda = "13.0"
+
+
+def _skip_files_and_processes():
+    from vllm.model_executor.model_loader import base_loader, default_loader
+    from vllm.model_executor.models import registry
+    from vllm.platforms import cuda, current_platform
+    from vllm.utils import extensible_tensor
+
+    assert current_platform.is_cuda(), "this needs vLLM's CUDA wheel"
+    default_loader.DefaultModelLoader.load_weights = lambda *_: None
+    base_loader.process_weights_after_loading = lambda *_: None
+    current_platform.is_cumem_allocator_available = lambda: True
+    memory_driver = HostMemoryDriver()
+    extensible_tensor.get_vmm_driver = lambda: memory_driver
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+    def backend_or_fail(backend):  # vLLM would pass over one that lacks a module, and choose another
+        try:
+            return backend.get_class()
+        except (ImportError, OSError) as error:
+            raise RuntimeError(f"{backend.name} needs more in COMPILED_MODULES: {error}") from error
+
+    cuda._get_attn_backend_class = backend_or_fail
