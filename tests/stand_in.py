@@ -133,6 +133,7 @@ class StandIn:
             self.driver.load = functools.partial(_no_module, "triton")
         self.lock, self.current, self.streams = threading.RLock(), threading.local(), []
         self.launches, self.pinned, self.pin_error = Counter(), {}, 0
+        self.free_bytes = 1 << 30
         self.eagerness = 0.1  # the chance that a stream which nobody waits for gets a turn
         self._dice = random.Random(0)
 
@@ -169,6 +170,12 @@ class StandIn:
     def synchronize(self):
         for stream in self.streams:
             stream.synchronize()
+
+    def mem_get_info(self, device=None):
+        return self.free_bytes, 80 << 30
+
+    def empty_cache(self):
+        """Host memory goes back by itself."""
 
     def _sleep(self, cycles):
         """All work is late here."""

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from vllm.distributed import kv_transfer
 
 import kvloom
 from kvloom.config import DEFAULT_STAGING
@@ -15,6 +16,7 @@ from dry_gpu.engine import AVAILABLE_BYTES, MODELS, DryWorker
 from support import prompt, wait_until
 
 SMALL = MODELS["dense"] | {"num_hidden_layers": 2, "num_key_value_heads": 1}
+RESERVED = DEFAULT_STAGING + (64 << 20) // 512  # and the page tables of the daemon's 64 MiB
 BLOCK_BYTES = 2 * 64 * 256 * 2  # of SMALL: layers, tokens, K and V, bfloat16
 
 
@@ -36,7 +38,8 @@ def test_staging_is_taken_once_and_before_the_kv_cache_is_sized(start, settings,
         monkeypatch.setattr(owner, method, lambda *args, real=real: order.append(real.__qualname__) or real(*args))
     engine = start(SMALL, settings)
     assert order == ["Staging.__init__", "DryWorker.compile_or_warm_up_model"]  # at whose end vLLM measures
-    assert engine.core.available_gpu_memory_for_kv_cache == AVAILABLE_BYTES - DEFAULT_STAGING
+    assert engine.core.available_gpu_memory_for_kv_cache == AVAILABLE_BYTES - RESERVED
+    assert not gpu_memory._page_table_rooms
     assert engine.config.cache_config.enable_extensible_kv_cache
 
 
@@ -50,7 +53,7 @@ def test_transfer_server_gets_a_cache_that_can_be_exported_and_room_for_the_copi
     engine = start(SMALL, settings | {"transfer": "server"})
     assert not engine.config.cache_config.enable_extensible_kv_cache
     left = AVAILABLE_BYTES - engine.core.available_gpu_memory_for_kv_cache
-    assert left == DEFAULT_STAGING + gpu_memory.COPIER_CONTEXT_BYTES
+    assert left == RESERVED + gpu_memory.COPIER_CONTEXT_BYTES
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,7 @@ def test_the_engine_notices_kv_that_was_not_loaded(start, settings, monkeypatch)
 def test_the_stream_and_not_the_host_waits_for_a_save_whose_blocks_are_reused(
     start, settings, runtime, monkeypatch, ordered
 ):
-    monkeypatch.setattr(DryWorker, "determine_available_memory", lambda _: DEFAULT_STAGING + 70 * BLOCK_BYTES)
+    monkeypatch.setattr(DryWorker, "determine_available_memory", lambda _: RESERVED + 70 * BLOCK_BYTES)
     monkeypatch.setattr(runtime, "eagerness", 0)
     if not ordered:
         monkeypatch.setattr("kvloom.engines.vllm.worker.run_after", lambda *_: None)
@@ -113,6 +116,7 @@ def test_the_stream_and_not_the_host_waits_for_a_save_whose_blocks_are_reused(
     finish = PendingStore.finish
     monkeypatch.setattr(PendingStore, "finish", lambda store, commit: may_finish.wait() and finish(store, commit))
     engine = start(SMALL, settings)
+    wait_until(lambda: runtime.pinned)
     first, second = (prompt(4000, seed).tokens for seed in range(2))
     try:
         with runtime.stream(runtime.Stream()):
@@ -138,3 +142,23 @@ def test_a_save_that_was_queued_after_the_weights_changed_is_dropped(start, sett
     observer = open_cache(**settings)
     wait_until(lambda: not observer.stats()["leases"])
     assert observer.stats()["entries"] == (0 if changed else 2)
+
+
+@pytest.mark.parametrize("beside", [True, False], ids=["beside", "control"])
+def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtime, monkeypatch, beside):
+    engine, tokens = start(SMALL, settings), prompt(600).tokens
+    engine.add(tokens)
+    engine.finish()
+    engine.forget()
+    monkeypatch.setattr(runtime, "eagerness", 0)
+    if not beside:
+        monkeypatch.setattr("kvloom.engines.vllm.worker.mark", lambda _: None)
+    engine.core.scheduler.connector._scheduler._grace = 30  # so that the next step has the load
+    engine.add(prompt(100, seed=1).tokens)
+    engine.add(tokens)
+    with runtime.stream(compute := runtime.Stream()):
+        engine.step()
+    kv_transfer.get_kv_transfer_group().unregister_kv_caches()  # waits for the load
+    assert bool(compute.queue) == beside
+    compute.synchronize()
+    assert sorted(reply["exact_tokens"] for reply in engine.finish())[-1] == 512

@@ -10,7 +10,7 @@ import traceback
 from importlib.util import find_spec
 from pathlib import Path
 
-CHECKS = ["tests", "start", "host_cost", "copies", "copier", "first_token", "decode", "transformers", "blend"]
+CHECKS = ["start", "host_cost", "copies", "first_token", "decode", "copier", "transformers", "blend", "tests"]
 
 
 def attempt(check, rig):

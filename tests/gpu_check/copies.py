@@ -8,10 +8,11 @@ from unittest import mock
 
 import torch
 
-from kvloom.bench.harness import expect, timed, wait_for
+from kvloom.bench.harness import expect, timed
 from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
 from kvloom.kv import streams
 from kvloom.kv.gpu.driver import CallList
+from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
 
 from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
 from gpu_check.rig import busy_python
@@ -38,26 +39,28 @@ def free_memory(rig):
 
 def start(rig):
     """What `prepare` takes, and how the engine and a copy fare while the arena is being page-locked."""
+    counter = torch.zeros(1, device=rig.device).add_(1)
+    launches = []
+
+    def launch():
+        launches.extend(timed(lambda: counter.add_(1).item()) for _ in range(100))
+
     with rig.join() as cache:
         pool = make_pool(rig, cache, "dense")
-        counter = torch.zeros(1, device=rig.device).add_(1)
         free = free_memory(rig)
         prepare_seconds = timed(pool.prepare)
-        started = time.perf_counter()
-        launches = []
-        while not launches or cache.stats()["page_locked_bytes"] < rig.memory:
-            launches += [timed(lambda: counter.add_(1).item()) for _ in range(100)]
-            expect("page-locking", time.perf_counter() - started < 120, True)
-        lock_seconds = time.perf_counter() - started
-        taken = free - free_memory(rig)
-    with rig.join() as cache:
-        pool = make_pool(rig, cache, "dense")
-        pool.prepare()
-        early_store = timed(pool.store, pool.new_prompt())
+        prepared = free_memory(rig)
+        lock_seconds = timed(rig.wait_until_locked, cache, launch)
+        locked = free_memory(rig)
+        with rig.join() as other:
+            pool = make_pool(rig, other, "dense")
+            pool.prepare()
+            early_store = timed(pool.store, pool.new_prompt())
+    unreserved = free - locked - cache.settings.staging - rig.memory * PAGE_TABLE_SHARE
     return {
-        "ok": rig.meets(taken <= cache.settings.staging + 32 * MIB),
-        "target": "at most 32 MiB of GPU memory besides the staging buffers",
-        "gpu_mib_besides_staging": (taken - cache.settings.staging) / MIB,
+        "ok": unreserved <= 32 * MIB,
+        "target": "at most 32 MiB of GPU memory besides what is taken before vLLM sizes its KV cache",
+        "gpu_mib": {"prepare": (free - prepared) / MIB, "page_tables": (prepared - locked) / MIB},
         "prepare_s": prepare_seconds,
         "page_lock_s_per_gib": lock_seconds / rig.memory * GIB,
         "longest_launch_meanwhile_ms": 1e3 * max(launches),
@@ -143,14 +146,13 @@ def copies(rig):
 
 def copier(rig):
     """`transfer: server`. It has no target of speed, but must fit in the memory that vLLM is made to leave it."""
-    with rig.join(transfer="server") as cache:
+    with rig.join(transfer="server") as cache, rig.join() as clock:
         pool = make_pool(rig, cache, "dense")
         free = free_memory(rig)
         pool.prepare()
-        with rig.join() as clock:  # it starts to page-lock later than the copier, so it ends later
-            clock.prepare_device(rig.device)
-            wait_for(lambda: clock.stats()["page_locked_bytes"] == rig.memory)
         context = free - free_memory(rig) - cache.settings.staging
+        clock.prepare_device(rig.device)
+        rig.wait_until_locked(clock)  # it starts later than the copier's own locking, so it ends later
         results = {"alone": measure_speed(rig, pool), "beside a busy thread": measure_speed(rig, pool, busy_python)}
     return {"ok": context <= COPIER_CONTEXT_BYTES, "gpu_mib_besides_staging": context / MIB, **results}
 

@@ -9,7 +9,7 @@ import time
 import torch
 
 import kvloom
-from kvloom.bench.harness import expect, random_tokens, timed, wait_for
+from kvloom.bench.harness import expect, random_tokens, timed
 
 from gpu_check.paged_llama import BLOCK_SIZE, PagedLlama, capture
 from gpu_check.rig import repeating
@@ -141,7 +141,7 @@ def open_cached_model(rig, **settings):
     from kvloom.engines.transformers import CachedModel
 
     cached = CachedModel(transformers_model(rig), address=rig.daemon.address, **settings)
-    wait_for(lambda: cached.stats()["page_locked_bytes"] == rig.memory)
+    rig.wait_until_locked(cached)
     return cached
 
 

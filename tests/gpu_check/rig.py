@@ -11,11 +11,13 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.bench.harness import served_cache, wait_for
+from kvloom.bench.harness import served_cache
 from kvloom.config import ignore_users_settings
 from kvloom.model import UNIDENTIFIED
 
 from stand_in import CountingRuntime, StandIn
+
+STALL_SECONDS = 10
 
 
 class Rig:
@@ -46,8 +48,18 @@ class Rig:
         """A cache whose arena is page-locked."""
         self.daemon.notes.leave_to_adapter()  # as in an engine, whose scheduler reports the requests
         self.daemon.prepare_device(self.device)
-        wait_for(lambda: self.daemon.stats()["page_locked_bytes"] == self.memory)
+        self.wait_until_locked(self.daemon)
         return self.daemon
+
+    def wait_until_locked(self, cache, meanwhile=lambda: time.sleep(0.02)):
+        """Return once the cache has page-locked its arena. It raises if that stops making progress."""
+        locked, progressed = 0, time.monotonic()
+        while locked < self.memory:
+            meanwhile()
+            if (now := cache.stats()["page_locked_bytes"]) > locked:
+                locked, progressed = now, time.monotonic()
+            elif time.monotonic() - progressed > STALL_SECONDS:
+                raise TimeoutError(f"page-locking stopped after {locked} bytes")
 
     def join(self, **settings):
         return kvloom.Cache(UNIDENTIFIED, address=self.daemon.address, timeout=60, **self.settings, **settings)

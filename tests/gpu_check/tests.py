@@ -26,7 +26,9 @@ def tests(rig):
     if find_spec("xdist"):
         command.append(f"--numprocesses={min(host.cores(), 8)}")
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
-        status = subprocess.run([*command, "--timeout=120", f"--junitxml={results.name}", *FILES], cwd=ROOT).returncode
+        status = subprocess.run(
+            [*command, "--timeout=120", "--maxfail=20", f"--junitxml={results.name}", *FILES], cwd=ROOT
+        ).returncode
         cases = list(ElementTree.parse(results.name).iter("testcase"))
     failed = [case.get("name") for case in cases if any(part.tag in ("failure", "error") for part in case)]
     skipped = sum(case.find("skipped") is not None for case in cases)

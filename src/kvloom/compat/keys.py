@@ -14,7 +14,7 @@ OWN_IO = unneeded("kvloom chooses how to read and write its files")
 NO_SHARED_IPC = unneeded("memory is shared through the socket, with no IPC namespace or /dev/shm")
 NO_PLUGINS = unsupported("a tier can be added as a 'kvloom.tiers' entry point, and no other code is loaded")
 NO_GDS = unsupported("there is no GPUDirect Storage; give the directory as 'disk'")
-_NO_NUMA = unsupported("start the daemon under numactl")
+_NO_NUMA = unsupported("the arena is spread over all NUMA nodes; numactl can keep the daemon to some")
 _NO_RDMA = unsupported("there is no NIXL, Mooncake or Maru store; use 'disk', 'remote' or 'fleet'")
 _IN_BACKGROUND = unneeded("lookups and loads always run in the background")
 

@@ -49,11 +49,15 @@ def on(device: torch.device, stream: Any) -> Iterator[None]:
         yield
 
 
-def carry(device: torch.device, job: Callable[[], T]) -> Callable[[], T]:
-    """For a job that another thread will run: there, its current stream is behind what this thread has queued."""
+def carry(device: torch.device, job: Callable[[], T], after: Any = None) -> Callable[[], T]:
+    """Wrap a job for another thread, whose current stream is then behind the event `after`.
+
+    By default, that is behind all that this thread has queued.
+    """
     if not has_streams(device):
         return job
-    runtime, queued = RUNTIMES[device.type], mark(device)
+    runtime = RUNTIMES[device.type]
+    queued = after or mark(device)
 
     def carried() -> T:
         relays = vars(_relays).setdefault("streams", {})

@@ -89,3 +89,13 @@ def test_locking_does_not_spoil_a_graph_that_is_being_captured(open_cache, engin
         counter.add_(1)
     graph.replay()
     assert counter.item() == 1
+
+
+def test_locking_waits_while_the_gpu_is_short_of_memory(cache, engine, monkeypatch, caplog):
+    monkeypatch.setattr(page_lock, "MIN_FREE_BYTES", 1 << 50)
+    cache.prepare(engine.pages)
+    wait_until(lambda: "no memory left for page tables" in caplog.text)
+    assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK
+    assert cache.stats()["page_locked_bytes"] == 0
+    monkeypatch.setattr(page_lock, "MIN_FREE_BYTES", 0)
+    wait_until_locked(cache)

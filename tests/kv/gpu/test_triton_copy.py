@@ -131,3 +131,16 @@ def test_a_driver_without_batched_copies_takes_a_call_for_each_run(open_cache, m
         cache.store(request, kvloom.Pages(*views, first_head=head), engine.blocks)
     assert runtime.launches == Counter(kernel=4, dma=4 * (1 + 4))
     assert engine.load(cache, request) == len(request)
+
+
+@pytest.mark.gpu
+def test_a_batch_with_too_many_runs_takes_several_calls(cache, runtime, monkeypatch):
+    monkeypatch.setattr("kvloom.kv.gpu.driver.MAX_BATCH_RUNS", 3)
+    engine, request = Engine(), prompt(4 * CHUNK)
+    cache.prepare(engine.pages)
+    wait_until(lambda: cache.stats()["page_locked_bytes"])
+    engine.compute(request)
+    for head in range(MODEL.kv_heads):  # each has a run in every entry
+        views = ([view[:, :, head : head + 1] for view in side] for side in engine.pages.sides)
+        cache.store(request, kvloom.Pages(*views, first_head=head), engine.blocks)
+    assert engine.load(cache, request) == len(request)

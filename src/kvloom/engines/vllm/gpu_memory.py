@@ -3,18 +3,27 @@
 vLLM makes a connector only afterwards, so the worker's `determine_available_memory` is wrapped here.
 """
 
+import contextlib
 import functools
 import logging
+import os
+import socket
 from typing import Any
 
+from kvloom.client import read_hello
 from kvloom.config import Settings, resolve
+from kvloom.config.sources import MAX_DEFAULT_MEMORY
+from kvloom.kv.gpu.lanes import Lane
+from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
 from kvloom.kv.gpu.staging import open_staging
-from kvloom.kv.streams import has_streams
+from kvloom.kv.streams import RUNTIMES, has_streams
 from kvloom.values import format_size
 
 log = logging.getLogger("kvloom")
 
 COPIER_CONTEXT_BYTES = 768 << 20  # what a process's CUDA context takes, with some room to spare
+
+_page_table_rooms: list[Lane] = []  # on a stream of its own, torch can give such a buffer back whole
 
 
 def settings_of(extra_config: dict[str, Any]) -> Settings:
@@ -36,17 +45,47 @@ def leave_room(worker: Any) -> None:
 
     @functools.wraps(measure)
     def measure_and_reserve() -> int:
+        sized_by_user = config.cache_config.kv_cache_memory_bytes  # read first, as measuring may fill it in
         available: int = measure()
-        reserved = 0
-        if settings.transfer != "server":
-            # An extensible KV cache is sized later, from what is free then. So the memory must really be taken.
-            worker.kvloom_staging = open_staging(worker.device, settings.staging)
-            reserved += settings.staging
-        if settings.transfer != "engine" and not getattr(config.cache_config, "enable_extensible_kv_cache", False):
-            reserved += settings.staging + COPIER_CONTEXT_BYTES
-        if config.cache_config.kv_cache_memory_bytes:  # the user has sized the KV cache
+        reserved = _reserve(worker, settings)
+        if sized_by_user:
             return available
         log.info("keeping %s of GPU memory out of vLLM's KV cache, for copies", format_size(reserved))
         return max(available - reserved, 0)
 
     worker.determine_available_memory = measure_and_reserve
+
+
+def release_room_for_page_tables() -> None:
+    """Give the driver the memory that was kept for it. Call it once the KV cache has its size."""
+    while _page_table_rooms:
+        device = _page_table_rooms.pop().buffer.device
+        RUNTIMES[device.type].empty_cache()
+
+
+def _reserve(worker: Any, settings: Settings) -> int:
+    """Return the bytes that copies will need on the worker's GPU, and take those that this process will use.
+
+    An extensible KV cache is sized later, from what is free then. So it is not enough to report less.
+    """
+    page_tables = int(_arena_bytes(settings) * PAGE_TABLE_SHARE)
+    reserved = 0
+    if settings.transfer != "server":
+        staging = worker.kvloom_staging = open_staging(worker.device, settings.staging)
+        _page_table_rooms.append(Lane(staging.device, page_tables, priority=0))
+        reserved += settings.staging + page_tables
+    extensible = getattr(worker.vllm_config.cache_config, "enable_extensible_kv_cache", False)
+    if settings.transfer != "engine" and not extensible:
+        reserved += settings.staging + page_tables + COPIER_CONTEXT_BYTES
+    return reserved
+
+
+def _arena_bytes(settings: Settings) -> int:
+    """The size of the daemon's arena. For a daemon that is not running, it goes by the settings."""
+    if settings.address:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(settings.timeout)
+            connection.connect(settings.address)
+            with read_hello(connection) as (_, arena):
+                return os.fstat(arena).st_size
+    return settings.memory or MAX_DEFAULT_MEMORY

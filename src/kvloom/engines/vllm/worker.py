@@ -2,7 +2,8 @@
 
 Invariant: no block is written, by a forward pass or a load, while a save still reads it. vLLM frees blocks without
 asking, so each step names those that it gives out, and waits for the saves that touch them. On a GPU the host waits
-only until such a save is queued, and the compute stream waits for its copy.
+only until such a save is queued, and the compute stream waits for its copy. (Until the arena is page-locked, queueing a
+save takes as long as its copy.)
 """
 
 import atexit
@@ -18,7 +19,7 @@ import torch
 from kvloom import host
 from kvloom.blend.recipe import NotBlended
 from kvloom.cache import Cache
-from kvloom.engines.vllm import copies, layout
+from kvloom.engines.vllm import copies, gpu_memory, layout
 from kvloom.engines.vllm.blending import Blends, make_blender
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layerwise import Layerwise, Submit
@@ -27,7 +28,7 @@ from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.watch import Watch
 from kvloom.engines.vllm.weights import loaded_checkpoint
 from kvloom.kv.moves import PendingStore
-from kvloom.kv.streams import carry, has_streams, run_after
+from kvloom.kv.streams import carry, has_streams, mark, run_after
 from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
@@ -66,6 +67,7 @@ class WorkerSide:
         self._looker, self._looks = Workers("vllm-weights", 1), list[futures.Future[None]]()  # the last, if any
         self._loads: dict[futures.Future[int], Move] = {}
         self._saves: list[_Save] = []
+        self._before_forward: Any = None  # an event
         self._may_idle = False  # once in a step that computes nothing, and never when vLLM polls
         self._blends: Blends | None = None
         self._tested = False
@@ -83,6 +85,7 @@ class WorkerSide:
     def report(self) -> Report:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
         pages = [layout.as_pages([layer], self._tensors) for layer in layers]  # what cannot be copied is refused now
+        gpu_memory.release_room_for_page_tables()
         for one in pages:  # before any copy, as sharing may move a CPU's pages
             self._cache.prepare(one)
         if self._cache.settings.transfer == "server" and self._cache.faults.get("unshared"):
@@ -93,6 +96,9 @@ class WorkerSide:
         """Before anything of this step writes to a block."""
         self._run_after([save for save in self._saves if not save.blocks.isdisjoint(step.given_out)])
         self._may_idle = step.idle
+        # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it wipes blocks.
+        runs_beside = step.loads and has_streams(self._device) and not self._kv_cache_config.needs_kv_cache_zeroing
+        self._before_forward = mark(self._device) if runs_beside else None
         self._step, self._watch.step = step, step.number
         if step.plan:
             self._changes = {name: at for name, at in self._changes.items() if name not in step.plan.weight_changes}
@@ -113,7 +119,7 @@ class WorkerSide:
                 held = self._loaders.submit(part.cache.hold_pieces, move.prompt, move.recipe.pieces, part.pages)
                 self._blends.start(move, part, held, self._trust(move))
             else:
-                self._loads[self._start(self._loaders, copies.load, move)] = move
+                self._loads[self._start(self._loaders, copies.load, move, self._before_forward)] = move
         if self._blends:
             self._blended += self._blends.advance(IDLE_WAIT_SECONDS * self._step.idle)
 
@@ -233,9 +239,12 @@ class WorkerSide:
 
         def commit() -> int:
             futures.wait([issued])
-            sound = trusted()  # asked only now, as the look at the weights waits for the GPU
-            for store in pending:
-                store.finish(commit=sound)
+            sound = False
+            try:
+                sound = trusted()  # asked only now, as the look at the weights waits for the GPU
+            finally:
+                for store in pending:
+                    store.finish(commit=sound)
             return move.end
 
         return _Save(move.name, _blocks_of(move), issued, self._committer.submit(commit), pending)
@@ -245,13 +254,19 @@ class WorkerSide:
         futures.wait([save.issued for save in saves])
         run_after(self._device, [event for save in saves for store in save.pending for event in store.events])
 
-    def _submit(self, threads: Workers, job: Callable[[], T]) -> futures.Future[T]:
-        """On a GPU, the job comes after all that the engine has queued so far."""
-        return threads.submit(carry(self._device, job))
+    def _submit(self, threads: Workers, job: Callable[[], T], after: Any = None) -> futures.Future[T]:
+        """On a GPU, the job comes after the event `after`, or else after all that the engine has queued so far."""
+        return threads.submit(carry(self._device, job, after))
 
-    def _start(self, threads: Workers, copy: Callable[[list[Part], Move], int], move: Move) -> futures.Future[int]:
+    def _start(
+        self, threads: Workers, copy: Callable[[list[Part], Move], int], move: Move, after: Any = None
+    ) -> futures.Future[int]:
         parts, trusted = self._parts, self._trust(move)
-        return self._submit(threads, lambda: _guarded(lambda: copy(parts, move) if trusted() else move.start, move))
+
+        def copy_if_trusted() -> int:
+            return copy(parts, move) if trusted() else move.start
+
+        return self._submit(threads, lambda: _guarded(copy_if_trusted, move), after)
 
     def _start_layerwise(self) -> Layerwise:
         (part,) = self._parts

@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 from kvloom.compiled import compiled
 
 MAX_ARGUMENTS = 11  # those of cuLaunchKernel
+MAX_BATCH_RUNS = 1024  # driver 580 has crashed on a batch of 50,000 (vLLM issue 49276)
 _RELAXED_CAPTURE = 2
+_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY = 91
 # A CUmemcpyAttributes that reads its source in stream order, and asks for the copy engines rather than a kernel.
 _BATCH_ATTRIBUTES = array.array("i", [1, 0, 0, 0, 0, 1])
 
@@ -148,12 +150,14 @@ class CallList:
         """Add one call for all the chosen runs where the driver can do that, and otherwise one for each."""
         if self._driver.copy_batch and page_locked and len(chosen) > 1:
             self._kept.append(runs)
-            host, device, sizes = (row + 8 * chosen.start for row in runs.row_addresses)
-            ends = (host, device) if to_host else (device, host)
-            first_run = self._words([0, 0])  # to which the attributes apply
-            failed_run = first_run + 8
-            attributes = _BATCH_ATTRIBUTES.buffer_info()[0]
-            self._add(self._driver.copy_batch, *ends, sizes, len(chosen), attributes, first_run, 1, failed_run, stream)
+            for first in chosen[::MAX_BATCH_RUNS]:
+                host, device, sizes = (row + 8 * first for row in runs.row_addresses)
+                ends = (host, device) if to_host else (device, host)
+                count = min(MAX_BATCH_RUNS, chosen.stop - first)
+                first_run = self._words([0, 0])  # to which the attributes apply
+                failed_run = first_run + 8
+                attributes = _BATCH_ATTRIBUTES.buffer_info()[0]
+                self._add(self._driver.copy_batch, *ends, sizes, count, attributes, first_run, 1, failed_run, stream)
             return
         for host, device, size in runs.table[:, chosen.start : chosen.stop].T.tolist():
             if to_host:
@@ -215,7 +219,12 @@ def _open_gpu_driver(device: torch.device) -> Driver:
         # torch's own library depends on the HIP runtime that torch uses, so its symbols include that one's.
         target = Target("hip", gpu.gcnArchName.split(":")[0], gpu.warp_size)
         return Driver(ctypes.CDLL("libtorch_hip.so"), ROCM, target)
-    return Driver(ctypes.CDLL("libcuda.so.1"), CUDA, Target("cuda", 10 * gpu.major + gpu.minor, 32))
+    library = ctypes.CDLL("libcuda.so.1")
+    # Without this attribute, as under WSL, a batch that touches the arena is an illegal access, which ends the engine.
+    can_batch = ctypes.c_int(0)
+    library.cuDeviceGetAttribute(ctypes.byref(can_batch), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, device.index)
+    names = CUDA if can_batch.value else CUDA._replace(copy_batch=None)
+    return Driver(library, names, Target("cuda", 10 * gpu.major + gpu.minor, 32))
 
 
 # By device type, as `streams.RUNTIMES`. Tests put a stand-in here for the CPU.

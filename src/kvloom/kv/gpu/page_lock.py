@@ -23,6 +23,9 @@ log = logging.getLogger("kvloom")
 
 PIECE_BYTES = 64 << 20  # the process's other CUDA calls wait while one piece is locked
 POLL_SECONDS = 0.005  # between looks at how far the arena has been faulted in
+PAGE_TABLE_SHARE = 8 / 4096  # GPU memory that a locked byte takes: 8 bytes for each small page
+MIN_FREE_BYTES = 256 << 20  # of the GPU's memory. With less, locking waits, as the engine needs it more.
+ROOM_POLL_SECONDS = 1.0
 _PORTABLE = 1  # locked for every GPU of the process
 
 _locks: weakref.WeakKeyDictionary[SharedMemory, "PageLock"] = weakref.WeakKeyDictionary()
@@ -56,7 +59,6 @@ class PageLock:
 
     def __init__(self, arena: SharedMemory, device: torch.device) -> None:
         self.locked_bytes = 0
-        self.done = threading.Event()  # also if locking failed
         self._arena = weakref.ref(arena)
         self._view = arena.view  # keeps it mapped
         self._address = arena.address
@@ -80,22 +82,30 @@ class PageLock:
             done = format_size(self.locked_bytes)
             whole = format_size(len(self._view))
             log.warning("%s after page-locking %s of %s; copies of the rest will be slower", error, done, whole)
-        finally:
-            self.done.set()
         self._dropped.wait()
         for offset in range(0, self.locked_bytes, self._piece_bytes):
             self._call("cudaHostUnregister", self._address + offset)
 
     def _lock_all(self) -> None:
+        warned = False
         while self.locked_bytes < len(self._view) and not self._dropped.is_set():
             size = min(self._piece_bytes, len(self._view) - self.locked_bytes)
             if not self._is_faulted_in(self.locked_bytes + size):
                 # Locking would fault it in on this NUMA node, as small pages.
                 self._dropped.wait(POLL_SECONDS)
+            elif not self._gpu_has_room():
+                if not warned:
+                    log.warning("the GPU has no memory left for page tables; copies will be slower until it has")
+                warned = True
+                self._dropped.wait(ROOM_POLL_SECONDS)
             elif error := self._call("cudaHostRegister", self._address + self.locked_bytes, size, _PORTABLE):
                 raise RuntimeError(f"CUDA error {error}")
             else:
                 self.locked_bytes += size
+
+    def _gpu_has_room(self) -> bool:
+        with _calling, self._runtime.device(self._device):
+            return bool(self._runtime.mem_get_info(self._device)[0] >= MIN_FREE_BYTES)
 
     def _is_faulted_in(self, end: int) -> bool:
         arena = self._arena()

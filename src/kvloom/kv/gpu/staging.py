@@ -62,7 +62,7 @@ class Staging:
     """Threads may share it."""
 
     def __init__(self, device: torch.device, size: int) -> None:
-        self._device = device
+        self.device = device
         self._runtime = streams.RUNTIMES[device.type]
         lane_bytes = size // (2 * LANES)
         # A request waits for a load, so its kernels go before those of a forward pass.
@@ -77,9 +77,12 @@ class Staging:
     def queue(self, transfer: Transfer, layers: Sequence[int], after: Any) -> QueuedCopy:
         """Queue a copy of `layers` behind the event `after`. If that fails, nothing of it is left running."""
         direction = self._stores if transfer.storing else self._loads
-        locked = page_lock(transfer.arena, self._device).locked
+        locked = page_lock(transfer.arena, self.device).locked
+        if locked.end < locked.start + transfer.arena.size:
+            # A copy of unlocked memory waits inside the driver, where it can hold up the engine's own calls.
+            after.synchronize()
         queued = QueuedCopy()
-        with direction.lock, self._runtime.device(self._device):
+        with direction.lock, self._runtime.device(self.device):
             try:
                 for lane in direction.lanes:
                     lane.stream.wait_event(after)
@@ -102,7 +105,7 @@ class Staging:
         try:
             for group in groups:
                 if transfer.storing or after is None:  # the caller computes a store's layers between the steps
-                    after = streams.mark(self._device)
+                    after = streams.mark(self.device)
                 for layers in groups[len(queued) : done + 1 + ahead]:
                     queued.append(self.queue(transfer, layers, after))
                 queued[done].wait()
@@ -124,10 +127,10 @@ class Staging:
 
     def _choose_copy(self) -> TritonCopy | TorchCopy:
         try:
-            with self._runtime.device(self._device):
+            with self._runtime.device(self.device):
                 self._loads.lanes[0].stream.synchronize()  # binds the device's context to this thread
-                copy = TritonCopy(open_driver(self._device))
-                copy.check(self._device)
+                copy = TritonCopy(open_driver(self.device))
+                copy.check(self.device)
                 return copy
         except Exception as error:  # noqa: BLE001 (whatever Triton or the driver lacks, torch can still copy)
             log.warning("cannot use the Triton kernel (%r), so copies go through torch and take more CPU", error)
