@@ -150,6 +150,8 @@ def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtim
     engine.add(tokens)
     engine.finish()
     engine.forget()
+    engine.add([1, 2, 3])  # in whose steps the scheduler hears that the save has ended
+    engine.finish()
     monkeypatch.setattr(runtime, "eagerness", 0)
     if not beside:
         monkeypatch.setattr("kvloom.engines.vllm.worker.mark", lambda _: None)
