@@ -1,6 +1,8 @@
 import copy
 import dataclasses
 import struct
+import sys
+import threading
 from hashlib import sha256
 
 import numpy as np
@@ -10,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvloom import Media, Model, Prompt, chunk_keys
+from kvloom.keys import encode
 
 MODEL = Model("golden", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 TOKENS = [n * 251 % 150_000 for n in range(1000)]
@@ -54,6 +57,37 @@ def test_the_manuals_recipe_gives_the_same_keys(tokens):
         first,
         second,
     ]
+
+
+def turns_of_another_thread(work):
+    """Count how often a thread that wants the GIL gets it during `work`."""
+    turns = []
+    stop = threading.Event()
+
+    def take_turns():
+        while not stop.wait(0.0001):
+            turns.append(1)
+
+    thread = threading.Thread(target=take_turns)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    thread.start()
+    try:
+        before = len(turns)
+        work()
+        return len(turns) - before
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_keys_of_long_chunks_are_right_and_never_give_up_the_gil():
+    prompt = Prompt(range(500_000))
+    assert turns_of_another_thread(lambda: chunk_keys(prompt, MODEL, 4096, tail=True)) == 0
+    assert turns_of_another_thread(lambda: [sha256(prompt.packed) for _ in range(100)]) > 0
+    first, second = chunk_keys(prompt.head(8192), MODEL, 4096)
+    assert second == sha256(first + encode(4096) + encode([]) + prompt.packed[16384:32768]).digest()
 
 
 def test_only_whole_chunks_have_keys_unless_a_tail_is_asked_for():

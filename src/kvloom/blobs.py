@@ -86,7 +86,7 @@ class Blobs:
                 new = [at for at, slot in enumerate(slots) if any(slot.granted)]
                 if new:
                     self._copy(arena, [slots[at] for at in new], [places[at] for at in new], storing=True)
-                connection.send(wire.Release(lease, commit=True))
+                connection.release(lease, commit=True)
             return len(slots)
         return 0
 

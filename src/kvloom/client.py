@@ -109,9 +109,14 @@ class Connection:
                 raise self._refusal()
             yield lease, arena
         finally:
-            self.send(wire.Release(lease))
-            self._copies.discard(lease)
-            self._hang_up_if_idle()
+            if lease in self._copies:
+                self.release(lease, commit=False)
+
+    def release(self, lease: int, *, commit: bool) -> None:
+        """End a lease now. With `commit`, what was written to its slots is cached."""
+        self.send(wire.Release(lease, commit))
+        self._copies.discard(lease)
+        self._hang_up_if_idle()
 
     @property
     def arena(self) -> SharedMemory | None:

@@ -156,7 +156,7 @@ def _through_memory(admin: Admin) -> dict[str, Any]:
             request = wire.Reserve(lease, [header.key], [wire.Write(header, b"\1")], [wire.MEMORY])
             for slot in connection.call(request, wire.Slots).slots:
                 arena.view[slot.extents[0] : slot.extents[0] + header.size] = sent
-            connection.send(wire.Release(lease, commit=True))
+            connection.release(lease, commit=True)
         with connection.lease() as (lease, arena):
             for slot in connection.call(wire.Read(lease, [header.key], 1.0), wire.Slots).slots:
                 received = bytes(arena.view[slot.extents[0] : slot.extents[0] + header.size])

@@ -17,6 +17,8 @@ SCHEMA = 1  # a change to any byte that is hashed here needs a new number
 DEFAULT_CHUNK_SIZE = 256
 TAIL_STEP = 16
 LOSSLESS, LOSSY = "lossless", ("int8", "fp8", "int4")  # codecs
+# hashlib gives up the GIL for more than this. Beside a busy thread, getting it back takes 5 ms for every chunk.
+_BYTES_WITH_GIL = 2047
 _EMPTY = sha256()  # a copy is made sooner than a new one
 
 
@@ -35,9 +37,8 @@ def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZ
     tokens, step = prompt.packed, 4 * chunk_size
     keys = []
     for n, extra in enumerate(extras):
-        digest = _EMPTY.copy()
-        digest.update(key + extra + tokens[n * step : n * step + step])
-        keys.append(key := digest.digest())
+        key = _digest(key + extra + tokens[n * step : n * step + step])
+        keys.append(key)
     if tail and rest >= TAIL_STEP:
         keys.append(link(keys[-1] if keys else root, prompt, count * chunk_size, len(prompt) - rest % TAIL_STEP))
     return keys
@@ -69,7 +70,7 @@ def fingerprints_of(fingerprint: str) -> set[str]:
 def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
     """The key of tokens `start` to `end`, which follow the chunk `parent`."""
     media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
-    return sha256(parent + _extras(end - start, media) + prompt.packed[4 * start : 4 * end]).digest()
+    return _digest(parent + _extras(end - start, media) + prompt.packed[4 * start : 4 * end])
 
 
 def tenant_digest(salt: str | None) -> str:
@@ -91,6 +92,17 @@ def encode(value: object) -> bytes:
         case list() | tuple():
             return struct.pack("<cQ", b"l", len(value)) + b"".join(map(encode, value))
     raise TypeError(f"a key cannot hold a {type(value).__name__}")
+
+
+def _digest(data: bytes) -> bytes:
+    """Return the SHA-256 of `data`, without giving up the GIL."""
+    digest = _EMPTY.copy()
+    if len(data) <= _BYTES_WITH_GIL:
+        digest.update(data)
+    else:
+        for start in range(0, len(data), _BYTES_WITH_GIL):
+            digest.update(data[start : start + _BYTES_WITH_GIL])
+    return digest.digest()
 
 
 @functools.lru_cache(256)

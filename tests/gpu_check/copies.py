@@ -6,13 +6,16 @@ import statistics
 import time
 from unittest import mock
 
+import numpy as np
 import torch
 
 from kvloom.bench.harness import expect, timed
 from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
 from kvloom.kv import streams
+from kvloom.kv.copier import Copier
 from kvloom.kv.gpu.driver import CallList
 from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
+from kvloom.kv.transfer import Transfer
 
 from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
 from gpu_check.rig import busy_python
@@ -69,32 +72,47 @@ def start(rig):
 
 
 def measure_host_cost(pool, repeats):
-    """For each GiB of a load and of a store: the driver calls, and the CPU time of the whole call of `Cache`."""
+    """Return the driver calls and the CPU time for each GiB of a load and of a store.
+
+    `copy_ms` is for planning and queueing the copy. `cpu_ms` is for the whole call of `Cache`, so it adds the keys, the
+    checks of the arguments and the messages to the daemon.
+    """
     calls = []
+    copy_seconds = []
     run = CallList.run
 
     def count_and_run(call_list):
         calls.append(len(call_list))
         run(call_list)
 
+    def with_timer(function):
+        return lambda *arguments, **options: copy_seconds.append(cpu_time(function, *arguments, **options))
+
     runs = {"store": [], "load": []}
-    with mock.patch.object(CallList, "run", count_and_run):
+    with (
+        mock.patch.object(CallList, "run", count_and_run),
+        mock.patch.object(Transfer, "__init__", with_timer(Transfer.__init__)),
+        mock.patch.object(Copier, "run", with_timer(Copier.run)),
+    ):
         for _ in range(1 + repeats):
             prompt = pool.new_prompt()
             for way, copy in (("store", pool.store), ("load", pool.load)):
                 calls.clear()
-                started = time.thread_time()
-                copy(prompt)
-                runs[way].append((sum(calls), time.thread_time() - started))
+                copy_seconds.clear()
+                seconds = cpu_time(copy, prompt)
+                runs[way].append((sum(calls), 1e3 * sum(copy_seconds), 1e3 * seconds))
                 expect("use of the Triton kernel", bool(calls), True)
-    gib = pool.size / GIB
-    return {
-        way: {
-            "calls": max(count for count, _ in figures) / gib,
-            "cpu_ms": 1e3 * statistics.median(seconds for _, seconds in figures[1:]) / gib,
-        }
-        for way, figures in runs.items()
-    }
+    results = {}
+    for way, figures in runs.items():
+        counts, copy_ms, cpu_ms = np.array(figures[1:]).T / (pool.size / GIB)
+        results[way] = {"calls": max(counts), "copy_ms": np.median(copy_ms), "cpu_ms": np.median(cpu_ms)}
+    return results
+
+
+def cpu_time(function, *arguments, **options):
+    started = time.thread_time()
+    function(*arguments, **options)
+    return time.thread_time() - started
 
 
 def host_cost(rig):

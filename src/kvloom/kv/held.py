@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 from kvloom.kv import matches
 from kvloom.kv.copier import Copier
 from kvloom.kv.lookup import Search
-from kvloom.kv.moves import fits
+from kvloom.kv.moves import misfits
 from kvloom.kv.pages import Pages
 from kvloom.kv.transfer import Transfer
 from kvloom.wire import Piece
@@ -27,7 +27,9 @@ class Held:
         with search:
             self._chain, self._copier = (chain := search.chain), copier
             slots = search.read(lease, chain.needed(self.start, search.hit))
-        self._slots = {entry: slot for entry, slot in slots.items() if fits(slot, chain, entry, like)}
+        for entry in misfits(slots, chain, like):
+            del slots[entry]
+        self._slots = slots
         self.end = chain.reach([entry in self._slots for entry in range(len(chain.keys))], self.start, search.span.stop)
         self.tiers = search.tokens_by_tier(self.end) if self.end > self.start else {}
 
@@ -37,7 +39,7 @@ class Held:
             raise ValueError(f"tokens {self.start} to {self.end} are held, not {tokens.start} to {tokens.stop}")
         pages.check_fits(self._chain.model)
         slots = {entry: self._slots[entry] for entry in self._chain.needed(tokens.start, tokens.stop)}
-        if not all(fits(slot, self._chain, entry, pages) for entry, slot in slots.items()):
+        if misfits(slots, self._chain, pages):
             raise ValueError("the pages differ from those that the hit was held for")
         table = pages.block_table(blocks, tokens.start, tokens.stop, writing=True)
         self._copier.run(Transfer(self._chain, slots, self._arena, pages, table, tokens, storing=False))

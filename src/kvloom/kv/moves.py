@@ -94,7 +94,7 @@ def loads(
     while (goal := chain.reach(search.found, start, min(limit, start + stride))) > start:
         with search.connection.lease() as (lease, arena):
             slots = search.read(lease, chain.needed(start, goal))
-            for entry in [entry for entry, slot in slots.items() if not fits(slot, chain, entry, pages)]:
+            for entry in misfits(slots, chain, pages):
                 faults["other_layout"] += 1  # stored with values and read without, or the reverse
                 search.found[entry] = None
                 del slots[entry]
@@ -165,7 +165,9 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
         tokens = min(chain.chunk_size, chain.tokens - start)
         for kind in held_kinds:
             entry = chunk * len(bitmaps) + kind
-            text = bytes(chain.prompt.packed[4 * start : 4 * min(start + tokens, text_end)]) if not kind else b""
+            text = b""
+            if kind == 0 and start < text_end:
+                text = bytes(chain.prompt.packed[4 * start : 4 * min(start + tokens, text_end)])
             header = Header(
                 key=chain.keys[entry],
                 parent=chain.parent(chunk),
@@ -188,17 +190,20 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
         request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)
         reply = connection.call(request, wire.Slots, spin=False)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
-        if not all(_has_shape(slot, writes[entry].header) for entry, slot in slots.items()):
+        if misfits(slots, chain, pages):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
         yield Transfer(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
-        connection.send(wire.Release(lease, commit=True))
+        connection.release(lease, commit=True)
 
 
-def _has_shape(slot: wire.Slot, header: Header) -> bool:
-    return slot.parts == header.heads * header.layers and slot.part_bytes == header.part_bytes
-
-
-def fits(slot: wire.Slot, chain: Chain, entry: int, pages: Pages) -> bool:
-    start, end = chain.span(entry)
-    parts = chain.model.kv_heads * len(chain.model.kinds[entry % chain.width].layers)
-    return (slot.parts, slot.part_bytes) == (parts, (end - start) * pages.token_bytes)
+def misfits(slots: dict[int, wire.Slot], chain: Chain, pages: Pages) -> list[int]:
+    """Return the entries whose slots do not have the shape that these pages need."""
+    parts = [chain.model.kv_heads * len(kind.layers) for kind in chain.model.kinds]
+    width = chain.width
+    whole_chunks, tail_tokens = divmod(chain.tokens, chain.chunk_size)
+    wrong = []
+    for entry, slot in slots.items():
+        tokens = chain.chunk_size if entry // width < whole_chunks else tail_tokens
+        if slot.parts != parts[entry % width] or slot.part_bytes != tokens * pages.token_bytes:
+            wrong.append(entry)
+    return wrong

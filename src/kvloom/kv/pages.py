@@ -120,15 +120,19 @@ class Pages:
 
     def _check_writes(self, tables: NDArray[np.int64]) -> None:
         """Refuse a load that would write twice to one place. Groups may share memory, but then no block."""
+        for table in [tables.ravel()] if self._groups_share_memory else tables:
+            if len(set(table.tolist())) < len(table):
+                ((block, _),) = Counter(table.tolist()).most_common(1)
+                raise ValueError(f"block id {block} is given twice; one block would get two KVs")
+
+    @cached_property
+    def _groups_share_memory(self) -> bool:
+        """Raises if two views of one group do."""
         groups = self.groups or itertools.repeat(0)
         places = {(view.data_ptr(), group) for side in self.sides for view, group in zip(side, groups, strict=False)}
         if len(places) < len(self.sides) * len(self.keys):
             raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
-        shared = len({address for address, _ in places}) < len(places)
-        for table in [tables.ravel()] if shared else tables:
-            if len(set(table.tolist())) < len(table):
-                ((block, _),) = Counter(table.tolist()).most_common(1)
-                raise ValueError(f"block id {block} is given twice; one block would get two KVs")
+        return len({address for address, _ in places}) < len(places)
 
     def _checked_table(self, blocks: Any, needed: int, end: int) -> NDArray[np.int64]:
         try:

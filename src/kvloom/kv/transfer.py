@@ -53,11 +53,18 @@ class Transfer:
     ) -> None:
         """Each entry at its own position, as far as it lies in `tokens`."""
         width = chain.width
+        chunk_size = chain.chunk_size
+        stop = min(tokens.stop, chain.tokens)
         entries: list[list[tuple[Slot, Place]]] = [[] for _ in range(width)]
         for entry, slot in slots.items():
-            first = entry // width * chain.chunk_size
-            end = min(first + chain.chunk_size, chain.tokens)
-            entries[entry % width].append((slot, (first, end - first, max(first, tokens.start), min(end, tokens.stop))))
+            first = entry // width * chunk_size
+            end = first + chunk_size
+            if tokens.start <= first and end <= stop:  # as for all but the first and the last
+                place = first, chunk_size, first, end
+            else:
+                end = min(end, chain.tokens)
+                place = first, end - first, max(first, tokens.start), min(end, stop)
+            entries[entry % width].append((slot, place))
         self._plan(chain.model, entries, arena, pages, blocks, storing)
 
     @classmethod
