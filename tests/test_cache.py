@@ -180,7 +180,7 @@ def test_threads_share_a_cache_that_is_too_small_for_them_and_get_no_wrong_byte(
 def test_a_bug_in_a_copy_is_a_counted_miss(cache, engine, monkeypatch):
     engine.store(cache, prompt(CHUNK))
     monkeypatch.setattr(Copier, "run", lambda *_: 1 / 0)
-    monkeypatch.setattr(Move, "of", lambda name, job, of=Move.of: replace(of(name, job), blocks=b"odd"))
+    monkeypatch.setattr(Move, "of", lambda name, job, of=Move.of: replace(of(name, job), about="not JSON"))
     assert engine.load(cache, prompt(CHUNK)) == engine.store(cache, prompt(CHUNK, seed=1)) == 0
     assert (cache.stats()["faults"]["error"], cache.stats()["leases"], hit(cache, prompt(CHUNK, seed=1))) == (2, 0, 0)
 
