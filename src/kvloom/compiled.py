@@ -13,14 +13,19 @@ def compiled(function: F) -> F:
     return _compile(function, nogil=True)
 
 
+def inlined(function: F) -> F:
+    """As `compiled`, for a helper whose call would cost a good part of its work."""
+    return _compile(function, nogil=True, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def compiled_with_gil(function: F) -> F:
     """As `compiled`, for work that takes less time than getting the GIL back would."""
     return _compile(function, nogil=False)
 
 
-def _compile(function: F, nogil: bool) -> F:
+def _compile(function: F, **options: Any) -> F:
     # No reference counts: their locked instructions would wait for the streaming stores before them.
-    options: dict[str, Any] = {"nogil": nogil, "error_model": "numpy", "_nrt": False}
+    options |= {"error_model": "numpy", "_nrt": False}
     try:
         return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # there is nowhere to keep the compiled code

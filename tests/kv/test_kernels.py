@@ -70,6 +70,19 @@ def test_a_copy_that_threads_share_is_exact(daemon, layout):
         check_round_trip(cache, source, target, pools, 1400, skip=7)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("block_bytes", [16, 32, 64, 256])
+def test_aligned_pages_copy_exactly_at_every_size_of_tile(daemon, layout, dtype, block_bytes):
+    torch.manual_seed(0)
+    model = kvloom.Model(next(names), layers=2, kv_heads=3, head_dim=64, dtype=dtype)
+    block_size = block_bytes // dtype.itemsize
+    (source, source_pools), (target, pools) = (make_pages(model, layout, 512 // block_size, block_size) for _ in "ab")
+    randomise(source_pools + pools)
+    with kvloom.Cache(model, address=daemon) as cache:
+        check_round_trip(cache, source, target, pools, 512, skip=3)
+
+
 @st.composite
 def strided_pages(draw, model, with_values, tokens):
     """Axes in any order, with gaps between them, from any offset."""

@@ -4,7 +4,8 @@ LLVM lowers each one to what the CPU has, so there is no compiled extension and 
 """
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -26,10 +27,15 @@ def _pointer(builder: Any, address: Any, kind: Any = _I8) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
+def _store_past_caches(builder: Any, value: Any, pointer: Any, alignment: int) -> None:
+    store = builder.store(value, pointer, alignment)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
 def _stream_line(builder: Any, target: Any, source: Any) -> None:
     line = ir.VectorType(_I64, LINE // 8)
-    store = builder.store(builder.load(_pointer(builder, source, line), align=1), _pointer(builder, target, line), LINE)
-    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+    value = builder.load(_pointer(builder, source, line), align=1)
+    _store_past_caches(builder, value, _pointer(builder, target, line), LINE)
 
 
 def _prefetch_line(builder: Any, source: Any) -> None:
@@ -53,22 +59,43 @@ def _fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
-def _transpose_tile(builder: Any, target: Any, target_row: Any, source: Any, source_row: Any, item: Any) -> None:
+def _transpose_tiles(
+    tiles: int, builder: Any, target: Any, target_row: Any, source: Any, source_row: Any, item: Any
+) -> None:
+    """Transpose tiles that lie one below the other. A vector holds the same row of each, so they share the shuffles."""
+
     def row_at(base: Any, step: Any, n: int, row: Any) -> Any:
         return _pointer(builder, builder.add(base, builder.mul(step, _I64(n))), row)
+
+    def shuffle(first: Any, second: Any, lanes: Sequence[int]) -> Any:
+        return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
 
     for size in (1, 2, 4, 8):
         with builder.if_then(builder.icmp_signed("==", item, _I64(size))):
             side = TILE_BYTES // size
-            row = ir.VectorType(ir.IntType(8 * size), side)
-            rows = [builder.load(row_at(source, source_row, n, row), align=1) for n in range(side)]
+            width = tiles * side
+            tile_row = ir.VectorType(ir.IntType(8 * size), side)
+            rows = [builder.load(row_at(source, source_row, n, tile_row), align=1) for n in range(width)]
+            while len(rows) > side:
+                upper = [n for n in range(len(rows)) if n // side % 2 == 0]
+                rows = [shuffle(rows[n], rows[n + side], range(2 * rows[n].type.count)) for n in upper]
             half = side // 2
-            zips = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, half)]
-            masks = [ir.Constant(ir.VectorType(_I32, side), lanes) for lanes in zips]
+            low = [tile * side + n // 2 + n % 2 * width for tile in range(tiles) for n in range(side)]
+            high = [lane + half for lane in low]
             for _ in range(side.bit_length() - 1):  # zipping the two halves log2(side) times is a transpose
-                rows = [builder.shuffle_vector(rows[n], rows[n + half], mask) for n in range(half) for mask in masks]
+                rows = [shuffle(rows[n], rows[n + half], lanes) for n in range(half) for lanes in (low, high)]
             for n, value in enumerate(rows):
-                builder.store(value, row_at(target, target_row, n, row), align=1)
+                pointer = row_at(target, target_row, n, value.type)
+                if tiles == 1:
+                    builder.store(value, pointer, align=1)
+                else:
+                    _store_past_caches(builder, value, pointer, tiles * TILE_BYTES)
+
+
+def _transposing(tiles: int) -> Any:
+    return intrinsic(
+        lambda _, target, target_row, source, source_row, item: _operation(partial(_transpose_tiles, tiles), 5)
+    )
 
 
 # Copy one line to a `target` aligned to LINE, past the caches. An ordinary store would first read that line.
@@ -81,4 +108,7 @@ move_bytes = intrinsic(lambda _, target, source, count: _operation(_move_bytes, 
 # Make this thread's streaming stores visible to every other core.
 fence = intrinsic(lambda _: _operation(_fence, 0))
 # Write the columns of a source tile as the rows of a target tile. `item` is an element's size.
-transpose_tile = intrinsic(lambda _, target, target_row, source, source_row, item: _operation(_transpose_tile, 5))
+transpose_tile = _transposing(1)
+# The same for a source that is two or four tiles high, past the caches. Target rows are aligned to their size.
+stream_two_tiles = _transposing(2)
+stream_four_tiles = _transposing(4)
