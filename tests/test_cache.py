@@ -7,7 +7,9 @@ import torch
 from msgspec.structs import replace
 
 import kvloom
+from kvloom.bench.layouts import make_pages
 from kvloom.client import CacheFault
+from kvloom.kv import streams
 from kvloom.kv.copier import Copier
 from kvloom.transfer.messages import Move
 
@@ -198,6 +200,13 @@ def test_a_bad_argument_is_refused_before_the_daemon_sees_it(cache, engine, call
     with pytest.raises(ValueError, match=cause):
         call(cache)
     assert engine.store(cache, prompt(CHUNK)) == CHUNK and not cache.faults
+
+
+def test_a_queued_store_of_a_cpus_pages_is_refused(monkeypatch):
+    monkeypatch.delitem(streams.RUNTIMES, "cpu", raising=False)
+    pages, _ = make_pages(MODEL, "packed", 8, 16)
+    with kvloom.Cache(MODEL, memory="8MiB") as cache, pytest.raises(ValueError, match="needs pages on a GPU"):
+        cache.queue_store(prompt(16), pages, [0])
 
 
 def test_a_fault_while_a_layered_copy_is_given_up_is_counted(cache, engine, monkeypatch):

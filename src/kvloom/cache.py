@@ -35,6 +35,7 @@ from kvloom.kv.notes import TOO_SLOW, Notes
 from kvloom.kv.pace import PrefillRate
 from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
+from kvloom.kv.streams import has_streams
 from kvloom.link import Link
 from kvloom.model import UNIDENTIFIED, Model
 from kvloom.prompt import MAX_CHUNK_SIZE, Prompt
@@ -225,6 +226,8 @@ class Cache:
     ) -> PendingStore:
         """`store` from a GPU that returns once the copy is queued. It always copies in this process."""
         jobs = self._store_jobs(prompt, pages, blocks, skip, None, approximate_from)
+        if not has_streams(pages.device):
+            raise ValueError(f"queue_store needs pages on a GPU, but these are on {pages.device}; use store")
         pending = PendingStore(self._client, partial(self.notes.took, "store", time.monotonic()))
         for job in jobs:
             pending.add(self._copier, job)
@@ -304,10 +307,11 @@ class Cache:
             if not self._remote.takes(pages, preparing=True):
                 self.prepare_device(pages.device)
 
-    def prepare_device(self, device: torch.device) -> None:
+    def prepare_device(self, device: torch.device | str) -> None:
         """On a GPU, take the staging buffers, compile the kernels, and page-lock each arena in the background."""
+        device = torch.device(device)
         with self._client.guard():
-            self._copier.prepare(device)
+            self._copier.prepare(torch.empty(0, device=device).device)  # with its index, as a tensor's has
             self._client.follow_arenas(self._copier.lock_arena)
 
     def hand_over(self, prompt: Prompt) -> None:

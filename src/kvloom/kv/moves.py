@@ -7,6 +7,7 @@ No call here spins for its reply. Copies run beside the engine's own thread, whi
 
 import contextlib
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
@@ -118,6 +119,8 @@ class PendingStore:
         self._client = client
         self._on_stored = on_stored
         self._stores: list[tuple[contextlib.ExitStack, QueuedCopy]] = []
+        # If it is dropped unfinished, its slots must still not be freed under the copies.
+        weakref.finalize(self, _finish, client, self._stores, on_stored, commit=False).atexit = False
 
     def add(self, copier: Copier, job: Job) -> None:
         with self._client.guard(), contextlib.ExitStack() as lease:
@@ -127,13 +130,23 @@ class PendingStore:
 
     def finish(self, commit: bool) -> None:
         """Wait for the copies, and end their leases. Without `commit`, what they copied is dropped."""
-        stores, self._stores = self._stores, []
-        for lease, queued in stores:
-            with self._client.guard(), contextlib.suppress(_Dropped), lease:
-                queued.wait()
-                if not commit:
-                    raise _Dropped
-                self._on_stored()
+        _finish(self._client, self._stores, self._on_stored, commit=commit)
+
+
+def _finish(
+    client: Client,
+    stores: list[tuple[contextlib.ExitStack, QueuedCopy]],
+    on_stored: Callable[[], object],
+    *,
+    commit: bool,
+) -> None:
+    while stores:
+        lease, queued = stores.pop(0)
+        with client.guard(), contextlib.suppress(_Dropped), lease:
+            queued.wait()
+            if not commit:
+                raise _Dropped
+            on_stored()
 
 
 class _Dropped(Exception):

@@ -13,7 +13,7 @@ import kvloom
 from kvloom.bench.layouts import LAYOUTS
 from kvloom.kv import streams
 from kvloom.kv.gpu import driver
-from kvloom.kv.gpu.staging import Staging
+from kvloom.kv.gpu.staging import QueuedCopy, Staging
 from kvloom.kv.gpu.triton_copy import TritonCopy
 
 from support import BLOCK, CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, true_kv, wait_until
@@ -194,6 +194,30 @@ def test_a_queued_store_that_is_not_committed_leaves_nothing(cache, engine):
     cache.queue_store(request, engine.pages, engine.blocks).finish(commit=False)
     assert hit(cache, request) == 0
     assert [cache.stats()[name] for name in ("leases", "memory_bytes", "faults")] == [0, 0, {}]
+
+
+def test_a_queued_store_that_is_dropped_ends_before_its_slots_are_freed(cache, engine, monkeypatch):
+    engine.compute(request := prompt(2 * CHUNK))
+    pending = cache.queue_store(request, engine.pages, engine.blocks)
+    leases_at_wait = []
+    wait = QueuedCopy.wait
+
+    def note_and_wait(queued):
+        leases_at_wait.append(cache.stats()["leases"])
+        wait(queued)
+
+    monkeypatch.setattr(QueuedCopy, "wait", note_and_wait)
+    del pending
+    assert leases_at_wait == [1]
+    assert (hit(cache, request), cache.stats()["leases"]) == (0, 0)
+
+
+def test_a_device_given_by_name_is_the_one_that_the_pages_use(cache, engine):
+    cache.prepare_device(Engine.device)
+    prepared = staging_of(cache)
+    assert engine.store(cache, prompt(CHUNK)) == CHUNK
+    assert staging_of(cache) is prepared
+    assert not cache.faults
 
 
 def test_staging_stays_within_its_setting_and_caches_share_it(open_cache, engine, path):
