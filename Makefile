@@ -65,7 +65,7 @@ soak: setup
 # CHECKS names some of the checks that docs/gpu.md lists; by default, all run.
 GPU_CHECK := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 
-# It installs nothing. $(PYTHON) needs a CUDA build of torch, kvloom's dependencies, transformers, pytest and hypothesis.
+# It installs nothing. docs/gpu.md lists the packages that $(PYTHON) needs.
 gpu-check:
 	$(GPU_CHECK) $(PYTHON) -m gpu_check $(CHECKS)
 
