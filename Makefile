@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The torch that the tests run on. kvloom itself takes whichever one the engine brought.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-VLLM ?= 0.35.0
+VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
 .PHONY: setup services demo test test-vllm test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
