@@ -12,7 +12,7 @@ def _has_cuda_wheel():
 
 
 if _has_cuda_wheel():
-    fake_device.install()
+    fake_device.install("h100")
 else:
     collect_ignore_glob = ["test_*.py"]
 
@@ -24,7 +24,7 @@ def start(cleanup, tmp_path):
     def start(model, settings=None, **flags):
         cleanup.callback(end_process_state)
         engine = DryEngine(tmp_path, model, settings, **flags)
-        cleanup.callback(engine.core.scheduler.shutdown)
+        cleanup.callback(engine.close)
         return engine
 
     return start

@@ -1,23 +1,37 @@
-"""Makes vLLM's CUDA wheel believe in an H100. The model lies on the meta device, and the KV cache in host memory."""
+"""Makes vLLM's CUDA wheel believe in a GPU. The model lies on the meta device, and the KV cache in host memory."""
 
 import ctypes
+import gc
 import importlib
 import importlib.machinery
 import mmap
 import os
 import sys
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-NAME = "NVIDIA H100 80GB HBM3"
-CAPABILITY = (9, 0)
-MEMORY = 79 << 30
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    multi_processor_count: int
+
+
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 79 << 30, 132),
+    "b200": Gpu("NVIDIA B200", (10, 0), 178 << 30, 148),
+}
+DEVICE_COUNT = 8
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # vLLM then keeps Triton, although it has no driver
     "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM asks NVIDIA's server whether kernels can be had
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # a worker inherits the fakes
     "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -29,6 +43,16 @@ COMPILED_MODULES = [
     *("vllm._flashkda_C", "vllm._deepselect_C", "vllm.third_party.deep_gemm", "vllm.vllm_flash_attn.cute"),
     *("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C"),
     *("flashinfer", "cutlass", "cuda", "quack", "tilelang", "tokenspeed_mla"),
+]
+SLOW_IMPORTS = [
+    "vllm.engine.arg_utils",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.model_executor.models.transformers",
+    "vllm.v1.attention.backends.flash_attn",
+    "vllm.v1.attention.backends.flashinfer",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.worker.gpu_worker",
 ]
 
 
@@ -72,6 +96,7 @@ class HostMemoryDriver(mock.MagicMock):
 
     def reserve(self, size):
         self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.memory.madvise(mmap.MADV_HUGEPAGE)
         return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def uint8_tensor(self, address, size, device):
@@ -88,14 +113,18 @@ class Inert:
         return mock.MagicMock()
 
 
-def install():
-    """Call it once, before vLLM is imported. It cannot be undone."""
+def install(gpu):
+    """Fake one of GPUS, by name, and import vLLM. Call it before anything else imports vLLM. It cannot be undone."""
     os.environ.update(ENVIRONMENT)
+    torch.set_num_threads(1)
     for module in ("torch._inductor.compile_fx", "xgrammar", "numba"):  # these must not see the fakes
         importlib.import_module(module)
     _fake_compiled_code()
-    _fake_device_queries()
+    _fake_device_queries(GPUS[gpu])
     _skip_files_and_processes()
+    for module in SLOW_IMPORTS:  # once, and not in each fork
+        importlib.import_module(module)
+    gc.freeze()
 
 
 def _fake_compiled_code():
@@ -104,25 +133,31 @@ def _fake_compiled_code():
     torch.ops._C = mock.MagicMock(name="ops._C")
     torch.ops._moe_C = mock.MagicMock(name="ops._moe_C")
     torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor.to("meta")
+    importlib.import_module("flashinfer.utils").get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_: 1
 
 
-def _fake_device_queries():
+def _fake_device_queries(gpu):
     nvml = mock.MagicMock(NVMLError=OSError)
-    nvml.nvmlDeviceGetCount.return_value = 1
-    nvml.nvmlDeviceGetName.return_value = NAME
-    nvml.nvmlDeviceGetCudaComputeCapability.return_value = CAPABILITY
-    nvml.nvmlDeviceGetMemoryInfo.return_value.total = MEMORY
+    nvml.nvmlDeviceGetCount.return_value = DEVICE_COUNT
+    nvml.nvmlDeviceGetName.return_value = gpu.name
+    nvml.nvmlDeviceGetCudaComputeCapability.return_value = gpu.capability
+    nvml.nvmlDeviceGetMemoryInfo.return_value.total = gpu.memory
     sys.modules["vllm.third_party.pynvml"] = importlib.import_module("vllm.third_party").pynvml = nvml
-    major, minor = CAPABILITY
+    major, minor = gpu.capability
     properties = SimpleNamespace(
-        name=NAME, major=major, minor=minor, total_memory=MEMORY, multi_processor_count=132, is_integrated=False
+        name=gpu.name,
+        major=major,
+        minor=minor,
+        total_memory=gpu.memory,
+        multi_processor_count=gpu.multi_processor_count,
+        is_integrated=False,
     )
     answers = {
         "get_device_properties": properties,
-        "get_device_capability": CAPABILITY,
-        "get_device_name": NAME,
-        "get_memory_info": (MEMORY, MEMORY),
-        "device_count": 1,
+        "get_device_capability": gpu.capability,
+        "get_device_name": gpu.name,
+        "get_memory_info": (gpu.memory, gpu.memory),
+        "device_count": DEVICE_COUNT,
         "current_stream": Inert(),
         "graph_pool_handle": (0, 1),
         **dict.fromkeys(["current_device", "current_device_index", "max_memory_allocated"], 0),
@@ -140,6 +175,7 @@ def _skip_files_and_processes():
     from vllm.model_executor.models import registry
     from vllm.platforms import cuda, current_platform
     from vllm.utils import extensible_tensor
+    from vllm.v1.core.sched import scheduler
 
     assert current_platform.is_cuda(), "this needs vLLM's CUDA wheel"
     default_loader.DefaultModelLoader.load_weights = lambda *_: None
@@ -147,7 +183,10 @@ def _skip_files_and_processes():
     current_platform.is_cumem_allocator_available = lambda: True
     memory_driver = HostMemoryDriver()
     extensible_tensor.get_vmm_driver = lambda: memory_driver
+    resize = extensible_tensor.ExtensibleTensor.resize_segments_  # zeroing would touch gigabytes that are zero already
+    extensible_tensor.ExtensibleTensor.resize_segments_ = lambda self, sizes, zero_new=False: resize(self, sizes)
     registry._run_in_subprocess = lambda inspect: inspect()
+    scheduler.MultiModalBudget = _encoder_budget
 
     def backend_or_fail(backend):  # vLLM would pass over one that lacks a module, and choose another
         try:
@@ -156,3 +195,9 @@ def _skip_files_and_processes():
             raise RuntimeError(f"{backend.name} needs more in COMPILED_MODULES: {error}") from error
 
     cuda._get_attn_backend_class = backend_or_fail
+
+
+def _encoder_budget(vllm_config, _registry):
+    """Stand in for vLLM's `MultiModalBudget`, which needs a tokenizer and an image processor."""
+    tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    return SimpleNamespace(encoder_compute_budget=tokens, encoder_cache_size=tokens, mm_max_toks_per_item={})

@@ -1,0 +1,107 @@
+"""Try the connector on model set-ups: `cd tests && ../.venv-dry-gpu/bin/python -m dry_gpu [CASE ...]`.
+
+Each case starts two engines, one without the connector and one with it, and sends each a prompt twice. The status is
+0 only if kvloom loads the right bytes, and no less than vLLM's own hit less a chunk or a block.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from dry_gpu import fake_device
+from dry_gpu.models import CASES
+from dry_gpu.processes import ChildError, in_a_fork
+
+
+@dataclass
+class Verdict:
+    passed: bool
+    outcome: str  # kvloom's hit, or what went wrong
+    own: object = None  # the `Repeat` without the connector
+
+
+def run_engine(case, folder, connected, arguments):
+    from dry_gpu import repeat
+    from dry_gpu.engine import DryEngine
+
+    settings = {"listen": str(folder / "socket"), "memory": "1GiB"} if connected else None
+    flags = {"max_model_len": repeat.MAX_MODEL_LEN} | case.flags
+    flags |= {"tensor_parallel_size": arguments.tp, "decode_context_parallel_size": arguments.dcp}
+    engine = DryEngine(folder / "model", case.config, settings, **flags)
+    if arguments.verbose and not connected:
+        for group in engine.core.scheduler.kv_cache_config.kv_cache_groups:
+            print(group.layer_names, group.manager_config, *set(group.kv_cache_specs.values()), sep="\n    ")
+    result = repeat.send_twice(engine, forget=connected, num_tokens=arguments.tokens)
+    engine.close()
+    return result
+
+
+def run_engine_in_a_fork(case, connected, arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        return in_a_fork(run_engine, case, Path(folder), connected, arguments, timeout=180, quiet=not arguments.verbose)
+
+
+def judge(case, arguments):
+    from dry_gpu.repeat import least_hit
+
+    try:
+        own = run_engine_in_a_fork(case, False, arguments)
+    except ChildError as error:
+        return Verdict(False, f"fails without the connector: {error}")
+    if own.wrong_layers:
+        return Verdict(False, f"wrong bytes without the connector in {sorted(own.wrong_layers)}", own)
+    if arguments.no_connector:
+        return Verdict(own.hit == own.own_hit > 0, "not tried", own)
+    try:
+        got = run_engine_in_a_fork(case, True, arguments)
+    except ChildError as error:
+        return Verdict(False, str(error), own)
+    if got.wrong_layers:
+        return Verdict(False, f"{got.hit:,} with WRONG bytes in {sorted(got.wrong_layers)}", own)
+    outcome = f"{got.hit:,} ({got.reason})" if got.reason else f"{got.hit:,}"
+    return Verdict(got.hit >= least_hit(own.hit, own.block_size), outcome, own)
+
+
+def judge_cases(gpu, arguments):
+    """Fake a GPU in this process, and return each case's verdict on it."""
+    fake_device.install(gpu)
+    verdicts = {}
+    for name in arguments.cases:
+        verdicts[name] = judge(CASES[name], arguments)
+        print(format_line(name, verdicts[name]), flush=True)
+    return verdicts
+
+
+def format_line(name, verdict):
+    start = f"{'ok  ' if verdict.passed else 'FAIL'} {name:17}"
+    own = verdict.own
+    if own is None:
+        return f"{start} {verdict.outcome}"
+    right = ", right bytes" if verdict.passed else ""
+    return (
+        f"{start} own {own.hit:,}, kvloom {verdict.outcome}{right} [{'+'.join(own.backends)}, block {own.block_size}]"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=" ".join(CASES))
+    parser.add_argument("--gpu", choices=fake_device.GPUS, default="h100")
+    parser.add_argument("--tokens", type=int, default=7000, help="the prompt's length")
+    parser.add_argument("--tp", type=int, default=1, help="the tensor parallel size")
+    parser.add_argument("--dcp", type=int, default=1, help="the decode context parallel size")
+    parser.add_argument("--no-connector", action="store_true", help="only check vLLM's own prefix cache")
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's log, tracebacks and the KV cache groups")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    return all(verdict.passed for verdict in judge_cases(arguments.gpu, arguments).values())
+
+
+if __name__ == "__main__":
+    passed = main()
+    sys.stdout.flush()
+    os._exit(0 if passed else 1)  # Triton would list its leaks at an ordinary exit
