@@ -87,6 +87,7 @@ class Cache:
         self._lookups = Workers("lookup", ASYNC_LOOKUPS)
         self._prefill = PrefillRate()
         self._window_only = self._approximate = False
+        self._ignored_kinds = frozenset[int]()
         self.notes = Notes(self._link.reports, self._prefill, self.settings.blend)
         self.introduce()
         if self.settings.blend:
@@ -122,9 +123,17 @@ class Cache:
         """
         other = copy.copy(self)
         other.model, other._window_only = expect("model", model, Model), window_only
+        other._ignored_kinds = frozenset()
         if chunk_size is not None:
             size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
             other.settings = dataclasses.replace(self.settings, chunk_size=size)
+        return other
+
+    def for_layers(self, layers: Sequence[int]) -> Self:
+        """The same cache, whose hits need only the entries that hold some of these layers."""
+        other = copy.copy(self)
+        kinds = enumerate(self.model.kinds)
+        other._ignored_kinds = frozenset(number for number, kind in kinds if set(kind.layers).isdisjoint(layers))
         return other
 
     def with_settings(self, **settings: object) -> Self:
@@ -211,8 +220,9 @@ class Cache:
         tiers: Tiers = None,
         approximate_from: int | None = None,
     ) -> int:
-        """Copy the chunks that start at or after `skip` into RAM, as many as fit. Returns the run now cached.
+        """Copy the chunks that start at or after `skip` into RAM, as many as fit.
 
+        Returns the leading run that is now in this machine's RAM or on its disk. It never waits for another tier.
         KV from `approximate_from` on is kept where only `match` finds it, and does not count in the result.
         """
         progress = Progress()
@@ -278,6 +288,22 @@ class Cache:
             on_failure.pop_all()
             return found
         return Matches()
+
+    def search(self, prompt: Prompt, span: range, tiers: Tiers, started: float) -> Search:
+        """For an adapter that decides by itself what hits: the tier of each of the prompt's entries, pinned.
+
+        Lower tiers get their share of the timeout from `started` on. Unlike `lookup`, it raises on a fault, which the
+        caller passes to `count_fault`.
+        """
+        chain = self._chain(prompt)
+        connection = self._client.connection()
+        search = Search(connection, chain, span, self.settings.tail, tiers_of(tiers), started, self._pace(chain))
+        search.pin()
+        return search
+
+    def count_fault(self, error: Exception) -> str:
+        """Count an error that an adapter turns into a miss. Returns the reason that it counts under."""
+        return self._client.count(error)
 
     def hold_pieces(self, prompt: Prompt, pieces: Sequence[wire.Piece], like: Pages) -> HeldPieces:
         """`hold` for pieces that `find` gave, here or in another process."""
@@ -381,7 +407,7 @@ class Cache:
     def _chain(self, prompt: Prompt) -> Chain:
         model = lossy_model(self.model, self.settings.codec) if self.lossy else self.model
         model = approximate_model(model) if self._approximate else model
-        return Chain.of(prompt, model, self.chunk_size, self._window_only)
+        return Chain.of(prompt, model, self.chunk_size, self._window_only, self._ignored_kinds)
 
     def _with_own_tail(self, chain: Chain) -> Chain:
         chunks = chain.tokens // chain.chunk_size

@@ -22,12 +22,21 @@ class Chain:
     keys: list[bytes]  # of the entries
     tokens: int  # that the chunks cover; only the last chunk can be short
     window_only: bool  # a sliding layer needs just its window, and not every chunk
+    ignored_kinds: frozenset[int] = frozenset()  # whose entries a hit does not need, as other pages hold their layers
 
     @classmethod
-    def of(cls, prompt: Prompt, model: Model, chunk_size: int, window_only: bool) -> Self:
+    def of(
+        cls,
+        prompt: Prompt,
+        model: Model,
+        chunk_size: int,
+        window_only: bool,
+        ignored_kinds: frozenset[int] = frozenset(),
+    ) -> Self:
         """The prompt's whole chunks."""
         chunks = chunk_keys(prompt, model, chunk_size)
-        return cls(prompt, model, chunk_size, entry_keys(chunks, model), len(chunks) * chunk_size, window_only)
+        keys = entry_keys(chunks, model)
+        return cls(prompt, model, chunk_size, keys, len(chunks) * chunk_size, window_only, ignored_kinds)
 
     @property
     def width(self) -> int:
@@ -72,7 +81,8 @@ class Chain:
         if end <= start:
             return []
         stop = -(-end // self.chunk_size) * self.width
-        firsts = [self._first_chunk(kind, start, end) * self.width + kind for kind in range(self.width)]
+        kinds = [kind for kind in range(self.width) if kind not in self.ignored_kinds]
+        firsts = [self._first_chunk(kind, start, end) * self.width + kind for kind in kinds]
         return sorted(entry for first in firsts for entry in range(first, stop, self.width))
 
     def reach(self, present: Sequence[object], start: int, limit: int) -> int:
@@ -84,7 +94,7 @@ class Chain:
         for chunk in range(start // self.chunk_size, -(-limit // self.chunk_size)):
             end, whole = min((chunk + 1) * self.chunk_size, limit), True
             for kind, layers in enumerate(self.model.kinds):
-                if not present[chunk * len(last_gap) + kind]:
+                if not present[chunk * len(last_gap) + kind] and kind not in self.ignored_kinds:
                     if layers.window is None or not self.window_only:
                         return best
                     last_gap[kind] = chunk

@@ -25,20 +25,24 @@ _EMPTY = sha256()  # a copy is made sooner than a new one
 def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
     """The key of each whole chunk and, with `tail`, of the rest rounded down to 16 tokens."""
     chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
-    key = root = root_key(expect("prompt", prompt, Prompt), expect("model", model, Model), chunk_size)
+    root = root_key(expect("prompt", prompt, Prompt), expect("model", model, Model), chunk_size)
     count, rest = divmod(len(prompt), chunk_size)
-    extras = [_extras(chunk_size, ())] * count
+    keys = prompt.known_keys.get(root, [])[:count] if prompt.known_keys else []
+    first = len(keys)
+    key = keys[-1] if keys else root
+    extras = [_extras(chunk_size, ())] * (count - first)
     overlapping: dict[int, list[Media]] = {}
     for item in prompt.media:
-        for chunk in range(item.offset // chunk_size, min(count, -(-item.end // chunk_size))):
+        for chunk in range(max(item.offset // chunk_size, first), min(count, -(-item.end // chunk_size))):
             overlapping.setdefault(chunk, []).append(item)
     for chunk, items in overlapping.items():
-        extras[chunk] = _extras(chunk_size, tuple(items))
+        extras[chunk - first] = _extras(chunk_size, tuple(items))
     tokens, step = prompt.packed, 4 * chunk_size
-    keys = []
-    for n, extra in enumerate(extras):
+    for n, extra in enumerate(extras, first):
         key = _digest(key + extra + tokens[n * step : n * step + step])
         keys.append(key)
+    if extras and prompt.known_keys is not None:
+        prompt.known_keys[root] = keys[:]
     if tail and rest >= TAIL_STEP:
         keys.append(link(keys[-1] if keys else root, prompt, count * chunk_size, len(prompt) - rest % TAIL_STEP))
     return keys

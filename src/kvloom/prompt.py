@@ -48,6 +48,7 @@ class Prompt:
     adapter: str | None
     salt: str | None
     tags: Mapping[str, str]
+    known_keys: dict[bytes, list[bytes]] | None  # chunk keys by their root, shared with a `GrowingPrompt`
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class Prompt:
             adapter=None if adapter is None else text("adapter", adapter),
             salt=None if salt is None else text("salt", salt),
             tags=_tags(tags),
+            known_keys=None,
         )
 
     @property
@@ -71,8 +73,11 @@ class Prompt:
 
     def head(self, count: int) -> Self:
         """Its first tokens, and the same in all else."""
+        return self._with(packed=self.packed[: 4 * count])
+
+    def _with(self, **fields: object) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self), packed=self.packed[: 4 * count])
+        vars(other).update(vars(self), **fields)
         return other
 
     def __len__(self) -> int:
@@ -83,6 +88,39 @@ class Prompt:
 
     def __repr__(self) -> str:
         return f"Prompt({len(self)} tokens, {len(self.media)} media)"  # no text or salt in logs
+
+
+class GrowingPrompt:
+    """A prompt to which tokens are only ever appended. Its heads share their tokens and their chunk keys.
+
+    So a long request costs time in proportion to its new tokens. One thread appends, and any may use a head.
+    """
+
+    def __init__(self, start: Prompt) -> None:
+        self._empty = start._with(packed=memoryview(b""), known_keys={})
+        self._buffer = memoryview(b"")
+        self._size = 0
+        self.append(start.packed)
+
+    def __len__(self) -> int:
+        return self._size // 4
+
+    def append(self, packed: bytes | memoryview) -> None:
+        """Add tokens that are packed as in `Prompt.packed`."""
+        size = self._size + len(packed)
+        if size > len(self._buffer):
+            larger = memoryview(bytearray(size + size // 4))  # earlier heads keep the old one
+            larger[: self._size] = self._buffer[: self._size]
+            self._buffer = larger
+        if packed:
+            self._buffer[self._size : size] = packed
+        self._size = size
+
+    def head(self, count: int) -> Prompt:
+        """Return its first `count` tokens as a prompt, without copying them."""
+        if not 0 <= count <= len(self):
+            raise ValueError(f"cannot take {count} of {len(self)} tokens")
+        return self._empty._with(packed=self._buffer[: 4 * count].toreadonly())
 
 
 def _pack(tokens: Any) -> memoryview:

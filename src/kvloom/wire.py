@@ -189,6 +189,8 @@ class Retain(Message):
     keys: list[Key]
     entry_bytes: Position
     seconds: Seconds
+    tenant: Name = ""
+    invalidate: bool = False  # with 0 seconds: also clear this tenant's entries among those that were retained
 
 
 class Command(Message):

@@ -84,7 +84,7 @@ class Search:
             if self._tail:
                 self._add_tail()
             if prefetch:
-                self._prefetch()
+                self.prefetch(self.chain.needed(self.span.start, self.hit))
         except BaseException:
             self.unpin()
             raise
@@ -129,9 +129,8 @@ class Search:
             self.found[entries[len(reply.slots)]] = None
         return dict(zip(entries, reply.slots, strict=False))
 
-    def _prefetch(self) -> None:
-        """Bring the run into RAM, as far as it fits. The pins keep it there."""
-        needed = self.chain.needed(self.span.start, self.hit)
+    def prefetch(self, needed: Sequence[int]) -> None:
+        """Bring these entries into RAM, as far as they fit. The pins keep them there."""
         if any(self.found[entry] != wire.MEMORY for entry in needed):
             with self.connection.lease() as (lease, _):
                 self.read(lease, needed, ahead=True)

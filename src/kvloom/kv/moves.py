@@ -66,8 +66,9 @@ def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generat
     if job.storing:
         with _save(connection, job) as transfer:
             yield from copy(transfer)
-        with Search(connection, chain, range(chain.tokens), False, None, time.monotonic(), spin=False) as search:
-            progress.end = search.hit
+        # A lookup would ask the remote tiers for what another rank has yet to store, and wait for their answer.
+        here = connection.call(wire.Holds(next(connection.ids), chain.keys), wire.Found, spin=False)
+        progress.end = chain.reach(here.tiers, 0, chain.tokens)
         return
     with Search(connection, chain, job.span, job.tail, None, time.monotonic(), spin=False) as search:
         progress.hit = search.hit
@@ -190,7 +191,7 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
                 tenant=tenant,
                 heads=model.kv_heads,
                 layers=len(model.kinds[kind].layers),
-                part_bytes=tokens * pages.token_bytes,
+                part_bytes=pages.rows(tokens) * pages.token_bytes,
                 scope=text and chain.parent(0),
                 text=text,
                 form=form,
@@ -217,6 +218,6 @@ def misfits(slots: dict[int, wire.Slot], chain: Chain, pages: Pages) -> list[int
     wrong = []
     for entry, slot in slots.items():
         tokens = chain.chunk_size if entry // width < whole_chunks else tail_tokens
-        if slot.parts != parts[entry % width] or slot.part_bytes != tokens * pages.token_bytes:
+        if slot.parts != parts[entry % width] or slot.part_bytes != pages.rows(tokens) * pages.token_bytes:
             wrong.append(entry)
     return wrong

@@ -7,6 +7,7 @@ import torch
 
 from kvloom import wire
 from kvloom.chain import Chain
+from kvloom.keys import tenant_digest
 from kvloom.kv.pace import PrefillRate
 from kvloom.reports import Reports
 
@@ -42,4 +43,11 @@ class Notes:
         model = chain.model
         numbers = model.layers * model.kv_heads * (model.head_dim + (model.value_dim or 0)) * chain.chunk_size
         size = numbers * getattr(torch, model.dtype_name, torch.uint8).itemsize // chain.width
-        self._reports.send(wire.Retain(0, name[:256], chain.keys, size, min(seconds, 86_400)))
+        self.retain_entries(name, chain.keys, size, seconds)
+
+    def retain_entries(self, name: str, keys: list[bytes], entry_bytes: int, seconds: float) -> None:
+        self._reports.send(wire.Retain(0, name[:256], keys, entry_bytes, min(seconds, 86_400)))
+
+    def invalidate(self, name: str, salt: str | None) -> None:
+        """End what was retained under `name`, and clear those of its entries that were stored with `salt`."""
+        self._reports.send(wire.Retain(0, name[:256], [], 0, 0, tenant_digest(salt), invalidate=True))

@@ -23,6 +23,9 @@ class Pages:
     A rank that has a share of the model gives the numbers of its first head and its first layer. If its layers are
     not in a row, it lists their numbers instead. If its layers follow several block tables, `groups` gives the number
     of each one's table, and a copy takes the list of tables as its `blocks`.
+
+    With `tokens_per_block`, a block is opaque: it stands for so many tokens, however many rows its view has, and only
+    whole blocks are copied.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Pages:
         first_layer: int = 0,
         layers: Sequence[int] | None = None,
         groups: Sequence[int] | None = None,
+        tokens_per_block: int | None = None,
     ) -> None:
         self.keys = _views("keys", keys)
         self.values = None if values is None else _views("values", values)
@@ -46,6 +50,10 @@ class Pages:
         if self.groups is not None and len(self.groups) != len(self.keys):
             raise ValueError(f"groups must have one number for each of the {len(self.keys)} layers")
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
+        self.opaque = tokens_per_block is not None
+        self.tokens_per_block = (
+            self.block_size if tokens_per_block is None else whole_number("tokens_per_block", tokens_per_block, 1)
+        )
         self.device = self.keys[0].device
         # Of one head at one layer: K and V together.
         self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
@@ -60,6 +68,15 @@ class Pages:
     @property
     def sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
         return (self.keys,) if self.values is None else (self.keys, self.values)
+
+    def rows(self, tokens: int) -> int:
+        """Return how many rows of the views' second axis hold so many tokens."""
+        if not self.opaque:
+            return tokens
+        blocks, rest = divmod(tokens, self.tokens_per_block)
+        if rest:
+            raise ValueError(f"token {tokens} is inside an opaque block of {self.tokens_per_block} tokens")
+        return blocks * self.block_size
 
     def addresses(self, layers: Sequence[int]) -> NDArray[np.int64]:
         """[layer, K or V, 7]: each view's address, its four strides in bytes, its dim, and its group."""
@@ -107,15 +124,16 @@ class Pages:
 
     def block_table(self, blocks: Any, start: int, end: int, writing: bool) -> NDArray[np.int64]:
         """Return `blocks` as a new array of [group, block], checked for a copy of the tokens from `start` to `end`."""
-        needed = -(-end // self.block_size)
+        first = start // self.tokens_per_block
+        needed = -(-end // self.tokens_per_block)
         if self.groups is None:
-            tables = self._checked_table(blocks, needed, end)[None]
+            tables = self._checked_table(blocks, first, needed, end)[None]
         elif isinstance(blocks, Sized) and isinstance(blocks, Iterable) and len(blocks) == max(self.groups) + 1:
-            tables = np.array([self._checked_table(table, needed, end) for table in blocks])
+            tables = np.array([self._checked_table(table, first, needed, end) for table in blocks])
         else:
             raise ValueError(f"blocks must have a table for each of the {max(self.groups) + 1} groups")
         if writing:
-            self._check_writes(tables[:, start // self.block_size :] if start < end else tables[:, :0])
+            self._check_writes(tables[:, first:] if start < end else tables[:, :0])
         return tables
 
     def _check_writes(self, tables: NDArray[np.int64]) -> None:
@@ -134,21 +152,24 @@ class Pages:
             raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
         return len({address for address, _ in places}) < len(places)
 
-    def _checked_table(self, blocks: Any, needed: int, end: int) -> NDArray[np.int64]:
+    def _checked_table(self, blocks: Any, first: int, needed: int, end: int) -> NDArray[np.int64]:
+        """The ids before `first` are not used, so they are not checked."""
         try:
-            table = np.array(blocks.tolist() if hasattr(blocks, "tolist") else blocks)
+            table = np.asarray(blocks.tolist() if isinstance(blocks, torch.Tensor) else blocks)
         except ValueError:  # ragged
             table = np.array(None)
         if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
-        if table.size and not 0 <= min(ids := table.tolist()) <= max(ids) < self.block_count:
-            bad = np.flatnonzero((table < 0) | (table >= self.block_count))
+        ids = table[first:].tolist()
+        if ids and not 0 <= min(ids) <= max(ids) < self.block_count:
+            bad = first + np.flatnonzero((table[first:] < 0) | (table[first:] >= self.block_count))
             raise ValueError(
                 f"block id {table[bad[0]]} (blocks[{bad[0]}]) is out of range: "
                 f"the pages have blocks 0 to {self.block_count - 1}"
             )
         if len(table) < needed:
-            raise ValueError(f"{end} tokens need {needed} blocks of {self.block_size}, but {len(table)} were given")
+            size = self.tokens_per_block
+            raise ValueError(f"{end} tokens need {needed} blocks of {size}, but {len(table)} were given")
         return table[:needed].astype(np.int64)
 
 

@@ -64,6 +64,8 @@ class Transfer:
             else:
                 end = min(end, chain.tokens)
                 place = first, end - first, max(first, tokens.start), min(end, stop)
+            if pages.opaque:
+                place = pages.rows(place[0]), pages.rows(place[1]), pages.rows(place[2]), pages.rows(place[3])
             entries[entry % width].append((slot, place))
         self._plan(chain.model, entries, arena, pages, blocks, storing)
 

@@ -1,6 +1,7 @@
 """A daemon's face to its operator: engines' reports come in here, and so does every command."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,6 +18,8 @@ from kvloom.operate.steering import Steering
 from kvloom.operate.targets import Targets
 from kvloom.operate.traffic import Outcome, Traffic
 from kvloom.store.store import Store
+
+log = logging.getLogger("kvloom")
 
 MAX_RUNNING = 16  # commands that may wait on a tier; more are refused
 COMMAND_SECONDS = 600.0
@@ -36,6 +39,7 @@ class Operator:
         parts = store, self._errands, self._targets, self._holds
         self._steering, contents = Steering(*parts, state), Contents(*parts)
         self._turns = asyncio.Semaphore(MAX_RUNNING)
+        self._clearings: set[asyncio.Task[None]] = set()
         self._handlers: dict[type[commands.Command], Callable[[Any], Awaitable[Result]]] = {
             commands.Requests: self._requests,
             commands.Explain: self._explain,
@@ -64,7 +68,12 @@ class Operator:
                 for card, name in report.models:
                     self._targets.introduce(card, name)
             case wire.Retain():
+                retained = self._holds.retained.get(report.name)
                 self._store.counters["refused_retains"] += not self._holds.retain(report)
+                if retained and report.invalidate:
+                    clearing = asyncio.create_task(self._invalidate(retained.keys, report.tenant))
+                    self._clearings.add(clearing)
+                    clearing.add_done_callback(self._clearings.discard)
 
     async def run(self, name: str, body: bytes | Result) -> Result:
         """ValueError for a bad command, and OSError if it could not be done."""
@@ -91,6 +100,14 @@ class Operator:
     def close(self) -> None:
         self._steering.close()
         self._errands.close()
+
+    async def _invalidate(self, keys: list[bytes], tenant: str) -> None:
+        """Clear a tenant's entries among `keys` from every tier, unless another pin keeps them."""
+        clear = commands.Clear(keys=[key.hex() for key in keys], tenant=tenant or commands.UNSALTED)
+        async with self._turns:
+            failed = (await self._handlers[commands.Clear](clear))["failed"]
+        if failed:
+            log.warning("an engine's cpu.invalidate did not reach every tier: %s", failed)
 
     async def _requests(self, command: commands.Requests) -> Result:
         return {"requests": [self._shown(one) for one in list(reversed(self._traffic.recent))[: command.limit]]}

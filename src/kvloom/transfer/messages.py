@@ -47,7 +47,7 @@ class Move(_Order):
     tokens: bytes
     about: str  # the rest of the prompt and the model, as JSON, which takes any string and any integer
     keys: list[bytes]
-    chain: tuple[int, int, bool]
+    chain: tuple[int, int, bool, frozenset[int]]
     blocks: list[list[int]]
     span: tuple[int, int]
     options: tuple[bool, bool, bool, list[str] | None, bool, str, wire.Card | None, int]
@@ -58,7 +58,8 @@ class Move(_Order):
         media = [(list(x.id) if isinstance(x.id, bytes) else x.id, x.offset, x.length) for x in prompt.media]
         shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, model.windows
         about = json.dumps([media, prompt.adapter, prompt.salt, dict(prompt.tags), model.fingerprint, *shape])
-        sizes, span = (chain.chunk_size, chain.tokens, chain.window_only), (job.span.start, job.span.stop)
+        sizes = chain.chunk_size, chain.tokens, chain.window_only, chain.ignored_kinds
+        span = job.span.start, job.span.stop
         options = job.storing, job.by_layer, job.tail, job.tiers, job.text, job.codec, job.card, job.expires
         return cls(name, bytes(prompt.packed), about, chain.keys, sizes, job.blocks.tolist(), span, options)
 
@@ -66,8 +67,8 @@ class Move(_Order):
         items, adapter, salt, tags, *model = json.loads(self.about)
         media = [Media(bytes(name) if isinstance(name, list) else name, *place) for name, *place in items]
         prompt = Prompt(np.frombuffer(self.tokens, "<u4"), media, adapter, salt, tags)
-        chunk_size, tokens, window_only = self.chain
-        chain = Chain(prompt, Model(*model), chunk_size, self.keys, tokens, window_only)
+        chunk_size, tokens, window_only, ignored_kinds = self.chain
+        chain = Chain(prompt, Model(*model), chunk_size, self.keys, tokens, window_only, ignored_kinds)
         return Job(chain, pages, np.array(self.blocks, np.int64), range(*self.span), *self.options)
 
 

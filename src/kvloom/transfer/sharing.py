@@ -27,6 +27,7 @@ class SharedPages(msgspec.Struct):
     first_head: int
     layers: list[int]
     groups: list[int] | None
+    tokens_per_block: int | None
 
 
 def can_share_in_place(pages: Pages) -> bool:
@@ -42,7 +43,14 @@ def share(pages: Pages) -> SharedPages:
     ]
     dtype = str(pages.keys[0].dtype).removeprefix("torch.")
     return SharedPages(
-        list(map(_handle, storages)), pages.keys[0].is_cuda, dtype, sides, pages.first_head, pages.layers, pages.groups
+        storages=list(map(_handle, storages)),
+        on_gpu=pages.keys[0].is_cuda,
+        dtype=dtype,
+        sides=sides,
+        first_head=pages.first_head,
+        layers=pages.layers,
+        groups=pages.groups,
+        tokens_per_block=pages.tokens_per_block if pages.opaque else None,
     )
 
 
@@ -59,7 +67,14 @@ def open_shared(shared: SharedPages) -> Pages:
         return empty.set_(storages[view.storage], view.offset, view.shape, view.strides)
 
     keys, *values = (list(map(tensor, side)) for side in shared.sides)
-    return Pages(keys, values[0] if values else None, shared.first_head, layers=shared.layers, groups=shared.groups)
+    return Pages(
+        keys,
+        values[0] if values else None,
+        shared.first_head,
+        layers=shared.layers,
+        groups=shared.groups,
+        tokens_per_block=shared.tokens_per_block,
+    )
 
 
 def _handle(storage: torch.UntypedStorage) -> tuple[Any, ...]:
