@@ -115,6 +115,11 @@ class Driver:
             while self.scheduler.has_requests():
                 engine.step()
 
+    def settle(self):
+        """Step until every save has ended, as `vllm serve` does by itself."""
+        while self.scheduler.has_requests():
+            self.llm.llm_engine.step()
+
     def metric(self, name, **labels):
         return sum(m.value for m in self.llm.get_metrics() if m.name == name and labels.items() <= m.labels.items())
 

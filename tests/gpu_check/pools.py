@@ -4,6 +4,7 @@ The GPU's machine need not have vLLM. `tests/dry_gpu` checks `LAYOUTS` against t
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 
 import kvloom
 from kvloom.bench.harness import expect, random_tokens
-from kvloom.engines.vllm.layout import Layer, as_pages, groups_of
-from kvloom.engines.vllm.plan import make_plan
+from kvloom.engines.vllm.layout import ROW_BYTES, Layer, as_pages, groups_of
+from kvloom.engines.vllm.plan import RankLayers, make_plan
 
 _seeds = itertools.count()
 
@@ -40,12 +41,18 @@ class Layout:
             pool = torch.empty(blocks, self.block_size, self.heads, content, dtype=torch.bfloat16, device=device)
             for group in range(state_groups):
                 name = f"layers.{number}.{group}"
-                dim = -(-self.state_bytes // self.block_size)
-                layers.append(Layer(name, group, self.block_size, 1, 1, dim, None, "uint8", "opaque state", (1, 1)))
+                dim = math.gcd(self.state_bytes, ROW_BYTES)
+                rows = self.state_bytes // dim
+                state = Layer(
+                    name, group, self.block_size, 1, 1, dim, None, "uint8", "opaque", recurrent=True, rows=rows
+                )
+                layers.append(state)
                 tensors[name] = pool.view(torch.uint8).view(blocks, 1, 1, -1)[..., : self.state_bytes]
             name = f"layers.{number}.{state_groups}"
             shape = self.heads, self.key_dim, self.value_dim
-            layers.append(Layer(name, state_groups, self.block_size, None, *shape, "bfloat16", kind, (1, 1)))
+            layers.append(
+                Layer(name, state_groups, self.block_size, None, *shape, "bfloat16", kind, kv_heads=self.heads)
+            )
             tensors[name] = pool.transpose(1, 2)
         return layers, tensors
 
@@ -81,7 +88,7 @@ class _Part:
 
     def views(self):
         """Each view as bytes, with the blocks of it that are copied."""
-        used = torch.tensor(self.tables, device=self.pages.device)[:, self.skip // self.pages.block_size :]
+        used = torch.tensor(self.tables, device=self.pages.device)[:, self.skip // self.pages.tokens_per_block :]
         groups = [self.pages.group_of(layer) for layer in self.pages.layers]
         pairs = (pair for side in self.pages.sides for pair in zip(side, groups, strict=True))
         return [(view.view(torch.uint8), used[group]) for view, group in pairs]
@@ -91,9 +98,11 @@ class Pool:
     """One rank's pages, with a prompt in shuffled blocks. The same pages stand for the other ranks."""
 
     def __init__(self, cache, layers, tensors, ranks, tokens):
-        nodes = {(0, rank): ("node", layers) for rank in range(ranks)}
+        nodes = {(0, rank): RankLayers("node", layers) for rank in range(ranks)}
         heads = ranks * max(layer.heads for layer in layers)
-        plan = make_plan(nodes, f"pool {next(_seeds)}", {}, heads, frozenset(), cache.chunk_size)
+        plan = make_plan(
+            nodes, checkpoint=f"pool {next(_seeds)}", differences={}, total_heads=heads, chunk_size=cache.chunk_size
+        )
         self.tokens = tokens - tokens % plan.chunk_size
         self.size = 0  # bytes of one rank
         self._ranks = [[] for _ in range(ranks)]
@@ -108,7 +117,7 @@ class Pool:
                 pages = as_pages(share.layers, tensors, share.first_head, share.numbers)
                 own = cache.for_model(share.model, chunk_size=plan.chunk_size)
                 parts.append(_Part(own, pages, tables, skip))
-            self.size += (self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes
+            self.size += pages.rows(self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes
         self._parts = self._ranks.pop()
 
     def prepare(self):

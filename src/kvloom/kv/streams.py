@@ -6,7 +6,7 @@ Events are the only ordering: nothing waits for the whole device.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -34,12 +34,6 @@ def settle(device: torch.device) -> None:
     """Wait for the current stream."""
     if has_streams(device):
         mark(device).synchronize()
-
-
-def run_after(device: torch.device, events: Iterable[Any]) -> None:
-    """Make the current stream wait for the events. The host does not wait."""
-    for event in events:
-        RUNTIMES[device.type].current_stream(device).wait_event(event)
 
 
 @contextlib.contextmanager

@@ -72,18 +72,18 @@ def test_transformers_blends_to_the_same_logits(vllm, model, daemon, selector):
 
 LEAKS = {
     "none": "",
-    "vllm": "scheduler.disown = lambda *_: None",
-    "kvloom": "scheduler.Move = lambda *args, approximate_from=None, **more: move(*args, **more)",
+    "vllm": "matching.disown = lambda *_: None",
+    "kvloom": "step_builder.SaveSpec = lambda approximate_from, **more: spec(**more)",
 }
 
 
 @pytest.mark.parametrize("leak", LEAKS)
 def test_after_a_blend_an_exact_request_gives_the_cold_answer_from_either_cache(vllm, leak):
     request = mixed(10 + len(leak) + (leak == "vllm")) | {"sampling": {"max_tokens": 80}}
-    keep = "from kvloom.engines.vllm import scheduler\nmove, disown = driver.kept = scheduler.Move, scheduler.disown\n"
-    vllm.run(keep + LEAKS[leak])
+    modules = "from kvloom.engines.vllm import matching, step_builder\n"
+    vllm.run(f"{modules}spec, _ = driver.kept = step_builder.SaveSpec, matching.disown\n{LEAKS[leak]}")
     (blended,) = vllm.generate(request)
-    vllm.run("from kvloom.engines.vllm import scheduler\nscheduler.Move, scheduler.disown = driver.kept")
+    vllm.run(f"{modules}step_builder.SaveSpec, matching.disown = driver.kept")
     again = {"tokens": request["tokens"] + blended["tokens"]}
     (from_vllm,) = vllm.generate(again | {"params": COLD}, forget=False)
     (from_kvloom,), (cold,) = (vllm.generate(again | {"params": params}) for params in (EXACT, COLD))

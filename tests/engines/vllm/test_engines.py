@@ -128,7 +128,9 @@ def test_speculative_decoding_saves_only_accepted_tokens(start, llama):
 
 def test_a_layout_that_only_vllm_can_read_is_cached_in_whole_blocks(start, saved):
     # Such as that for AMX, which this build lacks. The usual one stands in for it.
-    vllm = start(saved(seed=16), first="from kvloom.engines.vllm import layout\nlayout._layout = lambda *_: 'opaque'")
+    vllm = start(
+        saved(seed=16), first="from kvloom.engines.vllm import layout\nlayout._as_known_layout = lambda *_: None"
+    )
     assert [vllm.check({"tokens": tokens(512)}) for _ in range(2)] == [[0], [384]]
 
 

@@ -87,7 +87,8 @@ def test_a_draft_model_counts_and_so_does_the_token_after_a_chunk_that_it_reads(
     assert vllm.check(ask(800)) == [0]
     assert [with_draft(folder).check(ask(800)) for folder in (draft, saved(seed=2))] == [[768], [0]]
     assert [vllm.check(forked) for _ in range(2)] == [[256], [768]]
-    vllm.scheduler.connector._scheduler._lookahead = 0
+    side = vllm.scheduler.connector._scheduler
+    side._lookups._lookahead = side._planner._lookahead = 0
     blind = mock.patch("vllm.config.VllmConfig.num_prefill_lookahead_tokens", 0)
     with blind, pytest.raises(AssertionError, match="wrong KV"):
         vllm.check(ask(800)), vllm.check(forked)
@@ -118,15 +119,7 @@ def test_a_tail_is_loaded_to_the_token(start):
     assert [vllm.check(ask(310)) for _ in range(2)] == [[0], [304]]
 
 
-def test_engines_that_a_hit_could_harm_are_refused(start):
-    def several(address):
-        return connector() | {
-            "kv_connector": "MultiConnector",
-            "kv_connector_extra_config": {"connectors": [connector()]},
-        }
-
-    with pytest.raises(ValueError, match="MultiConnector"):
-        start([Attention()], transfer=several)
+def test_an_engine_that_a_hit_could_harm_is_refused(start):
     with pytest.raises(ValueError, match="pooling"):
         start(
             [Attention()],

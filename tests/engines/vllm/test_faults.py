@@ -74,6 +74,7 @@ def test_a_load_that_fails_after_its_lookup_is_recomputed_from_there_and_no_junk
 
 def test_a_slow_save_gets_its_own_bytes_though_its_blocks_are_given_away(vllm):
     def stored_right(seed):
+        vllm.settle()
         first, second = ({"tokens": tokens(2000, seed + n), "sampling": {"max_tokens": 1}} for n in range(2))
         vllm.generate(first)
         vllm.generate(second | {"params": COLD})
@@ -85,15 +86,10 @@ def test_a_slow_save_gets_its_own_bytes_though_its_blocks_are_given_away(vllm):
         "kvloom.Cache.store = lambda *args, **more: time.sleep(0.7) or store(*args, **more)"
     )
     assert stored_right(10)
-    vllm.run(
-        "from kvloom.engines.vllm.worker import WorkerSide\ndriver.begin = begin = WorkerSide.begin\n"
-        "WorkerSide.begin = lambda self, step: step.given_out.clear() or begin(self, step)"
-    )
+    refs = "driver.scheduler.connector._scheduler._refs"
+    vllm.run(f"from unittest import mock\ndriver.pool, {refs}._pool = {refs}._pool, mock.Mock()")
     unguarded = stored_right(20)
-    vllm.run(
-        "import kvloom\nfrom kvloom.engines.vllm.worker import WorkerSide\n"
-        "kvloom.Cache.store, WorkerSide.begin = driver.store, driver.begin"
-    )
+    vllm.run(f"import kvloom\ndriver.settle()\nkvloom.Cache.store, {refs}._pool = driver.store, driver.pool")
     assert not unguarded
 
 

@@ -58,8 +58,8 @@ def nodes(module_cleanup, start_for_module, folder, llama):
 
 def flush(engine):
     """Its saves first."""
-    code = "side = driver.scheduler.connector._scheduler\nwhile side._saves: driver.generate({'tokens': [10]})\n"
-    engine.run(code + "side._cache.flush()")
+    engine.settle()
+    engine.run("driver.scheduler.connector._cache.flush()")
 
 
 @pytest.mark.parametrize("way", ["peer", "cluster", "s3"])

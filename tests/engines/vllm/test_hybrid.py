@@ -67,7 +67,7 @@ def test_recurrent_state_is_restored_with_the_attention_layers_kv(start_vllm, sa
     assert list(map(loaded, (1030, 1030, 775, 700))) == [0, 1024, 768, 384]
     vllm.run(
         "from kvloom.engines.vllm import copies\nload = copies.load\n"
-        "copies.load = lambda parts, move: load([p for p in parts if not p.share.layers[0].recurrent], move)"
+        "copies.load = lambda parts, *args: load([p for p in parts if not p.share.layers[0].recurrent], *args)"
     )
     vllm.generate({"tokens": tokens(4000, seed=1), "params": COLD, "sampling": {"max_tokens": 1}})
     with pytest.raises(AssertionError, match="differs"):

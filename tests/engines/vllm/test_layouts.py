@@ -2,13 +2,14 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from vllm.v1 import kv_cache_interface as interface
 
 from kvloom.engines.vllm import layout
-from kvloom.engines.vllm.plan import make_plan
+from kvloom.engines.vllm.plan import RankLayers, make_plan
 
 from support import CHUNK, prompt
 from vllm_engine import is_old
@@ -31,14 +32,18 @@ def describe(tensors, backend="FLASH_ATTN", **more):
         group = interface.KVCacheGroup.from_layers(dict.fromkeys(tensors, layer))
     module = SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
     context = SimpleNamespace(static_forward_context=dict.fromkeys(tensors, module))
-    config = SimpleNamespace(compilation_config=context)
+    config = SimpleNamespace(
+        compilation_config=context,
+        cache_config=SimpleNamespace(enable_prefix_caching=True),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1),
+    )
     return list(layout.describe(config, SimpleNamespace(kv_cache_groups=[group]), tensors))
 
 
 class Engine:
     """Each rank has a pool in the stride order `order`, filled with its share of TRUE or else with zeros."""
 
-    def __init__(self, order=ORDERS[0], pipeline=1, tensor=1, node=lambda rank: "here", filled=False):
+    def __init__(self, order=ORDERS[0], pipeline=1, tensor=1, node=lambda rank: "here", filled=False, **declared):
         self.tensors, self.wanted, ranks = {}, {}, {}
         for rank in itertools.product(range(pipeline), range(tensor)):
             first, heads = rank[1] * HEADS // tensor, max(HEADS // tensor, 1)
@@ -48,11 +53,9 @@ class Engine:
             pool = physical.permute(torch.tensor(order.value).argsort().tolist())
             self.tensors[rank] = {f"model.layers.{3 * n + 2}.attn": view for n, view in zip(layers, pool, strict=True)}
             self.wanted[rank] = pool, true
-            ranks[rank] = node(rank), describe(self.tensors[rank])
-        self.nodes, self.plan = (
-            {rank: at for rank, (at, _) in ranks.items()},
-            make_plan(ranks, "x", {}, HEADS, frozenset(), CHUNK),
-        )
+            ranks[rank] = RankLayers(node(rank), describe(self.tensors[rank], **declared))
+        self.nodes = {rank: held.node for rank, held in ranks.items()}
+        self.plan = make_plan(ranks, checkpoint="x", differences={}, total_heads=HEADS, chunk_size=CHUNK)
 
     def each(self, caches):
         for rank, shares in self.plan.shares.items():
@@ -97,14 +100,34 @@ def test_each_node_keeps_its_own_share_and_no_other_nodes(open_cache, axis):
     assert not swapped.loads_right(a=b, b=a) and not any(pool.any() for pool, _ in swapped.wanted.values())
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"backend": "NEW_ATTN"}, "the NEW_ATTN backend"),
-        ({"kv_quant_mode": interface.KVQuantMode.INT8_PER_TOKEN_HEAD}, "INT8_PER_TOKEN_HEAD"),
-        ({"head_size": 4}, "16 elements a head"),
-    ],
-)
-def test_an_unknown_layout_is_refused(change, cause):
-    with pytest.raises(ValueError, match=cause):
-        describe(Engine().tensors[0, 0], **change)
+UNKNOWN = {"backend": "NEW_ATTN"}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_an_unknown_layout_hits_only_where_all_is_declared_alike(cache, order):
+    Engine(order, filled=True, **UNKNOWN).store(here=cache)
+    assert Engine(order, **UNKNOWN).loads_right(here=cache)
+    quantised = UNKNOWN | {"kv_quant_mode": interface.KVQuantMode.INT8_PER_TOKEN_HEAD}
+    others = [Engine(order), Engine(order, backend="NEWER_ATTN"), Engine(order, **quantised)]
+    others.append(Engine(order, tensor=2, **UNKNOWN))
+    with mock.patch("vllm.__version__", "0.99.0"):
+        others.append(Engine(order, **UNKNOWN))
+    for other in others:
+        assert not other.loads_right(here=cache)
+        assert not any(pool.any() for pool, _ in other.wanted.values())
+
+
+def test_an_unknown_layout_misses_in_pages_whose_bytes_lie_in_another_order(cache):
+    Engine(interface.KVCacheLayout.LBNHC, filled=True, **UNKNOWN).store(here=cache)
+    other = Engine(interface.KVCacheLayout.LBHNC, **UNKNOWN)
+    assert not other.loads_right(here=cache)
+    assert not any(pool.any() for pool, _ in other.wanted.values())
+
+
+def test_a_part_of_an_opaque_page_is_never_copied(cache):
+    Engine(filled=True, **UNKNOWN).store(here=cache)
+    engine = Engine(**UNKNOWN)
+    ((_, own, pages),) = engine.each({"here": cache})
+    assert not own.retrieve(prompt(TOKENS), pages, range(BLOCKS), limit=BLOCK + 1).any()
+    assert not any(pool.any() for pool, _ in engine.wanted.values())
+    assert own.retrieve(prompt(TOKENS), pages, range(BLOCKS), limit=BLOCK).sum() == BLOCK

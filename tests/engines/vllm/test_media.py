@@ -112,7 +112,7 @@ def test_a_chosen_id_that_looks_like_a_digest_does_not_join_two_images(vllm):
 
     def after_a_restart(seed):
         vllm.run("llm.reset_mm_cache(), llm.llm_engine.reset_encoder_cache()")
-        vllm.run("driver.scheduler.connector._scheduler._media_names._seen.cache_clear()")
+        vllm.run("driver.scheduler.connector._scheduler._lookups._media_names._seen.cache_clear()")
         return vllm.check(request(seed))[0]
 
     assert list(map(after_a_restart, (1, 2, 1, 2))) == [0, 256, 512, 512]

@@ -180,7 +180,8 @@ def test_a_stream_that_waits_for_a_queued_store_may_overwrite_its_pages(cache, e
         runtime._sleep(LATE)
         pending = cache.queue_store(request, engine.pages, engine.blocks)
     with runtime.stream(runtime.Stream()):
-        streams.run_after(engine.pages.device, pending.events if waits else [])
+        for event in pending.events if waits else []:
+            runtime.current_stream().wait_event(event)
         engine.wipe(shuffle=False)
         streams.settle(engine.pages.device)
     assert hit(cache, request) == 0

@@ -23,8 +23,9 @@ from kvloom.blend.passes import Pass, additive
 from kvloom.blend.recipe import NotBlended
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layout import Layer
-from kvloom.engines.vllm.messages import Move
+from kvloom.engines.vllm.messages import LoadSpec
 from kvloom.kv.held import HeldPieces
+from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 
@@ -41,6 +42,7 @@ def make_blender(config: Any, model: Any, layers: list[Layer], device: torch.dev
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "experts under data parallelism": parallel.data_parallel_size > 1 and config.model_config.is_moe,
         "speculative decoding": config.speculative_config,
+        "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "LoRA": config.lora_config,
         "quantised KV": config.cache_config.cache_dtype.startswith(("fp8", "nvfp4")),
         "sliding windows or recurrent state": any(layer.window or layer.group for layer in layers),
@@ -99,7 +101,8 @@ def _reduce(values: torch.Tensor, how: Any) -> torch.Tensor:
 
 @dataclass(eq=False, slots=True)
 class _Blend:
-    move: Move
+    spec: LoadSpec
+    prompt: Prompt
     part: Part
     held: futures.Future[HeldPieces]
     trusted: Callable[[], bool]
@@ -110,7 +113,7 @@ class _Blend:
 
     def awaited(self) -> futures.Future[Any] | None:
         """What must end before its passes begin."""
-        recipe = self.move.recipe
+        recipe = self.spec.recipe
         overlaps = recipe and recipe.recomputed_tokens and recipe.end - recipe.start <= OVERLAPPED
         pending: futures.Future[Any] = self.held if overlaps or not self.loaded else self.loaded
         return None if pending.done() else pending
@@ -133,15 +136,17 @@ class Blends:
     def __bool__(self) -> bool:
         return bool(self._running)
 
-    def start(self, move: Move, part: Part, held: futures.Future[HeldPieces], trusted: Callable[[], bool]) -> None:
-        self._running.append(_Blend(move, part, held, trusted))
+    def start(
+        self, spec: LoadSpec, prompt: Prompt, part: Part, held: futures.Future[HeldPieces], trusted: Callable[[], bool]
+    ) -> None:
+        self._running.append(_Blend(spec, prompt, part, held, trusted))
 
     def abort(self, names: Iterable[str]) -> None:
         for blend in self._running:
-            blend.failed |= blend.move.name in names
+            blend.failed |= blend.spec.request_id in names
 
-    def advance(self, patience: float) -> list[tuple[Move, bool]]:
-        """One step's work. Returns the blends that have ended, and whether each is whole."""
+    def advance(self, patience: float) -> list[tuple[LoadSpec, int]]:
+        """One step's work. Returns the blends that have ended, with the position that each reached."""
         for _ in range(2):  # for the pieces, and then for their load
             if all(awaited := [blend.awaited() for blend in self._running]):
                 futures.wait(filter(None, awaited), patience / 2, futures.FIRST_COMPLETED)
@@ -163,7 +168,7 @@ class Blends:
         ]
         for blend, _ in ended:
             self._end(blend)
-        return [(blend.move, whole) for blend, whole in ended]
+        return [(blend.spec, blend.spec.end if whole else blend.spec.start) for blend, whole in ended]
 
     def settle(self) -> None:
         """Fails them all, and stops their writing."""
@@ -184,13 +189,13 @@ class Blends:
 
     def _begin(self, blend: _Blend) -> None:
         """It starts the load, which involves no other rank."""
-        move, recipe, part = blend.move, blend.move.recipe, blend.part
+        recipe, part = blend.spec.recipe, blend.part
         if not recipe or blend.held.exception() or blend.held.result().pieces != recipe.pieces:
             blend.failed = True
             return
-        place = blend.held.result(), part.pages, part.place(move)[1]
+        place = blend.held.result(), part.pages, part.place(blend.spec)[1]
         on_start = functools.partial(setattr, blend, "loaded")
-        blend.steps = self._blender.steps(recipe, move.prompt.tokens, *place, self._budget, on_start)
+        blend.steps = self._blender.steps(recipe, blend.prompt.tokens, *place, self._budget, on_start)
         self._take_pass(blend)
 
     def _take_pass(self, blend: _Blend) -> None:

@@ -1,17 +1,19 @@
-"""A move as calls of `Cache`: all layers at once, or one a step."""
+"""A load or a save as calls of `Cache`: all layers at once, or one a step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from kvloom.cache import Cache
-from kvloom.engines.vllm.layout import groups_of
-from kvloom.engines.vllm.messages import Move
-from kvloom.engines.vllm.plan import Share
+from kvloom.engines.vllm import layout
+from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
+from kvloom.engines.vllm.plan import Plan, Share
 from kvloom.kv.moves import PendingStore
 from kvloom.kv.pages import Pages
-
-NULL_BLOCK = 0  # stands in a table for blocks that have left a sliding window
+from kvloom.prompt import Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,66 +23,87 @@ class Part:
     share: Share
     cache: Cache
     pages: Pages
+    groups: list[int]
+    block_size: int  # the tokens that one of the scheduler's blocks stands for
+    is_checkpoint: bool  # its few blocks before a chunk's end stand for the whole chunk
 
-    def cache_for(self, move: Move) -> Cache:
-        changes = {name: value for name, value in (("tail", move.tail), ("ttl", move.ttl)) if value}
+    def cache_for(self, spec: CopySpec) -> Cache:
+        changes: dict[str, object] = {"tail": True} if spec.tail else {}
+        if isinstance(spec, SaveSpec) and spec.ttl:
+            changes["ttl"] = spec.ttl
         return self.cache.with_settings(**changes) if changes else self.cache
 
-    def place(self, move: Move) -> tuple[int, Any]:
-        """Return the first token of a move that this part has a block for, and the `blocks` of its copy."""
-        layer = self.share.layers[0]
-        tables = [move.tables[group] for group in groups_of(self.share.layers)]
-        if layer.recurrent:  # the block that ends at a position holds the state there, if a step has just ended there
-            held = move.has_state and all(table[move.end // layer.block_size - 1] != NULL_BLOCK for table in tables)
-            return move.end - held * layer.block_size, tables if self.pages.groups else tables[0]
-        (table,) = tables
-        pieces = layer.block_size // self.pages.block_size
-        blocks = [block * pieces + piece for block in table for piece in range(pieces)]
-        gone = max((at + 1 for at, block in enumerate(table) if block == NULL_BLOCK), default=0)
-        return min(max(move.start, gone * layer.block_size), move.end), blocks
+    def place(self, spec: CopySpec) -> tuple[int, Any]:
+        """Return the first token that this part has a block for, and the `blocks` of its copy."""
+        runs = [spec.blocks[group] for group in self.groups]
+        count = len(runs[0].ids)
+        first = spec.end // self.block_size - count if self.is_checkpoint else runs[0].first
+        start = first * self.block_size
+        if self.is_checkpoint and spec.end - start > self.cache.chunk_size:
+            raise ValueError(f"{count} blocks do not fit in a checkpoint")
+        pieces = self.block_size // self.pages.tokens_per_block
+        tables = np.zeros((len(runs), (first + count) * pieces), np.int64)
+        for table, run in zip(tables, runs, strict=True):
+            table[first * pieces :] = [block * pieces + piece for block in run.ids for piece in range(pieces)]
+        if not self.is_checkpoint:
+            start = min(max(start, spec.start), spec.end)
+        return start, tables if self.pages.groups else tables[0]
 
 
-def load(parts: list[Part], move: Move) -> int:
-    """The position up to which every layer has its KV."""
-    reached = move.end
+def make_parts(plan: Plan, shares: list[Share], cache: Cache, tensors: dict[str, torch.Tensor]) -> list[Part]:
+    parts = []
+    for share in shares:
+        groups = layout.groups_of(share.layers)
+        group = plan.groups[groups[0]]
+        block_size = plan.chunk_size // group.checkpoint_blocks if group.checkpoint_blocks else group.block_size
+        pages = layout.as_pages(share.layers, tensors, share.first_head, share.numbers, block_size)
+        own_cache = cache.for_model(share.model, chunk_size=plan.chunk_size).for_layers(share.numbers)
+        parts.append(Part(share, own_cache, pages, groups, block_size, is_checkpoint=bool(group.checkpoint_blocks)))
+    return parts
+
+
+def load(parts: list[Part], spec: LoadSpec, prompt: Prompt) -> int:
+    """Return the position up to which every layer has its KV."""
     for part in parts:
-        start, blocks = part.place(move)
-        loaded = part.cache_for(move).retrieve(move.prompt, part.pages, blocks, skip=start, limit=move.end)
-        if (end := start + int(loaded.numpy().sum())) < move.end or start == move.end:
-            reached = min(reached, end if len(parts) == 1 and start == move.start else move.start)
-    return reached
+        start, blocks = part.place(spec)
+        if start == spec.end:  # as for chunked local attention at the start of a chunk
+            continue
+        mask = part.cache_for(spec).retrieve(prompt, part.pages, blocks, skip=start, limit=spec.end)
+        reached = start + int(np.count_nonzero(mask.numpy()))
+        if reached < spec.end:
+            return reached if len(parts) == 1 and start == spec.start else spec.start
+    return spec.end
 
 
-def save(parts: list[Part], move: Move) -> int:
-    for part in parts:
-        if part.share.saves:
-            start, blocks = part.place(move)
-            part.cache_for(move).store(
-                move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from
-            )
-    return move.end
+def save(parts: list[Part], spec: SaveSpec, prompt: Prompt) -> int:
+    for part, start, blocks in _to_save(parts, spec):
+        part.cache_for(spec).store(prompt, part.pages, blocks, skip=start, approximate_from=spec.approximate_from)
+    return spec.end
 
 
-def queue_save(parts: list[Part], move: Move, pending: list[PendingStore]) -> int:
+def queue_save(parts: list[Part], spec: SaveSpec, prompt: Prompt, pending: list[PendingStore]) -> int:
     """`save` from a GPU that only queues the copies. It adds them to `pending`, also if a later one raises."""
+    for part, start, blocks in _to_save(parts, spec):
+        cache = part.cache_for(spec)
+        store = cache.queue_store(prompt, part.pages, blocks, skip=start, approximate_from=spec.approximate_from)
+        pending.append(store)
+    return spec.end
+
+
+def load_layers(part: Part, spec: LoadSpec, prompt: Prompt) -> Iterator[int]:
+    start, blocks = part.place(spec)
+    for _, mask in part.cache_for(spec).retrieve_layers(prompt, part.pages, blocks, skip=start, limit=spec.end):
+        yield start + int(np.count_nonzero(mask.numpy()))
+
+
+def save_layers(part: Part, spec: SaveSpec, prompt: Prompt) -> Iterator[int]:
+    for _, start, blocks in _to_save([part], spec):
+        for _ in part.cache_for(spec).store_layers(prompt, part.pages, blocks, skip=start):
+            yield spec.end
+
+
+def _to_save(parts: list[Part], spec: SaveSpec) -> Iterator[tuple[Part, int, Any]]:
+    """Yield each part that this rank saves something of, with its place."""
     for part in parts:
-        if part.share.saves:
-            start, blocks = part.place(move)
-            store = part.cache_for(move).queue_store(
-                move.prompt, part.pages, blocks, skip=start, approximate_from=move.approximate_from
-            )
-            pending.append(store)
-    return move.end
-
-
-def load_layers(part: Part, move: Move) -> Iterator[int]:
-    start, blocks = part.place(move)
-    for _, loaded in part.cache_for(move).retrieve_layers(move.prompt, part.pages, blocks, skip=start, limit=move.end):
-        yield start + int(loaded.numpy().sum())
-
-
-def save_layers(part: Part, move: Move) -> Iterator[int]:
-    if part.share.saves:
-        start, blocks = part.place(move)
-        for _ in part.cache_for(move).store_layers(move.prompt, part.pages, blocks, skip=start):
-            yield move.end
+        if part.share.saves and spec.blocks[part.groups[0]].ids:
+            yield part, *part.place(spec)

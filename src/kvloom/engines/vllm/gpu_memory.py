@@ -1,18 +1,20 @@
 """Takes kvloom's GPU memory before vLLM sizes its KV cache, which then takes all that is left.
 
-vLLM makes a connector only afterwards, so the worker's `determine_available_memory` is wrapped here.
+vLLM makes a connector only afterwards, so the worker's `determine_available_memory` is wrapped.
 """
 
 import contextlib
-import functools
 import logging
 import os
 import socket
+from collections.abc import Generator
 from typing import Any
 
 from kvloom.client import read_hello
-from kvloom.config import Settings, resolve
+from kvloom.config import Settings
 from kvloom.config.sources import MAX_DEFAULT_MEMORY
+from kvloom.engines.vllm import patches
+from kvloom.engines.vllm.support import Refusal
 from kvloom.kv.gpu.lanes import Lane
 from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
 from kvloom.kv.gpu.staging import open_staging
@@ -26,34 +28,26 @@ COPIER_CONTEXT_BYTES = 768 << 20  # what a process's CUDA context takes, with so
 _page_table_rooms: list[Lane] = []  # on a stream of its own, torch can give such a buffer back whole
 
 
-def settings_of(extra_config: dict[str, Any]) -> Settings:
-    """The settings that a connector with this `kv_connector_extra_config` will have."""
-    given = dict(extra_config)
-    return resolve(given, given.pop("config", None)).settings
-
-
-def leave_room(worker: Any) -> None:
+def leave_room(worker: Any, settings: Settings) -> None:
     """Call it once the worker has its device, before it loads the weights. Refuses what could not be cached."""
     if not has_streams(worker.device):
         return
     config = worker.vllm_config
-    settings = settings_of(config.kv_transfer_config.kv_connector_extra_config)
     model = config.model_config
     if settings.transfer == "server" and (model.enable_sleep_mode or getattr(model, "enable_cumem_allocator", False)):
-        raise ValueError("transfer 'server' cannot share a KV cache of sleep mode's allocator; use transfer 'engine'")
-    measure = worker.determine_available_memory
+        raise Refusal("transfer 'server' cannot share a KV cache of sleep mode's allocator; use transfer 'engine'")
 
-    @functools.wraps(measure)
-    def measure_and_reserve() -> int:
+    def reserve(_: patches.Arguments) -> Generator[None, int, int]:
         sized_by_user = config.cache_config.kv_cache_memory_bytes  # read first, as measuring may fill it in
-        available: int = measure()
+        available = yield
         reserved = _reserve(worker, settings)
         if sized_by_user:
             return available
         log.info("keeping %s of GPU memory out of vLLM's KV cache, for copies", format_size(reserved))
         return max(available - reserved, 0)
 
-    worker.determine_available_memory = measure_and_reserve
+    otherwise = "kvloom takes its GPU memory late, and may not get it"
+    patches.wrap(worker, "determine_available_memory", reserve, otherwise=otherwise)
 
 
 def release_room_for_page_tables() -> None:

@@ -33,7 +33,9 @@ class _Offer:
     cache: Cache
     request: Any
     prompt: Prompt
-    hashes: list[bytes]  # of its blocks, up to the end of what is offered
+    first_chunk: int
+    parent_hash: bytes | None  # of the block before that chunk
+    hashes: list[bytes]  # of the blocks from that chunk on
 
 
 class KvEvents:
@@ -53,11 +55,14 @@ class KvEvents:
         since = time.monotonic() - self._offered
         return bool(self._events or since < 2 * POLL_SECONDS or (self._pending and since < STEPPING_SECONDS))
 
-    def offer(self, cache: Cache, request: Any, prompt: Prompt, end: int) -> None:
-        """The daemon has the prompt up to `end`, or is about to."""
-        if not cache.chunk_size % self._block_size and end >= cache.chunk_size:
+    def offer(self, cache: Cache, request: Any, prompt: Prompt, start: int, end: int) -> None:
+        """The daemon has the prompt from `start`, where a chunk begins, up to `end`, or is about to."""
+        first = start // self._block_size
+        hashes = request.block_hashes[first : end // self._block_size]
+        if hashes and not cache.chunk_size % self._block_size and end >= start + cache.chunk_size:
             self._offered = time.monotonic()
-            self._offers.append(_Offer(cache, request, prompt, request.block_hashes[: end // self._block_size]))
+            parent_hash = request.block_hashes[first - 1] if first else None
+            self._offers.append(_Offer(cache, request, prompt, start // cache.chunk_size, parent_hash, hashes))
 
     def withdraw_all(self) -> None:
         self._offers.append(None)
@@ -98,16 +103,18 @@ class KvEvents:
 
     def _new_chunks(self, offer: _Offer) -> Iterator[tuple[bytes, tuple[float, Any]]]:
         size, blocks = self._block_size, offer.cache.chunk_size // self._block_size
-        keys = offer.cache.entry_keys(offer.prompt)[:: len(offer.cache.model.kinds)]
+        keys = offer.cache.entry_keys(offer.prompt)[:: len(offer.cache.model.kinds)][offer.first_chunk :]
         request, lora, convert = offer.request, offer.request.lora_request, kv_cache_utils.maybe_convert_block_hash
         for key, first in zip(keys, range(0, len(offer.hashes) - blocks + 1, blocks), strict=False):
             if key in self._published or key in self._pending:
                 continue
-            starts = range(first * size, (first + blocks) * size, size)
+            start = (offer.first_chunk * blocks + first) * size
+            starts = range(start, start + blocks * size, size)
+            parent_hash = offer.hashes[first - 1] if first else offer.parent_hash
             extras = [kv_cache_utils.generate_block_hash_extra_keys(request, at, at + size, 0)[0] for at in starts]
             event = kv_events.BlockStored(
                 block_hashes=list(map(convert, offer.hashes[first : first + blocks])),
-                parent_block_hash=convert(offer.hashes[first - 1]) if first else None,
+                parent_block_hash=convert(parent_hash) if parent_hash else None,
                 token_ids=request.all_token_ids[starts.start : starts.stop],
                 block_size=size,
                 lora_id=lora.adapter_id if lora else None,

@@ -3,19 +3,28 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
 
-from kvloom.engines.vllm.messages import Move
+from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
 
-Submit = Callable[[Callable[[], int], Move], Future[int]]  # runs jobs in order; a fault gives the move's start
-Steps = list[tuple[Move, Iterator[int]]]
+Spec = TypeVar("Spec", bound=CopySpec)
+Submit = Callable[[Callable[[], int], CopySpec], Future[int]]  # runs jobs in order; a fault gives the copy's start
 
 
 class Layerwise:
+    """Each load and each save comes with an iterator that copies one layer for each of its items."""
+
     def __init__(
-        self, layers: list[str], loads: Steps, saves: Steps, submit: Submit, submit_saves: Submit | None = None
+        self,
+        layers: list[str],
+        loads: list[tuple[LoadSpec, Iterator[int]]],
+        saves: list[tuple[SaveSpec, Iterator[int]]],
+        submit_load: Submit,
+        submit_save: Submit,
     ) -> None:
-        self._save_layer, self._unsaved = partial(_advance, saves, submit_saves or submit), list(layers)
-        self._loading = {layer: _advance(loads, submit) for layer in layers}
+        self._save_next_layer = partial(_advance, saves, submit_save)
+        self._unsaved = list(layers)
+        self._loading = {layer: _advance(loads, submit_load) for layer in layers}
         self._loads = self._loading[layers[-1]]
 
     def before(self, layer: str) -> None:
@@ -25,14 +34,14 @@ class Layerwise:
     def after(self, layer: str) -> None:
         if self._unsaved[:1] == [layer] and len(self._unsaved) > 1:
             self._unsaved.pop(0)
-            self._save_layer()
+            self._save_next_layer()
 
-    def end(self) -> tuple[list[tuple[Move, int]], dict[Future[int], Move]]:
-        """The position that each load reached, and the saves. A layer that ran without waiting voids the loads."""
-        reached = [(move, load.result()) for load, move in self._loads.items()]
-        saves = [self._save_layer() for _ in self._unsaved][-1]
-        return [(move, move.start if self._loading else end) for move, end in reached], saves
+    def end(self) -> tuple[list[tuple[LoadSpec, int]], dict[Future[int], SaveSpec]]:
+        """Return the position that each load reached, and the saves. A layer that did not wait voids the loads."""
+        reached = [(spec, load.result()) for load, spec in self._loads.items()]
+        saves = [self._save_next_layer() for _ in self._unsaved][-1]
+        return [(spec, spec.start if self._loading else end) for spec, end in reached], saves
 
 
-def _advance(copies: Steps, submit: Submit) -> dict[Future[int], Move]:
-    return {submit(partial(next, steps, move.start), move): move for move, steps in copies}
+def _advance(copies: list[tuple[Spec, Iterator[int]]], submit: Submit) -> dict[Future[int], Spec]:
+    return {submit(partial(next, steps, spec.start), spec): spec for spec, steps in copies}

@@ -1,8 +1,13 @@
-"""vLLM's KV tensors as `Pages` views. The layout follows from what vLLM declares, and an unknown one is refused.
+"""vLLM's KV tensors as `Pages` views. Every tensor has the shape [block, head, state, content].
 
-Every tensor has the shape [block, head, token, content], whatever its bytes mean.
+A layer whose K and V are known to lie token by token is copied so, which lets other ranks and engines use its KV. Any
+other layer is opaque: its pages are copied whole, as bytes, under a digest of all that vLLM declares about them. So an
+unknown layout can only miss.
 """
 
+import dataclasses
+import hashlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,41 +15,54 @@ from typing import Any
 
 import torch
 
+from kvloom.engines.vllm.support import Unsupported, vllm_version
 from kvloom.kv.pages import Pages
+from kvloom.prompt import MAX_TOKENS
 
-_PACKED_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
-_PLAIN_QUANTISATION = ("NONE", "FP8_PER_TENSOR")
-_FULL = ("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec")
-# vLLM turns its own prefix cache off for these, and a hit gives other logits than a cold run.
-_CANNOT_RESUME = ("CPU_MLA",)
-_STATE = "opaque state"
-_SLIDING = ("SlidingWindowManager", "SlidingWindowSpec")
+# Backends whose rows are one token's K and V side by side, and those whose rows are one token's latent.
+PACKED_BACKENDS = frozenset(
+    {
+        *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLASHINFER_TS", "FLEX_ATTENTION"),
+        *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
+    }
+)
+LATENT_BACKENDS = frozenset(
+    {
+        *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TOKENSPEED_MLA", "TRITON_MLA"),
+        *("FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE", "KIMI_K3_KV_BALANCED_MLA"),
+        *("AITER_TRITON_MLA", "ROCM_AITER_MLA", "AMX_MLA", "CPU_SDPA_MLA", "ZEN_CPU_SDPA_MLA"),
+    }
+)
+ROW_BYTES = 512  # the most of an opaque page in one row. A GPU copies rows in parallel.
+# kvloom stored three kinds of opaque KV for these releases under plain names, by which they are still found.
+_PLAINLY_NAMED = ("0.32.0", "0.35.0")
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """One attention layer on one rank."""
+    """One layer's KV on one rank."""
 
     name: str
     group: int  # whose block table it follows
-    block_size: int  # the scheduler's; a tensor's blocks may be parts of one
-    window: int | None
+    block_size: int  # the tokens of one of the scheduler's blocks; a tensor's blocks may be parts of one
+    window: int | None  # how far back it reads, if not to the start
     heads: int
     key_dim: int
     value_dim: int | None  # None if K and V cannot be told apart
     dtype: str
-    layout: str  # "packed", "transposed", "latent", or for one that only vLLM can read, "opaque" and its kind
-    scales: tuple[float, float]
+    layout: str  # "packed", "transposed", "latent", or "opaque" and a name
+    scales: tuple[float, float] = (1, 1)
+    recurrent: bool = False  # a block holds one state: that after the block's last token
+    rows: int | None = None  # for pages that are read as bytes, in a tensor's block; `key_dim` is then a row's bytes
+    blocks_per_page: int = 1  # a tensor's blocks in one of the scheduler's
+    kv_heads: int | None = None  # its share of the model's KV heads, if it is split over ranks as those are
+    max_tp_shards: int | None = None  # if vLLM says so, further ranks hold copies
+    shards_tokens: bool = False  # under decode context parallelism, a rank holds some of each block's tokens
 
     @property
     def opaque(self) -> bool:
-        """Then a block's tokens are mixed up, and only whole blocks can be copied."""
+        """Whether a block's tokens may be mixed up, so that only whole blocks can be copied."""
         return self.layout.startswith("opaque")
-
-    @property
-    def recurrent(self) -> bool:
-        """Then a block holds one state, which is cached as if it were the KV of the block's tokens."""
-        return self.layout == _STATE
 
     @property
     def order(self) -> list[object]:
@@ -52,72 +70,182 @@ class Layer:
 
 
 def describe(config: Any, kv_cache_config: Any, tensors: dict[str, torch.Tensor]) -> Iterator[Layer]:
+    """Yield each layer whose KV a hit needs. vLLM itself rebuilds what it keeps out of its prefix cache."""
     modules = config.compilation_config.static_forward_context
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         for name, spec in _specs(group).items():
             module = modules.get(name)
             if getattr(module, "kv_sharing_target_layer_name", None) or "EncoderOnly" in type(spec).__name__:
                 continue  # it has no KV of its own
-            if type(spec).__name__ == "MambaSpec":
-                yield _describe_state(config, name, number, spec, tensors[name])
-                continue
-            window = _window(name, group, spec) or getattr(module, "sliding_window", None)
-            if "PrefixLM" in type(module).__name__:
-                raise _refusal(name, "KV that depends on later tokens")
-            tensor, layout = tensors[name], _layout(name, module, spec)
-            if module.get_attn_backend().get_name() in _CANNOT_RESUME:
-                raise _refusal(name, "MLA on a CPU")
-            if tensor.ndim != 4 or spec.block_size % tensor.shape[2] or tensor.shape[1] != spec.num_kv_heads:
-                raise _refusal(name, f"a tensor of shape {tuple(tensor.shape)}")
-            split = layout in ("packed", "transposed")
-            dims = (spec.head_size, spec.head_size_v) if split else (tensor.shape[3], None)
-            if dims[0] + (dims[1] or 0) != tensor.shape[3]:
-                raise _refusal(name, f"{tensor.shape[3]} elements a head, for keys and values of {dims}")
-            scales = float(getattr(module, "_k_scale_float", 1)), float(getattr(module, "_v_scale_float", 1))
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            yield Layer(name, number, spec.block_size, window, tensor.shape[1], dims[0], dims[1], dtype, layout, scales)
+            if group.host_resident:
+                raise Unsupported("KV that vLLM keeps in host memory (HiSparse)")
+            if _is_prefix_cacheable(group):
+                yield _describe(config, name, number, group, spec, module, tensors[name])
 
 
 def as_pages(
-    layers: list[Layer], tensors: dict[str, torch.Tensor], first_head: int = 0, numbers: list[int] | None = None
+    layers: list[Layer],
+    tensors: dict[str, torch.Tensor],
+    first_head: int = 0,
+    numbers: list[int] | None = None,
+    block_size: int | None = None,
 ) -> Pages:
+    """Return one view of layers that have one shape. With `block_size`, an opaque page stands for so many tokens."""
+    first = layers[0]
     keys, *values = zip(*(_views(layer, tensors[layer.name]) for layer in layers), strict=True)
     groups = groups_of(layers)
     places = [groups.index(layer.group) for layer in layers]
-    return Pages(keys, values[0] if values else None, first_head, layers=numbers, groups=places if groups[1:] else None)
+    return Pages(
+        keys,
+        values[0] if values else None,
+        first_head,
+        layers=numbers,
+        groups=places if len(groups) > 1 else None,
+        tokens_per_block=(block_size or first.block_size) // first.blocks_per_page if first.opaque else None,
+    )
 
 
 def groups_of(layers: list[Layer]) -> list[int]:
-    """The KV cache groups of the layers, in the order in which `as_pages` takes their block tables."""
+    """Return the KV cache groups of the layers, in the order in which `as_pages` takes their block tables."""
     return sorted({layer.group for layer in layers})
 
 
+def _describe(config: Any, name: str, number: int, group: Any, spec: Any, module: Any, tensor: torch.Tensor) -> Layer:
+    manager, policy = _manager_of(group, spec)
+    recurrent = _is_a(type(spec), "MambaSpec")
+    backend = "" if recurrent else module.get_attn_backend().get_name()
+    _refuse_what_cannot_resume(config, name, module, spec, policy, backend, recurrent)
+    token_shards = config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
+    layer = Layer(
+        name=name,
+        group=number,
+        block_size=spec.block_size * token_shards,
+        window=1 if recurrent else _window(manager, policy),
+        heads=tensor.shape[1],
+        key_dim=tensor.shape[3],
+        value_dim=None,
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        layout="",
+        scales=(float(getattr(module, "_k_scale_float", 1)), float(getattr(module, "_v_scale_float", 1))),
+        recurrent=recurrent,
+        blocks_per_page=spec.num_states // tensor.shape[2],
+        shards_tokens=token_shards > 1,
+    )
+    if token_shards == 1:
+        known = _as_named_state(layer, spec, tensor) if recurrent else _as_known_layout(layer, spec, module, backend)
+        if known:
+            return known
+    context_parallelism = token_shards > 1 and [token_shards, config.parallel_config.cp_kv_cache_interleave_size]
+    declared = [vllm_version(), spec, manager, policy, backend, getattr(module, "isa", None), context_parallelism]
+    return _as_bytes(layer, spec, module, policy, tensor, declared)
+
+
+def _refuse_what_cannot_resume(
+    config: Any, name: str, module: Any, spec: Any, policy: Any, backend: str, recurrent: bool
+) -> None:
+    if "PrefixLM" in type(module).__name__ or getattr(spec, "non_causal", False) or hasattr(policy, "rswa_window"):
+        raise Unsupported(f"KV that depends on more than the tokens before it (in {name})")
+    if backend == "CPU_MLA":  # vLLM turns its own prefix cache off for it
+        raise Unsupported("MLA on a CPU, where a hit gives other logits than a cold run")
+    aligned = config.cache_config.enable_prefix_caching and getattr(spec, "mamba_cache_mode", "align") == "align"
+    if recurrent and not aligned:
+        raise Unsupported("recurrent state unless vLLM's prefix caching is on, with states aligned to blocks")
+
+
+def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Layer | None:
+    """Return the layer with one row for each token, if its backend is known to lay it out so."""
+    if not _is_a(type(spec), "AttentionSpec"):
+        return None
+    quantisation = spec.kv_quant_mode.name
+    if quantisation not in ("NONE", "FP8_PER_TENSOR") or spec.num_head_slots is not None or spec.tokens_per_state != 1:
+        return None
+    plain = spec.state_content_bytes is None
+    plainly_named = vllm_version() in _PLAINLY_NAMED
+    window = layer.window or getattr(module, "sliding_window", None)
+    layer = dataclasses.replace(layer, window=window, kv_heads=layer.heads)
+    if type(spec).__name__ == "MLAAttentionSpec":
+        if plain and backend in LATENT_BACKENDS:
+            return dataclasses.replace(layer, layout="latent", max_tp_shards=1)
+        named = plainly_named and not plain and "MLA" in backend and not layer.window
+        return dataclasses.replace(layer, layout=f"opaque {backend}") if named else None
+    if not plain or not spec.head_size_v or spec.head_size + spec.head_size_v != layer.key_dim:
+        return None
+    split = dataclasses.replace(layer, key_dim=spec.head_size, value_dim=spec.head_size_v)
+    if backend in PACKED_BACKENDS:
+        return dataclasses.replace(split, layout="packed")
+    if backend == "CPU_ATTN" and module.isa == "vec" and quantisation == "NONE":
+        return dataclasses.replace(split, layout="transposed")
+    if backend == "CPU_ATTN" and plainly_named:
+        return dataclasses.replace(layer, layout=f"opaque {module.isa}")
+    return None
+
+
+def _as_named_state(layer: Layer, spec: Any, tensor: torch.Tensor) -> Layer | None:
+    """Return a recurrent layer as it is stored for `_PLAINLY_NAMED`: a row a token, the last reaching into padding."""
+    row_bytes = -(-tensor[0].nbytes // spec.block_size)
+    if vllm_version() not in _PLAINLY_NAMED or row_bytes * spec.block_size > spec.page_size_bytes:
+        return None
+    return dataclasses.replace(layer, key_dim=row_bytes, dtype="uint8", layout="opaque state", rows=spec.block_size)
+
+
+def _as_bytes(layer: Layer, spec: Any, module: Any, policy: Any, tensor: torch.Tensor, declared: list[object]) -> Layer:
+    """Return the layer as opaque pages, named by `declared` and by the order of their bytes."""
+    pages = _in_memory_order(tensor)
+    runs = 1 if pages[0].is_contiguous() else pages.shape[1]  # in some layouts, each head's page lies apart
+    if not pages[0, 0].is_contiguous():
+        raise Unsupported(f"pages with gaps, of shape {tuple(tensor.shape)} and strides {tensor.stride()}")
+    run_bytes = pages[0].numel() // runs
+    row_bytes = math.gcd(run_bytes, ROW_BYTES)
+    described = repr([*declared, layer.dtype, tuple(pages.shape[1:]), tensor.stride(1) < tensor.stride(2)])
+    # Only vLLM's own `Attention` is known to split its heads over ranks as the model's configuration says.
+    has_models_heads = _is_a(type(module), "Attention")
+    return dataclasses.replace(
+        layer,
+        window=layer.window and layer.window + getattr(policy, "extra_retained_tokens", 0),
+        heads=runs,
+        key_dim=row_bytes,
+        dtype="uint8",
+        layout=f"opaque {hashlib.sha256(described.encode()).hexdigest()}",
+        rows=run_bytes // row_bytes,
+        kv_heads=spec.num_kv_heads if has_models_heads else None,
+        max_tp_shards=1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None),
+    )
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor as bytes, with its heads and its states in the order in which they lie."""
+    pages = tensor.view(torch.uint8)
+    return pages.transpose(1, 2) if pages.stride(1) < pages.stride(2) else pages
+
+
 def _views(layer: Layer, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """K, and V if there is one, each [block, token, head, dim]."""
-    if layer.recurrent:
-        shape = len(tensor), layer.block_size, 1, layer.key_dim
-        return (tensor.view(torch.uint8).as_strided(shape, (tensor.stride(0), layer.key_dim, layer.key_dim, 1)),)
+    """Return K, and V if there is one, each [block, token, head, dim]."""
+    if layer.rows:
+        pages = _in_memory_order(tensor)
+        shape = len(pages), layer.rows, layer.heads, layer.key_dim
+        run_stride = pages.stride(1) if layer.heads > 1 else layer.key_dim
+        return (pages.as_strided(shape, (pages.stride(0), layer.key_dim, run_stride, 1)),)
     if layer.layout == "transposed":  # each block's head holds K as [dim, token], and then V as [token, dim]
         blocks, heads, tokens, _ = tensor.shape
         keys, values = tensor.view(blocks, heads, 2, -1).unbind(2)
-        return keys.view(blocks, heads, -1, tokens).permute(0, 3, 1, 2), values.view_as(tensor[..., ::2]).transpose(
-            1, 2
-        )
+        keys = keys.view(blocks, heads, -1, tokens).permute(0, 3, 1, 2)
+        return keys, values.view(blocks, heads, tokens, -1).transpose(1, 2)
     by_token = tensor.transpose(1, 2)
-    return (by_token,) if layer.value_dim is None else (by_token[..., : layer.key_dim], by_token[..., layer.key_dim :])
+    if layer.value_dim is None:
+        return (by_token,)
+    return by_token[..., : layer.key_dim], by_token[..., layer.key_dim :]
 
 
-def _describe_state(config: Any, name: str, group: int, spec: Any, tensor: torch.Tensor) -> Layer:
-    cache = config.cache_config
-    if not cache.enable_prefix_caching or getattr(spec, "mamba_cache_mode", "align") != "align":
-        raise _refusal(name, "recurrent state unless vLLM's prefix caching is on, with states aligned to blocks")
-    if config.speculative_config is not None:
-        raise _refusal(name, "recurrent state under speculative decoding")
-    dim = -(-tensor[0].nbytes // spec.block_size)  # rounded up into the page's padding
-    if tensor.element_size() != 1 or not tensor[0].is_contiguous() or dim * spec.block_size > spec.page_size_bytes:
-        raise _refusal(name, f"recurrent state in a tensor of shape {tuple(tensor.shape)}")
-    # A window of one token: a hit needs only the state at its end.
-    return Layer(name, group, spec.block_size, 1, 1, dim, None, "uint8", _STATE, (1, 1))
+def _window(manager: type, policy: Any) -> int | None:
+    """Return how far back a group's manager keeps blocks, or None if it keeps all."""
+    if window := getattr(policy, "sliding_window", None) or getattr(policy, "attention_chunk_size", None):
+        return int(window)
+    return None if _is_a(manager, "FullAttentionManager", "FullAttentionSpec") else MAX_TOKENS
+
+
+def _is_a(kind: type, *names: str) -> bool:
+    """`issubclass` by name, as vLLM's classes move between its releases."""
+    return any(base.__name__ in names for base in kind.__mro__)
 
 
 def _specs(group: Any) -> dict[str, Any]:
@@ -127,30 +255,12 @@ def _specs(group: Any) -> dict[str, Any]:
     return {name: by_name.get(name, group.kv_cache_spec) for name in group.layer_names}
 
 
-def _window(name: str, group: Any, spec: Any) -> int | None:
-    manager = getattr(group, "manager_config", None)  # in 0.32, the spec's class says how blocks are managed
-    kind, settings = (manager.manager_cls.__name__, manager.params) if manager else (type(spec).__name__, spec)
-    replayed = getattr(settings, "bounded_replay", False) or getattr(settings, "rebuilt_by_replay", False)
-    if kind not in _FULL + _SLIDING or replayed or getattr(group, "host_resident", False):
-        raise _refusal(name, f"state that a {kind} manages")
-    if getattr(spec, "tokens_per_state", 1) != 1 or getattr(spec, "non_causal", False):
-        raise _refusal(name, "KV that depends on later tokens")
-    return int(settings.sliding_window) if kind in _SLIDING else None
+def _manager_of(group: Any, spec: Any) -> tuple[type, Any]:
+    """Return the class that manages a group's blocks, and its parameters. In 0.32 the spec stands for both."""
+    if hasattr(group, "manager_config"):
+        return group.manager_config.manager_cls, group.manager_config.params
+    return type(spec), spec
 
 
-def _layout(name: str, module: Any, spec: Any) -> str:
-    backend = module.get_attn_backend().get_name()
-    if spec.kv_quant_mode.name not in _PLAIN_QUANTISATION or spec.num_head_slots is not None:
-        raise _refusal(name, f"KV that is packed as {spec.kv_quant_mode.name} by {backend}")
-    if type(spec).__name__ == "MLAAttentionSpec" and "MLA" in backend:
-        return "latent" if spec.state_content_bytes is None else f"opaque {backend}"
-    if spec.state_content_bytes is None and backend in _PACKED_BACKENDS:
-        return "packed"
-    if spec.state_content_bytes is None and backend == "CPU_ATTN":
-        plain = module.isa == "vec" and spec.kv_quant_mode.name == "NONE"
-        return "transposed" if plain else f"opaque {module.isa}"
-    raise _refusal(name, f"the layout of the {backend} backend")
-
-
-def _refusal(layer: str, what: str) -> ValueError:
-    return ValueError(f"kvloom does not know how to copy {what} (in {layer}); run this model without KVLoomConnector")
+def _is_prefix_cacheable(group: Any) -> bool:
+    return bool(group.prefix_cacheable if hasattr(group, "manager_config") else group.kv_cache_spec.prefix_cacheable)

@@ -11,9 +11,10 @@ from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.config import Settings
-from kvloom.engines.vllm.lookups import Found
 from kvloom.engines.vllm.messages import Report
+from kvloom.engines.vllm.prefix_lookup import LookupResult
 from kvloom.engines.vllm.request import Options
+from kvloom.engines.vllm.request_state import RequestState
 from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
@@ -27,7 +28,7 @@ class Matching:
         self.never: str | None = None  # why this engine cannot blend
         self._device = "cpu"
 
-    def meet(self, reports: Collection[Report], whole_blocks: bool) -> None:
+    def on_handshake(self, reports: Collection[Report], whole_blocks: bool) -> None:
         reasons = [report.not_blended for report in reports]
         reasons += ["engine: blending does not support ranks on several nodes"] * (len({x.node for x in reports}) > 1)
         reasons += ["engine: blending does not support this model's kinds of KV"] * whole_blocks
@@ -35,19 +36,22 @@ class Matching:
         if self.never and self._settings.blend:
             log.warning("only exact prefixes are reused (%s)", self.never)
 
-    def look_up(self, cache: Cache, request: Any, prompt: Prompt, held: int, options: Options) -> Found | None:
-        """On a thread. None if there is nothing but an exact prefix; raises `NotBlended` if only that will be used."""
+    def look_up(self, cache: Cache, request: Any, prompt: Prompt, start: int, options: Options) -> LookupResult | None:
+        """Return a blend from `start` on, or None if only an exact prefix is stored.
+
+        It runs on a thread, and raises `NotBlended` if only the prefix will be used.
+        """
         if self.never:
             raise NotBlended(self.never)
         if request.mm_features or request.prompt_embeds is not None:
             raise NotBlended("media: the prompt has media or embeddings")
         settings = dataclasses.replace(self._settings, **options.settings)
         breaks = self._separator.breaks(prompt)
-        matches = cache.find(prompt, skip=held, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
-        recipe = prepare(matches, held, len(prompt), cache.model.layers, self._device, settings)
+        matches = cache.find(prompt, skip=start, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
+        recipe = prepare(matches, start, len(prompt), cache.model.layers, self._device, settings)
         if recipe and recipe.moved and self.cannot_disown(request):
             raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")
-        return Found(prompt, held, recipe.end, matches=matches, recipe=recipe) if recipe else None
+        return LookupResult(prompt, start, recipe.end, matches=matches, recipe=recipe) if recipe else None
 
     def cannot_disown(self, request: Any) -> bool:
         """A prompt that is shorter than a block has no hash to replace."""
@@ -62,12 +66,21 @@ class Matching:
         return {"blended_tokens": blended, "recomputed_tokens": recomputed, **why}
 
 
-def disown(request: Any, position: int, hash_block_size: int) -> int:
-    """Give a request's blocks from `position` on names that no other request has. Later ones chain from the last.
+def note_blend(state: RequestState, recipe: Recipe, hash_block_size: int) -> None:
+    """Keep what a blend makes approximate out of every exact cache."""
+    recipe.report()
+    state.report.recipe = state.report.recipe or recipe
+    if (position := recipe.approximate_from) is not None:
+        disown(state, position, hash_block_size)
+        if state.approximate_from is None or position < state.approximate_from:
+            state.approximate_from = position
 
-    Returns where the first of them starts.
-    """
-    hashes = request.block_hashes
-    for at in range(first := max(min(position // hash_block_size, len(hashes) - 1), 0), len(hashes)):
+
+def disown(state: RequestState, position: int, hash_block_size: int) -> None:
+    """Give a request's blocks from `position` on hashes that no other request has. Later ones chain from the last."""
+    hashes = state.request.block_hashes
+    first = max(min(position // hash_block_size, len(hashes) - 1), 0)
+    for at in range(first, len(hashes)):
         hashes[at] = os.urandom(len(hashes[at]))
-    return first * hash_block_size
+    if state.disowned_from is None or first * hash_block_size < state.disowned_from:
+        state.disowned_from = first * hash_block_size

@@ -1,7 +1,10 @@
-"""What the connector's halves tell each other. vLLM carries it between its scheduler and its workers."""
+"""What the connector's halves tell each other. vLLM carries it between its scheduler and its workers.
+
+A step's message has only what is new: a worker keeps each request's tokens, and a copy names just its own blocks.
+"""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -10,51 +13,80 @@ from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.plan import Plan
 from kvloom.prompt import Prompt
 
-Tables = tuple[list[int], ...]  # a request's block ids in each KV cache group
-
 
 @dataclass
 class Report(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """A worker's account of itself, once at the start."""
 
-    node: str
-    checkpoint: str | None  # None if its files do not tell
-    layers: list[Layer]
-    not_blended: str | None = None  # why it cannot blend
+    node: str = ""
+    checkpoint: str | None = None  # None if its files do not tell
+    layers: list[Layer] = field(default_factory=list)
+    token_shard: int = 0  # its rank under decode context parallelism
     device: str = "cpu"
+    sees_adapters: bool = True
+    not_blended: str | None = None  # why it cannot blend
+    not_cached: str | None = None  # why it can cache nothing
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
-    """The tokens of `prompt` from `start` on, to load into a request's blocks or to save from them."""
+class BlockRun(NamedTuple):
+    """Blocks that follow each other in a request's block table, from the index `first` on."""
 
-    name: str  # for a load, the request's id
-    prompt: Prompt
+    first: int
+    ids: list[int]
+
+
+class NewTokens(NamedTuple):
+    """More of a request's prompt. The first for a prompt has `extras`: all that shapes its KV but its tokens."""
+
+    prompt_id: int
+    offset: int
+    packed: bytes
+    extras: Prompt | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CopySpec:
+    """The tokens from `start` to `end` of a prompt, and their blocks in each KV cache group."""
+
+    prompt_id: int
+    prompt_length: int
     start: int
     end: int
-    tables: Tables
+    blocks: dict[int, BlockRun]
     lora_id: int | None
-    has_state: bool = True  # recurrent state is that after `end` tokens, and not after more
-    recipe: Recipe | None = None  # of a load that is a blend
-    approximate_from: int | None = None  # in a save
     tail: bool = False  # it may end with a short chunk, whatever the setting
-    ttl: float | None = None  # of a save, in the place of the setting
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadSpec(CopySpec):
+    request_id: str
+    recipe: Recipe | None = None  # if it is a blend
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SaveSpec(CopySpec):
+    number: int
+    approximate_from: int | None = None
+    ttl: float | None = None  # in the place of the setting
+    after_finish: bool = False  # its request ended before this step, so vLLM may have slept since
 
 
 @dataclass
 class Step(base.KVConnectorMetadata):  # type: ignore[misc]
     number: int = 0
     plan: Plan | None = None  # when there is a new one
-    loads: list[Move] = field(default_factory=list)
-    saves: list[Move] = field(default_factory=list)  # of KV that is whole after this step's forward pass
-    given_out: set[int] = field(default_factory=set)  # blocks that this step or its loads may write to
+    tokens: list[NewTokens] = field(default_factory=list)
+    loads: list[LoadSpec] = field(default_factory=list)
+    saves: list[SaveSpec] = field(default_factory=list)  # of KV that is whole after this step's forward pass
+    ended_prompts: list[int] = field(default_factory=list)  # that no later step names
     idle: bool = False
     verify: bool = False  # read all of the weights, to see whether they changed during a sleep
 
 
 @dataclass
 class Outcome(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
-    saves_done: list[str] = field(default_factory=list)  # once for each rank
+    saves_done: list[int] = field(default_factory=list)  # once for each rank
+    saves_stalled: list[int] = field(default_factory=list)  # a rank's oldest, in each step while it is overdue
     layered_loads_done: list[str] = field(default_factory=list)
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request, and the position that it reached
     weight_changes: list[tuple[str, int]] = field(default_factory=list)  # a name, and the first step after

@@ -1,19 +1,42 @@
 """Which rank holds which part of which model. This is the one module that knows about parallelism.
 
-No rank is in a key: on one node, the ranks fill in the heads and layers of the same entries. When ranks span nodes,
-each node's daemon keeps that node's share as a model of its own.
+Layers of one shape make one `Model`. No rank is in a key: on one node, the ranks fill in the heads and layers of the
+same entries. When ranks span nodes, each node's daemon keeps that node's share as a model of its own.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from kvloom.engines.sharing import specialise
 from kvloom.engines.vllm.layout import Layer
+from kvloom.engines.vllm.support import Unsupported
 from kvloom.model import Model
 
 Rank = tuple[int, int]  # pipeline, tensor
+
+
+@dataclass(frozen=True, slots=True)
+class RankLayers:
+    node: str
+    layers: list[Layer]
+    token_shard: int = 0  # its rank under decode context parallelism
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """One of vLLM's KV cache groups, as it is cached."""
+
+    block_size: int
+    window: int | None
+    recurrent: bool
+    # A checkpoint is the last few blocks before a chunk's end: a recurrent state, or a short window of opaque pages.
+    # They are large beside the attention KV of a chunk, so they are saved at few positions, and hits end only there.
+    checkpoint_blocks: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,75 +54,171 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredModel:
+    """A model, with the KV cache groups and the bytes of each kind of its entries."""
+
+    model: Model
+    groups: list[frozenset[int]]
+    entry_bytes: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     shares: dict[Rank, list[Share]]
-    models: dict[str, list[Model]]  # by node: one for each shape of layer, as a draft model's may differ
-    weight_changes: frozenset[str]  # that the fingerprints have taken in
+    models: dict[str, list[StoredModel]]  # by node; one with full attention comes first, if there is one
+    groups: dict[int, Group]
     chunk_size: int
+    alignment: int  # loads and saves end at multiples of this
+    weight_changes: frozenset[str]  # that the fingerprints have taken in
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for shares in self.shares.values() for share in shares for layer in share.layers]
 
     @property
+    def has_checkpoints(self) -> bool:
+        return any(group.checkpoint_blocks for group in self.groups.values())
+
+    @property
     def is_simple(self) -> bool:
-        """One block table, with every token's KV in it. Only then can vLLM rewind a request to where a load failed."""
+        """Whether one copy moves all of a rank's layers, and they read every earlier token."""
         one_share = all(len(shares) == 1 for shares in self.shares.values())
         return one_share and not any(layer.group or layer.window for layer in self.layers)
 
 
+class _Member(NamedTuple):
+    rank: Rank
+    layer: Layer
+    token_shard: int
+
+
 def make_plan(
-    ranks: Mapping[Rank, tuple[str, list[Layer]]],
+    ranks: Mapping[Rank, RankLayers],
+    *,
     checkpoint: str,
     differences: Mapping[str, Any],
     total_heads: int,
-    weight_changes: frozenset[str],
     chunk_size: int,
+    alignment: int = 1,
+    weight_changes: frozenset[str] = frozenset(),
 ) -> Plan:
-    """`ranks` gives each one's node and layers. `differences` set this engine's KV apart from the checkpoint's."""
-    tensor_size = 1 + max(tensor for _, tensor in ranks)
-    held: dict[tuple[Any, ...], list[tuple[Rank, Layer]]] = defaultdict(list)
-    for rank, (node, layers) in sorted(ranks.items()):
-        for layer in sorted(layers, key=lambda layer: layer.order):
+    """`differences` set this engine's KV apart from the checkpoint's. vLLM takes hits in multiples of `alignment`."""
+    layers = [layer for held in ranks.values() for layer in held.layers]
+    if not layers:
+        raise Unsupported("a model without a KV cache")
+    alignment = math.lcm(alignment, *(layer.block_size for layer in layers if layer.opaque))
+    if any(layer.recurrent for layer in layers):
+        chunk_size = alignment  # which is where vLLM keeps states
+    elif any(layer.opaque for layer in layers):
+        chunk_size = -(-chunk_size // alignment) * alignment
+    groups = {
+        number: _group([layer for layer in layers if layer.group == number], chunk_size)
+        for number in sorted({layer.group for layer in layers})
+    }
+    if any(group.checkpoint_blocks for group in groups.values()):
+        alignment = chunk_size
+    shares: dict[Rank, list[Share]] = {rank: [] for rank in ranks}
+    plan = Plan(shares, {held.node: [] for held in ranks.values()}, groups, chunk_size, alignment, weight_changes)
+
+    by_shape: dict[tuple[Any, ...], list[_Member]] = defaultdict(list)
+    for rank, held in sorted(ranks.items()):
+        for layer in sorted(held.layers, key=lambda layer: layer.order):
             form = layer.layout if layer.value_dim is None else ""
-            held[node, layer.heads, layer.key_dim, layer.value_dim, layer.dtype, form].append((rank, layer))
-    # A hit can end only where there is recurrent state, so then chunks must end there too.
-    chunk_size = next((x.block_size for _, layers in ranks.values() for x in layers if x.recurrent), chunk_size)
-    plan = Plan({rank: [] for rank in ranks}, {node: [] for node, _ in ranks.values()}, weight_changes, chunk_size)
-    for (node, *_), members in held.items():
-        layers = sorted({layer.name: layer for _, layer in members}.values(), key=lambda layer: layer.order)
-        first, numbers = layers[0], {layer.name: number for number, layer in enumerate(layers)}
-        copies = _copies(first, tensor_size, total_heads)
-        slices = sorted({rank[1] // (copies or 1) for rank, _ in members})  # of the heads
-        if len({(layer.name, rank[1] // (copies or 1)) for rank, layer in members}) != len(layers) * len(slices):
-            raise ValueError("kvloom needs the ranks of a node to hold the same heads of every layer that they hold")
-        own = dict(differences)
-        if len(held) > 1 or not copies:
-            own["share"] = [list(numbers), slices, tensor_size]
-        if first.value_dim is None:
-            own["layout"] = [first.layout, *sorted({layer.block_size for layer in layers if layer.opaque})]
-        if any(layer.scales != (1, 1) for layer in layers):
-            own["scales"] = [layer.scales for layer in layers]
-        shape = len(layers), first.heads * len(slices), first.key_dim, first.dtype, first.value_dim
-        model = Model(specialise(checkpoint, own), *shape, [layer.window for layer in layers])
-        plan.models[node].append(model)
-        groups: dict[tuple[Rank, int | None], list[Layer]] = defaultdict(list)
-        for rank, layer in members:
-            groups[rank, None if layer.recurrent else layer.group].append(layer)
-        savers: dict[tuple[int, int], Rank] = {}
-        for (rank, _), group in groups.items():
-            at = slices.index(rank[1] // (copies or 1))
-            saves = savers.setdefault((rank[0], at), rank) == rank
-            plan.shares[rank].append(Share(model, group, [numbers[x.name] for x in group], at * first.heads, saves))
+            shape = layer.heads, layer.key_dim, layer.value_dim, layer.dtype, form
+            by_shape[held.node, *shape, groups[layer.group].checkpoint_blocks].append(
+                _Member(rank, layer, held.token_shard)
+            )
+    for (node, *_), members in by_shape.items():
+        _add_model(plan, node, members, checkpoint, differences, total_heads, is_whole=len(by_shape) == 1)
+    for models in plan.models.values():
+        models.sort(key=lambda stored: None not in (stored.model.windows or ()))
     return plan
 
 
-def _copies(layer: Layer, tensor_size: int, total_heads: int) -> int | None:
-    """How many ranks in a row hold the same heads, or None if the model's configuration does not explain them."""
-    if layer.recurrent:
-        return None
-    if layer.layout == "latent":
-        return tensor_size
-    if layer.heads * tensor_size == total_heads:
+def _group(layers: list[Layer], chunk_size: int) -> Group:
+    first = layers[0]
+    window = None if any(layer.window is None for layer in layers) else max(layer.window or 0 for layer in layers)
+    checkpoint_blocks = None
+    if window and window < chunk_size and all(layer.rows for layer in layers):
+        blocks = chunk_size // first.block_size
+        needed = -(-window // first.block_size)
+        checkpoint_blocks = next(count for count in range(needed, blocks + 1) if blocks % count == 0)
+    return Group(first.block_size, window, first.recurrent, checkpoint_blocks)
+
+
+def _add_model(
+    plan: Plan,
+    node: str,
+    members: Sequence[_Member],
+    checkpoint: str,
+    differences: Mapping[str, Any],
+    total_heads: int,
+    is_whole: bool,
+) -> None:
+    """Add the model that a node's layers of one shape make, and each rank's shares of it."""
+    layers = sorted({member.layer.name: member.layer for member in members}.values(), key=lambda layer: layer.order)
+    first = layers[0]
+    numbers = {layer.name: number for number, layer in enumerate(layers)}
+    tensor_size = 1 + max(tensor for _, tensor in plan.shares)
+    all_replicas = {_replicas(layer, tensor_size, total_heads) for layer in layers}
+    replicas = all_replicas.pop() if len(all_replicas) == 1 else None
+    # Ranks with equal shards hold equal bytes. A rank's place among them gives its heads in the model.
+    shard_of = {
+        member.rank: (member.rank[1] // (replicas or 1), member.token_shard if first.shards_tokens else 0)
+        for member in members
+    }
+    shards = sorted(set(shard_of.values()))
+    if len({(member.layer.name, shard_of[member.rank]) for member in members}) != len(layers) * len(shards):
+        raise Unsupported("ranks of one node that hold other heads of some layers than of the rest")
+
+    own = dict(differences)
+    if not is_whole or not replicas or first.shards_tokens:
+        own["share"] = [list(numbers), shards if first.shards_tokens else [heads for heads, _ in shards], tensor_size]
+    if first.value_dim is None:
+        own["layout"] = [first.layout, *sorted({layer.block_size for layer in layers if layer.opaque})]
+    if any(layer.scales != (1, 1) for layer in layers):
+        own["scales"] = [layer.scales for layer in layers]
+    model = Model(
+        fingerprint=specialise(checkpoint, own),
+        layers=len(layers),
+        kv_heads=first.heads * len(shards),
+        head_dim=first.key_dim,
+        dtype=first.dtype,
+        value_dim=first.value_dim,
+        windows=[layer.window for layer in layers],
+    )
+    part_bytes = _part_bytes(first, plan)
+    groups = [frozenset(layers[number].group for number in kind.layers) for kind in model.kinds]
+    entry_bytes = [part_bytes * model.kv_heads * len(kind.layers) for kind in model.kinds]
+    plan.models[node].append(StoredModel(model, groups, entry_bytes))
+
+    copied_together: dict[tuple[Rank, int | None], list[Layer]] = defaultdict(list)
+    for rank, layer, _ in members:
+        copied_together[rank, None if layer.recurrent else layer.group].append(layer)
+    savers: dict[tuple[int, int], Rank] = {}
+    for (rank, _), held in copied_together.items():
+        place = shards.index(shard_of[rank])
+        saves = savers.setdefault((rank[0], place), rank) == rank
+        held_numbers = [numbers[layer.name] for layer in held]
+        plan.shares[rank].append(Share(model, held, held_numbers, first_head=place * first.heads, saves=saves))
+
+
+def _replicas(layer: Layer, tensor_size: int, total_heads: int) -> int | None:
+    """Return how many ranks in a row hold the same heads, or None if that is not known."""
+    if layer.max_tp_shards:
+        return max(tensor_size // layer.max_tp_shards, 1)
+    if layer.kv_heads and layer.kv_heads * tensor_size == total_heads:
         return 1
-    return tensor_size // total_heads if total_heads and layer.heads == 1 and tensor_size % total_heads == 0 else None
+    if layer.kv_heads == 1 and total_heads and tensor_size % total_heads == 0:
+        return tensor_size // total_heads
+    return None
+
+
+def _part_bytes(layer: Layer, plan: Plan) -> int:
+    """Return the bytes of one head of one layer in a chunk's entry."""
+    rows = plan.chunk_size
+    if layer.rows:
+        blocks = plan.groups[layer.group].checkpoint_blocks or plan.chunk_size // layer.block_size
+        rows = blocks * layer.blocks_per_page * layer.rows
+    item_bytes: int = getattr(torch, layer.dtype).itemsize
+    return rows * (layer.key_dim + (layer.value_dim or 0)) * item_bytes

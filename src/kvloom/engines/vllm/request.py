@@ -5,21 +5,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvloom import wire
 from kvloom.checkpoint import Unidentified
 from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.vllm.media import EMBEDDING_RUN as EMBEDDING_RUN
 from kvloom.engines.vllm.media import Names, embedding_runs
-from kvloom.engines.vllm.media import media_context as media_context
+from kvloom.engines.vllm.support import vllm_version
 from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
 
 PREFIX = "kvloom."
 AWAIT = f"{PREFIX}await_tokens"
-_SWITCHES, _COUNTS = ("skip_save", "skip_load", "exact"), ("max_offload_tokens", "await_tokens")
+_SWITCHES = ("skip_save", "skip_load", "exact")
+_COUNTS = ("max_offload_tokens", "await_tokens")
 _SETTINGS = ("blend_ratio", "blend_selector")
+# The medium and locality of each tier, in the words of vLLM's `kv_load_tiers`. As in vLLM, RAM is always read.
+_TIERS = {wire.DISK: ("STORAGE", "LOCAL"), wire.PEER: ("CPU", "REMOTE"), wire.REMOTE: ("STORAGE", "REMOTE")}
 
 
 @dataclass(slots=True)
@@ -30,6 +33,8 @@ class Options:
     skip_save: bool = False
     skip_load: bool = False
     max_offload_tokens: int = sys.maxsize
+    max_load_tokens: int | None = None  # past those that vLLM's own cache has
+    load_tiers: list[str] | None = None
     exact: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # that replace the engine's
     ttl: float | None = None
@@ -42,23 +47,29 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
-class Who:
+class RequestIdentity:
     """All of a prompt but its tokens, which grow."""
 
     extras: Prompt
     known_tokens: int  # past these, something is unidentified
     reason: str | None  # and what
-    lookahead: int = 0  # a draft model's KV at a position depends on this many later tokens
 
-    def prompt(self, tokens: list[int]) -> Prompt:
-        """It has one token for each position whose KV `tokens` settle: the last one that the position reads."""
-        return Prompt(
-            tokens[self.lookahead :], self.extras.media, self.extras.adapter, self.extras.salt, self.extras.tags
-        )
+
+@dataclass(frozen=True, slots=True)
+class Hints:
+    """From `kv_hints`. A lease is vLLM's name for prompts that are retained together."""
+
+    releases: list[str] = field(default_factory=list)
+    invalidations: list[str] = field(default_factory=list)  # leases whose KV is cleared too
+    retains: dict[str, float] = field(default_factory=dict)  # seconds, from the request's end
+    invalidate_request: bool = False  # what the request would save is not to be kept
 
 
 def read_options(params: Mapping[str, Any] | None) -> Options:
-    """A connector cannot refuse a request, and a misspelt tag must not join tenants. So a mistake is a bypass."""
+    """Parse `kv_transfer_params`.
+
+    A connector cannot refuse a request, and a misspelt tag must not join tenants. So a mistake is a `Bypass`.
+    """
     options = Options(hands_off=(params or {}).get("do_remote_decode") is True)  # as vLLM's own proxies send it
     try:
         params = translate(params or {})
@@ -67,9 +78,15 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
     for key, value in params.items():
         name = key.removeprefix(PREFIX)
         try:
-            if name == key or value is None:
+            if value is None:
                 continue
-            if name.startswith("tag.") and isinstance(value, str | int):
+            if key == "max_load_tokens":
+                options.max_load_tokens = whole_number("it", value)
+            elif key == "kv_load_tiers":
+                options.load_tiers = _read_tiers(value)
+            elif name == key:
+                continue
+            elif name.startswith("tag.") and isinstance(value, str | int):
                 options.tags[name.removeprefix("tag.")] = str(value)
             elif name.startswith("tag."):
                 raise ValueError("a tag is a string")
@@ -89,13 +106,30 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
     return options
 
 
-def identify(request: Any, options: Options, context: Names | str | None, config: Any = None) -> Who:
-    """It may read files and hash tensors, so it runs off the scheduler's thread.
+def read_hints(request: Any) -> Hints:
+    """Parse `kv_hints` with vLLM's own parser, which skips the actions that it cannot read."""
+    envelope = getattr(request, "kv_hints", None)
+    if not envelope or vllm_version() == "0.32.0":  # which has the envelope, but none of these actions
+        return Hints()
+    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 
-    `context` is from `media_context`. As `Names`, it also notices an id that an earlier request gave to another item.
+    if vllm_version() == "0.35.0":
+        releases, retains = parse_cpu_actions(envelope)
+        return Hints(releases=releases, retains=retains)
+    actions = parse_cpu_actions(envelope, request.session_id)
+    return Hints(actions.releases, actions.invalidations, actions.retains, actions.invalidate_request)
+
+
+def identify(request: Any, options: Options, names: Names, config: Any) -> RequestIdentity:
+    """Return all that shapes a request's KV but its tokens. It may read files and hash tensors, so it is slow.
+
+    A draft model's KV at a position depends on the next `lookahead` tokens. So a prompt's token for a position is the
+    last one that the position reads, and the first `lookahead` tokens are named as if they were a media item.
     """
-    names = context if isinstance(context, Names) else Names(context)
-    lora_config, lookahead = (config.lora_config, config.num_prefill_lookahead_tokens) if config else (None, 0)
+    lora_config = config.lora_config
+    lookahead = config.num_prefill_lookahead_tokens
+    if "prefix_lm_len" in (getattr(request.sampling_params, "extra_args", None) or {}):
+        raise Bypass("prefix_lm", "the prompt's KV depends on later tokens")
     if request.resumable:
         raise Bypass("streaming", "a streamed prompt is rewritten as it arrives")
     try:
@@ -110,7 +144,20 @@ def identify(request: Any, options: Options, context: Names | str | None, config
             known, reason = min(known, item.mm_position.offset), "media: an item is not known by its content"
     if lookahead:
         media = [Media(repr(request.all_token_ids[:lookahead]), 0, 1), *(_read_early(x, lookahead) for x in media)]
-    return Who(Prompt([], media, adapter, request.cache_salt, options.tags), known - lookahead, reason, lookahead)
+    return RequestIdentity(Prompt([], media, adapter, request.cache_salt, options.tags), known - lookahead, reason)
+
+
+def _read_tiers(matchers: object) -> list[str]:
+    """Return the tiers that a list such as `[{"medium": "STORAGE", "locality": "LOCAL"}]` allows."""
+    if not isinstance(matchers, list) or not all(isinstance(matcher, dict) for matcher in matchers):
+        raise ValueError("it is a list of objects with a 'medium', a 'locality' or both")
+    allowed = {wire.MEMORY}
+    for matcher in matchers:
+        medium, locality = (str(matcher.get(name) or "").upper() for name in ("medium", "locality"))
+        if medium not in ("", "CPU", "STORAGE") or locality not in ("", "LOCAL", "REMOTE"):
+            raise ValueError("a medium is CPU or STORAGE, and a locality is LOCAL or REMOTE")
+        allowed.update(tier for tier, own in _TIERS.items() if medium in ("", own[0]) and locality in ("", own[1]))
+    return sorted(allowed)
 
 
 def _read_early(item: Media, lookahead: int) -> Media:

@@ -4,356 +4,478 @@ Invariant: a request's KV is saved only if all of it, what vLLM's own prefix cac
 the weights and the adapter that its keys name.
 """
 
+import contextlib
+import itertools
 import logging
-import math
-import time
+import sys
 import uuid
 from collections import Counter
-from collections.abc import Mapping
-from concurrent import futures
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from kvloom import host
-from kvloom.blend.recipe import NotBlended, Recipe
 from kvloom.cache import Cache
 from kvloom.compat.requests import reply_fields
 from kvloom.engines.bypass import Bypass, Bypasses
-from kvloom.engines.vllm import request as requests
-from kvloom.engines.vllm.blocks import Blocks
-from kvloom.engines.vllm.events import EngineEvents
+from kvloom.engines.vllm import patches
+from kvloom.engines.vllm.block_refs import BlockRefs
 from kvloom.engines.vllm.kv_events import KvEvents
-from kvloom.engines.vllm.leftovers import Leftovers
-from kvloom.engines.vllm.lookups import Found, look_up
-from kvloom.engines.vllm.matching import Matching, disown
-from kvloom.engines.vllm.media import Names, media_context
-from kvloom.engines.vllm.messages import Move, Outcome, Report, Step, Tables
-from kvloom.engines.vllm.notes import Notes
-from kvloom.engines.vllm.plan import Plan, Rank, make_plan
-from kvloom.engines.vllm.saves import Saves
-from kvloom.engines.vllm.state import State
+from kvloom.engines.vllm.lookups import GRACE_SECONDS, Lookups
+from kvloom.engines.vllm.matching import Matching, disown, note_blend
+from kvloom.engines.vllm.messages import LoadSpec, Outcome, Report, Step
+from kvloom.engines.vllm.plan import Plan, Rank, RankLayers, make_plan
+from kvloom.engines.vllm.prefix_lookup import LookupResult, PrefixLookup
+from kvloom.engines.vllm.reporter import Reporter
+from kvloom.engines.vllm.request import AWAIT, read_hints, read_options
+from kvloom.engines.vllm.request_state import Phase, RequestState
+from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
+from kvloom.engines.vllm.stale import StalePrefixTracker
+from kvloom.engines.vllm.step_builder import StepBuilder, Tables
+from kvloom.engines.vllm.support import FAULT, Refusal
 from kvloom.engines.vllm.weights import differences, total_heads
 from kvloom.prompt import Prompt
-from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
-# The most that a step waits for lookups in all. Most are done by then, and a request that is put off loses a step.
-GRACE_SECONDS = 0.002
-LOOKUP_THREADS = 16
-HAND_OFF_SECONDS = 0.01  # between looks for what a producer is still saving
-
 
 class SchedulerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, layerwise: bool) -> None:
-        self.bypasses = Bypasses()
-        self.loaded = Counter[str]()  # tokens of finished requests, by tier
+    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, layerwise: bool, has_siblings: bool) -> None:
+        """With `has_siblings`, it is one of the connectors of a `MultiConnector`."""
         self.layerwise = layerwise
-        self.blending = Matching(config, cache.settings)
-        self._config, self._cache = config, cache
-        self._notes = Notes(config, cache, bypasses=self.bypasses, not_blended=self.blending.refusals)
-        self._chunk_size = cache.chunk_size
-        self._in_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
-        self._whole_media = config.scheduler_config.disable_chunked_mm_input or config.model_config.is_mm_prefix_lm
-        self._media_names = Names(media_context(config))
-        self._lookahead: int = config.num_prefill_lookahead_tokens
+        self.bypasses = Bypasses()
+        self.loaded_tokens = Counter[str]()  # of finished requests, by tier
+        self.matching = Matching(config, cache.settings)
+        self.kv_events: KvEvents | None = None
+        self._config = config
+        self._cache = cache
+        self._has_siblings = has_siblings
+        self._takes_whole_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._differences = differences(config)
-        self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
-        self._states: dict[str, State] = {}
+        self._lookups = Lookups(config, cache.settings, self.matching)
+        self._reporter = Reporter(config, cache, bypasses=self.bypasses, not_blended=self.matching.refusals)
+        self._stale = StalePrefixTracker(config)
+        self._states: dict[str, RequestState] = {}
+        self._prompt_ids = itertools.count()
+        self._builder = StepBuilder()
+        self._just_allocated: dict[RequestState, int] = {}  # in this step, with the tokens that kvloom loads
+        self._unconfirmed: dict[str, LoadSpec] = {}  # loads that a forward pass is running on
+
         self._reports: dict[Rank, Report] = {}
         self._plan: Plan | None = None
-        self._caches: list[Cache] = []
-        self._step = Step()
-        self._grace = GRACE_SECONDS
-        self._unit = 1  # loads and saves end at multiples of this
-        self._saves, self._blocks = Saves(), Blocks()
-        self._leftovers = Leftovers(config)
-        self.events = EngineEvents(self._leftovers.embeddings.emptied)
+        self._prefixes: PrefixLookup | None = None
+        self._planner: SavePlanner | None = None
+        self._not_caching: str | None = "vLLM did not pass on its workers' handshake"
+        self._slept = False
+        self._reset_is_for_sleep = False
         self._unverified = 0  # answers still to come on the weights. One rank's change spoils the others' KV too.
-        self._manager: Any = None
-        self.kv_events: KvEvents | None = None
-        self._unconfirmed: dict[str, Move] = {}  # loads that a forward pass is running on
+        patches.listen_to_engine(self)
+
+    # The engine's life
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
-        # vLLM then sends `AllBlocksCleared`, at which routers forget every medium. So all must be published anew.
-        self._leftovers.follow(manager, self._withdraw)
-        if getattr(self._config.kv_events_config, "enable_kv_cache_events", False) and not self._lookahead:
-            self.kv_events = KvEvents(self._cache, manager.block_pool.hash_block_size)
+        self._hash_block_size: int = manager.block_pool.hash_block_size
+        self._refs = BlockRefs(manager.block_pool)
+        self.saves = SavesInFlight(self._refs, self._hash_block_size)
+        otherwise = "after a change of the weights, requests that hit vLLM's own cache are not saved"
+        patches.wrap(manager, "reset_prefix_cache", self._around_prefix_cache_reset, otherwise=otherwise)
+        publishes = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
+        if publishes and not self._config.num_prefill_lookahead_tokens:
+            self.kv_events = KvEvents(self._cache, self._hash_block_size)
 
-    def meet(self, reports: dict[Rank, Report]) -> None:
-        if not self._reports:  # the workers report again when they wake from sleep
-            self._reports = reports
-            checkpoints = {report.checkpoint for report in reports.values()}
-            self._replan(checkpoints.pop() if len(checkpoints) == 1 else None, frozenset())
-            self.blending.meet(reports.values(), whole_blocks=self._unit > 1)
+    def on_handshake(self, reports: dict[Rank, Report]) -> None:
+        if self._reports:  # the workers report again when they wake from sleep
+            return
+        self._reports = reports
+        if reason := next(filter(None, (report.not_cached for report in reports.values())), None):
+            self.stop_caching(reason)
+            return
+        checkpoints = {report.checkpoint for report in reports.values()}
+        plan = self._replan(checkpoints.pop() if len(checkpoints) == 1 else None, frozenset())
+        self.matching.on_handshake(reports.values(), whole_blocks=plan.alignment > 1)
 
-    def reset(self, changes: Mapping[str, int]) -> None:
-        """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
-        log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
-        self._leftovers.weights_changed(max(changes.values(), default=self._step.number))
-        self._replan(None, frozenset(changes))
-        self._withdraw()
+    def on_sleep(self, resets_connector: bool) -> None:
+        """vLLM resets a connector before it sleeps. The workers check the weights instead, so that KV can be kept."""
+        self._slept = True
+        self._reset_is_for_sleep = resets_connector
+
+    def on_encoder_cache_reset(self) -> None:
+        self._stale.on_encoder_cache_reset()
+
+    def on_reset(self) -> None:
+        is_for_sleep, self._reset_is_for_sleep = self._reset_is_for_sleep, False
+        if not is_for_sleep:
+            self._on_weights_changed({})
+
+    def stop_caching(self, reason: str) -> None:
+        """Load and save nothing more in this run of the engine."""
+        log.warning("nothing will be cached: %s", reason)
+        self._not_caching = reason
         for state in self._states.values():
-            state.lookup, state.saved = None, 0
-            if state.request.num_computed_tokens:
-                self._stop_saving(state, Bypass("model_changed", "the weights changed during the request"))
-
-    def match(self, request: Any, held: int) -> int | None:
-        """Tokens that can be loaded past those that vLLM holds, or None while that is not known."""
-        state = self._states.get(request.request_id) or self._admit(request)
-        state.held = held
-        if not (state.may_load or state.may_save):
-            return 0
-        if state.lookup is None:
-            if state.may_load and self._saves and self._waits_for_a_save(state):
-                return None
-            state.text = None
-            state.lookup = self._threads.submit(self._look_up, state, self._caches, request.all_token_ids[:], held)
-        started = time.monotonic()
-        done = futures.wait([state.lookup], max(self._grace, 0)).done
-        self._grace -= time.monotonic() - started
-        if not done:
-            return None
-        if error := state.lookup.exception():
-            state.may_load, state.lookup = False, None
-            self._stop_saving(state, error if isinstance(error, Bypass) else Bypass("error", repr(error)))
-            return 0
-        found = state.lookup.result()
-        if found.start > held or (found.recipe and found.start != held):  # vLLM has lost or gained blocks since
-            state.lookup = None
-            return None
-        if found.short_of_hand_off and time.monotonic() < state.arrived + self._cache.settings.timeout:
-            state.lookup = None
-            return None
-        return max(0, found.end - held)
-
-    def allocated(self, request: Any, tables: Tables, external: int) -> None:
-        state = self._states.get(request.request_id)
-        if state is None or state.lookup is None:
-            return
-        lookup, state.lookup = state.lookup, None
-        if not lookup.done() or state.who is None:  # vLLM did not wait for the answer
-            state.may_save = False
-            return
-        found = lookup.result()
-        self._check_origin(state)
-        state.not_blended = found.not_blended
-        if found.short_of_hand_off:
-            state.reason = self.bypasses.count(Bypass("hand_off", "the producer's KV did not arrive in time"))
-        elif found.shortfall:
-            state.reason = self.bypasses.count(found.shortfall)
-        if external:
-            self._cache.hand_over(found.prompt)
-            state.loading, end = found, state.held + external
-            recipe = found.recipe if end == found.end else None  # a blend that vLLM has cut fails, as a short load
-            place = request.request_id, found.prompt, state.held, end, tables
-            move = Move(*place, state.lora_id, recipe=recipe, tail=state.options.in_hand_off)
-            if self._cache.lossy:
-                self._disown(state, state.held)
-            self._step.loads.append(move)
-            self._step.given_out |= self._blocks.starting_at(state.held, tables)
-            if self.layerwise:
-                self._unconfirmed[move.name] = move
-            if not request.num_preemptions:
-                state.tiers = found.tiers(external)
-            if recipe:
-                self._note_blend(state, recipe)
-            elif not (state.held or state.options.hands_off):  # a consumer needs it all on the shared tiers
-                state.saved = max(state.saved, end)
-            self._publish(state, found.prompt, end)
-        else:
-            self._notes.served(state, found)
-
-    def tiers(self, request: Any, tokens: int) -> dict[str, int]:
-        state = self._states.get(request.request_id)
-        if not (state and state.loading):
-            return {}
-        exact = Counter(state.loading.tiers(tokens))
-        return exact + Counter(memory=tokens - exact.total())  # the rest is blended
-
-    def next_step(self, output: Any) -> Step:
-        step, self._step, self._grace = self._step, Step(self._step.number + 1), GRACE_SECONDS
-        step.idle = not output.total_num_scheduled_tokens
-        if not step.idle:
-            self._leftovers.computed(step.number)
-        step.given_out |= self._blocks.given_out(output)
-        if self.events.slept and (step.loads or not step.idle):
-            step.verify, self.events.slept = True, False
-            self._unverified += len(self._reports)
-        for scheduled in filter(None, map(self._states.get, output.num_scheduled_tokens)):
-            scheduled.time_prefill(self._cache)
-        for name, count in () if self._unverified else output.num_scheduled_tokens.items():
-            state = self._states.get(name)
-            if state is None or (self._unconfirmed and (state.loading or state.held)):
-                continue  # it computes on KV that may yet prove not to have been loaded
-            end = state.may_save and state.next_save(count, self._cache.settings, self._chunk_size, self._unit)
-            if end and state.who:
-                request, tables = state.request, output.kv_connector_block_state.get_block_ids(name)
-                start = state.saved - state.saved % self._chunk_size
-                prompt, state.saved = state.who.prompt(request.all_token_ids[: end + self._lookahead]), end
-                has_state = end == request.num_computed_tokens + count
-                place = next(self._saves.names), prompt, start, end, tables
-                tail, ttl = state.options.hands_off, state.options.ttl
-                save = Move(
-                    *place, state.lora_id, has_state, approximate_from=state.approximate_from, tail=tail, ttl=ttl
-                )
-                step.saves.append(save)
-                self._saves.started(save)
-                self._publish(state, prompt, end)
-        return step
-
-    def hear(self, outcome: Outcome | None, received: set[str]) -> None:
-        outcome = outcome or Outcome()
-        self._saves.done(outcome.saves_done, len(self._reports))
-        self._unverified -= len(outcome.verified)
-        for name, reached in outcome.short_loads:
-            if (state := self._states.get(name)) and state.loading:
-                state.may_load, state.saved = False, 0  # a second hit could fail again, for ever
-                state.recipe = None if state.recipe is state.loading.recipe else state.recipe
-                state.tiers = state.loading.tiers(min(sum(state.tiers.values()), max(0, reached - state.held)))
-                state.reason = self.bypasses.count(Bypass("short_load", "a part of the hit was lost, and recomputed"))
-                self._notes.served(state, state.loading, short=True)
-            if move := self._unconfirmed.get(name):  # vLLM has cached its blocks as if they were whole
-                others = [self._manager.get_block_ids(other) for other in self._states if other != name]
-                self._manager.evict_blocks(self._blocks.spoilt(move, reached, others))
-        for name in {*received, *outcome.layered_loads_done}:
-            self._unconfirmed.pop(name, None)
-            if (state := self._states.get(name)) and state.loading:
-                self._notes.served(state, state.loading)
-                state.loading = None
-        for lora_id, adapter in outcome.adapter_loads:
-            self._leftovers.adapter_loaded(lora_id, adapter)
-            for state in self._states.values():
-                if state.who and state.lora_id == lora_id and state.who.extras.adapter != adapter:
-                    self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
-        for state in self._states.values() if outcome.adapter_loads else ():
-            self._check_origin(state)
-        if self._plan and not self._plan.weight_changes.issuperset(changes := dict(outcome.weight_changes)):
-            self.reset(changes)
-
-    def finish(self, request: Any) -> dict[str, Any]:
-        """The reply's `kv_transfer_params`. A producer's are ready to be sent on to its consumer."""
-        state = self._states.pop(request.request_id, None) or State(request)
-        if state.lookup:
-            state.lookup.cancel()
-        state.time_prefill(self._cache)
-        self._notes.finished(state)
-        self.loaded.update(state.tiers)
-        counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(state.tiers.values())}
-        reason = state.reason or (state.who.reason if state.who else None)
-        counts |= self.blending.count(state.recipe, state.not_blended) | {"tiers": state.tiers, "reason": reason}
-        counts |= {"codec": self._cache.settings.codec} if self._cache.lossy else {}
-        reply = {"kvloom": counts} | reply_fields(request.kv_transfer_params or {}, *state.noted or (state.held, 0))
-        return reply | ({requests.AWAIT: state.handed_off(self._unit)} if state.options.hands_off else {})
+            self._bypass(state, Bypass("disabled", reason))
 
     def close(self) -> None:
         self._states.clear()
-        self._threads.shutdown()
-        self._notes.close()
+        self._lookups.close()
+        self._reporter.close()
         if self.kv_events:
             self.kv_events.close()
         self._cache.close()
 
-    def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> None:
-        ranks = {rank: (report.node, report.layers) for rank, report in self._reports.items()}
-        heads = total_heads(self._config)
-        plan = make_plan(ranks, checkpoint or uuid.uuid4().hex, self._differences, heads, changes, self._chunk_size)
-        self._plan = self._step.plan = plan
-        self._chunk_size = plan.chunk_size
-        self._blocks = Blocks(plan)
-        # Other nodes are taken to hold what this one does. Where one does not, the load is short.
-        models = plan.models.get(host.node(), ())
-        self._caches = [self._cache.for_model(model, window_only=True, chunk_size=plan.chunk_size) for model in models]
-        self._notes.introduce(self._caches)
-        if not self._caches:
-            log.warning("no worker runs on the scheduler's node, so nothing will be loaded")
-        self._unit = math.lcm(*(layer.block_size for layer in plan.layers if self._in_blocks or layer.opaque))
-        if any(layer.opaque and self._chunk_size % layer.block_size for layer in plan.layers):
-            raise ValueError(f"with this KV layout, 'chunk_size' must be a multiple of the block size, {self._unit}")
+    # A request's life
+
+    def num_matched_tokens(self, request: Any, num_local_tokens: int) -> int | None:
+        """Return the tokens that can be loaded past those in vLLM's own cache, or None while that is not known."""
+        state = self._states.get(request.request_id) or self._admit(request)
+        state.num_local_tokens = num_local_tokens
+        with self._as_miss(state):
+            if state.phase is Phase.RUNNING:  # it was preempted, or its load failed
+                self._release_blocks(state)
+                state.enter(Phase.WAITING)
+            if self._prefixes and (state.may_load or state.may_save):
+                result = self._lookups.poll(state, self._prefixes, self.saves)
+                if result is None:
+                    return None
+                if self._prefixes.plan.has_checkpoints and result.attention_end > result.end:
+                    # vLLM then ends a step there, so the state of a shared prefix is saved for the next request.
+                    request.shared_prefix_boundary = max(request.shared_prefix_boundary, result.attention_end)
+                return max(result.end - num_local_tokens, 0)
+        return 0
+
+    def on_allocated(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        """vLLM has given a request blocks, of which kvloom is to fill so many tokens. It calls again after a load."""
+        state = self._states.get(request.request_id)
+        if state is None or state.phase in (Phase.LOADING, Phase.RUNNING):
+            return
+        self._just_allocated[state] = num_external_tokens
+        state.saves.prefill_end = request.num_tokens
+        state.saves.first_loaded = {}
+        state.saves.due_at = 0 if state.may_save else sys.maxsize
+        lookup = state.lookup
+        state.enter(Phase.RUNNING)
+        if lookup is None or lookup.cancelled() or not lookup.done() or state.identified is None:
+            if state.may_save and state.identified is None:  # as vLLM does for one that must not read the cache
+                self._stop_saving(state, Bypass("not_awaited", "vLLM ran the request before it was identified"))
+            return
+        result = lookup.result()[1]
+        state.report.not_blended = result.not_blended
+        if result.short_of_hand_off:
+            self._note(state, Bypass("hand_off", "the producer's KV did not arrive in time"))
+        elif result.shortfall:
+            self._note(state, result.shortfall)
+        elif state.num_local_tokens + num_external_tokens < result.end:
+            self._note(state, Bypass("not_taken", "vLLM took less than the hit, or chose another source for it"))
+        if num_external_tokens:
+            self._start_load(state, result, blocks.get_block_ids(), num_external_tokens)
+        else:
+            self._reporter.on_served(state, result)
+
+    def fail_load(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        """After a fault in `on_allocated`: have the workers report the load as failed, as vLLM waits for it."""
+        state = self._states.get(request.request_id)
+        if num_external_tokens:
+            start = state.num_local_tokens if state else 0
+            span = range(start, start + num_external_tokens)
+            self._note_load(self._builder.add_failing_load(request.request_id, span, blocks.get_block_ids()))
+        if state:
+            self._bypass(state, Bypass("error", FAULT))
+
+    def hit_tiers(self, request: Any, tokens: int) -> dict[str, int]:
+        state = self._states.get(request.request_id)
+        if not (state and state.load):
+            return {}
+        exact = Counter(state.load.tiers(tokens))
+        return exact + Counter(memory=tokens - exact.total())  # the rest is blended
+
+    def on_finished(self, request: Any) -> dict[str, Any]:
+        """Return the reply's `kv_transfer_params`. A producer's are ready to be sent on to its consumer."""
+        state = self._states.pop(request.request_id, None) or RequestState(request, prompt_id=-1)
+        self._just_allocated.pop(state, None)
+        with self._as_miss(state):
+            if self._planner and state.phase is Phase.RUNNING and self._can_save_now(state):
+                self._add_saves(self._planner.at_finish(state), after_finish=True)
+            retained = self._lookups.settled_prompt(state) if state.hints.retains and state.identified else None
+            self._reporter.on_finished(state, retained)
+        self._release_blocks(state)
+        state.enter(Phase.WAITING)
+        self._builder.end_prompt(state)
+        self.loaded_tokens.update(state.report.tiers)
+        return self._reply(state)
+
+    # A step
+
+    def plan_step(self, output: Any) -> None:
+        """Add the saves that are due after a step's forward pass to its message."""
+        step = self._builder.step
+        step.idle = not output.total_num_scheduled_tokens
+        if not step.idle:
+            self._stale.on_computed(step.number)
+        if self._slept and (step.loads or not step.idle):
+            self._slept = False
+            step.verify = True
+            self._unverified += len(self._reports)
+        while self._just_allocated:
+            allocated, num_loaded = self._just_allocated.popitem()
+            with self._as_miss(allocated):
+                self._check_origin(allocated, num_loaded)
+        for request_id in output.preempted_req_ids or ():
+            if state := self._states.get(request_id):
+                self._release_blocks(state)
+        for new in output.scheduled_new_reqs:
+            if state := self._states.get(new.req_id):
+                self._reporter.on_prefill(state)
+        self._reporter.time_prefills()
+        if self._planner is None:
+            return
+        offers = output.kv_connector_block_state.boundary_state_offloads
+        states = self._states
+        for request_id, count in output.num_scheduled_tokens.items():  # the one loop over all running requests
+            state = states.get(request_id)
+            if state and state.saves.due_at <= state.request.num_computed_tokens + count:
+                with self._as_miss(state):
+                    if self._can_save_now(state):
+                        self._add_saves(self._planner.after_step(state, count, offers.get(request_id, ())))
+
+    def take_step(self) -> Step:
+        self._lookups.grace = GRACE_SECONDS
+        return self._builder.take()
+
+    def on_worker_output(self, outcome: Outcome | None, received: Iterable[str]) -> None:
+        self.saves.stalled = bool(outcome and outcome.saves_stalled)
+        if outcome:
+            for number in outcome.saves_done:
+                self.saves.on_rank_done(number, len(self._reports))
+            self._unverified -= len(outcome.verified)
+            for request_id, reached in outcome.short_loads:
+                self._on_short_load(request_id, reached)
+        for request_id in (*received, *(outcome.layered_loads_done if outcome else ())):
+            self._unconfirmed.pop(request_id, None)
+            if (state := self._states.get(request_id)) and state.load:
+                self._reporter.on_served(state, state.load)
+                state.enter(Phase.RUNNING)
+        if outcome and outcome.adapter_loads:
+            self._on_adapters_loaded(outcome.adapter_loads)
+        changes = dict(outcome.weight_changes) if outcome else {}
+        if self._plan and not self._plan.weight_changes.issuperset(changes):
+            self._on_weights_changed(changes)
+
+    def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> Plan:
+        self._not_caching = FAULT  # should this fail
+        self._prefixes = None
+        managers = self._manager.coordinator.single_type_managers
+        plan = make_plan(
+            {rank: RankLayers(one.node, one.layers, one.token_shard) for rank, one in self._reports.items()},
+            checkpoint=checkpoint or uuid.uuid4().hex,
+            differences=self._differences,
+            total_heads=total_heads(self._config),
+            chunk_size=self._plan.chunk_size if self._plan else self._cache.chunk_size,
+            alignment=managers[0].scheduler_block_size if self._takes_whole_blocks else 1,
+            weight_changes=changes,
+        )
         if self._cache.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
-            raise ValueError("a lossy 'codec' must tell tokens from channels, which this KV layout does not show")
-        if self.layerwise and not plan.is_simple:
-            raise ValueError("'layerwise' needs a model whose layers all have full attention, in one shape")
+            raise Refusal("a lossy 'codec' must tell tokens from channels, which this KV layout does not show")
+        if self.layerwise and not (plan.is_simple and len(managers) == 1):
+            raise Refusal("'layerwise' needs a model whose layers all have full attention, in one shape")
+        self._plan = self._builder.step.plan = plan
+        self._planner = SavePlanner(plan, self._manager, self._refs, self._cache.settings, self._config)
+        models = plan.models.get(host.node())
+        if models:
+            scheduling, model = self._config.scheduler_config, self._config.model_config
+            whole_media = scheduling.disable_chunked_mm_input or model.is_mm_prefix_lm
+            self._prefixes = PrefixLookup(plan, models, self._cache, managers, self._lookups.budget, whole_media)
+            self._not_caching = None
+        else:
+            self.stop_caching("no worker runs on the scheduler's node")
+        self._reporter.on_plan(self._prefixes)
+        return plan
 
-    def _admit(self, request: Any) -> State:
-        state = self._states[request.request_id] = State(request)
-        self._notes.admitted(state)
-        if request.lora_request:
-            self._leftovers.adapter_used(request.lora_request)
-        role = self._config.kv_transfer_config
-        try:
-            state.options = requests.read_options(request.kv_transfer_params)
-        except Bypass as bypass:
-            state.may_load = False
-            self._stop_saving(state, bypass)
-            return state
-        skips_reading = any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache"))
-        # A producer loads too, in a hand-off: the chat's earlier turns are no less worth skipping there.
-        loads = role.is_kv_consumer or state.options.hands_off
-        state.may_load = loads and not state.options.skip_load and not skips_reading
-        if self._cache.lossy and (state.options.exact or self.blending.cannot_disown(request)):
-            state.may_load = False
-        state.may_save = role.is_kv_producer and not state.options.skip_save
-        return state
-
-    def _look_up(self, state: State, caches: list[Cache], tokens: list[int], held: int) -> Found:
-        state.who = state.who or requests.identify(state.request, state.options, self._media_names, self._config)
-        span = range(held, len(tokens) - max(self._lookahead, 1))  # the last token is computed, for its logits
-        not_blended = None
-        try:
-            for cache in caches[: self._may_blend(state)]:
-                if found := self.blending.look_up(cache, state.request, state.who.prompt(tokens), held, state.options):
-                    return found
-        except NotBlended as why:
-            not_blended = str(why)
-        if state.options.in_hand_off:
-            always = self._cache.settings.always_load or state.options.await_tokens > 0
-            caches = [cache.with_settings(tail=True, always_load=always) for cache in caches]
-        found = look_up(caches if state.may_load else [], state.who, tokens, span, self._unit, self._whole_media)
-        found.not_blended, awaited = not_blended, min(state.options.await_tokens, span.stop - span.stop % self._unit)
-        if state.may_load and found.end < awaited:
-            found.short_of_hand_off = True
-            time.sleep(HAND_OFF_SECONDS)
-        return found
-
-    def _may_blend(self, state: State) -> bool:
-        return self._cache.settings.blend and state.may_load and not (state.options.exact or state.options.in_hand_off)
-
-    def _note_blend(self, state: State, recipe: Recipe) -> None:
-        recipe.report()
-        state.recipe = state.recipe or recipe
-        if (position := recipe.approximate_from) is not None:
-            self._disown(state, position)
-            state.approximate_from = (
-                position if state.approximate_from is None else min(position, state.approximate_from)
-            )
-
-    def _disown(self, state: State, position: int) -> None:
-        first = disown(state.request, position, self._manager.block_pool.hash_block_size)
-        state.disowned_from = first if state.disowned_from is None else min(first, state.disowned_from)
-
-    def _publish(self, state: State, prompt: Prompt, end: int) -> None:
-        if self.kv_events and self._caches:
-            end = end if state.disowned_from is None else min(end, state.disowned_from)
-            self.kv_events.offer(self._caches[0], state.request, prompt, end)
-
-    def _withdraw(self) -> None:
+    def _on_weights_changed(self, changes: Mapping[str, int]) -> None:
+        """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
+        if self._not_caching:
+            return
+        log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
+        self._stale.on_weights_changed(max(changes.values(), default=self._builder.step.number))
+        while self._builder.step.saves:  # of finished requests
+            self.saves.remove(self._builder.step.saves.pop().number)
+        for state in self._states.values():
+            state.saves.saved = 0
+            if state.phase is Phase.LOOKING_UP:
+                state.enter(Phase.WAITING)
+            if state.request.num_computed_tokens:
+                self._stop_saving(state, Bypass("model_changed", "the weights changed during the request"))
+        self._replan(None, frozenset(changes))
         if self.kv_events:
             self.kv_events.withdraw_all()
 
-    def _waits_for_a_save(self, state: State) -> bool:
-        request, tags = state.request, state.options.tags
-        if time.monotonic() > state.arrived + self._cache.settings.timeout:
+    def _around_prefix_cache_reset(self, _: patches.Arguments) -> Generator[None, bool, None]:
+        with self._refs.lifted():
+            was_reset = yield
+        if was_reset:
+            self._stale.on_prefix_cache_reset()
+            if self.kv_events:  # vLLM now sends `AllBlocksCleared`, at which routers forget every medium
+                self.kv_events.withdraw_all()
+
+    def _on_adapters_loaded(self, loads: list[tuple[int, str | None]]) -> None:
+        for lora_id, adapter in loads:
+            self._stale.on_adapter_loaded(lora_id, adapter)
+        for state in self._states.values():
+            if state.identified and state.may_save and state.lora_id is not None:
+                if any(lora_id == state.lora_id and adapter != state.adapter for lora_id, adapter in loads):
+                    self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
+                else:
+                    self._check_local_prefix(state, state.num_local_tokens)
+
+    def _admit(self, request: Any) -> RequestState:
+        state = self._states[request.request_id] = RequestState(request, next(self._prompt_ids))
+        with self._as_miss(state):
+            if request.lora_request:
+                self._stale.on_adapter_used(request.lora_request)
+            state.hints = read_hints(request)
+            self._reporter.on_admitted(state)
+            options = state.options = read_options(request.kv_transfer_params)
+            if self._not_caching:
+                raise Bypass("disabled", self._not_caching)
+            if request.lora_request and not all(report.sees_adapters for report in self._reports.values()):
+                raise Bypass("adapter", "this vLLM's adapters cannot be watched")
+            role = self._config.kv_transfer_config
+            state.may_save = role.is_kv_producer and not (options.skip_save or state.hints.invalidate_request)
+            # A producer loads too, in a hand-off: the chat's earlier turns are no less worth skipping there.
+            state.may_load = (role.is_kv_consumer or options.hands_off) and not options.skip_load
+            if state.may_load and (reason := self._reason_not_to_load(state)):
+                state.may_load = False
+                self._note(state, reason)
+        return state
+
+    def _reply(self, state: RequestState) -> dict[str, Any]:
+        request = state.request
+        report = state.report
+        counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(report.tiers.values())}
+        counts |= self.matching.count(report.recipe, report.not_blended)
+        counts |= {"tiers": report.tiers, "reason": state.reason}
+        if self._cache.lossy:
+            counts["codec"] = self._cache.settings.codec
+        reply: dict[str, Any] = {"kvloom": counts}
+        reply |= reply_fields(request.kv_transfer_params or {}, *report.told or (state.num_local_tokens, 0))
+        if state.options.hands_off:
+            reply[AWAIT] = self._planner.tokens_handed_off(state) if self._planner and state.may_save else 0
+        return reply
+
+    def _reason_not_to_load(self, state: RequestState) -> Bypass | None:
+        request = state.request
+        if any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache")):
+            return Bypass("skip_load", "vLLM computes all of this request's prompt, as for prompt_logprobs")
+        if self._has_siblings and (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            return Bypass("other_connector", "another connector fetches this request's KV from its prefill")
+        if self._cache.lossy and (state.options.exact or self.matching.cannot_disown(request)):
+            return Bypass("skip_load", "the codec is lossy, and this request's KV must be exact")
+        return None
+
+    def _start_load(self, state: RequestState, result: LookupResult, tables: Tables, num_tokens: int) -> None:
+        assert self._plan
+        spec = self._builder.add_load(state, result, state.num_local_tokens + num_tokens, tables, self._plan)
+        self._note_load(spec)
+        state.begin_load(result)
+        if self._cache.lossy:
+            disown(state, spec.start, self._hash_block_size)
+        if spec.recipe:
+            note_blend(state, spec.recipe, self._hash_block_size)
+        elif not (spec.start or state.options.hands_off):  # a consumer needs it all on the shared tiers
+            state.saves.saved = max(state.saves.saved, spec.end)
+        if not state.request.num_preemptions:
+            state.report.tiers = result.tiers(num_tokens)
+        self._publish(state, result.prompt, 0, spec.end)
+
+    def _note_load(self, spec: LoadSpec) -> None:
+        if self.layerwise:
+            self._unconfirmed[spec.request_id] = spec
+
+    def _on_short_load(self, request_id: str, reached: int) -> None:
+        if (state := self._states.get(request_id)) and state.load:
+            report = state.report
+            state.may_load = False  # a second hit could fail again, for ever
+            state.saves.saved = 0
+            if report.recipe is state.load.recipe:
+                report.recipe = None
+            report.tiers = state.load.tiers(min(sum(report.tiers.values()), max(reached - state.num_local_tokens, 0)))
+            self._note(state, Bypass("short_load", "a part of the hit was lost, and recomputed"))
+            self._reporter.on_served(state, state.load, short=True)
+        if (spec := self._unconfirmed.get(request_id)) and self._plan:
+            # vLLM has cached its blocks as if they were whole, and other requests may have computed on them.
+            first = reached // self._plan.groups[0].block_size
+            run = spec.blocks[0]
+            missing = set(run.ids[max(first - run.first, 0) :])
+            tables = [self._manager.get_block_ids(other)[0] for other in self._states]
+            self._manager.evict_blocks(missing.union(*(ids[first:] for ids in tables if not missing.isdisjoint(ids))))
+
+    def _can_save_now(self, state: RequestState) -> bool:
+        if not state.may_save or self._unverified:
             return False
-        state.text = state.text or Prompt(request.all_token_ids[self._lookahead :], salt=request.cache_salt, tags=tags)
-        if self._may_blend(state) and not self.blending.never and self._saves.would_match(state.text, state.held):
-            return True
-        return self._saves.would_lengthen(request, state.text, state.lora_id, state.held, self._chunk_size)
+        if self._unconfirmed and (state.phase is Phase.LOADING or state.num_local_tokens):
+            return False  # it computes on KV that may yet prove not to have been loaded
+        if self.saves.stalled:
+            self._release_blocks(state)
+            if not state.report.reason:
+                self._note(state, Bypass("stalled", "earlier saves have not ended, so a part may not have been saved"))
+        return not self.saves.stalled
 
-    def _check_origin(self, state: State) -> None:
-        adapter = state.who.extras.adapter if state.who else None
-        if state.who and state.may_save and (doubt := self._leftovers.doubt(state.request, adapter, state.held > 0)):
-            self._stop_saving(state, doubt)
+    def _add_saves(self, saves: Iterable[Save], after_finish: bool = False) -> None:
+        for save in saves:
+            number = self.saves.add(save)
+            try:
+                prompt = self._lookups.settled_prompt(save.state, save.end)
+                self._publish(save.state, prompt, save.start, save.end)
+                self._builder.add_save(number, save, prompt, after_finish)
+            except Exception:
+                self.saves.remove(number)
+                raise
 
-    def _stop_saving(self, state: State, why: Bypass) -> None:
-        state.may_save, state.reason = False, self.bypasses.count(why)
+    def _check_origin(self, state: RequestState, num_loaded: int) -> None:
+        """Stop saving a newly scheduled request unless all the KV that it starts from is known."""
+        request = state.request
+        num_reused = request.num_computed_tokens - num_loaded
+        if self._has_siblings and num_reused > state.num_local_tokens:
+            self._stale.on_foreign_load(request, state.num_local_tokens // self._hash_block_size)
+            if state.may_save:
+                self._stop_saving(state, Bypass("other_connector", "another connector loaded a part of its KV"))
+        elif state.may_save:
+            self._check_local_prefix(state, max(num_reused, state.num_local_tokens))
+
+    def _check_local_prefix(self, state: RequestState, num_tokens: int) -> None:
+        num_blocks = -(-num_tokens // self._hash_block_size)
+        if reason := self._stale.reason_not_to_save(state.request, state.adapter, num_blocks):
+            self._stop_saving(state, reason)
+
+    def _publish(self, state: RequestState, prompt: Prompt, start: int, end: int) -> None:
+        if self.kv_events and self._prefixes:
+            end = end if state.disowned_from is None else min(end, state.disowned_from)
+            self.kv_events.offer(self._prefixes.caches[0], state.request, prompt, start, end)
+
+    @contextlib.contextmanager
+    def _as_miss(self, state: RequestState) -> Iterator[None]:
+        """Let a request run uncached if anything in the block goes wrong."""
+        try:
+            yield
+        except Bypass as bypass:
+            self._bypass(state, bypass)
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self._cache.count_fault(error)
+            self._bypass(state, Bypass("error", repr(error)))
+
+    def _note(self, state: RequestState, reason: Bypass) -> None:
+        state.report.reason = self.bypasses.count(reason)
+
+    def _bypass(self, state: RequestState, reason: Bypass) -> None:
+        state.may_load = False
+        if state.phase is Phase.LOOKING_UP:
+            state.enter(Phase.WAITING)
+        self._stop_saving(state, reason)
+
+    def _stop_saving(self, state: RequestState, reason: Bypass) -> None:
+        state.may_save = False
+        state.saves.due_at = sys.maxsize
+        self._note(state, reason)
+        self._release_blocks(state)
+
+    def _release_blocks(self, state: RequestState) -> None:
+        if self._planner:
+            self._planner.release(state)

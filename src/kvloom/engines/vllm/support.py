@@ -1,28 +1,90 @@
-"""The engines that the connector refuses to run in. `layout.py` refuses kinds of KV."""
+"""The engines that the connector refuses to run in, as far as their configuration shows it.
 
-import inspect
+A worker checks this before it loads the weights. `layout.py` refuses what only the model's layers show.
+"""
+
+import copy
 from typing import Any
+
+from kvloom.config import Settings, resolve
+from kvloom.engines.vllm import NAME
+
+FAULT = "a fault in kvloom, which is in the log"
+
+
+class Refusal(ValueError):
+    """Stops the engine's start, with a message for its operator. No other error of kvloom's reaches vLLM."""
+
+
+class Unsupported(Refusal):
+    """Its argument names what is not supported."""
+
+    def __str__(self) -> str:
+        return f"kvloom does not support {self.args[0]}; run without {NAME}"
+
+
+def vllm_version() -> str:
+    import vllm
+
+    return str(vllm.__version__).partition("+")[0]
+
+
+def find_extra_config(connector: str | None, extra_config: dict[str, Any]) -> dict[str, Any] | None:
+    """Return kvloom's `kv_connector_extra_config`, also from inside a `MultiConnector`, or None if it is not used."""
+    if connector == NAME:
+        return extra_config
+    for child in extra_config.get("connectors", ()) if connector == "MultiConnector" else ():
+        found = find_extra_config(child.get("kv_connector"), child.get("kv_connector_extra_config") or {})
+        if found is not None:
+            return found
+    return None
+
+
+def settings_of(extra_config: dict[str, Any]) -> Settings:
+    """Return the settings that a connector with this `kv_connector_extra_config` will have."""
+    given = dict(extra_config)
+    try:
+        return resolve(given, given.pop("config", None)).settings
+    except ValueError as error:
+        raise Refusal(str(error)) from None
 
 
 def check_engine(config: Any) -> None:
-    parallel, model, encoders = config.parallel_config, config.model_config, config.ec_transfer_config
-    only_encodes = config.is_mm_encoder_only
-    unsupported = {
-        "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
-        "external_launcher with several ranks, which runs a scheduler in each": (
-            parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1
-        ),
-        "pooling that needs every token's output": model.runner_type == "pooling"
-        and not model.is_prefix_caching_supported,
-        "an engine that only encodes": only_encodes
-        or (encoders and encoders.is_ec_producer and not encoders.is_ec_consumer),
-        "MultiConnector, whose other connectors write to blocks unannounced": _inside_multi_connector(),
-    }
-    for what, found in unsupported.items():
-        if found:
-            raise ValueError(f"kvloom does not support {what}; run without KVLoomConnector")
+    """Raise `Unsupported` if no hit could be right in an engine with this configuration."""
+    parallel = config.parallel_config
+    model = config.model_config
+    encoders = config.ec_transfer_config
+    if parallel.prefill_context_parallel_size > 1:
+        raise Unsupported("prefill context parallelism, whose ranks vLLM does not tell apart for a connector")
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise Unsupported("external_launcher with several ranks, which runs a scheduler in each")
+    if model.runner_type == "pooling" and not model.is_prefix_caching_supported:
+        raise Unsupported("pooling that needs every token's output")
+    if config.is_mm_encoder_only or (encoders and encoders.is_ec_producer and not encoders.is_ec_consumer):
+        raise Unsupported("an engine that only encodes")
+    if config.cache_config.enable_prefix_caching:
+        return
+    if _model_forbids_prefix_caching(config):
+        raise Unsupported(f"{model.architecture}, for which vLLM turns its own prefix caching off")
+    if model.is_hybrid or model.is_attention_free:
+        raise Unsupported("recurrent state without --enable-prefix-caching, as vLLM then keeps no state to resume from")
 
 
-def _inside_multi_connector() -> bool:
-    """It gives each child a configuration that looks like an only connector's."""
-    return any(call.filename.endswith("/multi_connector.py") for call in inspect.stack(0))
+def _model_forbids_prefix_caching(config: Any) -> bool:
+    """Whether it was vLLM that turned prefix caching off, as it does where KV depends on later tokens."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    hook = MODELS_CONFIG_MAP.get(config.model_config.architecture)
+    if hook is None:
+        return False
+    trial = copy.copy(config)
+    for name, part in vars(config).items():
+        if name.endswith("_config") and name != "compilation_config":  # which holds the model's layers
+            setattr(trial, name, copy.deepcopy(part))
+    trial.compilation_config = copy.copy(config.compilation_config)
+    trial.cache_config.enable_prefix_caching = True
+    try:
+        hook.verify_and_update_config(trial)
+    except (ValueError, AssertionError, NotImplementedError):  # it refuses prefix caching outright
+        return True
+    return not trial.cache_config.enable_prefix_caching

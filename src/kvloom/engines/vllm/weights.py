@@ -2,7 +2,6 @@
 
 import logging
 import re
-import uuid
 from typing import Any
 
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
@@ -63,44 +62,7 @@ def total_heads(config: Any) -> int:
     return 0 if uneven and config.parallel_config.tensor_parallel_size > total else int(total)
 
 
-class Watch:
-    """`watch.Watch` for a caller that has no steps. `changes` has a name for each change to the weights."""
-
-    def __init__(self) -> None:
-        from kvloom.engines.vllm import watch  # which imports this module
-
-        self._watch, self._changes = watch.Watch(lambda: None, False, as_applied=False), set[str]()
-        self.adapters = self._watch.adapters
-
-    @property
-    def adapter_loads(self) -> list[tuple[int, str | None]]:
-        return self._watch.adapter_loads
-
-    @adapter_loads.setter
-    def adapter_loads(self, loads: list[tuple[int, str | None]]) -> None:
-        self._watch.adapter_loads = loads
-
-    @property
-    def changes(self) -> set[str]:
-        while self._watch.changes:
-            self._changes.add(self._watch.changes.popleft()[0])
-        return self._changes
-
-    @changes.setter
-    def changes(self, names: set[str]) -> None:
-        self._changes = names
-
-    def attach(self, model: Any) -> None:
-        self._watch.observe([model])
-
-    def changed(self) -> None:
-        self._changes.add(uuid.uuid4().hex)
-
-    def look(self) -> None:
-        self._watch.look(0, thorough=False)
-
-
-def adapter_fingerprint(lora: Any, lora_config: Any = None) -> str:
+def adapter_fingerprint(lora: Any, lora_config: Any) -> str:
     if getattr(lora, "tensorizer_config_dict", None) or hasattr(lora, "_lora_tensors"):
         raise Unidentified("the adapter is not read from its own files")
     folder = find_folder(lora.lora_path, marker="adapter_config.json")

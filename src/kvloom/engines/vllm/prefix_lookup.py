@@ -1,0 +1,186 @@
+"""A request's lookup. It runs on a thread, so that the scheduler never waits for a daemon, a disk or a digest."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvloom import wire
+from kvloom.blend.recipe import Recipe
+from kvloom.cache import Cache
+from kvloom.engines.bypass import Bypass
+from kvloom.engines.vllm.hit_rule import HitRule, PrefixHit
+from kvloom.engines.vllm.plan import Plan, StoredModel
+from kvloom.engines.vllm.request import Options
+from kvloom.kv.lookup import Hit, Search
+from kvloom.kv.matches import Matches
+from kvloom.prompt import Prompt
+
+PINNED_SHARE = 0.5  # of the daemon's RAM, past which a hit is not pinned until earlier ones have been loaded
+
+
+class Reservation:
+    """A share of a `PinBudget`, until it is dropped."""
+
+
+class PinBudget:
+    """Bounds the RAM that waiting requests pin. An entry that several of them need counts once. Threads share it."""
+
+    def __init__(self) -> None:
+        self.limit = 1
+        self._used = 0
+        self._users: dict[bytes, int] = {}
+        self._dropped: deque[Mapping[bytes, int]] = deque()  # a finaliser must not take the lock
+        self._lock = threading.Lock()
+
+    @property
+    def has_room(self) -> bool:
+        with self._lock:
+            self._settle()
+            return self._used < self.limit
+
+    def reserve(self, entries: Mapping[bytes, int], *, force: bool = False) -> Reservation | None:
+        """Count these entries, given with their bytes, unless the budget is used up. The last may overshoot it."""
+        with self._lock:
+            self._settle()
+            added = sum(size for key, size in entries.items() if key not in self._users)
+            if added and self._used >= self.limit and not force:
+                return None
+            self._used += added
+            for key in entries:
+                self._users[key] = self._users.get(key, 0) + 1
+        reservation = Reservation()
+        weakref.finalize(reservation, self._dropped.append, entries).atexit = False
+        return reservation
+
+    def _settle(self) -> None:
+        while self._dropped:
+            for key, size in self._dropped.popleft().items():
+                self._users[key] -= 1
+                if not self._users[key]:
+                    del self._users[key]
+                    self._used -= size
+
+
+@dataclass(slots=True)
+class LookupResult:
+    """What can be loaded from `start` to `end`. Its pins end when it is dropped."""
+
+    prompt: Prompt
+    start: int
+    end: int
+    hit: Hit | None = None
+    first_needed: dict[int, int] = field(default_factory=dict)  # by group: the first token to load
+    attention_end: int = 0  # as far as the full attention layers' KV is stored
+    matches: Matches | None = None
+    recipe: Recipe | None = None  # with matches, what to make of them
+    not_blended: str | None = None
+    shortfall: Bypass | None = None  # why it is less than what may be stored
+    short_of_hand_off: bool = False
+    reservation: Reservation | None = None
+    awaits_room_for: Mapping[bytes, int] | None = None  # entries that hit, but could not be pinned yet
+
+    def tiers(self, tokens: int) -> dict[str, int]:
+        """Return where the exact ones among its first `tokens` are."""
+        if self.matches:
+            return self.matches.tiers(self.start + tokens)
+        return self.hit.tiers_of(tokens) if self.hit else {}
+
+
+class PrefixLookup:
+    """Finds a prompt's longest stored prefix, for one plan. Other nodes are taken to hold what this one does."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        models: Sequence[StoredModel],
+        cache: Cache,
+        managers: Sequence[Any],
+        budget: PinBudget,
+        whole_media: bool,
+    ) -> None:
+        self.plan = plan
+        self.models = models
+        self.caches = [cache.for_model(one.model, window_only=True, chunk_size=plan.chunk_size) for one in models]
+        self._rule = HitRule(plan, models, managers, whole_media)
+        self._budget = budget
+
+    def is_checkpoint(self, stored: StoredModel) -> bool:
+        return any(self.plan.groups[group].checkpoint_blocks for group in stored.groups[0])
+
+    def find(self, prompt: Prompt, span: range, options: Options, num_tokens: int, has_room: bool) -> LookupResult:
+        """Return the longest hit in `span`, pinned and in RAM. With `has_room`, it is pinned whatever the budget."""
+        result = LookupResult(prompt, span.start, span.start)
+        if span.stop - span.stop % self.plan.alignment <= span.start:
+            return result
+        started = time.monotonic()
+        try:
+            with contextlib.ExitStack() as pins:
+                searches = []
+                for stored, cache in zip(self.models, self.caches, strict=True):
+                    searches.append(
+                        self._cache_for(stored, cache, options).search(prompt, span, options.load_tiers, started)
+                    )
+                    pins.callback(searches[-1].unpin)
+                hit = self._rule.longest_hit(searches, prompt, span, num_tokens)
+                result.attention_end = hit.attention_end
+                result.shortfall = _shortfall(searches, hit)
+                if hit.end > span.start and self._take(result, searches, hit, has_room):
+                    tiers = searches[0].tokens_by_tier(hit.end)
+                    result.hit = Hit(hit.end, tiers, pins.pop_all().close)
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            fault = Bypass("fault", f"the lookup failed ({self.caches[0].count_fault(error)})")
+            return LookupResult(prompt, span.start, span.start, shortfall=fault)
+        self.caches[0].notes.took("lookup", started)
+        return result
+
+    def _cache_for(self, stored: StoredModel, cache: Cache, options: Options) -> Cache:
+        changes = {"tail": True} if options.in_hand_off else {}
+        # One checkpoint spares the whole prefix, so its speed is not to be weighed against one chunk's prefill.
+        if options.await_tokens or self.is_checkpoint(stored):
+            changes["always_load"] = True
+        return cache.with_settings(**changes) if changes else cache
+
+    def _take(self, result: LookupResult, searches: list[Search], hit: PrefixHit, has_room: bool) -> bool:
+        """Make `result` this hit and bring it into RAM, unless the budget has no room for it."""
+        needed = [self._needed(stored, search, hit) for stored, search in zip(self.models, searches, strict=True)]
+        pinned: dict[bytes, int] = {}
+        for stored, search, entries in zip(self.models, searches, needed, strict=True):
+            chain = search.chain
+            in_memory = (entry for entry, tier in enumerate(search.found) if tier == wire.MEMORY)
+            pinned |= {chain.keys[entry]: stored.entry_bytes[entry % chain.width] for entry in (*in_memory, *entries)}
+        if arena := searches[0].connection.arena:
+            self._budget.limit = int(arena.size * PINNED_SHARE)
+        result.reservation = self._budget.reserve(pinned, force=has_room)
+        if result.reservation is None:
+            result.awaits_room_for = pinned
+            return False
+        for search, entries in zip(searches, needed, strict=True):
+            search.prefetch(entries)
+        result.end = hit.end
+        result.first_needed = hit.first_needed
+        return True
+
+    def _needed(self, stored: StoredModel, search: Search, hit: PrefixHit) -> list[int]:
+        """Return the entries of one model that a hit loads, in order."""
+        chain = search.chain
+        stop = -(-hit.end // chain.chunk_size) * chain.width
+        entries: list[int] = []
+        for kind, groups in enumerate(stored.groups):
+            first = max(min(hit.first_needed[group] for group in groups), search.span.start)
+            if first < hit.end:
+                entries += range(first // chain.chunk_size * chain.width + kind, stop, chain.width)
+        return sorted(entries)
+
+
+def _shortfall(searches: list[Search], hit: PrefixHit) -> Bypass | None:
+    if any(search.too_slow for search in searches):
+        return Bypass("too_slow", wire.TOO_SLOW)
+    if hit.attention_end > hit.end:
+        detail = f"attention KV is stored up to token {hit.attention_end}, but no recurrent state or window there"
+        return Bypass("no_state", detail)
+    return None
