@@ -5,7 +5,6 @@ Each case starts two engines, one without the connector and one with it, and sen
 """
 
 import argparse
-import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -14,27 +13,27 @@ from pathlib import Path
 from dry_gpu import fake_device
 from dry_gpu.models import CASES
 from dry_gpu.processes import ChildError, in_a_fork
+from dry_gpu.repeat import MAX_MODEL_LEN, PROMPT_TOKENS, Repeat, least_hit, send_twice
 
 
 @dataclass
 class Verdict:
     passed: bool
     outcome: str  # kvloom's hit, or what went wrong
-    own: object = None  # the `Repeat` without the connector
+    own: Repeat | None = None  # without the connector
 
 
 def run_engine(case, folder, connected, arguments):
-    from dry_gpu import repeat
-    from dry_gpu.engine import DryEngine
+    from dry_gpu.engine import DryEngine  # it imports vLLM, so the GPU must have been faked
 
     settings = {"listen": str(folder / "socket"), "memory": "1GiB"} if connected else None
-    flags = {"max_model_len": repeat.MAX_MODEL_LEN} | case.flags
+    flags = {"max_model_len": MAX_MODEL_LEN} | case.flags
     flags |= {"tensor_parallel_size": arguments.tp, "decode_context_parallel_size": arguments.dcp}
     engine = DryEngine(folder / "model", case.config, settings, **flags)
     if arguments.verbose and not connected:
         for group in engine.core.scheduler.kv_cache_config.kv_cache_groups:
             print(group.layer_names, group.manager_config, *set(group.kv_cache_specs.values()), sep="\n    ")
-    result = repeat.send_twice(engine, forget=connected, num_tokens=arguments.tokens)
+    result = send_twice(engine, forget=connected, num_tokens=arguments.tokens)
     engine.close()
     return result
 
@@ -45,8 +44,6 @@ def run_engine_in_a_fork(case, connected, arguments):
 
 
 def judge(case, arguments):
-    from dry_gpu.repeat import least_hit
-
     try:
         own = run_engine_in_a_fork(case, False, arguments)
     except ChildError as error:
@@ -71,7 +68,7 @@ def judge_cases(gpu, arguments):
     verdicts = {}
     for name in arguments.cases:
         verdicts[name] = judge(CASES[name], arguments)
-        print(format_line(name, verdicts[name]), flush=True)
+        print(format_line(name, verdicts[name]), file=sys.stderr if arguments.table else sys.stdout, flush=True)
     return verdicts
 
 
@@ -86,22 +83,50 @@ def format_line(name, verdict):
     )
 
 
+def format_table(verdicts_by_gpu, names):
+    """Return a Markdown table with a row for each case."""
+    gpus = [gpu.upper() for gpu in verdicts_by_gpu]
+    header = ["Family", "Set-up", "Kinds of KV", *(f"Backends on {gpu}" for gpu in gpus), "vLLM's hit", "kvloom's hit"]
+    rows = [header, ["---"] * len(header)]
+    for name in names:
+        verdicts = [by_name[name] for by_name in verdicts_by_gpu.values()]
+        owns = [verdict.own for verdict in verdicts]
+        kinds = [", ".join(own.kinds) if own else "unknown" for own in owns]
+        backends = [", ".join(f"`{backend}`" for backend in own.backends) if own else "unknown" for own in owns]
+        own_hits = [f"{own.hit:,}" if own else "unknown" for own in owns]
+        hits = [one.outcome if one.passed else f"**fails:** {' '.join(one.outcome.split())}" for one in verdicts]
+        case = CASES[name]
+        rows.append([case.family, case.setup, merge(gpus, kinds), *backends, merge(gpus, own_hits), merge(gpus, hits)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def merge(gpus, cells):
+    """Return one cell for all GPUs. It names them if they differ."""
+    if len(set(cells)) == 1:
+        return cells[0]
+    return "; ".join(f"{gpu}: {cell}" for gpu, cell in zip(gpus, cells, strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=" ".join(CASES))
     parser.add_argument("--gpu", choices=fake_device.GPUS, default="h100")
-    parser.add_argument("--tokens", type=int, default=7000, help="the prompt's length")
+    parser.add_argument("--tokens", type=int, default=PROMPT_TOKENS, help="the prompt's length")
     parser.add_argument("--tp", type=int, default=1, help="the tensor parallel size")
     parser.add_argument("--dcp", type=int, default=1, help="the decode context parallel size")
     parser.add_argument("--no-connector", action="store_true", help="only check vLLM's own prefix cache")
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log, tracebacks and the KV cache groups")
+    parser.add_argument("--table", action="store_true", help="run on every GPU, and print a Markdown table")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    return all(verdict.passed for verdict in judge_cases(arguments.gpu, arguments).values())
+    gpus = list(fake_device.GPUS) if arguments.table else [arguments.gpu]
+    verdicts_by_gpu = {gpu: in_a_fork(judge_cases, gpu, arguments, timeout=None) for gpu in gpus}
+    if arguments.table:
+        print(format_table(verdicts_by_gpu, arguments.cases))
+    passed = all(verdict.passed for verdicts in verdicts_by_gpu.values() for verdict in verdicts.values())
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    passed = main()
-    sys.stdout.flush()
-    os._exit(0 if passed else 1)  # Triton would list its leaks at an ordinary exit
+    sys.exit(main())

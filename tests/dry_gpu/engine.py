@@ -1,5 +1,6 @@
 """vLLM's engine core, scheduler, executor and GPU workers on the faked device."""
 
+import hashlib
 import itertools
 from dataclasses import dataclass, field
 
@@ -10,7 +11,13 @@ from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed import cleanup_dist_env_and_memory, kv_transfer
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
@@ -50,10 +57,13 @@ class Completion:
         return (self.kv_transfer_params or {}).get("kvloom")
 
 
-def image(identifier, offset, length):
-    """Return an image for `mm_features`, as vLLM's processor would have made it, but with no pixels."""
+def image(name, offset, length):
+    """Return an image for `mm_features` as vLLM's processor would, with its name's bytes for pixels."""
+    pixels = MultiModalFieldElem(torch.tensor(list(name.encode())), MultiModalBatchedField())
+    identifier = hashlib.sha256(name.encode()).hexdigest()
     place = PlaceholderRange(offset=offset, length=length)
-    return MultiModalFeatureSpec(MultiModalKwargsItem.dummy(), "image", identifier, place, mm_hash=identifier)
+    data = MultiModalKwargsItem({"pixel_values": pixels})
+    return MultiModalFeatureSpec(data, "image", identifier, place, mm_hash=identifier)
 
 
 class DryEngine:
@@ -147,8 +157,7 @@ class DryEngine:
         if self.core is None:
             return
         self.core.scheduler.shutdown()
-        if self.config.parallel_config.distributed_executor_backend == "mp":
-            self.core.model_executor.shutdown()
+        self.core.model_executor.shutdown()
         end_process_state()
         self.core = None
 

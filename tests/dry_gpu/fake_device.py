@@ -1,5 +1,6 @@
 """Makes vLLM's CUDA wheel believe in a GPU. The model lies on the meta device, and the KV cache in host memory."""
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -88,6 +89,12 @@ def _off_the_gpu(value):
     return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
+def _untouched_memory(size):
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 class HostMemoryDriver(mock.MagicMock):
     """CUDA's virtual memory calls. A reservation is untouched host memory, so there is nothing to map."""
 
@@ -95,8 +102,7 @@ class HostMemoryDriver(mock.MagicMock):
         return 2 << 20
 
     def reserve(self, size):
-        self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = _untouched_memory(size)
         return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def uint8_tensor(self, address, size, device):
@@ -122,9 +128,12 @@ def install(gpu):
     _fake_compiled_code()
     _fake_device_queries(GPUS[gpu])
     _skip_files_and_processes()
+    _fake_kv_cache_memory()
+    _fake_links_between_gpus()
     for module in SLOW_IMPORTS:  # once, and not in each fork
         importlib.import_module(module)
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaks
 
 
 def _fake_compiled_code():
@@ -170,21 +179,48 @@ def _fake_device_queries(gpu):
     torch.version.cuda = "13.0"
 
 
-def _skip_files_and_processes():
-    from vllm.model_executor.model_loader import base_loader, default_loader
-    from vllm.model_executor.models import registry
-    from vllm.platforms import cuda, current_platform
+def _fake_kv_cache_memory():
+    from vllm.platforms import current_platform
     from vllm.utils import extensible_tensor
-    from vllm.v1.core.sched import scheduler
+    from vllm.v1.worker import utils
 
-    assert current_platform.is_cuda(), "this needs vLLM's CUDA wheel"
-    default_loader.DefaultModelLoader.load_weights = lambda *_: None
-    base_loader.process_weights_after_loading = lambda *_: None
     current_platform.is_cumem_allocator_available = lambda: True
     memory_driver = HostMemoryDriver()
     extensible_tensor.get_vmm_driver = lambda: memory_driver
     resize = extensible_tensor.ExtensibleTensor.resize_segments_  # zeroing would touch gigabytes that are zero already
     extensible_tensor.ExtensibleTensor.resize_segments_ = lambda self, sizes, zero_new=False: resize(self, sizes)
+    # This allocates a cache that is not extensible.
+    utils._allocate_kv_cache_buffer = lambda size, _: torch.frombuffer(_untouched_memory(size), dtype=torch.int8)
+
+
+def _fake_links_between_gpus():
+    """Ranks meet over gloo, and exchange no activations."""
+    from torch.distributed import _symmetric_memory
+    from vllm.platforms import cuda, current_platform
+
+    cuda._cuda_device_count_stateless = lambda *_: DEVICE_COUNT
+    current_platform.set_device = lambda _: None
+    communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    current_platform.get_device_communicator_cls = lambda: communicator
+    _symmetric_memory.empty = torch.empty
+    _symmetric_memory.rendezvous = _rendezvous
+
+
+def _rendezvous(tensor, _group):
+    handle = mock.MagicMock(multicast_ptr=0)
+    handle.get_buffer.return_value = tensor
+    return handle
+
+
+def _skip_files_and_processes():
+    from vllm.model_executor.model_loader import base_loader, default_loader
+    from vllm.model_executor.models import registry
+    from vllm.platforms import cuda, current_platform
+    from vllm.v1.core.sched import scheduler
+
+    assert current_platform.is_cuda(), "this needs vLLM's CUDA wheel"
+    default_loader.DefaultModelLoader.load_weights = lambda *_: None
+    base_loader.process_weights_after_loading = lambda *_: None
     registry._run_in_subprocess = lambda inspect: inspect()
     scheduler.MultiModalBudget = _encoder_budget
 

@@ -6,9 +6,9 @@ import numpy as np
 from vllm.distributed import get_dcp_group, get_tp_group, kv_transfer
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, SparseCacheRole
 
-from dry_gpu.pages import Pages, name_heads
+from dry_gpu.pages import Pages, is_opaque, name_heads
 
 WRONG = 1 << 32  # no context has this digest
 
@@ -23,12 +23,12 @@ def make_layers(model_runner):
     layers = []
     for name, config in model_runner.get_kv_cache_layer_configs().items():
         if isinstance(config.spec, MambaSpec):
-            kind = RecurrentLayer
+            layer_cls = RecurrentLayer
         elif issubclass(config.manager_cls, managers.CircularBufferManager):
-            kind = RingLayer
+            layer_cls = RingLayer
         else:
-            kind = DraftLayer if config.is_draft else AttentionLayer
-        layers.append(kind(model_runner, name, group_ids[name]))
+            layer_cls = DraftLayer if config.is_draft else AttentionLayer
+        layers.append(layer_cls(model_runner, name, group_ids[name]))
     return layers
 
 
@@ -44,6 +44,8 @@ def _total_num_kv_heads(model_runner, attention):
 
 
 class Layer:
+    """Each subclass has a `kind`: the manual's words for what the layer keeps."""
+
     is_draft = False
 
     def __init__(self, model_runner, name, group_id):
@@ -85,6 +87,20 @@ class AttentionLayer(Layer):
         self._interleave = model_runner.cp_interleave
         self._replay_tokens = max(group.prefix_replay_tokens for group in model_runner.kv_cache_config.kv_cache_groups)
         self._sees_whole_images = model_runner.model_config.is_mm_prefix_lm
+
+    @property
+    def kind(self):
+        if self.spec.cache_role == SparseCacheRole.INDEXER:
+            return "indexer"
+        if self.spec.tokens_per_state > 1:
+            return "compressed KV"
+        if issubclass(self.group.manager_cls, managers.ChunkedLocalAttentionManager):
+            kind = "chunked local attention"
+        elif issubclass(self.group.manager_cls, managers.SlidingWindowManager):
+            kind = "sliding window"
+        else:
+            kind = "MLA" if isinstance(self.spec, MLAAttentionSpec) else "full attention"
+        return f"{kind} (packed)" if is_opaque(self.spec) else kind
 
     def forward(self, queries):
         # A request may hit blocks that another request writes in the same step, so all write before any reads.
@@ -136,6 +152,7 @@ class DraftLayer(AttentionLayer):
     """A drafter's layer. It runs after sampling, and a position's KV depends on the tokens that follow it."""
 
     is_draft = True
+    kind = "draft KV"
 
     def __init__(self, model_runner, name, group_id):
         super().__init__(model_runner, name, group_id)
@@ -156,6 +173,8 @@ class DraftLayer(AttentionLayer):
 class RingLayer(Layer):
     """Has one block for each request, which is never cached. It is only overwritten here."""
 
+    kind = "ring buffer"
+
     def forward(self, queries):
         for query in queries:
             self.pages.blocks[query.request.block_ids[self.group_id]] = 255
@@ -164,6 +183,8 @@ class RingLayer(Layer):
 
 class RecurrentLayer(Layer):
     """Has one state in a page. It moves through the block table as in vLLM's `v1/worker/mamba_utils.py`."""
+
+    kind = "recurrent state"
 
     def forward(self, queries):
         is_right = all(self._reads_right(query) for query in queries)

@@ -2,22 +2,12 @@
 
 from dataclasses import dataclass
 
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
-
 from dry_gpu.context import continuation, make_prompt
-from dry_gpu.pages import is_opaque
 
 PROMPT_TOKENS = 7000
 OUTPUT_TOKENS = 3
 MAX_MODEL_LEN = 12_288
 CHUNK_SIZE = 256  # kvloom's default
-KINDS = {
-    "FullAttentionManager": "full attention",
-    "SlidingWindowManager": "sliding window",
-    "ChunkedLocalAttentionManager": "chunked local attention",
-    "MambaManager": "recurrent state",
-    "CircularBufferManager": "ring buffer",
-}
 
 
 @dataclass
@@ -47,27 +37,12 @@ def send_twice(engine, forget, num_tokens=PROMPT_TOKENS):
         engine.forget()
     second = engine.generate(prompt, OUTPUT_TOKENS)
     assert first.tokens == second.tokens == continuation(prompt, OUTPUT_TOKENS)
-    groups = engine.core.scheduler.kv_cache_config.kv_cache_groups
     return Repeat(
         own_hit=own_hit,
         hit=engine.hits(second)[0],
         wrong_layers=engine.wrong_layers(),
         reason=second.reply["reason"] if second.reply else None,
         block_size=engine.core.scheduler.block_size,
-        backends=sorted(set().union(*engine.core.collective_rpc("get_backends"))),
-        kinds=sorted({_kind(group, spec) for group in groups for spec in group.kv_cache_specs.values()}),
+        backends=engine.core.collective_rpc("get_backends")[0],
+        kinds=engine.core.collective_rpc("get_kinds")[0],
     )
-
-
-def _kind(group, spec):
-    """Return the words for a layer's kind of KV."""
-    kind = KINDS.get(group.manager_cls.__name__, group.manager_cls.__name__)
-    if kind == "recurrent state":
-        return kind
-    if getattr(spec, "cache_role", None) == "indexer":
-        return "indexer"
-    if isinstance(spec, MLAAttentionSpec):
-        kind = "MLA" if kind == "full attention" else f"{kind} MLA"
-    if spec.tokens_per_state > 1:
-        return f"compressed {kind}"
-    return f"packed {kind}" if is_opaque(spec) else kind

@@ -7,8 +7,6 @@ block tables, drafts and recurrent states are kept as in vLLM's `v1/worker/gpu/m
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
-
 from dry_gpu import context
 from dry_gpu.layers import AttentionLayer, make_layers
 
@@ -39,12 +37,11 @@ class Query:
 
 class DryRunner:
     def __init__(self, model_runner):
-        self._model_runner = model_runner
-        self._layers = make_layers(model_runner)
         self._requests = {}
         self._queries = []
         self._num_spec_tokens = 0
         self._used_blocks = set()
+        self.layers = make_layers(model_runner)
         self.wrong_layers = set()
         self.admissions = defaultdict(list)  # a request's cached tokens when it began, and after each preemption
 
@@ -58,20 +55,22 @@ class DryRunner:
             if new_block_ids is not None:
                 self._append_blocks(self._requests[req_id], new_block_ids)
         if scheduled.new_block_ids_to_zero:
-            for layer in self._layers:
+            for layer in self.layers:
                 if isinstance(layer, AttentionLayer):
                     layer.pages.blocks[scheduled.new_block_ids_to_zero] = 0
-        if scheduled.kv_cache_block_copies:
-            tensors = self._model_runner.kv_caches_by_layer.values()
-            num_blocks = self._model_runner.kv_cache_config.num_blocks
-            copy_kv_cache_blocks_inplace(tensors, num_blocks, scheduled.kv_cache_block_copies)
-            self._used_blocks.update(*scheduled.kv_cache_block_copies)
+        for source, target in scheduled.kv_cache_block_copies or ():
+            self.copy_block(source, target)
+
+    def copy_block(self, source, target):
+        for layer in self.layers:
+            layer.pages.blocks[target] = layer.pages.blocks[source]
+        self._used_blocks.add(target)
 
     def forward(self, scheduled):
         """Run the target model."""
         self._queries = [self._make_query(req_id, scheduled) for req_id in scheduled.num_scheduled_tokens]
         self._num_spec_tokens = scheduled.num_spec_tokens_to_schedule
-        for layer in self._layers:
+        for layer in self.layers:
             if not layer.is_draft:
                 self._run(layer)
 
@@ -81,7 +80,7 @@ class DryRunner:
 
     def postprocess(self):
         """Keep the recurrent states of accepted drafts, run the drafter, and return its drafts for each request."""
-        for layer in self._layers:
+        for layer in self.layers:
             if layer.is_draft:
                 self._run(layer)
             for query in self._queries:
@@ -93,7 +92,7 @@ class DryRunner:
     def spoil(self):
         """Overwrite every block that a request has had."""
         if self._used_blocks:
-            for layer in self._layers:
+            for layer in self.layers:
                 layer.pages.blocks[sorted(self._used_blocks)] = 255
         self._used_blocks.clear()
 

@@ -95,6 +95,9 @@ class DryWorker(gpu_worker.Worker):
     def take_draft_token_ids(self):
         return DraftTokenIds(list(self._drafts), list(self._drafts.values()))
 
+    def shutdown(self):
+        kv_transfer.ensure_kv_transfer_shutdown()
+
     # The engine calls the rest on every rank.
 
     def get_wrong_layers(self):
@@ -104,8 +107,10 @@ class DryWorker(gpu_worker.Worker):
         return self.dry_runner.admissions[req_id]
 
     def get_backends(self):
-        layers = self.compilation_config.static_forward_context
-        return {layers[name].get_attn_backend().get_name() for name in self.model_runner.kv_caches_by_layer}
+        return sorted({layer.module.get_attn_backend().get_name() for layer in self.dry_runner.layers})
+
+    def get_kinds(self):
+        return sorted({layer.kind for layer in self.dry_runner.layers})
 
     def finish_transfers(self):
         """Wait for the connector's saves and loads, by the hooks that vLLM calls around sleep."""
