@@ -49,14 +49,15 @@ test-vllm: $(VLLM_ENV)/ready
 test-sglang: .venv-sglang/ready
 	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang
 
-# vLLM's CUDA wheel on a faked GPU. Its own code decides the KV cache's layout and size, and when it polls.
+# vLLM's CUDA wheel on a faked GPU. Its own code decides backends, specs, groups and layouts, and when it polls.
 .venv-dry-gpu/ready: pyproject.toml tools/make_dry_gpu_env.py
 	$(PYTHON) tools/make_dry_gpu_env.py .venv-dry-gpu
-	.venv-dry-gpu/bin/python -m pip install --quiet --no-warn-conflicts --editable . hypothesis pytest pytest-timeout
+	.venv-dry-gpu/bin/python -m pip install --quiet --no-warn-conflicts --editable . hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 test-dry-gpu: .venv-dry-gpu/ready
-	.venv-dry-gpu/bin/pytest tests/dry_gpu
+	.venv-dry-gpu/bin/pytest tests/dry_gpu --numprocesses 2 --gpu h100
+	.venv-dry-gpu/bin/pytest tests/dry_gpu/test_families.py --numprocesses 2 --gpu b200
 
 # docs/soak.md says what it does. SOAK takes flags, such as `--seed 2`.
 soak: setup
