@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import itertools
 import struct
 import sys
 import threading
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from kvloom import Media, Model, Prompt, chunk_keys
 from kvloom.keys import encode
+from kvloom.prompt import GrowingPrompt
 
 MODEL = Model("golden", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 TOKENS = [n * 251 % 150_000 for n in range(1000)]
@@ -159,3 +161,21 @@ def test_a_prompt_keeps_its_own_copy_of_the_tokens():
     prompt = Prompt(tokens := list(TOKENS))
     tokens[0] += 1
     assert chunk_keys(prompt, MODEL) == chunk_keys(copy.deepcopy(prompt), MODEL) == keys()
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 32])
+def test_a_growing_prompts_heads_have_the_keys_of_plain_prompts(chunk_size):
+    extras = {"media": [Media("cat", 20, 30), Media("dog", 90, 5)], "salt": "a"}
+    tokens = list(range(200))
+    growing = GrowingPrompt(Prompt([], **extras))
+    heads = []
+    for end in (0, 10, 40, 41, 95, 200):
+        growing.append(Prompt(tokens[len(growing) : end]).packed)
+        heads += [growing.head(end), growing.head(end // 2)]
+        chunk_keys(heads[-2], MODEL, chunk_size, tail=True).clear()  # which must not reach what is remembered
+    other_model = dataclasses.replace(MODEL, fingerprint="other")
+    for head, model in itertools.product(heads, (MODEL, other_model)):
+        plain = Prompt(tokens[: len(head)], **extras)
+        assert chunk_keys(head, model, chunk_size, tail=True) == chunk_keys(plain, model, chunk_size, tail=True)
+    with pytest.raises(ValueError, match="201 of 200"):
+        growing.head(201)

@@ -1,7 +1,8 @@
 """vLLM's real engine core, scheduler and KV manager, over workers that run no model.
 
 A worker's pages have a GPU's layout. A step checks every byte that the model would read, and then fills in the new
-tokens' KV with a known function of all that it depends on. So it serves for models that the CPU build cannot run.
+tokens' KV with a known function of all that it depends on. Its layers are declared by hand, so it serves only for what
+`dry_gpu` cannot run: older releases of vLLM, and ranks on several nodes.
 """
 
 import copy
@@ -178,13 +179,15 @@ class FilledExecutor(Executor):
 class Filled(Driver, Checks):
     """With `other_node`, a daemon's address, every rank but the first is on another node."""
 
+    executor = FilledExecutor
+
     def __init__(self, model, transfer, layers, kernel_block=BLOCK, other_node=None, **options):
         self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
         self.kernel_block, self.other_node = kernel_block, other_node
         no_veto = mock.patch("vllm.config.VllmConfig._validate_model_runner", create=True)  # of drafts on a CPU
         with mock.patch.object(FilledExecutor, "engine", self), no_veto:
             options = {"block_size": BLOCK, "max_model_len": 2048, "max_num_batched_tokens": 384} | options
-            self.start(str(model), transfer, distributed_executor_backend=FilledExecutor, **options)
+            self.start(str(model), transfer, distributed_executor_backend=self.executor, **options)
         self.llm.llm_engine.engine_core.engine_core.model_executor.engine = self
 
     def generate(self, *requests):

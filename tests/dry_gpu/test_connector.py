@@ -1,15 +1,15 @@
 """The connector in vLLM's GPU worker: its memory, what it asks of the KV cache, and how loads are reported."""
 
 import threading
+from unittest import mock
 
 import pytest
-import torch
 from vllm.distributed import kv_transfer
 
 import kvloom
 from kvloom.config import DEFAULT_STAGING
 from kvloom.engines.vllm import gpu_memory
-from kvloom.kv.gpu.staging import Staging, open_staging
+from kvloom.kv.gpu.staging import Staging
 from kvloom.kv.moves import PendingStore
 
 from dry_gpu.engine import AVAILABLE_BYTES, MODELS, DryWorker
@@ -20,10 +20,7 @@ RESERVED = DEFAULT_STAGING + (64 << 20) // 512  # and the page tables of the dae
 BLOCK_BYTES = 2 * 64 * 256 * 2  # of SMALL: layers, tokens, K and V, bfloat16
 
 
-@pytest.fixture(autouse=True)
-def staging_beside_the_pages(monkeypatch, runtime):
-    """The worker's device is a faked GPU, but its pages are in host memory."""
-    monkeypatch.setattr(gpu_memory, "open_staging", lambda _, size: open_staging(torch.device("cpu"), size))
+pytestmark = pytest.mark.usefixtures("runtime")
 
 
 @pytest.fixture
@@ -104,32 +101,30 @@ def test_the_engine_notices_kv_that_was_not_loaded(start, settings, monkeypatch)
     assert engine.worker.wrong_layers
 
 
-@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
-def test_the_stream_and_not_the_host_waits_for_a_save_whose_blocks_are_reused(
-    start, settings, runtime, monkeypatch, ordered
-):
-    monkeypatch.setattr(DryWorker, "determine_available_memory", lambda _: RESERVED + 70 * BLOCK_BYTES)
+@pytest.mark.parametrize("held", [True, False], ids=["held", "control"])
+def test_no_request_gets_the_blocks_that_a_queued_save_has_yet_to_read(start, settings, runtime, monkeypatch, held):
+    monkeypatch.setattr(DryWorker, "determine_available_memory", lambda _: RESERVED + 130 * BLOCK_BYTES)
     monkeypatch.setattr(runtime, "eagerness", 0)
-    if not ordered:
-        monkeypatch.setattr("kvloom.engines.vllm.worker.run_after", lambda *_: None)
     may_finish = threading.Event()
     finish = PendingStore.finish
     monkeypatch.setattr(PendingStore, "finish", lambda store, commit: may_finish.wait() and finish(store, commit))
     engine = start(SMALL, settings)
+    if not held:
+        engine.core.scheduler.connector._scheduler._refs._pool = mock.Mock()
     wait_until(lambda: runtime.pinned)
-    first, second = (prompt(4000, seed).tokens for seed in range(2))
+    first, *others = (prompt(4000, seed).tokens for seed in range(3))
     try:
         with runtime.stream(runtime.Stream()):
-            for tokens in (first, second):
-                engine.add(tokens)
-                engine.finish()
+            for tokens in (first, *others):
+                completion = engine.add(tokens, kv_transfer_params={"kvloom.skip_save": tokens is not first})
+                while completion.reply is None:
+                    engine.step()
             runtime.current_stream().synchronize()
     finally:
         may_finish.set()
     engine.forget()
-    engine.add(first)
-    assert [reply["exact_tokens"] for reply in engine.finish()] == [3840]
-    assert bool(engine.worker.wrong_layers) != ordered
+    assert engine.generate(first).reply["exact_tokens"] == 3840
+    assert bool(engine.worker.wrong_layers) != held
 
 
 @pytest.mark.parametrize("changed", [True, False], ids=["changed", "control"])
@@ -155,7 +150,7 @@ def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtim
     monkeypatch.setattr(runtime, "eagerness", 0)
     if not beside:
         monkeypatch.setattr("kvloom.engines.vllm.worker.mark", lambda _: None)
-    engine.core.scheduler.connector._scheduler._grace = 30  # so that the next step has the load
+    engine.core.scheduler.connector._scheduler._lookups.grace = 30  # so that the next step has the load
     engine.add(prompt(100, seed=1).tokens)
     engine.add(tokens)
     with runtime.stream(compute := runtime.Stream()):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import kvloom
 from kvloom import record
 from kvloom.store.tiers import remote
 from kvloom.workers import Workers
@@ -246,3 +247,20 @@ def test_a_lookup_stops_waiting_for_a_tier_once_computing_would_be_done(tmp_path
     assert hit(cache, FOUR) == 4 * CHUNK
     cache.note_prefill(1000, 0.1)
     assert (hit(cache, FOUR), cache.stats()["remote_timeouts"]) == (0, 1)
+
+
+def test_a_store_by_one_of_two_ranks_asks_no_remote_tier_for_its_result(tmp_path, open_cache, engine, monkeypatch):
+    cache = open_cache(remote=f"file://{tmp_path}")
+    asked = []
+    plain = remote.RemoteTier.contains
+    monkeypatch.setattr(remote.RemoteTier, "contains", lambda *args: asked.append(args) or plain(*args))
+    engine.compute(FOUR)
+    halves = [
+        kvloom.Pages(*([view[:, :, first : first + 2] for view in side] for side in engine.pages.sides), first)
+        for first in (0, 2)
+    ]
+    assert cache.store(FOUR, halves[0], engine.blocks) == 0
+    assert not asked
+    assert hit(cache, FOUR) == 0
+    assert asked  # a lookup does ask, so the count above could have shown it
+    assert cache.store(FOUR, halves[1], engine.blocks) == 4 * CHUNK

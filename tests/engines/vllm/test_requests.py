@@ -1,5 +1,7 @@
 """One real engine, with every kind of text request. Each test has tokens of its own."""
 
+from importlib.metadata import version
+
 import peft
 import pytest
 import torch
@@ -11,12 +13,13 @@ from support import wait_until
 from vllm_engine import COLD, connector, is_old, same, tokens
 
 OLD = is_old()
+needs_invalidate = pytest.mark.skipif(version("vllm") < "0.36", reason="this vLLM has no cpu.invalidate")
 
 
 @pytest.fixture(scope="module")
-def vllm(start_for_module, llama):
+def vllm(start_for_module, llama, tmp_path_factory):
     options = {"enable_lora": True, "enable_prompt_embeds": OLD, "max_num_batched_tokens": 384}
-    return start_for_module(llama, connector(memory="128MiB"), **options)
+    return start_for_module(llama, connector(memory="128MiB", disk=tmp_path_factory.mktemp("kv"), always_load=True), **options)
 
 
 def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(vllm):
@@ -76,8 +79,43 @@ def test_a_request_can_skip_or_limit_its_load_and_its_save(vllm):
     assert runs == [0, 0, 512, 0, 1024]
 
 
+def test_max_load_tokens_counts_from_the_end_of_vllms_own_hit(vllm):
+    vllm.generate(request := {"tokens": tokens(1100, seed=12)})
+    limits = (0, 300, 5000)
+    assert [vllm.check(request | {"params": {"max_load_tokens": most}})[0] for most in limits] == [0, 300, 1024]
+    vllm.generate({"tokens": tokens(400, seed=12), "params": COLD})
+    (mixed,) = vllm.generate(request | {"params": {"max_load_tokens": 256}}, forget=False)
+    assert (mixed["cached"], mixed["kvloom"]["exact_tokens"]) == (384 + 256, 256)
+
+
+def test_kv_load_tiers_chooses_among_the_tiers_below_ram(vllm):
+    vllm.generate(request := {"tokens": tokens(600, seed=13)})
+
+    def tiers(*matchers):
+        (answer,) = vllm.generate(request | {"params": {"kv_load_tiers": matchers, "kvloom.skip_save": True}})
+        return answer["kvloom"]["tiers"]
+
+    vllm.settle()
+    assert tiers() == {"memory": 512}
+    admin_of(vllm).clear(tier="memory")
+    assert tiers() == tiers({"medium": "CPU"}) == tiers({"medium": "STORAGE", "locality": "REMOTE"}) == {}
+    assert tiers({"medium": "cpu"}, {"locality": "local"}) == {"disk": 512}
+
+
+def test_a_request_that_vllm_computes_in_full_says_why(vllm):
+    (answer,) = vllm.generate({"tokens": tokens(300, seed=14), "sampling": {"prompt_logprobs": 1}})
+    assert answer["kvloom"]["reason"].startswith("skip_load")
+
+
 @pytest.mark.parametrize(
-    ("params", "cause"), [({"kvloom.tags.a": "b"}, "kvloom.tag.NAME"), ({"kvloom.skip_save": []}, "true or false")]
+    ("params", "cause"),
+    [
+        ({"kvloom.tags.a": "b"}, "kvloom.tag.NAME"),
+        ({"kvloom.skip_save": []}, "true or false"),
+        ({"max_load_tokens": -1}, "max_load_tokens"),
+        ({"kv_load_tiers": "disk"}, "a list of objects"),
+        ({"kv_load_tiers": [{"medium": "disk"}]}, "CPU or STORAGE"),
+    ],
 )
 def test_a_mistaken_option_runs_uncached_and_the_reply_says_why(vllm, params, cause):
     vllm.generate(request := {"tokens": tokens(300, seed=9)})
@@ -163,17 +201,41 @@ def test_lmcaches_fields_isolate_and_expire(vllm):
     assert vllm.check(brief) == [0]
 
 
+def generate_with_hint(vllm, request, action, payload, **more):
+    vllm.run(f"""
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
+hints = KvHintsEnvelope("0.1", "message", [KvHintAction("1", "{action}", "1.0", {payload})])
+llm.llm_engine.add_request("hinted", *driver._request({request})[:2], kv_hints=hints, **{more})
+driver.settle()
+""")
+
+
 @pytest.mark.skipif(OLD, reason="vLLM 0.32 has no such hints")
 def test_kv_hints_retain_a_request_and_release_it(vllm):
     admin = admin_of(vllm)
     for action, retained in (("cpu.retain", ["chat"]), ("cpu.release", [])):
-        vllm.run(f"""
-from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
-hints = KvHintsEnvelope("0.1", "message", [KvHintAction("1", "{action}", "1.0", dict(lease_id="chat"))])
-llm.llm_engine.add_request("{action}", *driver._request(dict(tokens={tokens(600, seed=73)}))[:2], kv_hints=hints)
-while llm.llm_engine.has_unfinished_requests():
-    llm.llm_engine.step()
-""")
+        generate_with_hint(vllm, {"tokens": tokens(600, seed=73)}, action, {"lease_id": "chat"})
         wait_until(lambda retained=retained: admin.pins()["retained"] == retained)
         wait_until(lambda: admin.list(tokens(600, seed=73))["groups"])
         assert admin.list(tokens(600, seed=73))["groups"][0]["pinned_entries"] == 2 * len(retained)
+
+
+@needs_invalidate
+@pytest.mark.parametrize("salt", ["owner", "another"])
+def test_cpu_invalidate_clears_a_sessions_kv_from_every_tier_for_its_own_tenant_alone(vllm, salt):
+    admin = admin_of(vllm)
+    request = {"tokens": tokens(600, seed=74 + len(salt)), "cache_salt": "owner"}
+    generate_with_hint(vllm, request, "cpu.retain", {}, session_id=salt)
+    wait_until(lambda: admin.pins()["retained"] == [salt])
+    generate_with_hint(vllm, {"tokens": tokens(20), "cache_salt": salt}, "cpu.invalidate", {"lease_id": salt})
+    wait_until(lambda: not admin.pins()["retained"])
+    if salt == "owner":
+        wait_until(lambda: not admin.list(request["tokens"], salt="owner")["groups"])
+    assert vllm.check(request) == [0 if salt == "owner" else 512]
+
+
+@needs_invalidate
+def test_cpu_invalidate_of_a_request_keeps_nothing_of_it(vllm):
+    request = {"tokens": tokens(600, seed=90)}
+    generate_with_hint(vllm, request, "cpu.invalidate", {"scope": "request"})
+    assert [vllm.check(request) for _ in range(2)] == [[0], [512]]

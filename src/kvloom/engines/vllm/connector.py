@@ -206,8 +206,8 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     @_guarded(bool)
     def has_pending_push_work(self) -> bool:
         """vLLM hears of ended saves and takes events only in a step, and this keeps it stepping."""
-        saves, events = self._scheduler.saves, self._scheduler.kv_events
-        return bool((saves and not saves.stalled) or (events and events.expected))
+        events = self._scheduler.kv_events
+        return bool(self._scheduler.saves or (events and events.expected))
 
     @_guarded(lambda: True)
     def reset_cache(self) -> bool:

@@ -88,12 +88,9 @@ class SavePlanner:
 
     def release(self, state: RequestState) -> None:
         """Let go of the blocks that are held for later saves."""
-        progress = state.saves
-        checkpoint_runs = progress.checkpoint.runs.values() if progress.checkpoint else ()
-        for run in (*checkpoint_runs, *progress.windows.values()):
-            self._refs.release(run)
-        progress.checkpoint = None
-        progress.windows = {}
+        self._refs.release_all(state)
+        state.saves.checkpoint = None
+        state.saves.windows = {}
 
     def tokens_handed_off(self, state: RequestState) -> int:
         """Return the tokens that a consumer can count on."""
@@ -147,7 +144,7 @@ class SavePlanner:
             checkpoint = self._hold_checkpoint(state, position, {}, table_has_state=True)
             if checkpoint:
                 for run in progress.checkpoint.runs.values() if progress.checkpoint else ():
-                    self._refs.release(run)
+                    self._refs.release(state, run)
                 progress.checkpoint = checkpoint
         return settled
 
@@ -176,7 +173,7 @@ class SavePlanner:
                 return None
             # A checkpoint has a fixed size. What lies before the window is never read, so any of its blocks will do.
             found[number] = blocks[:1] * (size - len(blocks)) + blocks, stop
-        runs = {number: self._refs.hold(stop - len(blocks), blocks) for number, (blocks, stop) in found.items()}
+        runs = {number: self._refs.hold(state, stop - len(held), held) for number, (held, stop) in found.items()}
         return Checkpoint(position, runs)
 
     def _hold_windows(self, state: RequestState, step: range) -> None:
@@ -197,9 +194,9 @@ class SavePlanner:
             old = progress.windows.get(number)
             if old and max(old.first, lowest) < first <= old.stop:
                 blocks = old.blocks[max(lowest - old.first, 0) : first - old.first] + blocks
-            progress.windows[number] = self._refs.hold(stop - len(blocks), blocks)
+            progress.windows[number] = self._refs.hold(state, stop - len(blocks), blocks)
             if old:
-                self._refs.release(old)
+                self._refs.release(state, old)
 
     def _save(self, state: RequestState, end: int, checkpoint_runs: dict[int, HeldRun]) -> Save:
         start = self._floor(state.saves.saved)
@@ -215,7 +212,7 @@ class SavePlanner:
                 blocks = held.blocks[first - held.first : stop - held.first] if held and first < stop else []
             else:
                 blocks = self._table(state, number)[first:stop]
-            runs[number] = self._refs.hold(first, blocks)
+            runs[number] = self._refs.hold(state, first, blocks)
         state.saves.saved = end
         return Save(state, start, end, runs)
 
@@ -236,7 +233,9 @@ class SavesInFlight:
         return bool(self._saves)
 
     def add(self, save: Save) -> int:
-        """Return the number by which the workers will report it."""
+        """Take over a save's blocks from its request. Returns the number by which the workers will report it."""
+        for run in save.runs.values():
+            self._refs.pass_on(save.state, run, save)
         self._count += 1
         self._saves[self._count] = save
         return self._count
@@ -248,8 +247,7 @@ class SavesInFlight:
             self.remove(number)
 
     def remove(self, number: int) -> None:
-        for run in self._saves.pop(number).runs.values():
-            self._refs.release(run)
+        self._refs.release_all(self._saves.pop(number))
 
     def will_free_blocks(self) -> bool:
         """Whether one of them is all that keeps some block from vLLM's pool."""

@@ -154,8 +154,8 @@ class SchedulerSide:
         lookup = state.lookup
         state.enter(Phase.RUNNING)
         if lookup is None or lookup.cancelled() or not lookup.done() or state.identified is None:
-            if state.may_save and state.identified is None:  # as vLLM does for one that must not read the cache
-                self._stop_saving(state, Bypass("not_awaited", "vLLM ran the request before it was identified"))
+            if state.identified is None:  # vLLM does not wait for a request that must not read the cache
+                state.may_save = False
             return
         result = lookup.result()[1]
         state.report.not_blended = result.not_blended
