@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
-from vllm.distributed import cleanup_dist_env_and_memory, kv_transfer
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel, kv_transfer
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -180,4 +180,6 @@ def _save_model(folder, model):
 def end_process_state():
     """Undo what a worker has set up in this process."""
     kv_transfer.ensure_kv_transfer_shutdown()
-    cleanup_dist_env_and_memory()
+    envs.disable_envs_cache()
+    destroy_model_parallel()
+    destroy_distributed_environment()

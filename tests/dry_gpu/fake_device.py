@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import numba
 import torch
 
 
@@ -46,7 +47,11 @@ COMPILED_MODULES = [
     *("flashinfer", "cutlass", "cuda", "quack", "tilelang", "tokenspeed_mla"),
 ]
 SLOW_IMPORTS = [
+    "kvloom.cache",
+    "vllm.compilation.backends",
     "vllm.engine.arg_utils",
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",
+    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.models.transformers",
     "vllm.v1.attention.backends.flash_attn",
@@ -123,8 +128,9 @@ def install(gpu):
     """Fake one of GPUS, by name, and import vLLM. Call it before anything else imports vLLM. It cannot be undone."""
     os.environ.update(ENVIRONMENT)
     torch.set_num_threads(1)
-    for module in ("torch._inductor.compile_fx", "xgrammar", "numba"):  # these must not see the fakes
+    for module in ("torch._inductor.compile_fx", "xgrammar"):  # these must not see the fakes
         importlib.import_module(module)
+    numba.njit(lambda: 0)()  # numba takes a second to set itself up, which each rank would repeat
     _fake_compiled_code()
     _fake_device_queries(GPUS[gpu])
     _skip_files_and_processes()

@@ -13,8 +13,8 @@ from support import MODEL
 
 NUM_TOKENS = 3000
 SETUPS = {
-    "8 heads": CASES["llama3"].with_config(num_hidden_layers=2),
-    "2 heads": CASES["llama3"].with_config(num_hidden_layers=2, num_key_value_heads=2),
+    "8 heads": CASES["qwen3-moe"].with_config(num_hidden_layers=2, num_key_value_heads=8),
+    "2 heads": CASES["qwen3-moe"].with_config(num_hidden_layers=2, num_key_value_heads=2),
     "sliding window": CASES["gpt-oss"],
     "NVFP4": CASES["llama3-nvfp4"],
     "MLA": CASES["deepseek-v3"],
