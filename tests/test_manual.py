@@ -13,6 +13,7 @@ import typer.main
 
 from kvloom.cli.main import app
 from kvloom.config import FIELDS, Settings, load_settings
+from kvloom.engines.vllm.support import find_extra_config
 
 from support import CHUNK, Api, Engine, hit, prompt
 
@@ -78,8 +79,9 @@ def test_every_command_has_flags_targets_and_settings_that_exist():
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
         elif program == "vllm":
             config = json.loads(words[words.index("--kv-transfer-config") + 1])
-            assert config["kv_connector"] == "KVLoomConnector"
-            load_settings(config.get("kv_connector_extra_config", {}))
+            extra_config = find_extra_config(config["kv_connector"], config.get("kv_connector_extra_config", {}))
+            assert extra_config is not None
+            load_settings(extra_config)
         else:
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
 

@@ -62,7 +62,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         try:
             self._start(vllm_config, role, kv_cache_config)
             self._started = True
-        except ValueError:  # a refusal, or a bad setting
+        except (ValueError, OSError):  # a refusal, or a setting that cannot be used
             raise
         except Exception:  # the engine boundary
             log.exception("kvloom could not start, so nothing will be cached")

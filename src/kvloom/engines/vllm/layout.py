@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from kvloom.engines.vllm.support import Unsupported, vllm_version
+from kvloom.engines.vllm.support import Unsupported, is_before_0_36, vllm_version
 from kvloom.kv.pages import Pages
 from kvloom.prompt import MAX_TOKENS
 
@@ -34,8 +34,6 @@ LATENT_BACKENDS = frozenset(
     }
 )
 ROW_BYTES = 512  # the most of an opaque page in one row. A GPU copies rows in parallel.
-# kvloom stored three kinds of opaque KV for these releases under plain names, by which they are still found.
-_PLAINLY_NAMED = ("0.32.0", "0.35.0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +158,7 @@ def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Laye
     if quantisation not in ("NONE", "FP8_PER_TENSOR") or spec.num_head_slots is not None or spec.tokens_per_state != 1:
         return None
     plain = spec.state_content_bytes is None
-    plainly_named = vllm_version() in _PLAINLY_NAMED
+    plainly_named = is_before_0_36()  # opaque pages are then named by their backend alone
     window = layer.window or getattr(module, "sliding_window", None)
     layer = dataclasses.replace(layer, window=window, kv_heads=layer.heads)
     if type(spec).__name__ == "MLAAttentionSpec":
@@ -181,9 +179,9 @@ def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Laye
 
 
 def _as_named_state(layer: Layer, spec: Any, tensor: torch.Tensor) -> Layer | None:
-    """Return a recurrent layer as it is stored for `_PLAINLY_NAMED`: a row a token, the last reaching into padding."""
+    """Return a recurrent layer as it is stored before vLLM 0.36: a row a token, the last reaching into padding."""
     row_bytes = -(-tensor[0].nbytes // spec.block_size)
-    if vllm_version() not in _PLAINLY_NAMED or row_bytes * spec.block_size > spec.page_size_bytes:
+    if not is_before_0_36() or row_bytes * spec.block_size > spec.page_size_bytes:
         return None
     return dataclasses.replace(layer, key_dim=row_bytes, dtype="uint8", layout="opaque state", rows=spec.block_size)
 

@@ -29,6 +29,11 @@ def vllm_version() -> str:
     return str(vllm.__version__).partition("+")[0]
 
 
+def is_before_0_36() -> bool:
+    """Whether this is a release of vLLM for which kvloom has stored some KV under other names, and still does."""
+    return vllm_version() in ("0.32.0", "0.35.0")
+
+
 def find_extra_config(connector: str | None, extra_config: dict[str, Any]) -> dict[str, Any] | None:
     """Return kvloom's `kv_connector_extra_config`, also from inside a `MultiConnector`, or None if it is not used."""
     if connector == NAME:
@@ -62,6 +67,8 @@ def check_engine(config: Any) -> None:
         raise Unsupported("pooling that needs every token's output")
     if config.is_mm_encoder_only or (encoders and encoders.is_ec_producer and not encoders.is_ec_consumer):
         raise Unsupported("an engine that only encodes")
+    if model.is_hybrid and config.speculative_config is not None and is_before_0_36():
+        raise Unsupported("recurrent state under speculative decoding before vLLM 0.36")
     if config.cache_config.enable_prefix_caching:
         return
     if _model_forbids_prefix_caching(config):
@@ -75,16 +82,18 @@ def _model_forbids_prefix_caching(config: Any) -> bool:
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
     hook = MODELS_CONFIG_MAP.get(config.model_config.architecture)
-    if hook is None:
-        return False
-    trial = copy.copy(config)
-    for name, part in vars(config).items():
-        if name.endswith("_config") and name != "compilation_config":  # which holds the model's layers
-            setattr(trial, name, copy.deepcopy(part))
-    trial.compilation_config = copy.copy(config.compilation_config)
-    trial.cache_config.enable_prefix_caching = True
-    try:
-        hook.verify_and_update_config(trial)
-    except (ValueError, AssertionError, NotImplementedError):  # it refuses prefix caching outright
-        return True
-    return not trial.cache_config.enable_prefix_caching
+
+    def fails_or_changes(enabled: bool) -> bool:
+        """Run the model's hook again, on a copy of the configuration."""
+        trial = copy.copy(config)
+        for name, part in vars(config).items():
+            if name.endswith("_config"):  # that of compilation holds the model's layers
+                setattr(trial, name, copy.copy(part) if name == "compilation_config" else copy.deepcopy(part))
+        trial.cache_config.enable_prefix_caching = enabled
+        try:
+            hook.verify_and_update_config(trial)
+        except (ValueError, AssertionError, NotImplementedError):
+            return True
+        return bool(trial.cache_config.enable_prefix_caching != enabled)
+
+    return hook is not None and fails_or_changes(enabled=True) and not fails_or_changes(enabled=False)

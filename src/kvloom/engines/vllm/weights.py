@@ -6,6 +6,7 @@ from typing import Any
 
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
 from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
+from kvloom.engines.vllm.support import is_before_0_36
 
 log = logging.getLogger("kvloom")
 
@@ -56,9 +57,15 @@ def differences(config: Any) -> dict[str, Any]:
 
 def total_heads(config: Any) -> int:
     """The KV heads of a layer, over all ranks. 0 if ranks may hold copies and layers may differ in it."""
-    total, settings = config.model_config.get_total_num_kv_heads(), config.model_config.hf_text_config.to_dict()
-    counts = {str(value) for name, value in settings.items() if value and re.search("(key_value|kv)_head", name)}
-    uneven = counts - {str(total)} or getattr(config.speculative_config, "draft_model_config", None)
+    total = config.model_config.get_total_num_kv_heads()
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    counts = {
+        str(value)
+        for model in filter(None, (config.model_config, draft))
+        for name, value in model.hf_text_config.to_dict().items()
+        if value and re.search("(key_value|kv)_head", name)
+    }
+    uneven = counts - {str(total)} or (draft and (draft.get_total_num_kv_heads() != total or is_before_0_36()))
     return 0 if uneven and config.parallel_config.tensor_parallel_size > total else int(total)
 
 

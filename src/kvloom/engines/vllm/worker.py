@@ -128,22 +128,24 @@ class WorkerSide:
         self._unregistered = False
         self._may_idle = step.idle
         self._watch.step = step.number
-        if step.verify:
-            self._outcome.verified.append(step.number)
-        if step.loads or step.saves or step.verify:  # on a thread, as reading a GPU's memory waits for its stream
-            check = functools.partial(self._watch.look, step.number, step.verify)
-            self._weight_checks = [self._submit(self._weight_checker, check)]
-        if step.verify:
-            futures.wait(self._weight_checks)
         if step.plan:
             self._plan = step.plan
-            self._make_parts()
+            self._parts = []
             for name in step.plan.weight_changes:
                 self._weight_changes.pop(name, None)
+        if step.verify:
+            self._outcome.verified.append(step.number)
+            futures.wait(self._weight_checks)
+            self._watch.look(step.number, thorough=True)
+        if not self._parts:
+            self._make_parts()
         for prompt_id in previous.ended_prompts:
             self._prompts.pop(prompt_id, None)
         for tokens in step.tokens:
             self._add_tokens(tokens)
+        if step.loads or step.saves:  # on a thread, as reading a GPU's memory waits for its stream
+            check = functools.partial(self._watch.look, step.number, thorough=False)
+            self._weight_checks = [self._submit(self._weight_checker, check)]
         # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it wipes blocks.
         runs_beside = step.loads and has_streams(self._device) and not self._kv_cache_config.needs_kv_cache_zeroing
         self._before_forward = mark(self._device) if runs_beside else None
@@ -239,7 +241,6 @@ class WorkerSide:
         return None
 
     def _make_parts(self) -> None:
-        self._parts = []  # should this fail, those of the last plan must not be used
         if self._plan:
             self._parts = copies.make_parts(self._plan, self._plan.shares[self._rank], self._cache, self._tensors)
 
