@@ -47,7 +47,8 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
         "import kvloom\nwhole, engine = kvloom.Cache.retrieve_layers, llm.llm_engine\n"
         "kvloom.Cache.retrieve_layers = lambda *args, skip, limit: whole(*args, skip=skip, limit=256)\n"
         f"llm.reset_prefix_cache()\nengine.add_request('a', *driver._request({request})[:2])\n"
-        "while not driver.scheduler.running: engine.step()\n"
+        "(own,) = driver.scheduler.requests.values()\n"  # from 0.36 on, vLLM preempts it when its load fails
+        "while not (driver.scheduler.running or own.num_preemptions): engine.step()\n"
         "engine.abort_request(['a'])\nkvloom.Cache.retrieve_layers = whole"
     )
     (after,) = vllm.generate(request | {"params": COLD}, forget=False)

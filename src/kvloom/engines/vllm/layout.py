@@ -111,7 +111,7 @@ def groups_of(layers: list[Layer]) -> list[int]:
 def _describe(config: Any, name: str, number: int, group: Any, spec: Any, module: Any, tensor: torch.Tensor) -> Layer:
     manager, policy = _manager_of(group, spec)
     recurrent = _is_a(type(spec), "MambaSpec")
-    backend = "" if recurrent else module.get_attn_backend().get_name()
+    backend = "" if recurrent or not hasattr(module, "get_attn_backend") else module.get_attn_backend().get_name()
     _refuse_what_cannot_resume(config, name, module, spec, policy, backend, recurrent)
     token_shards = config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
     layer = Layer(
@@ -206,8 +206,19 @@ def _as_bytes(layer: Layer, spec: Any, module: Any, policy: Any, tensor: torch.T
         layout=f"opaque {hashlib.sha256(described.encode()).hexdigest()}",
         rows=run_bytes // row_bytes,
         kv_heads=spec.num_kv_heads if has_models_heads else None,
-        max_tp_shards=1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None),
+        max_tp_shards=_max_tp_shards(spec, module),
     )
+
+
+def _max_tp_shards(spec: Any, module: Any) -> int | None:
+    """Return into how many different parts tensor parallelism can split a layer's pages, if vLLM tells."""
+    if declared := getattr(spec, "max_tp_shards", None):
+        return int(declared)
+    # vLLM's own transfers and checksums take every rank to hold the whole of an MLA cache.
+    if getattr(spec, "tp_replicated", False) or type(spec).__name__ == "MLAAttentionSpec":
+        return 1
+    splits_its_heads = _is_a(type(spec), "AttentionSpec") and getattr(module, "num_kv_heads", 0) == spec.num_kv_heads
+    return getattr(module, "total_num_kv_heads", None) if splits_its_heads else None
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

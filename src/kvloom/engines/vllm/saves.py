@@ -43,12 +43,28 @@ class SavePlanner:
         self._save_generated = settings.save_generated and getattr(config, "diffusion_config", None) is None
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._checkpoint_spacing: int = config.scheduler_config.max_num_batched_tokens // 2
+        # With hits inside a block, vLLM keeps a prompt's last state there, and ends no step at its last chunk.
+        hit_alignment = self._managers[0].cache_hit_alignment_tokens
+        self._must_ask_for_last_state = plan.has_checkpoints and hit_alignment < plan.chunk_size
         self._checkpointed = [number for number, group in plan.groups.items() if group.checkpoint_blocks]
         self._windows = {  # of the groups that are saved whole, though vLLM lets go of their blocks
             number: group.window
             for number, group in plan.groups.items()
             if group.window and not group.checkpoint_blocks and self._managers[number].get_num_skipped_tokens(1 << 30)
         }
+
+    def ask_for_checkpoint(self, state: RequestState, computed: int, shared_prefix: int = 0) -> None:
+        """Have vLLM end a prefill step at the next position after `computed` whose state is to be saved.
+
+        That is the end of a prefix that the prompt shares with a stored one, or else the prompt's last whole chunk.
+        """
+        request = state.request
+        if self._checkpointed and shared_prefix > computed:
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, shared_prefix)
+        last = self._last_prompt_checkpoint(state)
+        stops_sooner = computed < self._floor(request.shared_prefix_boundary) <= last
+        if self._must_ask_for_last_state and computed < last and not stops_sooner:
+            request.shared_prefix_boundary = last
 
     def after_step(self, state: RequestState, num_scheduled: int, offers: Sequence[Offer]) -> Iterator[Save]:
         """Yield the saves that are due once a step has computed so many more tokens, and note when more will be."""
@@ -67,6 +83,7 @@ class SavePlanner:
             yield from self._save_chunks(state, step, end)
         elif is_prefill:
             yield from self._save_prefill_checkpoints(state, step, end, offers)
+            self.ask_for_checkpoint(state, step.stop)
         else:
             end = self._hold_decode_checkpoint(state)
             if step.stop >= last_step_end:  # an engine that is driven by hand may not step again
@@ -86,6 +103,12 @@ class SavePlanner:
             self._hold_decode_checkpoint(state)
             yield from self._save_held_checkpoint(state)
 
+    def lacks_a_checkpoint(self, state: RequestState) -> bool:
+        """Whether a request's prompt has been computed, and yet a repeat of it could not resume from its end."""
+        is_computed = state.request.num_computed_tokens >= state.request.num_prompt_tokens
+        last = self._last_prompt_checkpoint(state)
+        return bool(self._checkpointed and is_computed and state.saves.saved < last <= self._most_to_save(state))
+
     def release(self, state: RequestState) -> None:
         """Let go of the blocks that are held for later saves."""
         self._refs.release_all(state)
@@ -99,6 +122,9 @@ class SavePlanner:
 
     def _floor(self, position: int) -> int:
         return position - position % self._chunk_size
+
+    def _last_prompt_checkpoint(self, state: RequestState) -> int:
+        return self._floor(state.request.num_prompt_tokens - max(self._lookahead, 1))
 
     def _most_to_save(self, state: RequestState) -> int:
         assert state.identified
@@ -118,7 +144,7 @@ class SavePlanner:
         """Yield a save for each position that later requests are likely to resume from, and for a few between."""
         request = state.request
         wanted = {position for _, _, position in offers}
-        wanted.add(self._floor(request.num_prompt_tokens - max(self._lookahead, 1)))  # a repeat, or the next turn
+        wanted.add(self._last_prompt_checkpoint(state))  # a repeat, or the next turn
         wanted.add(self._floor(request.shared_prefix_boundary))  # another ending to a shared prefix
         wanted.add(state.num_local_tokens)
         for position in sorted({*wanted, self._floor(end)}):

@@ -136,9 +136,8 @@ class SchedulerSide:
                 result = self._lookups.poll(state, self._prefixes, self.saves)
                 if result is None:
                     return None
-                if self._prefixes.plan.has_checkpoints and result.attention_end > result.end:
-                    # vLLM then ends a step there, so the state of a shared prefix is saved for the next request.
-                    request.shared_prefix_boundary = max(request.shared_prefix_boundary, result.attention_end)
+                if self._planner and state.may_save:
+                    self._planner.ask_for_checkpoint(state, max(result.end, num_local_tokens), result.attention_end)
                 return max(result.end - num_local_tokens, 0)
         return 0
 
@@ -194,6 +193,8 @@ class SchedulerSide:
         with self._as_miss(state):
             if self._planner and state.phase is Phase.RUNNING and self._can_save_now(state):
                 self._add_saves(self._planner.at_finish(state), after_finish=True)
+                if self._planner.lacks_a_checkpoint(state):
+                    self._note(state, Bypass("no_state", "vLLM kept no state at the prompt's last whole chunk to save"))
             retained = self._lookups.settled_prompt(state) if state.hints.retains and state.identified else None
             self._reporter.on_finished(state, retained)
         self._release_blocks(state)
