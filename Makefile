@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup services demo test test-vllm test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
+.PHONY: setup services demo test test-vllm vllm-scheduler-cost test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
 
 setup: .venv/ready
 
@@ -32,10 +32,15 @@ test: setup
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 	$(PYTHON) tools/make_vllm_env.py $(VLLM_ENV) --vllm $(VLLM)
 	$(VLLM_ENV)/bin/python -m pip install --quiet --editable '.[fleet]' hypothesis peft pytest pytest-timeout pytest-xdist
+	$(VLLM_ENV)/bin/python -m pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 	touch $@
 
 test-vllm: $(VLLM_ENV)/ready
 	$(VLLM_ENV)/bin/pytest tests/engines/vllm --numprocesses 2 --dist loadfile
+
+# What the connector costs vLLM's scheduler. docs/benchmarks.md has the method.
+vllm-scheduler-cost: $(VLLM_ENV)/ready
+	$(VLLM_ENV)/bin/python tests/vllm_scheduler_cost.py
 
 # Real SGLang on a CPU. It borrows vLLM's packages, and needs g++, ninja and OpenSSL's headers for its page hash.
 .venv-sglang/ready: $(VLLM_ENV)/ready

@@ -139,6 +139,13 @@ def test_a_misspelt_setting_stops_the_engine_with_the_nearest_name(start_vllm, l
         start_vllm(llama, connector(dsik="kv"))
 
 
+@pytest.mark.skipif(not is_old(), reason="later releases pass each connector its own handshake")
+def test_multi_connector_is_refused_where_it_mixes_up_handshakes(start_vllm, llama):
+    several = connector(connectors=[connector()]) | {"kv_connector": "MultiConnector"}
+    with pytest.raises(RuntimeError, match="does not support MultiConnector"):
+        start_vllm(llama, several)
+
+
 def test_latent_attention_is_refused_on_a_cpu(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
     with pytest.raises(RuntimeError, match="MLA on a CPU"):

@@ -19,6 +19,8 @@ ADD_PROBE = "from engines.vllm.junk_connector import Probe\nProbe(driver)"
 UNPINNED = "from vllm.platforms.cpu import CpuPlatform\nCpuPlatform.discover_numa_topology = list"
 SEEDS = itertools.count()
 
+pytestmark = pytest.mark.skipif(is_old(), reason="kvloom refuses this vLLM's MultiConnector")
+
 
 def multi_connector(*children):
     extra_config = {"connectors": children}
@@ -181,6 +183,16 @@ def test_a_request_that_shares_only_what_precedes_another_connectors_kv_is_saved
     assert replay(vllm, prompt) == (512, True)
 
 
+def test_a_foreign_load_of_less_than_a_block_spoils_only_the_block_that_it_comes_to_fill(vllm):
+    short = new_prompt(100)
+    (first,) = vllm.generate({"tokens": short, "params": {"junk_tokens": 99}, "sampling": {"max_tokens": 40}})
+    prefix = new_prompt(256)
+    prompts = [short + first["tokens"] + new_prompt(300), prefix + new_prompt(50), prefix + new_prompt(300)]
+    on_junk, _, unrelated = (vllm.generate({"tokens": prompt}, forget=False)[0] for prompt in prompts)
+    assert (on_junk["cached"], unrelated["cached"]) == (128, 256)
+    assert [replay(vllm, prompt) for prompt in prompts[::2]] == [(0, True), (512, True)]
+
+
 def test_an_unrelated_request_is_saved_beside_another_connectors_load(vllm):
     prompt = new_prompt(600)
     junk, _ = vllm.generate({"tokens": new_prompt(600), "params": {"junk_tokens": 512}}, {"tokens": prompt})
@@ -191,7 +203,9 @@ def test_an_unrelated_request_is_saved_beside_another_connectors_load(vllm):
 def test_kvloom_leaves_a_remote_prefill_to_the_other_connector_though_it_has_the_prompt(vllm):
     prompt = new_prompt(1100)
     store(vllm, prompt)
+    before = vllm.metric("vllm:kvloom_bypasses", reason="other_connector")
     reply = vllm.reply_params({"tokens": prompt, "params": {"do_remote_prefill": True, "junk_tokens": 512}})
+    assert vllm.metric("vllm:kvloom_bypasses", reason="other_connector") == before + 1
     assert reply["junk_loaded"] == 512
     assert reply["kvloom"]["exact_tokens"] == 0
     assert reply["kvloom"]["reason"].startswith("other_connector")
@@ -225,8 +239,6 @@ def test_kvlooms_counters_are_among_vllms_metrics(vllm):
 
 @pytest.fixture(scope="module")
 def start_with_nixl(start_for_module, llama, daemon):
-    if is_old():
-        pytest.skip("this vLLM's MultiConnector passes on one child's handshake, and NIXL and kvloom each need theirs")
     if not find_spec("nixl"):
         missing("needs NIXL, which `make test-vllm` installs")
 

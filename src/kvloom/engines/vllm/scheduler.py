@@ -190,6 +190,7 @@ class SchedulerSide:
         """Return the reply's `kv_transfer_params`. A producer's are ready to be sent on to its consumer."""
         state = self._states.pop(request.request_id, None) or RequestState(request, prompt_id=-1)
         self._just_allocated.pop(state, None)
+        self._stale.on_finished(request)
         with self._as_miss(state):
             if self._planner and state.phase is Phase.RUNNING and self._can_save_now(state):
                 self._add_saves(self._planner.at_finish(state), after_finish=True)
@@ -215,8 +216,8 @@ class SchedulerSide:
             self._slept = False
             step.verify = True
             self._unverified += len(self._reports)
-        while self._just_allocated:
-            allocated, num_loaded = self._just_allocated.popitem()
+        just_allocated, self._just_allocated = self._just_allocated, {}
+        for allocated, num_loaded in just_allocated.items():  # in order, as one may hit what an earlier one loads
             with self._as_miss(allocated):
                 self._check_origin(allocated, num_loaded)
         for request_id in output.preempted_req_ids or ():
@@ -338,6 +339,8 @@ class SchedulerSide:
                 raise Bypass("disabled", self._not_caching)
             if request.lora_request and not all(report.sees_adapters for report in self._reports.values()):
                 raise Bypass("adapter", "this vLLM's adapters cannot be watched")
+            if self._has_siblings and (request.kv_transfer_params or {}).get("do_remote_prefill"):
+                raise Bypass("other_connector", "another connector fetches this request's KV from its prefill")
             role = self._config.kv_transfer_config
             state.may_save = role.is_kv_producer and not (options.skip_save or state.hints.invalidate_request)
             # A producer loads too, in a hand-off: the chat's earlier turns are no less worth skipping there.
@@ -365,8 +368,6 @@ class SchedulerSide:
         request = state.request
         if any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache")):
             return Bypass("skip_load", "vLLM computes all of this request's prompt, as for prompt_logprobs")
-        if self._has_siblings and (request.kv_transfer_params or {}).get("do_remote_prefill"):
-            return Bypass("other_connector", "another connector fetches this request's KV from its prefill")
         if self._cache.lossy and (state.options.exact or self.matching.cannot_disown(request)):
             return Bypass("skip_load", "the codec is lossy, and this request's KV must be exact")
         return None

@@ -30,6 +30,7 @@ class StalePrefixTracker:
         self._versions: dict[int, set[str | None]] = defaultdict(set)  # and all that they ever had
         self._ids: dict[str, set[int]] = defaultdict(set)  # by name
         self._foreign_hashes: set[bytes] = set()  # of the first block of each load by another connector
+        self._foreign_loads: list[tuple[Any, int]] = []  # a request and such a block, which is not yet whole
         self._all_foreign = False
 
     def on_prefix_cache_reset(self) -> None:
@@ -58,15 +59,18 @@ class StalePrefixTracker:
 
     def on_foreign_load(self, request: Any, first_block: int) -> None:
         """Another connector loads a request's KV from this block on. Later blocks' hashes all chain from its hash."""
-        hashes = request.block_hashes
-        if hashes and len(self._foreign_hashes) < MAX_FOREIGN_PREFIXES:
-            self._foreign_hashes.add(hashes[min(first_block, len(hashes) - 1)])
-        else:
-            self._all_foreign = True
+        self._foreign_loads.append((request, first_block))
+        self._note_foreign_hashes()
+
+    def on_finished(self, request: Any) -> None:
+        if self._foreign_loads:
+            self._note_foreign_hashes()
+            self._foreign_loads = [load for load in self._foreign_loads if load[0] is not request]
 
     def reason_not_to_save(self, request: Any, adapter: str | None, num_hit_blocks: int) -> Bypass | None:
         """Return why a request whose keys name `adapter` must save nothing, given its hit in vLLM's own cache."""
         has_prefix = num_hit_blocks > 0
+        self._note_foreign_hashes()
         if (has_prefix and self._prefixes.is_stale) or (request.mm_features and self._embeddings.is_stale):
             return Bypass("stale_prefix", "vLLM's own cache may hold results of earlier weights")
         foreign = self._foreign_hashes and not self._foreign_hashes.isdisjoint(request.block_hashes[:num_hit_blocks])
@@ -80,3 +84,14 @@ class StalePrefixTracker:
         if others and (has_prefix or (self._adapts_tower and request.mm_features)):
             return Bypass("stale_prefix", "vLLM's own cache may hold results of an earlier adapter of this name")
         return None
+
+    def _note_foreign_hashes(self) -> None:
+        unhashed = []
+        for request, block in self._foreign_loads:
+            if block >= len(request.block_hashes):
+                unhashed.append((request, block))
+            elif len(self._foreign_hashes) < MAX_FOREIGN_PREFIXES:
+                self._foreign_hashes.add(request.block_hashes[block])
+            else:
+                self._all_foreign = True
+        self._foreign_loads = unhashed

@@ -59,6 +59,8 @@ def check_engine(config: Any) -> None:
     parallel = config.parallel_config
     model = config.model_config
     encoders = config.ec_transfer_config
+    if config.kv_transfer_config.kv_connector == "MultiConnector" and vllm_version() == "0.32.0":
+        raise Unsupported("MultiConnector in vLLM 0.32, which gives one connector's handshake to all")
     if parallel.prefill_context_parallel_size > 1:
         raise Unsupported("prefill context parallelism, whose ranks vLLM does not tell apart for a connector")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
