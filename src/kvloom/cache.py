@@ -111,6 +111,14 @@ class Cache:
         return self._client.faults
 
     @property
+    def memory_capacity(self) -> int:
+        """The bytes of the daemon's RAM, or 0 while it is away. It asks the daemon nothing."""
+        with contextlib.suppress(CacheFault):
+            if arena := self._client.connection().arena:
+                return arena.size
+        return 0
+
+    @property
     def lossy(self) -> bool:
         """Its KV may have been quantised. It shares none with a cache that has another codec."""
         return self.settings.codec in LOSSY

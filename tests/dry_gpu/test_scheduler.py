@@ -5,10 +5,12 @@ import threading
 from unittest import mock
 
 import pytest
+from vllm.config import KVTransferConfig
 
 import kvloom
 from kvloom import keys
 from kvloom.engines.vllm import lookups, prefix_lookup
+from kvloom.engines.vllm.support import device_kind
 from kvloom.kv.lookup import Search
 
 from dry_gpu.context import make_prompt
@@ -160,3 +162,48 @@ def test_a_miss_for_want_of_a_state_says_so(serve, daemon):
     assert [reply["exact_tokens"] for reply in replies] == [0, 0, 1152]
     assert [(reply["reason"] or "").partition(":")[0] for reply in replies] == ["", "no_state", ""]
     assert [one["reason"] for one in admin.requests()["requests"]] == ["diverged", "no_state", "never_stored"]
+
+
+def test_a_decoding_request_holds_no_window_blocks_that_have_been_saved(serve):
+    usage = []
+    for connector in (False, True):
+        engine = serve(CASES["gemma3-text"], connector)
+        completion = engine.add(make_prompt(7000), max_tokens=100)
+        while len(completion.tokens) < 10 or (connector and engine.core.scheduler.connector.has_pending_push_work()):
+            engine.step()
+            engine.core.collective_rpc("finish_transfers")
+        pool = engine.core.scheduler.kv_cache_manager.block_pool
+        usage.append(pool.num_gpu_blocks - pool.get_num_free_blocks())
+        engine.close()
+    assert usage[0] == usage[1]
+
+
+def test_a_hybrid_with_a_limit_on_saving_saves_a_state_below_it(serve):
+    engine = serve(HYBRID)
+    prompt = make_prompt(5000)
+    assert engine.generate(prompt, kv_transfer_params={"max_offload_tokens": 3000}).reply["reason"] is None
+    engine.forget()
+    assert engine.generate(prompt).reply["exact_tokens"] == 2880
+    assert not engine.wrong_layers()
+
+
+def test_vllms_own_hit_inside_a_block_is_not_taken_for_another_connectors_load(serve, daemon):
+    child = {"kv_connector": "KVLoomConnector", "kv_role": "kv_both"}
+    children = {"connectors": [child | {"kv_connector_extra_config": {"address": daemon.address}}]}
+    transfer = KVTransferConfig(kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config=children)
+    engine = serve(HYBRID, connector=False, kv_transfer_config=transfer, prefix_match_unit=64)
+    engine.generate(make_prompt(2800))
+    longer = engine.generate(make_prompt(2800) + make_prompt(1000, seed=1))
+    assert (engine.hits(longer), longer.reply["reason"]) == ([2752], None)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (10, 0)], ids=["control", "another"])
+def test_opaque_pages_hit_only_on_the_generation_of_gpu_that_wrote_them(serve, capability):
+    hits = []
+    for own in ((9, 0), capability):
+        with mock.patch("kvloom.engines.vllm.layout.device_kind", return_value=("cuda", own)):
+            engine = serve(CASES["llama3-nvfp4"])
+        hits.append(engine.generate(make_prompt(600)).reply["exact_tokens"])
+        engine.close()
+    assert hits == [0, 512 if capability == (9, 0) else 0]
+    assert device_kind() in (("cuda", (9, 0)), ("cuda", (10, 0)))

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from kvloom.engines.vllm.support import Unsupported, is_before_0_36, vllm_version
+from kvloom.engines.vllm.support import Unsupported, device_kind, has_older_key_names, vllm_version
 from kvloom.kv.pages import Pages
 from kvloom.prompt import MAX_TOKENS
 
@@ -134,7 +134,17 @@ def _describe(config: Any, name: str, number: int, group: Any, spec: Any, module
         if known:
             return known
     context_parallelism = token_shards > 1 and [token_shards, config.parallel_config.cp_kv_cache_interleave_size]
-    declared = [vllm_version(), spec, manager, policy, backend, getattr(module, "isa", None), context_parallelism]
+    # One backend may write other bytes on another generation of GPU, as FlashInfer does for NVFP4.
+    declared = [
+        vllm_version(),
+        device_kind(),
+        spec,
+        manager,
+        policy,
+        backend,
+        getattr(module, "isa", None),
+        context_parallelism,
+    ]
     return _as_bytes(layer, spec, module, policy, tensor, declared)
 
 
@@ -158,7 +168,7 @@ def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Laye
     if quantisation not in ("NONE", "FP8_PER_TENSOR") or spec.num_head_slots is not None or spec.tokens_per_state != 1:
         return None
     plain = spec.state_content_bytes is None
-    plainly_named = is_before_0_36()  # opaque pages are then named by their backend alone
+    plainly_named = has_older_key_names()  # opaque pages are then named by their backend alone
     window = layer.window or getattr(module, "sliding_window", None)
     layer = dataclasses.replace(layer, window=window, kv_heads=layer.heads)
     if type(spec).__name__ == "MLAAttentionSpec":
@@ -181,7 +191,7 @@ def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Laye
 def _as_named_state(layer: Layer, spec: Any, tensor: torch.Tensor) -> Layer | None:
     """Return a recurrent layer as it is stored before vLLM 0.36: a row a token, the last reaching into padding."""
     row_bytes = -(-tensor[0].nbytes // spec.block_size)
-    if not is_before_0_36() or row_bytes * spec.block_size > spec.page_size_bytes:
+    if not has_older_key_names() or row_bytes * spec.block_size > spec.page_size_bytes:
         return None
     return dataclasses.replace(layer, key_dim=row_bytes, dtype="uint8", layout="opaque state", rows=spec.block_size)
 
@@ -247,9 +257,9 @@ def _views(layer: Layer, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 def _window(manager: type, policy: Any) -> int | None:
     """Return how far back a group's manager keeps blocks, or None if it keeps all."""
-    if window := getattr(policy, "sliding_window", None) or getattr(policy, "attention_chunk_size", None):
-        return int(window)
-    return None if _is_a(manager, "FullAttentionManager", "FullAttentionSpec") else MAX_TOKENS
+    if _is_a(manager, "FullAttentionManager", "FullAttentionSpec"):
+        return None
+    return int(getattr(policy, "sliding_window", None) or getattr(policy, "attention_chunk_size", None) or MAX_TOKENS)
 
 
 def _is_a(kind: type, *names: str) -> bool:

@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import Any
 
 from kvloom.blend.recipe import NotBlended
-from kvloom.config import Settings
+from kvloom.cache import Cache
 from kvloom.engines.vllm.matching import Matching
 from kvloom.engines.vllm.media import Names, media_context
 from kvloom.engines.vllm.prefix_lookup import LookupResult, PinBudget, PrefixLookup, Reservation
@@ -24,11 +24,11 @@ HAND_OFF_SECONDS = 0.01  # between looks for what a producer is still saving
 class Lookups:
     """Starts each waiting request's lookup on a thread, and starts it again if its result is out of date."""
 
-    def __init__(self, config: Any, settings: Settings, matching: Matching) -> None:
-        self.budget = PinBudget()
+    def __init__(self, config: Any, cache: Cache, matching: Matching) -> None:
+        self.budget = PinBudget(cache)
         self.grace = GRACE_SECONDS  # what is left of it in this step
         self._config = config
-        self._settings = settings
+        self._settings = cache.settings
         self._matching = matching
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._media_names = Names(media_context(config))
@@ -135,10 +135,14 @@ class Lookups:
     def _find_blend(
         self, prefixes: PrefixLookup, request: Any, prompt: Prompt, start: int, options: Options, has_room: bool
     ) -> LookupResult | None:
-        if not (has_room or self._matching.never or self.budget.has_room):
-            return LookupResult(prompt, start, start, awaits_room_for={})
-        result = self._matching.look_up(prefixes.caches[0], request, prompt, start, options)
-        if result and result.recipe:
-            entries = {piece.key: prefixes.models[0].entry_bytes[0] for piece in result.recipe.pieces}
-            result.reservation = self.budget.reserve(entries, force=True)
-        return result
+        """Return a blend, or one that awaits room, or None if no more than an exact prefix is stored."""
+        cache = prefixes.caches[0]
+        matches = self._matching.find(cache, request, prompt, start)
+        entries = {piece.key: prefixes.models[0].entry_bytes[0] for piece in matches.pieces}
+        reservation = self.budget.reserve(entries, force=has_room)
+        if reservation is None:
+            return LookupResult(prompt, start, start, awaits_room_for=entries)
+        recipe = self._matching.prepare(matches, request, range(start, len(prompt)), cache.model.layers, options)
+        if recipe is None:
+            return None
+        return LookupResult(prompt, start, recipe.end, matches=matches, recipe=recipe, reservation=reservation)

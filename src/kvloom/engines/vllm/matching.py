@@ -12,9 +12,9 @@ from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.config import Settings
 from kvloom.engines.vllm.messages import Report
-from kvloom.engines.vllm.prefix_lookup import LookupResult
 from kvloom.engines.vllm.request import Options
 from kvloom.engines.vllm.request_state import RequestState
+from kvloom.kv.matches import Matches
 from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
@@ -36,22 +36,25 @@ class Matching:
         if self.never and self._settings.blend:
             log.warning("only exact prefixes are reused (%s)", self.never)
 
-    def look_up(self, cache: Cache, request: Any, prompt: Prompt, start: int, options: Options) -> LookupResult | None:
-        """Return a blend from `start` on, or None if only an exact prefix is stored.
-
-        It runs on a thread, and raises `NotBlended` if only the prefix will be used.
-        """
+    def find(self, cache: Cache, request: Any, prompt: Prompt, start: int) -> Matches:
+        """Return where a prompt repeats stored text from `start` on, pinned. Raises `NotBlended`."""
         if self.never:
             raise NotBlended(self.never)
         if request.mm_features or request.prompt_embeds is not None:
             raise NotBlended("media: the prompt has media or embeddings")
-        settings = dataclasses.replace(self._settings, **options.settings)
         breaks = self._separator.breaks(prompt)
-        matches = cache.find(prompt, skip=start, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
-        recipe = prepare(matches, start, len(prompt), cache.model.layers, self._device, settings)
+        return cache.find(prompt, skip=start, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
+
+    def prepare(self, matches: Matches, request: Any, span: range, layers: int, options: Options) -> Recipe | None:
+        """Return a blend of the matches, which are then in RAM, or None if they are only an exact prefix.
+
+        Raises `NotBlended` if only the prefix will be used.
+        """
+        settings = dataclasses.replace(self._settings, **options.settings)
+        recipe = prepare(matches, span.start, span.stop, layers, self._device, settings)
         if recipe and recipe.moved and self.cannot_disown(request):
             raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")
-        return LookupResult(prompt, start, recipe.end, matches=matches, recipe=recipe) if recipe else None
+        return recipe
 
     def cannot_disown(self, request: Any) -> bool:
         """A prompt that is shorter than a block has no hash to replace."""

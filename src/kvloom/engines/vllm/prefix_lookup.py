@@ -30,8 +30,8 @@ class Reservation:
 class PinBudget:
     """Bounds the RAM that waiting requests pin. An entry that several of them need counts once. Threads share it."""
 
-    def __init__(self) -> None:
-        self.limit = 1
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
         self._used = 0
         self._users: dict[bytes, int] = {}
         self._dropped: deque[Mapping[bytes, int]] = deque()  # a finaliser must not take the lock
@@ -41,14 +41,14 @@ class PinBudget:
     def has_room(self) -> bool:
         with self._lock:
             self._settle()
-            return self._used < self.limit
+            return not self._is_used_up()
 
     def reserve(self, entries: Mapping[bytes, int], *, force: bool = False) -> Reservation | None:
         """Count these entries, given with their bytes, unless the budget is used up. The last may overshoot it."""
         with self._lock:
             self._settle()
             added = sum(size for key, size in entries.items() if key not in self._users)
-            if added and self._used >= self.limit and not force:
+            if added and self._is_used_up() and not force:
                 return None
             self._used += added
             for key in entries:
@@ -56,6 +56,9 @@ class PinBudget:
         reservation = Reservation()
         weakref.finalize(reservation, self._dropped.append, entries).atexit = False
         return reservation
+
+    def _is_used_up(self) -> bool:
+        return 0 < self._cache.memory_capacity * PINNED_SHARE <= self._used
 
     def _settle(self) -> None:
         while self._dropped:
@@ -153,8 +156,6 @@ class PrefixLookup:
             chain = search.chain
             in_memory = (entry for entry, tier in enumerate(search.found) if tier == wire.MEMORY)
             pinned |= {chain.keys[entry]: stored.entry_bytes[entry % chain.width] for entry in (*in_memory, *entries)}
-        if arena := searches[0].connection.arena:
-            self._budget.limit = int(arena.size * PINNED_SHARE)
         result.reservation = self._budget.reserve(pinned, force=has_room)
         if result.reservation is None:
             result.awaits_room_for = pinned

@@ -11,7 +11,7 @@ from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.media import Names, embedding_runs
-from kvloom.engines.vllm.support import vllm_version
+from kvloom.engines.vllm.support import is_before
 from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
@@ -109,11 +109,11 @@ def read_options(params: Mapping[str, Any] | None) -> Options:
 def read_hints(request: Any) -> Hints:
     """Parse `kv_hints` with vLLM's own parser, which skips the actions that it cannot read."""
     envelope = getattr(request, "kv_hints", None)
-    if not envelope or vllm_version() == "0.32.0":  # which has the envelope, but none of these actions
+    if not envelope or is_before(0, 35):  # which has none of these actions
         return Hints()
     from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 
-    if vllm_version() == "0.35.0":
+    if is_before(0, 36):
         releases, retains = parse_cpu_actions(envelope)
         return Hints(releases=releases, retains=retains)
     actions = parse_cpu_actions(envelope, request.session_id)

@@ -64,6 +64,7 @@ class RequestState:
     may_save: bool = False
     phase: Phase = Phase.WAITING
     num_local_tokens: int = 0  # that vLLM's own cache had, when it last asked
+    num_local_tail_tokens: int = 0  # that it had of the next block, of which it does not tell a connector
     lookup: Future[tuple[Identified, LookupResult]] | None = None  # while LOOKING_UP
     load: LookupResult | None = None  # while LOADING
     identified: Identified | None = None

@@ -44,8 +44,7 @@ class SavePlanner:
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._checkpoint_spacing: int = config.scheduler_config.max_num_batched_tokens // 2
         # With hits inside a block, vLLM keeps a prompt's last state there, and ends no step at its last chunk.
-        hit_alignment = self._managers[0].cache_hit_alignment_tokens
-        self._must_ask_for_last_state = plan.has_checkpoints and hit_alignment < plan.chunk_size
+        self._hits_inside_chunks = self._managers[0].cache_hit_alignment_tokens < plan.chunk_size
         self._checkpointed = [number for number, group in plan.groups.items() if group.checkpoint_blocks]
         self._windows = {  # of the groups that are saved whole, though vLLM lets go of their blocks
             number: group.window
@@ -58,12 +57,15 @@ class SavePlanner:
 
         That is the end of a prefix that the prompt shares with a stored one, or else the prompt's last whole chunk.
         """
+        if not self._checkpointed:
+            return
         request = state.request
-        if self._checkpointed and shared_prefix > computed:
+        if shared_prefix > computed:
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, shared_prefix)
         last = self._last_prompt_checkpoint(state)
         stops_sooner = computed < self._floor(request.shared_prefix_boundary) <= last
-        if self._must_ask_for_last_state and computed < last and not stops_sooner:
+        vllm_keeps_it = not self._hits_inside_chunks and last == self._floor(self._reusable_tokens(state))
+        if computed < last and not (stops_sooner or vllm_keeps_it):
             request.shared_prefix_boundary = last
 
     def after_step(self, state: RequestState, num_scheduled: int, offers: Sequence[Offer]) -> Iterator[Save]:
@@ -77,6 +79,7 @@ class SavePlanner:
         if is_prefill:
             progress.prefill_end = max(progress.prefill_end, request.num_tokens)
         last_step_end = request.num_prompt_tokens + request.max_tokens - 1
+        saved_before = progress.saved
         self._hold_windows(state, step)
 
         if not self._checkpointed:
@@ -89,6 +92,8 @@ class SavePlanner:
             if step.stop >= last_step_end:  # an engine that is driven by hand may not step again
                 yield from self._save_held_checkpoint(state)
 
+        if progress.saved != saved_before:
+            self._hold_windows(state, step)  # which lets go of those that the saves now hold
         if end >= most:
             yield from self._save_held_checkpoint(state)
             self.release(state)
@@ -106,8 +111,7 @@ class SavePlanner:
     def lacks_a_checkpoint(self, state: RequestState) -> bool:
         """Whether a request's prompt has been computed, and yet a repeat of it could not resume from its end."""
         is_computed = state.request.num_computed_tokens >= state.request.num_prompt_tokens
-        last = self._last_prompt_checkpoint(state)
-        return bool(self._checkpointed and is_computed and state.saves.saved < last <= self._most_to_save(state))
+        return bool(self._checkpointed and is_computed and state.saves.saved < self._last_prompt_checkpoint(state))
 
     def release(self, state: RequestState) -> None:
         """Let go of the blocks that are held for later saves."""
@@ -124,7 +128,11 @@ class SavePlanner:
         return position - position % self._chunk_size
 
     def _last_prompt_checkpoint(self, state: RequestState) -> int:
-        return self._floor(state.request.num_prompt_tokens - max(self._lookahead, 1))
+        """Return the furthest position from which a repeat of the prompt could resume."""
+        return self._floor(min(self._reusable_tokens(state), self._most_to_save(state)))
+
+    def _reusable_tokens(self, state: RequestState) -> int:
+        return int(state.request.num_prompt_tokens - max(self._lookahead, 1))
 
     def _most_to_save(self, state: RequestState) -> int:
         assert state.identified

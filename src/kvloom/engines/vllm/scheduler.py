@@ -51,7 +51,7 @@ class SchedulerSide:
         self._has_siblings = has_siblings
         self._takes_whole_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._differences = differences(config)
-        self._lookups = Lookups(config, cache.settings, self.matching)
+        self._lookups = Lookups(config, cache, self.matching)
         self._reporter = Reporter(config, cache, bypasses=self.bypasses, not_blended=self.matching.refusals)
         self._stale = StalePrefixTracker(config)
         self._states: dict[str, RequestState] = {}
@@ -75,6 +75,8 @@ class SchedulerSide:
     def bind(self, manager: Any) -> None:
         self._manager = manager
         self._hash_block_size: int = manager.block_pool.hash_block_size
+        first_group = manager.coordinator.single_type_managers[0]
+        self._hits_inside_blocks = first_group.cache_hit_alignment_tokens < first_group.scheduler_block_size
         self._refs = BlockRefs(manager.block_pool)
         self.saves = SavesInFlight(self._refs, self._hash_block_size)
         otherwise = "after a change of the weights, requests that hit vLLM's own cache are not saved"
@@ -129,6 +131,8 @@ class SchedulerSide:
         state = self._states.get(request.request_id) or self._admit(request)
         state.num_local_tokens = num_local_tokens
         with self._as_miss(state):
+            if self._has_siblings and self._hits_inside_blocks:  # to tell it from what another connector loads
+                state.num_local_tail_tokens = self._manager.get_computed_blocks(request)[1] - num_local_tokens
             if state.phase is Phase.RUNNING:  # it was preempted, or its load failed
                 self._release_blocks(state)
                 state.enter(Phase.WAITING)
@@ -435,7 +439,7 @@ class SchedulerSide:
         """Stop saving a newly scheduled request unless all the KV that it starts from is known."""
         request = state.request
         num_reused = request.num_computed_tokens - num_loaded
-        if self._has_siblings and num_reused > state.num_local_tokens:
+        if self._has_siblings and num_reused > state.num_local_tokens + state.num_local_tail_tokens:
             self._stale.on_foreign_load(request, state.num_local_tokens // self._hash_block_size)
             if state.may_save:
                 self._stop_saving(state, Bypass("other_connector", "another connector loaded a part of its KV"))

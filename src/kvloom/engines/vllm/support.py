@@ -4,6 +4,7 @@ A worker checks this before it loads the weights. `layout.py` refuses what only 
 """
 
 import copy
+import re
 from typing import Any
 
 from kvloom.config import Settings, resolve
@@ -29,7 +30,19 @@ def vllm_version() -> str:
     return str(vllm.__version__).partition("+")[0]
 
 
-def is_before_0_36() -> bool:
+def is_before(major: int, minor: int) -> bool:
+    return tuple(map(int, re.findall(r"\d+", vllm_version())[:2])) < (major, minor)
+
+
+def device_kind() -> tuple[str, object]:
+    """Return the type of the engine's device and, for a GPU, its compute capability."""
+    from vllm.platforms import current_platform
+
+    capability = current_platform.get_device_capability()
+    return current_platform.device_name, capability and tuple(capability)
+
+
+def has_older_key_names() -> bool:
     """Whether this is a release of vLLM for which kvloom has stored some KV under other names, and still does."""
     return vllm_version() in ("0.32.0", "0.35.0")
 
@@ -59,8 +72,8 @@ def check_engine(config: Any) -> None:
     parallel = config.parallel_config
     model = config.model_config
     encoders = config.ec_transfer_config
-    if config.kv_transfer_config.kv_connector == "MultiConnector" and vllm_version() == "0.32.0":
-        raise Unsupported("MultiConnector in vLLM 0.32, which gives one connector's handshake to all")
+    if config.kv_transfer_config.kv_connector == "MultiConnector" and is_before(0, 35):
+        raise Unsupported("MultiConnector before vLLM 0.35, which gives one connector's handshake to all")
     if parallel.prefill_context_parallel_size > 1:
         raise Unsupported("prefill context parallelism, whose ranks vLLM does not tell apart for a connector")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
@@ -69,7 +82,9 @@ def check_engine(config: Any) -> None:
         raise Unsupported("pooling that needs every token's output")
     if config.is_mm_encoder_only or (encoders and encoders.is_ec_producer and not encoders.is_ec_consumer):
         raise Unsupported("an engine that only encodes")
-    if model.is_hybrid and config.speculative_config is not None and is_before_0_36():
+    if getattr(config.attention_config, "hisparse_config", None) is not None:
+        raise Unsupported("HiSparse, which keeps KV in a host pool of its own")
+    if model.is_hybrid and config.speculative_config is not None and is_before(0, 36):
         raise Unsupported("recurrent state under speculative decoding before vLLM 0.36")
     if config.cache_config.enable_prefix_caching:
         return

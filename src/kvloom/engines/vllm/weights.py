@@ -6,7 +6,7 @@ from typing import Any
 
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
 from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
-from kvloom.engines.vllm.support import is_before_0_36
+from kvloom.engines.vllm.support import has_older_key_names
 
 log = logging.getLogger("kvloom")
 
@@ -36,6 +36,8 @@ def loaded_checkpoint(config: Any) -> str | None:
 
 def differences(config: Any) -> dict[str, Any]:
     """The settings that make this engine's KV other than what the checkpoint gives anywhere."""
+    from vllm.platforms import current_platform
+
     model, cache = config.model_config, config.cache_config
     text = model.hf_text_config
     rope = str(getattr(text, "rope_parameters", ""))
@@ -46,6 +48,7 @@ def differences(config: Any) -> dict[str, Any]:
         "formats": "mistral" in (model.config_format, config.load_config.load_format),
         "quantisation": model.quantization and [model.quantization, str(getattr(model, "quantization_config", ""))],
         "dtypes": cache.cache_dtype != "auto" and [cache.cache_dtype, str(model.dtype)],
+        "fp8": cache.cache_dtype.startswith("fp8") and current_platform.is_fp8_fnuz() and "fnuz",  # as on an MI300
         "state": model.is_hybrid and [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype],
         "no_window": model.disable_sliding_window,
         "rope_length": ("dynamic" in rope or "longrope" in rope) and model.max_model_len,
@@ -65,7 +68,7 @@ def total_heads(config: Any) -> int:
         for name, value in model.hf_text_config.to_dict().items()
         if value and re.search("(key_value|kv)_head", name)
     }
-    uneven = counts - {str(total)} or (draft and (draft.get_total_num_kv_heads() != total or is_before_0_36()))
+    uneven = counts - {str(total)} or (draft and (draft.get_total_num_kv_heads() != total or has_older_key_names()))
     return 0 if uneven and config.parallel_config.tensor_parallel_size > total else int(total)
 
 
