@@ -1,6 +1,7 @@
 """Makes vLLM's CUDA wheel believe in a GPU. The model lies on the meta device, and the KV cache in host memory."""
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -147,6 +148,7 @@ def _fake_compiled_code():
     torch.library.register_fake = lambda *_, **__: lambda function: function  # it fails for an op that is not there
     torch.ops._C = mock.MagicMock(name="ops._C")
     torch.ops._moe_C = mock.MagicMock(name="ops._moe_C")
+    torch.ops._flashkda_C.get_workspace_size = lambda *_: 1
     torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor.to("meta")
     importlib.import_module("flashinfer.utils").get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_: 1
 
@@ -175,6 +177,7 @@ def _fake_device_queries(gpu):
         "device_count": DEVICE_COUNT,
         "current_stream": Inert(),
         "graph_pool_handle": (0, 1),
+        "device_index": contextlib.nullcontext(),
         **dict.fromkeys(["current_device", "current_device_index", "max_memory_allocated"], 0),
         **dict.fromkeys(["synchronize", "empty_cache", "empty_host_cache", "reset_peak_memory_stats", "set_stream"]),
     }
@@ -202,12 +205,14 @@ def _fake_kv_cache_memory():
 def _fake_links_between_gpus():
     """Ranks meet over gloo, and exchange no activations."""
     from torch.distributed import _symmetric_memory
+    from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
     from vllm.platforms import cuda, current_platform
 
     cuda._cuda_device_count_stateless = lambda *_: DEVICE_COUNT
     current_platform.set_device = lambda _: None
     communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
     current_platform.get_device_communicator_cls = lambda: communicator
+    DeviceCommunicatorBase.ca_comm = None  # no custom all-reduce
     _symmetric_memory.empty = torch.empty
     _symmetric_memory.rendezvous = _rendezvous
 
