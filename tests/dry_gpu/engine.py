@@ -71,6 +71,10 @@ class DryEngine:
 
     def __init__(self, folder, model, settings=None, **flags):
         _save_model(folder, model)
+        speculation = flags.get("speculative_config") or {}
+        if isinstance(speculation.get("model"), dict):  # a drafter's configuration, in place of its name
+            _save_model(folder / "drafter", speculation["model"])
+            flags["speculative_config"] = speculation | {"model": str(folder / "drafter")}
         if settings is not None:
             flags["kv_transfer_config"] = KVTransferConfig(
                 kv_connector="KVLoomConnector", kv_role="kv_both", kv_connector_extra_config=settings

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 from vllm.distributed import get_dcp_group, get_tp_group, kv_transfer
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, SparseCacheRole
 
@@ -26,6 +27,8 @@ def make_layers(model_runner):
             layer_cls = RecurrentLayer
         elif issubclass(config.manager_cls, managers.CircularBufferManager):
             layer_cls = RingLayer
+        elif issubclass(config.manager_cls, managers.DFlashSlidingWindowManager):
+            layer_cls = DraftWindowLayer
         else:
             layer_cls = DraftLayer if config.is_draft else AttentionLayer
         layers.append(layer_cls(model_runner, name, group_ids[name]))
@@ -168,6 +171,24 @@ class DraftLayer(AttentionLayer):
     def _first_written(self, query):
         num_known_before = len(query.digests) - len(query.drafts)
         return max(0, min(super()._first_written(query), num_known_before - self._lookahead))
+
+
+class DraftWindowLayer(DraftLayer):
+    """A DFlash drafter's sliding window. It is only read after the last token, and only that tail has blocks."""
+
+    kind = "draft KV (sliding window)"
+
+    def _first_read(self, query):
+        if query.end < len(query.digests):  # drafts within a prefill are discarded
+            return query.end
+        return max(0, query.request.num_computed_tokens - self.group.manager_config.params.sliding_window + 1)
+
+    def forward(self, queries):
+        for query in queries:
+            blocks, offsets, digests = self._locate(query, self._first_written(query), query.end, self._digests(query))
+            backed = blocks != NULL_BLOCK_ID
+            self.pages.write(blocks[backed], offsets[backed], digests[backed])
+        return all(self._reads_right(query) for query in queries)
 
 
 class RingLayer(Layer):
