@@ -43,7 +43,9 @@ def run_engine_in_a_fork(case, connected, arguments):
         return in_a_fork(run_engine, case, Path(folder), connected, arguments, timeout=180, quiet=not arguments.verbose)
 
 
-def judge(case, arguments):
+def judge(case, gpu, arguments):
+    if gpu in case.unsupported:
+        return Verdict(True, f"skipped, as {case.unsupported[gpu]}")
     try:
         own = run_engine_in_a_fork(case, False, arguments)
     except ChildError as error:
@@ -67,7 +69,7 @@ def judge_cases(gpu, arguments):
     fake_device.install(gpu)
     verdicts = {}
     for name in arguments.cases:
-        verdicts[name] = judge(CASES[name], arguments)
+        verdicts[name] = judge(CASES[name], gpu, arguments)
         print(format_line(name, verdicts[name]), file=sys.stderr if arguments.table else sys.stdout, flush=True)
     return verdicts
 

@@ -7,7 +7,9 @@ from dry_gpu.repeat import PROMPT_TOKENS, least_hit, send_twice
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_repeat_loads_the_right_bytes_and_about_as_much_as_vllms_own_cache(serve, name):
+def test_a_repeat_loads_the_right_bytes_and_about_as_much_as_vllms_own_cache(serve, pytestconfig, name):
+    if reason := CASES[name].unsupported.get(pytestconfig.option.gpu):
+        pytest.skip(reason)
     repeat = send_twice(serve(CASES[name]), forget=True)
     assert not repeat.wrong_layers
     assert repeat.own_hit > PROMPT_TOKENS // 2, "the connector has spoilt vLLM's own prefix cache"
