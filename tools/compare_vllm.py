@@ -56,6 +56,14 @@ def start(stack: contextlib.ExitStack, command: str, *more: str) -> int:
     sys.exit(f"{program} did not start")
 
 
+def start_engine(stack: contextlib.ExitStack, connector: dict[str, object] | None) -> str:
+    """Return the URL of a new `vllm serve`."""
+    serve = f"vllm serve {MODEL} --dtype float32 --enforce-eager --enable-prompt-tokens-details"
+    serve += f" --kv-cache-memory-bytes {512 << 20} --gpu-memory-utilization 0.1"
+    flags = ["--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"})] if connector else []
+    return f"http://127.0.0.1:{start(stack, serve, *flags)}"
+
+
 def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
     connectors = {
         "vllm": None,
@@ -75,13 +83,7 @@ def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
             "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
             "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port},
         }
-    serve = f"vllm serve {MODEL} --dtype float32 --enforce-eager --enable-prompt-tokens-details"
-    serve += f" --kv-cache-memory-bytes {512 << 20} --gpu-memory-utilization 0.1"
-    urls = {}
-    for name, connector in connectors.items():
-        flags = ["--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"})] if connector else []
-        urls[name] = f"http://127.0.0.1:{start(stack, serve, *flags)}"
-    return urls
+    return {name: start_engine(stack, connector) for name, connector in connectors.items()}
 
 
 def paired(these: list[float], those: list[float]) -> list[float]:

@@ -22,7 +22,9 @@ def geometry(layers, tensors):
     views = [view for layer in layers for side in layout.as_pages([layer], tensors).sides for view in side]
     strides = [[step * (size > 1) for size, step in zip(view.shape, view.stride(), strict=True)] for view in views]
     return {
-        "layers": sorted((layer.layout.split()[0], layer.block_size, layer.heads, layer.key_dim, layer.dtype) for layer in layers),
+        "layers": sorted(
+            (layer.layout.split()[0], layer.block_size, layer.heads, layer.key_dim, layer.dtype) for layer in layers
+        ),
         "groups": len({layer.group for layer in layers}),
         "strides": sorted(strides),
         "storages": len({view.untyped_storage().data_ptr() for view in views}),

@@ -19,7 +19,9 @@ needs_invalidate = pytest.mark.skipif(version("vllm") < "0.36", reason="this vLL
 @pytest.fixture(scope="module")
 def vllm(start_for_module, llama, tmp_path_factory):
     options = {"enable_lora": True, "enable_prompt_embeds": OLD, "max_num_batched_tokens": 384}
-    return start_for_module(llama, connector(memory="128MiB", disk=tmp_path_factory.mktemp("kv"), always_load=True), **options)
+    return start_for_module(
+        llama, connector(memory="128MiB", disk=tmp_path_factory.mktemp("kv"), always_load=True), **options
+    )
 
 
 def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(vllm):

@@ -1,11 +1,13 @@
 """kvloom's prompt for an OpenAI request, beside the one that vLLM's server makes."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 from vllm.config import ModelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.renderers import chat_utils, hf
+from vllm.renderers.base import BaseRenderer
 
 from kvloom.tokenizing import request_tokens
 
@@ -36,6 +38,14 @@ def config(llama):
     return ModelConfig(str(llama), skip_tokenizer_init=True, dtype="float32")
 
 
+def template_options(request, template):
+    """Return what vLLM's server passes to the template. From 0.36 on, the renderer works out a part of it."""
+    if not hasattr(BaseRenderer, "resolve_chat_params"):
+        return request.build_chat_params(template, "auto").chat_template_kwargs
+    renderer = SimpleNamespace(chat_template_config=None)
+    return BaseRenderer.resolve_chat_params(renderer, request.build_chat_params()).chat_template_kwargs
+
+
 @pytest.mark.parametrize("template", [SHOWS_ALL, READS_PARTS], ids=["text", "parts"])
 @pytest.mark.parametrize(
     "body",
@@ -57,7 +67,7 @@ def test_a_chat_is_rendered_as_by_the_server(config, template, body):
     tools = request.tools and [one.model_dump() for one in request.tools]
     form = hf.resolve_chat_template_content_format(template, tools, "auto", words, model_config=config)
     messages = chat_utils.parse_chat_messages(request.messages, config, form)[0]
-    options = request.build_chat_params(template, "auto").chat_template_kwargs
+    options = template_options(request, template)
     theirs = hf.safe_apply_chat_template(
         config, words, messages, tools=tools, chat_template=template, tokenize=False, **options
     )

@@ -39,7 +39,6 @@ class SaveProgress:
     prefill_end: int = 0  # from here on, it is decoded
     checkpoint: Checkpoint | None = None  # the latest that decoding has passed, to be saved at the end
     windows: dict[int, HeldRun] = field(default_factory=dict)  # by group: unsaved blocks, which vLLM may let go of
-    first_loaded: dict[int, int] = field(default_factory=dict)  # by group: a load left the blocks before it unfilled
 
 
 @dataclass(slots=True)

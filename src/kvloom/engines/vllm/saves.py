@@ -219,7 +219,7 @@ class SavePlanner:
             if self._checkpointed:  # only the window before the next checkpoint is of use
                 earliest = progress.checkpoint.position if progress.checkpoint else step.start - self._chunk_size
                 start = max(start, self._managers[number].get_num_skipped_tokens(max(self._floor(earliest), 0)))
-            lowest = max(self._floor(start) // block_size, progress.first_loaded.get(number, 0))
+            lowest = self._floor(start) // block_size
             table = self._table(state, number)
             first = stop = min(-(-step.stop // block_size), len(table))
             while first > lowest and not table[first - 1].is_null:

@@ -30,7 +30,7 @@ from kvloom.engines.vllm.request import AWAIT, read_hints, read_options
 from kvloom.engines.vllm.request_state import Phase, RequestState
 from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
 from kvloom.engines.vllm.stale import StalePrefixTracker
-from kvloom.engines.vllm.step_builder import StepBuilder, Tables
+from kvloom.engines.vllm.step_builder import StepBuilder
 from kvloom.engines.vllm.support import FAULT, Refusal
 from kvloom.engines.vllm.weights import differences, total_heads
 from kvloom.prompt import Prompt
@@ -152,7 +152,6 @@ class SchedulerSide:
             return
         self._just_allocated[state] = num_external_tokens
         state.saves.prefill_end = request.num_tokens
-        state.saves.first_loaded = {}
         state.saves.due_at = 0 if state.may_save else sys.maxsize
         lookup = state.lookup
         state.enter(Phase.RUNNING)
@@ -169,7 +168,7 @@ class SchedulerSide:
         elif state.num_local_tokens + num_external_tokens < result.end:
             self._note(state, Bypass("not_taken", "vLLM took less than the hit, or chose another source for it"))
         if num_external_tokens:
-            self._start_load(state, result, blocks.get_block_ids(), num_external_tokens)
+            self._start_load(state, result, blocks, num_external_tokens)
         else:
             self._reporter.on_served(state, result)
 
@@ -376,9 +375,12 @@ class SchedulerSide:
             return Bypass("skip_load", "the codec is lossy, and this request's KV must be exact")
         return None
 
-    def _start_load(self, state: RequestState, result: LookupResult, tables: Tables, num_tokens: int) -> None:
+    def _start_load(self, state: RequestState, result: LookupResult, blocks: Any, num_tokens: int) -> None:
         assert self._plan
-        spec = self._builder.add_load(state, result, state.num_local_tokens + num_tokens, tables, self._plan)
+        end = state.num_local_tokens + num_tokens
+        if end == result.end and self._free_unneeded_blocks(state.request, result):
+            blocks = self._manager.get_blocks(state.request.request_id)
+        spec = self._builder.add_load(state, result, end, blocks.get_block_ids(), self._plan)
         self._note_load(spec)
         state.begin_load(result)
         if self._cache.lossy:
@@ -390,6 +392,20 @@ class SchedulerSide:
         if not state.request.num_preemptions:
             state.report.tiers = result.tiers(num_tokens)
         self._publish(state, result.prompt, 0, spec.end)
+
+    def _free_unneeded_blocks(self, request: Any, result: LookupResult) -> bool:
+        """Free blocks that vLLM gave a load, though their manager says that the hit does not need them.
+
+        It does so for a drafter that reads only the window before the prompt's end. Returns whether there were any.
+        """
+        freed = False
+        for number, first_needed in result.first_needed.items():
+            manager = self._manager.coordinator.single_type_managers[number]
+            if first_needed > max(manager.get_num_skipped_tokens(result.end), result.start):
+                window = request.num_tokens - manager.get_num_skipped_tokens(request.num_tokens)
+                manager.remove_skipped_blocks(request.request_id, first_needed + window)
+                freed = True
+        return freed
 
     def _note_load(self, spec: LoadSpec) -> None:
         if self.layerwise:

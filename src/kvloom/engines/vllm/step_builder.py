@@ -22,21 +22,17 @@ class StepBuilder:
         return step
 
     def add_load(self, state: RequestState, result: LookupResult, end: int, tables: Tables, plan: Plan) -> LoadSpec:
-        """Add the load of a hit, up to `end`. If vLLM has cut the hit short, it fills every block that it was given."""
+        """Add the load of a hit up to `end`. It fills every block that it has, as vLLM will cache them all."""
         start = state.num_local_tokens
-        is_whole = end == result.end
-        recipe = result.recipe if is_whole else None  # a blend that vLLM has cut fails, as a short load
+        recipe = result.recipe if end == result.end else None  # a blend that vLLM has cut fails, as a short load
         runs = {}
         for number, group in plan.groups.items():
-            needed = result.first_needed.get(number, 0) if is_whole else 0
-            first = 0 if recipe else max(start, needed) // group.block_size  # a blend reads the prefix too
+            first = 0 if recipe else start // group.block_size  # a blend reads the prefix too
             ids = tables[number][first : -(-end // group.block_size)]
             nulls = ids.count(NULL_BLOCK)
             if any(ids[:nulls]) or (group.recurrent and len(ids) != nulls + 1):
                 raise ValueError(f"the block table of KV cache group {number} has a gap where a load would write")
             runs[number] = BlockRun(first + nulls, ids[nulls:])
-            if needed > start:
-                state.saves.first_loaded[number] = first
         self._add_tokens(state, result.prompt)
         spec = LoadSpec(
             request_id=state.request.request_id,
