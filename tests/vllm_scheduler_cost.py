@@ -40,6 +40,7 @@ BLOCK_SIZE = vllm_filled.BLOCK = 16
 TOKEN_BYTES = 16
 REQUESTS = 256
 DECODE_STEPS = 512  # in which each request fills two chunks
+TURN_STEPS = 32
 DECODE_TARGET_MS = 0.5
 PREFILL_TARGET_SECONDS = 0.5
 SCHEDULER_HOOKS = [
@@ -112,43 +113,59 @@ class Engine(vllm_filled.Filled):
         self.llm.llm_engine.add_request(next(self._names), {"prompt_token_ids": tokens}, sampling)
 
     def step(self):
-        """Return the step's seconds, and the requests that it finished. Its saves end before the next, untimed."""
+        """Return the step's seconds. Its saves end before the next, untimed."""
         self.seconds = Counter()
-        finished = [output for output in self.llm.llm_engine.step() if output.finished]
+        self.llm.llm_engine.step()
         if self.scheduler.connector:
             self.workers[0].connector._worker.drain()
-        return self.seconds, finished
+        return self.seconds
 
     def close(self):
         if self.scheduler.connector:
             super().close()
 
 
-def decode(engine, length):
-    """Return the mean milliseconds of a step in which every request decodes."""
-    for number in range(REQUESTS):
-        engine.add(length + number, 100_000, seed=number)  # so each step ends one request's chunk
-    running = engine.scheduler.running
-    while len(running) < REQUESTS or not all(request.num_output_tokens for request in running):
-        engine.step()
-        running = engine.scheduler.running
-    total = sum((engine.step()[0] for _ in range(DECODE_STEPS)), Counter())
-    return {part: round(total[part] / DECODE_STEPS * 1e3, 3) for part in ("connector", "scheduler")}
+def decode(engine, alone, length):
+    """Return the mean milliseconds of a step in which every request decodes. The two engines take turns."""
+    for one in (engine, alone):
+        for number in range(REQUESTS):
+            one.add(length + number, 100_000, seed=number)  # so each step ends one request's chunk
+        while sum(request.num_output_tokens > 0 for request in one.scheduler.running) < REQUESTS:
+            one.step()
+    totals = {engine: Counter(), alone: Counter()}
+    for _ in range(DECODE_STEPS // TURN_STEPS):
+        for one, total in totals.items():
+            for _ in range(TURN_STEPS):
+                total.update(one.step())
+    return compare(totals[engine], totals[alone], 1e3 / DECODE_STEPS)
 
 
-def prefill(engine, length):
+def prefill(engine, alone, length):
     """Return the seconds of all steps of one chunked prefill."""
+    return compare(run_prompt(engine, length), run_prompt(alone, length), 1)
+
+
+def run_prompt(engine, length):
     engine.add(length, 1, seed=0)
     total = Counter()
     while engine.scheduler.has_requests():
-        total += engine.step()[0]
-    return {part: round(total[part], 3) for part in ("connector", "scheduler")}
+        total.update(engine.step())
+    return total
+
+
+def compare(seconds, seconds_alone, scale):
+    figures = {
+        "connector": seconds["connector"],
+        "scheduler": seconds["scheduler"],
+        "alone": seconds_alone["scheduler"],
+    }
+    return {name: round(value * scale, 3) for name, value in figures.items()}
 
 
 def prefetch(engine, daemon):
     """Return the milliseconds for which the connector sleeps in each step, while a hit comes from a disk."""
     length = 1 << 19
-    prefill(engine, length)
+    run_prompt(engine, length)
     kvloom.Admin(daemon.address).clear(tier="memory")
     engine.llm.reset_prefix_cache()
     engine.add(100, 100_000, seed=1)
@@ -157,7 +174,7 @@ def prefetch(engine, daemon):
     engine.add(length, 1, seed=0)
     waits = []
     while len(engine.scheduler.running) == 1 and not engine.scheduler.kv_cache_manager.usage > 0.1:
-        seconds, _ = engine.step()
+        seconds = engine.step()
         waits.append((seconds["connector wall"] - seconds["connector"]) * 1e3)
         time.sleep(0.002)  # a forward pass
     return {"steps": len(waits), "first": round(waits[0], 3), "median later": round(statistics.median(waits[1:]), 3)}
@@ -171,15 +188,13 @@ def save_model(folder):
 
 
 def measure(folder, work, pool_tokens, batch_tokens):
-    """Return what `work` gives with the connector, and the scheduler's time without it."""
+    """Return what `work` gives for an engine with the connector, and one without."""
     daemon = Daemon(f"{folder}/socket", "--memory", "128MiB", "--chunk-size", 256)
     try:
         with contextlib.closing(Engine(folder, daemon.address, pool_tokens, batch_tokens)) as engine:
-            result = work(engine)
+            return work(engine, Engine(folder, None, pool_tokens, batch_tokens))
     finally:
         daemon.stop()
-    del engine
-    return result | {"scheduler alone": work(Engine(folder, None, pool_tokens, batch_tokens))["scheduler"]}
 
 
 def main():
