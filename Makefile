@@ -57,7 +57,7 @@ test-sglang: .venv-sglang/ready
 # vLLM's CUDA wheel on a faked GPU. Its own code decides backends, specs, groups and layouts, and when it polls.
 .venv-dry-gpu/ready: pyproject.toml tools/make_dry_gpu_env.py
 	$(PYTHON) tools/make_dry_gpu_env.py .venv-dry-gpu
-	.venv-dry-gpu/bin/python -m pip install --quiet --no-warn-conflicts --editable . hypothesis pytest pytest-timeout pytest-xdist
+	.venv-dry-gpu/bin/python -m pip install --quiet --no-warn-conflicts --editable '.[zstd]' hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 test-dry-gpu: .venv-dry-gpu/ready

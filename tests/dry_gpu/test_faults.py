@@ -151,13 +151,32 @@ def test_other_missing_methods_get_a_warning_and_cost_no_hit(serve, monkeypatch,
         (HYBRID, {"enable_prefix_caching": False}, "--enable-prefix-caching"),
         (case("HRM", "HrmTextForCausalLM", "hrm_text", 2), {}, "turns its own prefix caching off"),
         (DENSE, {"settings": {"dsik": "kv"}}, "did you mean 'disk'"),
+        (DENSE, {"settings": {"codec": "int4"}, "kv_cache_dtype": "int8_per_token_head"}, "tell tokens from channels"),
     ],
-    ids=["a hybrid that keeps no state", "KV that depends on later tokens", "a misspelt setting"],
+    ids=["a hybrid that keeps no state", "KV that depends on later tokens", "a misspelt setting", "lossy packed KV"],
 )
 def test_what_cannot_be_right_is_refused_before_the_weights_load(serve, monkeypatch, model, flags, cause):
     monkeypatch.setattr(DryWorker, "load_model", None)
     with pytest.raises(ValueError, match=cause):
         serve(model, **flags)
+
+
+def test_a_lossy_codec_is_refused_where_only_the_layers_show_opaque_pages(serve):
+    with pytest.raises(ValueError, match="tell tokens from channels"):
+        serve(CASES["deepseek-v3.2"], settings={"codec": "int4"})
+
+
+@pytest.mark.parametrize(
+    ("model", "is_off"),
+    [(HYBRID, True), (CASES["deepseek-v3.2"], True), (DENSE, False)],
+    ids=["several groups", "one group of two shapes", "plain KV"],
+)
+def test_layerwise_gives_way_to_whole_loads_where_the_layers_differ(serve, caplog, model, is_off):
+    engine = serve(model, settings={"layerwise": True}, async_scheduling=False)
+    assert ("'layerwise' is off" in caplog.text) == is_off
+    if is_off:
+        assert hit_of_repeat(engine, PROMPT)["exact_tokens"] > 1000
+        assert_all_is_well(engine)
 
 
 @pytest.mark.parametrize("name", ["gemma3-text", "deepseek-v3.2"])

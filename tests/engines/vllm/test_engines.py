@@ -146,10 +146,12 @@ def test_multi_connector_is_refused_where_it_mixes_up_handshakes(start_vllm, lla
         start_vllm(llama, several)
 
 
-def test_latent_attention_is_refused_on_a_cpu(start, saved):
+@pytest.mark.skipif(torch.cpu._is_amx_tile_supported(), reason="with AMX, vLLM has another backend")
+def test_latent_attention_is_refused_on_a_cpu_before_the_weights_load(start, saved):
     latent = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
     with pytest.raises(RuntimeError, match="MLA on a CPU"):
-        start(saved("deepseek_v3", **latent), max_model_len=1024)
+        no_loader = "from vllm.v1.worker.gpu_worker import Worker\nWorker.load_model = None"
+        start(saved("deepseek_v3", **latent), max_model_len=1024, first=no_loader)
 
 
 def test_a_killed_engine_leaves_no_lease(start, llama, daemon):

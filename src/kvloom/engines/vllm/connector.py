@@ -18,7 +18,7 @@ from kvloom.config import has_credentials
 from kvloom.engines.vllm import metrics, patches
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
-from kvloom.engines.vllm.scheduler import SchedulerSide
+from kvloom.engines.vllm.scheduler import LAYERWISE_IS_OFF, SchedulerSide
 from kvloom.engines.vllm.support import FAULT, Refusal, check_engine, settings_of, vllm_version
 from kvloom.engines.vllm.worker import WorkerSide
 from kvloom.model import UNIDENTIFIED
@@ -70,15 +70,16 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def _start(self, config: Any, role: Any, kv_cache_config: Any) -> None:
         if not is_tested("vllm", vllm_version()):
             log.warning("vLLM %s is untested; kvloom is tested with %s", vllm_version(), ", ".join(TESTED["vllm"]))
-        check_engine(config)
         transfer = config.kv_transfer_config
+        check_engine(config, settings_of(transfer.kv_connector_extra_config))
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", transfer.engine_id)
         cache = self._cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
         outer = patches.find_outer_connector()
         # With steps in flight or drafts, vLLM cannot take back a forward pass whose load failed.
         plain_steps = config.max_concurrent_batches == 1 and config.speculative_config is None
-        layerwise = cache.settings.layerwise and plain_steps and not (cache.settings.blend or cache.lossy)
+        plain_kv = len(kv_cache_config.kv_cache_groups) == 1 and not (cache.settings.blend or cache.lossy)
+        layerwise = cache.settings.layerwise and plain_steps and plain_kv
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(config, kv_cache_config, cache, _rank(), layerwise)
@@ -94,9 +95,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             not_blended=side.matching.refusals,
         )
         if cache.settings.layerwise and not layerwise:
-            log.warning(
-                "'layerwise' is off: it needs --no-async-scheduling, and no pipeline, drafts, blend or lossy codec"
-            )
+            log.warning(LAYERWISE_IS_OFF)
         # The scheduler reads this from its own configuration, after it has built the connector.
         engines_transfer = outer._kv_transfer_config if outer else transfer
         if engines_transfer.kv_load_failure_policy != "recompute":

@@ -15,7 +15,14 @@ from typing import Any
 
 import torch
 
-from kvloom.engines.vllm.support import Unsupported, device_kind, has_older_key_names, vllm_version
+from kvloom.engines.vllm.support import (
+    CPU_MLA,
+    PLAIN_QUANT_MODES,
+    Unsupported,
+    device_kind,
+    has_older_key_names,
+    vllm_version,
+)
 from kvloom.kv.pages import Pages
 from kvloom.prompt import MAX_TOKENS
 
@@ -154,7 +161,7 @@ def _refuse_what_cannot_resume(
     if "PrefixLM" in type(module).__name__ or getattr(spec, "non_causal", False) or hasattr(policy, "rswa_window"):
         raise Unsupported(f"KV that depends on more than the tokens before it (in {name})")
     if backend == "CPU_MLA":  # vLLM turns its own prefix cache off for it
-        raise Unsupported("MLA on a CPU, where a hit gives other logits than a cold run")
+        raise Unsupported(CPU_MLA)
     aligned = config.cache_config.enable_prefix_caching and getattr(spec, "mamba_cache_mode", "align") == "align"
     if recurrent and not aligned:
         raise Unsupported("recurrent state unless vLLM's prefix caching is on, with states aligned to blocks")
@@ -165,7 +172,7 @@ def _as_known_layout(layer: Layer, spec: Any, module: Any, backend: str) -> Laye
     if not _is_a(type(spec), "AttentionSpec"):
         return None
     quantisation = spec.kv_quant_mode.name
-    if quantisation not in ("NONE", "FP8_PER_TENSOR") or spec.num_head_slots is not None or spec.tokens_per_state != 1:
+    if quantisation not in PLAIN_QUANT_MODES or spec.num_head_slots is not None or spec.tokens_per_state != 1:
         return None
     plain = spec.state_content_bytes is None
     plainly_named = has_older_key_names()  # opaque pages are then named by their backend alone

@@ -100,8 +100,8 @@ def prepare_workers() -> None:
         extra_config = transfer and find_extra_config(transfer.kv_connector, transfer.kv_connector_extra_config)
         if extra_config is None:
             return
-        check_engine(config)
         settings = settings_of(extra_config)
+        check_engine(config, settings)
         yield
         from kvloom.engines.vllm.gpu_memory import leave_room
 

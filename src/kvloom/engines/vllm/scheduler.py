@@ -31,11 +31,16 @@ from kvloom.engines.vllm.request_state import Phase, RequestState
 from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
 from kvloom.engines.vllm.stale import StalePrefixTracker
 from kvloom.engines.vllm.step_builder import StepBuilder
-from kvloom.engines.vllm.support import FAULT, Refusal
+from kvloom.engines.vllm.support import FAULT, LOSSY_NEEDS_PLAIN_KV, Refusal
 from kvloom.engines.vllm.weights import differences, total_heads
 from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
+
+LAYERWISE_IS_OFF = (
+    "'layerwise' is off: it needs --no-async-scheduling, layers that all have full attention in one shape, "
+    "and no pipeline, drafts, blend or lossy codec"
+)
 
 
 class SchedulerSide:
@@ -278,9 +283,10 @@ class SchedulerSide:
             weight_changes=changes,
         )
         if self._cache.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
-            raise Refusal("a lossy 'codec' must tell tokens from channels, which this KV layout does not show")
-        if self.layerwise and not (plan.is_simple and len(managers) == 1):
-            raise Refusal("'layerwise' needs a model whose layers all have full attention, in one shape")
+            raise Refusal(LOSSY_NEEDS_PLAIN_KV)
+        if self.layerwise and not plan.is_simple:  # the workers do the same when they get the plan
+            self.layerwise = False
+            log.warning(LAYERWISE_IS_OFF)
         self._plan = self._builder.step.plan = plan
         self._planner = SavePlanner(plan, self._manager, self._refs, self._cache.settings, self._config)
         models = plan.models.get(host.node())

@@ -7,10 +7,16 @@ import copy
 import re
 from typing import Any
 
+import torch
+
 from kvloom.config import Settings, resolve
 from kvloom.engines.vllm import NAME
+from kvloom.keys import LOSSY
 
 FAULT = "a fault in kvloom, which is in the log"
+CPU_MLA = "MLA on a CPU without AMX, where a hit gives other logits than a cold run"
+LOSSY_NEEDS_PLAIN_KV = "a lossy 'codec' must tell tokens from channels, which this KV layout does not show"
+PLAIN_QUANT_MODES = ("NONE", "FP8_PER_TENSOR")  # in any other, a page also holds scales or packed values
 
 
 class Refusal(ValueError):
@@ -67,8 +73,8 @@ def settings_of(extra_config: dict[str, Any]) -> Settings:
         raise Refusal(str(error)) from None
 
 
-def check_engine(config: Any) -> None:
-    """Raise `Unsupported` if no hit could be right in an engine with this configuration."""
+def check_engine(config: Any, settings: Settings) -> None:
+    """Raise `Refusal` if no hit could be right in an engine with this configuration."""
     parallel = config.parallel_config
     model = config.model_config
     encoders = config.ec_transfer_config
@@ -86,12 +92,24 @@ def check_engine(config: Any) -> None:
         raise Unsupported("HiSparse, which keeps KV in a host pool of its own")
     if model.is_hybrid and config.speculative_config is not None and is_before(0, 36):
         raise Unsupported("recurrent state under speculative decoding before vLLM 0.36")
+    if settings.codec in LOSSY and _has_opaque_pages(config):
+        raise Refusal(LOSSY_NEEDS_PLAIN_KV)
     if config.cache_config.enable_prefix_caching:
         return
+    if model.use_mla and config.device_config.device_type == "cpu" and not torch.cpu._is_amx_tile_supported():
+        raise Unsupported(CPU_MLA)
     if _model_forbids_prefix_caching(config):
         raise Unsupported(f"{model.architecture}, for which vLLM turns its own prefix caching off")
     if model.is_hybrid or model.is_attention_free:
         raise Unsupported("recurrent state without --enable-prefix-caching, as vLLM then keeps no state to resume from")
+
+
+def _has_opaque_pages(config: Any) -> bool:
+    """Whether the configuration alone shows that attention KV cannot be copied token by token."""
+    from vllm.v1.kv_cache_interface import get_kv_quant_mode
+
+    is_packed = get_kv_quant_mode(config.cache_config.cache_dtype).name not in PLAIN_QUANT_MODES
+    return is_packed or bool(config.parallel_config.decode_context_parallel_size > 1)
 
 
 def _model_forbids_prefix_caching(config: Any) -> bool:

@@ -130,6 +130,7 @@ class WorkerSide:
         self._watch.step = step.number
         if step.plan:
             self._plan = step.plan
+            self._by_layer = self._by_layer and step.plan.is_simple
             self._parts = []
             for name in step.plan.weight_changes:
                 self._weight_changes.pop(name, None)
