@@ -60,7 +60,7 @@ def judge(case, gpu, arguments):
         return Verdict(False, str(error), own)
     if got.wrong_layers:
         return Verdict(False, f"{got.hit:,} with WRONG bytes in {sorted(got.wrong_layers)}", own)
-    outcome = f"{got.hit:,} ({got.reason})" if got.reason else f"{got.hit:,}"
+    outcome = f"{got.hit:,} ({got.reason.partition(':')[0]})" if got.reason else f"{got.hit:,}"
     return Verdict(got.hit >= least_hit(own.hit, own.block_size), outcome, own)
 
 
@@ -87,26 +87,39 @@ def format_line(name, verdict):
 
 def format_table(verdicts_by_gpu, names):
     """Return a Markdown table with a row for each case."""
-    gpus = [gpu.upper() for gpu in verdicts_by_gpu]
-    header = ["Family", "Set-up", "Kinds of KV", *(f"Backends on {gpu}" for gpu in gpus), "vLLM's hit", "kvloom's hit"]
-    rows = [header, ["---"] * len(header)]
+    tests = in_a_fork(list_tests, timeout=None)
+    rows = [["Family", "Set-up", "Kinds of KV", "Backends", "vLLM's hit", "kvloom's hit", "Verified by"], ["---"] * 7]
     for name in names:
-        verdicts = [by_name[name] for by_name in verdicts_by_gpu.values()]
-        owns = [verdict.own for verdict in verdicts]
-        kinds = [", ".join(own.kinds) if own else "unknown" for own in owns]
-        backends = [", ".join(f"`{backend}`" for backend in own.backends) if own else "unknown" for own in owns]
-        own_hits = [f"{own.hit:,}" if own else "unknown" for own in owns]
-        hits = [one.outcome if one.passed else f"**fails:** {' '.join(one.outcome.split())}" for one in verdicts]
+        verdicts = {gpu.upper(): by_name[name] for gpu, by_name in verdicts_by_gpu.items()}
+        owns = {gpu: verdict.own for gpu, verdict in verdicts.items() if verdict.own}
+        kinds = merge({gpu: ", ".join(own.kinds) for gpu, own in owns.items()})
+        backends = merge({gpu: ", ".join(f"`{backend}`" for backend in own.backends) for gpu, own in owns.items()})
+        own_hit = merge({gpu: f"{own.hit:,}" for gpu, own in owns.items()})
+        hit = merge({gpu: one.outcome if one.passed else f"**Fails:** {one.outcome}" for gpu, one in verdicts.items()})
         case = CASES[name]
-        rows.append([case.family, case.setup, merge(gpus, kinds), *backends, merge(gpus, own_hits), merge(gpus, hits)])
+        rows.append([case.family, case.setup, kinds, backends, own_hit, " ".join(hit.split()), tests[name]])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def merge(gpus, cells):
+def list_tests():
+    """Return, for each case, the kinds of test that run it."""
+    fake_device.install("h100")
+    from dry_gpu import test_parallel, test_serving
+
+    tested = {"Repeat": CASES, "serving": test_serving.KINDS, "ranks": test_parallel.SETUPS}
+    setups = {kind: {(case.family, case.setup) for case in cases.values()} for kind, cases in tested.items()}
+    return {
+        name: ", ".join(kind for kind in tested if (case.family, case.setup) in setups[kind])
+        for name, case in CASES.items()
+    }
+
+
+def merge(cells_by_gpu):
     """Return one cell for all GPUs. It names them if they differ."""
-    if len(set(cells)) == 1:
-        return cells[0]
-    return "; ".join(f"{gpu}: {cell}" for gpu, cell in zip(gpus, cells, strict=True))
+    cells = set(cells_by_gpu.values())
+    if len(cells) == 1:
+        return cells.pop()
+    return "<br>".join(f"{gpu}: {cell}" for gpu, cell in cells_by_gpu.items())
 
 
 def main():
