@@ -61,7 +61,7 @@ test-sglang: .venv-sglang/ready
 	touch $@
 
 test-dry-gpu: .venv-dry-gpu/ready
-	.venv-dry-gpu/bin/pytest tests/dry_gpu --numprocesses 2 --gpu h100
+	.venv-dry-gpu/bin/pytest tests/dry_gpu --numprocesses 2 --dist loadgroup --gpu h100
 	.venv-dry-gpu/bin/pytest tests/dry_gpu/test_families.py --numprocesses 2 --gpu b200
 
 # docs/soak.md says what it does. SOAK takes flags, such as `--seed 2`.

@@ -31,6 +31,8 @@ def geometry(layers, tensors):
     }
 
 
+# Each case takes 12 GiB of RAM, so one worker runs them all in turn.
+@pytest.mark.xdist_group("full size")
 @pytest.mark.parametrize("name", MODELS)
 def test_gpu_check_has_vllms_layout_and_a_gib_of_it_takes_at_most_32_calls(start, name):
     engine = start(MODELS[name])
