@@ -47,11 +47,27 @@ class Chain:
     def opening(self) -> Opening:
         return Opening.of(self.prompt, self.model.dtype_name, self.chunk_size)
 
+    @property
+    def salted_opening(self) -> str:
+        """The opening as a salted prompt's record has it. Empty without a salt."""
+        salt = self.prompt.salt
+        return "" if salt is None else str(self.opening.salted(salt))
+
     def served(self, name: str = "") -> wire.Served:
         """A report of a request for it, with no hit yet."""
-        whose = self.model.fingerprint, tenant_digest(self.prompt.salt), (self.prompt.adapter or "")[:256]
-        chunks = self.keys, self.width, self.chunk_size
-        return wire.Served(0, name[:256], len(self.prompt), 0, {}, {}, *chunks, *whose, str(self.opening))
+        return wire.Served(
+            id=0,
+            name=name[:256],
+            tokens=len(self.prompt),
+            keys=self.keys,
+            width=self.width,
+            chunk_size=self.chunk_size,
+            model=self.model.fingerprint,
+            tenant=tenant_digest(self.prompt.salt),
+            adapter=(self.prompt.adapter or "")[:256],
+            opening=str(self.opening),
+            salted_opening=self.salted_opening,
+        )
 
     def span(self, entry: int) -> tuple[int, int]:
         start = entry // self.width * self.chunk_size

@@ -1,8 +1,12 @@
 """How a prompt opens, and whose it is. A first chunk's entry carries this, so that a miss can be told its cause.
 
 It only ever explains. No hit depends on it, so short digests will do.
+
+Invariant: a salted prompt's plain digests stay in the daemon's RAM. They are the same for every tenant, so whoever read
+them could confirm a guess at the prompt. A record has the digests that are keyed with the salt.
 """
 
+from hashlib import sha256
 from typing import NamedTuple, Self
 
 import xxhash
@@ -34,6 +38,20 @@ class Opening(NamedTuple):
     def parse(cls, text: str) -> Self | None:
         parts = text.split(":", len(cls._fields) - 1)
         return cls(*parts) if len(parts) == len(cls._fields) else None
+
+    def salted(self, salt: str) -> Self:
+        """Return the opening with each digest keyed by `salt`."""
+
+        def keyed(digest: str) -> str:
+            return digest and sha256(encode(("kvloom opening", salt, digest))).hexdigest()[:16]
+
+        return self._replace(
+            start=keyed(self.start),
+            first=keyed(self.first),
+            second=keyed(self.second),
+            adapter=keyed(self.adapter),
+            tags=keyed(self.tags),
+        )
 
     def __str__(self) -> str:
         return ":".join(self)

@@ -47,7 +47,8 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     codec: Name = ""  # for the lower tiers; by default, the daemon's
     stored: Position = 0  # of a record that is encoded: its payload's bytes
     expires: Position = 0  # in seconds of Unix time; 0 is never
-    opening: Name = ""  # of a prompt's first entry: an `Opening`
+    opening: Name = ""  # of a prompt's first entry: an `Opening`. It is never written into a salted prompt's record.
+    salted_opening: Name = ""  # what such a record has instead
 
     @property
     def expired(self) -> bool:
@@ -56,7 +57,7 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def bare(self) -> Self:
         """What two entries of one key must have in common."""
-        return msgspec.structs.replace(self, scope=b"", text=b"", form="", codec="", stored=0, expires=0, opening="")
+        return msgspec.structs.replace(self.raw, scope=b"", text=b"", expires=0, opening="", salted_opening="")
 
     @property
     def raw(self) -> Self:
@@ -100,7 +101,8 @@ def seal(header: Header, payload: xxhash.xxh3_64) -> bytes:
         "layers": f"0:{header.layers}",
         "codec": "raw",
     }
-    metadata |= {name: str(value) for name in ("expires", "opening") if (value := getattr(header, name))}
+    optional = "expires", "salted_opening" if header.tenant else "opening"
+    metadata |= {name: str(value) for name in optional if (value := getattr(header, name))}
     shape, size = [header.heads, header.layers, header.part_bytes], header.stored or header.size
     if header.stored:
         metadata |= {"codec": header.codec, "form": header.form, "shape": ":".join(map(str, shape))}
@@ -163,8 +165,12 @@ def _outline(raw: bytes, key: bytes) -> tuple[Header, int, bytes, object]:
         header = msgspec.convert([key, *place, metadata["model"], metadata["tenant"], *shape], Header)
         if len(shape) != (8 if header.stored else 3) or header.stored > header.size:
             raise BadRecord("its shape is impossible")
-        extras = max(int(metadata.get("expires", 0)), 0), str(metadata.get("opening", ""))[:256]
-        header = msgspec.structs.replace(header, expires=extras[0], opening=extras[1])
+        header = msgspec.structs.replace(
+            header,
+            expires=max(int(metadata.get("expires", 0)), 0),
+            opening=str(metadata.get("opening", ""))[:256],
+            salted_opening=str(metadata.get("salted_opening", ""))[:256],
+        )
         if "tokens" not in document:
             return header, 0, b"", None
         count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES))

@@ -169,6 +169,7 @@ class Served(Message):
     tenant: Name = ""
     adapter: Name = ""
     opening: Name = ""
+    salted_opening: Name = ""
     reason: Annotated[str, msgspec.Meta(max_length=1024)] = ""  # for the rest, if the engine knows: "NAME: detail"
     seconds: Seconds = 0  # that the engine would have taken to compute what it reused
     blends: bool = False  # what it stores can be reused at other positions too

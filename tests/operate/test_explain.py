@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvloom
+from kvloom.opening import Opening
 from kvloom.operate.reasons import MEANINGS
 from kvloom.store import store
 from kvloom.store.tiers.disk import DiskTier
@@ -88,6 +89,27 @@ def test_other_identity(open_cache, engine, tmp_path, why, reason, restart):
     cache.stats()
     assert kvloom.Admin(cache.address).explain(request="last")["reason"] == reason
     assert why(cache, FOUR) == (4 * CHUNK, None)
+
+
+@pytest.mark.parametrize("salt", [None, "tenant A"])
+def test_a_salted_record_has_no_digest_that_a_guess_at_the_prompt_confirms(open_cache, engine, tmp_path, salt):
+    secret = prompt(4 * CHUNK, salt=salt, adapter="a", tags={"user": "ann"})
+    with open_cache(disk=tmp_path / "disk", remote=f"file://{tmp_path}/shared") as cache:
+        engine.store(cache, secret)
+    guess = Opening.of(prompt(4 * CHUNK, adapter="a", tags={"user": "ann"}), "", CHUNK)
+    for tier in ("disk", "shared"):
+        stored = b"".join(path.read_bytes() for path in (tmp_path / tier).rglob("*.safetensors"))
+        assert [digest.encode() in stored for digest in guess[:5]] == [salt is None] * 5
+
+
+def test_a_tenants_miss_is_explained_after_a_restart(open_cache, engine, tmp_path, why):
+    with open_cache(disk=tmp_path) as cache:
+        engine.store(cache, prompt(4 * CHUNK, salt="A"))
+        assert why(cache, prompt(4 * CHUNK, salt="B")) == (0, "other_salt")
+    (cache := open_cache(disk=tmp_path)).flush()
+    assert why(cache, prompt(4 * CHUNK, salt="A", adapter="a")) == (0, "other_adapter")
+    assert why(cache, kvloom.Prompt(changed(FOUR, 20).tokens, salt="A")) == (0, "diverged")
+    assert why(cache, prompt(4 * CHUNK, salt="B")) == (0, "never_stored")
 
 
 @pytest.mark.parametrize("disk", [False, True])

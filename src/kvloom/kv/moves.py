@@ -198,6 +198,7 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
                 codec=job.codec,
                 expires=job.expires,
                 opening=str(chain.opening) if job.card and not entry else "",
+                salted_opening=chain.salted_opening if job.card and not entry else "",
             )
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):

@@ -67,14 +67,17 @@ def judge(store: Store, request: Served) -> Reason | None:
 
 
 def _of_opening(past: Past, request: Served) -> Reason:
-    if (opening := Opening.parse(request.opening)) is None:
-        return _reason("never_stored")
-    own = Opened(opening, request.model, request.tenant)
-    twins = [_differences(own, other) for other in past.alike(opening.first) if other.opening.first == opening.first]
+    """Explain a miss at the first chunk by the stored prompts that open in the same way."""
+    twins = []  # how each prompt with the same first chunk differs
+    relatives = []  # and each with the same start, or the same second chunk
+    for opening in filter(None, map(Opening.parse, (request.opening, request.salted_opening))):
+        own = Opened(opening, request.model, request.tenant)
+        twins += [_differences(own, one) for one in past.alike(opening.first) if one.opening.first == opening.first]
+        relatives += [_differences(own, one) for one in (*past.alike(opening.start), *past.alike(opening.second))]
     if nearest := min(twins, key=len, default=None):
         return _reason(nearest[0], " and ".join(f"also {name}" for name in nearest[1:]))
-    for other in (*past.alike(opening.start), *past.alike(opening.second)):
-        if not (differences := _differences(own, other)):
+    for differences in relatives:
+        if not differences:
             return _reason("diverged")
         if differences == ["other_chunk_size"]:
             return _reason("other_chunk_size")

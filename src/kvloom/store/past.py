@@ -30,7 +30,7 @@ class Past:
         with self._lock:
             self.fates.pop(header.key, None)
             _put(self.next_tokens, header.parent, max(header.tokens, self.next_tokens.get(header.parent, 0)))
-            if opening := header.opening and Opening.parse(header.opening):
+            if opening := Opening.parse(header.opening or header.salted_opening):
                 new = Opened(opening, header.model, header.tenant)
                 for digest in filter(None, {opening.start, opening.first, opening.second}):
                     others = (one for one in self._opened.get(digest, ()) if one != new)
