@@ -16,6 +16,8 @@ from kvloom.keys import LOSSLESS, LOSSY
 VERSION = 1
 HEADER_BYTES = 4096
 MAX_TEXT_BYTES = 4 << 16
+BLOB_PREFIX = "blob-"  # starts a blob's `model`. Blobs are keyed by an engine's own hashes, so no prompt finds them.
+UNKNOWN_TENANT = "unknown"  # the `tenant` of a blob that may be anybody's
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 MAX_KEY_BYTES = 64
@@ -79,6 +81,11 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 class BadRecord(Exception):
     """The bytes are not a whole, unchanged record of the key that was asked for."""
+
+
+def is_blob(model: str, tenant: str) -> bool:
+    """Whether the entry with this `model` and `tenant` is a blob, whose key cannot be worked out from a prompt."""
+    return model.startswith(BLOB_PREFIX) or tenant == UNKNOWN_TENANT
 
 
 def checksum() -> xxhash.xxh3_64:
@@ -172,11 +179,21 @@ def _outline(raw: bytes, key: bytes) -> tuple[Header, int, bytes, object]:
             salted_opening=str(metadata.get("salted_opening", ""))[:256],
         )
         if "tokens" not in document:
+            if _is_unlabelled_blob(header):
+                header = msgspec.structs.replace(header, tenant=UNKNOWN_TENANT)
             return header, 0, b"", None
         count = max(0, min(4 * int(document["tokens"]["shape"][0]), MAX_TEXT_BYTES))
         return header, count, bytes.fromhex(metadata["scope"])[:64], metadata["text_xxh3"]
     except _UNREADABLE as error:
         raise BadRecord(f"its header is unreadable ({error})") from None
+
+
+def _is_unlabelled_blob(header: Header) -> bool:
+    """Recognise a blob from before blobs had tenants: its empty `tenant` does not mean that it had no salt."""
+    # Any other entry at position 0 has an opening, tokens, or a longer key.
+    is_first = header.position == 0 and len(header.key) == 32
+    has_bare_fingerprint = len(header.model) == 64
+    return is_first and has_bare_fingerprint and header.parts == 1 and not header.tenant and not header.opening
 
 
 def _text_checksum(header: Header) -> str:
