@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pty
@@ -74,13 +75,25 @@ def test_a_prompt_is_steered_by_a_file_a_pipe_or_a_request(cache, tmp_path):
     assert "never_stored" in said("explain") and "128 hit in memory" in said("explain", "--request", "last")
     assert "128 missed, other_salt" in said("explain", ids)
     assert "128 of 128 cached tokens are in disk" in said("move", ids, "--salt=a", "--to=disk")
-    request = json.dumps({"model": "any", "prompt": FOUR.tokens, "cache_salt": "a"})
+    request = json.dumps({"model": "[red]model\x1b", "prompt": FOUR.tokens, "cache_salt": "a"})
     assert "128 of 128 cached tokens are in memory" in said("prefetch", "-", input=request)
     assert "system memory" in said("pin", "--request=last", "--name=system") and "system" in said("pins")
     assert "4 pinned entries were kept" in said("clear", "--salt=a")
     assert "Unpinned system" in said("unpin", "--name=system") and "disk [red]model?" in said("list")
     assert "1 GiB" in said("quota", "--salt=a", "--disk=1 gib") and "1 GiB" in said("quota")
     assert "disk: cleared 4 entries" in said("clear", "--all") and "Nothing is cached" in said("list")
+
+
+def test_a_request_file_is_answered_for_the_model_that_it_names(cache):
+    def request(model, prompts=FOUR.tokens):
+        return json.dumps({"model": model, "prompt": prompts, "cache_salt": "a"})
+
+    cache.for_model(dataclasses.replace(cache.model, fingerprint="another")).introduce("coder")
+    cache.stats()
+    assert "128 hit in memory" in said("explain", "-", input=request("[red]model\x1b", [FOUR.tokens]))
+    assert "128 missed, other_weights" in said("explain", "-", input=request("coder"))
+    assert "'an-adapter'" in said("clear", "-", input=request("an-adapter"), status=2)
+    assert "has 2 prompts" in said("explain", "-", input=request("coder", [[1], [2]]), status=2)
 
 
 def test_a_prompts_file_that_names_no_prompt_clears_nothing(cache, tmp_path):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvloom import tokenizing
 from kvloom.commands import Target
 from kvloom.compat.requests import translate
 from kvloom.values import read_text_file
@@ -75,13 +76,14 @@ def _of_request(body: dict[str, Any], tokenizer: str | None) -> dict[str, Any]:
         raise ValueError("'kv_transfer_params' is not an object")
     prefix = "kvloom.tag."
     tags = {name.removeprefix(prefix): str(one) for name, one in translate(params).items() if name.startswith(prefix)}
-    if not (isinstance(tokens := body.get("prompt"), list) and all(isinstance(token, int) for token in tokens)):
+    tokens = body.get("prompt")
+    if isinstance(tokens, list) and tokens and all(isinstance(one, list) for one in tokens):
+        tokens = tokenizing.request_tokens(body, tokenizer=None)
+    elif not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):
         if not tokenizer:
             raise ValueError("it holds text, so give --tokenizer")
-        from kvloom import tokenizing
-
         tokens = tokenizing.request_tokens(body, tokenizing.load(tokenizer))
-    return {"tokens": tokens, "salt": body.get("cache_salt"), "tags": tags}
+    return {"tokens": tokens, "salt": body.get("cache_salt"), "tags": tags, "model": body.get("model") or None}
 
 
 def _tag(written: str) -> tuple[str, str]:

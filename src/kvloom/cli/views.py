@@ -74,7 +74,7 @@ def explanation(one: Result) -> RenderableType:
     for count, what in (*counts, (one["missed_tokens"], why)):
         if count:
             grid.add_row(f"{count:,}", plain(what))
-    return Group(plain(head), grid)
+    return Group(plain(head), grid, *map(explanation, one.get("other_prompts", ())))
 
 
 def contents(result: Result) -> RenderableType:

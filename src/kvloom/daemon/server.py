@@ -18,6 +18,7 @@ from kvloom.config import FIELDS, Settings, shown
 from kvloom.daemon.session import Session
 from kvloom.keys import LOSSLESS
 from kvloom.operate.operator import Operator
+from kvloom.operate.state import StateFile
 from kvloom.store import vital
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
@@ -29,7 +30,6 @@ log = logging.getLogger("kvloom")
 
 DRAIN_SECONDS = 20.0  # under the 30 s that Kubernetes allows between SIGTERM and SIGKILL
 TICK_SECONDS = 0.1
-STATE_FILE = "state.json"
 FIRST_CLIENT_SECONDS = 30.0  # how long a private daemon waits to be used
 LINGER_SECONDS = 1.0  # and then, for a client to come back
 
@@ -64,7 +64,7 @@ class Server:
             unlisten = stack.enter_context(contextlib.ExitStack())
             unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
             self._store = _open_store(settings, settings.memory, stack)
-            state = settings.state or (settings.disk and os.path.join(settings.disk, STATE_FILE))
+            state = StateFile.of(settings.state, settings.disk)
             self._operator = stack.enter_context(contextlib.closing(Operator(self._store, state, self._about)))
             if settings.http and settings.http != "off":
                 from kvloom.daemon.http import serve_routes  # aiohttp is slow to import

@@ -14,6 +14,7 @@ from kvloom.operate.errands import Errands
 from kvloom.operate.holds import Holds
 from kvloom.operate.probe import probe
 from kvloom.operate.reasons import judge
+from kvloom.operate.state import StateFile
 from kvloom.operate.steering import Steering
 from kvloom.operate.targets import Targets
 from kvloom.operate.traffic import Outcome, Traffic
@@ -31,7 +32,7 @@ class Busy(OSError):
 
 
 class Operator:
-    def __init__(self, store: Store, state: str | None, about: Callable[[], Result]) -> None:
+    def __init__(self, store: Store, state: StateFile, about: Callable[[], Result]) -> None:
         """`about` gives what only the server knows of itself."""
         self._store, self._about = store, about
         self._traffic, self._holds, self._errands = Traffic(), Holds(store.index), Errands(store)
@@ -117,7 +118,8 @@ class Operator:
         outcomes = []
         for sought in await self._targets.resolve(command):
             if command.request is not None:
-                return self._shown(self._traffic.find(command.request))
+                first, *others = map(self._shown, self._traffic.find(command.request))
+                return first | {"other_prompts": others}
             places, request = await self._errands.locate(sought.keys), sought.request
             run, tiers = sought.run({*places}), Counter[str]()
             for start in range(0, run, request.chunk_size):

@@ -29,10 +29,10 @@ RENEW_SECONDS = 30.0  # between the uses that keep pinned records young on remot
 
 
 class Steering:
-    def __init__(self, store: Store, errands: Errands, targets: Targets, holds: Holds, path: str | None) -> None:
+    def __init__(self, store: Store, errands: Errands, targets: Targets, holds: Holds, file: StateFile) -> None:
         self.trouble: str | None = None
         self._store, self._errands, self._targets, self._holds = store, errands, targets, holds
-        self._file, self._filer, self._state = StateFile(path), Workers("state", 1).start(), State()
+        self._file, self._filer, self._state = file, Workers("state", 1).start(), State()
         self._pinning = asyncio.Lock()
         with self._reading():  # now, as the disk tier is about to be brought within its bound
             self._apply(self._file.read())

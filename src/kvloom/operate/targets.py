@@ -78,7 +78,7 @@ class Targets:
         if target.request is not None:
             if target.salt is not None or target.adapter is not None or target.tags or target.media:
                 raise ValueError("a request has its own salt, adapter, tags and media")
-            return [Sought(self._traffic.find(target.request).request, {})]
+            return [Sought(one.request, {}) for one in self._traffic.find(target.request)]
         cards = list(reversed(self._store.cards))
         if (model := target.card.fingerprint if target.card else target.model) is not None:
             wanted = self.fingerprints(model, set())

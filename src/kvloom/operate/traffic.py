@@ -11,6 +11,7 @@ from typing import Any
 from kvloom import wire
 from kvloom.commands import UNSALTED
 from kvloom.operate.reasons import Reason
+from kvloom.request_ids import find_parts, split_sample
 
 MAX_RECENT, MAX_RECENT_KEYS = 1024, 1 << 18
 MAX_LABELS = 64  # of one count; any more are counted as "other"
@@ -76,12 +77,14 @@ class Traffic:
                 latency.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
                 latency.seconds += seconds
 
-    def find(self, name: str) -> Outcome:
-        """The latest of that name, or else whose name starts so: vLLM adds to the id in its reply."""
-        for fits in (lambda own: name in (own, "last"), lambda own: own.startswith(f"{name}-")):
-            if found := next((one for one in reversed(self.recent) if fits(one.request.name)), None):
-                return found
-        raise ValueError(f"none of the last {len(self.recent)} requests is {name!r}; `kvloom explain` lists them")
+    def find(self, name: str) -> list[Outcome]:
+        """Return a recent request by the id in its reply, or `last`: an outcome for each of its prompts."""
+        recent = list(self.recent)
+        names = [one.request.name for one in recent]
+        asked = split_sample(names[-1])[1] if name == "last" and names else name
+        if positions := find_parts(asked, names):
+            return [recent[at] for at in positions]
+        raise ValueError(f"none of the last {len(recent)} requests is {name!r}; `kvloom explain` lists them")
 
     def stats(self) -> dict[str, Any]:
         latency = {work: {"counts": one.counts[:], "seconds": one.seconds} for work, one in self._latencies.items()}

@@ -8,8 +8,11 @@ from pydoc_data.topics import topics
 
 import pytest
 
+import kvloom
+
 from services import free_port
 from support import kvloom_command, records, wait_until
+from tiny_media import tokenizer
 from vllm_engine import connector, tokens
 from vllm_serve import serve, start
 
@@ -50,6 +53,40 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
     assert awake.kv_transfer_params["kvloom"]["tiers"] == {"memory": whole}
     assert warm.usage.prompt_tokens_details.cached_tokens == whole
     assert [round(run["later_rounds"]["hit_rate"] or 0, 1) for run in runs] == [0.9, 0.8, 0]
+
+
+def test_counts_and_reasons_are_those_of_the_request_that_was_asked_about(llama, tmp_path, socket_path):
+    shutil.copytree(llama, model := tmp_path / "model")
+    words = tokenizer([])
+    words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    words.save_pretrained(model)
+    admin = kvloom.Admin(socket_path)
+
+    def ask(prompt, name, **options):
+        urllib.request.urlopen(str(client.base_url.join("/reset_prefix_cache")), b"").close()
+        headers = {"X-Request-Id": name}
+        return client.completions.create(model=str(model), prompt=prompt, extra_headers=headers, **options)
+
+    def explained(reply):
+        wait_until(lambda: any(reply.id in one["request"] for one in admin.requests()["requests"]))
+        first = admin.explain(request=reply.id)
+        return [(sum(one["exact_tokens"].values()), one["reason"]) for one in (first, *first["other_prompts"])]
+
+    with serve(model, connector(memory="64MiB", listen=socket_path)) as client:
+        cold = ask(tokens(600, 0), "job", n=3, max_tokens=2)
+        wait_until(lambda: admin.status()["entries"] == 2)
+        warm = ask(tokens(600, 0), "job-1", n=3, max_tokens=2)
+        assert [one.kv_transfer_params["kvloom"]["exact_tokens"] for one in (cold, warm)] == [0, 512]
+        assert (explained(cold), explained(warm)) == ([(0, "never_stored")], [(512, "partial_chunk")])
+
+        batch = ask([tokens(600, 0), tokens(600, 1)], "batch", max_tokens=2)
+        assert explained(batch) == [(512, "partial_chunk"), (0, "never_stored")]
+        wait_until(lambda: admin.status()["entries"] == 4)
+        admin.clear(request=batch.id)
+        assert admin.status()["entries"] == 0
+
+        response = client.responses.create(model=str(model), input="w5 w6 " * 150, max_output_tokens=2)
+        assert explained(response) == [(0, "never_stored")]
 
 
 def test_data_parallel_engines_serve_each_other_through_their_private_daemon(llama):

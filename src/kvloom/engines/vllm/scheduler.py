@@ -28,6 +28,7 @@ from kvloom.engines.vllm.prefix_lookup import LookupResult, PrefixLookup
 from kvloom.engines.vllm.reporter import Reporter
 from kvloom.engines.vllm.request import AWAIT, read_hints, read_options
 from kvloom.engines.vllm.request_state import Phase, RequestState
+from kvloom.engines.vllm.samples import SampleReplies
 from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
 from kvloom.engines.vllm.stale import StalePrefixTracker
 from kvloom.engines.vllm.step_builder import StepBuilder
@@ -62,6 +63,7 @@ class SchedulerSide:
         self._states: dict[str, RequestState] = {}
         self._prompt_ids = itertools.count()
         self._builder = StepBuilder()
+        self._sample_replies = SampleReplies()
         self._just_allocated: dict[RequestState, int] = {}  # in this step, with the tokens that kvloom loads
         self._unconfirmed: dict[str, LoadSpec] = {}  # loads that a forward pass is running on
 
@@ -210,7 +212,7 @@ class SchedulerSide:
         state.enter(Phase.WAITING)
         self._builder.end_prompt(state)
         self.loaded_tokens.update(state.report.tiers)
-        return self._reply(state)
+        return self._sample_replies.choose(request.request_id, self._reply(state))
 
     # A step
 

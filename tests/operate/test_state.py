@@ -1,0 +1,42 @@
+"""The file of pins and quotas, among other programs' files."""
+
+import pytest
+
+from support import wait_until
+
+FOREIGN = ['{"trainer_step": 7}', "{}", '{"version": 1}', '{"pins": {}, "board": "a"}', "[1, 2]"]
+
+
+def tenants(admin):
+    return [one["tenant"] for one in admin.quotas()["tenants"]]
+
+
+@pytest.mark.parametrize("content", FOREIGN)
+def test_another_programs_files_are_left_alone_and_quotas_still_last(open_cache, admin_of, tmp_path, content):
+    theirs = [tmp_path / name for name in ("state.json", "state.json.new", "state.json.lock")]
+    for file in theirs:
+        file.write_text(content)
+    with open_cache(disk=tmp_path) as cache:
+        admin_of(cache).quota(tenant="default", memory="1MiB")
+        assert cache.stats()["healthy"]
+    assert [file.read_text() for file in theirs] == [content] * 3
+    assert "default" in tenants(admin_of(open_cache(disk=tmp_path)))
+    theirs[0].unlink()
+    assert "default" in tenants(admin_of(open_cache(disk=tmp_path)))
+
+
+def test_a_file_that_another_program_writes_later_is_left_alone_too(open_cache, admin_of, tmp_path):
+    admin_of(open_cache(disk=tmp_path)).quota(tenant="default", memory="1MiB")
+    assert "quotas" in (file := tmp_path / "state.json").read_text()
+    (tmp_path / "theirs").write_text(FOREIGN[0])
+    (tmp_path / "theirs").replace(file)
+    wait_until((tmp_path / "v1/state.json").exists)
+    assert "default" in tenants(admin_of(open_cache(disk=tmp_path)))
+    assert file.read_text() == FOREIGN[0]
+
+
+def test_a_state_setting_that_names_another_programs_file_is_an_error(open_cache, admin_of, tmp_path):
+    (file := tmp_path / "theirs.json").write_text(FOREIGN[0])
+    with pytest.raises(OSError, match="not a file of kvloom's"):
+        admin_of(open_cache(state=file)).quota(tenant="default", memory="1MiB")
+    assert file.read_text() == FOREIGN[0]
