@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvloom import checkpoint
+from kvloom import digest_memo
 from kvloom.checkpoint import Unidentified, checkpoint_fingerprint
 
 
@@ -14,7 +14,7 @@ def folder(tmp_path):
     (folder := tmp_path / "model").mkdir()
     (folder / "config.json").write_text(json.dumps({"rope_theta": 1e4, "_name_or_path": "a"}))
     (folder / "model.safetensors").write_bytes(b"old")
-    time.sleep(2 * checkpoint.SETTLE_NS / 1e9)
+    time.sleep(2 * digest_memo.SETTLE_NS / 1e9)
     return folder
 
 
@@ -39,7 +39,7 @@ def test_a_file_is_digested_once_but_new_bytes_of_the_same_size_and_date_are_see
 
 
 def test_files_that_changed_since_loading_began_identify_nothing(folder):
-    began = time.time_ns() - checkpoint.SETTLE_NS
+    began = time.time_ns() - digest_memo.SETTLE_NS
     assert checkpoint_fingerprint(folder, loaded_after_ns=began)
     (folder / "model.safetensors").write_bytes(b"new")
     with pytest.raises(Unidentified, match="changed while"):
