@@ -9,6 +9,7 @@ from typing import Self
 
 from kvloom import wire
 from kvloom.keys import TAIL_STEP, chunk_keys, link, root_key, tenant_digest
+from kvloom.lineage import PromptDigests
 from kvloom.model import Model
 from kvloom.opening import Opening
 from kvloom.prompt import Prompt
@@ -67,6 +68,7 @@ class Chain:
             adapter=(self.prompt.adapter or "")[:256],
             opening=str(self.opening),
             salted_opening=self.salted_opening,
+            digests=PromptDigests(self.prompt, self.chunk_size).pack(),
         )
 
     def span(self, entry: int) -> tuple[int, int]:

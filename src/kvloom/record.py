@@ -51,6 +51,7 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     expires: Position = 0  # in seconds of Unix time; 0 is never
     opening: Name = ""  # of a prompt's first entry: an `Opening`. It is never written into a salted prompt's record.
     salted_opening: Name = ""  # what such a record has instead
+    lineage: Annotated[bytes, msgspec.Meta(max_length=64)] = b""  # a packed `Lineage`, by which `clear` finds it
 
     @property
     def expired(self) -> bool:
@@ -59,7 +60,9 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def bare(self) -> Self:
         """What two entries of one key must have in common."""
-        return msgspec.structs.replace(self.raw, scope=b"", text=b"", expires=0, opening="", salted_opening="")
+        return msgspec.structs.replace(
+            self.raw, scope=b"", text=b"", expires=0, opening="", salted_opening="", lineage=b""
+        )
 
     @property
     def raw(self) -> Self:
@@ -110,6 +113,8 @@ def seal(header: Header, payload: xxhash.xxh3_64) -> bytes:
     }
     optional = "expires", "salted_opening" if header.tenant else "opening"
     metadata |= {name: str(value) for name in optional if (value := getattr(header, name))}
+    if header.lineage:
+        metadata["lineage"] = header.lineage.hex()
     shape, size = [header.heads, header.layers, header.part_bytes], header.stored or header.size
     if header.stored:
         metadata |= {"codec": header.codec, "form": header.form, "shape": ":".join(map(str, shape))}
@@ -177,6 +182,7 @@ def _outline(raw: bytes, key: bytes) -> tuple[Header, int, bytes, object]:
             expires=max(int(metadata.get("expires", 0)), 0),
             opening=str(metadata.get("opening", ""))[:256],
             salted_opening=str(metadata.get("salted_opening", ""))[:256],
+            lineage=bytes.fromhex(metadata.get("lineage", ""))[:64],
         )
         if "tokens" not in document:
             if _is_unlabelled_blob(header):
@@ -193,7 +199,8 @@ def _is_unlabelled_blob(header: Header) -> bool:
     # Any other entry at position 0 has an opening, tokens, or a longer key.
     is_first = header.position == 0 and len(header.key) == 32
     has_bare_fingerprint = len(header.model) == 64
-    return is_first and has_bare_fingerprint and header.parts == 1 and not header.tenant and not header.opening
+    is_unlabelled = not (header.tenant or header.opening or header.lineage)
+    return is_first and has_bare_fingerprint and header.parts == 1 and is_unlabelled
 
 
 def _text_checksum(header: Header) -> str:

@@ -30,7 +30,7 @@ class Reports:
         if card not in self._models or (name and self._models[card] != name[-256:]):
             self._models = dict([*self._models.items(), (card, name[-256:])][-MAX_MODELS:])
 
-    def send(self, message: wire.Served | wire.Retain) -> None:
+    def send(self, message: wire.Served | wire.Retain | wire.Claim) -> None:
         with contextlib.suppress(CacheFault, ValueError):  # such as a name that is not Unicode
             if (connection := self._client.connection()).operates:
                 connection.send(message)

@@ -115,6 +115,14 @@ class Reserve(Message):
     writes: list[Write]
     tiers: list[str] | None
     card: Card | None = None
+    expires: Position | None = None  # with it, this is also a `Claim` on `keys`
+
+
+class Claim(Message):
+    """Keep those of `keys` that are cached until at least `expires`, as a store of them would. Not answered."""
+
+    keys: list[Key]
+    expires: Position  # in seconds of Unix time; 0 is never
 
 
 class Gap(msgspec.Struct, array_like=True, gc=False):
@@ -170,6 +178,7 @@ class Served(Message):
     adapter: Name = ""
     opening: Name = ""
     salted_opening: Name = ""
+    digests: bytes = b""  # its packed `PromptDigests`
     reason: Annotated[str, msgspec.Meta(max_length=1024)] = ""  # for the rest, if the engine knows: "NAME: detail"
     seconds: Seconds = 0  # that the engine would have taken to compute what it reused
     blends: bool = False  # what it stores can be reused at other positions too
@@ -260,7 +269,7 @@ class Stats(Message):
     stats: dict[str, Any]
 
 
-Request = Lookup | Holds | Read | Reserve | Match | Release | Flush | Status | Served | Tally | Retain | Command
+Request = Lookup | Holds | Read | Reserve | Claim | Match | Release | Flush | Status | Served | Tally | Retain | Command
 Reply = Found | Slots | Matched | Flushed | Stats | Answer
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode

@@ -25,6 +25,7 @@ from kvloom.kv.gpu.staging import QueuedCopy
 from kvloom.kv.lookup import Search
 from kvloom.kv.pages import Pages
 from kvloom.kv.transfer import Transfer, parts_of
+from kvloom.lineage import PromptDigests
 from kvloom.record import Header
 
 
@@ -173,10 +174,12 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
     ]
     held_kinds = [kind for kind, bitmap in enumerate(bitmaps) if any(bitmap)]
     form = ":".join([model.dtype_name, *(str(views[0].shape[3]) for views in pages.sides)])
+    digests = PromptDigests(chain.prompt, chain.chunk_size)
     writes: dict[int, wire.Write] = {}
     for chunk in range(-(-skip // chain.chunk_size), len(chain.keys) // chain.width):
         start = chunk * chain.chunk_size
         tokens = min(chain.chunk_size, chain.tokens - start)
+        lineage = digests.lineage(chunk, tokens).pack()
         for kind in held_kinds:
             entry = chunk * len(bitmaps) + kind
             text = b""
@@ -199,10 +202,11 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
                 expires=job.expires,
                 opening=str(chain.opening) if job.card and not entry else "",
                 salted_opening=chain.salted_opening if job.card and not entry else "",
+                lineage=lineage,
             )
             writes[entry] = wire.Write(header, bitmaps[kind])
     with connection.lease() as (lease, arena):
-        request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card)
+        request = wire.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card, job.expires)
         reply = connection.call(request, wire.Slots, spin=False)
         slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
         if misfits(slots, chain, pages):

@@ -1,5 +1,6 @@
 """A cache's notes to its daemon, from which come `kvloom explain`, the metrics, and what eviction learns."""
 
+import math
 import time
 from collections.abc import Mapping
 
@@ -38,6 +39,10 @@ class Notes:
     def bypassed(self, tokens: int, reason: str, name: str = "") -> None:
         """A request that was not even looked up."""
         self._reports.send(wire.Served(0, name[:256], tokens, reason=reason[:1024]))
+
+    def claim(self, keys: list[bytes], ttl: float | None) -> None:
+        """Keep those of `keys` that are cached for at least `ttl` seconds from now; with None, without an end."""
+        self._reports.send(wire.Claim(0, keys, math.ceil(time.time() + ttl) if ttl else 0))
 
     def retain(self, name: str, chain: Chain, seconds: float) -> None:
         model = chain.model
