@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from kvloom import host, wire
+from kvloom import host, users, wire
 from kvloom.client import read_hello
 from kvloom.config import load_settings
 from kvloom.daemon.server import is_listening
@@ -91,13 +91,15 @@ class Admin:
     @contextlib.contextmanager
     def _connect(self) -> Iterator[tuple[socket.socket, wire.Hello]]:
         try:
-            with socket.socket(socket.AF_UNIX) as connected:
-                connected.settimeout(GREETING_SECONDS)
-                connected.connect(self.address)
+            with users.connect_unix(self.address, GREETING_SECONDS) as connected:
                 with read_hello(connected) as (hello, _):
                     if not hello.operates:
                         raise ConnectionError("it is too old for this command; restart it")
                 yield connected, hello
+        except users.Untrusted:
+            raise
+        except msgspec.MsgspecError as error:
+            raise ConnectionError(f"an unreadable answer from the daemon at {self.address}: {error}") from None
         except OSError as error:
             raise ConnectionError(f"no answer from a daemon at {self.address}: {error.strerror or error}") from None
 

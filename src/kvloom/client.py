@@ -19,7 +19,7 @@ from typing import TypeVar
 
 import msgspec
 
-from kvloom import wire
+from kvloom import users, wire
 from kvloom.keys import DEFAULT_CHUNK_SIZE
 from kvloom.shared_memory import SharedMemory
 
@@ -52,11 +52,9 @@ class Connection:
         self._readable = select.poll()
         self._copies: set[int] = set()
         self._sending = threading.RLock()  # a finalizer may release a pin in a thread that is about to send
-        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket = users.connect_unix(address, timeout)
         _connections.add(self)
         try:
-            self._socket.settimeout(timeout)
-            self._socket.connect(address)
             self._readable.register(self._socket, select.POLLIN)
             self._arena: SharedMemory | None = self._greet()
         except BaseException:
@@ -145,7 +143,8 @@ class Connection:
 
     def __del__(self) -> None:
         # Only here is it certain that no other thread is about to use the descriptor's number.
-        self._socket.close()
+        if hasattr(self, "_socket"):  # not if it could not connect
+            self._socket.close()
 
     def _take_turn(self, waiting_for: int, seconds: float) -> bool:
         """Become the reader, or wait until the reader has read something."""
@@ -204,6 +203,7 @@ class Client:
         self.on_tick: Callable[[], object] = lambda: None  # often, on its thread, while it is connected
         self._on_arena: Callable[[SharedMemory], object] = lambda arena: None
         self._revive = revive
+        self._untrusted: str | None = None  # why the last attempt refused whoever listens at the address
         self._closed = False
         self._start()
 
@@ -221,6 +221,8 @@ class Client:
         if not self.started_here and not self._closed:
             self._start()
         if (connection := self._connection) is None or connection.fault:
+            if why := self._untrusted:
+                raise CacheFault("untrusted", why)
             raise CacheFault("unavailable", f"no daemon at {self.address}")
         return connection
 
@@ -260,13 +262,25 @@ class Client:
         self._pid = os.getpid()
         try:
             self._connect()
+        except users.Untrusted:
+            pass  # it has been logged
         except OSError as error:
             log.warning("no daemon at %s (%s); every request misses until it is there", self.address, error)
         self.blend = bool(self.blend)
         threading.Thread(target=self._keep_connected, name="kvloom-client", daemon=True).start()
 
     def _connect(self) -> None:
-        connection = Connection(self.address, self.timeout)
+        try:
+            connection = Connection(self.address, self.timeout)
+        except users.Untrusted as error:
+            if self._untrusted != str(error):
+                log.warning("every request misses: %s", error)
+            self._untrusted = str(error)
+            raise
+        except OSError:
+            self._untrusted = None
+            raise
+        self._untrusted = None
         if self.blend is None:
             self.blend = connection.blend
         elif connection.blend and not self.blend:

@@ -12,6 +12,7 @@ import kvloom
 from kvloom import record
 from kvloom.fleet import protocol
 from kvloom.fleet.directory import Directory, entry_set
+from kvloom.fleet.trust import Trust
 from kvloom.urls import Url
 
 import services
@@ -126,7 +127,8 @@ def test_a_client_that_skips_the_greeting_gets_nothing_and_harms_nobody(fleet, o
     )
     for first in (protocol.Fetch(key), protocol.Proof(bytes(16), bytes(32)), protocol.Describe([key] * 1000)):
         with socket.create_connection(address) as connected, pytest.raises(OSError):
-            (channel := protocol.Channel(connected)).receive(protocol.Challenge)
+            channel = protocol.Channel(Trust.of(TOKEN, None).as_client.wrap_socket(connected))
+            channel.receive(protocol.Challenge)
             channel.send(first), channel.send(protocol.Fetch(key))
             assert channel.receive(protocol.Proof).digest == b""
             channel.receive(protocol.Sending)

@@ -157,7 +157,7 @@ def test_a_peers_messages_and_a_coordinators_bodies(serve, cleanup, tmp_path):
     messages, answered = [protocol.Describe(CHAIN.keys), protocol.Fetch(CHAIN.keys[0]), MATCH], Counter()
     for _, body in mutants(plain(messages), msgspec.msgpack.encode, CASES // 2):
         with socket.create_connection((node.host, node.port)) as connected:
-            protocol.Channel(connected).greet_server(protocol.Trust(b""), node.id)
+            protocol.Channel(connected).greet_server(protocol.Trust(), node.id)
             connected.settimeout(SECONDS)
             connected.sendall(framed(body))
             answered[bool(connected.recv(1))] += 1

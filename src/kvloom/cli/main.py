@@ -10,8 +10,8 @@ import kvloom
 from kvloom.cli import bench_blend, bench_fleet, doctor, operate, simulate
 from kvloom.cli.bench import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
 from kvloom.cli.options import DEMO_MODEL, Json
-from kvloom.cli.serve import DEFAULT_HTTP as DEFAULT_HTTP
 from kvloom.cli.serve import config, coordinator, server
+from kvloom.errors import Unavailable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (server, coordinator, config):
@@ -110,7 +110,7 @@ def main() -> None:
         app(prog_name="kvloom")
     except ValueError as error:
         print(f"kvloom: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, Unavailable) else 2)
     except BrokenPipeError:
         sys.exit(1)
     except OSError as error:

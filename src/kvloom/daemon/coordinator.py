@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from kvloom.bodies import read_object
 from kvloom.compat.routes import directory_question
 from kvloom.config import Settings
-from kvloom.daemon.http import refusal, serve_routes
+from kvloom.daemon.http import caller, refusal, serve_routes
 from kvloom.fleet.directory import Directory
 from kvloom.fleet.routing import Question, Routing
 from kvloom.urls import Url
@@ -44,6 +44,8 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
             except (ValueError, msgspec.MsgspecError) as error:
                 return refusal(400, brief(error))
             except OSError as error:
+                if not caller.get():
+                    return refusal(503, "the directory fails")
                 return refusal(503, f"the directory {directory.url} fails: {str(error) or 'it gave no answer in time'}")
 
         return handle

@@ -1,19 +1,31 @@
-"""HTTP: the guards that every route has."""
+"""Serves HTTP routes, and decides who may call them.
+
+Invariant: a route that is not open answers only a caller that sends `http_key` or, if none is set, a caller that the
+kernel shows to be this process's user or root.
+"""
 
 import contextlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvloom import users
+from kvloom.errors import Unavailable
 from kvloom.values import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
-OPEN_PATHS = ("/", "/healthcheck")  # for liveness probes, which have no key
+LIVENESS_PATHS = ("/", "/healthcheck")  # always open, as probes have no key
+MONITORING_PATHS = ("/health", "/healthz", "/metrics")  # open unless there is a key
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
+_SEND_THE_KEY = "send 'http_key' in the header Authorization: Bearer KEY"
+
+# Who sent the request that is being answered. It is None for a stranger, who reaches only the open routes.
+caller: ContextVar[str | None] = ContextVar("caller")
 
 
 def refusal(status: int, why: str) -> web.Response:
@@ -22,17 +34,22 @@ def refusal(status: int, why: str) -> web.Response:
 
 @contextlib.asynccontextmanager
 async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef]) -> AsyncIterator[None]:
+    """Serve `routes` on `endpoint` until the block ends."""
+    open_paths = LIVENESS_PATHS if key else LIVENESS_PATHS + MONITORING_PATHS
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
             return refusal(403, "requests from web pages are refused")
         if not key and not _names_this_machine(request.headers.get("Host", "localhost")):
             return refusal(403, "without 'http_key', the Host header must be localhost or an IP address")
-        if request.path in OPEN_PATHS:
-            return await handler(request)
-        scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
-        if key and not (scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())):
-            return refusal(401, "send 'http_key' in the header Authorization: Bearer KEY")
+        try:
+            caller.set(_identify_by_key(request, key) if key else _identify_by_user(request))
+        except users.Untrusted as error:
+            if request.path not in open_paths:
+                how = _SEND_THE_KEY if key else f"call as the server's user or root, or set a key and {_SEND_THE_KEY}"
+                return refusal(401, f"{error}; {how}")
+            caller.set(None)
         try:
             return await handler(request)
         except web.HTTPRequestEntityTooLarge:
@@ -46,10 +63,26 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
         try:
             await web.TCPSite(runner, *split_endpoint(endpoint)).start()
         except OSError as error:
-            raise ValueError(f"cannot serve HTTP on {endpoint} ({error.strerror}); set 'http' or turn it off") from None
+            cause = error.strerror or error
+            raise Unavailable(f"cannot serve HTTP on {endpoint} ({cause}); set 'http' or turn it off") from None
         yield
     finally:
         await runner.cleanup()
+
+
+def _identify_by_key(request: web.Request, key: str) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(given, key.encode()):
+        raise users.Untrusted("the key is missing or wrong")
+    return f"{request.remote} with http_key over HTTP"
+
+
+def _identify_by_user(request: web.Request) -> str:
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        raise users.Untrusted("the request came through a proxy, so its user is unknown")
+    if request.transport is None:
+        raise users.Untrusted("the caller has gone")
+    return f"uid {users.check_tcp_peer(request.transport.get_extra_info('socket'))} over HTTP"
 
 
 def _names_this_machine(host: str) -> bool:
@@ -58,22 +91,3 @@ def _names_this_machine(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return bool(ipaddress.ip_address(name))
     return name in ("localhost", socket.gethostname().lower())
-
-
-def serve_http(
-    endpoint: str, stats: Callable[[], dict[str, Any]], key: str | None = None
-) -> contextlib.AbstractAsyncContextManager[None]:
-    """Health and status alone, for programs that run a daemon of their own."""
-    return serve_routes(endpoint, key, status_routes(stats))
-
-
-def status_routes(stats: Callable[[], dict[str, Any]]) -> list[web.RouteDef]:
-    async def health(_: web.Request) -> web.Response:
-        now = stats()
-        body = {"healthy": now["healthy"], "trouble": now["trouble"]}
-        return web.json_response(body, status=200 if now["healthy"] else 503)
-
-    async def status(_: web.Request) -> web.Response:
-        return web.json_response(stats())
-
-    return [web.get("/health", health), web.get("/status", status)]

@@ -9,16 +9,31 @@ from aiohttp import web
 from kvloom import commands
 from kvloom.compat.routes import ACCEPTED, Routes
 from kvloom.daemon import metrics
-from kvloom.daemon.http import refusal, status_routes
+from kvloom.daemon.http import caller, refusal
 from kvloom.operate.operator import Busy, Operator
 from kvloom.values import brief
 
 
 def routes_of(operator: Operator) -> list[web.RouteDef]:
+    async def run(name: str, body: bytes | dict[str, Any]) -> dict[str, Any]:
+        who = caller.get()
+        assert who, "no command has an open route"
+        return await operator.run(name, body, caller=who)
+
     async def obey(name: str, request: web.Request) -> dict[str, Any]:
         if request.method == "POST" and request.query:
             raise ValueError("give a command's fields in a JSON body, not in the query")
-        return await operator.run(name, await request.read() if request.method == "POST" else dict(request.query))
+        return await run(name, await request.read() if request.method == "POST" else dict(request.query))
+
+    async def health(_: web.Request) -> web.Response:
+        stats = operator.stats()
+        # A tier's error can name a bucket, a directory or a record's key.
+        trouble = stats["trouble"] if caller.get() else dict.fromkeys(stats["trouble"], "it fails")
+        body = {"healthy": stats["healthy"], "trouble": trouble}
+        return web.json_response(body, status=200 if stats["healthy"] else 503)
+
+    async def status(_: web.Request) -> web.Response:
+        return web.json_response(operator.stats())
 
     async def scrape(_: web.Request) -> web.Response:
         return web.Response(body=metrics.exposition(operator.stats()), headers={"Content-Type": metrics.CONTENT_TYPE})
@@ -27,8 +42,8 @@ def routes_of(operator: Operator) -> list[web.RouteDef]:
     table = [("POST", f"/{name}", functools.partial(obey, name)) for name in commands.COMMANDS]
     table += [("GET", f"/{name}", functools.partial(obey, name)) for name in reading]
     answering = [web.route(method, path, _as_json(answer)) for method, path, answer in table]
-    answering += [web.route(method, path, _as_json(answer)) for method, path, answer in Routes(operator.run).table]
-    return [*status_routes(operator.stats), web.get("/metrics", scrape), *answering]
+    answering += [web.route(method, path, _as_json(answer)) for method, path, answer in Routes(run).table]
+    return [web.get("/health", health), web.get("/status", status), web.get("/metrics", scrape), *answering]
 
 
 def _as_json(answer: Callable[[web.Request], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:

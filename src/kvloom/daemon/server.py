@@ -12,10 +12,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 import kvloom
-from kvloom import host, wire
+from kvloom import host, users, wire
 from kvloom.config import FIELDS, Settings, shown
 from kvloom.daemon.session import Session
+from kvloom.errors import Unavailable
 from kvloom.keys import LOSSLESS
 from kvloom.operate.operator import Operator
 from kvloom.operate.state import StateFile
@@ -53,7 +56,8 @@ class Server:
         settings = self._settings
         assert settings.listen and settings.memory, "the launcher and load_settings fill these in"
         if settings.memory > (room := host.available_memory()):
-            raise ValueError(
+            # After a crash, engines keep the last arena mapped for a moment.
+            raise (Unavailable if settings.memory <= psutil.virtual_memory().total else ValueError)(
                 f"'memory' is {format_size(settings.memory)} ({settings.memory} bytes), but this machine or "
                 f"container has only {format_size(room)} ({room} bytes) left"
             )
@@ -135,6 +139,9 @@ class Server:
                 loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
             return
         try:
+            if not self._admits(users.unix_peer(client)):
+                client.close()
+                return
             settings = self._settings
             hello = wire.Hello(wire.VERSION, settings.chunk_size or 0, True, settings.blend_clients, operates=True)
             socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
@@ -146,6 +153,15 @@ class Server:
         session = Session(self._store, self._operator.stats, self._sessions, self._operator)
         self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
         task.add_done_callback(self._greetings.discard)
+
+    def _admits(self, caller: users.Process) -> bool:
+        """Whether to serve `caller`. The socket's mode is not enough, as a chmod or a capability gets past it."""
+        if users.is_trusted(caller.uid):
+            return True
+        if not self._store.counters["refused_clients"]:
+            log.warning("refused %s: only the daemon's user and root may use its socket", caller)
+        self._store.counters["refused_clients"] += 1
+        return False
 
 
 def _open_store(settings: Settings, memory: int, stack: contextlib.AsyncExitStack) -> Store:

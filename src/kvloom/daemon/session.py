@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import msgspec
 
-from kvloom import wire
+from kvloom import users, wire
 from kvloom.operate.operator import Operator
 from kvloom.store import vital
 from kvloom.store.store import Lease, Store
@@ -43,6 +43,7 @@ class Session(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._caller = f"{users.unix_peer(transport.get_extra_info('socket'))} over the socket"
         self._sessions.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -134,9 +135,8 @@ class Session(asyncio.BufferedProtocol):
         try:
             if not self._operator:
                 raise ValueError("this daemon takes no commands")
-            self._reply(
-                wire.Answer(request.id, msgspec.json.encode(await self._operator.run(request.name, request.body)))
-            )
+            result = await self._operator.run(request.name, request.body, caller=self._caller)
+            self._reply(wire.Answer(request.id, msgspec.json.encode(result)))
         except (ValueError, OSError) as error:
             self._reply(wire.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
 

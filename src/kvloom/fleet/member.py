@@ -13,11 +13,13 @@ import msgspec
 import kvloom
 from kvloom import keys, wire
 from kvloom.config import Settings
+from kvloom.errors import Unavailable
 from kvloom.fleet import protocol
 from kvloom.fleet.announcer import Announcer
 from kvloom.fleet.directory import ID_BYTES, Directory, Kind, Node
 from kvloom.fleet.peers import Peers
 from kvloom.fleet.server import PeerServer
+from kvloom.fleet.trust import Trust
 from kvloom.record import Header
 from kvloom.store.store import Store
 from kvloom.store.tiers.remote import RemoteTier
@@ -36,7 +38,7 @@ class Member:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._stack = settings, contextlib.ExitStack()
         self._directory = Directory(Url.parse(settings.fleet or ""))
-        self._trust = protocol.Trust.of(settings.fleet_token, settings.fleet_tls)
+        self._trust = Trust.of(settings.fleet_token, settings.fleet_tls)
         self._listener = self._stack.enter_context(_listen(settings.fleet_listen or DEFAULT_LISTEN))
         host, port = self._listener.getsockname()[:2]
         if settings.fleet_advertise:
@@ -45,7 +47,7 @@ class Member:
         elif ipaddress.ip_address(host).is_unspecified:
             host = _own_address(*self._directory.server.hosts[0], self._listener.family)
         kind = Kind(protocol.VERSION, keys.SCHEMA, settings.chunk_size or keys.DEFAULT_CHUNK_SIZE)
-        name, about = settings.fleet_name or f"{host}:{port}", (bool(settings.fleet_tls), settings.fleet_blend)
+        name, about = settings.fleet_name or f"{host}:{port}", (bool(self._trust.as_server), settings.fleet_blend)
         self._node = Node(os.urandom(ID_BYTES), name, host, port, _machine(), kind, kvloom.__version__, *about)
         self._peers = Peers(self._directory, self._node, self._trust)
         self.tier = RemoteTier(wire.PEER, wire.PEER, self._peers)
@@ -102,7 +104,7 @@ def _listen(endpoint: str) -> socket.socket:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=512
         )
     except OSError as error:
-        raise ValueError(f"cannot serve peers on {endpoint} ({error.strerror}); set 'fleet_listen'") from None
+        raise Unavailable(f"cannot serve peers on {endpoint} ({error.strerror}); set 'fleet_listen'") from None
 
 
 def _own_address(host: str, port: int, family: socket.AddressFamily) -> str:

@@ -17,7 +17,8 @@ import msgspec
 
 from kvloom.fleet import protocol
 from kvloom.fleet.directory import Directory, Node, entry_set
-from kvloom.fleet.protocol import Channel, Trust
+from kvloom.fleet.protocol import Channel
+from kvloom.fleet.trust import Trust
 from kvloom.store.guard import alive
 from kvloom.store.tiers.backend import Backend, Head, Stream
 from kvloom.workers import Workers
@@ -129,7 +130,7 @@ class Peers(Backend):
             if ipaddress.ip_address(node.host).is_loopback and node.machine != self._own.machine:
                 return "it listens on the loopback of another machine; set its 'fleet_listen'"
         if node.tls != self._own.tls:
-            return "only one of the two has 'fleet_tls'"
+            return "only one of the two has 'fleet_token' or 'fleet_tls'"
         # Chunk sizes need no comparing here: they are in the keys, and a client may choose its own.
         return self._own.kind.difference(msgspec.structs.replace(node.kind, chunk_size=self._own.kind.chunk_size))
 

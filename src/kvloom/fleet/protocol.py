@@ -1,7 +1,7 @@
 """What peers say to each other: msgpack frames over TCP, and after `Sending`, one record.
 
-Each end first proves that it has the fleet's token, which itself never travels. A peer names keys and gets bytes: no
-offset into an arena leaves its machine.
+Each end first checks the other, as `trust` describes. A peer names keys and gets bytes: no offset into an arena leaves
+its machine.
 """
 
 import hmac
@@ -9,15 +9,15 @@ import os
 import socket
 import ssl
 import time
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import msgspec
 
-from kvloom import wire
+from kvloom import users, wire
+from kvloom.fleet.trust import Trust
 from kvloom.record import Key
 
-VERSION = 1
+VERSION = 2
 SILENCE_SECONDS = 1.5  # after which a peer counts as gone: under the 2 s that would stall the tier for all peers
 WAIT_SECONDS = 1.0  # that a peer spends on its own disk or matcher
 IDLE_SECONDS = 30.0  # after which a server hangs up
@@ -66,30 +66,6 @@ class Refused(ConnectionError):
     """The other end is not the node that was meant, or has another token."""
 
 
-@dataclass(frozen=True, slots=True)
-class Trust:
-    token: bytes = field(repr=False)
-    as_server: ssl.SSLContext | None = None
-    as_client: ssl.SSLContext | None = None
-
-    @classmethod
-    def of(cls, token: str | None, folder: str | None) -> Self:
-        """With TLS, each end shows a certificate of the fleet's authority. Host names are not compared."""
-        contexts = [ssl.SSLContext(side) for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT) if folder]
-        try:
-            for context in contexts:
-                context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-                context.minimum_version = ssl.TLSVersion.TLSv1_3
-                context.load_cert_chain(f"{folder}/tls.crt", f"{folder}/tls.key", password="")
-                context.load_verify_locations(f"{folder}/ca.crt")
-        except OSError as error:
-            raise ValueError(f"'fleet_tls' needs tls.crt, tls.key and ca.crt, as PEM, in {folder}: {error}") from None
-        return cls((token or "").encode(), *contexts)
-
-    def digest(self, role: bytes, node: bytes, servers: bytes, clients: bytes) -> bytes:
-        return hmac.digest(self.token, b"kvloom peer %d " % VERSION + role + node + servers + clients, "sha256")
-
-
 class Channel:
     """Every failure is an OSError."""
 
@@ -99,24 +75,38 @@ class Channel:
         self.socket = connected
 
     def greet_server(self, trust: Trust, node: bytes) -> None:
-        if trust.as_client:
-            self.socket = trust.as_client.wrap_socket(self.socket)
-        theirs, ours = self.receive(Challenge, _GREETING_BYTES).nonce, os.urandom(16)
-        self.send(Proof(ours, trust.digest(b"client", node, theirs, ours)))
-        if not hmac.compare_digest(
-            self.receive(Proof, _GREETING_BYTES).digest, trust.digest(b"server", node, theirs, ours)
-        ):
+        """Check that the other end is the fleet's node `node`, and prove to it that this one is of the fleet."""
+        certificate = b""
+        try:
+            if trust.as_client:
+                self.socket = encrypted = trust.as_client.wrap_socket(self.socket)
+                certificate = encrypted.getpeercert(binary_form=True) or b""
+            theirs = self.receive(Challenge, _GREETING_BYTES).nonce
+        except ssl.SSLError as error:
+            raise Refused(f"TLS failed ({error.reason}); it may have another 'fleet_token' or 'fleet_tls'") from None
+        if not trust.as_client:
+            self._check_user()  # only now, as a connection has no owner until the server accepts it
+        ours = os.urandom(16)
+        transcript = node + theirs + ours + certificate
+        self.send(Proof(ours, _digest(trust, b"client", transcript)))
+        proof = self.receive(Proof, _GREETING_BYTES)
+        if not hmac.compare_digest(proof.digest, _digest(trust, b"server", transcript)):
             raise Refused("it has another 'fleet_token', or another node has its address now")
 
     def greet_client(self, trust: Trust, node: bytes) -> None:
+        """Check that the other end is of the fleet and wants `node`, and prove to it that this is that node."""
         if trust.as_server:
             self.socket = trust.as_server.wrap_socket(self.socket, server_side=True)
-        self.send(Challenge(ours := os.urandom(16)))
+        else:
+            self._check_user()
+        ours = os.urandom(16)
+        self.send(Challenge(ours))
         proof = self.receive(Proof, _GREETING_BYTES)
-        known = hmac.compare_digest(proof.digest, trust.digest(b"client", node, ours, proof.nonce))
-        self.send(Proof(ours, trust.digest(b"server", node, ours, proof.nonce) if known else b""))
-        if not known:
+        transcript = node + ours + proof.nonce + trust.certificate
+        if not hmac.compare_digest(proof.digest, _digest(trust, b"client", transcript)):
+            self.send(Proof(ours, b""))
             raise Refused("a peer has another token")
+        self.send(Proof(ours, _digest(trust, b"server", transcript)))
 
     def send(self, message: msgspec.Struct) -> None:
         self.socket.sendall(wire.frame(message))
@@ -134,6 +124,12 @@ class Channel:
             raise ConnectionError("it closed the connection")
         return count
 
+    def _check_user(self) -> None:
+        try:
+            users.check_tcp_peer(self.socket)
+        except users.Untrusted as error:
+            raise Refused(f"{error}; give both ends one 'fleet_token'") from None
+
     def _exactly(self, count: int) -> bytearray:
         deadline = time.monotonic() + (self.socket.gettimeout() or 0) + count / 1e6  # against a trickle
         rest = memoryview(data := bytearray(count))
@@ -141,3 +137,8 @@ class Channel:
             if time.monotonic() > deadline:
                 raise TimeoutError("timed out")
         return data
+
+
+def _digest(trust: Trust, role: bytes, transcript: bytes) -> bytes:
+    """The transcript has the server's certificate, so a relay that shows its own cannot pass the greeting on."""
+    return hmac.digest(trust.secret, b"kvloom peer %d " % VERSION + role + transcript, "sha256")

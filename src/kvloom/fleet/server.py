@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -18,7 +17,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from kvloom import record, wire
 from kvloom.fleet import protocol
-from kvloom.fleet.protocol import WAIT_SECONDS, Channel, Trust
+from kvloom.fleet.protocol import WAIT_SECONDS, Channel
+from kvloom.fleet.trust import Trust
 from kvloom.record import Header
 from kvloom.store import vital
 from kvloom.store.arena import spans
@@ -103,7 +103,7 @@ class PeerServer:
         channel.send(protocol.Sending(header.record_bytes))
         self._store.counters["fleet_served"] += 1
         channel.socket.sendall(head)
-        if self._trust.as_server or sys.platform != "linux":
+        if self._trust.as_server:
             for piece in pieces(payload):
                 channel.socket.sendall(piece)
         else:  # the kernel sends from the arena's own pages

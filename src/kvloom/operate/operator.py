@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvloom import commands, wire
+from kvloom.operate.audit import log_change
 from kvloom.operate.contents import Contents
 from kvloom.operate.errands import Errands
 from kvloom.operate.holds import Holds
@@ -76,12 +77,13 @@ class Operator:
                     self._clearings.add(clearing)
                     clearing.add_done_callback(self._clearings.discard)
 
-    async def run(self, name: str, body: bytes | Result) -> Result:
-        """ValueError for a bad command, and OSError if it could not be done."""
+    async def run(self, name: str, body: bytes | Result, *, caller: str) -> Result:
+        """Run a command for `caller`. Raises ValueError for a bad one, and OSError if it could not be done."""
         if isinstance(command := commands.read_command(name, body), commands.Status):
             return self.stats()
         if self._turns.locked():
             raise Busy(f"{MAX_RUNNING} commands are running already")
+        log_change(command, caller)
         try:
             async with self._turns, asyncio.timeout(COMMAND_SECONDS):
                 return await self._handlers[type(command)](command)

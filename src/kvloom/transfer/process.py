@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Generator
 
-from kvloom import host
+from kvloom import host, users
 from kvloom.client import CacheFault
 from kvloom.daemon.launch import READY, next_line, start_module
 from kvloom.transfer.messages import Detach, Next, Order, Report
@@ -83,12 +83,7 @@ class Process:
         self._said.set()
 
     def _connect(self, timeout: float) -> socket.socket:
-        with contextlib.ExitStack() as on_failure:
-            connected = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            connected.settimeout(timeout / 2)
-            connected.connect(str(self._path))
-            on_failure.pop_all()
-        return connected
+        return users.connect_unix(str(self._path), timeout / 2)
 
     def _hear(self, channel: Channel, timeout: float) -> Report:
         deadline = time.monotonic() + max(timeout, STUCK_SECONDS)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
-from kvloom import wire
+from kvloom import users, wire
 from kvloom.client import CacheFault, Client
 from kvloom.kv import moves
 from kvloom.kv.copier import Copier
@@ -44,6 +44,8 @@ class Server:
     def _answer(self, connected: socket.socket) -> None:
         channel, report = Channel(connected, Order), Report()
         with connected, contextlib.suppress(OSError):
+            if not users.is_trusted(users.unix_peer(connected).uid):
+                return
             order = channel.receive()
             try:
                 with contextlib.closing(self._obey(order, report)) as steps:

@@ -6,7 +6,6 @@ vLLM makes a connector only afterwards, so the worker's `determine_available_mem
 import contextlib
 import logging
 import os
-import socket
 from collections.abc import Generator
 from typing import Any
 
@@ -19,6 +18,7 @@ from kvloom.kv.gpu.lanes import Lane
 from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
 from kvloom.kv.gpu.staging import open_staging
 from kvloom.kv.streams import RUNTIMES, has_streams
+from kvloom.users import connect_unix
 from kvloom.values import format_size
 
 log = logging.getLogger("kvloom")
@@ -77,9 +77,10 @@ def _reserve(worker: Any, settings: Settings) -> int:
 def _arena_bytes(settings: Settings) -> int:
     """The size of the daemon's arena. For a daemon that is not running, it goes by the settings."""
     if settings.address:
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(settings.timeout)
-            connection.connect(settings.address)
-            with read_hello(connection) as (_, arena):
-                return os.fstat(arena).st_size
+        with (
+            contextlib.suppress(OSError),
+            connect_unix(settings.address, settings.timeout) as connection,
+            read_hello(connection) as (_, arena),
+        ):
+            return os.fstat(arena).st_size
     return settings.memory or MAX_DEFAULT_MEMORY
