@@ -1,15 +1,17 @@
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import kvloom
 from kvloom import host
-from kvloom.config import load_settings
+from kvloom.config import FIELDS, load_settings
 
-from support import MODEL
+from support import MODEL, prompt
 
 
-def from_file(tmp_path, content, **given):
+def from_file(tmp_path, content, **keywords):
     (file := tmp_path / "cache.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return load_settings(given, file)
+    return load_settings(keywords, file)
 
 
 def test_a_keyword_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
@@ -135,3 +137,74 @@ def test_an_error_does_not_quote_a_credential(tmp_path, line):
     with pytest.raises(ValueError) as error:
         from_file(tmp_path, line)
     assert "s3cr3t" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["timeout", "pin_timeout", "ttl"])
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("2m", 120), ("1500ms", 1.5), ("1.1h", 3960), (" 1 D ", 86_400), ("90s", 90), (1e3, 1000), (4 / 3, 4 / 3)],
+)
+def test_every_time_takes_every_unit(name, written, seconds):
+    assert getattr(load_settings({name: written}), name) == seconds
+
+
+@pytest.mark.parametrize("written", [0, -1, True, "soon", "1,5h", "1h30m", "1e999", "nan", "inf", "999999999d"])
+def test_a_bad_time_is_refused(written):
+    for name in ("timeout", "ttl"):
+        with pytest.raises(ValueError, match=f"for '{name}'.*write a"):
+            load_settings({name: written})
+
+
+@given(st.floats(0, 1e6) | st.integers(0, 1 << 40), st.sampled_from(["", "ms", "m", "h", "d", "%", "GB", "MiB"]))
+@example(1.1, "h")
+def test_every_parser_accepts_its_own_result(number, unit):
+    """A request's options are parsed by an engine's scheduler, and again by its workers."""
+    for field in FIELDS.values():
+        try:
+            parsed = field["parse"](f"{number}{unit}")
+        except ValueError:
+            continue
+        assert field["parse"](parsed) == parsed
+
+
+def test_a_ttl_that_was_parsed_once_still_stores(cache, engine):
+    ttl = cache.with_settings(ttl="1.1h").settings.ttl
+    assert engine.store(cache.with_settings(ttl=ttl), prompt(64)) == 64
+
+
+def approximations(caplog):
+    return [one.message for one in caplog.records if "answers may differ" in one.message and one.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "exact"),
+    [
+        ("LMCACHE_ENABLE_BLENDING", "true", {"blend": False}),
+        ("KVLOOM_BLEND", "true", {"blend": False}),
+        ("KVLOOM_CODEC", "int8", {"codec": "none"}),
+    ],
+)
+def test_a_client_names_the_variable_that_makes_it_approximate(open_cache, monkeypatch, caplog, variable, value, exact):
+    monkeypatch.setenv(variable, value)
+    open_cache(**exact)
+    assert not approximations(caplog)
+    open_cache()
+    (warning,) = approximations(caplog)
+    assert f"{variable!r} in the environment" in warning
+
+
+def test_a_client_names_the_file_that_makes_it_approximate(open_cache, monkeypatch, caplog, tmp_path):
+    (file := tmp_path / "lmcache.yaml").write_text("enable_blending: true")
+    monkeypatch.setenv("LMCACHE_CONFIG_FILE", str(file))
+    open_cache()
+    (warning,) = approximations(caplog)
+    assert f"'enable_blending' in {file}" in warning
+
+
+def test_a_client_names_the_daemon_that_makes_it_approximate(open_cache, caplog):
+    address = open_cache(blend_clients=True, blend=False).address
+    open_cache(address=address, blend=True, codec="int8")  # its own choice
+    assert not approximations(caplog)
+    open_cache(address=address)
+    (warning,) = approximations(caplog)
+    assert f"'blend_clients' of the daemon at {address}" in warning

@@ -22,10 +22,10 @@ from numpy.typing import NDArray
 from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.client import CacheFault
-from kvloom.config import FIELDS, load_settings
+from kvloom.config import FIELDS, load_settings, warn_of_approximate_answers
 from kvloom.keys import LOSSY, approximate_model, lossy_model
 from kvloom.kv import matches, moves
-from kvloom.kv.arguments import Tiers, counts_of, keys_of, mask_of, seconds_of, span_of, tiers_of
+from kvloom.kv.arguments import MAX_PIECES, Tiers, counts_of, keys_of, mask_of, seconds_of, span_of, tiers_of
 from kvloom.kv.copier import Copier
 from kvloom.kv.held import Held, HeldPieces
 from kvloom.kv.lookup import Hit, Search
@@ -37,10 +37,10 @@ from kvloom.kv.pages import Pages
 from kvloom.kv.report import RequestLog
 from kvloom.kv.streams import has_streams
 from kvloom.link import Link
-from kvloom.model import UNIDENTIFIED, Model
+from kvloom.model import MAX_LAYERS, UNIDENTIFIED, Model
 from kvloom.prompt import MAX_CHUNK_SIZE, Prompt
 from kvloom.transfer.remote import Remote
-from kvloom.values import did_you_mean, expect, text, whole_number
+from kvloom.values import bounded_list, did_you_mean, expect, text, whole_number
 from kvloom.workers import Workers
 
 T = TypeVar("T")
@@ -78,6 +78,8 @@ class Cache:
         self._link = Link(self.settings, engine_id)
         if self._link.client.blend and not self.settings.layerwise:  # which blending would turn off
             self.settings = load_settings(settings, config, defaults={"blend": True})
+        if self.settings.blend or self.lossy:
+            warn_of_approximate_answers(self.settings, settings, config, self._link.client.address)
         self._holder = _Holder()
         self._client = self._link.client
         self._remote = Remote(self._client, self.settings)
@@ -140,6 +142,7 @@ class Cache:
     def for_layers(self, layers: Sequence[int]) -> Self:
         """The same cache, whose hits need only the entries that hold some of these layers."""
         other = copy.copy(self)
+        layers = bounded_list("layers", layers, MAX_LAYERS)
         kinds = enumerate(self.model.kinds)
         other._ignored_kinds = frozenset(number for number, kind in kinds if set(kind.layers).isdisjoint(layers))
         return other
@@ -285,6 +288,7 @@ class Cache:
     ) -> Matches:
         """`match` for an engine: what it finds is pinned, and brought into RAM. Nothing is matched in `breaks`."""
         span = span_of(prompt, skip, limit)
+        breaks = bounded_list("breaks", breaks, MAX_PIECES)
         if not self.settings.blend:
             raise ValueError("matching needs the setting 'blend', without which no tokens are stored")
         with self._client.guard(), contextlib.ExitStack() as on_failure:
@@ -315,6 +319,7 @@ class Cache:
 
     def hold_pieces(self, prompt: Prompt, pieces: Sequence[wire.Piece], like: Pages) -> HeldPieces:
         """`hold` for pieces that `find` gave, here or in another process."""
+        pieces = bounded_list("pieces", pieces, MAX_PIECES)
         held = HeldPieces()
         expect("like", like, Pages).check_fits(self.model)
         with self._client.guard():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvloom.values import text, whole_number
+from kvloom.values import check_length, text, whole_number
 
 MAX_FINGERPRINT = 256  # characters, so that it fits a record's header
 MAX_LAYERS = MAX_HEADS = 1024
@@ -44,6 +44,7 @@ class Model:
             raise ValueError(f"dtype must be a torch dtype such as torch.bfloat16, not {self.dtype!r}")
         layers = whole_number("layers", self.layers, 1, MAX_LAYERS)
         windows = [None] * layers if self.windows is None else self.windows
+        check_length("windows", windows, MAX_LAYERS)
         if not isinstance(windows, Sequence) or len(windows) != layers:
             raise ValueError(f"windows must have one item for each of the {layers} layers")
         vars(self).update(

@@ -1,20 +1,25 @@
 """A prompt: its tokens, and everything else that shapes their KV."""
 
 import array
+import itertools
 import operator
 import reprlib
 import struct
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
 
-from kvloom.values import text, whole_number
+from kvloom.values import bounded_list, check_length, text, whole_number
 
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
 MAX_CHUNK_SIZE = 65_536
+MAX_MEDIA = 2**18
+MAX_MEDIA_POSITIONS = 4 * MAX_TOKENS  # items may overlap, and each is hashed into every chunk that it covers
+MAX_TAGS = 1024
+_PIECE = 1 << 18
 _NO_TAGS: Mapping[str, str] = MappingProxyType({})
 
 
@@ -124,32 +129,47 @@ class GrowingPrompt:
 
 
 def _pack(tokens: Any) -> memoryview:
-    if not isinstance(tokens, list):
-        if getattr(tokens, "ndim", 1) != 1:
-            raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
-        if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-            raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
-    if len(tokens) > MAX_TOKENS:
-        raise ValueError(f"the prompt has {len(tokens)} tokens; the limit is {MAX_TOKENS}")
     packed = array.array("I")
-    try:
-        packed.fromlist(tokens)  # several times faster than numpy or torch
-    except (TypeError, OverflowError):
-        for position, token in enumerate(tokens):
-            whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
-        raise
+    for piece in _pieces(tokens):
+        try:
+            packed.fromlist(piece)  # several times faster than numpy or torch
+        except (TypeError, OverflowError):
+            for position, token in enumerate(piece, len(packed)):
+                whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
+            raise
+        check_length("tokens in the prompt", packed, MAX_TOKENS)
     if sys.byteorder == "big":
         packed.byteswap()
     return memoryview(packed).cast("B").toreadonly()
 
 
+def _pieces(tokens: Any) -> Iterator[list[Any]]:
+    """Yield the tokens as lists. They are short if they have to be built, as a list takes 40 bytes a token."""
+    if getattr(tokens, "ndim", 1) != 1:
+        raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
+    check_length("tokens in the prompt", tokens, MAX_TOKENS)
+    if isinstance(tokens, list):
+        yield tokens
+    elif hasattr(tokens, "tolist"):
+        ids: Any = tokens
+        for start in range(0, len(ids), _PIECE):
+            yield ids[start : start + _PIECE].tolist()
+    else:
+        rest = iter(tokens)
+        while piece := list(itertools.islice(rest, _PIECE)):
+            yield piece
+
+
 def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:
     if media is None:
         return ()
-    items = list(media) if isinstance(media, Iterable) else None
+    items = bounded_list("media items", media, MAX_MEDIA) if isinstance(media, Iterable) else None
     if items is None or not all(isinstance(item, Media) for item in items):
         raise ValueError("media must be a list of kvloom.Media(id, offset, length)")
+    if (covered := sum(item.length for item in items)) > MAX_MEDIA_POSITIONS:
+        raise ValueError(f"the media's lengths add up to {covered}; the limit is {MAX_MEDIA_POSITIONS}")
     return tuple(sorted(items, key=operator.attrgetter("offset", "length")))
 
 
@@ -158,5 +178,6 @@ def _tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
         return _NO_TAGS
     if not isinstance(tags, Mapping):
         raise ValueError(f"tags must map strings to strings, not be a {type(tags).__name__}")
+    check_length("tags", tags, MAX_TAGS)
     pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in tags.items()]
     return MappingProxyType(dict(sorted(pairs)))

@@ -2,12 +2,13 @@
 
 import codecs
 import difflib
+import itertools
 import math
 import operator
 import os
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ T = TypeVar("T")
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", start=1):
     _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power, f"{_letter}i": 1024**_power}
+_DAY = 86_400
+_SECONDS: dict[str, Decimal | int] = {"ms": Decimal("0.001"), "": 1, "s": 1, "m": 60, "h": 3600, "d": _DAY}
+_DURATION = re.compile(r"\+?(?P<number>(\d{1,20}(\.\d{0,30})?|\.\d{1,30})(e[+-]?\d{1,3})?)\s*(?P<unit>ms|[smhd]?)")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -30,6 +34,24 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
         bound = f"at least {least}" if number < least else f"at most {most}"
         raise ValueError(f"{name} must be {bound}, not {number}")
     return number
+
+
+def check_length(name: str, items: object, most: int) -> None:
+    """Refuse a collection of more than `most` items. A range or a broadcast array takes no memory until it is read."""
+    try:
+        too_long = isinstance(items, Sized) and len(items) > most
+    except OverflowError:  # a range can be longer than `len` can say
+        too_long = True
+    if too_long:
+        raise ValueError(f"too many {name}; the limit is {most}")
+
+
+def bounded_list(name: str, items: Iterable[T], most: int) -> list[T]:
+    """Return `items` as a list, or refuse them if there are more than `most`. They may be endless."""
+    check_length(name, items, most)
+    listed = list(itertools.islice(items, most + 1))
+    check_length(name, listed, most)
+    return listed
 
 
 def text(name: str, value: object) -> str:
@@ -88,23 +110,32 @@ def parse_size(value: object) -> int:
     return whole_number("a size", size)
 
 
-def parse_seconds(value: object) -> float:
-    match = re.fullmatch(r"([\d.e+-]{1,30})\s*(ms|s|)", str(value).strip().lower())
-    try:
-        seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else math.nan
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86_400:
-        raise ValueError("write a number of seconds, above 0 and at most 86400")
+def parse_duration(value: object, least: float, most: float) -> float:
+    """Return the seconds of a number, or of a text such as "1500ms", "90s", "30m", "1.1h" or "7d".
+
+    Like every setting's parser, it accepts its own result, which may be passed on and parsed again.
+    """
+    match = _DURATION.fullmatch(str(value).strip().lower())
+    if not match:
+        raise ValueError("write a number of seconds, or a time such as 500ms, 90s, 30m, 12h or 7d")
+    seconds = float(Decimal(match["number"]) * _SECONDS[match["unit"]])
+    if not least <= seconds <= most:
+        raise ValueError(f"write a time from {_format_duration(least)} to {_format_duration(most)}")
     return seconds
+
+
+def parse_seconds(value: object) -> float:
+    """Parse how long something may wait."""
+    return parse_duration(value, least=1e-9, most=_DAY)
 
 
 def parse_lifetime(value: object) -> float:
-    """Seconds, from a number or text such as "90s", "30m", "12h" or "7d"."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)\s*([smhd]?)", str(value).strip().lower())
-    if not match or (seconds := float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(match[2], 1)) < 1:
-        raise ValueError("write a second or more, such as 90s, 30m, 12h or 7d")
-    return seconds
+    """Parse how long something is kept."""
+    return parse_duration(value, least=1, most=365_000 * _DAY)
+
+
+def _format_duration(seconds: float) -> str:
+    return f"{seconds / _DAY:g}d" if seconds >= _DAY else f"{seconds:g}s"
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:

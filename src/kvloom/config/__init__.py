@@ -9,6 +9,7 @@ from kvloom.config.sources import (
     ignore_users_settings,
     load_settings,
     resolve,
+    warn_of_approximate_answers,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "load_settings",
     "resolve",
     "shown",
+    "warn_of_approximate_answers",
 ]

@@ -16,6 +16,7 @@ from kvloom.compat.rules import Given, Level
 from kvloom.compat.translation import Translation
 from kvloom.config.fields import FIELDS, Settings, shown
 from kvloom.config.files import read_file
+from kvloom.keys import LOSSY
 from kvloom.urls import HIDDEN
 from kvloom.values import brief, did_you_mean, split_endpoint
 
@@ -32,6 +33,11 @@ class Found(NamedTuple):
     value: object
     where: str
     in_arguments: bool = False
+    written: str = ""  # its name there, unless `where` has it
+
+    @property
+    def source(self) -> str:
+        return f"from {self.written!r} {self.where}" if self.written else self.where
 
 
 class Resolved(NamedTuple):
@@ -86,6 +92,21 @@ def resolve(
     return Resolved(Settings(**{"threads": min(host.cores(), 8), **values}), notes)
 
 
+def warn_of_approximate_answers(settings: Settings, given: Mapping[str, object], file: object, daemon: str) -> None:
+    """Log where a client's blending or lossy codec comes from, unless it is from the client's own arguments.
+
+    `settings` are those in effect, which followed from `given`, `file` and the daemon at `daemon`.
+    """
+    found, _ = _gather(given, file, serving=False, flags=())
+    warning = "answers may differ from the model's own: %s (%s); for exact answers, give %s"
+    if settings.blend and "blend" not in found:
+        log.warning(warning, "blending is on", f"from 'blend_clients' of the daemon at {daemon}", "blend=false")
+    elif settings.blend and not found["blend"].in_arguments:
+        log.warning(warning, "blending is on", found["blend"].source, "blend=false")
+    if settings.codec in LOSSY and not found["codec"].in_arguments:
+        log.warning(warning, f"the codec {settings.codec} is lossy", found["codec"].source, "codec=none")
+
+
 def has_credentials(given: Mapping[str, object]) -> bool:
     ours, theirs = lmcache.split_keywords(given)
     found = _parse([pair for pair in ours if pair[0] != "config"], "")
@@ -122,7 +143,8 @@ def _gather(
             found = beneath | found
     theirs = [*in_file, *lmcache.variables(), *in_arguments, *flags]
     mapped = translation.run(theirs, ours={name: one.in_arguments for name, one in found.items()})
-    found |= {name: Found(value, f"from {source}") for name, (value, source) in mapped.items()}
+    for name, (value, source) in mapped.items():
+        found[name] = Found(value, f"from {source}", in_arguments=source.level == Level.ARGUMENTS)
     return found, translation.notes
 
 
@@ -152,7 +174,7 @@ def _parse(
             raise ValueError(f"setting {name!r} is given twice {where}")
         try:
             if value is not None and value != []:
-                found[name] = Found(FIELDS[name]["parse"](value), where)
+                found[name] = Found(FIELDS[name]["parse"](value), where, written=written)
         except ValueError as error:
             quoted = "" if FIELDS[name]["secret"] or "@" in str(value)[:4096] else f" {reprlib.repr(value)}"
             raise ValueError(f"bad value{quoted} for {written!r} {where}: {brief(error)}") from None

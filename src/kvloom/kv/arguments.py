@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +10,12 @@ import torch
 from kvloom import wire
 from kvloom.prompt import Prompt
 from kvloom.record import MAX_KEY_BYTES
-from kvloom.values import did_you_mean, expect, whole_number
+from kvloom.values import bounded_list, did_you_mean, expect, whole_number
 
 Tiers = Iterable[str] | None
+MAX_TIER_NAMES = 64
+MAX_KEYS = 2**21  # more would not fit in a message
+MAX_PIECES = 2**20  # of a prompt, or breaks in it
 
 
 def span_of(prompt: Prompt, skip: int, limit: int | None) -> range:
@@ -22,7 +26,8 @@ def span_of(prompt: Prompt, skip: int, limit: int | None) -> range:
 def tiers_of(tiers: Tiers) -> list[str] | None:
     if tiers is None:
         return None
-    names = list(tiers) if isinstance(tiers, Iterable) and not isinstance(tiers, str) else [tiers]
+    several = isinstance(tiers, Iterable) and not isinstance(tiers, str)
+    names: list[Any] = bounded_list("tiers", tiers, MAX_TIER_NAMES) if several else [tiers]
     for name in names:
         if name not in wire.TIERS:
             raise ValueError(f"unknown tier {name!r}; {did_you_mean(str(name), wire.TIERS)}")
@@ -40,7 +45,7 @@ def seconds_of(seconds: float) -> float:
 
 
 def keys_of(keys: Iterable[bytes]) -> list[bytes]:
-    asked = list(keys) if isinstance(keys, Iterable) else [keys]
+    asked = bounded_list("keys", keys, MAX_KEYS) if isinstance(keys, Iterable) else [keys]
     if not all(isinstance(key, bytes) and 0 < len(key) <= MAX_KEY_BYTES for key in asked):
         raise ValueError("keys must be a list of those that `entry_keys` gives")
     return asked

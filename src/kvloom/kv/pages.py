@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvloom.model import Model
-from kvloom.values import whole_number
+from kvloom.model import MAX_LAYERS, Model
+from kvloom.prompt import MAX_TOKENS
+from kvloom.values import bounded_list, check_length, whole_number
 
 AXES = "[block, token, head, dim]"
+MAX_BLOCK_IDS = MAX_TOKENS
 
 
 class Pages:
@@ -43,10 +45,11 @@ class Pages:
         self.first_head = whole_number("first_head", first_head)
         self.first_layer = whole_number("first_layer", first_layer)
         numbers = range(self.first_layer, self.first_layer + len(self.keys)) if layers is None else layers
+        numbers = bounded_list("layers", numbers, MAX_LAYERS)
         self.layers = [whole_number("a layer's number", number) for number in numbers]
         if not len(set(self.layers)) == len(self.layers) == len(self.keys):
             raise ValueError(f"layers must give each of the {len(self.keys)} views a number of its own")
-        self.groups = None if groups is None else [whole_number("a layer's group", group) for group in groups]
+        self.groups = None if groups is None else _group_numbers(groups)
         if self.groups is not None and len(self.groups) != len(self.keys):
             raise ValueError(f"groups must have one number for each of the {len(self.keys)} layers")
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
@@ -154,11 +157,8 @@ class Pages:
 
     def _checked_table(self, blocks: Any, first: int, needed: int, end: int) -> NDArray[np.int64]:
         """The ids before `first` are not used, so they are not checked."""
-        try:
-            table = np.asarray(blocks.tolist() if isinstance(blocks, torch.Tensor) else blocks)
-        except ValueError:  # ragged
-            table = np.array(None)
-        if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+        table = _as_array(blocks)
+        if table is None or table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
         ids = table[first:].tolist()
         if ids and not 0 <= min(ids) <= max(ids) < self.block_count:
@@ -173,8 +173,28 @@ class Pages:
         return table[:needed].astype(np.int64)
 
 
+def _as_array(blocks: Any) -> NDArray[Any] | None:
+    """Return `blocks` as an array, or None if they are nested, as those could expand past any limit."""
+    if getattr(blocks, "ndim", 1) != 1:
+        return None
+    check_length("block ids", blocks, MAX_BLOCK_IDS)
+    if isinstance(blocks, torch.Tensor):
+        return np.asarray(blocks.tolist())
+    if isinstance(blocks, Sequence) and blocks and isinstance(blocks[0], Sized) and getattr(blocks[0], "ndim", 1):
+        return None
+    try:
+        return np.asarray(blocks)
+    except ValueError:  # a later item is nested
+        return None
+
+
+def _group_numbers(groups: Iterable[int]) -> list[int]:
+    listed = bounded_list("groups", groups, MAX_LAYERS)
+    return [whole_number("a layer's group", group, 0, MAX_LAYERS - 1) for group in listed]
+
+
 def _views(name: str, given: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    views = tuple(given) if isinstance(given, Iterable) else ()
+    views = tuple(bounded_list(f"layers of {name}", given, MAX_LAYERS)) if isinstance(given, Iterable) else ()
     if not views:
         raise ValueError(f"{name} must hold one tensor for each layer")
     for layer, view in enumerate(views):
