@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,7 @@ class Checkpoint:
 
     `weights` are the files that the loader reads, in `folder` or below it. Their index, `config` and the folder's
     quantisation settings count too. `others` are more files that it reads, by any name that is the same on each node.
+    `config` is a JSON file, or what the engine has already read from one, or None for weights that have none.
 
     Make it before the loader opens the files. If that is too late, give the time at which the load began as
     `loaded_after_ns`. A file whose mode or owner was set since then passes only if this node has digested it before.
@@ -82,7 +84,7 @@ class Checkpoint:
         folder: Path,
         weights: Iterable[Path],
         *,
-        config: str | Path = "config.json",
+        config: str | Path | Mapping[str, Any] | None = "config.json",
         others: Mapping[str, Path] | None = None,
         loaded_after_ns: int | None = None,
         launched_ns: int | None = None,
@@ -94,19 +96,23 @@ class Checkpoint:
                 raise Unidentified(f"{folder} has no weights")
             paths |= {path.name: path for path in _settings_files(folder, paths)}
             paths |= others or {}
-            self._config = _File(folder / config, loaded_after_ns, launched_ns)
-            self.settings: dict[str, Any] = json.loads((folder / config).read_bytes())
             self._files = {name: _File(path, loaded_after_ns, launched_ns) for name, path in paths.items()}
-        self._unloaded = self._digest_unloaded()
+            self._checked = list(self._files.values())
+            self.settings: dict[str, Any]
+            if isinstance(config, str | Path):
+                self._checked.append(_File(folder / config, loaded_after_ns, launched_ns))
+                self.settings = json.loads((folder / config).read_bytes())
+            else:
+                self.settings = dict(config or {})
+        self._unloaded = None if config is None else self._digest_unloaded()
 
     def identify(self, code: Mapping[str, bytes] | None = None) -> Identity:
-        """Wait for the digests, once the load has ended. `code` is what `code_files` gives."""
+        """Wait for the digests, once the load has ended. `code` has more digests, as from `code_files`."""
         with _reading(self._folder):
             ended_ns = time.time_ns()
-            files = [self._config, *self._files.values()]
-            for file in files:
+            for file in self._checked:
                 file.sha256()
-            for check in [_threads.submit(file.check, ended_ns) for file in files]:
+            for check in [_threads.submit(file.check, ended_ns) for file in self._checked]:
                 check.result()
         digests = {name: file.sha256() for name, file in self._files.items()} | dict(code or {})
         current = files_fingerprint(digests, self.settings)
@@ -225,7 +231,7 @@ def code_files(*classes: type) -> dict[str, bytes]:
     try:
         for module in {inspect.getfile(kind) for kind in remote}:
             for path in map(Path, (module, *get_relative_import_files(module))):
-                found.setdefault(path.name, set()).add(bytes.fromhex(digest_file(path, time.time_ns()).sha256))
+                found.setdefault(path.name, set()).add(sha256(path.read_bytes()).digest())
     except (OSError, TypeError) as error:
         raise Unidentified(f"cannot read the model's code: {error}") from None
     return {name: b"".join(sorted(digests)) for name, digests in found.items()}
