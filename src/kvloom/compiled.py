@@ -1,9 +1,13 @@
 """numba, with the options that every kernel takes."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+from kvloom import host
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +30,20 @@ def compiled_with_gil(function: F) -> F:
 def _compile(function: F, **options: Any) -> F:
     # No reference counts: their locked instructions would wait for the streaming stores before them.
     options |= {"error_model": "numpy", "_nrt": False}
-    try:
+    with contextlib.suppress(RuntimeError):  # both the package's folder and the home directory are read-only
         return cast(F, numba.njit(function, cache=True, **options))
-    except RuntimeError:  # there is nowhere to keep the compiled code
-        return cast(F, numba.njit(function, **options))
+    with contextlib.suppress(RuntimeError, ValueError), _caching_in(host.runtime_directory() / "numba"):
+        return cast(F, numba.njit(function, cache=True, **options))
+    return cast(F, numba.njit(function, **options))
+
+
+@contextlib.contextmanager
+def _caching_in(folder: Path) -> Iterator[None]:
+    """Have numba keep the code of functions that are defined in the block there, and that of no others."""
+    config: Any = numba.config
+    usual = config.CACHE_DIR
+    config.CACHE_DIR = str(folder)
+    try:
+        yield
+    finally:
+        config.CACHE_DIR = usual

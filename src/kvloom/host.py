@@ -1,20 +1,27 @@
-"""What this machine offers: cores, NUMA nodes, memory within a container's limit, and a place for sockets."""
+"""What this machine or container offers: cores, NUMA nodes, memory, and a place for sockets."""
 
 import contextlib
+import math
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_CGROUP_FILES = {  # by controller: the folder, then the limit, the use, and the use that the kernel can reclaim
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
+MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
+_LONGEST_SOCKET_NAME = 29  # of those that kvloom makes in the runtime directory
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def cores(root: Path = Path("/")) -> int:
+    """Return how many threads can run at once: the CPUs that this process may use, or its cgroup's quota if less."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups(root, "cpu"):
+        version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or version_1:
+            case [quota, period] if quota and period:
+                counts.append(math.ceil(quota / period))
+    return min(counts)
 
 
 def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
@@ -28,33 +35,106 @@ def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
 
 
 def node() -> str:
-    """Equal for processes that can reach each other's daemons."""
-    return f"{os.uname().nodename}:{runtime_directory().stat().st_ino}"
+    """Return a name that is equal for processes that can reach each other's daemons."""
+    try:
+        place = runtime_directory()
+    except ValueError:  # a client with an `address` needs none, and the same mounts lead to the same socket
+        place = Path("/proc/self/ns/mnt")
+    return f"{os.uname().nodename}:{place.stat().st_ino}"
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process can still take: the least that the machine and each enclosing cgroup have left."""
+    """Return the bytes that this process can still take: the least that the machine and each cgroup have left."""
     room = [psutil.virtual_memory().available]
-    groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        mount, limit, used, reclaimable = _CGROUP_FILES[controller]
-        own = Path(path.lstrip("/"))
-        for group in (root / "sys/fs/cgroup" / mount / level for level in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-                left = int((group / limit).read_text()) - int((group / used).read_text())
-                figures = dict(row.split() for row in (group / "memory.stat").read_text().splitlines())
-                room.append(max(0, left + int(figures.get(reclaimable, 0))))
+    for group in _cgroups(root, "memory"):
+        figures = _memory_figures(group)
+        # Past `memory.high`, the kernel throttles a group until it has shrunk, and the arena cannot shrink.
+        limits = [n for name in ("max", "high", "limit_in_bytes") for n in _numbers(group / f"memory.{name}")]
+        if "hierarchical_memory_limit" in figures:  # in cgroup v1, of parents that a container cannot see
+            limits.append(figures["hierarchical_memory_limit"])
+        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+        if limits and used:
+            room.append(max(0, min(limits) - max(0, used[0] - _reclaimable(figures))))
     return min(room)
 
 
 def runtime_directory() -> Path:
-    """A short path for sockets that only this user can enter."""
-    path = Path(f"/tmp/kvloom-{os.getuid()}")
-    path.mkdir(mode=0o700, exist_ok=True)
-    status = path.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise ValueError(f"{path} must be a directory that only this user can enter; remove it")
-    return path
+    """Make and return a directory for sockets that only this user can enter: the first candidate that is writable."""
+    for path in _candidate_directories():
+        try:
+            path.mkdir(mode=0o700, exist_ok=True)
+        except OSError:
+            continue
+        if not _is_private(path):
+            raise ValueError(f"{path} must be a directory that only this user can enter; remove it")
+        if os.access(path, os.W_OK):
+            return path
+    tried = ", ".join(str(path.parent) for path in _candidate_directories())
+    raise ValueError(f"cannot make a socket under {tried}; set TMPDIR to a writable directory with a short path")
+
+
+def runtime_directories() -> list[Path]:
+    """Return each directory in which a daemon of this user may have put its socket. It makes none."""
+    return [path for path in _candidate_directories() if _is_private(path)]
+
+
+def keep_memory_out_of_core_dumps() -> None:
+    """Have Linux dump none of this process's memory. For the daemon and the copier, whose heaps hold KV too."""
+    with contextlib.suppress(OSError):  # another system, or a sandbox
+        Path("/proc/self/coredump_filter").write_text("0")
+
+
+def _candidate_directories() -> list[Path]:
+    """/tmp comes first, so that processes agree on the directory whatever their variables."""
+    parents = "/tmp", os.environ.get("TMPDIR", ""), os.environ.get("XDG_RUNTIME_DIR", ""), "/dev/shm"
+    paths = dict.fromkeys(Path(parent, f"kvloom-{os.getuid()}") for parent in parents if os.path.isabs(parent))
+    return [path for path in paths if len(bytes(path)) + 1 + _LONGEST_SOCKET_NAME <= MAX_SOCKET_PATH]
+
+
+def _is_private(path: Path) -> bool:
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yield the folder of this process's cgroup and of each one around it, in version 1 or 2. Some may be missing."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        own = Path(path.lstrip("/"))
+        yield from (mount / level for level in (own, *own.parents))
+
+
+def _memory_figures(group: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(group / "memory.stat").splitlines())
+    return {name: int(value) for name, value in rows}
+
+
+def _reclaimable(figures: dict[str, int]) -> int:
+    """Return the bytes that the kernel can free at once: clean page cache, active or not, and caches of file names.
+
+    Shared memory and tmpfs count as "file" or "cache" in `memory.stat`, but are on neither of the two lists read here.
+    """
+
+    def total(*names: str) -> int:
+        return sum(figures.get(f"total_{name}", figures.get(name, 0)) for name in names)
+
+    unwritten = total("file_dirty", "file_writeback", "dirty", "writeback")
+    return max(0, total("active_file", "inactive_file") - unwritten) + total("slab_reclaimable")
+
+
+def _numbers(file: Path) -> list[int]:
+    """Return the numbers in a cgroup's file. "max" and -1, which mean no limit, are left out."""
+    return [int(word) for word in _text(file).split() if word.isdecimal()]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

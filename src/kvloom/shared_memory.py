@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -13,9 +14,16 @@ import weakref
 import numpy as np
 
 from kvloom import host
+from kvloom.values import format_size
 
 HUGE_PAGE = 2 << 20
+_FOLDER = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()  # for an arena that is no memfd
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
 _MAP_FIXED = 0x10
+_MADV_DONTDUMP = 16
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _MADV_COLLAPSE = 25  # Linux 6.1
 
@@ -27,15 +35,42 @@ _libc.mmap.restype = ctypes.c_void_p
 
 
 def create(size: int) -> int:
-    """A descriptor of `size` bytes with no name, so a crash leaves nothing behind."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("kvloom-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    """Return a descriptor of `size` bytes of RAM with no name, so that a crash leaves nothing behind."""
+    if (fd := _memfd()) is not None:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a shrunken file would crash every client
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # a shrunken file would crash every client
         return fd
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        return os.dup(file.fileno())
+    try:
+        with tempfile.TemporaryFile(dir=_FOLDER) as file:
+            file.truncate(size)
+            if sys.platform == "linux":  # or a full /dev/shm would crash whoever first touches a page
+                os.posix_fallocate(file.fileno(), 0, size)
+            return os.dup(file.fileno())
+    except OSError as error:
+        raise ValueError(
+            f"this system refuses memfd_create, so 'memory' ({format_size(size)}) must fit in {_FOLDER}, which has "
+            f"{format_size(_room_in_folder())} left ({error.strerror}); enlarge that, or lower 'memory'"
+        ) from None
+
+
+def largest_arena() -> int:
+    """Return the most bytes that `create` can give, if there is the RAM."""
+    if (fd := _memfd()) is None:
+        return _room_in_folder()
+    os.close(fd)
+    return sys.maxsize
+
+
+def _memfd() -> int | None:
+    """Return an empty memfd, or None if there is none. Some builds of Python lack the call, so libc's is used."""
+    if not hasattr(_libc, "memfd_create"):
+        return None
+    fd: int = _libc.memfd_create(b"kvloom-arena", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    return fd if fd >= 0 else None
+
+
+def _room_in_folder() -> int:
+    return shutil.disk_usage(_FOLDER).free if os.path.isdir(_FOLDER) else 0
 
 
 def bytes_at(address: int, size: int) -> memoryview:
@@ -56,6 +91,7 @@ class SharedMemory:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         if _libc.mmap(self.address, self.size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != self.address:
             raise OSError(ctypes.get_errno(), "cannot map the arena")
+        _libc.madvise(self.address, self.size, _MADV_DONTDUMP)  # it holds every tenant's KV
         self.warm = threading.Event()
         nodes = host.numa_nodes()
         self._faulted = [0] * len(nodes)  # for each node, the offset up to which it has done its share

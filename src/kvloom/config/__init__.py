@@ -1,6 +1,6 @@
 """Settings. A keyword or flag beats a KVLOOM_ variable, which beats the file, which beats the default."""
 
-from kvloom.config.fields import DEFAULT_STAGING, EVICTIONS, FIELDS, MAX_SOCKET_PATH, SELECTORS, Settings, shown
+from kvloom.config.fields import DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
 from kvloom.config.files import MAX_FILE_BYTES
 from kvloom.config.sources import (
     MAX_DEFAULT_MEMORY,
@@ -18,7 +18,6 @@ __all__ = [
     "FIELDS",
     "MAX_DEFAULT_MEMORY",
     "MAX_FILE_BYTES",
-    "MAX_SOCKET_PATH",
     "PREFIX",
     "SELECTORS",
     "Settings",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvloom.compat.stores import respelled
+from kvloom.host import MAX_SOCKET_PATH
 from kvloom.keys import LOSSLESS, LOSSY
 from kvloom.prompt import MAX_CHUNK_SIZE
 from kvloom.urls import HIDDEN, REDIS_SCHEMES, Url, parse_urls
@@ -23,7 +24,6 @@ from kvloom.values import (
     parse_switch,
 )
 
-MAX_SOCKET_PATH = 103  # the shortest sun_path among Unix systems, less its NUL
 DEFAULT_STAGING = 384 << 20  # four buffers, so that a GiB takes 11 batches
 SELECTORS = ("question", "deviation", "first")
 EVICTIONS = ("adaptive", "lru")

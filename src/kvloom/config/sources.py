@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvloom import host
+from kvloom import host, shared_memory
 from kvloom.compat import sources as lmcache
 from kvloom.compat.keys import KEYS
 from kvloom.compat.rules import Given, Level
@@ -81,7 +81,7 @@ def resolve(
     if "address" in values:  # the shell that started the daemon still has its secrets
         values = {name: value for name, value in values.items() if name not in SECRETS or found[name].in_arguments}
     if "address" not in values:
-        share = min(host.available_memory() // 4, MAX_DEFAULT_MEMORY)
+        share = min(host.available_memory() // 4, shared_memory.largest_arena() // 2, MAX_DEFAULT_MEMORY)
         values = {"memory": max(share >> 20, 1) << 20, "chunk_size": 256, **values}
     elif clashes := [f"{name!r} ({found[name].where})" for name in values if FIELDS[name]["daemon"]]:
         raise ValueError(

@@ -29,6 +29,7 @@ READY = "ready"
 
 def serve(settings: Settings, ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
     """Be the daemon, until SIGTERM or SIGINT."""
+    host.keep_memory_out_of_core_dumps()
     if not (private or settings.state or settings.disk):
         folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         name = sha256(os.fsencode(settings.listen or "")).hexdigest()[:16]

@@ -6,12 +6,14 @@ import socket
 import sys
 import threading
 
+from kvloom import host
 from kvloom.daemon.launch import READY
 from kvloom.kv.copier import Copier
 from kvloom.transfer.server import Server
 
 if __name__ == "__main__":
     logging.basicConfig(format="kvloom copier: %(message)s")
+    host.keep_memory_out_of_core_dumps()
     Copier(1)  # loads the kernel
     listener = socket.create_server(sys.argv[1], family=socket.AF_UNIX)
     try:
