@@ -13,6 +13,7 @@ import pytest
 import kvloom
 from kvloom import record
 from kvloom.store.tiers import remote
+from kvloom.store.tiers.folder import temporary_name
 from kvloom.workers import Workers
 
 import services
@@ -132,7 +133,8 @@ def test_a_size_drops_the_oldest_records_and_a_ttl_the_old(kind, service, tmp_pa
 
 def test_daemons_that_write_one_directory_at_once_leave_only_whole_records(tmp_path, start_daemon, open_cache):
     (incoming := tmp_path / "v1/incoming").mkdir(parents=True)
-    (incoming / "of-a-killed-node").touch(), os.utime(incoming / "of-a-killed-node", (0, 0))
+    (of_a_killed_node := incoming / temporary_name()).touch()
+    os.utime(of_a_killed_node, (0, 0))
     first = start_daemon("--remote", url := f"file://{tmp_path}")
     daemons = [first, *(start_daemon("--remote", url, address=f"{first.address}{n}") for n in range(2))]
 

@@ -4,24 +4,39 @@ A package adds one with an entry point in the group `kvloom.tiers`, named after 
 """
 
 import abc
+import contextlib
+import hashlib
 import io
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from kvloom import record
+from kvloom.store.tiers.markers import Marker, Markers, MemoryMarkers
 from kvloom.urls import Url
 
 SUFFIX = ".safetensors"
 FOLDER = f"v{record.VERSION}"
+NOTES = f"{FOLDER}/notes"
+MARKERS = f"{FOLDER}/expires"
 NO_KEY = bytes(32)
+_NOTE_KEY = b"note"
+_HEADER_LENGTH = (record.HEADER_BYTES - 8).to_bytes(8, "little")
 _RECORD_NAME = re.compile(rf"((?:[0-9a-f]{{2}})+){re.escape(SUFFIX)}")
 
 
 class Head(NamedTuple):
     start: bytes  # the record's first 4,096 bytes
     size: int  # of all of it
+
+    def is_record(self, key: bytes) -> bool:
+        """Whether kvloom wrote this, even if it has been damaged since."""
+        return self is UNREADABLE_HEAD or is_record(self.start, key)
+
+
+UNREADABLE_HEAD = Head(b"", 0)  # of a file that is there, but that cannot be read
 
 
 class Listed(NamedTuple):
@@ -76,6 +91,41 @@ class Backend(abc.ABC):
     def check(self) -> None:
         self.heads([NO_KEY])
 
+    def expiry_markers(self) -> Markers | None:
+        """Return the list of the records that expire, or None if the store removes them itself. It is called once."""
+        return MemoryMarkers()
+
+    def schedule_expiry(self, keys: Sequence[bytes], markers: Markers | None) -> None:
+        """See to it that records which were written without a marker leave when their headers say."""
+        for key, head in zip(keys, self.heads(keys), strict=True):
+            if markers and head and (expires := expiry_of(head.start, key)):
+                markers.add(Marker(expires, key))
+
+    def free_bytes(self) -> float:
+        """Return how much more the store's volume should be given. Negative if it is too full."""
+        return math.inf
+
+    def read_note(self, name: str) -> bytes | None:
+        """Return a note, or None. Notes are small named values that daemons share; they must never expire."""
+        (head,) = self.heads([key := _note_key(name)])
+        if head is None:
+            return None
+        data = bytearray()
+        buffer = memoryview(bytearray(head.size or 1))
+        with contextlib.suppress(FileNotFoundError), self.open(key) as stream:
+            while count := stream.readinto(buffer):
+                data += buffer[:count]
+            return bytes(data)
+        return None
+
+    def write_note(self, name: str, data: bytes) -> None:
+        """Store or replace a note, all or nothing."""
+        view = memoryview(data)
+        self.put(_note_key(name), [view[: record.HEADER_BYTES], view[record.HEADER_BYTES :]])
+
+    def delete_note(self, name: str) -> None:
+        self.delete([_note_key(name)])
+
     def close(self) -> None:  # noqa: B027
         """Calls may still be running."""
 
@@ -103,3 +153,26 @@ def path_of(key: bytes) -> str:
 def key_of(name: str) -> bytes | None:
     """From a record's file name."""
     return bytes.fromhex(found[1]) if (found := _RECORD_NAME.fullmatch(name)) else None
+
+
+def is_record(start: bytes, key: bytes | None = None) -> bool:
+    """Whether a file's first bytes are those of a record. Either of two signs will do, as one may be damaged."""
+    if key and b'"key":"%s"' % key.hex().encode() in start:
+        return True
+    return start.startswith(_HEADER_LENGTH) and b'"xxh3":"' in start
+
+
+def expiry_of(start: bytes, key: bytes) -> int:
+    """Return the `expires` in a record's first bytes; 0 if it has none, or is damaged."""
+    if b'"expires"' in start:
+        with contextlib.suppress(record.BadRecord):
+            return record.outline(start, key)[0].expires
+    return 0
+
+
+def is_note_key(key: bytes) -> bool:
+    return len(key) == len(_NOTE_KEY) + 32 and key.startswith(_NOTE_KEY)
+
+
+def _note_key(name: str) -> bytes:
+    return _NOTE_KEY + hashlib.sha256(name.encode()).digest()

@@ -1,12 +1,16 @@
 """What a lower tier does. Its methods block, run on several threads, and raise OSError when the tier fails."""
 
+import itertools
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
+
+import msgspec
 
 from kvloom.record import BadRecord, Header
 from kvloom.store.past import Past
 
+T = TypeVar("T")
 PIECE_BYTES = 2 << 20
 
 
@@ -18,10 +22,20 @@ class Label(NamedTuple):
     tokens: int
     size: int
     expires: int
+    parent: bytes = b""
+    lineage: bytes = b""
 
     @classmethod
     def of(cls, header: Header, size: int) -> Self:
-        return cls(sys.intern(header.model), sys.intern(header.tenant), header.tokens, size, header.expires)
+        return cls(
+            model=sys.intern(header.model),
+            tenant=sys.intern(header.tenant),
+            tokens=header.tokens,
+            size=size,
+            expires=header.expires,
+            parent=header.parent,
+            lineage=header.lineage,
+        )
 
 
 class Tier(Protocol):
@@ -71,7 +85,16 @@ class Tier(Protocol):
         """`why` is the reason for later misses."""
 
     def expire(self) -> None:
-        """Remove the records that it knows to be past their time."""
+        """Remove the records that are past their time, whoever wrote them. It is called every second."""
+
+    def read_note(self, name: str) -> bytes | None:
+        """Return a note, or None. Notes are small files beside the records, which never expire and are not counted."""
+
+    def write_note(self, name: str, data: bytes) -> None:
+        """Store or replace a note, all or nothing. A name has up to 64 lower-case letters, digits and hyphens."""
+
+    def delete_note(self, name: str) -> None:
+        """A note that is not there is no error."""
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | bool | None:
         """Fill `into` with the verified payload, and return True, or the whole header if `header` may be a part of it.
@@ -80,7 +103,10 @@ class Tier(Protocol):
         """
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
-        """Store or replace a record, all or nothing. False if only records in `keep` could make room."""
+        """Store or replace a record, all or nothing. False if only records in `keep` could make room.
+
+        It keeps the later `expires` of the new record and the old one.
+        """
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Mark records as used, the first key most recently."""
@@ -89,6 +115,13 @@ class Tier(Protocol):
         """Catch up with what other processes did, and get within capacity. Without `now`, only if it is cheap."""
 
     def close(self) -> None: ...
+
+
+def with_longer_claim(header: Header, old: Header | BadRecord | None) -> Header:
+    """Return `header` with the expiry of the record that it replaces, if that is later or never."""
+    if header.expires and isinstance(old, Header) and not 0 < old.expires <= header.expires:
+        return msgspec.structs.replace(header, expires=old.expires)
+    return header
 
 
 def one_by_one(describe: Callable[[bytes], Header | None], keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
@@ -107,3 +140,9 @@ def pieces(views: Sequence[memoryview], size: int = PIECE_BYTES) -> Iterator[mem
     for view in views:
         for start in range(0, len(view), size):
             yield view[start : start + size]
+
+
+def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(itertools.islice(rest, size)):
+        yield batch

@@ -45,3 +45,6 @@ class _Completed:
     def watch(self, tell: Callable[[bytes, bool], object]) -> None: ...
 
     def expire(self) -> None: ...
+
+    def read_note(self, name: str) -> bytes | None:
+        return None

@@ -5,55 +5,80 @@ truth. The accounting in memory serves bounds, expiry and listings alone, and a 
 """
 
 import contextlib
-import errno
+import io
+import itertools
+import math
 import os
 import threading
 import time
-import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from kvloom import record
+from kvloom.errors import Unavailable
 from kvloom.record import HEADER_BYTES, BadRecord, Header
 from kvloom.store.eviction import Lru
 from kvloom.store.expiries import Expiries
+from kvloom.store.guard import alive
 from kvloom.store.past import Past
 from kvloom.store.shares import Shares
-from kvloom.store.tiers.backend import FOLDER, key_of, path_of
+from kvloom.store.tiers.backend import FOLDER, is_record, path_of
 from kvloom.store.tiers.backend import SUFFIX as SUFFIX
 from kvloom.store.tiers.base import PIECE_BYTES as PIECE_BYTES
-from kvloom.store.tiers.base import Label, one_by_one, pieces
+from kvloom.store.tiers.base import Label, one_by_one, pieces, with_longer_claim
+from kvloom.store.tiers.folder import FULL, UNREADABLE, Folder, first_bytes, suppress_gone
+from kvloom.store.tiers.markers import Marker
+from kvloom.store.tiers.mounts import NotMounted
 from kvloom.store.tiers.scratch import Scratch
 from kvloom.wire import DISK
 
 SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
-_OF_ONE_FILE = (errno.EIO, errno.EACCES, errno.EISDIR, errno.EBADMSG)
+EXPIRE_SECONDS = 0.5  # of each second may go to removing expired records, as writes wait meanwhile
+MEASURE_SECONDS = 1.0  # that a file system gets to show the room of deleted files
+EVICT_WHEN_FULL = 0.05  # of the records, after a write that found no room although the volume showed some
 
 
 class DiskTier:
     name = kind = DISK
-    trouble = None
 
     def __init__(self, directory: str, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0  # by records, and by those being written
-        self._directory, self._root = directory, os.path.join(directory, FOLDER)
-        self._scratch = Scratch(self._root)
-        self._lock = threading.Lock()
         self.past = Past()
+        self._folder = Folder(directory, private=True)
+        self._scratch = Scratch(self._folder)
+        self._lock = threading.Lock()
         self._labels: dict[bytes, Label] = {}
-        self._order, self._shares, self._expiries = Lru(), Shares(), Expiries()
+        self._order = Lru()
+        self._shares = Shares()
+        self._expiries = Expiries()
         self._scanned_at: int | None = None  # the scratch folders' last change, at the last scan made alone
         self._next_scan = 0.0
+        self._writing = 0  # bytes of the writes that are running
+        self._room = math.inf  # on the volume, for further writes
+        self._measured_at = -math.inf
+        self._error: str | None = None
         self._watchers: list[Callable[[bytes, bool], object]] = []
         try:
-            os.makedirs(directory, mode=0o700, exist_ok=True)
+            self._folder.require()
+        except NotMounted as error:
+            raise Unavailable(f"cannot use {directory} for 'disk': {error}") from None
         except OSError as error:
             raise ValueError(f"cannot use {directory} for 'disk': {error.strerror}") from None
-        if not os.access(directory, os.R_OK | os.W_OK | os.X_OK):
-            raise ValueError(f"cannot use {directory} for 'disk': this user may not write there")
+        for path in filter(os.path.isdir, (directory, f"{directory}/{FOLDER}")):
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise ValueError(
+                    f"cannot use {directory} for 'disk': this user may not write {path}; "
+                    "to share a directory between users, give it as file:///PATH in 'remote'"
+                )
+
+    @property
+    def trouble(self) -> str | None:
+        if self.used + self._room <= 0:
+            return f"the volume of {self._folder.path} is full of other files"
+        return self._error
 
     def capacity_for(self, tenant: str) -> float:
-        return min(self.capacity, self._shares.quota(tenant))
+        return min(self.capacity, self._shares.quota(tenant), max(self.used + self._room, 0))
 
     def used_by_tenant(self) -> Mapping[str, int]:
         return dict(self._shares.used)
@@ -62,7 +87,7 @@ class DiskTier:
         self._shares.quotas = quotas
 
     def check(self) -> None:
-        os.stat(self._directory)
+        self._folder.require()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [self._status(key) is not None and not self._is_expired(key) for key in keys]
@@ -78,10 +103,11 @@ class DiskTier:
 
     def describe(self, key: bytes) -> Header | None:
         """None if there is no such record. A bad one is removed, and raises BadRecord."""
-        with contextlib.suppress(FileNotFoundError):
+        with suppress_gone():
             with self._open(key) as fd:
                 header = _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
             if not header.expired:
+                self._follow_rewrite(header)
                 return header
             self.delete([key], "expired")
         return None
@@ -94,18 +120,35 @@ class DiskTier:
         return [(key, label) for key in list(labels if keys is None else keys) if (label := labels.get(key))]
 
     def delete(self, keys: Sequence[bytes], why: str | None) -> None:
+        self._folder.check_mount()
         for key in keys:
             with self._lock:
                 self._delete(key, why)
 
     def expire(self) -> None:
-        if self._expiries:
+        try:
+            self._folder.check_mount()
             with self._lock:
-                for key in self._expiries.take_due():
-                    self._delete(key, "expired")
+                self._measure_room()
+            self._expire_due(time.monotonic() + EXPIRE_SECONDS)
+        except OSError as error:
+            self._error = str(error)
+        else:
+            self._error = None
+
+    def read_note(self, name: str) -> bytes | None:
+        return self._folder.read_note(name)
+
+    def write_note(self, name: str, data: bytes) -> None:
+        with self._lock:
+            scratch = self._scratch.own()
+        self._folder.write_note(name, data, scratch)
+
+    def delete_note(self, name: str) -> None:
+        self._folder.delete_note(name)
 
     def read(self, header: Header, into: Sequence[memoryview]) -> bool:
-        with contextlib.suppress(FileNotFoundError), self._open(header.key) as fd:
+        with suppress_gone(), self._open(header.key) as fd:
             raw = os.read(fd, HEADER_BYTES)
             if _parse(fd, raw, header.key) != header:
                 return False  # it was replaced since `describe`
@@ -121,34 +164,28 @@ class DiskTier:
         return False
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
-        size, path, tenant = header.record_bytes, self._path(header.key), header.tenant
-        with self._lock:
-            temporary = os.path.join(self._scratch.own(), uuid.uuid4().hex)
-            if header.key in self._labels:
-                self._delete(header.key, None)
-            if size > self.capacity_for(tenant) or not (self._trim(tenant, size, keep) and self._make_room(size, keep)):
-                return False
-            self._charge(tenant, size)
+        if header.expires:
+            with contextlib.suppress(OSError, BadRecord):
+                old, _ = record.outline(first_bytes(self._path(header.key)), header.key)
+                header = with_longer_claim(header, old)
         try:
-            _write_file(temporary, header, payload)
-            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-            os.replace(temporary, path)
-        except OSError:
+            return self._write(header, payload, keep)
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+            # Another program was faster, or the limit is a quota or the count of files.
             with self._lock:
-                self._charge(tenant, -size)
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-            raise
-        with self._lock:
-            self._account(header, size)
-            self._charge(tenant, -size)
-        return True
+                self._room = min(self._room, -EVICT_WHEN_FULL * self.used)
+                self._measured_at = -math.inf
+                if not self._make_room(header.record_bytes, keep):
+                    raise
+        return self._write(header, payload, keep)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         now = time.time_ns()
         for age, key in enumerate(keys):  # the times carry the order over a restart
-            with contextlib.suppress(FileNotFoundError):
-                os.utime(self._path(key), ns=(now, now - age))
+            with suppress_gone():
+                os.utime(self._path(key), ns=(now, now - age), follow_symlinks=False)
         with self._lock:
             self._order.touch(keys)
             for key in reversed(keys):
@@ -156,6 +193,9 @@ class DiskTier:
                     self._shares.touch(label.tenant, [key])
 
     def tidy(self, now: bool, keep: Container[bytes]) -> None:
+        self._folder.check_mount()
+        with self._lock:
+            self._measure_room()
         started = time.monotonic()
         if not now and started < self._next_scan:
             return
@@ -175,20 +215,93 @@ class DiskTier:
         self._scratch.close()
 
     def _path(self, key: bytes) -> str:
-        return f"{self._directory}/{path_of(key)}"
+        return f"{self._folder.path}/{path_of(key)}"
+
+    def _write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
+        size = header.record_bytes
+        tenant = header.tenant
+        with self._lock:
+            scratch = self._scratch.own()
+            self._measure_room()
+            if size > self.capacity_for(tenant):
+                return False
+            if header.key in self._labels and not (self._fits(size) and self._shares.fits(tenant, size)):
+                self._delete(header.key, None)
+            if not (self._trim(tenant, size, keep) and self._make_room(size, keep)):
+                return False
+            self._charge(tenant, size)
+            self._writing += size
+            self._room -= size
+        written = False
+        try:
+            if header.expires:
+                self._folder.markers.add(Marker(header.expires, header.key))
+            with self._folder.replacing(path_of(header.key), scratch) as file:
+                _write_record(file, header, payload)
+            written = True
+        finally:
+            with self._lock:
+                if written:
+                    self._account(header, size)
+                self._charge(tenant, -size)
+                self._writing -= size
+        return True
+
+    def _expire_due(self, deadline: float) -> None:
+        """Remove the due records that it has counted, and those that other daemons have marked."""
+        failed: dict[bytes, OSError] = {}
+        for marker in itertools.chain(self._counted_due(), self._folder.markers.due()):
+            try:
+                self._is_gone(marker.key)
+                self._folder.markers.remove([marker])
+            except OSError as error:
+                failed[marker.key] = error
+            alive()
+            if time.monotonic() > deadline:
+                break
+        with self._lock:
+            for key, label in self.labels(failed):
+                self._expiries.set(key, label.expires)
+        if failed:
+            raise OSError(f"cannot remove expired records: {next(iter(failed.values()))}")
+
+    def _counted_due(self) -> Iterator[Marker]:
+        while True:
+            with self._lock:
+                due = self.labels(self._expiries.take_due(1))
+            if not due:
+                return
+            yield from (Marker(label.expires, key) for key, label in due)
 
     def _is_expired(self, key: bytes) -> bool:
-        return bool((label := self._labels.get(key)) and 0 < label.expires <= time.time())
+        label = self._labels.get(key)
+        return bool(label and 0 < label.expires <= time.time() and self._is_gone(key))
+
+    def _is_gone(self, key: bytes) -> bool:
+        """Remove a record if its own header has expired, as another daemon may have rewritten it for longer."""
+        with contextlib.suppress(BadRecord):
+            if self.describe(key):
+                return False
+        with self._lock:
+            if key in self._labels:
+                self._forget(key, "expired")
+        return True
+
+    def _follow_rewrite(self, header: Header) -> None:
+        label = self._labels.get(header.key)
+        if label and label.expires != header.expires:
+            with self._lock:
+                if header.key in self._labels:
+                    self._account(header, header.record_bytes)
 
     def _tell(self, key: bytes, held: bool) -> None:
         for tell in self._watchers:
             tell(key, held)
 
     def _status(self, key: bytes) -> os.stat_result | None:
-        try:
+        with suppress_gone(), contextlib.suppress(NotADirectoryError):
             return os.stat(self._path(key))
-        except FileNotFoundError:
-            return None
+        return None
 
     @contextlib.contextmanager
     def _open(self, key: bytes) -> Iterator[int]:
@@ -197,18 +310,15 @@ class DiskTier:
             with open(self._path(key), "rb", buffering=0) as file:
                 yield file.fileno()
         except (BadRecord, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in _OF_ONE_FILE:
+            if isinstance(error, OSError) and error.errno not in UNREADABLE:
                 raise
             with self._lock:
                 self._delete(key, "damaged")  # if this fails too, it is the disk that is at fault
             raise BadRecord(str(error)) from None
 
     def _scan(self) -> None:
-        known, present = set(self._labels), set[bytes]()
-        for shard in range(256):
-            with contextlib.suppress(FileNotFoundError):
-                names = os.listdir(f"{self._root}/{shard:02x}")
-                present.update(filter(None, map(key_of, names)))
+        known = set(self._labels)
+        present = {key for key, _ in self._folder.record_files()}
         new = sorted(filter(None, map(self._survey, present - known)), key=lambda found: (found[0], found[1].key))
         with self._lock:
             for key in known - present:
@@ -218,16 +328,15 @@ class DiskTier:
                     self._account(header, size)
 
     def _survey(self, key: bytes) -> tuple[int, Header, int] | None:
-        """A file's time, what it claims to be, and its size. A bad one is left for a read to count."""
+        """Return a record's time, header and size, or None for another's file. A bad one is left for a read."""
         if (status := self._status(key)) is None:
             return None
         header = Header(key, key, 0, 0, "", "", 1, 1, 1)
         with contextlib.suppress(OSError, BadRecord):
-            fd = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                header, _ = record.outline(os.pread(fd, HEADER_BYTES, 0), key)
-            finally:
-                os.close(fd)
+            start = first_bytes(self._path(key))
+            if not is_record(start, key):
+                return None
+            header, _ = record.outline(start, key)
         return status.st_mtime_ns, header, status.st_size
 
     # The rest runs under the lock.
@@ -260,12 +369,29 @@ class DiskTier:
         self.used += size
         self._shares.charge(tenant, size)
 
+    def _measure_room(self) -> None:
+        room = self._folder.room() - self._writing
+        now = time.monotonic()
+        if now > self._measured_at + MEASURE_SECONDS:
+            self._room = room
+            self._measured_at = now
+        else:
+            self._room = max(self._room, room)
+
+    def _fits(self, size: int) -> bool:
+        return self.used + size <= self.capacity and size <= self._room
+
     def _delete(self, key: bytes, why: str | None) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with suppress_gone():
             try:
                 os.unlink(self._path(key))
             except IsADirectoryError:
                 os.rmdir(self._path(key))
+        if label := self._labels.get(key):
+            self._room += label.size
+            if label.expires:
+                with contextlib.suppress(OSError):  # it goes when it is due
+                    self._folder.markers.remove([Marker(label.expires, key)])
         self._forget(key, why)
 
     def _trim(self, tenant: str, size: int, keep: Container[bytes]) -> bool:
@@ -276,7 +402,7 @@ class DiskTier:
         return True
 
     def _make_room(self, size: int, keep: Container[bytes]) -> bool:
-        while self.used + size > self.capacity:
+        while not self._fits(size):
             if (victim := self._order.victim(lambda key: key not in keep)) is None:
                 return False
             self._delete(victim, "evicted")
@@ -288,14 +414,13 @@ def _parse(fd: int, raw: bytes, key: bytes) -> Header:
     return record.parse(raw, key, size, lambda count: os.pread(fd, count, size - count))
 
 
-def _write_file(path: str, header: Header, payload: Sequence[memoryview]) -> None:
+def _write_record(file: io.BufferedWriter, header: Header, payload: Sequence[memoryview]) -> None:
     # No fsync: a record that a power cut tears fails its checksum, and is a miss.
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        checksum = record.checksum()
-        file.seek(HEADER_BYTES)
-        for piece in pieces(payload):
-            file.write(piece)
-            checksum.update(piece)
-        file.write(header.text)
-        file.seek(0)
-        file.write(record.seal(header, checksum))
+    checksum = record.checksum()
+    file.seek(HEADER_BYTES)
+    for piece in pieces(payload):
+        file.write(piece)
+        checksum.update(piece)
+    file.write(header.text)
+    file.seek(0)
+    file.write(record.seal(header, checksum))

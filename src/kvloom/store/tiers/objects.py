@@ -2,61 +2,32 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
 
 import obstore
-from obstore.exceptions import BaseError, GenericError, PermissionDeniedError
-from obstore.store import from_url
+from obstore.exceptions import GenericError, PermissionDeniedError
+from obstore.store import ObjectStore, S3Store
 
 from kvloom.record import HEADER_BYTES
 from kvloom.store.guard import alive
-from kvloom.store.tiers.backend import FOLDER, Backend, Chunks, Head, Listed, Stream, key_of, path_of
+from kvloom.store.tiers.backend import FOLDER, MARKERS, NOTES, Backend, Chunks, Head, Listed, Stream, key_of, path_of
+from kvloom.store.tiers.markers import Marker, Markers
+from kvloom.store.tiers.object_clients import open_clients
 from kvloom.urls import Url
 
+T = TypeVar("T")
 AT_ONCE = 256  # requests of one lookup; these stores have no call for several keys
-TRANSFER_SECONDS = 300
-UPLOAD_SECONDS = 60  # the wait for an answer includes the upload
 MAX_PUT_BYTES = 5 * 10**9  # S3 takes more only in parts
 
 
 class ObjectBackend(Backend):
     def __init__(self, url: Url) -> None:
         super().__init__(url)
-        if not url.place:
-            raise ValueError(f"name a bucket, as in {url.scheme}://BUCKET/PREFIX")
-        config: Any = {name: value for name, value in url.options.items() if name not in ("size", "ttl", "timeout")}
-        if url.username:
-            config |= {"access_key_id": url.username, "secret_access_key": url.password}
-        given = {name.lower().removeprefix("aws_"): value for name, value in (*os.environ.items(), *config.items())}
-        sources = ("access_key_id", "web_identity_token_file", "container_credentials_relative_uri")
-        has_source = any(name in given for name in (*sources, "container_credentials_full_uri"))
-        if url.scheme == "s3" and not has_source and given.get("ec2_metadata_disabled", "").lower() == "true":
-            config.setdefault("skip_signature", True)  # the library would ask the instance's metadata all the same
-        wait = timedelta(seconds=url.timeout)
-        client: Any = {"connect_timeout": wait, "read_timeout": wait, "timeout": timedelta(seconds=TRANSFER_SECONDS)}
-        client["allow_http"] = any("endpoint" in name and value.startswith("http://") for name, value in given.items())
-        retry: Any = {"max_retries": 1, "retry_timeout": timedelta(seconds=1)}
-        try:
-            self._store = from_url(str(url), config=config, client_options=client, retry_config=retry)
-            client["read_timeout"] = timedelta(seconds=max(url.timeout, UPLOAD_SECONDS))
-            self._uploads = from_url(str(url), config=config, client_options=client, retry_config=retry)
-        except BaseError as error:
-            raise ValueError(f"cannot use {url}: {url.scrub(str(error)).splitlines()[0]}") from None
+        self._store, self._uploads = open_clients(url)
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
-        async def all_heads() -> list[Head | BaseException | None]:
-            turns = asyncio.Semaphore(AT_ONCE)
-            return await asyncio.gather(*(self._head(key, turns) for key in keys), return_exceptions=True)
-
-        heads = []
-        for head in asyncio.run(all_heads()):
-            if isinstance(head, BaseException):
-                raise head
-            heads.append(head)
-        return heads
+        return _for_each(self._head, [path_of(key) for key in keys])
 
     @contextlib.contextmanager
     def open(self, key: bytes) -> Iterator[Stream]:
@@ -67,9 +38,7 @@ class ObjectBackend(Backend):
         obstore.put(self._uploads, path_of(key), whole, use_multipart=len(whole) > MAX_PUT_BYTES)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        for key in keys:  # one by one, as Azure and Google fail a batch for a key that is gone
-            with contextlib.suppress(FileNotFoundError):
-                obstore.delete(self._store, path_of(key))
+        _delete(self._store, [path_of(key) for key in keys])
 
     def listing(self) -> Iterator[Listed]:
         for page in obstore.list(self._store, FOLDER, chunk_size=1000):
@@ -77,23 +46,86 @@ class ObjectBackend(Backend):
                 if (key := key_of(one["path"].rpartition("/")[2])) and one["path"] == path_of(key):
                     yield Listed(one["last_modified"].timestamp(), key, one["size"])
 
-    async def _head(self, key: bytes, turns: asyncio.Semaphore) -> Head | None:
-        async with turns:
-            try:
-                reply = await obstore.get_async(self._store, path_of(key), options={"range": (0, HEADER_BYTES)})
-                size = reply.meta["size"]
-                head = Head(bytes(await reply.bytes_async()), size)
-            except FileNotFoundError as error:
-                if "NoSuchBucket" in str(error) or "ContainerNotFound" in str(error):
-                    raise OSError("there is no such bucket") from None
-                head = None
-            except PermissionDeniedError as error:
-                if "<Code>AccessDenied<" in str(error):  # also what a missing key gets, for a user who may not list
-                    raise OSError("access denied; allow both s3:GetObject and s3:ListBucket") from None
+    def expiry_markers(self) -> Markers:
+        return _BucketMarkers(self._store)
+
+    def read_note(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return bytes(obstore.get(self._store, f"{NOTES}/{name}").bytes())
+        return None
+
+    def write_note(self, name: str, data: bytes) -> None:
+        obstore.put(self._uploads, f"{NOTES}/{name}", data, use_multipart=False)
+
+    def delete_note(self, name: str) -> None:
+        _delete(self._store, [f"{NOTES}/{name}"])
+
+    async def _head(self, path: str) -> Head | None:
+        try:
+            reply = await obstore.get_async(self._store, path, options={"range": (0, HEADER_BYTES)})
+            size = reply.meta["size"]
+            return Head(bytes(await reply.bytes_async()), size)
+        except FileNotFoundError as error:
+            if "NoSuchBucket" in str(error) or "ContainerNotFound" in str(error):
+                raise OSError("there is no such bucket") from None
+            return None
+        except PermissionDeniedError as error:
+            if "<Code>AccessDenied<" in str(error):  # also what a missing key gets, for a user who may not list
+                raise OSError("access denied; allow both s3:GetObject and s3:ListBucket") from None
+            raise
+        except GenericError as error:
+            if "416" not in str(error) or (await obstore.head_async(self._store, path))["size"]:
                 raise
-            except GenericError as error:
-                if "416" not in str(error) or (await obstore.head_async(self._store, path_of(key)))["size"]:
-                    raise
-                head = Head(b"", 0)  # no range fits an empty object
+            return Head(b"", 0)  # no range fits an empty object
+
+
+class _BucketMarkers(Markers):
+    """Empty objects whose names sort by time, so that the first page of a listing has the earliest."""
+
+    def __init__(self, store: ObjectStore) -> None:
+        self._store = store
+
+    def add(self, marker: Marker) -> None:
+        obstore.put(self._store, f"{MARKERS}/{marker.name}", b"")
+
+    def remove(self, markers: Sequence[Marker]) -> None:
+        _delete(self._store, [f"{MARKERS}/{marker.name}" for marker in markers])
+
+    def __iter__(self) -> Iterator[Marker]:
+        paths = (one["path"] for page in obstore.list(self._store, MARKERS, chunk_size=100) for one in page)
+        markers = filter(None, (Marker.parse(path.removeprefix(f"{MARKERS}/")) for path in paths))
+        # S3 Express lists in no order.
+        is_express = isinstance(self._store, S3Store) and self._store.config.get("bucket", "").endswith("--x-s3")
+        return iter(sorted(markers)) if is_express else markers
+
+
+def _delete(store: ObjectStore, paths: Sequence[str]) -> None:
+    async def delete_one(path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await obstore.delete_async(store, path)
+
+    if paths and isinstance(store, S3Store):
+        obstore.delete(store, paths)  # 1,000 in a request
+    else:  # Azure and Google fail a batch for a key that is gone
+        _for_each(delete_one, paths)
+
+
+def _for_each(request: Callable[[str], Awaitable[T]], paths: Sequence[str]) -> list[T]:
+    """Make a request for each path, many at once. All have ended when the first error is raised."""
+
+    async def in_turn(path: str, turns: asyncio.Semaphore) -> T:
+        async with turns:
+            result = await request(path)
         alive()
-        return head
+        return result
+
+    async def run_all() -> list[T | BaseException]:
+        turns = asyncio.Semaphore(AT_ONCE)
+        return await asyncio.gather(*(in_turn(path, turns) for path in paths), return_exceptions=True)
+
+    results = []
+    for result in asyncio.run(run_all()):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

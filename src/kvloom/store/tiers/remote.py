@@ -4,47 +4,43 @@ Invariant: every error of the backend leaves here as an OSError, with no credent
 """
 
 import contextlib
-import itertools
-import logging
 import math
-import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from kvloom import record
 from kvloom.record import HEADER_BYTES, BadRecord, Header
-from kvloom.store.expiries import Expiries
 from kvloom.store.guard import alive
 from kvloom.store.past import Past
-from kvloom.store.tiers.backend import Backend, Head, Stream
-from kvloom.store.tiers.base import Label, pieces
-from kvloom.values import parse_lifetime, parse_size
+from kvloom.store.tiers.backend import UNREADABLE_HEAD, Backend, Head, Stream, expiry_of, is_note_key
+from kvloom.store.tiers.base import Label, batches, pieces, with_longer_claim
+from kvloom.store.tiers.bound import Bound
+from kvloom.store.tiers.markers import Marker
+from kvloom.store.tiers.reaper import Reaper
 from kvloom.wire import REMOTE
 
-log = logging.getLogger("kvloom")
-
-SWEEP_SECONDS = 1.0, 60.0  # the least pause after a sweep: if this node has written since, and if not
-SWEEP_PAUSE = 20  # and at least this many times the sweep's duration
-MAX_REMEMBERED = 1 << 16  # last uses, for a store that knows only when a record was written; and expiries
 BATCH = 256  # records of a listing that are described at once
+CLOCK_SKEW = 60.0  # seconds by which another node's clock may be ahead
 
 
 class RemoteTier:
     def __init__(self, name: str, kind: str, backend: Backend) -> None:
-        self.name, self.kind, self._backend = name, kind, backend
-        self.capacity, self._lifetime = (
-            backend.url.option("size", parse_size),
-            backend.url.option("ttl", parse_lifetime),
-        )
-        self.used: int | None = None
-        self.trouble: str | None = None
+        self.name = name
+        self.kind = kind
         self.past = Past()
-        self._expiries, self._expiring = Expiries(), threading.Lock()  # of what this node wrote
-        self._used_at: OrderedDict[bytes, float] = OrderedDict()
-        self._written, self._closed = False, threading.Event()
-        if self.capacity or self._lifetime:
-            threading.Thread(target=self._keep_bound, name=f"kvloom-{name}-bound", daemon=True).start()
+        self._backend = backend
+        self._markers = backend.expiry_markers()
+        self._bound = Bound(name, backend, self._markers, self.calling)
+        self._reaper = Reaper(name, backend, self._markers, self.calling, lambda key: self.past.went(key, "expired"))
+        self.capacity = self._bound.size
+
+    @property
+    def used(self) -> int | None:
+        return self._bound.used
+
+    @property
+    def trouble(self) -> str | None:
+        return self._bound.trouble or self._reaper.trouble
 
     def capacity_for(self, tenant: str) -> float:
         return self.capacity or math.inf
@@ -62,7 +58,7 @@ class RemoteTier:
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         with self.calling():
             heads = self._backend.heads(keys)
-        return [head is not None and not _is_expired(key, head) for key, head in zip(keys, heads, strict=True)]
+        return [head is not None and _can_hit(key, head) for key, head in zip(keys, heads, strict=True)]
 
     def holds(self, key: bytes) -> bool:
         return False
@@ -79,12 +75,12 @@ class RemoteTier:
 
     def labels(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, Label]]:
         with self.calling():
-            rest = iter(self._backend.keys() if keys is None else keys)
-            while batch := list(itertools.islice(rest, BATCH)):
+            wanted = self._backend.keys() if keys is None else keys
+            for batch in batches((key for key in wanted if not is_note_key(key)), BATCH):
                 for key, head in zip(batch, self._backend.heads(batch), strict=True):
                     if head and isinstance(header := _outline(key, head), Header):
                         yield key, Label.of(header, head.size)
-                    elif head:
+                    elif head and head.is_record(key):
                         yield key, Label("", "", 0, head.size, 0)
 
     def delete(self, keys: Sequence[bytes], why: str | None) -> None:
@@ -95,11 +91,19 @@ class RemoteTier:
             self.past.went(key, why or "")
 
     def expire(self) -> None:
-        with self._expiring:
-            due = self._expiries.take_due(BATCH)
-        if due:
-            with contextlib.suppress(OSError):  # `check` speaks for the tier's health
-                self.describe_all(due)  # another node may have written one again
+        self._reaper.start()  # a store can be slow, so the work has a thread of its own
+
+    def read_note(self, name: str) -> bytes | None:
+        with self.calling():
+            return self._backend.read_note(name)
+
+    def write_note(self, name: str, data: bytes) -> None:
+        with self.calling():
+            self._backend.write_note(name, data)
+
+    def delete_note(self, name: str) -> None:
+        with self.calling():
+            self._backend.delete_note(name)
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         raw = memoryview(bytearray(HEADER_BYTES))
@@ -119,20 +123,18 @@ class RemoteTier:
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         if header.record_bytes > (self.capacity or math.inf):
             return False
-        with self.calling():
+        with self.calling(), self._bound.writing(header.key, header.record_bytes):
+            if header.expires:
+                (head,) = self._backend.heads([header.key])
+                header = with_longer_claim(header, head and _outline(header.key, head))
+            self._mark(header)
             self._backend.put(header.key, record.sealed(header, payload))
-        self._written = True
-        with self._expiring:
-            self._expiries.set(header.key, header.expires if len(self._expiries) < MAX_REMEMBERED else 0)
+            if header.expires < time.time() + CLOCK_SKEW:  # another node may have found the marker due, and no record
+                self._mark(header)
         return True
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        now = time.time()
-        for age in reversed(range(len(keys)) if self.capacity or self._lifetime else ()):
-            self._used_at.pop(keys[age], None)
-            self._used_at[keys[age]] = now - age / 1e6
-        while len(self._used_at) > MAX_REMEMBERED:
-            self._used_at.popitem(last=False)
+        self._bound.touch(keys)
         with contextlib.suppress(OSError), self.calling():  # `check` speaks for the tier's health
             self._backend.touch(keys)
 
@@ -140,7 +142,8 @@ class RemoteTier:
         pass  # a listing can take minutes, so it has a thread of its own
 
     def close(self) -> None:
-        self._closed.set()
+        self._bound.close()
+        self._reaper.close()
         with contextlib.suppress(OSError), self.calling():
             self._backend.close()
 
@@ -150,7 +153,10 @@ class RemoteTier:
             yield
         except BadRecord:
             raise
-        except Exception as error:  # noqa: BLE001 (each library has errors of its own)
+        except BaseException as error:
+            # Each library has errors of its own, and a panic of one in Rust is not even an Exception.
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                raise
             cause = self._backend.url.scrub(str(error) or type(error).__name__).partition("\n")[0]
             raise OSError(f"{self._backend.url}: {cause[:400]}") from None
 
@@ -158,41 +164,10 @@ class RemoteTier:
         with contextlib.suppress(OSError):  # this node may only be allowed to read
             self.delete(keys, why)
 
-    def _keep_bound(self) -> None:
-        while True:
-            started, self._written = time.monotonic(), False
-            try:
-                with self.calling():
-                    if not self._sweep():
-                        return
-                self.trouble = None
-            except OSError as error:
-                if not self.trouble:
-                    log.warning("%s cannot be kept within its bound: %s", self.name, error)
-                self.trouble = str(error)
-            pause = SWEEP_PAUSE * (time.monotonic() - started)
-            while not self._closed.wait(SWEEP_SECONDS[0]):
-                if time.monotonic() - started > max(pause, 0 if self._written or self.trouble else SWEEP_SECONDS[1]):
-                    break
-            else:
-                return
-
-    def _sweep(self) -> bool:
-        """The oldest go first. False if the store needs none of this."""
-        if (listing := self._backend.listing()) is None:
-            return False
-        records = sorted(one._replace(used_at=max(one.used_at, self._used_at.get(one.key, 0))) for one in listing)
-        victims = []
-        used, expired = sum(one.size for one in records), time.time() - (self._lifetime or math.inf)
-        for one in records:
-            if used <= (self.capacity or math.inf) and one.used_at > expired:
-                break
-            victims.append(one.key)
-            used -= one.size
-        if victims:
-            self._backend.delete(victims)
-        self.used = used
-        return True
+    def _mark(self, header: Header) -> None:
+        if header.expires and self._markers:
+            self._reaper.has_written = True
+            self._markers.add(Marker(header.expires, header.key))
 
 
 def _outline(key: bytes, head: Head) -> Header | BadRecord:
@@ -204,8 +179,8 @@ def _outline(key: bytes, head: Head) -> Header | BadRecord:
     return header
 
 
-def _is_expired(key: bytes, head: Head) -> bool:
-    return b'"expires"' in head.start and isinstance(header := _outline(key, head), Header) and header.expired
+def _can_hit(key: bytes, head: Head) -> bool:
+    return head is not UNREADABLE_HEAD and not 0 < expiry_of(head.start, key) <= time.time()
 
 
 def _read_record(stream: Stream, raw: bytes, header: Header, into: Sequence[memoryview]) -> Header | None:

@@ -15,7 +15,7 @@ _BUILT_IN = {
     **dict.fromkeys(("s3", "gs", "az"), "kvloom.store.tiers.objects:ObjectBackend"),
     "file": "kvloom.store.tiers.shared:SharedDirectory",
 }
-_EXTRAS = {"redis": "redis", "obstore": "s3", "zstandard": "zstd"}
+_EXTRAS = {"redis": "redis", "obstore": "s3", "botocore": "s3", "zstandard": "zstd"}
 
 
 def open_tiers(urls: str | None) -> Iterator[RemoteTier]:

@@ -7,50 +7,71 @@ scanning now and then.
 import contextlib
 import fcntl
 import os
-import shutil
-import uuid
+
+from kvloom.store.tiers.backend import FOLDER
+from kvloom.store.tiers.folder import (
+    TEMPORARY_NAME,
+    TEMPORARY_PREFIX,
+    Folder,
+    entries,
+    remove_unfinished,
+    suppress_gone,
+    temporary_name,
+)
+
+SCRATCH = f"{FOLDER}/tmp"
 
 
 class Scratch:
-    def __init__(self, root: str) -> None:
-        self._root, self._folders = root, os.path.join(root, "tmp")
-        self._own: tuple[str, int] | None = None  # its path, and the descriptor that locks it
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._all = f"{folder.path}/{SCRATCH}"
+        self._name = ""
+        self._lock_fd: int | None = None
 
     def own(self) -> str:
-        while self._own is None or not os.path.isdir(self._own[0]):  # the user may have emptied it all
+        """Return this daemon's folder, relative to the tier's directory."""
+        while self._lock_fd is None or not os.path.isdir(f"{self._all}/{self._name}"):  # the user may have deleted it
             self.close()
-            path = os.path.join(self._folders, uuid.uuid4().hex)
-            os.makedirs(self._root, mode=0o700, exist_ok=True)
-            os.makedirs(path, mode=0o700)
-            with contextlib.suppress(FileNotFoundError):  # another daemon swept it before it was locked
-                self._own = path, os.open(path, os.O_RDONLY | os.O_CLOEXEC)
-                fcntl.flock(self._own[1], fcntl.LOCK_EX)
-        return self._own[0]
+            self._name = temporary_name()
+            path = self._folder.make(f"{SCRATCH}/{self._name}")
+            with suppress_gone():  # another daemon swept it before it was locked
+                self._lock_fd = os.open(path, os.O_RDONLY)
+                fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
+        return f"{SCRATCH}/{self._name}"
 
     def changed_at(self) -> int:
-        """When a daemon last came or went."""
-        return os.stat(self._folders).st_mtime_ns if os.path.isdir(self._folders) else 0
+        """Return when a daemon last came or went."""
+        return os.stat(self._all).st_mtime_ns if os.path.isdir(self._all) else 0
 
     def sweep(self) -> bool:
         """Remove what killed daemons left. True if another daemon is alive."""
         shared = False
-        for name in os.listdir(self._folders) if os.path.isdir(self._folders) else ():
-            path = os.path.join(self._folders, name)
-            if self._own and path == self._own[0]:
+        for entry in entries(self._all):
+            if entry.name == self._name or not TEMPORARY_NAME.fullmatch(entry.name):
                 continue
-            with contextlib.suppress(FileNotFoundError):
-                fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
-                try:
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(path, ignore_errors=True)
-                except BlockingIOError:
-                    shared = True
-                finally:
-                    os.close(fd)
+            try:
+                fd = os.open(entry, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            except OSError:  # it is gone, or no daemon's folder
+                continue
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._remove(entry.name)
+            except BlockingIOError:
+                shared = True
+            finally:
+                os.close(fd)
         return shared
 
     def close(self) -> None:
-        if own := self._own:
-            self._own = None
-            shutil.rmtree(own[0], ignore_errors=True)
-            os.close(own[1])
+        fd, self._lock_fd = self._lock_fd, None
+        if fd is not None:
+            self._remove(self._name)
+            os.close(fd)
+
+    def _remove(self, name: str) -> None:
+        path = f"{self._all}/{name}"
+        own = name.startswith(TEMPORARY_PREFIX)
+        with contextlib.suppress(OSError):  # it has someone else's files too
+            if remove_unfinished(entries(path), in_own_folder=own) or own:
+                os.rmdir(path)

@@ -1,20 +1,23 @@
 """Records in a directory that many nodes write at once. It needs an atomic rename, and no locks."""
 
 import contextlib
+import errno
 import os
 import time
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from concurrent.futures import wait
 
 from kvloom.record import HEADER_BYTES
 from kvloom.store.guard import alive
-from kvloom.store.tiers.backend import FOLDER, Backend, Head, Listed, Stream, key_of, path_of
+from kvloom.store.tiers.backend import FOLDER, UNREADABLE_HEAD, Backend, Head, Listed, Stream, path_of
+from kvloom.store.tiers.folder import UNREADABLE, Folder, entries, remove_unfinished, suppress_gone
+from kvloom.store.tiers.markers import Markers
 from kvloom.urls import Url
 from kvloom.workers import Workers
 
-AT_ONCE = 32  # files of one lookup, as each costs a network file system a round trip
+AT_ONCE = 32  # files of one lookup or deletion, as each costs a network file system a round trip
 ABANDONED_SECONDS = 600  # a temporary file that is this old is a killed node's
+INCOMING = f"{FOLDER}/incoming"
 
 
 class SharedDirectory(Backend):
@@ -23,77 +26,105 @@ class SharedDirectory(Backend):
         url.allow_only(["size", "ttl"])
         if url.place not in ("", "localhost") or not url.path.strip("/"):
             raise ValueError(f"write a shared directory as file:///PATH, with three slashes, not as {url}")
-        self._root, self._incoming = url.path, os.path.join(url.path, FOLDER, "incoming")
-        self._threads = Workers("shared", AT_ONCE)
+        self._folder = Folder(url.path, private=False)
+        self._lookups = Workers("shared", AT_ONCE)
+        self._deletions = Workers("shared-delete", AT_ONCE)
         self._next_clearing = 0.0
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
+        self._folder.require()
         heads = []
-        for head in self._threads.map(self._head, keys):
+        for head in self._lookups.map(self._head, keys):
             heads.append(head)
             alive()
         return heads
 
-    def open(self, key: bytes) -> AbstractContextManager[Stream]:
-        return open(self._path(key), "rb", buffering=0)
-
-    def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
-        temporary, path = os.path.join(self._incoming, uuid.uuid4().hex), self._path(key)
-        self._make(self._incoming, os.path.dirname(path))
+    @contextlib.contextmanager
+    def open(self, key: bytes) -> Iterator[Stream]:
         try:
-            with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o660)) as file:
-                file.writelines(pieces)
-            os.replace(temporary, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
+            with open(self._path(key), "rb", buffering=0) as file:
+                yield file
+        except OSError as error:
+            if error.errno == errno.ESTALE or error.errno in UNREADABLE:
+                raise FileNotFoundError from None
             raise
 
+    def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
+        with self._folder.replacing(path_of(key), INCOMING) as file:
+            file.writelines(pieces)
+
     def delete(self, keys: Sequence[bytes]) -> None:
-        for key in keys:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(key))
+        self._folder.require()
+        deletions = [self._deletions.submit(self._delete, key) for key in keys]
+        wait(deletions)
+        for deletion in deletions:
+            deletion.result()
 
     def listing(self) -> Iterator[Listed]:
-        for shard in range(256):
-            for entry, status in _files(f"{self._root}/{FOLDER}/{shard:02x}"):
-                if key := key_of(entry.name):
-                    yield Listed(status.st_mtime, key, status.st_size)
+        self._folder.require()
+        for key, entry in self._folder.record_files():
+            with suppress_gone():
+                status = entry.stat(follow_symlinks=False)
+                yield Listed(status.st_mtime, key, status.st_size)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         now = time.time_ns()
         for age, key in enumerate(keys):
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # only its owner may set a file's time
-                os.utime(self._path(key), ns=(now, now - 1000 * age))
+            with contextlib.suppress(PermissionError), suppress_gone():
+                try:
+                    os.utime(self._path(key), ns=(now, now - 1000 * age), follow_symlinks=False)
+                except PermissionError:  # only its owner may choose the time; its group may set it to now
+                    os.utime(self._path(key), follow_symlinks=False)
 
     def check(self) -> None:
-        if not os.path.isdir(self._incoming):
-            self._make(self._incoming)
+        self._folder.require()
         if time.monotonic() > self._next_clearing:
             self._next_clearing = time.monotonic() + ABANDONED_SECONDS
-            for entry, status in _files(self._incoming):
-                with contextlib.suppress(OSError):
-                    if status.st_mtime < time.time() - ABANDONED_SECONDS:
-                        os.unlink(entry)
+            self._folder.share_own_folders()
+            remove_unfinished(filter(_is_abandoned, entries(f"{self._folder.path}/{INCOMING}")))
+
+    def expiry_markers(self) -> Markers:
+        return self._folder.markers
+
+    def free_bytes(self) -> float:
+        return self._folder.room()
+
+    def read_note(self, name: str) -> bytes | None:
+        return self._folder.read_note(name)
+
+    def write_note(self, name: str, data: bytes) -> None:
+        self._folder.write_note(name, data, INCOMING)
+
+    def delete_note(self, name: str) -> None:
+        self._folder.delete_note(name)
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._lookups.shutdown()
+        self._deletions.shutdown()
 
     def _path(self, key: bytes) -> str:
-        return f"{self._root}/{path_of(key)}"
-
-    def _make(self, *folders: str) -> None:
-        for folder in (self._root, f"{self._root}/{FOLDER}", *folders):
-            os.makedirs(folder, mode=0o770, exist_ok=True)
+        return f"{self._folder.path}/{path_of(key)}"
 
     def _head(self, key: bytes) -> Head | None:
-        with contextlib.suppress(FileNotFoundError), open(self._path(key), "rb", buffering=0) as file:
-            return Head(file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size)
+        for _ in range(2):  # a file whose handle is stale may have been replaced
+            try:
+                with open(self._path(key), "rb", buffering=0) as file:
+                    return Head(file.read(HEADER_BYTES), os.fstat(file.fileno()).st_size)
+            except FileNotFoundError:
+                break
+            except OSError as error:
+                if error.errno in UNREADABLE and os.path.lexists(self._path(key)):
+                    return UNREADABLE_HEAD
+                if error.errno != errno.ESTALE:
+                    raise
         return None
 
+    def _delete(self, key: bytes) -> None:
+        with suppress_gone():
+            os.unlink(self._path(key))
 
-def _files(folder: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                yield entry, entry.stat()
+
+def _is_abandoned(entry: os.DirEntry[str]) -> bool:
+    with contextlib.suppress(OSError):
+        return entry.stat(follow_symlinks=False).st_mtime < time.time() - ABANDONED_SECONDS
+    return False
