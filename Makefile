@@ -26,7 +26,7 @@ demo: setup
 	$(BIN)/kvloom demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
