@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import platform
 import shutil
@@ -15,7 +16,7 @@ from typing import Any, Literal
 import psutil
 
 import kvloom
-from kvloom import host, wire
+from kvloom import host, shared_memory, wire
 from kvloom.admin import Admin, find_daemon
 from kvloom.client import CacheFault, Connection
 from kvloom.commands import UNSALTED
@@ -47,6 +48,7 @@ class Finding:
 def examine(flags: Mapping[str, object], file: object = None) -> Iterator[Finding]:
     """The daemon that is running; or else, or if a daemon's settings are given, one that is started with them."""
     yield from _versions()
+    yield from _vllm_plugins()
     try:
         settings = load_settings(flags, file, serving=True)
         planned = file is not None or any(value for name, value in flags.items() if name != "address")
@@ -81,10 +83,19 @@ def _versions() -> Iterator[Finding]:
         yield Finding("numba", "error", str(error), "run `pip install --upgrade numba`")
 
 
+def _vllm_plugins() -> Iterator[Finding]:
+    """Once VLLM_PLUGINS is set, even to nothing, vLLM loads only the plugins that it names."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "kvloom" not in allowed.split(",") and importlib.util.find_spec("vllm"):
+        found = f"VLLM_PLUGINS is {allowed!r}, so vLLM does not load kvloom"
+        yield Finding("vllm plugins", "error", found, "add kvloom to that list, with a comma and no blank before it")
+
+
 def _planned(settings: Settings) -> Iterator[Finding]:
     """It must not evict from the user's disk tier, so it tries a folder of its own in there."""
     yield Finding("daemon", "ok", "none was asked, so these settings are tried on one that is started for it")
-    memory, room = settings.memory or 0, host.available_memory()
+    memory = settings.memory or 0
+    room = min(host.available_memory(), shared_memory.largest_arena())
     found = f"'memory' is {format_size(memory)}, and this machine or container has {format_size(room)} left"
     if memory > 0.8 * room:
         yield Finding("memory", "error" if memory > room else "warning", found, "lower 'memory', or raise the limit")

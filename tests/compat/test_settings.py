@@ -137,6 +137,56 @@ def test_a_typo_in_a_key_or_a_variable_is_an_error_and_a_strangers_variable_a_no
         load_settings({})
 
 
+@pytest.mark.parametrize(
+    "key",
+    ["lookup_url", "distributed_url", "max_local_cache_size", "enable_nixl", "remote_server", "local_disk_type", "x"],
+)
+def test_a_key_of_an_older_release_or_a_fork_is_a_note(saved, key):
+    settings, notes = resolve({}, saved(f"chunk_size: 64\nsave_unfull_chunk: true\n{key}: 5"))
+    assert settings == load_settings({"chunk_size": 64, "tail": True, "memory": settings.memory})
+    assert len(notes) == 1 and f"'{key}' in " in notes[0]
+
+
+def test_an_older_key_alone_shows_a_file_to_be_lmcaches_but_one_of_ours_takes_no_unknown_key(saved):
+    assert load_settings({}, saved("chunk_size: 64\npipelined_backend: false")).chunk_size == 64
+    with pytest.raises(ValueError, match="unknown setting 'colour'"):
+        load_settings({}, saved("chunk_size: 64\ncolour: red"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("COORDINATOR_PORT", "COORDINATOR_HEALTH_INTERVAL", "HTTP_PORT", "P2P_PORT", "API_PORT", "API_URL"),
+        *("REDIS_HOST", "CONFIG_DIR", "LOG_FILE", "MAX_LOCAL_CPU_SIZE_GB", "LOCAL_DISK_PATH", "EC_CHUNK_SIZE"),
+        *("JUDGE_API_KEY", "AEROSPIKE_PASSWORD", "SERVER_URL"),
+    ],
+)
+def test_a_vendors_variable_that_shares_words_with_a_real_one_is_a_note(export, name):
+    export(**{name: "1"})
+    (note,) = resolve({}).notes
+    assert f"'LMCACHE_{name}' in the environment is unknown, and not used" in note
+
+
+@pytest.mark.parametrize(
+    ("typo", "meant"),
+    [
+        ("chunksize", "chunk_size"),
+        ("chunk_siez", "chunk_size"),
+        ("remote_uri", "remote_url"),
+        ("max_locl_cpu_sise", "max_local_cpu_size"),
+        ("local_max_cpu_size", "max_local_cpu_size"),
+        ("enable_blend", "enable_blending"),
+        ("enable_blneidng", "enable_blending"),
+    ],
+)
+def test_a_near_typo_is_an_error_in_a_file_and_in_a_variable(saved, export, typo, meant):
+    with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
+        load_settings({}, saved(f"local_cpu: true\n{typo}: 1"))
+    export(**{typo.upper(): "1"})
+    with pytest.raises(ValueError, match=f"did you mean 'LMCACHE_{meant.upper()}'"):
+        load_settings({})
+
+
 def test_a_disk_of_size_0_is_off_and_the_lookups_timeout_is_the_one_that_counts(saved):
     content = (
         "local_disk: /a\nmax_local_disk_size: 0\nlookup_timeout_ms: 3000\nblocking_timeout_secs: 10\nenable_pd: no"
@@ -184,12 +234,12 @@ def test_variables_that_kubernetes_sets_beside_a_service_named_lmcache_mean_noth
 @pytest.mark.parametrize(
     "variables",
     [
-        {"CHUNK_SZIE": "1", "ENABLE_PD": "true", "EXTRA_CONFIG": "{", "API_KEY": "short", "MP_PORT": "x"},
-        {"CONFIG_FILE": "/no/such.yaml", "REMOTE_URL": "lm://a:1", "FORCE_SKIP_SAVE": "1"},
+        {"CHUNK_SZIE": "1", "ENABLE_PD": "true", "MP_PORT": "x"},
+        {"REMOTE_URL": "lm://a:1", "EXTRA_CONFIG": '{"s3_regoin": "r"}'},
         {"MAX_LOCAL_CPU_SIZE": "999999", "LOCAL_DISK": "/dev/null/kv", "MP_HOST": "localhost"},
     ],
 )
-def test_lmcaches_variables_fail_no_program_that_has_settings_of_ours(export, cleanup, engine, variables):
+def test_variables_that_protect_nothing_fail_no_program_that_has_settings_of_ours(export, cleanup, engine, variables):
     export(**variables)
     own = cleanup.enter_context(kvloom.Cache(MODEL, memory="8MiB"))
     joined = cleanup.enter_context(kvloom.Cache(MODEL, address=own.address))

@@ -76,7 +76,8 @@ def _adapters(parts: Parts) -> Iterator[Result]:
     if not (given := parts.take("--l2-adapter")):
         return
     with blaming(given):
-        adapters = list(map(stores.adapter, given.value if isinstance(given.value, list) else [given.value]))
+        values = given.value if isinstance(given.value, list) else [given.value]
+        adapters = [stores.adapter(value, parts.option) for value in values]
     yield from (Result("", Noted(None, note), given) for adapter in adapters for note in adapter.notes)
     if disk := next((adapter for adapter in adapters if adapter.directory), None):
         adapters.remove(disk)
@@ -103,7 +104,7 @@ def _http(parts: Parts) -> Iterator[Result]:
             yield Result("http", f"[{name}]:{number}" if ":" in name else f"{name}:{number}", source)
 
 
-def _address(parts: Parts) -> Iterator[Result]:
+def address(parts: Parts) -> Iterator[Result]:
     """Any key of the multi-process connector says that there is a server, be it at the default port."""
     any_key = next((one for name, one in parts.given.items() if name.startswith(MP)), None)
     urls = parts.take(f"{MP}server_urls")
@@ -131,4 +132,4 @@ def autostarts(parts: Parts) -> bool:
         return parse_switch(autostart.value)
 
 
-COMBINERS = (_disk, _remote, _adapters, _layerwise, _http, _address)
+COMBINERS = (_disk, _remote, _adapters, _layerwise, _http)

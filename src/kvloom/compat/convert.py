@@ -3,6 +3,7 @@
 import json
 import re
 from decimal import Decimal
+from typing import NoReturn
 
 from kvloom import host
 from kvloom.compat.rules import Noted
@@ -70,9 +71,16 @@ def policy(value: object) -> object:
 
 
 def serde(value: object) -> object:
+    if re.search("aes|crypt", str(value).lower()):
+        raise ValueError("kvloom does not encrypt records; use an encrypted store")
     if str(value).strip().lower() == "naive":
         return Noted(None, "is not needed: records are plain by default")
     return Noted(None, "is unsupported: records stay plain; set 'codec' to lossless, int8, fp8 or int4 to shrink them")
+
+
+def priority_limit(value: object) -> NoReturn:
+    """Refuse any limit. Unlike a switch, it is not off when it is 0."""
+    raise ValueError("requests of every priority are stored; send kvloom.skip_save with those to leave out")
 
 
 def transfer(value: object) -> str:

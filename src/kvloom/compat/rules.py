@@ -3,7 +3,7 @@
 import enum
 import fnmatch
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 MAPPED, PART, UNNEEDED, UNSUPPORTED, REFUSED = "mapped", "part", "not needed", "unsupported", "refused"
@@ -42,6 +42,7 @@ class Rule:
     setting: str = ""
     convert: Callable[[object], object] = lambda value: value
     yields: bool = False  # to any other name for its setting, where two would otherwise contradict each other
+    protects: bool = False  # it guards KV or the API, so whatever is wrong with it stops the start
 
 
 def maps(
@@ -67,6 +68,11 @@ def unsupported(instead: str) -> Rule:
 def refused(instead: str) -> Rule:
     """An error, unless it is turned off."""
     return Rule(REFUSED, instead)
+
+
+def protective(rule: Rule) -> Rule:
+    """Mark a name that is about keys, TLS, expiry or what is stored. It takes effect, or is an error."""
+    return replace(rule, protects=True)
 
 
 def table(rows: Mapping[str, Rule], prefix: str = "") -> dict[str, Rule]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from kvloom.compat import convert, keys
-from kvloom.compat.rules import PART, REFUSED, Noted, find, part, refused, table, unneeded, unsupported
+from kvloom.compat.rules import PART, REFUSED, Noted, find, part, protective, refused, table, unneeded, unsupported
 from kvloom.urls import Url
 from kvloom.values import did_you_mean, parse_choice, parse_switch
 
@@ -51,14 +51,15 @@ ADAPTERS = table(
 
 ADAPTER_KEYS = table(
     {
-        "type base_path shared host port startup_nodes cluster_mode database_id key_prefix tls_enable ttl_seconds "
-        "request_timeout username password s3_endpoint s3_region s3_enable_s3express disable_tls aws_access_key_id "
-        "aws_secret_access_key": part("remote", "or 'disk'"),
+        "type base_path shared host port startup_nodes cluster_mode request_timeout s3_endpoint s3_region "
+        "s3_enable_s3express disable_tls": part("remote", "or 'disk'"),
+        "database_id key_prefix tls_enable ttl_seconds username password aws_access_key_id "
+        "aws_secret_access_key": protective(part("remote", "an error with a type that does not have it")),
         "max_capacity_gb": part("disk_size", "or a URL's size; for Redis, set the server's maxmemory"),
         "num_workers num_read_workers per_op_workers s3_num_io_threads": keys.THREADS,
         "relative_tmp_dir use_odirect read_ahead_size read_max_bytes_in_flight": keys.OWN_IO,
         "s3_prefer_http2 connection_timeout": keys.EXTRA_KEYS["extra_config.s3_prefer_http2"],
-        "persist_enabled": unneeded("records always outlive the daemon"),
+        "persist_enabled": unneeded("records always outlive the daemon, so false is an error"),
         "eviction": unneeded("a tier with a size drops its oldest records"),
         "serde": unsupported("records stay plain unless you set 'codec'; aesgcm is refused, as none is encrypted"),
     }
@@ -94,18 +95,21 @@ def remote_url(value: object, option: Option) -> object:
     return _text(_translate(url, option))
 
 
-def adapter(value: object) -> Adapter:
+def adapter(value: object, variable: Option) -> Adapter:
+    """Translate one `--l2-adapter`. `variable` gives the credentials that the environment has for it."""
     fields = {name: item for name, item in convert.mapping(value).items() if not convert.is_unset(item)}
     kind = parse_choice(fields.pop("type", ""), *ADAPTERS)
     if ADAPTERS[kind].verdict == REFUSED:
         raise ValueError(f"the type {kind} is unsupported: {ADAPTERS[kind].text}")
     for name in (name for name in fields if name not in ADAPTER_KEYS):
         raise ValueError(f"unknown key {name[:100]!r}; {did_you_mean(name, ADAPTER_KEYS)}")
-    if "aesgcm" in str(fields.get("serde")).lower():
-        raise ValueError("the serde aesgcm is unsupported: kvloom does not encrypt records; use an encrypted store")
+    convert.serde(fields.get("serde"))  # it refuses one that encrypts
+    if not parse_switch(fields.get("persist_enabled", True)):
+        raise ValueError("'persist_enabled' is false, but records outlive the daemon; set 'ttl', or use no such tier")
 
     def option(*names: str) -> object:
-        return next((fields.pop(name) for name in names if name in fields), None)
+        own = next((fields.pop(name) for name in names if name in fields), None)
+        return variable(*filter(str.isupper, names)) if own is None else own
 
     def needed(name: str) -> str:
         if name not in fields:
@@ -127,6 +131,8 @@ def adapter(value: object) -> Adapter:
     for name in fields:
         rule = find(name, ADAPTER_KEYS)
         assert rule, "unknown keys were refused"
+        if rule.protects and not convert.is_off(fields[name]):
+            raise ValueError(f"{name!r} would not apply to this store of the type {kind}; remove it")
         why = f"{rule.verdict}: {rule.text}" if rule.verdict != PART else f"not used with the type {kind}"
         notes.append(f"has {name!r}, which is {why}")
     return Adapter(_text(_with(url, size=size)), directory, size, notes)
@@ -157,7 +163,8 @@ def _redis(url: Url, option: Option) -> Url:
         path = f"/{database}"
     username = url.username or option("valkey_username", "username", "LMCACHE_RESP_USERNAME")
     password = url.password or option("valkey_password", "password", "LMCACHE_RESP_PASSWORD")
-    ttl = option("valkey_ttl_sec") if parse_switch(option("valkey_enable_ttl") or False) else option("ttl_seconds")
+    expires = option("valkey_enable_ttl")
+    ttl = option("valkey_ttl_sec", "ttl_seconds") if expires is None or parse_switch(expires) else None
     url = Url(f"{base}+{mode}".rstrip("+"), url.place, path, str(username or ""), str(password or ""), url.options)
     return _with(url, ttl=ttl, prefix=option("key_prefix"), timeout=option("request_timeout"))
 

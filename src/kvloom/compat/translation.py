@@ -1,12 +1,12 @@
 """From LMCache's names to settings.
 
 Invariant: a name that has a value ends in a setting, a note or an error, unless a higher level gives it again.
+A protective name takes effect or is an error: `safety` checks those that make up a tier's URL.
 No note holds a value, and no error one that may be a credential.
 """
 
 import contextlib
 import dataclasses
-import difflib
 import importlib.util
 import os
 import reprlib
@@ -15,24 +15,30 @@ from pathlib import Path
 from typing import Any
 
 from kvloom import host
-from kvloom.compat import convert, sources
+from kvloom.compat import combined, convert, sources, unknown
 from kvloom.compat.combined import COMBINERS, MP, Parts, Result, autostarts, blaming
 from kvloom.compat.flags import COORDINATOR_FLAGS, SERVER_FLAGS
 from kvloom.compat.keys import CONNECTOR_KEYS, EXTRA, EXTRA_KEYS, KEYS, VARIABLES
 from kvloom.compat.rules import MAPPED, PART, REFUSED, Given, Level, Noted, Rule, find
-from kvloom.values import did_you_mean
 
 RULES = KEYS | EXTRA_KEYS | VARIABLES | CONNECTOR_KEYS | SERVER_FLAGS | COORDINATOR_FLAGS
 _PACKAGES = {"redis": "redis", "valkey": "redis", "s3": "obstore", "gs": "obstore", "az": "obstore"}
 
 
 class Translation:
-    """`fields` describes kvloom's settings. If `lenient`, what is wrong with an ambient name is only a note."""
+    """`fields` describes kvloom's settings.
 
-    def __init__(self, fields: Mapping[str, Mapping[str, Any]], serving: bool, lenient: bool) -> None:
+    If `lenient`, what is wrong with an ambient name is only a note, unless that name is protective. Protective names
+    matter only if something is `starting`, and not to a command that looks for a running daemon.
+    """
+
+    def __init__(self, fields: Mapping[str, Mapping[str, Any]], serving: bool, lenient: bool, starting: bool) -> None:
         self.notes: list[str] = []
-        self._fields, self._serving, self._lenient = fields, serving, lenient
-        self._given: dict[str, Given] = {}
+        self.given: dict[str, Given] = {}  # of each name, the one at the highest level
+        self._fields = fields
+        self._serving = serving
+        self._lenient = lenient
+        self._starting = starting
         self._results: dict[str, Result] = {}
 
     def run(self, given: Iterable[Given], ours: Mapping[str, bool]) -> dict[str, tuple[object, Given]]:
@@ -43,76 +49,65 @@ class Translation:
         """
         for one in given:
             self._add(one)
-        parts = Parts(self._given)
+        parts = Parts(self.given)
         if autostarts(parts) and (line := parts.take(f"{MP}autostart.server_args")):
             with blaming(line):
                 flags = sources.server_flags(line.value, f"in {line.written}")
             for one in flags:
                 self._add(one)
-        for one in self._given.values():
-            with self.tolerating(one.ambient):
+        for one in self.given.values():
+            with self._tolerating(one.ambient, _rule(one).protects):
                 self._apply(one, _rule(one))
-        for combine in COMBINERS:
+        # A port only stands in for a socket, so it gives way at any level.
+        for combine in COMBINERS if ours.keys() & {"address", "listen"} else (*COMBINERS, combined.address):
             start = len(parts.read)
             try:
                 for result in list(combine(parts)):
                     self._offer(result)
             except ValueError:
-                with self.tolerating(ambient=any(one.ambient for one in parts.read[start:])):
+                read = parts.read[start:]
+                with self._tolerating(any(one.ambient for one in read), any(_rule(one).protects for one in read)):
                     raise
-        for one in self._given.values():
+        for one in self.given.values():
             if (rule := _rule(one)).verdict == PART and one not in parts.read:
                 self._note(one, f"is not used: it has no bearing on {rule.setting!r} beside the other names given")
         self._give_way(ours)
         return {setting: (result.value, result.source) for setting, result in self._results.items()}
 
     @contextlib.contextmanager
-    def tolerating(self, ambient: bool) -> Iterator[None]:
+    def _tolerating(self, ambient: bool, protects: bool) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            if not (ambient and self._lenient):
+            tolerated = not self._starting if protects else self._lenient
+            if not (ambient and tolerated):
                 raise
-            self.notes.append(f"passed over, as kvloom has settings of its own: {error}")
+            self.notes.append(f"passed over, as it may be meant for another program: {error}")
 
     def _add(self, one: Given) -> None:
-        with self.tolerating(one.ambient):
-            if not find(one.name, RULES):
-                self._unknown(one)
-            elif one.value in (None, "") or (convert.is_unset(one.value) and one.name != "blend_special_str"):
-                return
-            elif one.name == "extra_config":
+        if not (rule := find(one.name, RULES)):
+            self._unknown(one)
+            return
+        if one.value in (None, "") or (convert.is_unset(one.value) and one.name != "blend_special_str"):
+            return
+        with self._tolerating(one.ambient, rule.protects):
+            if one.name == "extra_config":
                 with blaming(one):
                     extras = convert.mapping(one.value)
                 for name, value in extras.items():
                     self._add(dataclasses.replace(one, name=EXTRA + name, value=value, written=f"{one.written}.{name}"))
-            elif (other := self._given.get(one.name)) and other.level == one.level:
+            elif (other := self.given.get(one.name)) and other.level == one.level:
                 raise ValueError(f"{one} is given twice")
             else:
-                self._given[one.name] = one
+                self.given[one.name] = one
 
     def _unknown(self, one: Given) -> None:
-        """Variables and `extra_config` may hold any name, so there only one that is near a real one is a typo."""
-        name, free = one.name, True
-        if name.startswith(EXTRA):
-            name, known = name.removeprefix(EXTRA), [key.removeprefix(EXTRA) for key in EXTRA_KEYS]
-        elif one.level == Level.VARIABLES:
-            keys = [*KEYS, *(key.removeprefix(sources.PREFIX).lower() for key in VARIABLES)]
-            if near := difflib.get_close_matches(name[:100], keys, n=1, cutoff=0.8):
-                raise ValueError(f"{one} is unknown; did you mean {sources.spelled(near[0], variable=True)!r}?")
-            known = []
-        elif one.level == Level.FILE:
-            known, free = [*KEYS, *self._fields], False
-        elif name.startswith("--"):
-            known, free = list(SERVER_FLAGS), False
-        else:
-            name, free = one.written.lower(), False
-            known = [*CONNECTOR_KEYS, *(sources.spelled(key, variable=False) for key in KEYS)]
-        if difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8 if free else 0.5):
-            raise ValueError(f"{one} is unknown; {did_you_mean(name, known)}")
-        if not free:
-            raise ValueError(f"{one} is unknown, and no name is near it")
-        self._note(one, "is unknown, and not used")
+        verdict = unknown.judge(one, self._fields)
+        if not verdict.is_error:
+            self._note(one, verdict.text)
+            return
+        with self._tolerating(one.ambient, verdict.protects):
+            raise ValueError(f"{one} {verdict.text}")
 
     def _apply(self, one: Given, rule: Rule) -> None:
         if rule.verdict == MAPPED:
@@ -159,8 +154,7 @@ class Translation:
             result = self._results.get(setting)
             if in_arguments or (result and result.source.level < Level.ARGUMENTS):
                 drop(setting, f"{setting!r} is set")
-        # A port only stands in for a socket, so it gives way at any level.
-        for setting in ours.keys() & {"address", "listen"}:
+        for setting in ours.keys() & {"address", "listen"}:  # for `--port`
             drop("address", f"{setting!r} is set")
             drop("listen", f"{setting!r} is set")
         daemons = [name for name, field in self._fields.items() if field["daemon"]]

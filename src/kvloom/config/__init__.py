@@ -8,6 +8,7 @@ from kvloom.config.sources import (
     has_credentials,
     ignore_users_settings,
     load_settings,
+    named_daemon,
     resolve,
     warn_of_approximate_answers,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "has_credentials",
     "ignore_users_settings",
     "load_settings",
+    "named_daemon",
     "resolve",
     "shown",
     "warn_of_approximate_answers",

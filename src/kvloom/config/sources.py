@@ -13,6 +13,7 @@ from kvloom import host, shared_memory
 from kvloom.compat import sources as lmcache
 from kvloom.compat.keys import KEYS
 from kvloom.compat.rules import Given, Level
+from kvloom.compat.safety import check_protection
 from kvloom.compat.translation import Translation
 from kvloom.config.fields import FIELDS, Settings, shown
 from kvloom.config.files import read_file
@@ -72,7 +73,7 @@ def resolve(
     defaults: Mapping[str, object] = {},
 ) -> Resolved:
     """As `load_settings`, but it returns the notes."""
-    found, notes = _gather(given, file, serving, flags)
+    found, translation = _gather(given, file, serving, flags)
     values: dict[str, Any] = {**defaults, **{name: one.value for name, one in found.items()}}
     if values.get("blend"):
         values["tail"] = True  # most passages are shorter than a chunk
@@ -89,7 +90,15 @@ def resolve(
             f"give {' and '.join(clashes)} to `kvloom server`, or leave 'address' out"
         )
     _check_exposure(values)
-    return Resolved(Settings(**{"threads": min(host.cores(), 8), **values}), notes)
+    check_protection(translation.given, values)
+    return Resolved(Settings(**{"threads": min(host.cores(), 8), **values}), translation.notes)
+
+
+def named_daemon() -> str | None:
+    """Return the socket that the variables or their files name, for a command that starts nothing."""
+    found, _ = _gather({}, None, serving=True, flags=(), starting=False)
+    named = found.get("listen") or found.get("address")
+    return str(named.value) if named else None
 
 
 def warn_of_approximate_answers(settings: Settings, given: Mapping[str, object], file: object, daemon: str) -> None:
@@ -121,8 +130,8 @@ def ignore_users_settings() -> None:
 
 
 def _gather(
-    given: Mapping[str, object], file: object, serving: bool, flags: Sequence[Given]
-) -> tuple[dict[str, Found], list[str]]:
+    given: Mapping[str, object], file: object, serving: bool, flags: Sequence[Given], starting: bool = True
+) -> tuple[dict[str, Found], Translation]:
     variables = {
         name: (value if name.upper().endswith("SEPARATOR") else value.strip()) or None
         for name, value in os.environ.items()
@@ -136,16 +145,22 @@ def _gather(
     found |= {name: one._replace(in_arguments=True) for name, one in _parse(keywords, "in the arguments").items()}
 
     # A program that has settings of ours may have LMCACHE_ variables for some other program's sake.
-    translation = Translation(FIELDS, serving, lenient=bool(found))
-    if not in_file and (their_file := lmcache.named_file()):
-        with translation.tolerating(ambient=True):
+    lenient = bool(found)
+    translation = Translation(FIELDS, serving, lenient, starting)
+    if (their_file := lmcache.named_file()) and in_file:
+        translation.notes.append(f"LMCACHE_CONFIG_FILE is not read, as {file} has LMCache's keys")
+    elif their_file:
+        try:
             beneath, in_file = _load_file(their_file, ambient=True)
             found = beneath | found
+        except ValueError as error:
+            if starting or not lenient:  # it may ask for TLS, or for expiry
+                raise ValueError(f"{error}; mend that file, or unset LMCACHE_CONFIG_FILE") from None
     theirs = [*in_file, *lmcache.variables(), *in_arguments, *flags]
     mapped = translation.run(theirs, ours={name: one.in_arguments for name, one in found.items()})
     for name, (value, source) in mapped.items():
         found[name] = Found(value, f"from {source}", in_arguments=source.level == Level.ARGUMENTS)
-    return found, translation.notes
+    return found, translation
 
 
 def _load_file(file: object, ambient: bool) -> tuple[dict[str, Found], list[Given]]:
