@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ from kvloom.daemon.server import DRAIN_SECONDS, is_listening
 from kvloom.values import parse_size
 
 from services import free_port
-from support import CHUNK, prompt, records, wait_until
+from support import CHUNK, kvloom_command, prompt, records, wait_until
 
 ROOT = Path(__file__).parents[1]
 UNIT, DOCKERFILE = ((ROOT / "deploy" / name).read_text() for name in ("kvloom.service", "Dockerfile"))
@@ -123,6 +124,35 @@ def test_what_the_image_copies_builds_the_wheel(tmp_path):
             (tmp_path / name).symlink_to(ROOT / name)
             assert f"!{name}" in (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
     subprocess.run([sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=tmp_path, check=True)
+
+
+def is_restarted(status):
+    assert lines(UNIT, "Restart=") == ["on-failure"]
+    return status != 0 and str(status) not in lines(UNIT, "RestartPreventExitStatus=")[0].split()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "server --listen {socket} --memory 1MiB --http {busy}",
+        "server --listen {socket} --memory 1MiB --http off --fleet redis://{busy} --fleet-listen {busy}",
+        "coordinator --fleet redis://{busy} --http {busy}",
+    ],
+)
+def test_the_unit_restarts_after_a_busy_port_for_as_long_as_it_takes(command, socket_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        busy = f"127.0.0.1:{taken.getsockname()[1]}"
+        done = kvloom_command(*command.format(socket=socket_path, busy=busy).split())
+    assert is_restarted(done.returncode) and f"on {busy}" in done.stderr and "Traceback" not in done.stderr
+    assert lines(UNIT, "StartLimitIntervalSec=") == ["0"] and int(lines(UNIT, "RestartSec=")[0]) >= 1
+
+
+@pytest.mark.parametrize(("memory", "restarted"), [("1MiB", True), ("1000TiB", False)])
+def test_the_unit_restarts_after_a_shortage_of_memory_unless_it_can_never_fit(memory, restarted, socket_path):
+    code = "import kvloom.host, kvloom.cli.main; kvloom.host.available_memory = lambda: 0; kvloom.cli.main.main()"
+    flags = ["--listen", socket_path, "--http", "off", "--memory", memory]
+    done = subprocess.run([sys.executable, "-c", code, "server", *flags], capture_output=True, text=True)
+    assert "'memory' is" in done.stderr and is_restarted(done.returncode) == restarted
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd-analyze")

@@ -3,9 +3,13 @@
 import json
 import os
 import random
+import re
 import resource
 
+import msgspec
 import psutil
+
+from kvloom.wire import MAX_FRAME_BYTES
 
 CASES = int(os.environ.get("FUZZ_CASES", 1500))
 MORE_MEMORY, SECONDS = 1 << 30, 20  # the caps: beyond what a process has when it is ready, and for one case
@@ -27,6 +31,8 @@ SCRAPS = [
     b": ",
 ]
 SCRAPS += [b"[" * 20_000, b'{"a":' * 20_000, b"\x91" * 20_000, b"\xdd\xff\xff\xff\xff", b"9" * 5000, b"\xef\xbb\xbf"]
+RESP_VALUES = [b"+OK", b"-ERR no", b"-LOADING", b"_", b"#t", b",1.5", b"$0\r\n", b"$1\r\na", b"*1\r\n:1", b"*1\r\n*0"]
+RESP_VALUES += [b"%1\r\n+a\r\n+b", b"*1\r\n" * 20_000 + b":1"]
 
 
 def cap_memory(pid):
@@ -61,3 +67,34 @@ def mutants(samples, encode=lambda value: json.dumps(value).encode(), count=CASE
         for _ in range((dice := random.Random(seed)).choice([0, 1, 1, 1, 2, 3])):
             value = changed(value, dice)
         yield number, scrambled(encode(value), dice) if dice.random() < 0.25 else encode(value)
+
+
+def framed(body):
+    return len(body).to_bytes(4, "little") + body
+
+
+def misframed(body, dice):
+    """`body` after a length that is not its own."""
+    near = [len(body) + off for off in (-5, -1, 1, 4) if len(body) + off >= 0]
+    length = dice.choice([*near, 0, 1, 257, MAX_FRAME_BYTES, MAX_FRAME_BYTES + 1, 2**31, 2**32 - 1])
+    return length.to_bytes(4, "little") + body
+
+
+def spoilt_frame(data, dice):
+    """A msgpack frame with another value, other bytes or another length. What is no frame gets other bytes."""
+    if data != framed(body := data[4:]):
+        return scrambled(data, dice)
+    way = dice.choice(["value", "value", "value", "bytes", "length"])
+    if way == "value":
+        return framed(msgspec.msgpack.encode(changed(msgspec.msgpack.decode(body), dice)))
+    return framed(scrambled(body, dice)) if way == "bytes" else misframed(body, dice)
+
+
+def spoilt_resp(data, dice):
+    """Replies of Redis with one line changed into a value of any type or length, or with other bytes."""
+    lines = list(re.finditer(rb"(?m)^[$*:+-][^\r\n]{0,20}\r\n", data))
+    if not lines or dice.random() < 0.3:
+        return scrambled(data, dice)
+    line = dice.choice(lines)
+    numbered = dice.choice([b"$", b"*", b":"]) + str(dice.choice(NUMBERS)).encode()
+    return data[: line.start()] + dice.choice([numbered, dice.choice(RESP_VALUES)]) + b"\r\n" + data[line.end() :]

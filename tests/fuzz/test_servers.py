@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import random
 import socket
+import ssl
 import subprocess
 import sys
 from collections import Counter
@@ -19,8 +21,8 @@ from kvloom.record import Header
 from kvloom.urls import Url
 
 import services
-from fuzz.mutate import CASES, SECONDS, cap_memory, mutants
-from support import CHUNK, MODEL, Api, Engine, prompt, wait_until
+from fuzz.mutate import CASES, SECONDS, cap_memory, framed, misframed, mutants, scrambled, spoilt_frame
+from support import CHUNK, ENTRY, MODEL, Api, Engine, prompt, wait_until
 
 KEPT = prompt(4 * CHUNK)
 CHAIN, CARD = Chain.of(KEPT, MODEL, CHUNK, False), wire.Card.of(MODEL, CHUNK, None)
@@ -58,10 +60,6 @@ BODIES = [
 
 def plain(messages):
     return [msgspec.msgpack.decode(msgspec.msgpack.encode(message)) for message in messages]
-
-
-def framed(body):
-    return len(body).to_bytes(4, "little") + body
 
 
 @pytest.fixture
@@ -106,6 +104,32 @@ def test_the_socket(serve):
     assert outcomes.keys() == {"taken", "refused"}
 
 
+def answer_to(connected, data):
+    """All that comes back for `data`. The other end must hang up once this one has."""
+    connected.settimeout(SECONDS)
+    answer = b""
+    try:
+        connected.sendall(data)
+        connected.shutdown(socket.SHUT_WR)
+        while piece := connected.recv(1 << 16):
+            answer += piece
+    except OSError as error:
+        assert not isinstance(error, TimeoutError)
+    return answer
+
+
+def test_frames_of_a_wrong_length(serve):
+    daemon, api = serve()
+    for seed in range(CASES // 4):
+        body = msgspec.msgpack.encode(REQUESTS[seed % len(REQUESTS)])
+        with socket.socket(socket.AF_UNIX) as connected:
+            connected.connect(daemon.address)
+            with read_hello(connected):
+                assert answer_to(connected, misframed(body, random.Random(seed))) == b""
+
+    assert 0 < api.send("GET", "/status")[1]["dropped_clients"] < CASES // 4  # the rest were waiting for more
+
+
 def test_a_model_that_cannot_be(serve):
     with socket.socket(socket.AF_UNIX) as connected:
         connected.connect((started := serve())[0].address)
@@ -147,6 +171,44 @@ def test_the_largest_body_of_the_smallest_values_is_refused(serve, item):
     assert status == 400 and (
         "strings, lists and objects" in answer["error"] or str(commands.MAX_TOKENS) in answer["error"]
     )
+
+
+def client_hello(trust):
+    outgoing = ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        trust.as_client.wrap_bio(ssl.MemoryBIO(), outgoing).do_handshake()
+    return outgoing.read()
+
+
+@pytest.mark.parametrize("token", [None, services.TOKEN])
+def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
+    fleet, trust = services.Valkey(cleanup, tmp_path).fresh_url(), protocol.Trust.of(token, None)
+    _, api = serve("--fleet", fleet, *(["--fleet-token", token] if token else []))
+    with contextlib.closing(Directory(Url.parse(fleet))) as directory:
+        (node,) = directory.all_nodes()
+    fetch, proof = wire.frame(protocol.Fetch(CHAIN.keys[0])), wire.frame(protocol.Proof(bytes(16), bytes(32)))
+    for seed in range(CASES // 4):
+        dice = random.Random(seed)
+        with socket.create_connection((node.host, node.port)) as connected:
+            channel = protocol.Channel(connected)
+            connected.settimeout(SECONDS)
+            if seed % 3 == 0:
+                channel.greet_server(trust, node.id)
+                data = misframed(fetch[4:], dice)
+            elif token and seed % 3 == 1:
+                data = scrambled(client_hello(trust), dice) + fetch
+            else:
+                channel.socket = trust.as_client.wrap_socket(connected) if token else connected
+                channel.receive(protocol.Challenge)
+                data = spoilt_frame(proof, dice) + fetch
+            with channel.socket:
+                answer_to(channel.socket, data)
+    stats = api.send("GET", "/status")[1]
+    assert stats["fleet_served"] == 0 and stats["fleet_refused"] >= CASES // 8
+    with socket.create_connection((node.host, node.port)) as connected:
+        (channel := protocol.Channel(connected)).greet_server(trust, node.id)
+        with channel.socket:
+            assert len(answer_to(channel.socket, fetch)) > ENTRY
 
 
 def test_a_peers_messages_and_a_coordinators_bodies(serve, cleanup, tmp_path):
