@@ -141,6 +141,15 @@ def test_a_server_starts_where_tmp_and_home_are_read_only_and_commands_find_it(t
     assert in_container(code, TMPDIR=tmpdir, SOCKET=socket) == [socket, True]
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="it needs root, to make another user's directory")
+def test_a_directory_that_another_user_made_first_is_passed_over(tmp_path, monkeypatch):
+    first, second = tmp_path / "first", tmp_path / "second"
+    monkeypatch.setattr(host, "_candidate_directories", lambda: [first, second])
+    assert host.runtime_directory() == first
+    os.chown(first, 12345, 12345)
+    assert [host.runtime_directory()] == host.runtime_directories() == [second]
+
+
 def test_a_client_with_an_address_needs_no_writable_directory_and_others_are_told_the_cause():
     code = """
         import json

@@ -11,7 +11,7 @@ import msgspec
 
 from kvloom import host, users, wire
 from kvloom.client import read_hello
-from kvloom.config import load_settings
+from kvloom.config import named_daemon
 from kvloom.daemon.server import is_listening
 from kvloom.model import Model
 from kvloom.prompt import Prompt
@@ -106,16 +106,19 @@ class Admin:
 
 def find_daemon() -> str:
     """The one that the settings name, or else `kvloom server`'s, or else this user's only one."""
-    if named := load_settings({}, serving=True).listen:
+    if named := named_daemon():
         return named
-    folder = host.runtime_directory()
-    if is_listening(default := str(folder / "server.sock")):
-        return default
-    sockets = sorted(str(path) for path in folder.glob("*.sock") if not path.name.startswith("copier-"))
+    folders = host.runtime_directories()
+    for folder in folders:
+        if is_listening(default := str(folder / "server.sock")):
+            return default
+    paths = (path for folder in folders for path in folder.glob("*.sock"))
+    sockets = sorted(str(path) for path in paths if not path.name.startswith("copier-"))
     if len(live := [path for path in sockets if is_listening(path)]) > 1:
         raise ValueError(f"several daemons are running; give 'address' one of: {', '.join(live)}")
     if not live:
-        raise ConnectionError(f"no daemon is running under {folder}; give its socket as 'address'")
+        where = " or ".join(map(str, folders)) or "this user"
+        raise ConnectionError(f"no daemon is running under {where}; give its socket as 'address'")
     return live[0]
 
 

@@ -65,6 +65,8 @@ def runtime_directory() -> Path:
             path.mkdir(mode=0o700, exist_ok=True)
         except OSError:
             continue
+        if path.lstat().st_uid != os.getuid():  # another user made it first, which must not stop an engine
+            continue
         if not _is_private(path):
             raise ValueError(f"{path} must be a directory that only this user can enter; remove it")
         if os.access(path, os.W_OK):

@@ -180,7 +180,8 @@ def _as_array(blocks: Any) -> NDArray[Any] | None:
     check_length("block ids", blocks, MAX_BLOCK_IDS)
     if isinstance(blocks, torch.Tensor):
         return np.asarray(blocks.tolist())
-    if isinstance(blocks, Sequence) and blocks and isinstance(blocks[0], Sized) and getattr(blocks[0], "ndim", 1):
+    first = blocks[0] if isinstance(blocks, Sequence) and blocks else None
+    if isinstance(first, Sized) and getattr(first, "ndim", 1) > 0:
         return None
     try:
         return np.asarray(blocks)
