@@ -21,6 +21,7 @@ import msgspec
 
 from kvloom import users, wire
 from kvloom.keys import DEFAULT_CHUNK_SIZE
+from kvloom.prompt import MAX_CHUNK_SIZE
 from kvloom.shared_memory import SharedMemory
 
 log = logging.getLogger("kvloom")
@@ -78,7 +79,8 @@ class Connection:
         except BaseException:  # an interrupt may have lost bytes, or a turn
             self.fail(CacheFault("disconnected", "a call was interrupted"))
             raise
-        if not isinstance(reply := self._replies.pop(request.id, None), answer):
+        reply = self._replies.pop(request.id, None)
+        if not isinstance(reply, answer) or not _fits(reply, request):
             raise self._refusal()
         return reply
 
@@ -168,7 +170,7 @@ class Connection:
                 self._buffer += data
                 for reply in map(wire.decode_reply, wire.take_frames(self._buffer)):
                     self._replies[reply.id] = reply
-        except (OSError, ValueError, msgspec.MsgspecError) as error:
+        except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             self.fail(CacheFault("disconnected", f"lost the daemon: {error}"))
         finally:
             with self._turns:
@@ -313,22 +315,45 @@ class Client:
                 self.close()
 
 
+def _fits(reply: wire.Message, request: wire.Request) -> bool:
+    """Whether a reply stays within what was asked, as its counts and positions go on to steer copies."""
+    match reply, request:
+        case wire.Found(tiers=tiers), wire.Lookup(keys=keys) | wire.Holds(keys=keys):
+            return len(tiers) == len(keys) and {None, *wire.TIERS}.issuperset(tiers)
+        case wire.Slots(slots=slots, lost=lost), wire.Read(keys=keys):
+            return len(slots) + lost <= len(keys)
+        case wire.Matched(pieces=pieces), wire.Match(text=text):
+            return all(
+                0 <= piece.start < piece.end <= len(text) // 4
+                and 0 <= piece.offset <= piece.tokens - (piece.end - piece.start)
+                and piece.position >= 0
+                for piece in pieces
+            )
+    return True
+
+
 @contextlib.contextmanager
 def read_hello(connected: socket.socket) -> Iterator[tuple[wire.Hello, int]]:
     """The daemon's greeting, and its arena's descriptor, which is closed after the block."""
     data, fds, _, _ = socket.recv_fds(connected, 4096, 1)
     try:
-        hello = msgspec.msgpack.decode(data[4:], type=wire.Hello)
+        hello = _decode_hello(data)
         if hello.version != wire.VERSION or not fds:
             raise ConnectionError(
                 f"it speaks protocol {hello.version} and this client {wire.VERSION}; run one kvloom release"
             )
         yield hello, fds[0]
-    except msgspec.MsgspecError:
-        raise ConnectionError("no greeting from a kvloom daemon") from None
     finally:
         for fd in fds:
             os.close(fd)
+
+
+def _decode_hello(data: bytes) -> wire.Hello:
+    with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        hello = msgspec.msgpack.decode(data[4:], type=wire.Hello)
+        if 0 <= hello.chunk_size <= MAX_CHUNK_SIZE:
+            return hello
+    raise ConnectionError("no greeting from a kvloom daemon")
 
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
