@@ -15,6 +15,7 @@ import msgspec
 
 from kvloom.record import Key, Name, Position
 from kvloom.store.tiers.backend import FOLDER
+from kvloom.store.tiers.folder import Folder
 from kvloom.values import brief, read_text_file
 
 NAME = "state.json"
@@ -51,6 +52,7 @@ class StateFile:
     def __init__(self, path: str | None, spare: str | None = None) -> None:
         self.path = path
         self._spare = spare
+        self._disk: Folder | None = None  # if the file is in the disk tier's directory
         self._state = State()
         self._seen: tuple[int, int] | None = None
 
@@ -59,7 +61,10 @@ class StateFile:
         """Return the file that the settings `state` and `disk` ask for."""
         if state or not disk:
             return cls(state)
-        return cls(os.path.join(disk, NAME), spare=os.path.join(disk, FOLDER, NAME))
+        file = cls(os.path.join(disk, NAME), spare=os.path.join(disk, FOLDER, NAME))
+        file._disk = Folder(disk, private=True)
+        file._disk.require()
+        return file
 
     def read(self) -> State:
         """The same object while nothing has changed. A file that was deleted is written again."""
@@ -113,6 +118,8 @@ class StateFile:
 
     @contextlib.contextmanager
     def _locked(self, folder: str) -> Iterator[None]:
+        if self._disk:
+            self._disk.require()  # or an absent volume would get a local folder in its place
         os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(f"{self.path}.lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
