@@ -45,13 +45,13 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def write_certificates(folder):
-    """Of a new authority, for 127.0.0.1."""
+def write_certificates(folder, name="127.0.0.1"):
+    """Of a new authority, for the host `name`."""
     import trustme
 
     folder.mkdir()
     (authority := trustme.CA()).cert_pem.write_to_path(folder / "ca.crt")
-    issued = authority.issue_cert("127.0.0.1")
+    issued = authority.issue_cert(name)
     issued.cert_chain_pems[0].write_to_path(folder / "tls.crt")
     issued.private_key_pem.write_to_path(folder / "tls.key")
     return folder
@@ -88,6 +88,7 @@ class Valkey(Process):
 
     def __init__(self, stack, folder, *flags, config=(), tls=None):
         self.port = free_port()
+        self._tls = tls
         (folder := folder / str(self.port)).mkdir()
         (folder / "server.conf").write_text("\n".join(config))
         command = [program("valkey-server", "redis-server"), folder / "server.conf", *flags, "--dir", folder]
@@ -96,14 +97,18 @@ class Valkey(Process):
         self.url = f"redis{'s' if tls else ''}://:{QUOTED_PASSWORD}@127.0.0.1:{self.port}?"
         if tls:
             command += ["--tls-port", self.port, "--tls-cert-file", tls / "tls.crt", "--tls-key-file", tls / "tls.key"]
-            command += ["--tls-ca-cert-file", tls / "ca.crt"]
+            command += ["--tls-ca-cert-file", tls / "ca.crt", "--tls-cluster", "yes", "--tls-replication", "yes"]
             self.url += f"ssl_ca_certs={tls}/ca.crt&ssl_certfile={tls}/tls.crt&ssl_keyfile={tls}/tls.key"
         super().__init__(stack, command, lambda: listens(self.port))
 
     def call(self, *command):
         import redis
 
-        with redis.Redis("127.0.0.1", self.port, password=PASSWORD, protocol=2) as client:
+        tls = {}
+        if self._tls:
+            tls = {"ssl": True, "ssl_check_hostname": False, "ssl_ca_certs": self._tls / "ca.crt"}
+            tls |= {"ssl_certfile": self._tls / "tls.crt", "ssl_keyfile": self._tls / "tls.key"}
+        with redis.Redis("127.0.0.1", self.port, password=PASSWORD, protocol=2, **tls) as client:
             return client.execute_command(*command)
 
     def fresh_url(self):
@@ -123,9 +128,9 @@ class _Group:
 
 
 class Cluster(_Group):
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, tls=None):
         flags = "--cluster-enabled", "yes", "--cluster-node-timeout", 60_000
-        self.servers = [Valkey(stack, folder, *flags) for _ in range(3)]
+        self.servers = [Valkey(stack, folder, *flags, tls=tls) for _ in range(3)]
         for number, server in enumerate(self.servers):
             server.call("CLUSTER", "ADDSLOTSRANGE", 16384 * number // 3, 16384 * (number + 1) // 3 - 1)
             for other in self.servers[:number]:
@@ -166,7 +171,8 @@ class S3(Process):
         super().__init__(stack, command, lambda: listens(ports["s3"]))
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(urllib.request.Request(f"http://127.0.0.1:{ports['filer']}/buckets/kvloom/", method="POST")).close()
-        self.options = f"endpoint=http://127.0.0.1:{ports['s3']}&region=us-east-1"
+        self.address = f"127.0.0.1:{ports['s3']}"
+        self.options = f"endpoint=http://{self.address}&region=us-east-1"
         wait_until(self._takes_writes, 120)
 
     def fresh_url(self):
@@ -182,7 +188,30 @@ class S3(Process):
             return True
 
 
-def backend_of(url):
-    from kvloom.store.tiers.schemes import open_tiers
+class Mounts:
+    """A mount namespace of the test's own, in which it can mount small volumes."""
 
-    return next(open_tiers(url))._backend
+    def __init__(self, stack):
+        if subprocess.run([program("unshare"), "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("needs the right to make mount namespaces")
+        command = [program("unshare"), "--mount", "sh", "-c", "echo; exec cat"]
+        self._holder = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        stack.callback(self._holder.kill)
+        self._holder.stdout.readline()
+        self.enter = [program("nsenter"), f"--target={self._holder.pid}", "--mount"]
+
+    def run(self, *command):
+        subprocess.run([*self.enter, *map(str, command)], check=True)
+
+    def tmpfs(self, point, options="size=8m"):
+        """Mount a volume. Returns the path by which processes outside the namespace reach it."""
+        self.run("mount", "-t", "tmpfs", "-o", options, "tmpfs", point)
+        return Path(f"/proc/{self._holder.pid}/root{point}")
+
+
+def backend_of(url):
+    """The bare store, which nothing sweeps."""
+    from kvloom.store.tiers.schemes import open_backend
+    from kvloom.urls import Url
+
+    return open_backend(Url.parse(url))

@@ -17,6 +17,7 @@ from redis.sentinel import SentinelManagedSSLConnection
 from kvloom.urls import REDIS_SCHEMES, Url
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, redis.exceptions.RedisClusterUnreachableError)
 OPTIONS = ("prefix", "sentinel_password", *_TLS_FILES)
 
 
@@ -66,13 +67,16 @@ class Valkey:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Any]:
-        with self._lock:
-            client = self._client = self._client or self._connect()
+        client = None
         try:
+            with self._lock:
+                client = self._client = self._client or self._connect()
             yield client
         except (redis.RedisError, redis.RedisClusterException) as error:
             if type(error) not in (redis.ResponseError, redis.OutOfMemoryError, redis.exceptions.NoPermissionError):
                 self._drop(client)
+            if self._clustered and type(error) in _UNREACHABLE:
+                raise OSError(f"{error} (each node must answer at the address that the cluster announces)") from None
             raise
 
     def batch(self, fill: Callable[[Any], object], atomic: bool = False) -> list[Any]:
@@ -152,7 +156,7 @@ class _AnnouncedNode(redis.SSLConnection):
             plain = redis.Connection._connect(self)
             self.host = name  # which the library verifies
             try:
-                return self._wrap_socket_with_ssl(plain)
+                return redis.SSLConnection._wrap_socket_with_ssl(self, plain)
             except ssl.SSLCertVerificationError as error:
                 mismatches.append(error)
             finally:

@@ -170,7 +170,8 @@ class Bound:
     def _list(self) -> list[Listed] | None:
         """Return the records, the least recently used first, and correct the count of their bytes."""
         started = time.monotonic()
-        self._written = written = {}
+        written: dict[bytes, int] = {}
+        self._written = written
         try:
             listing = self._backend.listing()
             if listing is None:

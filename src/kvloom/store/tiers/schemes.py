@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from importlib import metadata
 
+from kvloom.store.tiers.backend import Backend
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.urls import REDIS_SCHEMES, Url
 from kvloom.values import did_you_mean
@@ -21,12 +22,16 @@ _EXTRAS = {"redis": "redis", "obstore": "s3", "botocore": "s3", "zstandard": "zs
 def open_tiers(urls: str | None) -> Iterator[RemoteTier]:
     """They are called remote, remote2 and so on."""
     for number, url in enumerate(map(Url.parse, (urls or "").split()), 1):
-        known = {point.name: point.value for point in metadata.entry_points(group=GROUP)} | _BUILT_IN
-        if url.scheme not in known:
-            raise ValueError(f"no tier is known for {url.scheme}:// in 'remote'; {did_you_mean(url.scheme, known)}")
-        with needing(str(url)):
-            backend = metadata.EntryPoint(url.scheme, known[url.scheme], GROUP).load()(url)
-        yield RemoteTier(f"{REMOTE}{number if number > 1 else ''}", REMOTE, backend)
+        yield RemoteTier(f"{REMOTE}{number if number > 1 else ''}", REMOTE, open_backend(url))
+
+
+def open_backend(url: Url) -> Backend:
+    known = {point.name: point.value for point in metadata.entry_points(group=GROUP)} | _BUILT_IN
+    if url.scheme not in known:
+        raise ValueError(f"no tier is known for {url.scheme}:// in 'remote'; {did_you_mean(url.scheme, known)}")
+    with needing(str(url)):
+        backend: Backend = metadata.EntryPoint(url.scheme, known[url.scheme], GROUP).load()(url)
+    return backend
 
 
 @contextlib.contextmanager
