@@ -16,7 +16,7 @@ from kvloom.record import Header
 from kvloom.store.tiers import bound
 from kvloom.store.tiers.schemes import open_tiers
 
-from services import PASSWORD, backend_of
+from services import PASSWORD, backend_of, free_port
 from support import CHUNK, Engine, prompt, wait_until
 
 PAYLOAD = [memoryview(b"some KV.")]
@@ -156,6 +156,7 @@ def test_options_of_the_http_client_take_effect(prefix, service, proxy, open_cac
     ("option", "cause"),
     [
         ("allow_http=perhaps", "allow_http.*boolean"),
+        ("allow_http=false", "allow_http=false forbids"),
         ("proxy_url=::", "proxy_url"),
         ("proxy_ulr=http://127.0.0.1:1", "proxy_ulr"),
         ("root_certificate=/missing.crt", "cannot read /missing.crt"),
@@ -167,6 +168,13 @@ def test_options_of_the_http_client_take_effect(prefix, service, proxy, open_cac
 def test_a_bad_option_is_refused_with_its_cause(option, cause):
     with pytest.raises(ValueError, match=cause):
         backend_of(f"s3://key:dummy@bucket?endpoint=http://127.0.0.1:1&region=us-east-1&{option}")
+
+
+def test_a_proxy_that_is_down_is_named_without_its_password(service, open_tier):
+    tier = open_tier(f"{service('s3').fresh_url()}&proxy_url=http://user:hunter2%40127.0.0.1:{free_port()}")
+    with pytest.raises(OSError, match="through its proxy_url: Connection refused") as caught:
+        tier.check()
+    assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("how", ["variable", "option", "default", "process"])

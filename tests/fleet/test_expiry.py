@@ -116,7 +116,7 @@ def test_a_large_store_has_its_headers_read_once_and_then_only_those_that_are_du
     with contextlib.closing(next(open_tiers(url))) as first:
         first.expire()
         wait_until(lambda: backend.read_note(reaper.SURVEYED) is not None)
-        first.write(due := header(99, in_seconds(0)), PAYLOAD, ())
+        first.write(due := header(99, in_seconds(2)), PAYLOAD, ())
     assert len(list(backend.expiry_markers())) == 21
 
     asked = []
@@ -150,13 +150,20 @@ class Shelf(Backend):
 
 def test_a_third_partys_store_loses_what_expires_and_keeps_notes(cleanup):
     tier = cleanup.enter_context(contextlib.closing(RemoteTier("remote", "remote", shelf := Shelf())))
-    tier.write(header(1, in_seconds(-1)), PAYLOAD, ())
+    tier.write(header(1, in_seconds(1)), PAYLOAD, ())
     tier.write(kept := header(2, NEVER), PAYLOAD, ())
     tier.write_note("log", note := bytes(range(256)) * 40)
     tier.expire()
     wait_until(lambda: len(shelf.records) == 2)
     assert tier.read_note("log") == note and tier.read_note("other") is None
     assert [key for key, _ in tier.labels(list(shelf.records))] == [kept.key]
+
+
+def test_a_record_that_expires_while_it_is_written_is_removed_at_once(cleanup):
+    tier = cleanup.enter_context(contextlib.closing(RemoteTier("remote", "remote", shelf := Shelf())))
+    tier.write(header(1, in_seconds(-1)), PAYLOAD, ())
+    tier.write(kept := header(2, in_seconds(30)), PAYLOAD, ())
+    assert list(shelf.records) == [kept.key]
 
 
 def test_markers_in_memory_forget_none_however_many():
@@ -171,7 +178,7 @@ def test_a_writer_that_cannot_remove_an_expired_record_says_so_and_tries_again(c
     monkeypatch.setattr(reaper, "POLL_SECONDS", 0.05)
     tier = cleanup.enter_context(contextlib.closing(RemoteTier("remote", "remote", shelf := Shelf())))
     shelf.delete = refuse
-    tier.write(header(1, in_seconds(-1)), PAYLOAD, ())
+    tier.write(header(1, in_seconds(1)), PAYLOAD, ())
     tier.expire()
     wait_until(lambda: "cannot remove expired records" in (tier.trouble or ""))
     del shelf.delete

@@ -99,16 +99,6 @@ def test_a_directory_that_its_group_may_not_write_follows_the_umask(tmp_path, op
     assert records(tmp_path) and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
-def test_folders_that_a_umask_closed_to_the_group_are_opened_by_their_owner(tmp_path, open_cache):
-    tmp_path.chmod(0o2770)
-    own, foreign = tmp_path / "v1/ab", tmp_path / "v1/private"
-    for folder in (own.parent, own, foreign):
-        folder.mkdir(mode=0o700)
-    open_cache(remote=f"file://{tmp_path}")
-    wait_until(lambda: own.stat().st_mode & stat.S_IWGRP)
-    assert not foreign.stat().st_mode & stat.S_IRWXG
-
-
 def test_a_disk_below_a_missing_folder_is_refused_and_a_first_use_is_not(tmp_path, open_cache, engine):
     with pytest.raises(Unavailable, match="volume does not exist; mount"):
         open_cache(disk=tmp_path / "volume/kv")

@@ -140,7 +140,7 @@ class Bound:
         now = time.monotonic()
         if self.trouble:
             return True
-        if now >= self._next_listing and (self.size or self._lifetime or self._backend.free_bytes() < 0):
+        if now >= self._next_listing and (self.size or self._lifetime):
             return True
         if self._used is None:
             return self._waiting > 0

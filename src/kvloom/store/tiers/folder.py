@@ -109,20 +109,16 @@ class Folder:
                 os.unlink(source)
             raise
 
-    def share_own_folders(self) -> None:
-        """Open to the group the folders of records that this user made under a umask that kept it out."""
-        top = self.require()
-        if self._is_for_group(top):
-            for relative in (FOLDER, f"{FOLDER}/incoming", *(f"{FOLDER}/{shard:02x}" for shard in range(256))):
-                _share(f"{self.path}/{relative}", top.st_gid)
-
     def record_files(self) -> Iterator[tuple[bytes, os.DirEntry[str]]]:
         """Yield the plain files that have a record's path. Only a file's header shows that it is one."""
         for shard in range(256):
-            for entry in entries(f"{self.path}/{FOLDER}/{shard:02x}"):
-                key = key_of(entry.name)
-                if key and key[0] == shard and entry.is_file(follow_symlinks=False):
-                    yield key, entry
+            # A stale folder is an error here, or its records would pass for gone.
+            folder = f"{self.path}/{FOLDER}/{shard:02x}"
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
+                for entry in found:
+                    key = key_of(entry.name)
+                    if key and key[0] == shard and entry.is_file(follow_symlinks=False):
+                        yield key, entry
 
     def room(self) -> float:
         """Return the volume's free bytes, less those that are kept free. It can be negative."""
@@ -255,15 +251,11 @@ def _is_unfinished(entry: os.DirEntry[str], in_own_folder: bool) -> bool:
 
 
 def _share(folder: str, group: int) -> None:
-    """Give a folder of this user's to `group`, and with it all that is made in it."""
-    with contextlib.suppress(OSError):  # it may be absent, or on a file system that has no modes
-        status = os.lstat(folder)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            return
-        if status.st_gid != group:
-            with contextlib.suppress(PermissionError):  # a volume that all may write is not of this user's group
-                os.chown(folder, -1, group)
-        os.chmod(folder, stat.S_IMODE(status.st_mode) | 0o2770)
+    """Give a new folder to `group`, and with it all that is made in it."""
+    with contextlib.suppress(OSError):  # a volume that all may write is not of this user's group
+        os.chown(folder, -1, group)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        os.chmod(folder, 0o2770)
 
 
 def _marker_path(marker: Marker) -> str:

@@ -36,12 +36,15 @@ def open_clients(url: Url) -> tuple[ObjectStore, ObjectStore]:
     provider = _choose_credentials(url, config) if url.scheme == "s3" else None
     given = _settings(url, config)
     _check_settings(url, given)
+    plain = any("endpoint" in name and value.startswith("http://") for name, value in given.items())
+    if plain and http.get("allow_http", "").lower() == "false":
+        raise ValueError(f"the endpoint of {url} starts with http://, which its allow_http=false forbids")
     wait = timedelta(seconds=url.timeout)
     reads: Any = {
         "connect_timeout": wait,
         "read_timeout": wait,
         "timeout": timedelta(seconds=TRANSFER_SECONDS),
-        "allow_http": any("endpoint" in name and value.startswith("http://") for name, value in given.items()),
+        "allow_http": plain,
     }
     uploads = reads | {"read_timeout": max(wait, timedelta(seconds=UPLOAD_SECONDS))}
     common: Any = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -74,9 +75,19 @@ class ObjectBackend(Backend):
                 raise OSError("access denied; allow both s3:GetObject and s3:ListBucket") from None
             raise
         except GenericError as error:
+            if "error sending request" in str(error):
+                raise OSError(self._why_unreachable(error)) from None
             if "416" not in str(error) or (await obstore.head_async(self._store, path))["size"]:
                 raise
             return Head(b"", 0)  # no range fits an empty object
+
+    def _why_unreachable(self, error: GenericError) -> str:
+        """Return the innermost cause, which obstore gives only in a dump below its message."""
+        summary, _, dump = str(error).partition("\n")
+        causes = re.findall(r'(?:message|error): "([^"]+)"|InvalidCertificate\(\s*(\w+)|(TimedOut)', dump)
+        cause = "".join(causes[-1]) if causes else "no answer"
+        proxy = " through its proxy_url" if (self._store.client_options or {}).get("proxy_url") else ""
+        return f"cannot reach it{proxy}: {cause} ({summary})"
 
 
 class _BucketMarkers(Markers):

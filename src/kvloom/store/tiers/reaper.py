@@ -20,7 +20,9 @@ POLL_SECONDS = 1.5  # on average; nodes that look at different times seldom repe
 MAX_PAUSE = 60.0  # after failures
 BATCH = 256
 SURVEYED = "expiries-surveyed"  # the note that says that every record which expires has a marker
-SMALL_STORE = 1024  # records; a store of no more gets no such note, and is surveyed at each start
+# A store that is cheap to survey gets no such note, so each start finds what an earlier release has added.
+SMALL_STORE = 1024  # records
+QUICK_SURVEY = 10.0  # seconds
 
 
 class Reaper:
@@ -115,13 +117,14 @@ class Reaper:
         lasting = not isinstance(self._markers, MemoryMarkers)
         if lasting and self._backend.read_note(SURVEYED) is not None:
             return
+        started = time.monotonic()
         count = 0
         for keys in batches((key for key in self._backend.keys() if not is_note_key(key)), BATCH):  # noqa: SIM118
             if self._closed.is_set():
                 return
             self._backend.schedule_expiry(keys, self._markers)
             count += len(keys)
-        if lasting and count > SMALL_STORE:
+        if lasting and (count > SMALL_STORE or time.monotonic() - started > QUICK_SURVEY):
             with contextlib.suppress(OSError), self._calling():  # this node may be allowed only to read
                 self._backend.write_note(SURVEYED, b"")
 

@@ -131,6 +131,8 @@ class RemoteTier:
             self._backend.put(header.key, record.sealed(header, payload))
             if header.expires < time.time() + CLOCK_SKEW:  # another node may have found the marker due, and no record
                 self._mark(header)
+        if header.expired:  # while it was written
+            self.describe_all([header.key])
         return True
 
     def touch(self, keys: Sequence[bytes]) -> None:

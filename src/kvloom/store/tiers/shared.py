@@ -80,7 +80,6 @@ class SharedDirectory(Backend):
         self._folder.require()
         if time.monotonic() > self._next_clearing:
             self._next_clearing = time.monotonic() + ABANDONED_SECONDS
-            self._folder.share_own_folders()
             remove_unfinished(filter(_is_abandoned, entries(f"{self._folder.path}/{INCOMING}")))
 
     def expiry_markers(self) -> Markers:
