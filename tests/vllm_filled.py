@@ -9,6 +9,7 @@ import copy
 import zlib
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,6 +21,9 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
+
+from kvloom.checkpoint import Identity, checkpoint_fingerprint
+from kvloom.engines.vllm.weights import RankWeights
 
 from vllm_engine import Checks, Driver, is_old
 
@@ -81,7 +85,8 @@ def _bytes(numbers, pool):
 
 
 class Worker:
-    def __init__(self, config, layers, rank, node, kernel_block):
+    def __init__(self, config, layers, rank, node, kernel_block, identity):
+        self.identity = identity
         self.config, self.layers, self.rank, self.kernel_block = config, layers, rank, kernel_block
         self.on_its_node = mock.patch("kvloom.host.node", return_value=node) if node else mock.MagicMock()
 
@@ -112,7 +117,9 @@ class Worker:
         self.connector.register_kv_caches(self.pools)
 
     def get_kv_connector_handshake_metadata(self):
-        with self.on_its_node:
+        # No loader runs here.
+        loaded = mock.patch("kvloom.engines.vllm.worker.loaded_checkpoint", return_value=RankWeights(self.identity))
+        with self.on_its_node, loaded:
             return {(0, self.rank): self.connector.get_handshake_metadata()}
 
     def step(self, scheduled, work):
@@ -146,7 +153,7 @@ class FilledExecutor(Executor):
             if address:
                 config.kv_transfer_config = copy.copy(config.kv_transfer_config)
                 config.kv_transfer_config.kv_connector_extra_config = {"address": address}
-            self.workers.append(Worker(config, engine.layers, rank, address, engine.kernel_block))
+            self.workers.append(Worker(config, engine.layers, rank, address, engine.kernel_block, engine.identity))
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False, **_):
         return [getattr(worker, method, lambda *_, **__: None)(*args, **kwargs or {}) for worker in self.workers]
@@ -181,7 +188,8 @@ class Filled(Driver, Checks):
 
     executor = FilledExecutor
 
-    def __init__(self, model, transfer, layers, kernel_block=BLOCK, other_node=None, **options):
+    def __init__(self, model, transfer, layers, kernel_block=BLOCK, other_node=None, identity=None, **options):
+        self.identity = identity or Identity(checkpoint_fingerprint(Path(model)))
         self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
         self.kernel_block, self.other_node = kernel_block, other_node
         no_veto = mock.patch("vllm.config.VllmConfig._validate_model_runner", create=True)  # of drafts on a CPU

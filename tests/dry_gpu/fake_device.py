@@ -230,7 +230,11 @@ def _skip_files_and_processes():
     from vllm.v1.core.sched import scheduler
 
     assert current_platform.is_cuda(), "this needs vLLM's CUDA wheel"
-    default_loader.DefaultModelLoader.load_weights = lambda *_: None
+
+    def choose_files(self, model, model_config):  # which are what the connector knows the model by
+        self._prepare_weights(model_config.model, None, model_config.revision, True, None)
+
+    default_loader.DefaultModelLoader.load_weights = choose_files
     base_loader.process_weights_after_loading = lambda *_: None
     registry._run_in_subprocess = lambda inspect: inspect()
     scheduler.MultiModalBudget = _encoder_budget

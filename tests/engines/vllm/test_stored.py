@@ -11,6 +11,7 @@ import torch
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
+from kvloom.checkpoint import Identity
 
 from vllm_engine import connector, tokens
 from vllm_filled import Attention, Filled, Recurrent
@@ -48,8 +49,11 @@ def test_kv_is_stored_under_the_keys_that_it_was_released_with(cleanup, llama, s
         pytest.skip("opaque KV belongs to the release of vLLM that wrote it")
     daemon = start_daemon("--memory", "32MiB", "--chunk-size", 256)
     cleanup.enter_context(mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"))
-    cleanup.enter_context(mock.patch("kvloom.engines.vllm.worker.loaded_checkpoint", return_value="checkpoint"))
-    options = {"tensor_parallel_size": ranks, "disable_hybrid_kv_cache_manager": False}
+    options = {
+        "tensor_parallel_size": ranks,
+        "disable_hybrid_kv_cache_manager": False,
+        "identity": Identity("checkpoint"),
+    }
     with contextlib.closing(Filled(llama, connector(address=daemon.address), KINDS[kind], **options)) as vllm:
         vllm.generate({"tokens": tokens(780), "sampling": {"max_tokens": 1}})
     entries = kvloom.Admin(daemon.address).list(limit=1000)["entries"]

@@ -11,6 +11,7 @@ from kvloom.cache import Cache
 from kvloom.engines.vllm import layout
 from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
 from kvloom.engines.vllm.plan import Plan, Share
+from kvloom.engines.vllm.request import with_adapter
 from kvloom.kv.moves import PendingStore
 from kvloom.kv.pages import Pages
 from kvloom.prompt import Prompt
@@ -22,6 +23,7 @@ class Part:
 
     share: Share
     cache: Cache
+    former_cache: Cache  # for loads of what was stored under the model's former fingerprint
     pages: Pages
     groups: list[int]
     block_size: int  # the tokens that one of the scheduler's blocks stands for
@@ -31,7 +33,8 @@ class Part:
         changes: dict[str, object] = {"tail": True} if spec.tail else {}
         if isinstance(spec, SaveSpec) and spec.ttl:
             changes["ttl"] = spec.ttl
-        return self.cache.with_settings(**changes) if changes else self.cache
+        cache = self.former_cache if isinstance(spec, LoadSpec) and spec.former else self.cache
+        return cache.with_settings(**changes) if changes else cache
 
     def place(self, spec: CopySpec) -> tuple[int, Any]:
         """Return the first token that this part has a block for, and the `blocks` of its copy."""
@@ -57,13 +60,18 @@ def make_parts(plan: Plan, shares: list[Share], cache: Cache, tensors: dict[str,
         group = plan.groups[groups[0]]
         block_size = plan.chunk_size // group.checkpoint_blocks if group.checkpoint_blocks else group.block_size
         pages = layout.as_pages(share.layers, tensors, share.first_head, share.numbers, block_size)
-        own_cache = cache.for_model(share.model, chunk_size=plan.chunk_size).for_layers(share.numbers)
-        parts.append(Part(share, own_cache, pages, groups, block_size, is_checkpoint=bool(group.checkpoint_blocks)))
+        own_cache, former_cache = (
+            cache.for_model(model, chunk_size=plan.chunk_size).for_layers(share.numbers)
+            for model in (share.model, plan.former.get(share.model, share.model))
+        )
+        is_checkpoint = bool(group.checkpoint_blocks)
+        parts.append(Part(share, own_cache, former_cache, pages, groups, block_size, is_checkpoint))
     return parts
 
 
 def load(parts: list[Part], spec: LoadSpec, prompt: Prompt) -> int:
     """Return the position up to which every layer has its KV."""
+    prompt = _as_stored(prompt, spec)
     for part in parts:
         start, blocks = part.place(spec)
         if start == spec.end:  # as for chunked local attention at the start of a chunk
@@ -91,6 +99,7 @@ def queue_save(parts: list[Part], spec: SaveSpec, prompt: Prompt, pending: list[
 
 
 def load_layers(part: Part, spec: LoadSpec, prompt: Prompt) -> Iterator[int]:
+    prompt = _as_stored(prompt, spec)
     start, blocks = part.place(spec)
     for _, mask in part.cache_for(spec).retrieve_layers(prompt, part.pages, blocks, skip=start, limit=spec.end):
         yield start + int(np.count_nonzero(mask.numpy()))
@@ -100,6 +109,10 @@ def save_layers(part: Part, spec: SaveSpec, prompt: Prompt) -> Iterator[int]:
     for _, start, blocks in _to_save([part], spec):
         for _ in part.cache_for(spec).store_layers(prompt, part.pages, blocks, skip=start):
             yield spec.end
+
+
+def _as_stored(prompt: Prompt, spec: LoadSpec) -> Prompt:
+    return with_adapter(prompt, spec.former_adapter) if spec.former else prompt
 
 
 def _to_save(parts: list[Part], spec: SaveSpec) -> Iterator[tuple[Part, int, Any]]:

@@ -114,7 +114,7 @@ class Lookups:
             except NotBlended as why:
                 not_blended = str(why)
             span = range(start, min(stop, identified.identity.known_tokens))
-            result = prefixes.find(whole, span, options, num_tokens, has_room)
+            result = prefixes.find(whole, span, options, num_tokens, has_room, identified.identity.former_adapter)
             result.not_blended = not_blended
             awaited = min(options.await_tokens, stop - stop % prefixes.plan.alignment)
             if result.end < awaited and result.awaits_room_for is None:

@@ -8,13 +8,15 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from kvloom.checkpoint import Unidentified, file_digests, find_folder
+from kvloom.checkpoint import Unidentified, file_digests
 from kvloom.engines.tensors import checksum, digest
+from kvloom.engines.vllm.config_files import config_folder
 from kvloom.identity import fingerprint
 from kvloom.prompt import Media
 
@@ -58,8 +60,9 @@ def media_context(config: Any) -> str | None:
         return None  # they are then a counter, which starts again with the engine
     files = {}
     with contextlib.suppress(Unidentified):  # then the model's own fingerprint holds for this run alone
-        folder = find_folder(model.model, model.revision, config.load_config.download_dir)
-        files = file_digests(folder.glob("*processor_config.json"))
+        files = file_digests(config_folder(model).glob("*processor_config.json"))
+    if scales := getattr(settings, "mm_encoder_fp8_scale_path", None):
+        files |= file_digests([Path(scales)])
     tower = getattr(config.lora_config, "enable_tower_connector_lora", False)
     return fingerprint(files, {name: getattr(settings, name, None) for name in _SETTINGS} | {"tower": tower})
 

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from kvloom.blend.recipe import Recipe
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.plan import Plan
+from kvloom.engines.vllm.weights import RankWeights
 from kvloom.prompt import Prompt
 
 
@@ -19,7 +20,7 @@ class Report(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """A worker's account of itself, once at the start."""
 
     node: str = ""
-    checkpoint: str | None = None  # None if its files do not tell
+    weights: RankWeights | str = ""  # or why it is not known what they are
     layers: list[Layer] = field(default_factory=list)
     token_shard: int = 0  # its rank under decode context parallelism
     device: str = "cpu"
@@ -61,6 +62,8 @@ class CopySpec:
 class LoadSpec(CopySpec):
     request_id: str
     recipe: Recipe | None = None  # if it is a blend
+    former: bool = False  # it was stored under the former fingerprints of the model and the adapter
+    former_adapter: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,7 +83,8 @@ class Step(base.KVConnectorMetadata):  # type: ignore[misc]
     saves: list[SaveSpec] = field(default_factory=list)  # of KV that is whole after this step's forward pass
     ended_prompts: list[int] = field(default_factory=list)  # that no later step names
     idle: bool = False
-    verify: bool = False  # read all of the weights, to see whether they changed during a sleep
+    verify: bool = False  # read all of the weights, as something has run that could change them
+    after_sleep: bool = False
 
 
 @dataclass

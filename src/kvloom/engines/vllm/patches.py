@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from kvloom.engines.vllm.config_files import around_model_config
 from kvloom.engines.vllm.support import Refusal, check_engine, find_extra_config, settings_of
 
 log = logging.getLogger("kvloom")
@@ -27,6 +28,12 @@ class EngineListener(Protocol):
         """vLLM begins to go to sleep, or with False has ended that."""
 
     def on_encoder_cache_reset(self) -> None: ...
+
+    def on_worker_call(self, is_for_sleep: bool) -> None:
+        """The workers are about to run code that is not vLLM's own, or to sleep."""
+
+    def on_request_in_process(self) -> None:
+        """A program that shares the engine's process, and so can reach the model, adds a request."""
 
 
 class WorkerListener(Protocol):
@@ -92,7 +99,7 @@ def call_before(owner: Any, name: str, notice: Callable[[], None], *, otherwise:
 
 
 def prepare_workers() -> None:
-    """Make a worker that will run the connector check its engine, and take GPU memory, before it loads the weights."""
+    """Make a worker that will run the connector check its engine, take GPU memory, and follow the weights' load."""
 
     def init_device(arguments: Arguments) -> Generator[None, Any, None]:
         config = arguments["self"].vllm_config
@@ -104,16 +111,24 @@ def prepare_workers() -> None:
         check_engine(config, settings)
         yield
         from kvloom.engines.vllm.gpu_memory import leave_room
+        from kvloom.engines.vllm.loads import follow_loads
 
+        follow_loads(config, arguments["self"].worker)
         leave_room(arguments["self"].worker, settings)
 
     otherwise = "kvloom takes its GPU memory late, and may not get it"
     wrap("vllm.v1.worker.worker_base.WorkerWrapperBase", "init_device", init_device, otherwise=otherwise)
+    otherwise = "KV is reused only within this run of the engine"
+    wrap("vllm.config.model.ModelConfig", "__post_init__", around_model_config, otherwise=otherwise)
 
 
-def listen_to_engine(listener: EngineListener) -> None:
+def listen_to_engine(listener: EngineListener, config: Any) -> bool:
+    """Return whether it will hear of all code that could edit the weights."""
+    from vllm.v1.executor.abstract import Executor
+
     _engine_listeners.add(listener)
     _wrap_engine_core()
+    return _wrap_executor(Executor.get_class(config)) and _wrap_client()
 
 
 def listen_to_worker(listener: WorkerListener) -> tuple[bool, bool]:
@@ -158,6 +173,35 @@ def _wrap_engine_core() -> None:
     wrap(core, "sleep", sleep, parameters=["level"], otherwise="sleep counts as a change of the weights")
     otherwise = "after a change of the weights, requests with media are not saved"
     wrap(core, "reset_encoder_cache", reset_encoder_cache, otherwise=otherwise)
+
+
+@functools.cache
+def _wrap_executor(executor: type) -> bool:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    # A worker extension becomes a base of the class, so its methods are in no class of vLLM's.
+    own = {name for kind in Worker.__mro__ if kind.__module__.startswith("vllm.") for name in vars(kind)}
+    harmless = own - {"apply_model", "update_config", "sleep"}
+
+    def collective_rpc(arguments: Arguments) -> Generator[None, Any, None]:
+        method = arguments["method"]
+        if not (isinstance(method, str) and method in harmless):
+            for listener in _engine_listeners:
+                listener.on_worker_call(is_for_sleep=method == "sleep")
+        yield
+
+    otherwise = "KV is reused only within this run of the engine"
+    return wrap(executor, "collective_rpc", collective_rpc, parameters=["method"], otherwise=otherwise)
+
+
+@functools.cache
+def _wrap_client() -> bool:
+    def tell() -> None:
+        for listener in _engine_listeners:
+            listener.on_request_in_process()
+
+    otherwise = "KV is reused only within this run of the engine"
+    return call_before("vllm.v1.engine.core_client.InprocClient", "add_request", tell, otherwise=otherwise)
 
 
 @functools.cache

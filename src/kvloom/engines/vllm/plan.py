@@ -7,11 +7,12 @@ same entries. When ranks span nodes, each node's daemon keeps that node's share 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from kvloom.checkpoint import Identity
 from kvloom.engines.sharing import specialise
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.support import Unsupported
@@ -70,6 +71,7 @@ class Plan:
     chunk_size: int
     alignment: int  # loads and saves end at multiples of this
     weight_changes: frozenset[str]  # that the fingerprints have taken in
+    former: dict[Model, Model]  # each model as KV may have been stored for it before, if that differs
 
     @property
     def layers(self) -> list[Layer]:
@@ -101,6 +103,7 @@ def make_plan(
     chunk_size: int,
     alignment: int = 1,
     weight_changes: frozenset[str] = frozenset(),
+    former_checkpoint: str | None = None,
 ) -> Plan:
     """`differences` set this engine's KV apart from the checkpoint's. vLLM takes hits in multiples of `alignment`."""
     layers = [layer for held in ranks.values() for layer in held.layers]
@@ -118,7 +121,7 @@ def make_plan(
     if any(group.checkpoint_blocks for group in groups.values()):
         alignment = chunk_size
     shares: dict[Rank, list[Share]] = {rank: [] for rank in ranks}
-    plan = Plan(shares, {held.node: [] for held in ranks.values()}, groups, chunk_size, alignment, weight_changes)
+    plan = Plan(shares, {held.node: [] for held in ranks.values()}, groups, chunk_size, alignment, weight_changes, {})
 
     by_shape: dict[tuple[Any, ...], list[_Member]] = defaultdict(list)
     for rank, held in sorted(ranks.items()):
@@ -128,8 +131,9 @@ def make_plan(
             by_shape[held.node, *shape, groups[layer.group].checkpoint_blocks].append(
                 _Member(rank, layer, held.token_shard)
             )
+    identity = Identity(checkpoint, former_checkpoint)
     for (node, *_), members in by_shape.items():
-        _add_model(plan, node, members, checkpoint, differences, total_heads, is_whole=len(by_shape) == 1)
+        _add_model(plan, node, members, identity, differences, total_heads, is_whole=len(by_shape) == 1)
     for models in plan.models.values():
         models.sort(key=lambda stored: None not in (stored.model.windows or ()))
     return plan
@@ -150,7 +154,7 @@ def _add_model(
     plan: Plan,
     node: str,
     members: Sequence[_Member],
-    checkpoint: str,
+    identity: Identity,
     differences: Mapping[str, Any],
     total_heads: int,
     is_whole: bool,
@@ -179,7 +183,7 @@ def _add_model(
     if any(layer.scales != (1, 1) for layer in layers):
         own["scales"] = [layer.scales for layer in layers]
     model = Model(
-        fingerprint=specialise(checkpoint, own),
+        fingerprint=specialise(identity.fingerprint, own),
         layers=len(layers),
         kv_heads=first.heads * len(shards),
         head_dim=first.key_dim,
@@ -187,6 +191,8 @@ def _add_model(
         value_dim=first.value_dim,
         windows=[layer.window for layer in layers],
     )
+    if identity.former:
+        plan.former[model] = replace(model, fingerprint=specialise(identity.former, own))
     part_bytes = _part_bytes(first, plan)
     groups = [frozenset(layers[number].group for number in kind.layers) for kind in model.kinds]
     entry_bytes = [part_bytes * model.kv_heads * len(kind.layers) for kind in model.kinds]

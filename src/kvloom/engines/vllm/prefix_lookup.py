@@ -15,7 +15,7 @@ from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.hit_rule import HitRule, PrefixHit
 from kvloom.engines.vllm.plan import Plan, StoredModel
-from kvloom.engines.vllm.request import Options
+from kvloom.engines.vllm.request import Options, with_adapter
 from kvloom.kv.lookup import Hit, Search
 from kvloom.kv.matches import Matches
 from kvloom.prompt import Prompt
@@ -86,6 +86,8 @@ class LookupResult:
     short_of_hand_off: bool = False
     reservation: Reservation | None = None
     awaits_room_for: Mapping[bytes, int] | None = None  # entries that hit, but could not be pinned yet
+    former_prompt: Prompt | None = None  # if the model or the adapter has a former fingerprint
+    is_former: bool = False  # the hit was stored under those
 
     def tiers(self, tokens: int) -> dict[str, int]:
         """Return where the exact ones among its first `tokens` are."""
@@ -109,22 +111,60 @@ class PrefixLookup:
         self.plan = plan
         self.models = models
         self.caches = [cache.for_model(one.model, window_only=True, chunk_size=plan.chunk_size) for one in models]
+        self.former_caches = [
+            cache.for_model(plan.former.get(cache.model, cache.model), window_only=True) for cache in self.caches
+        ]
         self._rule = HitRule(plan, models, managers, whole_media)
         self._budget = budget
 
     def is_checkpoint(self, stored: StoredModel) -> bool:
         return any(self.plan.groups[group].checkpoint_blocks for group in stored.groups[0])
 
-    def find(self, prompt: Prompt, span: range, options: Options, num_tokens: int, has_room: bool) -> LookupResult:
+    def find(
+        self,
+        prompt: Prompt,
+        span: range,
+        options: Options,
+        num_tokens: int,
+        has_room: bool,
+        former_adapter: str | None,
+    ) -> LookupResult:
         """Return the longest hit in `span`, pinned and in RAM. With `has_room`, it is pinned whatever the budget."""
+        started = time.monotonic()
+        result = self._find(self.caches, prompt, span, options, num_tokens, has_room, started)
+        if not self.plan.former and former_adapter == prompt.adapter:
+            return result
+        former_prompt = with_adapter(prompt, former_adapter)
+        could_be_longer = result.end < span.stop - span.stop % self.plan.chunk_size
+        if could_be_longer and result.awaits_room_for is None:
+            former = self._find(
+                self.former_caches, former_prompt, span, options, num_tokens, has_room, started, result.end
+            )
+            if former.end > result.end or former.awaits_room_for is not None:
+                result = former
+                result.prompt = prompt
+                result.is_former = True
+        result.former_prompt = former_prompt
+        return result
+
+    def _find(
+        self,
+        caches: Sequence[Cache],
+        prompt: Prompt,
+        span: range,
+        options: Options,
+        num_tokens: int,
+        has_room: bool,
+        started: float,
+        to_beat: int = 0,
+    ) -> LookupResult:
         result = LookupResult(prompt, span.start, span.start)
         if span.stop - span.stop % self.plan.alignment <= span.start:
             return result
-        started = time.monotonic()
         try:
             with contextlib.ExitStack() as pins:
                 searches = []
-                for stored, cache in zip(self.models, self.caches, strict=True):
+                for stored, cache in zip(self.models, caches, strict=True):
                     searches.append(
                         self._cache_for(stored, cache, options).search(prompt, span, options.load_tiers, started)
                     )
@@ -132,7 +172,7 @@ class PrefixLookup:
                 hit = self._rule.longest_hit(searches, prompt, span, num_tokens)
                 result.attention_end = hit.attention_end
                 result.shortfall = _shortfall(searches, hit)
-                if hit.end > span.start and self._take(result, searches, hit, has_room):
+                if hit.end > max(span.start, to_beat) and self._take(result, searches, hit, has_room):
                     tiers = searches[0].tokens_by_tier(hit.end)
                     result.hit = Hit(hit.end, tiers, pins.pop_all().close)
         except Exception as error:  # noqa: BLE001 (the engine boundary)

@@ -27,7 +27,9 @@ class Reporter:
 
     def on_plan(self, lookup: PrefixLookup | None) -> None:
         self._lookup = lookup
-        for cache in lookup.caches if lookup else ():
+        if lookup is None:
+            return
+        for cache in (*lookup.former_caches, *lookup.caches) if lookup.plan.former else lookup.caches:
             cache.introduce(self._model_name)
 
     def on_admitted(self, state: RequestState) -> None:

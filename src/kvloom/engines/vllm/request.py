@@ -10,9 +10,9 @@ from kvloom.checkpoint import Unidentified
 from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
 from kvloom.engines.bypass import Bypass
+from kvloom.engines.vllm.adapters import adapter_identity
 from kvloom.engines.vllm.media import Names, embedding_runs
 from kvloom.engines.vllm.support import is_before
-from kvloom.engines.vllm.weights import adapter_fingerprint
 from kvloom.prompt import Media, Prompt
 from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
 
@@ -53,6 +53,7 @@ class RequestIdentity:
     extras: Prompt
     known_tokens: int  # past these, something is unidentified
     reason: str | None  # and what
+    former_adapter: str | None  # under which it may have been stored before; `extras.adapter` if that is all
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +134,7 @@ def identify(request: Any, options: Options, names: Names, config: Any) -> Reque
     if request.resumable:
         raise Bypass("streaming", "a streamed prompt is rewritten as it arrives")
     try:
-        adapter = adapter_fingerprint(request.lora_request, lora_config) if request.lora_request else None
+        adapter = adapter_identity(request.lora_request, lora_config) if request.lora_request else None
     except Unidentified as doubt:
         raise Bypass("adapter", str(doubt)) from None
     media, known, reason = list(embedding_runs(request.prompt_embeds)), sys.maxsize, None
@@ -144,7 +145,15 @@ def identify(request: Any, options: Options, names: Names, config: Any) -> Reque
             known, reason = min(known, item.mm_position.offset), "media: an item is not known by its content"
     if lookahead:
         media = [Media(repr(request.all_token_ids[:lookahead]), 0, 1), *(_read_early(x, lookahead) for x in media)]
-    return RequestIdentity(Prompt([], media, adapter, request.cache_salt, options.tags), known - lookahead, reason)
+    extras = Prompt([], media, adapter.fingerprint if adapter else None, request.cache_salt, options.tags)
+    return RequestIdentity(extras, known - lookahead, reason, adapter.names[-1] if adapter else None)
+
+
+def with_adapter(prompt: Prompt, adapter: str | None) -> Prompt:
+    """Return the same prompt under another fingerprint of its adapter."""
+    if adapter == prompt.adapter:
+        return prompt
+    return Prompt(prompt.tokens, prompt.media, adapter, prompt.salt, prompt.tags)
 
 
 def _read_tiers(matchers: object) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from kvloom import host
 from kvloom.cache import Cache
+from kvloom.checkpoint import Identity, Unidentified
 from kvloom.compat.requests import reply_fields
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import patches
@@ -33,7 +34,7 @@ from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
 from kvloom.engines.vllm.stale import StalePrefixTracker
 from kvloom.engines.vllm.step_builder import StepBuilder
 from kvloom.engines.vllm.support import FAULT, LOSSY_NEEDS_PLAIN_KV, Refusal
-from kvloom.engines.vllm.weights import differences, total_heads
+from kvloom.engines.vllm.weights import differences, engine_identity, total_heads
 from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
@@ -72,10 +73,12 @@ class SchedulerSide:
         self._prefixes: PrefixLookup | None = None
         self._planner: SavePlanner | None = None
         self._not_caching: str | None = "vLLM did not pass on its workers' handshake"
+        self._no_identity: str | None = None  # why KV is reused only within this run
+        self._must_verify = False  # something has run that could change the weights
         self._slept = False
         self._reset_is_for_sleep = False
         self._unverified = 0  # answers still to come on the weights. One rank's change spoils the others' KV too.
-        patches.listen_to_engine(self)
+        self._sees_edits = patches.listen_to_engine(self, config)
 
     # The engine's life
 
@@ -99,14 +102,27 @@ class SchedulerSide:
         if reason := next(filter(None, (report.not_cached for report in reports.values())), None):
             self.stop_caching(reason)
             return
-        checkpoints = {report.checkpoint for report in reports.values()}
-        plan = self._replan(checkpoints.pop() if len(checkpoints) == 1 else None, frozenset())
+        try:
+            if not self._sees_edits:
+                raise Unidentified("calls to this vLLM's workers cannot be watched")
+            identity = engine_identity(self._config, {rank: report.weights for rank, report in reports.items()})
+        except Unidentified as doubt:
+            identity = self._name_for_this_run(str(doubt))
+        plan = self._replan(identity, frozenset())
         self.matching.on_handshake(reports.values(), whole_blocks=plan.alignment > 1)
 
     def on_sleep(self, resets_connector: bool) -> None:
         """vLLM resets a connector before it sleeps. The workers check the weights instead, so that KV can be kept."""
         self._slept = True
         self._reset_is_for_sleep = resets_connector
+
+    def on_worker_call(self, is_for_sleep: bool) -> None:
+        self._must_verify = True
+        self._slept |= is_for_sleep
+
+    def on_request_in_process(self) -> None:
+        """Between two batches, such a program may have edited the model. It cannot reach other processes' ranks."""
+        self._must_verify |= len(self._reports) == 1 and not self._states
 
     def on_encoder_cache_reset(self) -> None:
         self._stale.on_encoder_cache_reset()
@@ -222,9 +238,10 @@ class SchedulerSide:
         step.idle = not output.total_num_scheduled_tokens
         if not step.idle:
             self._stale.on_computed(step.number)
-        if self._slept and (step.loads or not step.idle):
-            self._slept = False
+        if (self._must_verify or self._slept) and (step.loads or not step.idle):
             step.verify = True
+            step.after_sleep = self._slept
+            self._must_verify = self._slept = False
             self._unverified += len(self._reports)
         just_allocated, self._just_allocated = self._just_allocated, {}
         for allocated, num_loaded in just_allocated.items():  # in order, as one may hit what an earlier one loads
@@ -271,13 +288,19 @@ class SchedulerSide:
         if self._plan and not self._plan.weight_changes.issuperset(changes):
             self._on_weights_changed(changes)
 
-    def _replan(self, checkpoint: str | None, changes: frozenset[str]) -> Plan:
+    def _name_for_this_run(self, doubt: str) -> Identity:
+        self._no_identity = f"no_identity: {doubt}, so KV is reused only within this run of the engine"
+        log.warning("%s", self._no_identity)
+        return Identity(uuid.uuid4().hex)
+
+    def _replan(self, identity: Identity, changes: frozenset[str]) -> Plan:
         self._not_caching = FAULT  # should this fail
         self._prefixes = None
         managers = self._manager.coordinator.single_type_managers
         plan = make_plan(
             {rank: RankLayers(one.node, one.layers, one.token_shard) for rank, one in self._reports.items()},
-            checkpoint=checkpoint or uuid.uuid4().hex,
+            checkpoint=identity.fingerprint,
+            former_checkpoint=identity.former,
             differences=self._differences,
             total_heads=total_heads(self._config),
             chunk_size=self._plan.chunk_size if self._plan else self._cache.chunk_size,
@@ -306,7 +329,6 @@ class SchedulerSide:
         """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
         if self._not_caching:
             return
-        log.warning("the weights have changed or may have, so KV is now reused only within this run of the engine")
         self._stale.on_weights_changed(max(changes.values(), default=self._builder.step.number))
         while self._builder.step.saves:  # of finished requests
             self.saves.remove(self._builder.step.saves.pop().number)
@@ -316,7 +338,7 @@ class SchedulerSide:
                 state.enter(Phase.WAITING)
             if state.request.num_computed_tokens:
                 self._stop_saving(state, Bypass("model_changed", "the weights changed during the request"))
-        self._replan(None, frozenset(changes))
+        self._replan(self._name_for_this_run("the weights have changed or may have"), frozenset(changes))
         if self.kv_events:
             self.kv_events.withdraw_all()
 
@@ -366,7 +388,8 @@ class SchedulerSide:
         report = state.report
         counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(report.tiers.values())}
         counts |= self.matching.count(report.recipe, report.not_blended)
-        counts |= {"tiers": report.tiers, "reason": state.reason}
+        reasons = filter(None, (state.reason, self._no_identity))
+        counts |= {"tiers": report.tiers, "reason": "; ".join(reasons) or None}
         if self._cache.lossy:
             counts["codec"] = self._cache.settings.codec
         reply: dict[str, Any] = {"kvloom": counts}
@@ -395,11 +418,13 @@ class SchedulerSide:
             disown(state, spec.start, self._hash_block_size)
         if spec.recipe:
             note_blend(state, spec.recipe, self._hash_block_size)
-        elif not (spec.start or state.options.hands_off):  # a consumer needs it all on the shared tiers
+        elif not (spec.start or spec.former or state.options.hands_off):
+            # A consumer needs it all on the shared tiers, and a former fingerprint's KV is saved under today's.
             state.saves.saved = max(state.saves.saved, spec.end)
         if not state.request.num_preemptions:
             state.report.tiers = result.tiers(num_tokens)
-        self._publish(state, result.prompt, 0, spec.end)
+        if not spec.former:
+            self._publish(state, result.prompt, 0, spec.end)
 
     def _free_unneeded_blocks(self, request: Any, result: LookupResult) -> bool:
         """Free blocks that vLLM gave a load, though their manager says that the hit does not need them.
@@ -438,7 +463,8 @@ class SchedulerSide:
             self._manager.evict_blocks(missing.union(*(ids[first:] for ids in tables if not missing.isdisjoint(ids))))
 
     def _can_save_now(self, state: RequestState) -> bool:
-        if not state.may_save or self._unverified:
+        # A lone worker checks its weights before it saves. Several must each have answered first.
+        if not state.may_save or (self._unverified and len(self._reports) > 1):
             return False
         if self._unconfirmed and (state.phase is Phase.LOADING or state.num_local_tokens):
             return False  # it computes on KV that may yet prove not to have been loaded

@@ -44,6 +44,8 @@ class StepBuilder:
             lora_id=state.lora_id,
             tail=state.options.in_hand_off,
             recipe=recipe,
+            former=result.is_former,
+            former_adapter=result.former_prompt.adapter if result.former_prompt is not None else None,
         )
         self.step.loads.append(spec)
         return spec

@@ -4,18 +4,17 @@ import logging
 import uuid
 from collections import deque
 from collections.abc import Callable
-from typing import Any
-
-import torch
+from typing import Any, TypeVar
 
 from kvloom.checkpoint import Unidentified
-from kvloom.engines.tensors import checksums
 from kvloom.engines.vllm import patches
-from kvloom.engines.vllm.weight_samples import WeightSamples, is_plain
-from kvloom.engines.vllm.weights import adapter_fingerprint
+from kvloom.engines.vllm.adapters import AdapterLoad
+from kvloom.engines.vllm.model_state import ModelState
+from kvloom.engines.vllm.weight_samples import WeightSamples
 
 log = logging.getLogger("kvloom")
 
+T = TypeVar("T")
 _UPDATES = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
 _UNMAPPING = ("sleep", "discard")
 
@@ -29,12 +28,12 @@ class Watch:
         self.changes: deque[tuple[str, int]] = deque()  # a name for each, and the first step after it
         self.adapters: dict[int, str | None] = {}  # by id, the fingerprint that was last loaded
         self.adapter_loads: list[tuple[int, str | None]] = []
+        self.worker: Any = None
         self.model: Any = None
         self._drain = drain
         self._unmap = unmap
         self._experts_move = experts_move
-        self._attached = False
-        self._modules: list[torch.nn.Module] | None = None
+        self._state: ModelState | None = None
         self._samples = WeightSamples()
         self._whole: object = None
         # Each of these is False if vLLM lacks a method that it needs.
@@ -42,20 +41,15 @@ class Watch:
         self.sees_updates = True
 
     def attach(self, worker: Any) -> None:
-        if self._attached:
+        if self.worker is not None:
             return
-        self._attached = True
+        self.worker = worker
         self.sees_weights = False  # should this fail
         models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
         self.model = models[0]
-        self._modules = [
-            module
-            for model in models
-            for name, module in model.named_modules()
-            if module._parameters and not (self._experts_move and "experts" in name)
-        ]
+        self._state = ModelState(models, self._experts_move)
         self._samples_changed()
-        self._whole = _or_unknown(self._read_whole)
+        self._whole_changed(after_sleep=False)
 
         updates = [(worker, name) for name in _UPDATES]
         # The worker extensions of RL frameworks call this.
@@ -69,21 +63,24 @@ class Watch:
 
     def loading_adapter(self, lora: Any, lora_config: Any) -> Callable[[], None]:
         """Return what to call once the adapter is loaded. If its files change meanwhile, it has no fingerprint."""
-        before = _adapter_or_none(lora, lora_config)
+        load = _unless_unidentified(lambda: AdapterLoad(lora, lora_config))
 
         def loaded() -> None:
-            adapter = before if _adapter_or_none(lora, lora_config) == before else None
+            adapter = _unless_unidentified(load.fingerprint) if load else None
             self.adapters[lora.lora_int_id] = adapter
             self.adapter_loads.append((lora.lora_int_id, adapter))
 
         return loaded
 
-    def look(self, step: int, thorough: bool) -> None:
-        """Notice weights that were written to directly: by a sample of each tensor, or by all of it."""
-        whole_before = self._whole
-        if thorough:
-            self._whole = _or_unknown(self._read_whole)
-        if self._samples_changed() or self._whole != whole_before:
+    def look(self, step: int) -> None:
+        """Notice weights that were written to directly, by a sample of each tensor. It is cheap enough for any step."""
+        if self._samples_changed():
+            self._changed(step)
+
+    def verify(self, step: int, after_sleep: bool) -> None:
+        """Notice any change, by reading all of the weights where they lie."""
+        whole_changed = self._whole_changed(after_sleep)
+        if self._samples_changed() or whole_changed:
             self._changed(step)
 
     def _updating(self) -> None:
@@ -96,32 +93,29 @@ class Watch:
         self.changes.append((uuid.uuid4().hex, step))
         self.version += 1  # second, so that whoever reads this and then the changes misses none
 
-    def _weights(self) -> list[torch.Tensor]:
-        return [
-            weight for module in self._modules or () for weight in module._parameters.values() if weight is not None
-        ]
-
     def _samples_changed(self) -> bool:
-        return self._modules is not None and bool(_or_unknown(lambda: self._samples.changed(self._weights())))
+        try:
+            return self._state is not None and self._samples.changed(self._state.tensors())
+        except Exception:  # the engine boundary
+            log.exception("the weights could not be sampled, so they count as changed")
+            return True
 
-    def _read_whole(self) -> object:
-        """If a part cannot be read, it equals nothing."""
-        weights = self._weights()
-        readable = weights and not self._experts_move and all(map(is_plain, weights))
-        return checksums(weights) if readable else object()
+    def _whole_changed(self, after_sleep: bool) -> bool:
+        """What cannot be read counts as changed."""
+        if self._state is None:  # the model is not vLLM's, and has no weights to watch
+            return after_sleep
+        before, self._whole = self._whole, None
+        try:
+            self._whole, is_whole = self._state.read(after_sleep)
+        except Exception:  # the engine boundary
+            log.exception("the weights could not be read, so they count as changed")
+            return True
+        return self._whole != before or not is_whole
 
 
-def _or_unknown(read: Callable[[], object]) -> object:
+def _unless_unidentified(identify: Callable[[], T]) -> T | None:
     try:
-        return read()
-    except Exception:  # the engine boundary
-        log.exception("the weights could not be read, so they count as changed")
-        return object()
-
-
-def _adapter_or_none(lora: Any, lora_config: Any) -> str | None:
-    try:
-        return adapter_fingerprint(lora, lora_config)
+        return identify()
     except Unidentified:
         return None
     except Exception:  # the engine boundary

@@ -3,6 +3,7 @@
 On a GPU, one kernel compares the samples where they lie. Nothing reaches the host unless one has changed.
 """
 
+import functools
 import logging
 from collections import defaultdict
 
@@ -16,14 +17,8 @@ from kvloom.kv.gpu.lanes import Lane
 
 log = logging.getLogger("kvloom")
 
-SAMPLES = 16  # elements of each tensor
+SAMPLES = 64  # elements of each tensor
 COMPARE = KernelSpec("compare_samples", {"BYTES": 256})
-
-
-def is_plain(weight: torch.Tensor) -> bool:
-    """Some kernels keep a weight in a form of their own, and leave an empty tensor or a wrapper in its place."""
-    wrapper = type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return bool(weight.numel()) and not (wrapper or weight.is_meta or weight.is_quantized or weight.is_mkldnn)
 
 
 class WeightSamples:
@@ -32,11 +27,13 @@ class WeightSamples:
         self._checksums: object = None
 
     def changed(self, weights: list[torch.Tensor]) -> bool:
-        """Take new samples behind the current stream's work, and return whether they differ from the last."""
+        """Take new samples behind the current stream's work, and return whether they differ from the last.
+
+        The weights must be plain tensors, with any strides.
+        """
         by_device = defaultdict(list)
         for weight in weights:
-            if is_plain(weight) and weight.is_contiguous():
-                by_device[weight.device].append(weight)
+            by_device[weight.device].append(weight)
         changed = False
         others = []
         for device, on_device in by_device.items():
@@ -69,12 +66,12 @@ class _GpuSamples:
             self._lane.stream.synchronize()  # binds the device's context to this thread
             self._kernel = self._driver.load(COMPARE)
         self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda").numpy()
-        self._places: list[tuple[int, int]] = []  # each weight's address and size
+        self._places: list[tuple[object, ...]] = []  # each weight's address and form
         self._count = 0
 
     def changed(self, weights: list[torch.Tensor]) -> bool:
         weights = [weight.data for weight in weights]  # keeps their memory, even if a parameter gets other data now
-        places = [(weight.data_ptr(), weight.nbytes) for weight in weights]
+        places = [(weight.data_ptr(), weight.dtype, weight.shape, weight.stride()) for weight in weights]
         count_before = self._count
         stream = self._lane.stream
         calls = CallList(self._driver)
@@ -100,23 +97,38 @@ class _GpuSamples:
         return bool(self._flag[0]) or self._count != count_before
 
 
-def _step(weight: torch.Tensor) -> int:
-    """The distance between samples. It is odd, so that they do not all lie in one column."""
-    return weight.numel() // SAMPLES | 1
+@functools.lru_cache(4096)
+def _offsets(shape: torch.Size, strides: tuple[int, ...]) -> np.ndarray:
+    """Return where a tensor's samples lie in its memory, in elements.
+
+    They are drawn at random, as evenly spaced ones fall into a few rows or columns of some shapes.
+    """
+    count = shape.numel()
+    elements = np.random.default_rng(0).choice(count, min(count, SAMPLES), replace=False)
+    indices = np.unravel_index(elements, shape or (1,))
+    return np.array(strides or (1,), np.int64) @ np.stack(indices)
 
 
 def _sampled_addresses(weight: torch.Tensor) -> np.ndarray:
-    step = _step(weight)
     size = weight.element_size()
-    elements = np.arange(weight.numel() // step) * step
-    addresses: np.ndarray = weight.data_ptr() + elements[:, None] * size + np.arange(size)
+    addresses: np.ndarray = (
+        weight.data_ptr() + _offsets(weight.shape, weight.stride())[:, None] * size + np.arange(size)
+    )
     return addresses.ravel()
+
+
+@functools.lru_cache(4096)
+def _offsets_on(device: torch.device, shape: torch.Size, strides: tuple[int, ...]) -> tuple[torch.Tensor, int]:
+    """Return `_offsets` on a device, and the elements of memory that they lie within."""
+    offsets = _offsets(shape, strides)
+    return torch.from_numpy(offsets).to(device), int(offsets.max()) + 1
 
 
 @torch.no_grad()
 def _read_samples(weights: list[torch.Tensor]) -> object:
     samples = defaultdict(list)
     for weight in weights:
-        step = _step(weight)
-        samples[weight.device, weight.dtype].append(weight.as_strided((weight.numel() // step,), (step,)))
-    return checksums([torch.cat(alike) for alike in samples.values()])
+        offsets, extent = _offsets_on(weight.device, weight.shape, weight.stride())
+        memory = weight.detach().as_strided((extent,), (1,)).view(torch.uint8).view(extent, -1)
+        samples[weight.device].append(memory.index_select(0, offsets).view(-1))
+    return checksums([torch.cat(on_device) for on_device in samples.values()])

@@ -1,37 +1,72 @@
-"""The fingerprints of what an engine has loaded: its checkpoint, the settings that change its KV, and adapters."""
+"""The fingerprints of what an engine has loaded: its checkpoints, and the settings that change its KV."""
 
-import logging
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from kvloom.checkpoint import Unidentified, checkpoint_fingerprint, find_folder
+from kvloom.checkpoint import Identity, Unidentified, combine
 from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
+from kvloom.engines.vllm.config_files import NO_PLUGIN
+from kvloom.engines.vllm.loads import Loads
+from kvloom.engines.vllm.model_state import parameter_checksums
 from kvloom.engines.vllm.support import has_older_key_names
 
-log = logging.getLogger("kvloom")
 
-_FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "pt", "mistral")
+@dataclass(frozen=True, slots=True)
+class RankWeights:
+    """What one worker has loaded. Of a pipeline, only the last stage has the drafts."""
+
+    model: Identity
+    drafts: tuple[Identity, ...] = ()
+    is_share: bool = False  # they name only this rank's part of the weights
 
 
-def loaded_checkpoint(config: Any) -> str | None:
-    """None if the files do not tell. KV is then kept for this run of the engine alone."""
-    started = int(config.instance_id) if config.instance_id.isdecimal() else None  # when the config was made, in ns
+def loaded_checkpoint(config: Any, loads: Loads | None, worker: Any) -> RankWeights:
+    """Return what a worker has loaded, once the digests are ready. Raises `Unidentified`."""
+    if loads is None:
+        raise Unidentified(NO_PLUGIN)
+    own = [load for load in loads.done if load.model_config is config.model_config]
+    drafts = [load for load in loads.done if load not in own[:1]]
+    if not own or (worker.get_draft_model() is not None and not drafts):
+        raise Unidentified(f"kvloom cannot see what the load format {config.load_config.load_format!r} loads")
+    is_share = any(load.is_share for load in loads.done)
+    if is_share and config.model_config.is_moe and config.parallel_config.data_parallel_size > 1:
+        raise Unidentified("the experts of other data-parallel ranks are in files that this engine does not read")
+    if loads.checksums_when_loaded:
+        now = parameter_checksums(worker.get_model())
+        if any(now.get(name, checksum) != checksum for name, checksum in loads.checksums_when_loaded.items()):
+            raise Unidentified("the worker changed the weights after it had loaded them")
+    return RankWeights(own[0].identity(), tuple(load.identity() for load in drafts), is_share)
 
-    def of(model: Any) -> str:
-        folder = find_folder(model.model, model.revision, config.load_config.download_dir)
-        return checkpoint_fingerprint(folder, loaded_after_ns=started)
 
-    try:
-        if config.load_config.load_format not in _FROM_FILES or config.model_config.model_weights:
-            raise Unidentified(f"load_format {config.load_config.load_format!r} does not read the model's own files")
-        draft = getattr(config.speculative_config, "draft_model_config", None)
-        has_draft = draft is not None and draft is not config.model_config
-        return specialise(
-            of(config.model_config), {"draft": [of(draft), config.speculative_config.method]} if has_draft else {}
-        )
-    except Unidentified as doubt:
-        log.warning("%s, so KV is reused only within this run of the engine", doubt)
-        return None
+def engine_identity(config: Any, ranks: Mapping[Any, RankWeights | str]) -> Identity:
+    """Return the identity of all ranks' weights. A string says why a rank has none. Raises `Unidentified`."""
+    loaded = []
+    for _, weights in sorted(ranks.items()):
+        if isinstance(weights, str):
+            raise Unidentified(weights)
+        loaded.append(weights)
+    is_share = any(weights.is_share for weights in loaded)
+    model = _agreed([weights.model for weights in loaded], is_share)
+    drafted = [weights.drafts for weights in loaded if weights.drafts]
+    drafts = [_agreed(list(same), is_share) for same in zip(*drafted, strict=True)]
+    draft_config = getattr(config.speculative_config, "draft_model_config", None)
+    has_draft_config = draft_config is not None and draft_config is not config.model_config
+    if not has_draft_config and all(draft.fingerprint == model.fingerprint for draft in drafts):
+        return model
+    method = getattr(config.speculative_config, "method", None)
+    return combine(lambda own, *others: specialise(own, {"draft": [*others, method]}), model, *(drafts or [model]))
+
+
+def _agreed(identities: list[Identity], is_share: bool) -> Identity:
+    """Return the identity of one model from what each rank says of it."""
+    fingerprints = [identity.fingerprint for identity in identities]
+    if is_share:
+        return Identity(specialise(fingerprints[0], {"ranks": fingerprints}))
+    if len(set(fingerprints)) > 1:
+        raise Unidentified("the ranks have loaded different checkpoints")
+    return identities[0] if len(set(identities)) == 1 else Identity(fingerprints[0])
 
 
 def differences(config: Any) -> dict[str, Any]:
@@ -70,15 +105,3 @@ def total_heads(config: Any) -> int:
     }
     uneven = counts - {str(total)} or (draft and (draft.get_total_num_kv_heads() != total or has_older_key_names()))
     return 0 if uneven and config.parallel_config.tensor_parallel_size > total else int(total)
-
-
-def adapter_fingerprint(lora: Any, lora_config: Any) -> str:
-    if getattr(lora, "tensorizer_config_dict", None) or hasattr(lora, "_lora_tensors"):
-        raise Unidentified("the adapter is not read from its own files")
-    folder = find_folder(lora.lora_path, marker="adapter_config.json")
-    applied = {name: getattr(lora_config, name, None) for name in ("lora_dtype", "enable_embedding_modules")}
-    applied |= {
-        "modules": sorted(lora_config.target_modules or ()) if lora_config else [],
-        "3d": getattr(lora, "is_3d_lora_weight", False),
-    }
-    return specialise(checkpoint_fingerprint(folder, "adapter_config.json"), applied)

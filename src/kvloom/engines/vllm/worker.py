@@ -17,15 +17,17 @@ import torch
 from kvloom import host
 from kvloom.blend.recipe import NotBlended
 from kvloom.cache import Cache
+from kvloom.checkpoint import Unidentified
 from kvloom.engines.vllm import copies, gpu_memory, layout
 from kvloom.engines.vllm.blending import Blends, make_blender
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layerwise import Layerwise, Spec, Submit
+from kvloom.engines.vllm.loads import take_loads
 from kvloom.engines.vllm.messages import CopySpec, LoadSpec, NewTokens, Outcome, Report, SaveSpec, Step
 from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.support import Refusal
 from kvloom.engines.vllm.watch import Watch
-from kvloom.engines.vllm.weights import loaded_checkpoint
+from kvloom.engines.vllm.weights import RankWeights, loaded_checkpoint
 from kvloom.kv.moves import PendingStore
 from kvloom.kv.streams import carry, has_streams, mark
 from kvloom.prompt import GrowingPrompt, Prompt
@@ -53,7 +55,7 @@ class WorkerSide:
         self._cache = cache
         self._rank = rank
         self._by_layer = layerwise
-        self._checkpoint = loaded_checkpoint(config)
+        self._weight_loads = take_loads()
         self._watch = Watch(self.drain, self.unregister, config.parallel_config.enable_eplb)
         self._weight_changes: dict[str, int] = {}
         self._tensors: dict[str, torch.Tensor] = {}
@@ -107,13 +109,23 @@ class WorkerSide:
             raise Refusal("transfer 'server' cannot share this KV cache, as logged above; use transfer 'engine'")
         return Report(
             node=host.node(),
-            checkpoint=self._checkpoint if self._watch.sees_updates else None,
+            weights=self._weights,
             layers=layers,
             token_shard=token_shard,
             device=self._device.type,
             sees_adapters=self._watch.sees_adapters,
             not_blended=self._test_blending(layers),
         )
+
+    @functools.cached_property
+    def _weights(self) -> RankWeights | str:
+        """What this worker loaded at its start, or why that is not known."""
+        if not self._watch.sees_updates:
+            return "this vLLM's weight updates cannot be watched"
+        try:
+            return loaded_checkpoint(self._config, self._weight_loads, self._watch.worker)
+        except Unidentified as doubt:
+            return str(doubt)
 
     def begin(self, step: Step) -> None:
         """Take in a step's message, before its forward pass. After a fault here, all of its copies fail."""
@@ -137,7 +149,7 @@ class WorkerSide:
         if step.verify:
             self._outcome.verified.append(step.number)
             futures.wait(self._weight_checks)
-            self._watch.look(step.number, thorough=True)
+            self._watch.verify(step.number, step.after_sleep)
         if not self._parts:
             self._make_parts()
         for prompt_id in previous.ended_prompts:
@@ -145,7 +157,7 @@ class WorkerSide:
         for tokens in step.tokens:
             self._add_tokens(tokens)
         if step.loads or step.saves:  # on a thread, as reading a GPU's memory waits for its stream
-            check = functools.partial(self._watch.look, step.number, thorough=False)
+            check = functools.partial(self._watch.look, step.number)
             self._weight_checks = [self._submit(self._weight_checker, check)]
         # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it wipes blocks.
         runs_beside = step.loads and has_streams(self._device) and not self._kv_cache_config.needs_kv_cache_zeroing
