@@ -175,6 +175,12 @@ class Cache:
         with self._client.guard():
             self.notes.served(self._chain(prompt), held, *counts, name, reason)
 
+    def claim(self, prompt: Prompt) -> None:
+        """Keep what is cached of the prompt for this cache's `ttl`, as a store of it would. It moves no KV."""
+        expect("prompt", prompt, Prompt)
+        with self._client.guard():
+            self.notes.claim(self._chain(prompt).keys, self.settings.ttl)
+
     def retain(self, name: str, prompt: Prompt, seconds: float) -> None:
         """Ask that the prompt stays in RAM for so long, at least. 0 ends all that was retained under `name`."""
         text("name", name), expect("prompt", prompt, Prompt), seconds_of(seconds)

@@ -14,7 +14,7 @@ from kvloom.wire import Card
 MAX_TOKENS = 1 << 20
 UNSALTED = "unsalted"  # the tenant of prompts without a salt
 Tier = Literal["memory", "disk", "remote"]
-Tenant = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{32}|unsalted|default)\Z")]
+Tenant = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{32}|unsalted|default|unknown)\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
 
 
@@ -84,6 +84,7 @@ class List(Selection, kw_only=True):
 class Clear(Selection, kw_only=True):
     all: bool = False  # needed if nothing else is given
     force: bool = False  # pinned entries too
+    forget_stopped: bool = False  # the disks of stopped daemons are gone for good, and no longer count as left
 
 
 class Prefetch(Target):

@@ -211,10 +211,9 @@ def test_explaining_a_prompt_is_no_use_of_it(open_cache, engine, admin_of):
 def test_of_several_models_the_one_that_had_the_prompt_answers(cache, engine, admin_of):
     engine.store(cache, FOUR)
     cache.for_model(dataclasses.replace(MODEL, fingerprint="later")).introduce("org/later")
-    (admin := admin_of(cache)).clear(all=True)
-    assert (admin.explain(FOUR)["reason"], admin.explain(FOUR, model="org/later")["reason"]) == (
-        "cleared",
-        "other_weights",
-    )
+    admin = admin_of(cache)
+    assert admin.explain(FOUR, model="org/later")["reason"] == "other_weights"
+    admin.clear(all=True)
+    assert admin.explain(FOUR)["reason"] == "cleared"
     with pytest.raises(ValueError, match="it knows org/later, tests"):
         admin.explain(FOUR, model="nobody's")

@@ -1,5 +1,6 @@
 import dataclasses
 import signal
+import threading
 import time
 
 import pytest
@@ -117,10 +118,21 @@ def test_clearing_ram_loses_no_write_that_is_queued(cache, engine, admin_of, slo
     assert cache.flush() and tiers(cache, whole) == {"disk": 8 * CHUNK}
 
 
-def test_a_clear_says_if_a_tier_was_too_far_behind(cache, engine, admin_of, slow_disk, monkeypatch):
+def test_a_clear_says_if_a_tier_was_too_far_behind(cache, engine, admin_of, monkeypatch):
+    writing, may_write = threading.Event(), threading.Event()
+
+    def stuck(*arguments, write=DiskTier.write):
+        writing.set()
+        may_write.wait()
+        return write(*arguments)
+
+    monkeypatch.setattr(DiskTier, "write", stuck)
     monkeypatch.setattr(errands, "PATIENCE", 0.01)
     engine.store(cache, prompt(8 * CHUNK))
-    assert "behind" in admin_of(cache).clear(all=True)["failed"]["disk"]
+    assert writing.wait(30)
+    failed = admin_of(cache).clear(all=True)["failed"]
+    may_write.set()
+    assert "behind" in failed["disk"]
 
 
 def test_a_load_that_is_under_way_outlives_a_clear(cache, engine, admin_of):

@@ -15,6 +15,7 @@ from kvloom.bench.valkey import own_server
 from kvloom.fleet.announcer import Announcer
 from kvloom.fleet.directory import DEFAULT_TTL, ID_BYTES, Directory, Kind, Node, entry_set
 from kvloom.fleet.peers import CANDIDATES
+from kvloom.store.past import Past
 
 CHAIN = 32  # chunks of a lookup: 8,192 tokens
 SHARED = 4  # of them, a system prompt that every node has
@@ -35,7 +36,9 @@ def measure(nodes: int, entries: int, say: Callable[[str], object]) -> dict[str,
         announcers = []
         for number in range(nodes):
             node = Node(dice.randbytes(ID_BYTES), f"node-{number}", "127.0.0.1", 0, "", Kind(1, 1, 256))
-            announcers.append(Announcer(Directory(server.url), partial(_same, node), lambda key: True, counters))
+            announcers.append(
+                Announcer(Directory(server.url), partial(_same, node), lambda key: True, counters, Past())
+            )
             announcers[-1].start()
             stack.callback(announcers[-1].close)
         futures.wait([announcer.settle() for announcer in announcers])

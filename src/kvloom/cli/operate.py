@@ -80,12 +80,17 @@ def clear(
     tenant: Tenant = None,
     everything: Annotated[bool, typer.Option("--all", help="All, also on tiers that other nodes share.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Pinned entries too.")] = False,
+    forget_stopped: Annotated[
+        bool, typer.Option("--forget-stopped", help="The disks of stopped daemons are gone for good.")
+    ] = False,
     address: Address = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Remove a tier's, a model's, a tenant's or a prompt's KV."""
-    result = Admin(address).clear(**target_of(**flags), tier=tier, tenant=tenant, all=everything, force=force)
+    """Remove a tier's, a model's, a tenant's or a prompt's KV. It exits with status 1 if any is left."""
+    result = Admin(address).clear(
+        **target_of(**flags), tier=tier, tenant=tenant, all=everything, force=force, forget_stopped=forget_stopped
+    )
     _show(result, views.cleared, as_json)
 
 

@@ -36,7 +36,8 @@ def serve(settings: Settings, ready: Callable[[], object] = lambda: None, privat
         settings = dataclasses.replace(settings, state=os.path.join(os.path.abspath(folder), "kvloom", f"{name}.json"))
 
     async def main() -> None:
-        server = Server(settings, private)
+        # A private daemon's settings are those of one client, whose `ttl` must not apply to the others.
+        server = Server(settings, private, default_ttl=None if private else settings.ttl)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
         await server.run(ready)

@@ -40,7 +40,9 @@ LINGER_SECONDS = 1.0  # and then, for a client to come back
 class Server:
     """`run` serves until `stopping` is set. A `private` server also stops after its last client."""
 
-    def __init__(self, settings: Settings, private: bool = False) -> None:
+    def __init__(self, settings: Settings, private: bool = False, *, default_ttl: float | None = None) -> None:
+        """`default_ttl` is for the stores of clients that have no `ttl`."""
+        self._default_ttl = default_ttl
         self.stopping = asyncio.Event()
         self.drain_seconds = DRAIN_SECONDS
         self._settings = settings
@@ -68,6 +70,7 @@ class Server:
             unlisten = stack.enter_context(contextlib.ExitStack())
             unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
             self._store = _open_store(settings, settings.memory, stack)
+            self._store.default_ttl = self._default_ttl
             state = StateFile.of(settings.state, settings.disk)
             self._operator = stack.enter_context(contextlib.closing(Operator(self._store, state, self._about)))
             if settings.http and settings.http != "off":

@@ -94,8 +94,12 @@ class Session(asyncio.BufferedProtocol):
             case wire.Reserve():
                 slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
                 self._reply(wire.Slots(request.id, slots))
+                if request.expires is not None:
+                    self._store.claim(request.keys, request.expires, request.tiers)
                 if request.card:
                     self._store.note_model(request.card)
+            case wire.Claim():
+                self._store.claim(request.keys, request.expires)
             case wire.Read():
                 self._later(self._read(request, self._open(request.id, [])))
             case wire.Match():

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvloom.fleet.directory import HINT_SECONDS, Directory, Hint, Node, anchor_set, entry_set
+from kvloom.store.past import Past
 
 log = logging.getLogger("kvloom")
 
@@ -33,7 +34,9 @@ class Announcer:
         describe: Callable[[], Node],
         holds: Callable[[bytes], object],
         counters: Counter[str],
+        past: Past,
     ) -> None:
+        self._past = past
         self.trouble: str | None = None
         self.kinds: list[Node] = []
         self._directory, self._describe, self._holds, self._counters = directory, describe, holds, counters
@@ -116,6 +119,9 @@ class Announcer:
         self._beat_if_due()
         while gone := list(itertools.islice(self._to_withdraw, BATCH)):
             self._directory.change([hint for pair in gone for hint in self._hints(*pair)], ())
+            deleted = [pair for pair in gone if self._past.fates.get(pair[0]) in ("cleared", "expired")]
+            if deleted:  # asking removes the hints of dead nodes, such as this one before a restart
+                self._directory.holders([name for pair in deleted for name, _ in self._hints(*pair)])
             for _ in gone:
                 self._to_withdraw.popleft()
             self._beat_if_due()

@@ -1,6 +1,7 @@
 """The fleet's directory: which nodes are alive, and which of them hold an entry or a text's anchor.
 
-Invariant: all of it is a hint with an expiry. It may be lost, stale or emptied at any time, and costs only hits.
+Invariant: all of that is a hint with an expiry. It may be lost, stale or emptied at any time, and costs only hits.
+The notes, which hold the fleet's log of clears, have no expiry; the nodes write them again if they are lost.
 """
 
 import contextlib
@@ -128,12 +129,25 @@ class Directory:
     def one_of_each_kind(self) -> list[Node]:
         return self._roster(b"kind")
 
+    def read_note(self, name: str) -> bytes | None:
+        (data,) = self._batch(lambda batch: batch.get(self._note(name)))
+        return data if isinstance(data, bytes) else None
+
+    def write_note(self, name: str, data: bytes) -> None:
+        self._batch(lambda batch: batch.set(self._note(name), data))
+
+    def delete_note(self, name: str) -> None:
+        self._batch(lambda batch: batch.unlink(self._note(name)))
+
     def ping(self) -> None:
         with self._calling():
             self.server.ping()
 
     def close(self) -> None:
         self.server.close()
+
+    def _note(self, name: str) -> bytes:
+        return self._prefix + b"note:" + name.encode()
 
     def _roster(self, roster: bytes) -> list[Node]:
         (names,) = self._batch(lambda batch: batch.smembers(self._prefix + roster))

@@ -52,11 +52,12 @@ class Member:
         self._peers = Peers(self._directory, self._node, self._trust)
         self.tier = RemoteTier(wire.PEER, wire.PEER, self._peers)
         self.matches = settings.fleet_blend
+        self.notes = self._directory
 
     def join(self, store: Store) -> None:
         store.counters.update(dict.fromkeys(_COUNTERS, 0))
         self._store = store
-        self._announcer = Announcer(self._directory, self._describe, store.holds, store.counters)
+        self._announcer = Announcer(self._directory, self._describe, store.holds, store.counters, store.index.past)
         self._stack.callback(PeerServer(self._listener, self._node.id, self._trust, store).close)
         store.join(self, self._announcer.note, self._note_text)
         self._announcer.start()

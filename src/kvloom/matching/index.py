@@ -65,12 +65,15 @@ class TextIndex:
         self._t.chunks[chunk], self._t.text[at : at + len(tokens)] = about, tokens
         if k.add(self._t, chunk, *self._scratch):
             free.pop()
+        else:  # it shares a twin's text
+            self._t.text[at : at + len(tokens)] = 0
 
     def remove(self, key: bytes) -> None:
         if len(key) == _DIGEST and (chunk := k.find(self._t, _row(key), k.KEY)) >= 0:
             at, length = self._t.chunks[chunk, k.AT : k.LENGTH + 1].tolist()
             self._make_room(length)  # a twin may take over
             if k.remove(self._t, chunk, *self._scratch):
+                self._t.text[at : at + length] = 0  # what was cleared or has expired must not linger
                 self._free_text[_size(length)].append(at)
             self._free_rows.append(chunk)
 

@@ -15,7 +15,10 @@ from kvloom.keys import tenant_digest
 log = logging.getLogger("kvloom.changes")
 
 _CHANGES = (commands.Clear, commands.Prefetch, commands.Move, commands.Pin, commands.Unpin, commands.Quota)
-_SHOWN = {"all", "disk", "force", "keep", "memory", "model", "name", "request", "source", "tenant", "tier", "to", "ttl"}
+_SHOWN = {
+    *("all", "disk", "force", "forget_stopped", "keep", "memory", "model", "name", "request", "source", "tenant"),
+    *("tier", "to", "ttl"),
+}
 _MAX_CHARACTERS = 256  # of one value
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kvloom import wire
 from kvloom.store.reader import Reader
 from kvloom.store.store import Store
+from kvloom.store.writer import Writer
 from kvloom.workers import Workers
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class Errands:
             raise ValueError(f"this daemon has no {kind} tier")
         return found
 
+    def writer_of(self, reader: Reader) -> Writer:
+        return next(writer for writer in self._store.writers if writer.tier is reader.tier)
+
     async def run(self, reader: Reader, call: Callable[[], T]) -> T:
         if reader.resting:
             raise OSError(reader.trouble or "it hangs")
@@ -38,9 +42,16 @@ class Errands:
 
     async def flush(self) -> set[str]:
         """Queued writes land, and a shared directory is scanned. Returns the tiers that did not get so far."""
-        ticket, deadline = self._store.start_flush(), time.monotonic() + PATIENCE
+        ticket, deadline = self._store.start_tidying(), time.monotonic() + PATIENCE
         await self._store.flushed(ticket, deadline)
         return {one.tier.name for one in self._store.writers if not await one.reach(ticket, deadline)}
+
+    async def scan(self, *, first_only: bool = False) -> bool:
+        """Wait until the disk has been scanned: again, or with `first_only` since the start. False if that is late."""
+        ticket = 0 if first_only else self._store.start_tidying()
+        deadline = time.monotonic() + PATIENCE
+        disks = [writer for writer in self._store.writers if writer.tier.kind == wire.DISK]
+        return all([await writer.reach(ticket, deadline) for writer in disks])
 
     async def fetch(self, keys: Sequence[bytes]) -> None:
         """Into RAM, from the first on, as far as they fit together. It counts as a use."""

@@ -10,6 +10,7 @@ import msgspec
 
 from kvloom import commands, wire
 from kvloom.operate.audit import log_change
+from kvloom.operate.clearing import Clearing
 from kvloom.operate.contents import Contents
 from kvloom.operate.errands import Errands
 from kvloom.operate.holds import Holds
@@ -17,8 +18,10 @@ from kvloom.operate.probe import probe
 from kvloom.operate.reasons import judge
 from kvloom.operate.state import StateFile
 from kvloom.operate.steering import Steering
+from kvloom.operate.sweeper import Sweep
 from kvloom.operate.targets import Targets
 from kvloom.operate.traffic import Outcome, Traffic
+from kvloom.store.selection import Selection, short_key
 from kvloom.store.store import Store
 
 log = logging.getLogger("kvloom")
@@ -39,7 +42,10 @@ class Operator:
         self._traffic, self._holds, self._errands = Traffic(), Holds(store.index), Errands(store)
         self._targets = Targets(store, self._traffic)
         parts = store, self._errands, self._targets, self._holds
-        self._steering, contents = Steering(*parts, state), Contents(*parts)
+        self._steering = Steering(*parts, state)
+        settings = about()["settings"]
+        self._clearing = Clearing(store, self._errands, self._holds, self._traffic, settings.get("disk"))
+        contents = Contents(*parts, self._clearing, settings["chunk_size"])
         self._turns = asyncio.Semaphore(MAX_RUNNING)
         self._clearings: set[asyncio.Task[None]] = set()
         self._handlers: dict[type[commands.Command], Callable[[Any], Awaitable[Result]]] = {
@@ -101,16 +107,18 @@ class Operator:
         self._holds.expire()
 
     def close(self) -> None:
+        self._clearing.close()
         self._steering.close()
         self._errands.close()
 
     async def _invalidate(self, keys: list[bytes], tenant: str) -> None:
         """Clear a tenant's entries among `keys` from every tier, unless another pin keeps them."""
-        clear = commands.Clear(keys=[key.hex() for key in keys], tenant=tenant or commands.UNSALTED)
+        selection = Selection(tenants=frozenset([tenant]), keys=frozenset(map(short_key, keys)))
+        sweep = Sweep(selection, force=False, keys=set(keys))
         async with self._turns:
-            failed = (await self._handlers[commands.Clear](clear))["failed"]
-        if failed:
-            log.warning("an engine's cpu.invalidate did not reach every tier: %s", failed)
+            await self._clearing.clear_own_tiers(sweep)
+        if sweep.failed:
+            log.warning("an engine's cpu.invalidate did not reach every tier: %s", sweep.failed)
 
     async def _requests(self, command: commands.Requests) -> Result:
         return {"requests": [self._shown(one) for one in list(reversed(self._traffic.recent))[: command.limit]]}

@@ -185,7 +185,7 @@ class Steering:
                 index.trim(tenant)
             for reader in self._store.readers:
                 reader.tier.set_quotas(state.quotas.get("disk", {}))
-            self._store.start_flush()  # which tidies the disk
+            self._store.start_tidying()
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

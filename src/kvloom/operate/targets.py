@@ -1,18 +1,26 @@
 """From what an operator names, a model or a prompt, to fingerprints and keys."""
 
 import asyncio
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
 
 from kvloom import wire
 from kvloom.chain import Chain
 from kvloom.commands import Target
-from kvloom.keys import approximate_model, fingerprints_of
+from kvloom.keys import approximate_model, fingerprints_of, tenant_digest
+from kvloom.lineage import PromptDigests, split_digests
 from kvloom.model import Model
 from kvloom.operate.traffic import Traffic
 from kvloom.prompt import Prompt
+from kvloom.record import BLOB_PREFIX, is_blob
+from kvloom.store.selection import PromptTrace, key_digests
 from kvloom.store.store import Store
 
 MAX_KEYS = 1 << 16  # of one command, over all models
+_WHOLE_FINGERPRINT = re.compile(f"({BLOB_PREFIX})?[0-9a-f]{{64}}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +42,12 @@ class Sought:
             return entries // request.width * request.chunk_size
         tail = max((tokens for key, tokens in self.tails.items() if key in present), default=0)
         return len(request.keys) // request.width * request.chunk_size + tail
+
+
+class Traced(NamedTuple):
+    trace: PromptTrace
+    tenants: set[str]
+    keys: set[bytes]  # whole ones, as far as they could be worked out
 
 
 class Targets:
@@ -71,31 +85,110 @@ class Targets:
     def knows(self, fingerprints: set[str]) -> bool:
         return any(card.fingerprint in fingerprints for card in self._store.cards)
 
-    async def resolve(self, target: Target, blended: bool = False) -> list[Sought]:
-        """Under each model that it may mean, the one in use last first. `blended` adds where blends store it."""
+    def is_unambiguous(self, model: str) -> bool:
+        """Whether `model` is a name or a whole fingerprint, and not the start of one."""
+        is_known = model in self._names.values() or self.knows({model})
+        return is_known or _WHOLE_FINGERPRINT.fullmatch(model) is not None
+
+    async def resolve(self, target: Target) -> list[Sought]:
+        """Return the prompt under each model that it may mean, the one in use last first."""
+        if requests := self._requests(target):
+            return [Sought(request, {}) for request in requests]
+        if not (cards := self._cards(target)):
+            known = ", ".join(sorted({self.name_of(one.fingerprint) or one.fingerprint for one in self._store.cards}))
+            what = "a model" if target.model is None else f"the model {target.model!r}"
+            raise ValueError(
+                f"no engine with {what} has joined this daemon since its start; it knows {known or 'none'}"
+            )
+        prompt = _checked_prompt(target, cards)
+        return await asyncio.to_thread(lambda: [_seek(prompt, card.model(), card.chunk_size) for card in cards])
+
+    async def trace(self, target: Target, chunk_sizes: set[int]) -> Traced:
+        """Work out all that holds a prompt, under any model. Its tokens are digested in chunks of these sizes too."""
+        if requests := self._requests(target):
+            return _trace_requests(requests, self._relatives({request.model for request in requests}))
+        cards = self._cards(target)
+        sizes = chunk_sizes | {card.chunk_size for card in cards}
+        return await asyncio.to_thread(_trace_tokens, _checked_prompt(target, cards), cards, sizes)
+
+    def _requests(self, target: Target) -> list[wire.Served]:
+        """Return a report for each prompt of the target's request, or none if it gives tokens."""
         if (target.tokens is None) == (target.request is None):
             raise ValueError("give either a prompt's tokens, or a recent request")
-        if target.request is not None:
-            if target.salt is not None or target.adapter is not None or target.tags or target.media:
-                raise ValueError("a request has its own salt, adapter, tags and media")
-            return [Sought(one.request, {}) for one in self._traffic.find(target.request)]
+        if target.request is None:
+            return []
+        if target.salt is not None or target.adapter is not None or target.tags or target.media:
+            raise ValueError("a request has its own salt, adapter, tags and media")
+        return [outcome.request for outcome in self._traffic.find(target.request)]
+
+    def _relatives(self, fingerprints: set[str]) -> set[str]:
+        """Return every fingerprint under which the engines of these models may keep KV."""
+        names = set(filter(None, map(self.name_of, fingerprints)))
+        own = fingerprints | {fingerprint for fingerprint, name in self._names.items() if name in names}
+        return set[str]().union(*map(fingerprints_of, own))
+
+    def _cards(self, target: Target) -> list[wire.Card]:
         cards = list(reversed(self._store.cards))
         if (model := target.card.fingerprint if target.card else target.model) is not None:
             wanted = self.fingerprints(model, set())
             cards = [card for card in cards if card.fingerprint in wanted]
-        cards += [target.card] if target.card and target.card not in cards else []
-        if not cards:
-            known = ", ".join(sorted({self.name_of(one.fingerprint) or one.fingerprint for one in self._store.cards}))
-            what = "a model" if model is None else f"the model {model!r}"
-            raise ValueError(
-                f"no engine with {what} has joined this daemon since its start; it knows {known or 'none'}"
-            )
-        prompt = target.prompt()
-        if sum(len(prompt) // card.chunk_size * len(card.model().kinds) for card in cards) > MAX_KEYS:
-            raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")
-        models = [(card.model(), card.chunk_size) for card in cards]
-        models += [(approximate_model(one), size) for one, size in models if blended]
-        return await asyncio.to_thread(lambda: [_seek(prompt, *one) for one in models])
+        if target.card and target.card not in cards:
+            cards.append(target.card)
+        return cards
+
+
+def _checked_prompt(target: Target, cards: list[wire.Card]) -> Prompt:
+    prompt = target.prompt()
+    if sum(len(prompt) // card.chunk_size * len(card.model().kinds) for card in cards) > MAX_KEYS:
+        raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")
+    return prompt
+
+
+def _trace_requests(requests: list[wire.Served], models: set[str]) -> Traced:
+    for request in requests:
+        if is_blob(request.model, request.tenant):
+            raise ValueError("SGLang's pages cannot be found by request; clear its tenant with --salt")
+        if not request.model:
+            raise ValueError("that request was never looked up, so its prompt is not known; give its tokens")
+    if not any(request.opening for request in requests):  # a clear has removed all of it, so nothing is in doubt
+        models = set()
+    trace = _trace(requests, [(request.digests, request.chunk_size) for request in requests], frozenset(models))
+    if any(request.adapter for request in requests):  # an earlier release may have given it another fingerprint
+        trace = msgspec.structs.replace(trace, keyed_models=frozenset())
+    keys = {key for request in requests for key in request.keys}
+    return Traced(trace, {request.tenant for request in requests}, keys)
+
+
+def _trace_tokens(prompt: Prompt, cards: list[wire.Card], chunk_sizes: set[int]) -> Traced:
+    sought = []
+    first_tails: list[bytes] = []  # they hang from no chunk
+    for card in cards:
+        for model in (card.model(), approximate_model(card.model())):
+            sought.append(_seek(prompt, model, card.chunk_size))
+            first_tails += _seek(prompt.head(card.chunk_size - 1), model, card.chunk_size).tails
+    digests = [(PromptDigests(prompt, size).pack(), size) for size in chunk_sizes]
+    trace = _trace([one.request for one in sought], digests, possible_models=None)
+    trace = msgspec.structs.replace(trace, chunks=trace.chunks | key_digests(first_tails))
+    keys = {key for one in sought for key in one.keys}.union(first_tails)
+    return Traced(trace, {tenant_digest(prompt.salt)}, keys)
+
+
+def _trace(
+    chains: list[wire.Served], digests: list[tuple[bytes, int]], possible_models: frozenset[str] | None
+) -> PromptTrace:
+    """Build a trace from a prompt's keys under some models, and its packed digests for some chunk sizes."""
+    keyed = [chain for chain in chains if chain.keys]
+    digested = [split_digests(packed) for packed, _ in digests if packed]
+    chunks = key_digests(key for chain in keyed for key in chain.keys)
+    chunks.update(digest for one in digested for digest in one[1:])
+    return PromptTrace(
+        chunks=frozenset(chunks),
+        starts=frozenset(one[0] for one in digested),
+        tips=frozenset(key_digests(chain.keys[-1] for chain in keyed) | {one[-1] for one in digested}),
+        chunk_sizes=frozenset(size for packed, size in digests if packed),
+        keyed_models=frozenset(chain.model for chain in keyed),
+        possible_models=possible_models,
+    )
 
 
 def _seek(prompt: Prompt, model: Model, chunk_size: int) -> Sought:

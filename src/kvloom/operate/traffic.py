@@ -12,6 +12,7 @@ from kvloom import wire
 from kvloom.commands import UNSALTED
 from kvloom.operate.reasons import Reason
 from kvloom.request_ids import find_parts, split_sample
+from kvloom.store.selection import Selection
 
 MAX_RECENT, MAX_RECENT_KEYS = 1024, 1 << 18
 MAX_LABELS = 64  # of one count; any more are counted as "other"
@@ -85,6 +86,15 @@ class Traffic:
         if positions := find_parts(asked, names):
             return [recent[at] for at in positions]
         raise ValueError(f"none of the last {len(recent)} requests is {name!r}; `kvloom explain` lists them")
+
+    def forget(self, cleared: Selection) -> None:
+        """Drop the keys and digests of the requests whose prompts were cleared. Their counts stay."""
+        for outcome in self.recent:
+            if cleared.covers_request(request := outcome.request):
+                self._recent_keys -= len(request.keys)
+                request.keys = []
+                request.digests = b""
+                request.opening = request.salted_opening = ""
 
     def stats(self) -> dict[str, Any]:
         latency = {work: {"counts": one.counts[:], "seconds": one.seconds} for work, one in self._latencies.items()}

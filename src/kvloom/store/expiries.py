@@ -4,6 +4,11 @@ import heapq
 import time
 
 
+def outlasts(expires: int, other: int) -> bool:
+    """Whether one expiry is later than another. 0 is never."""
+    return bool(other) and (not expires or expires > other)
+
+
 class Expiries:
     def __init__(self) -> None:
         self._times: dict[bytes, int] = {}

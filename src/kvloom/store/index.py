@@ -17,7 +17,7 @@ import msgspec
 from kvloom.record import Header
 from kvloom.store.arena import Allocator, Extents
 from kvloom.store.eviction import make_policy
-from kvloom.store.expiries import Expiries
+from kvloom.store.expiries import Expiries, outlasts
 from kvloom.store.past import Past
 from kvloom.store.shares import Shares
 
@@ -31,6 +31,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     backed: int = 0  # a bit for each lower tier that these very bytes came from, or went to
     transient: bool = False  # it is in RAM only on its way to a lower tier
     due: int = 0  # a bit for each lower tier that they are still to go to
+    cleared: bool = False  # a read or a write of it that is under way must leave nothing behind
 
 
 class Draft(msgspec.Struct, eq=False):
@@ -51,6 +52,7 @@ class Index:
         self.kept: dict[bytes, int] = {}  # these stay on disk, and may leave RAM
         self.shares, self.past = Shares(), Past()
         self.frozen = False
+        self.has_met_expiry = False
         self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
         self._order = make_policy(eviction)
         self._expiries = Expiries()
@@ -126,10 +128,18 @@ class Index:
             self._order.add(key)
             self.shares.add(entry.header.tenant, key)
             self._expiries.set(key, entry.header.expires)
+            self.has_met_expiry |= bool(entry.header.expires)
             self.past.came(entry.header)
             self.on_change(key)
             for draft in self.drafts.pop(key, ()):
                 self.release(draft.entry)
+
+    def extend(self, entry: Entry, expires: int) -> None:
+        """Keep an entry, whole or not, until at least `expires`."""
+        if outlasts(expires, entry.header.expires):
+            entry.header = msgspec.structs.replace(entry.header, expires=expires)
+            if self.entries.get(entry.header.key) is entry:
+                self._expiries.set(entry.header.key, expires)
 
     def remove(self, key: bytes, why: str | None = None) -> None:
         self._order.discard(key)
@@ -179,9 +189,9 @@ class Index:
             self._counters["expired_entries"] += 1
 
     def expire_drafts(self, before: float) -> None:
-        """Drop drafts whose other ranks never came."""
+        """Drop drafts whose other ranks never came, or did not come within the `ttl`."""
         for draft in [draft for drafts in self.drafts.values() for draft in drafts]:
-            if draft.entry.holds == 1 and draft.changed < before:
+            if draft.entry.holds == 1 and (draft.changed < before or draft.entry.header.expired):
                 self._drop(draft)
                 self.past.went(draft.entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from kvloom.opening import Opening
@@ -17,6 +18,10 @@ class Opened(NamedTuple):
     opening: Opening
     model: str
     tenant: str
+    key: bytes = b""  # of its first entry. A clear finds it by this and the rest.
+    parent: bytes = b""
+    tokens: int = 0
+    lineage: bytes = b""
 
 
 class Past:
@@ -31,7 +36,9 @@ class Past:
             self.fates.pop(header.key, None)
             _put(self.next_tokens, header.parent, max(header.tokens, self.next_tokens.get(header.parent, 0)))
             if opening := Opening.parse(header.opening or header.salted_opening):
-                new = Opened(opening, header.model, header.tenant)
+                new = Opened(
+                    opening, header.model, header.tenant, header.key, header.parent, header.tokens, header.lineage
+                )
                 for digest in filter(None, {opening.start, opening.first, opening.second}):
                     others = (one for one in self._opened.get(digest, ()) if one != new)
                     _put(self._opened, digest, (new, *others)[:MOST_ALIKE])
@@ -40,6 +47,20 @@ class Past:
         """`why` is a reason for a miss."""
         with self._lock:
             _put(self.fates, key, why)
+            if why == "cleared":
+                self.next_tokens.pop(key, None)
+
+    def forget(self, is_cleared: Callable[[bytes, Opened], bool]) -> None:
+        """Drop the openings of cleared prompts, also of those that had left every tier before."""
+        with self._lock:
+            digests = list(self._opened)
+        for digest in digests:
+            if cleared := [one for one in self.alike(digest) if is_cleared(one.key, one)]:
+                with self._lock:
+                    if rest := tuple(one for one in self.alike(digest) if one not in cleared):
+                        self._opened[digest] = rest
+                    else:
+                        self._opened.pop(digest, None)
 
     def alike(self, digest: str) -> tuple[Opened, ...]:
         """The latest first."""

@@ -5,6 +5,7 @@ read writes only into space that is still its own, and an entry becomes visible 
 """
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -37,6 +38,8 @@ class Reader:
         self.tier = tier = completed(tier)
         self.local, self.speed = tier.kind == DISK, Speed()
         self.on_recovery: Callable[[], object] = lambda: None
+        self.opened = asyncio.Event()  # it is not, while the tier may hold what was cleared in this daemon's absence
+        self.opened.set()
         self.bit, self._index, self._views, self._counters = bit, index, views, counters
         # Lookups have threads of their own, so they never queue behind a long load.
         self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
@@ -84,6 +87,8 @@ class Reader:
         self._reads.succeeded()
         self._counters[f"{self.tier.name}_reads"] += 1
         self._counters[f"{self.tier.name}_read_bytes"] += header.record_bytes
+        if entry.cleared:
+            return False
         if header.text:
             entry.header = header
         entry.backed = self.bit
@@ -101,7 +106,10 @@ class Reader:
 
     async def ask(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
         """None for each that failed or is late."""
-        if self.resting:
+        if not self.opened.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.opened.wait(), deadline - time.monotonic())
+        if self.resting or not self.opened.is_set():
             self._counters[f"{self.tier.name}_skips"] += 1
             return [None] * len(calls)
         tasks = [asyncio.create_task(self._probes.run(call)) for call in calls]

@@ -6,6 +6,7 @@ Everything here runs on one event loop.
 
 import asyncio
 import itertools
+import math
 import os
 import time
 from collections import Counter
@@ -20,9 +21,11 @@ import msgspec
 from kvloom import shared_memory, wire
 from kvloom.record import Header
 from kvloom.store.arena import spans
+from kvloom.store.claims import Claims
 from kvloom.store.index import Draft, Entry, Index
 from kvloom.store.matcher import Matcher, gaps_left
 from kvloom.store.reader import Reader
+from kvloom.store.selection import Selection
 from kvloom.store.speed import patience
 from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.basic import completed
@@ -40,6 +43,18 @@ _TIER_COUNTERS = (
 )
 MAX_CARDS = 64
 PROBE_ENTRIES = 16  # that are loaded to measure a slow tier again
+REWRITE_ENTRIES = 16  # that are held in RAM at once, to be written with a later expiry
+REWRITE_SECONDS = 60.0  # for one such batch
+
+
+class Notes(Protocol):
+    """Small named files in a place that daemons share. The methods block, and raise OSError."""
+
+    def read_note(self, name: str) -> bytes | None: ...
+
+    def write_note(self, name: str, data: bytes) -> None: ...
+
+    def delete_note(self, name: str) -> None: ...
 
 
 class Fleet(Protocol):
@@ -51,6 +66,9 @@ class Fleet(Protocol):
     def settle(self) -> Future[None]: ...
 
     def models_changed(self) -> None: ...
+
+    @property
+    def notes(self) -> Notes: ...
 
     def stats(self) -> dict[str, Any]: ...
 
@@ -71,7 +89,8 @@ class Store:
     def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "", eviction: str = "lru") -> None:
         tiers = list(map(completed, tiers))
         self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
-        self._fleet: Fleet | None = None
+        self.fleet: Fleet | None = None
+        self.default_ttl: float | None = None  # for a client that gives none
         self._probes: set[asyncio.Task[None]] = set()
         self.fd = shared_memory.create(memory)
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
@@ -88,10 +107,14 @@ class Store:
         self.writers = [Writer(one.tier, *shared, one, codec) for one in self.readers if one.tier.kind != wire.PEER]
         self._local = [reader for reader in self.readers if reader.local]
         self._matcher = Matcher(self.index, self._local, self.counters)
+        self.claims = Claims(self.index, self.readers, self._rewrite)
+        self.being_cleared: dict[bytes, Selection] = {}  # by the id of each clear. None of it is loaded.
+        for writer in self.writers:
+            writer.renewed_later = self.claims
 
     def join(self, fleet: Fleet, tell: Callable[[bytes], object], tell_text: Callable[[Header], object]) -> None:
         """From any thread, `tell` gets each key after it came or went, and `tell_text` each chunk that can match."""
-        self._fleet = fleet
+        self.fleet = fleet
         self.index.watchers.append(tell)
         for reader in self._local:
             reader.tier.watch(lambda key, _: tell(key))
@@ -108,8 +131,8 @@ class Store:
     def note_model(self, card: wire.Card) -> None:
         new = card not in self.cards
         self.cards = dict.fromkeys([*(one for one in self.cards if one != card), card][-MAX_CARDS:])
-        if new and self._fleet:
-            self._fleet.models_changed()
+        if new and self.fleet:
+            self.fleet.models_changed()
 
     def lease(self, chain: Sequence[bytes] = ()) -> Lease:
         self.index.pin(chain)
@@ -130,15 +153,19 @@ class Store:
         for writer in self.writers:
             writer.touch(lease.chain)
 
-    def write_behind(self, chain: Sequence[bytes], keys: Sequence[bytes], tiers: Sequence[str] | None) -> None:
-        """Queue those of a chain's `keys` that are in RAM for the lower `tiers`."""
+    def write_behind(
+        self, chain: Sequence[bytes], keys: Sequence[bytes], tiers: Sequence[str] | None, *, renews: bool = False
+    ) -> dict[Writer, int]:
+        """Queue those of a chain's `keys` that are in RAM for the lower `tiers`. Returns each writer's ticket."""
         writes = [key for key in keys if key in self.index.entries]
         chosen = [one for one in self.writers if writes and (tiers is None or one.tier.kind in tiers)]
         due = sum(writer.bit for writer in chosen)
         for key in writes if due else ():
             self.index.entries[key].due |= due
-        for writer in chosen:
-            writer.put(Job(next(self._tickets), chain, writes))
+        tickets = {writer: next(self._tickets) for writer in chosen}
+        for writer, ticket in tickets.items():
+            writer.put(Job(ticket, chain, writes, renews))
+        return tickets
 
     def in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
         entries = self.index.entries
@@ -205,6 +232,8 @@ class Store:
                 sources |= {key: (reader, h) for key, h in (await reader.describe(unknown, deadline)).items()}
         if lease not in self._leases:  # its client left in the meantime
             return [], False, None
+        for selection in self.being_cleared.values():
+            sources = {key: source for key, source in sources.items() if not selection.matches(key, source[1])}
         loads: dict[int, tuple[Reader, asyncio.Task[bool]]] = {}
         for key in keys:
             if (entry := self.index.entries.get(key)) is None:
@@ -231,7 +260,10 @@ class Store:
             self.counters["unstored_entries"] += len(writes)
             return []
         slots = []
+        default_expiry = self._default_expiry()
         for write in writes:
+            if default_expiry and not write.header.expires:
+                write.header = msgspec.structs.replace(write.header, expires=default_expiry)
             if write.header.text:
                 self._matcher.start()
             if (entry := self.index.entries.get(write.header.key)) and entry.header.bare != write.header.bare:
@@ -257,19 +289,46 @@ class Store:
             slots.append(_slot(draft.entry, granted.to_bytes(len(write.parts), "little")))
         return slots
 
+    def claim(self, chain: Sequence[bytes], expires: int, tiers: Sequence[str] | None = None) -> None:
+        """Keep what is cached of `chain` until at least `expires`. 0 asks for the default."""
+        self.claims.add(chain, expires or self._default_expiry(), tiers)
+
     async def match(self, request: wire.Match, local: bool = False) -> list[wire.Piece]:
         """This machine's text, and then the fleet's."""
         deadline = time.monotonic() + request.wait
         pieces = await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
-        if self._fleet and self._fleet.matches and not local and (gaps := gaps_left(request.gaps, pieces)):
+        if self.fleet and self.fleet.matches and not local and (gaps := gaps_left(request.gaps, pieces)):
             rest = msgspec.structs.replace(request, gaps=gaps, wait=max(deadline - time.monotonic(), 0))
             peers = next(reader for reader in self.readers if reader.tier.kind == wire.PEER)
-            (theirs,) = await peers.ask([partial(self._fleet.match, rest)], deadline)
+            (theirs,) = await peers.ask([partial(self.fleet.match, rest)], deadline)
             pieces = sorted([*pieces, *(theirs or ())], key=lambda piece: piece.start)
         return pieces
 
+    def headers_in_memory(self) -> list[Header]:
+        """Return the header of all that has bytes in RAM: entries, drafts, and what is being loaded or written."""
+        entries = list(self.index.entries.values())
+        entries += [draft.entry for drafts in self.index.drafts.values() for draft in drafts]
+        entries += [entry for entry, _, _ in self._loads.values()]
+        entries += [entry for writer in self.writers for entry in writer.writing.values()]
+        return [entry.header for entry in entries]
+
+    def clear_from_memory(self, key: bytes) -> None:
+        """Remove an entry and its drafts, and undo the load and the writes of it that are under way."""
+        if load := self._loads.get(key):
+            load[0].cleared = True
+        for writer in self.writers:
+            if entry := writer.writing.get(key):
+                entry.cleared = True
+        self.claims.forget(key)
+        self.index.remove(key, "cleared")
+
     def start_flush(self) -> int:
-        """A ticket for `flushed`, behind every write that is queued now."""
+        """Return a ticket for `flushed`, behind every write that is queued now. Waiting claims are written too."""
+        self.claims.hurry()
+        return self.start_tidying()
+
+    def start_tidying(self) -> int:
+        """Have each tier scanned and brought within its bounds, behind the queued writes. Returns the ticket."""
         ticket = next(self._tickets)
         for writer in self.writers:
             writer.put(Job(ticket))
@@ -280,8 +339,12 @@ class Store:
         written = all([await writer.reach(ticket, deadline) for writer in self.writers])
         if not (written and ticket):
             return written
-        if (settled := await self._matcher.settle(deadline)) and self._fleet:
-            told = asyncio.wrap_future(self._fleet.settle())
+        return await self.claims.settle(deadline) and await self.settle_matches(deadline)
+
+    async def settle_matches(self, deadline: float) -> bool:
+        """Wait until the matcher and the fleet's directory show what the store holds now."""
+        if (settled := await self._matcher.settle(deadline)) and self.fleet:
+            told = asyncio.wrap_future(self.fleet.settle())
             return bool((await asyncio.wait([told], timeout=max(deadline - time.monotonic(), 0)))[0])
         return settled
 
@@ -295,6 +358,7 @@ class Store:
 
     def keep_house(self) -> None:
         self._matcher.tick()
+        self.claims.tick()
         self.index.expire()
         self.expire_drafts()
 
@@ -323,13 +387,14 @@ class Store:
         troubles = [(writer.tier.name, writer.guard.trouble) for writer in self.writers]
         troubles += [(reader.tier.name, reader.trouble) for reader in self.readers]
         troubles.append(("matcher", self._matcher.trouble))
-        if self._fleet:
-            stats |= self._fleet.stats()
-            troubles.append(("fleet", self._fleet.trouble))
+        if self.fleet:
+            stats |= self.fleet.stats()
+            troubles.append(("fleet", self.fleet.trouble))
         stats["trouble"] = {name: trouble for name, trouble in troubles if trouble}
         return stats | self._matcher.stats() | dict(self.counters)
 
     def close(self) -> None:
+        self.claims.close()
         for writer in self.writers:
             writer.close()
         for reader in self.readers:
@@ -338,8 +403,34 @@ class Store:
         os.close(self.fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now
 
+    def _default_expiry(self) -> int:
+        return math.ceil(time.time() + self.default_ttl) if self.default_ttl else 0
+
     def _came_from(self, reader: Reader, key: bytes) -> bool:
         return bool((entry := self.index.entries.get(key)) and entry.backed & reader.bit)
+
+    async def _rewrite(self, expiries: dict[bytes, int], tiers: Sequence[str] | None) -> None:
+        """Write entries to the lower `tiers` again, with later expiries. Those not in RAM are loaded for it."""
+        chain = list(expiries)
+
+        async def write(keys: list[bytes], deadline: float) -> None:
+            for key in keys:
+                if entry := self.index.entries.get(key):
+                    self.index.extend(entry, expiries[key])
+            for writer, ticket in self.write_behind(chain, keys, tiers, renews=True).items():
+                await writer.reach(ticket, deadline)
+
+        absent = [key for key in chain if key not in self.index.entries]
+        await write(chain, time.monotonic() + REWRITE_SECONDS)
+        for start in range(0, len(absent), REWRITE_ENTRIES):
+            leases = {key: self.lease() for key in absent[start : start + REWRITE_ENTRIES]}
+            deadline = time.monotonic() + REWRITE_SECONDS
+            try:
+                await asyncio.gather(*(self.read(lease, [key], deadline) for key, lease in leases.items()))
+                await write(list(leases), deadline)
+            finally:
+                for lease in leases.values():
+                    self.release(lease)
 
     async def _measure(self, reader: Reader, keys: Sequence[bytes]) -> None:
         try:

@@ -9,13 +9,14 @@ import contextlib
 import itertools
 import time
 from collections import ChainMap, Counter, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from kvloom import host
-from kvloom.record import Header
+from kvloom.record import BadRecord, Header
 from kvloom.store import codecs, vital
+from kvloom.store.expiries import outlasts
 from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader
@@ -31,6 +32,7 @@ class Job:
     ticket: int
     chain: Sequence[bytes] = ()  # a job with no chain tidies the tier
     writes: Sequence[bytes] = ()
+    renews: bool = False  # it is there to give records their entries' expiry
 
 
 class Writer:
@@ -50,6 +52,9 @@ class Writer:
         self.guard = Guard(f"{self.tier.name}_write", min(host.cores(), most), counters, patience)
         reader.on_recovery = self.guard.forgive
         self.progress = 0
+        self.writing: dict[bytes, Entry] = {}
+        self.renewed_later: Container[bytes] = ()  # keys whose records need not get their entries' expiry yet
+        self.before_write: Callable[[], Awaitable[None]] | None = None  # applies other daemons' clears
         self._index = index
         self._views = views
         self._counters = counters
@@ -129,11 +134,7 @@ class Writer:
         keep = ChainMap(self._index.pins, self._index.kept, dict.fromkeys(job.chain, 1))
         await self.guard.run(lambda: self.tier.tidy(not job.chain, keep))
         if job.writes:
-            # On a disk, fresh KV replaces any record of its key, as that one may be damaged. A network is spared that.
-            entries, local = self._index.entries, self._reader.local
-            known = [key for key in job.writes if key in entries and (entries[key].backed & self.bit or not local)]
-            there = await self.guard.run(lambda: self.tier.contains(known)) if known else None
-            done = {key for key, found in zip(known, there or (), strict=False) if found}
+            done = await self._already_written(job)
             for key in done:
                 self._leave_memory(key)
             beyond = self._beyond_capacity(job).intersection(job.writes) - done
@@ -142,6 +143,29 @@ class Writer:
             await asyncio.gather(*(self._write_each(keys, keep) for _ in range(self.guard.threads)))
             self.touch(job.chain)
         self._finished = job.ticket
+
+    async def _already_written(self, job: Job) -> set[bytes]:
+        """Return the keys whose records can stay as they are. An entry takes over its record's later expiry."""
+        entries = self._index.entries
+
+        def is_replaced(entry: Entry) -> bool:
+            # On a disk, fresh KV replaces any record of its key, as that one may be damaged. A network is spared that.
+            return self._reader.local and not entry.backed & self.bit
+
+        present = [entries[key] for key in job.writes if key in entries]
+        asked = [entry.header.key for entry in present if entry.header.expires or not is_replaced(entry)]
+        records = await self.guard.run(lambda: self.tier.describe_all(asked)) if asked else None
+        done = set()
+        for key, record in zip(asked, records or (), strict=False):
+            if isinstance(record, BadRecord):
+                self.guard.count(record)
+            elif record and (entry := entries.get(key)):
+                self._index.extend(entry, record.expires)
+                can_wait = key in self.renewed_later and not job.renews
+                ends_early = outlasts(entry.header.expires, record.expires) and not can_wait
+                if not (ends_early or is_replaced(entry)):
+                    done.add(key)
+        return done
 
     def _beyond_capacity(self, job: Job) -> set[bytes]:
         """Writes race for room, so a tail that cannot fit beside its head must not even try."""
@@ -153,6 +177,8 @@ class Writer:
 
     async def _write_each(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
         for key in keys:
+            if self.before_write:
+                await self.before_write()
             entry = self._index.entries.get(key)
             usable = time.monotonic() >= self.guard.retry_at and not self._reader.down
             if entry and usable and await self._write(entry, keep):
@@ -163,10 +189,15 @@ class Writer:
             self.progress += 1
 
     async def _write(self, entry: Entry, keep: Container[bytes]) -> bool:
+        key = entry.header.key
         entry.holds += 1
+        self.writing[key] = entry
         try:
             written = await self.guard.run(partial(self._encode_and_write, entry.header, self._views(entry), keep))
+            if entry.cleared:
+                await self.guard.run(lambda: self.tier.delete([key], "cleared"))
         finally:
+            self.writing.pop(key, None)
             self._index.release(entry)
         if written:
             entry.backed |= self.bit
@@ -180,7 +211,8 @@ class Writer:
         return header.record_bytes * self.tier.write(header, payload, keep)
 
     def _drop(self, keys: Sequence[bytes]) -> None:
-        self._counters[f"{self.tier.name}_dropped_writes"] += len(keys)
+        fates = self._index.past.fates
+        self._counters[f"{self.tier.name}_dropped_writes"] += sum(fates.get(key) != "cleared" for key in keys)
         for key in keys:
             self._leave_memory(key)
 

@@ -1,0 +1,92 @@
+"""Announces a clear in one log, and waits until each daemon on its board has applied it."""
+
+import asyncio
+import time
+
+from kvloom.operate import errands
+from kvloom.operate.clear_log import Board, Clear, ClearLog, Report, Stage
+from kvloom.operate.sweeper import Sweep
+
+ANSWER_SECONDS = 10.0  # for a daemon to say that it has started on a clear
+SILENT_ANSWER_SECONDS = 3.0  # and for one whose last report is old, as its clock may only be wrong
+WORK_SECONDS = 180.0  # for it to finish
+POLL_SECONDS = 0.1
+
+
+class RollCall:
+    """Whatever goes wrong is noted in the sweep, and never raised."""
+
+    def __init__(self, log: ClearLog, own: bytes, places: frozenset[bytes], sweep: Sweep) -> None:
+        self._log = log
+        self._sweep = sweep
+        self._excused = {own}  # daemons that are not waited for
+        self._stopped: set[bytes] = set()
+        self._disks_seen_to = set(places)
+        self._is_unreachable = False
+
+    async def announce(self, clear: Clear, stage: Stage) -> None:
+        if self._is_unreachable:
+            return
+        try:
+            await asyncio.wait_for(self._log.publish(clear, stage), errands.PATIENCE)
+            await asyncio.wait_for(self._wait_for_all(clear.id, stage), WORK_SECONDS + errands.PATIENCE)
+        except OSError as error:
+            self._is_unreachable = True
+            why = str(error) or "it hangs"
+            self._sweep.failed[f"daemons of {self._log.name}"] = f"they may keep their copies: {why}"
+
+    async def account_for_disks(self, *, forget: bool) -> None:
+        """Name each disk whose daemon has stopped. With `forget`, take it off the board instead."""
+        if self._is_unreachable or self._log.board is None:
+            return
+        disks = {one: disk for one, disk in self._log.board.disks.items() if one not in self._disks_seen_to}
+
+        def remove_disks(board: Board) -> None:
+            for one in disks:
+                board.disks.pop(one, None)
+
+        try:
+            if self._stopped:
+                await self._log.remove_daemons(self._stopped)
+            if disks and forget:
+                await self._log.sync(remove_disks)
+        except OSError as error:
+            self._sweep.failed[f"daemons of {self._log.name}"] = f"those that stopped are still listed: {error}"
+        for disk in () if forget else disks.values():
+            self._sweep.failed[f"disk {disk.name}"] = (
+                "its daemon is stopped, so it keeps any entries until that starts again; if it is gone for good, "
+                "give --forget-stopped"
+            )
+
+    async def _wait_for_all(self, clear: bytes, stage: Stage) -> None:
+        started = time.monotonic()
+        answered: set[bytes] = set()
+        while True:
+            board = await self._log.sync()
+            for daemon in board.daemons - answered - self._excused:
+                report = await self._log.read_report(daemon)
+                if report and report.applied.get(clear, Stage.NONE) >= stage:
+                    answered.add(daemon)
+                    self._note_answer(report, clear)
+                else:
+                    self._give_up_if_late(daemon, report, clear, stage, waited=time.monotonic() - started)
+            if board.daemons <= answered | self._excused:
+                return
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _note_answer(self, report: Report, clear: bytes) -> None:
+        self._disks_seen_to.add(report.disk)
+        if left := report.left.get(clear):
+            self._sweep.failed[f"daemon {report.name}"] = left
+
+    def _give_up_if_late(self, daemon: bytes, report: Report | None, clear: bytes, stage: Stage, waited: float) -> None:
+        has_started = report is not None and report.started.get(clear, Stage.NONE) >= stage
+        is_silent = (report is None or report.is_silent) and not has_started
+        if (report and report.has_exited) or (is_silent and waited > SILENT_ANSWER_SECONDS):
+            self._excused.add(daemon)
+            self._stopped.add(daemon)
+        elif report and waited > (WORK_SECONDS if has_started else ANSWER_SECONDS):
+            self._excused.add(daemon)
+            self._disks_seen_to.add(report.disk)  # the daemon is named instead
+            what = "has not finished" if has_started else "does not answer"
+            self._sweep.failed[f"daemon {report.name}"] = f"it {what}, and keeps its copies until it does"
