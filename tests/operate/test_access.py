@@ -1,6 +1,9 @@
 """Who may call the HTTP API, and what is logged of a change."""
 
+import http.client
 import os
+import select
+import socket
 import sys
 import uuid
 
@@ -9,6 +12,7 @@ import pytest
 import kvloom
 from kvloom import commands
 from kvloom.compat.routes import Routes
+from kvloom.daemon.http import MAX_UNIDENTIFIED
 from kvloom.daemon.server import is_listening
 from kvloom.keys import tenant_digest
 
@@ -69,6 +73,24 @@ def test_a_proxy_of_the_daemons_user_does_not_lend_its_rights(open_cache):
     open_cache(http=(api := Api()).endpoint)
     assert api.send("GET", "/status", headers={"X-Forwarded-For": "192.0.2.1"})[0] == 401
     assert api.send("GET", "/status")[0] == 200
+
+
+def test_idle_connections_cannot_use_up_the_descriptors_or_push_a_known_caller_out(open_cache, cleanup):
+    open_cache(http=(api := Api()).endpoint)
+    cleanup.callback((known := http.client.HTTPConnection(api.endpoint, timeout=30)).close)
+
+    def status():
+        known.request("GET", "/status")
+        with known.getresponse() as reply:
+            return reply.read() and reply.status
+
+    assert status() == 200
+    address = "127.0.0.1", port_of(api)
+    idle = [cleanup.enter_context(socket.create_connection(address, 30)) for _ in range(MAX_UNIDENTIFIED + 1)]
+    closed = select.poll()
+    for connection in idle:
+        closed.register(connection, select.POLLIN)
+    assert len(closed.poll(30_000)) == 1 and status() == 200
 
 
 def test_a_coordinator_answers_another_user_only_about_its_health(cleanup, tmp_path):

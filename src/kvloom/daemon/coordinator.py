@@ -38,7 +38,7 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
                 return refusal(429, f"{MAX_WAITING} requests are waiting already")
             try:
                 async with turns:
-                    body = await request.read()
+                    body = await request.read() if request.method == "POST" else b""
                     async with asyncio.timeout(directory.url.timeout):
                         return web.json_response(await asyncio.wrap_future(threads.submit(answer, body)))
             except (ValueError, msgspec.MsgspecError) as error:

@@ -4,11 +4,12 @@ Invariant: a route that is not open answers only a caller that sends `http_key` 
 kernel shows to be this process's user or root.
 """
 
+import asyncio
 import contextlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 
 from aiohttp import web
@@ -19,6 +20,7 @@ from kvloom.errors import Unavailable
 from kvloom.values import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
+MAX_UNIDENTIFIED = 256  # connections; past that the oldest is closed, or a stranger could use up the descriptors
 LIVENESS_PATHS = ("/", "/healthcheck")  # always open, as probes have no key
 MONITORING_PATHS = ("/health", "/healthz", "/metrics")  # open unless there is a key
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
@@ -36,6 +38,7 @@ def refusal(status: int, why: str) -> web.Response:
 async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef]) -> AsyncIterator[None]:
     """Serve `routes` on `endpoint` until the block ends."""
     open_paths = LIVENESS_PATHS if key else LIVENESS_PATHS + MONITORING_PATHS
+    unidentified: dict[web.RequestHandler, None] = {}  # connections, oldest first
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -45,6 +48,7 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
             return refusal(403, "without 'http_key', the Host header must be localhost or an IP address")
         try:
             caller.set(_identify_by_key(request, key) if key else _identify_by_user(request))
+            unidentified.pop(request.protocol, None)
         except users.Untrusted as error:
             if request.path not in open_paths:
                 how = _SEND_THE_KEY if key else f"call as the server's user or root, or set a key and {_SEND_THE_KEY}"
@@ -59,15 +63,31 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
+
+    def new_connection() -> web.RequestHandler:
+        if len(unidentified) >= MAX_UNIDENTIFIED:
+            oldest = next(iter(unidentified))
+            del unidentified[oldest]
+            if oldest.transport:
+                oldest.transport.abort()
+        assert runner.server
+        connection = runner.server()
+        unidentified[connection] = None
+        return connection
+
     try:
-        try:
-            await web.TCPSite(runner, *split_endpoint(endpoint)).start()
-        except OSError as error:
-            cause = error.strerror or error
-            raise Unavailable(f"cannot serve HTTP on {endpoint} ({cause}); set 'http' or turn it off") from None
-        yield
+        with contextlib.closing(await _listen(endpoint, new_connection)):
+            yield
     finally:
         await runner.cleanup()
+
+
+async def _listen(endpoint: str, new_connection: Callable[[], web.RequestHandler]) -> asyncio.Server:
+    try:
+        return await asyncio.get_running_loop().create_server(new_connection, *split_endpoint(endpoint))
+    except OSError as error:
+        cause = error.strerror or error
+        raise Unavailable(f"cannot serve HTTP on {endpoint} ({cause}); set 'http' or turn it off") from None
 
 
 def _identify_by_key(request: web.Request, key: str) -> str:
