@@ -104,7 +104,9 @@ class Directory:
     def holders(self, sets: Sequence[bytes], most: int | None = None) -> tuple[list[set[bytes]], dict[bytes, Node]]:
         """The ids of live nodes in each set, or in a random sample of it; and those nodes. It removes the dead."""
         names = [self._prefix + name for name in sets]
-        found = self._batch(lambda b: [b.srandmember(name, most) if most else b.smembers(name) for name in names])
+        found = self._batch(
+            lambda b: [b.srandmember(name, most) if most else b.smembers(name) for name in names], list[bytes]
+        )
         nodes = self.nodes({member[:ID_BYTES] for members in found for member in members})
         dead = [
             (name, m) for name, members in zip(sets, found, strict=True) for m in members if m[:ID_BYTES] not in nodes
@@ -130,8 +132,8 @@ class Directory:
         return self._roster(b"kind")
 
     def read_note(self, name: str) -> bytes | None:
-        (data,) = self._batch(lambda batch: batch.get(self._note(name)))
-        return data if isinstance(data, bytes) else None
+        notes: list[bytes | None] = self._batch(lambda batch: batch.get(self._note(name)), bytes | None)
+        return notes[0]
 
     def write_note(self, name: str, data: bytes) -> None:
         self._batch(lambda batch: batch.set(self._note(name), data))
@@ -150,7 +152,7 @@ class Directory:
         return self._prefix + b"note:" + name.encode()
 
     def _roster(self, roster: bytes) -> list[Node]:
-        (names,) = self._batch(lambda batch: batch.smembers(self._prefix + roster))
+        (names,) = self._batch(lambda batch: batch.smembers(self._prefix + roster), list[bytes])
         alive = self._read(roster, list(names))
         if dead := [(roster, name) for name in names if name not in alive]:
             with contextlib.suppress(OSError):
@@ -158,15 +160,17 @@ class Directory:
         return sorted(alive.values(), key=lambda node: node.name)
 
     def _read(self, roster: bytes, names: list[bytes]) -> dict[bytes, Node]:
-        records, nodes = self._batch(lambda b: [b.get(self._prefix + roster + b":" + name) for name in names]), {}
+        records = self._batch(lambda b: [b.get(self._prefix + roster + b":" + name) for name in names], bytes | None)
+        nodes = {}
         for name, raw in zip(names, records, strict=True):
-            with contextlib.suppress(msgspec.MsgspecError, RecursionError):
+            with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
                 nodes[name] = msgspec.msgpack.decode(raw or b"", type=Node)
         return nodes
 
-    def _batch(self, fill: Any) -> list[Any]:
+    def _batch(self, fill: Any, reply_type: Any = Any) -> list[Any]:
+        """Run the commands that `fill` queues. A reply that is not a `reply_type` is a failure like any other."""
         with self._calling():
-            return self.server.batch(fill)
+            return msgspec.convert(self.server.batch(fill), list[reply_type], builtin_types=[bytes])
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
