@@ -43,6 +43,7 @@ class Deployed:
     def __init__(self, stack, folder, arguments, variables):
         self.folder, self.port = folder, free_port()
         self.address = f"{folder}/run/kvloom/kvloom.sock"
+        os.makedirs(f"{folder}/var/cache/kvloom")  # as the unit, the image and the manual's steps for a node do
         variables = {"KVLOOM_MEMORY": "8MiB", "KVLOOM_HTTP": "127.0.0.1:8080", **variables}
         environment = os.environ | {name: self.moved(value) for name, value in variables.items() if name != "PATH"}
         command = [*without_capabilities(), sys.executable, "-m", "kvloom", *map(self.moved, arguments)]
