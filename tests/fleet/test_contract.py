@@ -194,8 +194,9 @@ def test_any_node_lists_a_shared_tier_and_clears_one_tenant_of_it(tier, engine, 
     assert [row["error"] for row in admin.call("probe")["tiers"]] == [None]
     listed = admin.list()
     if "plugin" in request.node.name:  # it has only the methods that it must have
-        assert "cannot list" in listed["failed"]["remote"] and not admin.clear(salted, model=MODEL)["failed"]
+        assert "cannot list" in listed["failed"]["remote"]
+        assert "cannot list" in admin.clear(salted, model=MODEL)["failed"]["remote"]  # so an answer's chunks stay
     else:
         assert [group["tokens"] for group in listed["groups"]] == [4 * CHUNK, 2 * CHUNK] * (tier.kind != "peer")
         assert not admin.clear(salt="leaving")["failed"]
-    assert (engine.load(cache, FOUR), engine.load(cache, salted)) == (4 * CHUNK, 2 * CHUNK * (tier.kind == "peer"))
+    assert (engine.load(cache, FOUR), engine.load(cache, salted)) == (4 * CHUNK, 0)

@@ -21,7 +21,7 @@ def disk(tmp_path, open_cache, engine):
 
 
 def on_disk(directory):
-    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
+    return sum(path.stat().st_size for path in directory.rglob("*") if path.is_file() and path.parent.name != "notes")
 
 
 def test_closing_flushes_and_a_new_daemon_hits_at_once(disk, open_cache, engine):
@@ -171,7 +171,7 @@ def test_a_full_disk_never_stops_ram_and_is_used_again_once_freed(tmp_path, star
 
 def test_a_directory_that_is_deleted_under_the_daemon_fills_again(disk, open_cache, engine):
     (cache := open_cache(disk=disk)).flush()
-    shutil.rmtree(disk)
+    shutil.rmtree(disk.rename(disk.with_name(f"{disk.name}-deleted")))  # at once, as the daemon keeps writing notes
     assert engine.load(cache, FOUR) == 0
     engine.store(cache, FOUR)
     cache.flush()
