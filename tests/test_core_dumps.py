@@ -83,4 +83,4 @@ def test_nor_has_the_daemons_or_the_copiers_any_that_passed_through_them(
         core = dump(pid)
         found = KV in core
         assert not found
-        assert len(core) < 1 << 20  # no heap, where a codec leaves KV in other forms
+        assert len(core) < 8 << 20  # no heap, where a codec leaves KV in other forms

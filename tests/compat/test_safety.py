@@ -86,10 +86,11 @@ def test_a_protective_variable_that_cannot_be_followed_is_an_error(export, varia
         ("extra_config:\ntls_enable: true", "indent it under that"),
         ("extra_config: {tls_enable: true", "cannot read settings"),
         ("encryption_key: s3cr3t", "seems to ask for protection"),
+        ("extra: {valkey: {tls_enable: true}}", "seems to ask for protection"),
         ("ttl: soon", "bad value 'soon' for 'ttl'"),
         ("tll: 1h", "did you mean 'ttl'"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_so_is_one_in_the_file_that_a_variable_names(export, tmp_path, content, cause):
     (file := tmp_path / "lmcache.yaml").write_text(content)

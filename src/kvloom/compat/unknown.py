@@ -45,9 +45,17 @@ def _judge_key(name: str, value: object, real: dict[str, bool]) -> Verdict:
     """`real` says of each real name whether it is protective."""
     if meant := _meant_by(name, real):
         return Verdict(f"is unknown; did you mean {meant!r}?", protects=real[meant])
-    if _PROTECTION.search(name) and not (convert.is_unset(value) or convert.is_off(value)):
+    if _asks_for_protection(name, value):
         return Verdict("is unknown, and seems to ask for protection that it would not give; remove it", protects=True)
     return _unused(_nearest(name, real, cutoff=0.8))
+
+
+def _asks_for_protection(name: str, value: object) -> bool:
+    """Return whether the key, or one that is nested in it, sounds protective and is turned on."""
+    if convert.is_unset(value) or convert.is_off(value):
+        return False
+    nested = value.items() if isinstance(value, dict) else ()
+    return bool(_PROTECTION.search(name)) or any(_asks_for_protection(str(key).lower(), item) for key, item in nested)
 
 
 def _judge_variable(name: str) -> Verdict:
