@@ -272,6 +272,16 @@ def test_every_daemon_loses_its_copies_and_caches_the_prompt_anew(join, sharing,
     assert engine.load(second, SECRET) == engine.load(join(**sharing, timeout=60), SECRET) == 2 * CHUNK
 
 
+def test_a_conversation_is_followed_from_daemon_to_daemon(join, shared, engine, admin_of):
+    daemons = [join(remote=shared) for _ in range(3)]
+    for chunk in range(2, 8):
+        turn = prompt((chunk + 1) * CHUNK, seed=1, salt="a")
+        engine.store(daemons[1 + chunk % 2], turn, skip=chunk * CHUNK, tiers=["memory"])
+    assert [daemon.stats()["entries"] for daemon in daemons] == [0, 3, 3]
+    assert not admin_of(daemons[0]).clear(SECRET)["failed"]
+    assert [daemon.stats()["entries"] for daemon in daemons] == [0, 0, 0]
+
+
 def test_a_clear_is_passed_on_to_the_tiers_that_only_other_daemons_share(join, valkey, shared, tmp_path, admin_of):
     fleet = valkey.fresh_url()
     clearer, _, last = join(fleet=fleet), join(fleet=fleet, remote=shared), join(SECRET, remote=shared)
@@ -318,8 +328,7 @@ def test_a_disk_that_missed_more_than_the_log_keeps_is_emptied(join, shared, tmp
 def test_the_log_outlives_a_server_that_loses_it(join, valkey, admin_of):
     first, second = join(SECRET, remote=valkey.url), join(remote=valkey.url)
     valkey.call("FLUSHALL")
-    wait_until(lambda: len(valkey.call("KEYS", "kvloom:notes:daemon-*")) == 2)
-    wait_until(lambda: not admin_of(second).clear(salt="a")["failed"] and first.stats()["entries"] == 0)
+    assert not admin_of(second).clear(salt="a")["failed"] and first.stats()["entries"] == 0
 
 
 def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(

@@ -18,7 +18,18 @@ async def match(*arguments, match=Matcher.match):
 Matcher.match = match
 """
 
+_DEAF_TO_CLEARS = """
+from kvloom.operate.follower import Follower
+async def acknowledge_only(follower, clear, stage, at_start):
+    follower.mark_applied(clear, stage)
+Follower._start = acknowledge_only
+"""
+
 BUGS = {
+    "deaf_to_clears": Bug(_DEAF_TO_CLEARS, "kill_copier", 50, "came back: cleared"),
+    "no_expiry": Bug(
+        "from kvloom.store.index import Index; Index.expire = lambda _: None", "kill_copier", 50, "came back: expired"
+    ),
     "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
     "off_by_one": Bug(_OFF_BY_ONE, "pause_valkey", 50, "wrong bytes: in matched text"),
     "kept_leases": Bug(

@@ -11,6 +11,7 @@ from kvloom.store.store import DRAFT_SECONDS
 
 from soak import faults
 from soak.board import CLIENTS, TIERS
+from soak.deleter import Deleter
 from soak.rig import Rig
 
 ERA = 8000  # requests of the storm, after which it turns to its other set of prompts
@@ -32,10 +33,12 @@ class Soak:
         started = time.monotonic()
         self._rest()
         before, used = self._calm_spell(), self._use()
-        counts, struck = self._storm(kinds, seed, requests, least_faults)
+        with Deleter(self._rig, seed) as deleter:
+            counts, struck = self._storm(kinds, seed, requests, least_faults)
         self._rest()
         assert not self._board.complaints(), "the storm drew complaints"
         self._expect("no recovery", lambda: [one["trouble"] for one in self._statuses() if not one["healthy"]])
+        deletions = deleter.finish()
         for _ in range(2):  # the first may begin while a killed copier is being replaced
             after = self._calm_spell()
             if after["hit_rate"] >= RECOVERED * before["hit_rate"] and all(map(after.get, MUST_LOAD)):
@@ -48,6 +51,7 @@ class Soak:
             "storm": counts,
             "faults": sum(struck.values()),
             "faults_by_kind": struck,
+            "deletions": deletions,
             "felt_by_daemon0": felt,
             "hit_rate_before": before["hit_rate"],
             "hit_rate_after": after["hit_rate"],

@@ -25,7 +25,7 @@ def test_every_kind_of_fault_leaves_no_wrong_byte_no_late_call_and_no_leak():
     report = soak(f"--faults={len(OF_CLIENTS + OF_SERVERS)}", "--calm=4000")
     assert not report["complaints"]
     assert len(report["faults_by_kind"]) == len(OF_CLIENTS + OF_SERVERS) and report["storm"]["loaded"]
-    assert report["felt_by_daemon0"]
+    assert report["felt_by_daemon0"] and report["deletions"]["cleared"] and report["deletions"]["expired"]
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import psutil
@@ -38,6 +38,10 @@ REPORT_SECONDS = 30.0  # between the reports of a daemon that has no news
 SILENT_SECONDS = 120.0  # without a report, after which a daemon counts as stopped
 WRITE_RETRY_SECONDS = 5.0
 
+Id = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
+Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Time = Annotated[float, msgspec.Meta(ge=0)]
+
 
 class Stage(enum.IntEnum):
     NONE = 0
@@ -53,22 +57,22 @@ class Clear(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Logged(msgspec.Struct, frozen=True, array_like=True):
-    number: int
-    at: float
+    number: Number
+    at: Time
     stage: Stage
 
 
 class Disk(msgspec.Struct, frozen=True, array_like=True):
     name: str
-    seen: float
+    seen: Time
 
 
 class Board(msgspec.Struct, kw_only=True):
-    id: bytes  # names the place, however each daemon spells its URL
-    dropped: int = 0  # the highest number of a clear that is no longer kept
-    clears: dict[bytes, Logged] = {}
-    daemons: set[bytes] = set()
-    disks: dict[bytes, Disk] = {}  # by the id of each one's own board
+    id: Id  # names the place, however each daemon spells its URL
+    dropped: Number = 0  # the highest number of a clear that is no longer kept
+    clears: dict[Id, Logged] = {}
+    daemons: set[Id] = set()
+    disks: dict[Id, Disk] = {}  # by the id of each one's own board
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -80,6 +84,7 @@ class Report(msgspec.Struct, kw_only=True):
     started: dict[bytes, Stage] = {}
     applied: dict[bytes, Stage] = {}
     left: dict[bytes, str] = {}  # what a clear could not remove
+    found: dict[bytes, frozenset[bytes]] = {}  # the descendants of a clear's prompt, from which others may go on
 
     @property
     def has_exited(self) -> bool:
@@ -101,7 +106,7 @@ class Report(msgspec.Struct, kw_only=True):
 class Position(msgspec.Struct):
     """How far a disk has followed one log. It is kept on that disk."""
 
-    number: int  # every clear up to this one has been applied
+    number: Number  # every clear up to this one has been applied
     applied: dict[bytes, Stage]
 
 
@@ -258,17 +263,17 @@ def _trim(board: Board) -> list[bytes]:
 
 def _decode(data: bytes | None, kind: type[T]) -> T | None:
     """A damaged note counts as lost."""
-    with contextlib.suppress(msgspec.MsgspecError, RecursionError, UnicodeError):
+    with contextlib.suppress(msgspec.MsgspecError, RecursionError, TypeError, UnicodeError):
         return None if data is None else msgspec.msgpack.decode(data, type=kind)
     return None
 
 
 def _clear_note(clear: bytes) -> str:
-    return f"clear-{clear[:ID_BYTES].hex()}"
+    return f"clear-{clear.hex()}"
 
 
 def _report_note(daemon: bytes) -> str:
-    return f"daemon-{daemon[:ID_BYTES].hex()}"
+    return f"daemon-{daemon.hex()}"
 
 
 def _machine() -> str:

@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvloom.operate.clear_log import Board, Clear, ClearLog, Position, Stage
 from kvloom.store import vital
@@ -22,11 +22,17 @@ BUSY_POLL_SECONDS = 0.1  # while a clear is under way
 FRESH_SECONDS = 3.0  # after which the log has to be read again before anything is written to its place
 PATIENCE = 2.0  # seconds that the disk, or a write, waits for a log that is slow
 LOST_SECONDS = 120.0  # for which a clear's note is looked for, as a network file system may show it late
+FOUND_SECONDS = 300.0  # for which the report names the descendants that a clear has found
+
+
+class Applied(NamedTuple):
+    left: str = ""
+    found: frozenset[bytes] = frozenset()
 
 
 class Applier(Protocol):
-    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[str]:
-        """Clear RAM, and return the rest of the work, which ends with what it has left."""
+    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[Applied]:
+        """Clear RAM, and return the rest of the work."""
 
     async def apply_to_disk(self, clear: Clear) -> str:
         """Clear a disk that has not been used yet. Returns what is left."""
@@ -160,10 +166,15 @@ class Follower:
     async def _apply_now(self, clear: Clear, *, at_start: bool) -> str:
         if at_start:
             return await self._applier.apply_to_disk(clear)
-        return await (await self._applier.apply(clear, Stage.FINISHED))
+        rest = await self._applier.apply(clear, Stage.FINISHED)
+        return (await rest).left
 
-    async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[str]) -> None:
-        self.mark_applied(one, stage, await rest)
+    async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[Applied]) -> None:
+        left, found = await rest
+        if found:
+            self._report.found[one] = found
+            asyncio.get_running_loop().call_later(FOUND_SECONDS, self._report.found.pop, one, None)
+        self.mark_applied(one, stage, left)
         await self.save_position()
 
     def _forget_dropped(self, board: Board) -> None:

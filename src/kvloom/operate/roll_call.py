@@ -76,16 +76,23 @@ class RollCall:
 
     def _note_answer(self, report: Report, clear: bytes) -> None:
         self._disks_seen_to.add(report.disk)
+        if found := report.found.get(clear):
+            self._sweep.selection = self._sweep.selection.with_tips(found)
         if left := report.left.get(clear):
             self._sweep.failed[f"daemon {report.name}"] = left
 
     def _give_up_if_late(self, daemon: bytes, report: Report | None, clear: bytes, stage: Stage, waited: float) -> None:
-        has_started = report is not None and report.started.get(clear, Stage.NONE) >= stage
-        is_silent = (report is None or report.is_silent) and not has_started
-        if (report and report.has_exited) or (is_silent and waited > SILENT_ANSWER_SECONDS):
+        if report is None:  # the place has lost it, or the daemon has just left
+            if waited > ANSWER_SECONDS:
+                self._excused.add(daemon)
+                self._stopped.add(daemon)
+                self._sweep.failed[f"daemon {daemon.hex()}"] = "it does not answer, and may keep its copies"
+            return
+        has_started = report.started.get(clear, Stage.NONE) >= stage
+        if report.has_exited or (report.is_silent and not has_started and waited > SILENT_ANSWER_SECONDS):
             self._excused.add(daemon)
             self._stopped.add(daemon)
-        elif report and waited > (WORK_SECONDS if has_started else ANSWER_SECONDS):
+        elif waited > (WORK_SECONDS if has_started else ANSWER_SECONDS):
             self._excused.add(daemon)
             self._disks_seen_to.add(report.disk)  # the daemon is named instead
             what = "has not finished" if has_started else "does not answer"

@@ -92,6 +92,10 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
     keys: frozenset[bytes] | None = None  # each as `short_key` gives it
     prompt: PromptTrace | None = None
 
+    @property
+    def tips(self) -> frozenset[bytes]:
+        return self.prompt.tips if self.prompt else frozenset()
+
     def matches(self, key: bytes, entry: Described) -> bool:
         if not self._in_scope(entry):
             return False
@@ -107,6 +111,12 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
             return self
         in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
         return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
+
+    def with_tips(self, tips: frozenset[bytes]) -> Self:
+        """Return the selection with descendants added that another daemon has found."""
+        if self.prompt is None:
+            return self
+        return msgspec.structs.replace(self, prompt=msgspec.structs.replace(self.prompt, tips=self.tips | tips))
 
     def covers_request(self, request: Served) -> bool:
         """Whether the whole of a request's prompt is selected."""
