@@ -98,7 +98,7 @@ class Admin:
                 yield connected, hello
         except users.Untrusted:
             raise
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, RecursionError) as error:
             raise ConnectionError(f"an unreadable answer from the daemon at {self.address}: {error}") from None
         except OSError as error:
             raise ConnectionError(f"no answer from a daemon at {self.address}: {error.strerror or error}") from None
