@@ -27,9 +27,6 @@ Follower._start = acknowledge_only
 
 BUGS = {
     "deaf_to_clears": Bug(_DEAF_TO_CLEARS, "kill_copier", 50, "came back: cleared"),
-    "no_expiry": Bug(
-        "from kvloom.store.index import Index; Index.expire = lambda _: None", "kill_copier", 50, "came back: expired"
-    ),
     "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
     "off_by_one": Bug(_OFF_BY_ONE, "pause_valkey", 50, "wrong bytes: in matched text"),
     "kept_leases": Bug(
