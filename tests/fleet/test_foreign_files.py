@@ -1,4 +1,4 @@
-"""kvloom removes and changes only what it made, wherever else a tier's place holds."""
+"""kvloom removes and changes only what it made, whatever else a tier's place holds."""
 
 import os
 import uuid

@@ -28,6 +28,10 @@ def fill(cache, of=FOUR):
     return cache.flush()
 
 
+def record_keys(server):
+    return server.call("KEYS", "*:v1:*")
+
+
 def test_several_tiers_all_get_each_record_and_the_rest_serve_when_one_dies(own_redis, tmp_path, open_cache, engine):
     urls = [own_redis.url, f"file://{tmp_path}/shared"]
     assert fill(writer := open_cache(remote=urls))
@@ -52,7 +56,7 @@ def test_health_follows_a_server_that_dies_and_returns_with_no_traffic(own_redis
 def test_a_sentinels_failover_is_followed(cleanup, tmp_path, open_cache, engine):
     group = services.Sentinel(cleanup, tmp_path, patience=500)
     assert fill(cache := open_cache(remote=group.url))
-    wait_until(lambda: group.servers[1].call("DBSIZE") == 4 and group.sentinel.call("SENTINEL", "REPLICAS", "main"))
+    wait_until(lambda: len(record_keys(group.servers[1])) == 4 and group.sentinel.call("SENTINEL", "REPLICAS", "main"))
     group.servers[0].kill()
     wait_until(lambda: engine.load(cache, FOUR) == 4 * CHUNK, 60)
     wait_until(lambda: fill(cache, prompt(CHUNK, 1)))
@@ -60,9 +64,9 @@ def test_a_sentinels_failover_is_followed(cleanup, tmp_path, open_cache, engine)
 
 def test_a_cluster_spreads_the_records_and_one_paused_node_shows_in_health(service, open_cache, engine):
     cluster = service("cluster")
-    before = [server.call("DBSIZE") for server in cluster.servers]
+    before = [len(record_keys(server)) for server in cluster.servers]
     assert fill(cache := open_cache(remote=cluster.fresh_url()), long := prompt(30 * CHUNK))
-    assert all(server.call("DBSIZE") > size for server, size in zip(cluster.servers, before, strict=True))
+    assert all(len(record_keys(server)) > size for server, size in zip(cluster.servers, before, strict=True))
     cluster.servers[2].pause()
     try:
         wait_until(lambda: not cache.stats()["healthy"])
@@ -106,7 +110,8 @@ def test_a_bucket_that_hides_missing_keys_is_in_trouble_that_names_the_permissio
 
 def test_redis_keeps_whole_records_within_its_memory_and_each_has_an_expiry(own_redis, open_cache, engine):
     cache = open_cache(remote=f"{own_redis.url}ttl=2h")
-    assert fill(cache) and 7100 < own_redis.call("TTL", own_redis.call("RANDOMKEY")) <= 7200
+    assert fill(cache)
+    assert [7100 < own_redis.call("TTL", key) <= 7200 for key in record_keys(own_redis)] == [True] * 4
     own_redis.call("CONFIG", "SET", "maxmemory", own_redis.call("INFO")["used_memory"] + 40 * RECORD)
     assert not all(fill(cache, prompt(8 * CHUNK, seed)) for seed in range(1, 20))
     assert "memory" in cache.stats()["trouble"]["remote"] and engine.load(cache, FOUR) == 4 * CHUNK

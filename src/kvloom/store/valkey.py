@@ -42,7 +42,8 @@ class Valkey:
         if (self._sentinel and not self._master) or not (database or "0").isdecimal():
             raise ValueError(f"end {url} with {'/MASTER, or /MASTER/DATABASE' if self._sentinel else '/DATABASE'}")
         self._database = int(database or 0)
-        self._clustered = mode == "cluster" or (not self._sentinel and len(self.hosts) > 1)
+        self._url_names_cluster = mode == "cluster" or (not self._sentinel and len(self.hosts) > 1)
+        self._clustered = self._url_names_cluster
         self._check_database()
         files = {name: url.options[name] for name in _TLS_FILES if name in url.options}
         if files and not self._tls:
@@ -117,7 +118,7 @@ class Valkey:
             asking = self._link | {"password": self.url.options.get("sentinel_password")}
             sentinel = redis.Sentinel(self.hosts, sentinel_kwargs=asking, db=self._database, **self._login)
             return sentinel.master_for(self._master, **self._announced_nodes(SentinelManagedSSLConnection))
-        if not self._clustered:
+        if not self._url_names_cluster and not self._members:  # ask until a cluster has been reached
             with redis.Redis(*self.hosts[0], **self._login) as first:  # a cluster may refuse another database
                 self._clustered = _is_in_cluster(first)
             if not self._clustered:
