@@ -16,3 +16,9 @@ def wrap(cleanup):
 @pytest.fixture
 def cached(wrap):
     return wrap(tiny())
+
+
+@pytest.fixture
+def unchecked_hits(monkeypatch):
+    """Hits are not computed again, so that a test or its control depends on the model's identity alone."""
+    monkeypatch.setattr("kvloom.engines.transformers.batch.is_reproduced", lambda *_, **__: True)

@@ -8,6 +8,7 @@ import kvloom
 from kvloom.blend import blender, passes, rope
 from kvloom.config import SELECTORS
 
+from support import wait_until
 from tiny import ARCHITECTURES, check, ids, left_padded, run, tiny
 from tiny_media import tokenizer
 
@@ -112,7 +113,7 @@ def test_no_mask_is_square_and_smaller_passes_change_nothing(warmed, monkeypatch
 
 
 @pytest.mark.parametrize("control", [False, True])
-def test_after_a_blend_an_exact_request_gives_the_cold_answer(warmed, control):
+def test_after_a_blend_an_exact_request_gives_the_cold_answer(warmed, control, unchecked_hits):
     cached, store = warmed(), kvloom.Cache.store
     as_exact = mock.patch.object(kvloom.Cache, "store", lambda *args, approximate_from, **more: store(*args, **more))
     with as_exact if control else mock.MagicMock():
@@ -187,3 +188,16 @@ def test_on_a_gpus_path_a_blend_gives_what_it_does_on_a_cpu(warmed, request):
     cached = warmed(tiny().to(device := request.config.option.device))
     torch.testing.assert_close(run(cached, PROMPT.to(device)).logits[0].cpu(), wanted, atol=1e-3, rtol=1e-3)
     assert cached.last.blended_tokens == REUSED
+
+
+@pytest.mark.parametrize("ttl", [None, 1])
+def test_a_calls_ttl_covers_its_blended_kv_its_answer_and_its_tails(warmed, ttl):
+    cached = warmed(tail=True)
+    passages = cached.stats()["entries"]
+    cached.generate(PROMPT, max_new_tokens=80, ttl=ttl)
+    assert cached.last.blended_tokens
+    cached.generate(ids(90, seed=10), max_new_tokens=80, ttl=ttl, exact=True)
+    if ttl:
+        wait_until(lambda: cached.stats()["entries"] == passages and cached.stats()["expired_entries"] == 12)
+    else:
+        assert cached.stats()["entries"] == passages + 12

@@ -1,5 +1,4 @@
 import copy
-import functools
 import shutil
 
 import peft
@@ -8,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, LogitsProcessor
 
 from kvloom.engines.tensors import line_sums
-from kvloom.engines.transformers import cached_model
 
 from tiny import check, ids, run, tiny
 
+pytestmark = pytest.mark.usefixtures("unchecked_hits")
 PROMPT = ids(70)
 
 
@@ -22,6 +21,8 @@ def attention(model):
 CHANGES = {
     "one weight, unversioned": lambda model: attention(model).k_proj.weight.data[3, 5].add_(1),
     "through numpy": lambda model: attention(model).v_proj.weight.detach().numpy().__imul__(2),
+    "most of a weight": lambda model: attention(model).q_proj.weight.data[:, 1:].zero_(),
+    "transposed": lambda model: setattr(weight := attention(model).q_proj.weight, "data", weight.data.T),
     "state dict": lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
     "rope buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
     "attribute": lambda model: setattr(attention(model), "scaling", 1.0),
@@ -42,8 +43,8 @@ def test_a_model_changed_in_memory_misses_and_then_hits_as_itself(wrap, change):
 
 def test_with_a_stale_fingerprint_the_answer_would_be_wrong(cached, monkeypatch):
     cached.warm(PROMPT)
-    stale = cached_model.identify(cached.model, cached._digests)
-    monkeypatch.setattr(cached_model, "identify", lambda *_: stale)
+    stale = cached._identifier.identify(cached.model)
+    monkeypatch.setattr(cached._identifier, "identify", lambda *_: stale)
     CHANGES["one weight, unversioned"](cached.model)
     with pytest.raises(AssertionError, match="not close"):
         check(cached, PROMPT)
@@ -96,54 +97,6 @@ def test_the_checksum_for_tensors_on_a_device_sees_edits(dtype):
     edits = [weight, nudged, -weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T.contiguous()]
     edits.append(weight * torch.tensor([1, 1, 1, -1] * 16).to(dtype))
     assert len({tuple(line_sums(edit).tolist()) for edit in [*edits, weight.clone()]}) == len(edits)
-
-
-class Collect:
-    def __init__(self):
-        self.seen = []
-
-    def put(self, value):
-        self.seen += value.flatten().tolist()
-
-    def end(self):
-        pass
-
-
-STEERING = {
-    "output": lambda module: module.register_forward_hook(lambda _, args, output: output + 1),
-    "in place": lambda module: module.register_forward_hook(
-        lambda _, args, output: output.data.add_(1) is None or None
-    ),
-    "early positions": lambda module: module.register_forward_hook(
-        lambda _, args, output: output[:, 20:40].add_(1) is None or None
-    ),
-    "input": lambda module: module.register_forward_pre_hook(lambda _, args: (args[0] * 2,)),
-}
-
-
-@pytest.mark.parametrize("steer", STEERING.values(), ids=STEERING)
-def test_a_hook_that_steers_the_model_neither_loads_nor_stores(cached, steer):
-    cached.warm(PROMPT)
-    with steer(cached.model.model.layers[0].mlp):
-        assert check(cached, PROMPT) == check(cached, ids(70, seed=1)) == 0
-        assert cached.last.reason.startswith("hooks")
-        output = cached.generate(PROMPT, max_new_tokens=3, streamer=(streamer := Collect()))
-        assert streamer.seen == output[0].tolist()
-    assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
-
-
-def test_a_patched_class_misses(cached, monkeypatch):
-    cached.warm(PROMPT)
-    monkeypatch.setattr(type(cached.model.model.layers[0].mlp), "forward", lambda _, x: x)
-    assert [check(cached, PROMPT) for _ in range(2)] == [0, 64]
-
-
-@pytest.mark.parametrize(("shift", "reused"), [(0, 64), (1, 0)])
-def test_a_wrapper_around_the_models_forward_is_served_if_it_changes_no_kv(cached, shift, reused):
-    cached.warm(PROMPT)
-    forward = cached.model.forward
-    cached.model.forward = functools.wraps(forward)(lambda input_ids, **rest: forward(input_ids + shift, **rest))
-    assert check(cached, PROMPT) == reused
 
 
 def test_a_replaced_forward_method_and_unreadable_weights_run_uncached(wrap):

@@ -103,3 +103,10 @@ def test_images_for_a_model_of_an_unlisted_family_run_uncached(cached, kind, mon
     monkeypatch.setattr("kvloom.engines.transformers.images._FAMILIES", {})
     assert [check(cached, **inputs(kind, [40, "a", 40])) for _ in range(2)] == [0, 0]
     assert "pixel_values" in cached.last.reason
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl"])
+def test_a_list_on_a_stock_module_is_part_of_the_identity(cached, kind, unchecked_hits):
+    check(cached, **inputs(kind, [40, "a", 40]))
+    cached.model.model.language_model.rotary_emb.mrope_section = [1, 1, 2]
+    assert [check(cached, **inputs(kind, [40, "a", 40])) for _ in range(2)] == [0, 96]

@@ -7,6 +7,7 @@ that column, one by one, where that is cheaper than giving up the other rows' hi
 import contextlib
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, shortfall
 from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.hooks import hidden_from_hooks
 from kvloom.engines.transformers.probe import Traits, prefill
 from kvloom.engines.transformers.request import Request
+from kvloom.engines.transformers.verify import is_reproduced, tokens_to_check
 from kvloom.kv.lookup import Hit
 from kvloom.prompt import Prompt
 
@@ -26,20 +29,37 @@ SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
 PASS_TOKENS = 64  # what one more forward pass costs, in tokens of prefill
 
 
-class Batch:
-    """`whose` carries the adapter, salt and tags. `caches` know the model by each of its names, the best first."""
+@dataclass(frozen=True, slots=True)
+class Views:
+    """The cache under each name that a model has."""
 
-    def __init__(self, model: Any, traits: Traits, caches: list[Cache], request: Request, whose: Prompt) -> None:
+    usual: list[Cache]  # the best first
+    former: Cache | None  # which is only read. It loads sliding layers whole, so that they can be stored anew.
+    spare: Cache  # for prompts whose KV under another name is not what this model computes
+
+
+class Batch:
+    """`whose` carries the adapter, salt and tags."""
+
+    def __init__(self, model: Any, traits: Traits, views: Views, request: Request, whose: Prompt) -> None:
+        self.shortfall: Bypass | None = None
+        self._model = model
+        self._traits = traits
+        self._views = views
+        self._request = request
+        self._whose = whose
+        self._caches = [*views.usual, views.former] if views.former else [*views.usual]  # less any that were rejected
+        self._cache = self._caches[0]  # the one with the longest hit
+        self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
+        self._forget_hits()
+
+    def _forget_hits(self) -> None:
         self.column = 0  # where generate starts
-        self.loaded = [0] * len(request.pads)  # tokens of each row
+        self.loaded = [0] * len(self._request.pads)  # tokens of each row
         self._exact: dict[int, dict[str, int]] = {}  # each row's tokens by tier
         self._blended: dict[int, dict[str, int]] = {}
         self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
         self.not_blended: str | None = None
-        self.shortfall: Bypass | None = None
-        self._model, self._traits, self._request, self._whose = model, traits, request, whose
-        self._caches, self._cache = caches, caches[0]
-        self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
 
     @property
     def tiers(self) -> Counter[str]:
@@ -56,13 +76,67 @@ class Batch:
 
     def restore(self, blender: Blender | None = None, separator: Separator | None = None) -> Any:
         """A cache for `generate`, filled up to `self.column`."""
+        buffers = self._fill(blender, separator)
+        rejected = 0  # the tokens of the longest hit that failed its check
+        spares = [self._views.spare]
+        while not self._are_hits_reproduced(buffers):
+            rejected = max(rejected, sum(self.loaded))
+            self._caches.remove(self._cache)
+            self._caches += spares
+            spares = []
+            self._forget_hits()
+            del buffers  # a GPU may not have room for two
+            buffers = self._fill(blender, separator)
+        if sum(self.loaded) < rejected:
+            self.shortfall = Bypass("other_kv", "the cached KV is not what this model computes for the prompt")
+        return buffers.repeat(self._request.copies).as_cache(self.column)
+
+    def _fill(self, blender: Blender | None, separator: Separator | None) -> Buffers:
         request, traits = self._request, self._traits
         buffers = Buffers.empty(traits.model, request.pads, request.width + SPARE_COLUMNS, traits.devices)
-        if not (blender and self._blend(buffers, blender, separator or Separator(None, None))):
+        if self._caches and not (blender and self._blend(buffers, blender, separator or Separator(None, None))):
             self._load(buffers)
         buffers = buffers.to(traits.devices)
         self._catch_up(buffers)
-        return buffers.repeat(request.copies).as_cache(self.column)
+        return buffers
+
+    def _are_hits_reproduced(self, buffers: Buffers) -> bool:
+        """Check the end of each row's exact hit. Rows whose hits end at one column share a forward pass."""
+        pads, hits = self._request.pads, list(self.loaded)
+        for row, recipe in self.recipes.items():
+            hits[row] = max((piece.end for piece in recipe.pieces if piece.exact), default=0)
+        by_end: dict[int, dict[int, int]] = {}
+        for row, tokens in enumerate(hits):
+            if tokens:
+                count = tokens_to_check(self._traits.model, tokens, self._cache.chunk_size)
+                by_end.setdefault(pads[row] + tokens, {})[row] = count
+        with hidden_from_hooks(self._model):
+            return all(self._is_reproduced(buffers, end, counts) for end, counts in by_end.items())
+
+    def _is_reproduced(self, buffers: Buffers, end: int, counts: dict[int, int]) -> bool:
+        """`counts` gives, by row, how many tokens before the column `end` can be checked."""
+        request = self._request
+        start = end - min(counts.values())
+        rows = slice(min(counts), max(counts) + 1)
+        is_text = request.images.text_columns(start, end)
+        is_hit = torch.tensor([row in counts for row in range(len(request.pads))])
+        # An image cannot be computed in part. So the pass starts after it, or leaves the row out if nothing follows.
+        is_hit &= is_text[:, -1]
+        if not is_hit.any():
+            return True
+        start = end - int(is_text[is_hit].all(0).sum())
+        ids = request.ids[:, start:end].cpu() * is_hit[:, None]
+        mask = (torch.arange(end) >= torch.tensor(request.pads)[:, None]).long()
+        positions = request.images.positions(start, end)
+        return is_reproduced(
+            self._model,
+            buffers.rows(rows),
+            ids[rows],
+            mask[rows],
+            counted=is_hit[rows],
+            positions=None if positions is None else positions[..., rows, :],
+            is_lossy=self._cache.lossy,
+        )
 
     def _blend(self, buffers: Buffers, blender: Blender, separator: Separator) -> bool:
         """False if no row gains by it. Otherwise the other rows get their exact prefixes."""
@@ -129,7 +203,10 @@ class Batch:
 
     def store(self, engine_cache: Any, sequences: torch.Tensor | None) -> int:
         """Store each row's prompt, and what `sequences` adds to it. Returns the tokens now cached, over all rows."""
-        request, cache = self._request, self._cache
+        request = self._request
+        cache = next((one for one in (self._cache, *self._caches) if self._is_writable(one)), None)
+        if cache is None:
+            return 0
         buffers, written = Buffers.behind(engine_cache)
         total = 0
         for at in range(0, len(request.pads) * request.copies, request.beams):
@@ -141,13 +218,17 @@ class Batch:
                 ends = (end for end in range(request.width, len(ids)) if ids[end] in request.end_tokens)
                 prompts.append(self._prompt(row, ids[: next(ends, len(ids)) + 1]))
             # Below the hit's last chunk, sliding layers were not even loaded.
-            skip = 0 if row in self.recipes else self.loaded[row] - self.loaded[row] % cache.chunk_size
+            is_whole = row in self.recipes or cache is not self._cache
+            skip = 0 if is_whole else self.loaded[row] - self.loaded[row] % cache.chunk_size
             exact = self.recipes[row].approximate_from if row in self.recipes else None
             pages = buffers.row(at, pad).pages()
             # With tails, the bare prompt has an entry of its own, for when it comes again without this answer.
             prompts = prompts[0 if cache.settings.tail else -1 :]
             total += max(cache.store(prompt, pages, [0], skip=skip, approximate_from=exact) for prompt in prompts)
         return total
+
+    def _is_writable(self, cache: Cache) -> bool:
+        return cache in self._caches and cache is not self._views.former
 
     def _prompt(self, row: int, padded: list[int]) -> Prompt:
         pad, whose = self._request.pads[row], self._whose

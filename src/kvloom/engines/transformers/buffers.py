@@ -107,6 +107,10 @@ class Buffers:
         """A view of one row, without its padding."""
         return type(self)([(k[row, None, :, pad:], v[row, None, :, pad:]) for k, v in self.pairs], self.windows)
 
+    def rows(self, rows: slice) -> Self:
+        """A view of some rows, with their padding."""
+        return type(self)([(k[rows], v[rows]) for k, v in self.pairs], self.windows)
+
     def pages(self) -> Pages:
         """A row is one block. These are views, or for layers on several devices, copies on the CPU."""
         home = _home([keys.device for keys, _ in self.pairs])

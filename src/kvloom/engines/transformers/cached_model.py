@@ -1,6 +1,7 @@
 """`CachedModel`: a transformers model whose `generate` reuses KV.
 
-Invariant: KV is stored under an identity only if the model had it both before and after the request.
+Invariants: KV is stored under an identity only if the model had it both before and after the request, and still
+computes the same KV for a fixed probe. KV is used only if the model computes the same for the hit's last tokens.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import cachetools
 import torch
 
 from kvloom.blend.blender import Blender
@@ -19,14 +21,14 @@ from kvloom.blend.recipe import NotBlended
 from kvloom.blend.separator import Separator
 from kvloom.cache import Cache
 from kvloom.engines.bypass import Bypass, Bypasses
-from kvloom.engines.transformers.batch import Batch
+from kvloom.engines.sharing import specialise
+from kvloom.engines.transformers.batch import Batch, Views
 from kvloom.engines.transformers.blending import make_blender
 from kvloom.engines.transformers.buffers import Buffers, first_pass
-from kvloom.engines.transformers.digests import Digests
-from kvloom.engines.transformers.fingerprint import Identity, identify, unwrap
-from kvloom.engines.transformers.hooks import watch_hooks
-from kvloom.engines.transformers.origin import known_names, trace_origin
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, probe
+from kvloom.engines.transformers.fingerprint import Identifier, Identity, unwrap
+from kvloom.engines.transformers.hooks import check_hooks, hidden_from_hooks, watch_hooks
+from kvloom.engines.transformers.origin import checkpoint_names, trace_origin
+from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, is_same_kv, probe, probe_kv
 from kvloom.engines.transformers.request import Request, as_batch
 from kvloom.keys import LOSSLESS, TAIL_STEP
 from kvloom.model import UNIDENTIFIED
@@ -35,6 +37,7 @@ from kvloom.prompt import Prompt
 log = logging.getLogger("kvloom")
 
 _ONE_TOKEN = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+MAX_PROBES = 64  # identities, as with many adapters, whose KV for the probe is kept
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +63,9 @@ class CachedModel:
         self.cache = Cache(UNIDENTIFIED, **settings)
         self._separator = Separator(self.cache.settings.blend_separator, tokenizer or model.name_or_path)
         self._blender: tuple[Traits, Blender | str] | None = None
-        self._digests = Digests()
-        self._known_names = functools.lru_cache(1)(known_names)  # it reads files
+        self._identifier = Identifier()
+        self._checkpoint_names = functools.lru_cache(1)(checkpoint_names)  # it reads files
+        self._probe_kv = cachetools.LRUCache[tuple[str, str | None], Buffers](MAX_PROBES)
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
         self._bypasses, self._not_blended = Bypasses(), Counter[str]()
@@ -71,9 +75,11 @@ class CachedModel:
             self.cache.prepare_device(traits.devices[0])
             if self.cache.settings.blend:
                 self._blender_for(inner, traits)
-            trace_origin(inner, identity.fingerprint, self._digests)
-            for name in self._known_names(identity.fingerprint):
-                self.cache.for_model(replace(traits.model, fingerprint=name)).introduce(self._name)
+            if identity.is_stock:
+                trace_origin(inner, identity.fingerprint, self._identifier)
+            views = self._views(self.cache, identity, traits)
+            for view in filter(None, (views.former, *views.usual)):
+                view.introduce(self._name)
 
     def generate(
         self,
@@ -132,7 +138,7 @@ class CachedModel:
 
     def close(self) -> None:
         self.cache.close()
-        self._digests.close()
+        self._identifier.close()
 
     def __enter__(self) -> Self:
         return self
@@ -154,6 +160,7 @@ class CachedModel:
         with _as_bypass():
             model = unwrap(self.model)
             request = Request(model, args, kwargs)
+            check_hooks(model)
             identity, traits = self._inspect(model)
             if any(request.pads) and not traits.takes_padding:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
@@ -163,10 +170,9 @@ class CachedModel:
             blender = "media: the prompt has images" if blender and request.images.all else blender
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
-        names = [replace(traits.model, fingerprint=name) for name in self._known_names(identity.fingerprint)]
         cache = cache or self.cache
         cache = cache.with_settings(codec=LOSSLESS) if exact and cache.lossy else cache
-        batch = Batch(model, traits, [cache.for_model(name, window_only=True) for name in names], request, whose)
+        batch = Batch(model, traits, self._views(cache, identity, traits), request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
 
@@ -193,31 +199,58 @@ class CachedModel:
             with _as_bypass():
                 if doubts:
                     raise doubts[0]
-                if batch.may_store(kv) and identify(model, self._digests) != identity:
-                    raise Bypass("model_changed", "the model changed during the request")
+                if batch.may_store(kv):
+                    self._check_unchanged(model, identity, traits)
                 return result, batch.store(kv, getattr(result, "sequences", result) if answer else None)
         except Bypass as bypass:
             self.last = replace(reuse, reason=self._bypasses.count(bypass))
         return result, 0
 
+    def _views(self, cache: Cache, identity: Identity, traits: Traits) -> Views:
+        def view(name: str, window_only: bool = True) -> Cache:
+            return cache.for_model(replace(traits.model, fingerprint=name), window_only=window_only)
+
+        checkpoints = self._checkpoint_names(identity.fingerprint) if identity.is_stock else []
+        return Views(
+            usual=[view(name) for name in (*checkpoints, identity.fingerprint)],
+            former=view(identity.former, window_only=False) if identity.former else None,
+            spare=view(specialise(identity.fingerprint, {"spare": True})),
+        )
+
     def _inspect(self, model: Any) -> tuple[Identity, Traits]:
-        identity = identify(model, self._digests)
+        """Identify the model. If it is new, run the self-test, and record its KV for the probe."""
+        identity = self._identifier.identify(model)
         dropout = identity.training, identity.training and identity.adapter
         subject = identity.fingerprint, dropout, model.device, vars(model).get("forward")
-        with self._probing:
+        with self._probing, hidden_from_hooks(model):
             if self._probed is None or self._probed[0] != subject:
                 try:
-                    self._probed = subject, probe(model, identity.fingerprint, identity.training)
+                    traits = probe(
+                        model, identity.fingerprint, training=identity.training, has_own_code=identity.has_own_code
+                    )
+                    self._probed = subject, traits
                 except Bypass as refusal:
                     self._probed = subject, Bypass(refusal.reason, str(refusal))
             verdict = self._probed[1]
-        if isinstance(verdict, Bypass):
-            raise Bypass(verdict.reason, str(verdict))
+            if isinstance(verdict, Bypass):
+                raise Bypass(verdict.reason, str(verdict))
+            if self._probe_kv.get((identity.fingerprint, identity.adapter)) is None:
+                self._probe_kv[identity.fingerprint, identity.adapter] = probe_kv(model, verdict)
         return identity, verdict
+
+    def _check_unchanged(self, model: Any, identity: Identity, traits: Traits) -> None:
+        """Raise `Bypass` unless the model has this identity still, and computes what it did when it first had it."""
+        check_hooks(model)
+        if self._identifier.identify(model) != identity:
+            raise Bypass("model_changed", "the model changed during the request")
+        with self._probing, hidden_from_hooks(model):
+            recorded = self._probe_kv[identity.fingerprint, identity.adapter]
+            if not is_same_kv(recorded, probe_kv(model, traits)):
+                raise Bypass("patched", "the model computes other KV than it did with the same weights and code")
 
     def _blender_for(self, model: Any, traits: Traits) -> Blender | str:
         """Or why there is none."""
-        with self._probing:
+        with self._probing, hidden_from_hooks(model):
             if self._blender is None or self._blender[0] is not traits:
                 try:
                     self._blender = traits, make_blender(model, traits)

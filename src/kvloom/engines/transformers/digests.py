@@ -11,7 +11,6 @@ import torch
 from kvloom import host
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.tensors import Checksum, checksum, checksums, digest
-from kvloom.engines.tensors import line_sums as line_sums  # programs import it from here too
 from kvloom.workers import Workers
 
 
@@ -22,8 +21,7 @@ class Digests:
 
     def of(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
         for name, tensor in tensors.items():
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
-                raise Bypass("weights", f"{name} is quantised, sharded or offloaded, so its content is unknown")
+            _check_readable(name, tensor)
         distinct = sorted({id(tensor): tensor for tensor in tensors.values()}.values(), key=lambda t: -t.nbytes)
         if all(tensor.is_cpu for tensor in distinct):
             results = list(self._workers.map(self._digest, distinct))
@@ -34,6 +32,12 @@ class Digests:
         self._known.update(results)
         by_id = {id(tensor): digest for tensor, (_, digest) in zip(distinct, results, strict=True)}
         return {name: by_id[id(tensor)] for name, tensor in tensors.items()}
+
+    def of_one(self, tensor: torch.Tensor) -> bytes:
+        _check_readable("an attribute's tensor", tensor)
+        key, found = self._digest(tensor)
+        self._known[key] = found
+        return found
 
     def close(self) -> None:
         self._workers.shutdown()
@@ -46,3 +50,8 @@ class Digests:
         if checksum(tensor) != before:
             raise Bypass("model_changed", "the weights are being changed")
         return before, full
+
+
+def _check_readable(name: str, tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_quantized:
+        raise Bypass("weights", f"{name} is quantised, sharded or offloaded, so its content is unknown")

@@ -1,4 +1,4 @@
-"""Who a model in memory is: its tensors, its configuration, and the plain attributes of its modules.
+"""Who a model in memory is: its tensors, its configuration, its modules' attributes, and any code of its own.
 
 PEFT layers are looked through. The model under them has the fingerprint that it would have alone, and the
 adapters in use have one of their own, in which their names play no part.
@@ -14,7 +14,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvloom.engines.bypass import Bypass
+from kvloom.engines.transformers.attributes import StockModel
+from kvloom.engines.transformers.code import ModelCode
 from kvloom.engines.transformers.digests import Digests
+from kvloom.engines.transformers.functions import is_trusted_class
+from kvloom.engines.transformers.values import Describer, Unreadable
 from kvloom.identity import fingerprint, normalise_config
 
 # Each changes a token's KV by its weights alone. Others add tokens, or look ahead in the prompt.
@@ -30,12 +34,16 @@ class Identity:
     adapter: str | None
     training: bool
     versions: int  # moves when weights were changed and then changed back
+    has_own_code: bool
+    is_stock: bool  # no code but the libraries' has a part in it, so it may be known by its checkpoint too
+    former: str | None  # what the first release stored its KV under, if that differs and names no other model now
 
 
 @dataclass(slots=True)
 class _Content:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    modules: dict[str, nn.Module] = field(default_factory=dict)
 
 
 def unwrap(model: nn.Module) -> Any:
@@ -51,30 +59,69 @@ def unwrap(model: nn.Module) -> Any:
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
-def identify(model: Any, digests: Digests) -> Identity:
-    base, adapter = _Content(), _Content()
-    base.settings["config"] = normalise_config(model.config.to_dict())
-    _collect(model, "", base, adapter)
-    tensors = base.tensors | adapter.tensors
-    found = digests.of(tensors)
+class Identifier:
+    """Identifies a model on every request. It keeps what is slow to work out, for as long as that holds."""
 
-    def of(content: _Content) -> str:
-        return fingerprint({name: found[name] for name in content.tensors}, content.settings)
+    def __init__(self) -> None:
+        self._digests = Digests()
+        self._code: ModelCode | None = None
+        self._stock: tuple[object, StockModel] | None = None
 
-    return Identity(
-        of(base),
-        of(adapter) if adapter.settings else None,
-        any(module.training for module in model.modules()),
-        sum(weight._version for weight in model.parameters() if not weight.is_inference()),
-    )
+    def identify(self, model: Any) -> Identity:
+        """Raises `Bypass` if no fingerprint can say what the model computes."""
+        base, adapter = _Content(), _Content()
+        base.settings["config"] = normalise_config(model.config.to_dict())
+        _collect(model, "", base, adapter)
+        code = self._code_of(model)
+        code.check(model)
+        digests = self._digests.of(base.tensors | adapter.tensors)
+
+        def fingerprint_of(content: _Content) -> str:
+            return fingerprint({name: digests[name] for name in content.tensors}, content.settings)
+
+        describer = Describer(model, self._digests.of_one)
+        own_modules = {path: module for path, module in adapter.modules.items() if not is_trusted_class(type(module))}
+        try:
+            own_code = describer.describe_own_code(code.reach)
+            stock = self._stock_of(model, code, config=describer.describe(model.config))
+        except Unreadable as why:
+            raise Bypass("weights", f"the content of a value that the model's code reads is unknown: {why}") from None
+        differences = stock.compare(base.modules | own_modules, describer)
+        current = plain = fingerprint_of(base)
+        if own_code or differences.attributes:
+            current = fingerprint({}, {"model": plain, "code": own_code, "attributes": differences.attributes})
+        has_former = current != plain and differences.is_extended and not differences.is_edited
+        return Identity(
+            fingerprint=current,
+            adapter=fingerprint_of(adapter) if adapter.settings else None,
+            training=any(module.training for module in model.modules()),
+            versions=sum(weight._version for weight in model.parameters() if not weight.is_inference()),
+            has_own_code=bool(own_code),
+            is_stock=code.is_stock,
+            former=plain if has_former else None,
+        )
+
+    def close(self) -> None:
+        self._digests.close()
+
+    def _code_of(self, model: Any) -> ModelCode:
+        code = self._code
+        if code is None or not code.is_current(model):
+            code = self._code = ModelCode(model)
+        return code
+
+    def _stock_of(self, model: Any, code: ModelCode, config: object) -> StockModel:
+        subject = type(model), config, code.reach.names
+        known = self._stock
+        if known is None or known[0] != subject:
+            known = self._stock = subject, StockModel(model, code.reach.names)
+        return known[1]
 
 
 def _collect(module: Any, path: str, into: _Content, adapter: _Content) -> None:
-    kind, attributes = type(module), vars(module)
+    kind = type(module)
     if kind.__module__.startswith("torch.ao."):
         raise Bypass("weights", f"{path} is quantised, so its content is unknown")
-    if path and "forward" in attributes and "_hf_hook" not in attributes:  # accelerate's only moves tensors
-        raise Bypass("hooks", f"the forward method of {path} was replaced")
     if into is not adapter and kind.__module__.startswith("peft."):
         _collect(_look_through(module, path, adapter), path, into, adapter)
         return
@@ -83,6 +130,7 @@ def _collect(module: Any, path: str, into: _Content, adapter: _Content) -> None:
         plain = {name: value for name, value in plain.items() if not isinstance(value, str | bool)}
         plain["attention"] = module.config._attn_implementation  # some ignore a soft cap or a window
     into.settings[f"{path}/"] = [kind.__name__, _code(kind.forward), plain]
+    into.modules[path] = module
     for name, tensor in (module._parameters | module._buffers).items():
         if tensor is not None:
             into.tensors[f"{path}/{name}"] = tensor

@@ -144,6 +144,19 @@ class Images:
             return {name: value for name, value in inputs.items() if name not in self._family.arguments}
         return inputs | self._family.keep(inputs, kept)
 
+    def positions(self, start: int, end: int) -> torch.Tensor | None:
+        """Return the positions of these columns, if they do not simply count the tokens."""
+        resumed = self._family.resume(self._model, self._ids, self._inputs) if self._family else {}
+        return resumed["position_ids"][..., start:end] if resumed else None
+
+    def text_columns(self, start: int, end: int) -> torch.Tensor:
+        """Flag, for each row, those of these columns that come after every image that starts before `end`."""
+        flags = torch.ones(len(self._ids), end - start, dtype=torch.bool)
+        for image in self.all:
+            if image.start < end:
+                flags[image.row, : max(image.end - start, 0)] = False
+        return flags
+
     def _find(self, family: _Stacked) -> Iterator[Image]:
         flags = self._ids == self._model.config.image_token_id
         marks = self._inputs.get(family.marker or "")

@@ -14,11 +14,13 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.request import longest_prompt
 from kvloom.model import Model
 
 _TAKES_CACHE = "cache" in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE_ARGUMENT = "cache" if _TAKES_CACHE else "past_key_values"
 TOKENS, CUT, PAD = 8, 5, 3
+LONG_TOKENS = 512  # in the further test of a model that has code of its own
 TOLERANCE = {4: 0.005, 2: 0.1}  # the relative error that rounding can explain, by an element's bytes
 
 
@@ -29,10 +31,19 @@ class Traits:
     takes_padding: bool  # a padded row's KV is what it would be alone
 
 
-def prefill(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, unpatched: bool = False) -> None:
+def prefill(
+    model: Any,
+    ids: torch.Tensor,
+    mask: torch.Tensor,
+    cache: Any,
+    *,
+    positions: torch.Tensor | None = None,
+    unpatched: bool = False,
+) -> None:
     """Append the KV of `ids` to `cache`, as `generate` would. `mask` also covers what the cache holds."""
     accepted = inspect.signature(type(model).forward).parameters
-    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    if positions is None:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     optional = {"position_ids": positions.to(model.device), "logits_to_keep": 1}
     arguments = {name: value for name, value in optional.items() if name in accepted} | {CACHE_ARGUMENT: cache}
     with torch.no_grad():
@@ -40,7 +51,8 @@ def prefill(model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: Any, unpat
         forward(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=True, **arguments)
 
 
-def probe(model: Any, fingerprint: str, training: bool) -> Traits:
+def probe(model: Any, fingerprint: str, *, training: bool, has_own_code: bool) -> Traits:
+    """Run the self-test. Raises `Bypass` if the model fails it."""
     if model.config.is_encoder_decoder:
         raise Bypass("model", "an encoder-decoder model's KV depends on its whole input")
     if getattr(type(model), "generate", None) is not transformers.GenerationMixin.generate:
@@ -50,21 +62,42 @@ def probe(model: Any, fingerprint: str, training: bool) -> Traits:
     devices = [model.device] if model.device.type == "cuda" else []
     try:
         with torch.random.fork_rng(devices):  # so that a seeded sample is the same with and without kvloom
-            return _probe(model, fingerprint, training)
+            traits = _probe(model, fingerprint, training)
+            if has_own_code:
+                _check_long_passes(model, traits)
+            return traits
     except Bypass:
         raise
     except Exception as error:
         raise Bypass("model", f"the self-test failed with {error!r}") from error
 
 
+def probe_kv(model: Any, traits: Traits) -> Buffers:
+    """Return the model's KV for the self-test's tokens."""
+    ids = _probe_ids(model)
+    buffers = Buffers.empty(traits.model, [0], TOKENS, traits.devices).to(traits.devices)
+    prefill(model, ids, torch.ones_like(ids), buffers.as_cache(0))
+    return buffers
+
+
+def is_same_kv(first: Buffers, second: Buffers) -> bool:
+    """Whether two results of `probe_kv` differ by no more than other hardware would round."""
+    devices = [keys.device for keys, _ in first.pairs]
+    return _alike(first, second.to(devices), TOLERANCE[min(first.pairs[0][0].element_size(), 4)])
+
+
+def _probe_ids(model: Any, tokens: int = TOKENS) -> torch.Tensor:
+    vocabulary: int = model.get_input_embeddings().weight.shape[0]
+    return (torch.arange(1, tokens + 1)[None] * 7 + 3) % min(vocabulary, 61)
+
+
 def _probe(model: Any, fingerprint: str, training: bool) -> Traits:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = (torch.arange(1, TOKENS + 1)[None] * 7 + 3) % min(vocabulary, 61)
+    ids = _probe_ids(model)
     mask = torch.ones_like(ids)
     shape, devices = _shape(model, fingerprint, ids)
 
     def run(ids: torch.Tensor, mask: torch.Tensor, buffers: Buffers, held: int = 0, unpatched: bool = False) -> Buffers:
-        prefill(model, ids, mask, cache := buffers.as_cache(held), unpatched)
+        prefill(model, ids, mask, cache := buffers.as_cache(held), unpatched=unpatched)
         filled, written = Buffers.behind(cache)
         if written != mask.shape[1]:
             raise Bypass("model", "the model does not keep one key and one value a token")
@@ -90,6 +123,21 @@ def _probe(model: Any, fingerprint: str, training: bool) -> Traits:
     return Traits(shape, devices, _alike(whole, padded.row(0, PAD), tolerance))
 
 
+def _check_long_passes(model: Any, traits: Traits) -> None:
+    """Code that steers the start of a prompt tells a prefill by its length, and would steer after a hit too."""
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or LONG_TOKENS
+    tokens = min(LONG_TOKENS, positions, longest_prompt(model))
+    ids = _probe_ids(model, tokens)
+    mask = torch.ones_like(ids)
+    whole, parts = (Buffers.empty(traits.model, [0], tokens, traits.devices).to(traits.devices) for _ in range(2))
+    prefill(model, ids, mask, whole.as_cache(0))
+    prefill(model, ids[:, :CUT], mask[:, :CUT], parts.as_cache(0))
+    prefill(model, ids[:, CUT:], mask, parts.as_cache(CUT))
+    tolerance = TOLERANCE[min(whole.pairs[0][0].element_size(), 4)]
+    if not (_alike(whole, parts, tolerance, 2 * TOKENS) and _alike(whole, parts, tolerance, tokens)):
+        raise Bypass("model", "a long prompt computed in two parts gives other KV than in one")
+
+
 def _shape(model: Any, fingerprint: str, ids: torch.Tensor) -> tuple[Model, list[torch.device]]:
     cache: Any = DynamicCache(config=model.config.get_text_config(decoder=True))
     if others := {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
@@ -111,9 +159,9 @@ def _shape(model: Any, fingerprint: str, ids: torch.Tensor) -> tuple[Model, list
 
 
 def _alike(first: Buffers, second: Buffers, tolerance: float, tokens: int = TOKENS) -> bool:
+    verdicts = []  # read only at the end, as each reading waits for a GPU
     for pairs in zip(first.pairs, second.pairs, strict=True):
         for sides in zip(*pairs, strict=True):
             a, b = (side[:, :, :tokens].float() for side in sides)
-            if not (a - b).norm() <= tolerance * a.norm():
-                return False
-    return True
+            verdicts.append((a - b).norm() <= tolerance * a.norm())
+    return all(verdicts)

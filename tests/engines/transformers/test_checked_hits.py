@@ -1,0 +1,97 @@
+"""Changes that no fingerprint shows, which are found by comparing the model's real KV with what was recorded."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from kvloom.engines.transformers import cached_model
+from kvloom.kv.copier import Copier
+
+from tiny import MIXED, check, ids, left_padded, run, tiny
+
+PROMPT = ids(70)
+
+
+def other_operator():
+    """One of torch's operators in the place of another, which is no foreign code."""
+    return mock.patch.object(torch, "rsqrt", torch.reciprocal)
+
+
+@pytest.fixture
+def visit(wrap, tmp_path):
+    def visit(is_altered, *prompts, model=tiny, **settings):
+        with (
+            other_operator() if is_altered else contextlib.nullcontext(),
+            wrap(model(), disk=tmp_path, **settings) as one,
+        ):
+            return [check(one, **prompt) for prompt in prompts or [{"input_ids": PROMPT}] * 2], one.stats()["bypasses"]
+
+    return visit
+
+
+@pytest.mark.parametrize("is_first_altered", [True, False])
+def test_the_second_model_at_a_disk_rejects_the_first_ones_kv_and_then_hits_its_own(visit, is_first_altered):
+    assert visit(is_first_altered) == ([0, 64], {})
+    assert visit(not is_first_altered) == ([0, 64], {"other_kv": 1})
+    assert visit(is_first_altered) == visit(not is_first_altered) == ([64, 64], {})
+
+
+def test_without_the_check_the_answer_would_be_wrong(visit, unchecked_hits):
+    visit(is_altered=True)
+    with pytest.raises(AssertionError, match="not close"):
+        visit(is_altered=False)
+
+
+def test_a_sliding_model_and_every_row_of_a_batch_are_checked(visit):
+    def model():
+        return tiny("gemma2", **MIXED)
+
+    visit(False, {"input_ids": ids(300)}, model=model)
+    visit(True, {"input_ids": ids(200, seed=1)}, model=model)
+    batch = left_padded(ids(300), ids(250, seed=1))
+    assert visit(False, batch, model=model) == ([0], {"other_kv": 1})
+
+
+def test_the_exact_prefix_of_a_blend_is_checked(wrap, tmp_path):
+    settings = {"disk": tmp_path, "blend": True, "blend_ratio": 1, "timeout": 60}
+    with other_operator(), wrap(tiny(), **settings) as altered:
+        altered.warm(ids(64))
+    cached = wrap(tiny(), **settings)
+    cached.warm(ids(96, seed=1))
+    assert check(cached, torch.cat([ids(64), ids(96, seed=1), ids(12, seed=2)], 1)) == 0
+    assert cached.last.reason.startswith("other_kv")
+
+
+@pytest.mark.parametrize("is_probed", [True, False])
+def test_a_model_that_no_longer_gives_its_recorded_kv_for_the_probe_stores_nothing(cached, is_probed, monkeypatch):
+    if not is_probed:
+        monkeypatch.setattr(cached_model, "is_same_kv", lambda *_: True)
+    with other_operator():
+        check(cached, PROMPT)
+    assert (cached.stats()["entries"], cached.stats()["bypasses"]) == ((0, {"patched": 1}) if is_probed else (4, {}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "reused"),
+    [(torch.float32, 0.002, 64), (torch.float32, 0.02, 0), (torch.bfloat16, 0.02, 64), (torch.bfloat16, 0.3, 0)],
+)
+def test_kv_that_other_hardware_rounded_is_used_as_it_was_stored(wrap, monkeypatch, dtype, error, reused):
+    cached = wrap(tiny().to(dtype))
+    cached.warm(PROMPT)
+    copy_exactly, loaded = Copier.run, []
+
+    def copy_with_error(self, transfer):
+        copy_exactly(self, transfer)
+        loaded.append(transfer.pages.values[1][0, :64].mul_(1 + error).clone())
+
+    monkeypatch.setattr(Copier, "run", copy_with_error)
+    result = run(cached, PROMPT, skip_save=True)
+    values = getattr(result, cached_model.CACHE_ARGUMENT).layers[1].values[0, :, :64].transpose(0, 1)
+    assert (cached.last.exact_tokens, torch.equal(values, loaded[0])) == (reused, bool(reused))
+
+
+def test_the_checks_add_no_entry_and_no_request(cached):
+    assert [check(cached, PROMPT) for _ in range(2)] == [0, 64]
+    assert (cached.stats()["entries"], cached.stats()["traffic"]["requests"]) == (4, 2)
