@@ -86,7 +86,7 @@ class ObjectBackend(Backend):
         summary, _, dump = str(error).partition("\n")
         causes = re.findall(r'(?:message|error): "([^"]+)"|InvalidCertificate\(\s*(\w+)|(TimedOut)', dump)
         cause = "".join(causes[-1]) if causes else "no answer"
-        proxy = " through its proxy_url" if (self._store.client_options or {}).get("proxy_url") else ""
+        proxy = " through its proxy_url" if any("proxy_url" in name for name in self.url.options) else ""
         return f"cannot reach it{proxy}: {cause} ({summary})"
 
 
