@@ -1,21 +1,87 @@
+"""A checkpoint's fingerprint covers exactly the files that a loader reads, as they were while it read them."""
+
+import hashlib
 import json
+import mmap
+import multiprocessing
 import os
 import shutil
+import sys
+import tempfile
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from kvloom import digest_memo
-from kvloom.checkpoint import Unidentified, checkpoint_fingerprint
+from kvloom import checkpoint, digest_memo
+from kvloom.checkpoint import (
+    Checkpoint,
+    Identity,
+    Unidentified,
+    checkpoint_fingerprint,
+    code_files,
+    combine,
+    weight_files,
+)
+
+# What the first release gave the folder below, alone and with each file that no engine loads.
+RELEASED = {
+    "plain": "0f151b6bd71b41c04427f2278e1088d06faeddb1dcaf83a03c99792370694160",
+    "training_args.bin": "ed7113482d91a1c1b9a4b515adc3d910ac769ddbc5c6dc0488549ca44d3f7a98",
+    "convert.py": "b97e8e7039db1c0349f5c30e7ae4eb6f181138d12f9a4daaf2d80bc1110a39dd",
+    "pytorch_model.bin": "515d829e949afa8919ae427edbc0a70bc9397f7730d34c7e7f16de3bbf885f3f",
+}
+LARGE = bytes(2 << 20)  # too large to be digested before the load
+
+
+def settle():
+    time.sleep(2 * digest_memo.SETTLE_NS / 1e9)
+
+
+def write_model(folder, weights=b"old"):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"rope_theta": 1e4, "_name_or_path": "a"}))
+    (folder / "model.safetensors").write_bytes(weights)
+    settle()
+    return folder
+
+
+def begin(folder, **options):
+    return Checkpoint(folder, weight_files(folder), **options)
+
+
+def rewrite_with_the_same_date(path, content):
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (folder := tmp_path / "model").mkdir()
-    (folder / "config.json").write_text(json.dumps({"rope_theta": 1e4, "_name_or_path": "a"}))
-    (folder / "model.safetensors").write_bytes(b"old")
-    time.sleep(2 * digest_memo.SETTLE_NS / 1e9)
-    return folder
+    return write_model(tmp_path / "model")
+
+
+@pytest.fixture
+def in_ram():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def reads(monkeypatch, tmp_path):
+    """Return the names of the files that have been hashed, by this process or its forks."""
+    log = tmp_path / "reads"
+    log.touch()
+    file_digest = hashlib.file_digest
+
+    def logged(file, name):
+        with log.open("a") as lines:
+            print(Path(file.name).name, file=lines)
+        return file_digest(file, name)
+
+    monkeypatch.setattr(hashlib, "file_digest", logged)
+    return lambda: log.read_text().split()
 
 
 def test_the_path_and_the_name_play_no_part_but_the_configuration_does(folder, tmp_path):
@@ -27,15 +93,131 @@ def test_the_path_and_the_name_play_no_part_but_the_configuration_does(folder, t
     assert checkpoint_fingerprint(copy) != checkpoint_fingerprint(folder)
 
 
-def test_a_file_is_digested_once_but_new_bytes_of_the_same_size_and_date_are_seen(folder, monkeypatch):
-    old, weights = checkpoint_fingerprint(folder), folder / "model.safetensors"
-    with monkeypatch.context() as patch:
-        patch.delattr("hashlib.file_digest")
-        assert checkpoint_fingerprint(folder) == old
-    before = weights.stat()
-    weights.write_bytes(b"new")
-    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+def test_a_plain_checkpoint_keeps_its_released_fingerprint(folder):
+    assert begin(folder).identify() == Identity(RELEASED["plain"])
+
+
+@pytest.mark.parametrize("stray", ["training_args.bin", "convert.py", "pytorch_model.bin"])
+def test_a_file_that_is_not_loaded_counts_only_in_the_former_fingerprint(folder, stray):
+    (folder / stray).write_bytes(b"stray")
+    assert begin(folder).identify() == Identity(RELEASED["plain"], former=RELEASED[stray])
+
+
+def test_a_former_fingerprint_that_did_not_say_what_was_loaded_is_not_used(folder):
+    (folder / "pytorch_model.bin").write_bytes(b"other weights")
+    assert begin(folder).identify().former
+    assert Checkpoint(folder, [folder / "pytorch_model.bin"]).identify().former is None
+    assert begin(folder).identify({"from_another_repository.py": bytes(32)}).former is None
+
+
+def test_a_huge_file_that_is_not_loaded_is_not_read(folder, reads):
+    with (huge := folder / "optimizer.pt").open("wb") as file:
+        file.truncate(2 << 30)
+    assert begin(folder).identify() == Identity(RELEASED["plain"])
+    assert "optimizer.pt" not in reads()
+    status = huge.stat()  # the first release noted a digest under this name
+    name = f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    checkpoint.remember(name, bytes(32))
+    assert begin(folder).identify().former
+
+
+def test_shards_in_a_subfolder_count(folder):
+    (folder / "shards").mkdir()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "shards/1.safetensors"}}))
+    found = set()
+    for content in (b"one", b"two"):
+        (folder / "shards/1.safetensors").write_bytes(content)
+        found.add(begin(folder).identify())
+    assert len(found) == 2 and not any(identity.former for identity in found)
+
+
+def test_several_checkpoints_have_a_former_fingerprint_if_any_has():
+    def join(*names):
+        return "+".join(names)
+
+    assert combine(join, Identity("a"), Identity("b")) == Identity("a+b")
+    assert combine(join, Identity("a"), Identity("b", "old b")) == Identity("a+b", "a+old b")
+
+
+def test_a_file_is_digested_once_but_new_bytes_of_the_same_size_and_date_are_seen(folder, reads):
+    old = checkpoint_fingerprint(folder)
+    assert checkpoint_fingerprint(folder) == old
+    assert reads().count("model.safetensors") == 1
+    rewrite_with_the_same_date(folder / "model.safetensors", b"new")
     assert checkpoint_fingerprint(folder) != old
+
+
+@pytest.mark.parametrize("has_memo", [True, False], ids=["shared", "control"])
+def test_the_ranks_of_a_node_hash_a_file_once(tmp_path, reads, monkeypatch, has_memo):
+    folder = write_model(tmp_path / "model", LARGE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache" if has_memo else folder / "config.json"))
+    forks = multiprocessing.get_context("fork")
+    together = forks.Barrier(4)
+    ranks = [forks.Process(target=lambda: (together.wait(), begin(folder).identify())) for _ in range(4)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 4
+    assert reads().count("model.safetensors") == (1 if has_memo else 4)
+
+
+@pytest.mark.parametrize("edited", [False, True], ids=["as downloaded", "edited"])
+def test_a_hub_blobs_name_is_its_digest_unless_it_was_edited(tmp_path, reads, edited):
+    snapshot = write_model(tmp_path / "models--team--model/snapshots" / ("1" * 40))
+    blob = snapshot.parents[1] / "blobs" / hashlib.sha256(b"old").hexdigest()
+    blob.parent.mkdir()
+    (snapshot / "model.safetensors").rename(blob)
+    (snapshot / "model.safetensors").symlink_to(f"../../blobs/{blob.name}")
+    settle()
+    if edited:
+        rewrite_with_the_same_date(blob, b"new")
+    assert (checkpoint_fingerprint(snapshot) == RELEASED["plain"]) != edited
+    assert ("model.safetensors" in reads()) == edited
+
+
+@pytest.mark.parametrize("where", ["tmp_path", "in_ram"])
+def test_an_edit_through_a_memory_map_is_seen_between_loads_and_during_one(request, where):
+    folder = write_model(request.getfixturevalue(where) / "model")
+    with (folder / "model.safetensors").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:] = b"old"  # only the first write to a clean page updates any time
+        settle()
+        assert checkpoint_fingerprint(folder) == RELEASED["plain"]
+        mapped[:] = b"new"
+        assert checkpoint_fingerprint(folder) != RELEASED["plain"]
+        settle()
+        loading = begin(folder)
+        mapped[:] = b"old"
+        with pytest.raises(Unidentified, match="changed while"):
+            loading.identify()
+
+
+@pytest.mark.parametrize("weights", [b"old", LARGE], ids=["small", "large"])
+def test_a_new_mode_or_owner_during_the_load_keeps_the_identity(tmp_path, weights):
+    folder = write_model(tmp_path / "model", weights)
+    loading = begin(folder)
+    for path in folder.iterdir():
+        path.chmod(0o664)
+        os.chown(path, -1, os.getgid())
+    assert loading.identify() == begin(folder).identify()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_bytes(b"new"),
+        lambda path: rewrite_with_the_same_date(path, b"new"),
+        lambda path: (path.write_bytes(b"new"), path.write_bytes(b"old")),
+        lambda path: shutil.copy2(path.with_name("config.json"), path.with_name("next")).replace(path),
+        lambda path: path.with_name("config.json").write_text("{}"),
+    ],
+    ids=["written", "with its old date", "and written back", "replaced", "its configuration"],
+)
+def test_new_content_during_the_load_loses_the_identity(folder, change):
+    loading = begin(folder)
+    change(folder / "model.safetensors")
+    with pytest.raises(Unidentified, match="changed while"):
+        loading.identify()
 
 
 def test_files_that_changed_since_loading_began_identify_nothing(folder):
@@ -44,3 +226,43 @@ def test_files_that_changed_since_loading_began_identify_nothing(folder):
     (folder / "model.safetensors").write_bytes(b"new")
     with pytest.raises(Unidentified, match="changed while"):
         checkpoint_fingerprint(folder, loaded_after_ns=began)
+
+
+def test_after_the_load_a_new_mode_is_told_from_new_content_by_an_earlier_digest(folder):
+    checkpoint_fingerprint(folder)
+    began = time.time_ns()
+    settle()
+    (folder / "model.safetensors").chmod(0o664)
+    assert checkpoint_fingerprint(folder, loaded_after_ns=began) == RELEASED["plain"]
+    rewrite_with_the_same_date(folder / "model.safetensors", b"new")
+    with pytest.raises(Unidentified, match="changed while"):
+        checkpoint_fingerprint(folder, loaded_after_ns=began)
+
+
+def test_a_folder_that_was_swapped_since_loading_began_identifies_nothing(folder, tmp_path):
+    other = write_model(tmp_path / "next", b"new")
+    began = time.time_ns()
+    settle()
+    folder.rename(tmp_path / "last")
+    other.rename(folder)
+    with pytest.raises(Unidentified, match="changed while"):
+        checkpoint_fingerprint(folder, loaded_after_ns=began)
+
+
+def test_remote_code_counts_with_what_it_imports_wherever_it_lies(tmp_path, monkeypatch):
+    from transformers import dynamic_module_utils
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+    def digests(name, scale, script):
+        (code := tmp_path / name).mkdir()
+        (code / "modeling.py").write_text("from .layers import SCALE\nclass Model: pass\n")
+        (code / "layers.py").write_text(f"SCALE = {scale}\n")
+        (code / "convert.py").write_text(script)
+        return code_files(dynamic_module_utils.get_class_from_dynamic_module("modeling.Model", str(code)))
+
+    with mock.patch.dict(sys.modules):
+        first = digests("first", 1, "")
+        assert first.keys() == {"modeling.py", "layers.py"}
+        assert first == digests("same", 1, "# never imported") != digests("other", 2, "")

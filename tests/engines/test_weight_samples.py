@@ -59,3 +59,14 @@ def test_on_a_gpu_a_look_is_one_kernel_behind_the_engines_work(weights, runtime,
         weights[2].data.add_(1)
         assert samples.changed(weights)
     assert calls == [1]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_samples_lie_all_over_a_square_weight(weights, transposed):
+    square = torch.ones(1024, 1024).to(Engine.device)
+    weight = square.t() if transposed else square
+    samples = WeightSamples()
+    samples.changed([weight])
+    for part in (square[:, 16:], square[16:], square[:, :512], square[512:]):
+        part.add_(1)
+        assert [samples.changed([weight]), samples.changed([weight])] == [True, False]
