@@ -26,10 +26,11 @@ class ConfigFiles(TypedDict):
 def around_model_config(arguments: dict[str, Any]) -> Generator[None, Any, None]:
     """The hook for `ModelConfig.__post_init__`."""
     model = arguments["self"]
-    before = _read_or_doubt(model) if Path(model.model).is_dir() else None
+    name = model.model  # vLLM may put another in its place, such as its copy of a bucket's files
+    before = _read_or_doubt(model) if Path(name).is_dir() else None
     yield
     found = _read_or_doubt(model)
-    if before is not None and found != before:
+    if before is not None and model.model == name and found != before:
         found = f"the configuration in {model.model} changed while it was read"
     try:
         if not isinstance(found, str):

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvloom import wire
@@ -86,8 +86,8 @@ class LookupResult:
     short_of_hand_off: bool = False
     reservation: Reservation | None = None
     awaits_room_for: Mapping[bytes, int] | None = None  # entries that hit, but could not be pinned yet
-    former_prompt: Prompt | None = None  # if the model or the adapter has a former fingerprint
-    is_former: bool = False  # the hit was stored under those
+    is_former: bool = False  # the hit was stored under the former fingerprints of the model and the adapter
+    former_adapter: str | None = None
 
     def tiers(self, tokens: int) -> dict[str, int]:
         """Return where the exact ones among its first `tokens` are."""
@@ -134,17 +134,14 @@ class PrefixLookup:
         result = self._find(self.caches, prompt, span, options, num_tokens, has_room, started)
         if not self.plan.former and former_adapter == prompt.adapter:
             return result
-        former_prompt = with_adapter(prompt, former_adapter)
         could_be_longer = result.end < span.stop - span.stop % self.plan.chunk_size
         if could_be_longer and result.awaits_room_for is None:
+            former_prompt = with_adapter(prompt, former_adapter)
             former = self._find(
                 self.former_caches, former_prompt, span, options, num_tokens, has_room, started, result.end
             )
             if former.end > result.end or former.awaits_room_for is not None:
-                result = former
-                result.prompt = prompt
-                result.is_former = True
-        result.former_prompt = former_prompt
+                return replace(former, prompt=prompt, is_former=True, former_adapter=former_adapter)
         return result
 
     def _find(
@@ -158,6 +155,7 @@ class PrefixLookup:
         started: float,
         to_beat: int = 0,
     ) -> LookupResult:
+        """`find` under one fingerprint of each model. A hit that ends no later than `to_beat` is not taken."""
         result = LookupResult(prompt, span.start, span.start)
         if span.stop - span.stop % self.plan.alignment <= span.start:
             return result

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvloom.cache import Cache
@@ -56,6 +56,9 @@ class Reporter:
             name=state.request.request_id,
             reason="" if short else _reason(state),  # the daemon knows why a load fell short
         )
+        if state.may_save:  # it stores nothing of its hit, yet relies on it for as long as on what it stores
+            length = min(max(result.end, state.num_local_tokens), state.options.max_offload_tokens)
+            self._thread.submit(_claim, self._lookup.caches, result.prompt.head(length), state.options.ttl)
 
     def on_prefill(self, state: RequestState) -> None:
         """A step computes some of a request's prompt."""
@@ -86,6 +89,12 @@ class Reporter:
 
 def _reason(state: RequestState) -> str:
     return state.reason or ("" if state.may_load else _SKIPPED)
+
+
+def _claim(caches: Sequence[Cache], prompt: Prompt, ttl: float | None) -> None:
+    """A hit under a former fingerprint needs no claim, as the request saves it again under today's."""
+    for cache in caches:
+        (cache.with_settings(ttl=ttl) if ttl else cache).claim(prompt)
 
 
 def _retain(lookup: PrefixLookup, leases: Mapping[str, float], prompt: Prompt, saved: int) -> None:

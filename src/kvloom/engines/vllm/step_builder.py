@@ -45,7 +45,7 @@ class StepBuilder:
             tail=state.options.in_hand_off,
             recipe=recipe,
             former=result.is_former,
-            former_adapter=result.former_prompt.adapter if result.former_prompt is not None else None,
+            former_adapter=result.former_adapter,
         )
         self.step.loads.append(spec)
         return spec
