@@ -33,6 +33,7 @@ $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 	$(PYTHON) tools/make_vllm_env.py $(VLLM_ENV) --vllm $(VLLM)
 	$(VLLM_ENV)/bin/python -m pip install --quiet --editable '.[fleet]' hypothesis peft pytest pytest-timeout pytest-xdist
 	$(VLLM_ENV)/bin/python -m pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	$(VLLM_ENV)/bin/python -m pip install --quiet runai-model-streamer runai-model-streamer-s3
 	touch $@
 
 test-vllm: $(VLLM_ENV)/ready
