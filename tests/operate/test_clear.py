@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -227,6 +227,7 @@ def test_another_daemons_queued_and_running_writes_leave_nothing(join, shared, t
             assert waiting.wait(30)
             clearing = pool.submit(admin_of(clearer).clear, salt="a")
             wait_until(lambda: writer.stats()["entries"] == 0)
+            assert not wait([clearing], timeout=1).done  # as a write may still land
         assert not clearing.result()["failed"]
     assert writer.flush() and not records(tmp_path)
 
