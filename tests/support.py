@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -92,7 +93,9 @@ def hit(cache, of, **options):
 
 
 def records(disk):
-    return sorted(Path(disk).rglob("*.safetensors"))
+    # Unlike `rglob`, `os.walk` does not fail if a daemon removes a folder meanwhile.
+    files = (Path(folder, name) for folder, _, names in os.walk(disk) for name in names)
+    return sorted(file for file in files if file.suffix == ".safetensors")
 
 
 def record_of(disk, of, chunk, model=MODEL):

@@ -1,13 +1,16 @@
 """The connector under a model of TensorRT-LLM, made from its published source. The engine needs a GPU to be imported.
 
 Ranks are threads. The model keeps what the engine's documentation promises: the order of calls, block ids as deltas,
-a position that leaves out loaded tokens, and no way to report a failed load.
+a position that leaves out loaded tokens, a lookup that sees no `py_` field, and no way to report a failed load.
 """
 
 import importlib
 import itertools
+import json
+import shutil
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace as Namespace
 from unittest import mock
@@ -17,8 +20,10 @@ import torch
 
 import kvloom
 from kvloom.admin import Admin
+from kvloom.checkpoint import Identity, file_digests, files_fingerprint
 
-from support import MODEL, prompt, true_kv, wait_until
+from hub_cache import HubCache
+from support import MODEL, prompt, records, true_kv, wait_until
 
 BLOCK, BLOCKS = 8, 40
 
@@ -52,6 +57,14 @@ class Base:
         self._llm_args, self._metadata = llm_args, None
 
 
+class Manager:
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+
+    def should_add_sequence(self, request):
+        return True
+
+
 MPI = Mpi()
 
 
@@ -60,6 +73,7 @@ def connector():
     package = mock.MagicMock(__version__="1.3.0")
     interface = package._torch.pyexecutor.connectors
     interface.kv_cache_connector.KvCacheConnectorWorker = interface.kv_cache_connector.KvCacheConnectorScheduler = Base
+    interface.kv_cache_connector.KvCacheConnectorManager = Manager
     utils = Namespace(
         mpi_rank=MPI.rank, mpi_allgather=MPI.allgather, mpi_broadcast=lambda x, root: MPI.allgather(x)[root]
     )
@@ -70,8 +84,14 @@ def connector():
         del sys.modules[name]
 
 
+def create_py_executor(connector, llm_args, checkpoint_dir):
+    """The engine has loaded `checkpoint_dir` by now, and makes the connector on another thread."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(connector.KVLoomWorker, llm_args).result()
+
+
 class Engine:
-    def __init__(self, connector, model, ranks=1, **changes):
+    def __init__(self, connector, model, ranks=1, loaded=None, **changes):
         kv = Namespace(tokens_per_block=BLOCK, dtype="auto", max_attention_window=None)
         kv.enable_block_reuse = kv.enable_partial_reuse = True
         args = {
@@ -85,10 +105,8 @@ class Engine:
         args = Namespace(**args | {"enable_attention_dp": False} | changes)
         self.ranks, self.ids, self.after_lookup = ranks, itertools.count(), lambda: None
         self.pools = torch.zeros(ranks, BLOCKS, MODEL.layers, 2, MODEL.kv_heads // ranks * BLOCK * MODEL.head_dim)
-        self.workers, self.scheduler = (
-            [connector.KVLoomWorker(args) for _ in self.pools],
-            connector.KVLoomScheduler(args),
-        )
+        self.workers = [create_py_executor(connector, args, folder) for folder in loaded or [None] * ranks]
+        self.scheduler = connector.KVLoomScheduler(args)
         MPI.each(ranks, lambda rank: self.workers[rank].register_kv_caches(self.pools[rank]))
 
     def run(self, length, chunk=1000, held=0, window=None, takes=1000, **fields):
@@ -106,6 +124,8 @@ class Engine:
         table, at = torch.randperm(BLOCKS - 1), torch.arange(length)
         where = table[at // BLOCK], at % BLOCK
         pages[where[0][:held], where[1][:held]] = true[:held]
+        assert Manager(self.scheduler).should_add_sequence(request)
+        request = Namespace(**{name: value for name, value in vars(request).items() if not name.startswith("py_")})
         loaded, _ = self.scheduler.get_num_new_matched_tokens(request, held)
         loaded = request.py_num_connector_matched_tokens = min(loaded, takes)
         self.after_lookup()
@@ -139,8 +159,8 @@ def daemon(start_daemon, monkeypatch):
 
 @pytest.fixture
 def start(connector, llama, daemon, cleanup):
-    def start(model=llama, **options):
-        with mock.patch("psutil.Process.create_time", return_value=2**33):  # as if it started after the files were made
+    def start(model=llama, started=2**33, **options):  # by default, long after the files were made
+        with mock.patch("psutil.Process.create_time", return_value=started):
             engine = Engine(connector, model, **options)
         for worker in engine.workers:
             cleanup.callback(worker.cache.close)
@@ -236,3 +256,104 @@ def test_an_engine_that_is_not_supported_is_refused(start, change, cause):
 def test_a_model_that_is_not_supported_is_refused(start, saved, config):
     with pytest.raises(ValueError, match="does not support"):
         start(saved(**config))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    return HubCache(tmp_path / "hub").make_default(monkeypatch)
+
+
+def reasons(daemon, count):
+    wait_until(lambda: len(Admin(daemon.address).requests()["requests"]) == count)
+    return {one["reason"] for one in Admin(daemon.address).requests()["requests"]}
+
+
+def moment():
+    """A time that is clearly between the changes of files before and after it."""
+    time.sleep(0.06)
+    now = time.time()
+    time.sleep(0.06)
+    return now
+
+
+def test_processor_options_adapter_paths_and_context_logits_count_though_the_lookup_hides_them(start):
+    def options(name):
+        return image(1) | {"py_multimodal_data": {"mm_processor_kwargs_hash": name}}
+
+    engine = start()
+    assert [engine.run(100, **options(name)) for name in ("small", "large", "small", None)] == [0, 32, 96, 0]
+    assert [engine.run(100, **lora(1, 1, sent=path == "a"), py_lora_path=path) for path in "aab"] == [0, 96, 0]
+    assert [engine.run(100, py_return_context_logits=wants) for wants in (False, False, True)] == [32, 96, 0]
+    assert not engine.scheduler.whole_requests
+
+
+def test_the_identity_is_of_the_commit_that_was_loaded_though_the_branch_has_moved(start, llama, saved, hub, daemon):
+    new = saved(seed=1)
+    loaded, main = hub.download("team/model", llama), hub.download("team/model", new)
+    assert start("team/model", loaded=[loaded]).run(100) == 0
+    assert [start(new).run(100), start(llama).run(100), start("team/model", loaded=[main]).run(100)] == [0, 96, 96]
+    assert "no_identity" not in reasons(daemon, 4)
+    assert [start("team/model", revision=revision).run(100) for revision in (loaded.name, None)] == [96, 0]
+    assert "no_identity" in reasons(daemon, 6)
+
+
+def test_ranks_that_loaded_different_commits_share_kv_with_neither(start, llama, saved):
+    other = saved(seed=1)
+    engines = [start(ranks=2, loaded=folders) for folders in ([llama, other], [llama, llama], [other, other])]
+    assert len({engine.workers[0].cache.model for engine in engines}) == 3
+    assert all(engine.workers[0].cache.model == engine.workers[1].cache.model for engine in engines)
+
+
+def test_only_the_files_that_the_engine_reads_count(start, llama, tmp_path):
+    start().run(100)
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    for name in ("training_args.bin", "convert.py", "consolidated.safetensors"):
+        (copy / name).write_text("unread")
+    assert start(copy).run(100) == 96
+    (copy / "params.json").write_text("{}")
+    assert start(copy, checkpoint_format="mistral").run(100) == 0
+    (copy / "more.safetensors").write_text("read, though no index names it")
+    assert start(copy).run(100) == 0
+
+
+@pytest.mark.parametrize("stray", [False, True])
+def test_what_the_first_release_stored_still_hits(start, llama, tmp_path, stray):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    if stray:
+        (copy / "training_args.bin").write_text("unread")
+    files = [*copy.glob("*.safetensors"), *copy.glob("*.bin")]
+    first = Identity(files_fingerprint(file_digests(files), json.loads((copy / "config.json").read_bytes())))
+    with mock.patch("kvloom.engines.trtllm.identity.identify_weights", return_value=first):
+        start(copy, ranks=2).run(100)
+    engine = start(copy, ranks=2)
+    assert [engine.run(200), engine.run(200)] == [96, 192]
+
+
+def test_a_chmod_during_the_start_loses_nothing_and_new_weights_get_no_lasting_name(start, saved, daemon):
+    model, other = saved(seed=2), saved(seed=3)
+    start(model, started=moment()).run(100)
+    started = moment()
+    for file in model.iterdir():
+        file.chmod(0o664)
+    assert start(model, started=started).run(100) == 96
+    started = moment()
+    shutil.copy2(other / "model.safetensors", model)  # in place, and with an old modification time
+    engine = start(model, started=started)
+    assert [engine.run(100), engine.run(100), start(other).run(100)] == [0, 96, 0]
+    assert "no_identity" in reasons(daemon, 5)
+
+
+def test_the_ttl_removes_kv_from_every_tier(connector, llama, start_daemon, monkeypatch, tmp_path, cleanup):
+    monkeypatch.setenv("KVLOOM_ADDRESS", start_daemon("--disk", tmp_path).address)
+    for ttl, salt in (("1h", "kept"), ("4s", "brief")):
+        monkeypatch.setenv("KVLOOM_TTL", ttl)
+        with mock.patch("psutil.Process.create_time", return_value=2**33):
+            engine = Engine(connector, llama)
+        cache = cleanup.enter_context(engine.workers[0].cache)
+        engine.run(100, cache_salt=salt)
+        assert cache.flush()
+        if salt == "kept":
+            kept = records(tmp_path)
+    assert len(records(tmp_path)) == 2 * len(kept)
+    wait_until(lambda: records(tmp_path) == kept)
+    assert [engine.run(100, cache_salt=salt) for salt in ("brief", "kept")] == [0, 96]

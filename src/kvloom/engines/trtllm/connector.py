@@ -7,7 +7,7 @@ load then falls short gets the bytes from rank 0. Saves end within their step, a
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,12 @@ from tensorrt_llm._torch.pyexecutor.connectors import kv_cache_connector as base
 from tensorrt_llm._utils import mpi_allgather, mpi_broadcast, mpi_rank
 
 from kvloom.cache import Cache
-from kvloom.checkpoint import Unidentified
+from kvloom.checkpoint import combine
 from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.sharing import of_ranks
 from kvloom.engines.stops import last_stop
 from kvloom.engines.trtllm.identity import Identities, check_engine
+from kvloom.engines.wrapping import wrap
 from kvloom.kv import streams
 from kvloom.kv.held import Held
 from kvloom.kv.lookup import Hit
@@ -39,6 +41,7 @@ class Move:
     prompt: Prompt
     blocks: list[int]
     tokens: range
+    found_under: int = 0  # for a load: the index of the model's fingerprint that has it
 
 
 @dataclass(slots=True)
@@ -53,6 +56,7 @@ class _State:
     prompt: Prompt
     blocks: list[int] = field(default_factory=list)
     saved: int = 0
+    found_under: int = 0
 
 
 class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
@@ -66,17 +70,17 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
             log.info("turned enable_partial_reuse off, as a hit must start where a block does")
         self.block_size: int = llm_args.kv_cache_config.tokens_per_block
         self.held: dict[int, Held] = {}  # by request, on rank 0
-        self.identities: Identities | None = None
-        with contextlib.suppress(Unidentified):
-            self.identities = Identities(llm_args, tensorrt_llm.__version__)
+        self.identities = Identities(llm_args, tensorrt_llm.__version__)
+        self.notice = ""  # the reason to give for each miss, if KV is reused only within this run
 
     def register_kv_caches(self, kv_cache_tensor: torch.Tensor) -> None:
         """It is [block, layer, K or V, content]. The order of the content is left unread, so only whole blocks move."""
-        names = set(mpi_allgather(self.identities and self.identities.model))
+        identity = combine(of_ranks, *mpi_allgather(self.identities.model))
+        if doubt := max(mpi_allgather(self.identities.doubt)):
+            self.notice = f"no_identity: {doubt}, so KV is reused only within this run of the engine"
+            log.warning("%s", self.notice)
         if kv_cache_tensor.ndim != 4 or kv_cache_tensor.shape[2] > 2 or kv_cache_tensor.shape[3] % self.block_size:
             raise ValueError(f"kvloom does not know how to copy KV of shape {tuple(kv_cache_tensor.shape)}")
-        if self.identities is None or len(names) > 1:
-            raise ValueError("kvloom needs every rank to load the same model from its own, unchanged files")
         if kv_cache_tensor.shape[2] == 1 and kv_cache_tensor.shape[3] != self.block_size * self.identities.latent_width:
             raise ValueError("the engine's MLA blocks are not of tokens_per_block tokens; set that to 64")
         pool = kv_cache_tensor.unflatten(3, (self.block_size, 1, -1))  # each rank's content counts as one head
@@ -85,14 +89,15 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         if cache.lossy:
             cache.close()
             raise ValueError("a lossy 'codec' must tell tokens from channels, which this engine's blocks do not show")
-        self.cache = cache.for_model(
-            Model(self.identities.model, *shape), chunk_size=mpi_broadcast(cache.chunk_size, root=0)
-        )
+        chunk_size = mpi_broadcast(cache.chunk_size, root=0)
+        self.caches = [cache.for_model(Model(name, *shape), chunk_size=chunk_size) for name in identity.names]
+        self.cache = self.caches[0]  # the only one that is stored to
         if self.cache.chunk_size % self.block_size:
             raise ValueError(f"'chunk_size' must be a multiple of the block size, {self.block_size}")
         self._pool, self.pages = pool, _pages(pool, mpi_rank())
         self.cache.notes.leave_to_adapter()
-        self.cache.introduce()
+        for one in reversed(self.caches):
+            one.introduce(str(self._llm_args.model))
         self.cache.prepare(self.pages)
         if not mpi_rank():
             KVLoomWorker.leader = self
@@ -126,7 +131,8 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         if held:
             held.copy(self.pages, move.blocks, move.tokens)
             return True
-        mask = self.cache.retrieve(move.prompt, self.pages, move.blocks, skip=move.tokens.start, limit=move.tokens.stop)
+        cache = self.caches[move.found_under]
+        mask = cache.retrieve(move.prompt, self.pages, move.blocks, skip=move.tokens.start, limit=move.tokens.stop)
         return int(mask.sum()) == len(move.tokens)
 
     def _load_from_leader(self, move: Move, held: Held | None) -> None:
@@ -151,6 +157,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         super().__init__(llm_args)
         self.bypasses = Bypasses()
         self._states: dict[int, _State] = {}
+        self.whole_requests: dict[int, Any] = {}  # by id; see `_note_whole_request`
 
     @property
     def _worker(self) -> KVLoomWorker:
@@ -158,31 +165,34 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         return KVLoomWorker.leader
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        whole = self.whole_requests.get(request.request_id, request)
         self.request_finished(request, [])  # a paused request starts again
-        if request.is_dummy_request or not (worker := KVLoomWorker.leader) or not worker.identities:
+        if request.is_dummy_request or not (worker := KVLoomWorker.leader):
             return 0, False
         worker.cache.notes.leave_to_adapter(bypasses=self.bypasses)
         name = str(request.request_id)
         try:
-            prompt = worker.identities.prompt(request)
+            prompt = worker.identities.prompt(whole)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             reason = self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
             worker.cache.notes.bypassed(len(request.get_tokens(0)), reason, name)
             return 0, False
-        self._states[request.request_id] = _State(request, prompt)
+        state = self._states[request.request_id] = _State(request, prompt)
         limit = (len(prompt) - 1) // worker.block_size * worker.block_size  # the last token is computed, for its logits
         reason = ""
         if num_computed_tokens % worker.block_size:
             reason = self.bypasses.count(Bypass("partial_block", "the engine's own hit ends within a block"))
-        elif request.return_context_logits or getattr(request, "py_return_context_logits", False):
+        elif request.return_context_logits or getattr(whole, "py_return_context_logits", False):
             reason = "skip_load: the request wants its context's logits"
         if reason or limit <= num_computed_tokens:
-            worker.cache.note_request(prompt, {}, skip=num_computed_tokens, name=name, reason=reason)
+            worker.cache.note_request(prompt, {}, skip=num_computed_tokens, name=name, reason=reason or worker.notice)
             return 0, False
-        held = worker.cache.hold(prompt, worker.pages, skip=num_computed_tokens, limit=limit)
+        holds = [cache.hold(prompt, worker.pages, skip=num_computed_tokens, limit=limit) for cache in worker.caches]
+        held = max(holds, key=lambda one: one.end)  # any other is released as it is dropped
+        state.found_under = holds.index(held)
         end = max(last_stop(prompt, held.end, worker.block_size, whole_media=True), held.start)
         exact = Hit(held.end, held.tiers).tiers_of(end - held.start)
-        worker.cache.note_request(prompt, exact, skip=held.start, name=name)
+        worker.cache.note_request(prompt, exact, skip=held.start, name=name, reason=worker.notice)
         if end == held.start:
             return 0, False
         held.end, worker.held[request.request_id] = end, held
@@ -201,6 +211,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
 
     def request_finished(self, request: Any, cache_block_ids: list[int]) -> bool:
         self._states.pop(request.request_id, None)
+        self.whole_requests.pop(request.request_id, None)
         if KVLoomWorker.leader:
             KVLoomWorker.leader.held.pop(request.request_id, None)
         return False
@@ -213,7 +224,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         if held := worker.held.get(name):
             # The engine may take less than it was offered. It then computes the rest over what was loaded.
             if tokens := range(max(held.start, first), min(held.end // size, len(blocks)) * size):
-                step.loads.append(Move(name, prompt, blocks, tokens))
+                step.loads.append(Move(name, prompt, blocks, tokens, state.found_under))
             else:
                 del worker.held[name]
         end = data.computed_position + data.num_scheduled_tokens
@@ -223,6 +234,19 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         if end > start:
             cut, state.saved = Prompt(prompt.tokens[:end], prompt.media, prompt.adapter, prompt.salt), end
             step.saves.append(Move(name, cut, blocks, range(start, end)))
+
+
+def _note_whole_request(should_add: Callable[[Any, Any], bool], manager: Any, request: Any) -> bool:
+    """The engine's first cache manager looks a request up from C++, which hides all that only Python knows of it.
+
+    It makes this call just before, with the whole request.
+    """
+    if isinstance(manager.scheduler, KVLoomScheduler):
+        manager.scheduler.whole_requests[request.request_id] = request
+    return should_add(manager, request)
+
+
+wrap(base.KvCacheConnectorManager, "should_add_sequence", _note_whole_request)
 
 
 def _pages(pool: torch.Tensor, first_head: int) -> Pages:
