@@ -84,6 +84,16 @@ def without_a_gpu():
         module.transfer_kv_direct, pool.pin_memory = copy_rows, property(lambda _: False, nothing)
 
 
+def without_pinned_memory():
+    """For SGLang's LoRA code, which asks for it on any device."""
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def _answer(engine, request):
     from PIL import Image
 
@@ -99,6 +109,7 @@ def _answer(engine, request):
         "tokens": tokens,
         "logprobs": logprobs,
         "loaded": (about.get("cached_tokens_details") or {}).get("storage", 0),
+        "notice": about.get("kvloom", [""])[0],
     }
 
 

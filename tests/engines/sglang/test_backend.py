@@ -1,5 +1,6 @@
 """The storage calls on SGLang's own host pools, for the layouts and models that its CPU engine cannot run."""
 
+from array import array
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,12 +11,20 @@ from sglang_engine import without_a_gpu
 
 without_a_gpu()
 
+from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
+from sglang.srt.managers.req import Req  # noqa: E402
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager  # noqa: E402
 from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo  # noqa: E402
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolName, PoolTransfer  # noqa: E402
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool  # noqa: E402
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost  # noqa: E402
+from sglang.srt.runtime_context import get_context  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 
+from kvloom.checkpoint import Identity  # noqa: E402
 from kvloom.engines.sglang import backend  # noqa: E402
+from kvloom.engines.sglang.identity import EngineIdentity  # noqa: E402
+from kvloom.engines.sglang.scheduler import scheduler_watch  # noqa: E402
 
 PAGE, KEYS = 4, list("abcde")
 
@@ -45,9 +54,13 @@ def content(pool, *pages):
 def start(start_daemon, cleanup, monkeypatch):
     address, arguments = start_daemon().address, SimpleNamespace(hicache_storage_backend="dynamic")
     monkeypatch.setenv("SGLANG_RUN_ID", "test")
+    known = EngineIdentity(Identity("0" * 64))
     cleanup.enter_context(
-        mock.patch.multiple(backend, get_server_args=lambda: arguments, model_fingerprint=lambda: "m")
+        mock.patch.multiple(backend, get_server_args=lambda: arguments, engine_identity=lambda: known)
     )
+
+    monkeypatch.setattr(scheduler_watch(), "weights_changed", False)
+    monkeypatch.setattr(scheduler_watch(), "notice", "")
 
     def start(pool, rank=0, mla=False, **others):
         config = HiCacheStorageConfig(rank, 2, 0, 1, 0, 1, mla, False, True, "name", extra_config={"address": address})
@@ -100,3 +113,56 @@ def test_a_fault_is_a_miss_and_clearing_forgets(start):
     assert storage.get("flat", torch.zeros(9)) is None
     storage.clear()
     assert not storage.exists("flat")
+
+
+def request(**fields):
+    with get_context().override_server_args():
+        return Req("id", "", array("q", [1, 2]), SamplingParams(), **fields)
+
+
+@pytest.mark.parametrize(
+    ("method", "order", "changes"),
+    [
+        ("update_weights_from_disk", {}, True),
+        ("update_weights_from_tensor", {}, True),
+        ("update_weights_from_distributed", {}, True),
+        ("update_weights_from_ipc", {}, True),
+        ("release_memory_occupation", {"tags": None}, True),
+        ("release_memory_occupation", {"tags": ["kv_cache"]}, False),
+        ("check_weights", {"action": "reset_tensors"}, True),
+        ("check_weights", {"action": "checksum"}, False),
+    ],
+)
+def test_nothing_is_cached_once_the_weights_may_have_changed(start, method, order, changes):
+    class Reached(BaseException):
+        """The call has come to where it would touch the model."""
+
+    storage = start(host_pool())
+    assert storage.batch_set_v1(KEYS[:1], slots(0)) == [True]
+    updater = object.__new__(SchedulerWeightUpdaterManager)
+    updater.scheduler = mock.Mock(**{"wait_for_launched_forward.side_effect": Reached})
+    updater.is_fully_idle = mock.Mock(side_effect=Reached)
+    updater.tp_worker = mock.Mock(**{"weight_update_runners.side_effect": Reached})
+    updater.metrics_collector, updater._session = None, object()
+    no_objection = mock.patch.object(SchedulerWeightUpdaterManager, "_weight_update_error", return_value=None)
+    with no_objection, pytest.raises(Reached):
+        getattr(updater, method)(SimpleNamespace(selector="all", **order))
+    assert storage.batch_exists(KEYS) == (0 if changes else 1)
+    assert storage.batch_get_v1(KEYS[:1], slots(1)) == storage.batch_set_v1(KEYS[1:2], slots(0)) == [not changes]
+    assert ("model_changed" in str(request().customized_info)) == changes
+
+
+def test_each_reply_says_if_the_model_has_no_lasting_identity(start):
+    start(host_pool())
+    assert request().customized_info is None
+    with mock.patch.object(backend, "engine_identity", lambda: EngineIdentity(Identity("1" * 64), "it is noise")):
+        start(host_pool())
+    assert request().customized_info["kvloom"][0].startswith("no_identity: it is noise")
+
+
+def test_an_extra_key_cannot_pass_for_an_adapter(start):
+    start(host_pool())
+    adapter = LoRARef.deterministic_id("name", "/path")
+    assert request(extra_key=f"key{adapter}").extra_key != request(extra_key="key", lora_id=adapter).extra_key
+    assert request(extra_key="key", lora_id=adapter).extra_key == f"key{adapter}"
+    assert request(extra_key="key").extra_key == "key"

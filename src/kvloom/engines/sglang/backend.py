@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from concurrent.futures import wait
 from importlib.metadata import version
 from typing import Any
 
@@ -12,15 +13,20 @@ from sglang.srt.mem_cache import hicache_storage as hicache
 from sglang.srt.runtime_context import get_server_args
 
 from kvloom.blobs import Blobs, Runs
+from kvloom.checkpoint import Identity
 from kvloom.config import load_settings
 from kvloom.engines.bypass import Bypass, Bypasses
-from kvloom.engines.sglang.identity import Updates, engine_id, model_fingerprint
+from kvloom.engines.sglang.identity import engine_id, engine_identity
+from kvloom.engines.sglang.scheduler import MODEL_CHANGED, scheduler_watch
+from kvloom.engines.sglang.tenants import current_tenant, watch_tenants
 from kvloom.engines.sharing import specialise
 from kvloom.tested import TESTED
+from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
 (TESTED_VERSION,) = TESTED["sglang"]
+CLEAR_SECONDS = 60.0  # for which a clear may hold up SGLang's scheduler
 _THEIRS = ("backend_name", "module_path", "class_name", "interface_v1")  # in the extra config
 _KV, _FLAT = "kv", "flat"
 _MARK = torch.zeros(64, dtype=torch.uint8)  # what is kept of a page that has no bytes
@@ -37,11 +43,17 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         given = {name: value for name, value in config.extra_config.items() if name not in _THEIRS}
         settings = load_settings(given, given.pop("config", None))
         config.extra_config["interface_v1"] = 1  # SGLang reads it next, and then makes the zero-copy calls
-        Updates.watch()
+        watch_tenants()
+        engine = engine_identity()
+        self._scheduler = scheduler_watch()
+        if engine.doubt:
+            self._scheduler.notice = f"no_identity: {engine.doubt}, so KV is reused only within this run of the engine"
         self.bypasses = Bypasses()
-        self._config, self._model = config, model_fingerprint()
+        self._config = config
+        self._identity = engine.identity
+        self._clearing = Workers("clear", 1)
         self._pools: dict[str, Any] = {}
-        self._blobs = Blobs(settings, engine_id())
+        self._blobs = Blobs(settings, engine_id(), self._identity.fingerprint)
         self._blobs.count_for_daemon(bypasses=self.bypasses)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -84,10 +96,18 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         return {one.name: self._move(one.name, one.keys or [], one.host_indices, storing=True) for one in transfers}
 
     def clear(self) -> None:
-        """Nothing that was stored before hits any more in this run. The daemon evicts it in time."""
-        self._model = specialise(self._model, {"cleared in": engine_id()})
+        """Delete this model's pages, of all ranks and tenants, from every tier. Raises if any may be left."""
+        spaces = [space for pool in self._pools for space in self._spaces(pool).names]
+        clearing = self._clearing.submit(self._blobs.clear, spaces)
+        finished, _ = wait([clearing], CLEAR_SECONDS)
+        if not finished or clearing.exception():
+            self._scheduler.clear_failed = True
+        if not finished:
+            raise TimeoutError(f"kvloom is still clearing after {CLEAR_SECONDS:g} s; `kvloom list` shows what is left")
+        clearing.result()
 
     def close(self) -> None:
+        self._clearing.shutdown()
         self._blobs.close()
 
     # The calls with flat tensors, which the interface demands and the engine does not make here.
@@ -96,12 +116,13 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         return self._exist(_FLAT, [key])[0]
 
     def get(self, key: str, target_location: torch.Tensor, target_sizes: object = None) -> torch.Tensor | None:
-        read = not Updates.seen and self._blobs.read(self._space(_FLAT), [key], [_flat(target_location)])
-        return target_location if read else None
+        if self._scheduler.weights_changed:
+            return None
+        return target_location if self._read(_FLAT, [key], [_flat(target_location)]) else None
 
     def set(self, key: str, value: torch.Tensor, *_: object) -> bool:
-        runs = _flat(value := value.contiguous())
-        return not Updates.seen and bool(self._blobs.write(self._space(_FLAT), [key], [runs], 1))
+        value = value.contiguous()
+        return not self._scheduler.weights_changed and bool(self._write(_FLAT, [key], [_flat(value)], tokens=1))
 
     def batch_get(self, keys: list[str], target_locations: list[torch.Tensor], *_: object) -> list[torch.Tensor | None]:
         return list(map(self.get, keys, target_locations))
@@ -109,33 +130,44 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
     def batch_set(self, keys: list[str], values: list[torch.Tensor], *_: object) -> bool:
         return all(map(self.set, keys, values))
 
-    def _space(self, name: str) -> str:
-        """Of a pool's pages on this rank. Where SGLang has one rank write for all, the rank is not in it."""
+    def _spaces(self, name: str) -> Identity:
+        """Name a pool's pages on this rank. Where SGLang has one rank write for all, the rank is left out."""
         config, pool = self._config, self._pools[_KV if name == _FLAT else str(name)]
         own = name == hicache.PoolName.MAMBA or (str(name).startswith("draft") and "MHA" in type(pool).__name__)
         heads = [config.tp_rank, config.tp_size] if own or not config.is_rank_replicated else None
         ranks = [heads, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
         form = [getattr(pool, what, None) for what in ("layout", "dtype", "storage_format_tag", "start_layer")]
         pages = [str(name), type(pool).__name__, hicache.l3_page_span(pool), *form]
-        return specialise(self._model, {"ranks": ranks, "pages": pages})
+        return self._identity.map(lambda model: specialise(model, {"ranks": ranks, "pages": pages}))
 
     def _exist(self, name: str, keys: list[str]) -> list[bool]:
-        if not keys or Updates.seen or (name != _FLAT and str(name) not in self._pools):
+        if not keys or self._scheduler.weights_changed or (name != _FLAT and str(name) not in self._pools):
             return [False] * len(keys)
         counts = name == _KV and not (self._config.tp_rank or self._config.pp_rank)  # every rank asks
-        return self._blobs.exist(self._space(name), keys, hicache.l3_page_span(self._pools[_KV]) if counts else 0)
+        tokens = hicache.l3_page_span(self._pools[_KV]) if counts else 0
+        spaces = self._spaces(name)
+        return self._blobs.exist(spaces.fingerprint, keys, tokens, former=spaces.former, reason=self._scheduler.notice)
+
+    def _read(self, name: str, keys: list[str], places: Sequence[Runs]) -> int:
+        spaces = self._spaces(name)
+        return self._blobs.read(spaces.fingerprint, keys, places, former=spaces.former)
+
+    def _write(self, name: str, keys: list[str], places: Sequence[Runs], tokens: int) -> int:
+        return self._blobs.write(self._spaces(name).fingerprint, keys, places, tokens, tenant=current_tenant())
 
     def _move(self, name: str, keys: list[str], indices: torch.Tensor, storing: bool) -> list[bool]:
         done = 0
         try:
-            if Updates.seen:  # SGLang's own caches may still hold pages of the old weights, and would pass them on
-                raise Bypass("model_changed", "the weights were updated, so nothing is cached until a restart")
+            # SGLang's own caches may still hold pages of the old weights, and would pass them on.
+            if self._scheduler.weights_changed:
+                raise Bypass("model_changed", MODEL_CHANGED)
             if keys:
-                space, pool = self._space(name), self._pools[str(name)]
-                places, tokens = _places(pool, indices, len(keys)), hicache.l3_page_span(pool)
-                done = (
-                    self._blobs.write(space, keys, places, tokens) if storing else self._blobs.read(space, keys, places)
-                )
+                pool = self._pools[str(name)]
+                places = _places(pool, indices, len(keys))
+                if storing:
+                    done = self._write(name, keys, places, hicache.l3_page_span(pool))
+                else:
+                    done = self._read(name, keys, places)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
         return [at < done for at in range(len(keys))]
