@@ -1,8 +1,10 @@
 """A model is also known by a checkpoint's fingerprint, but only by that of the files which give exactly this model."""
 
+import dataclasses
 import json
 import mmap
 import shutil
+import sys
 import tempfile
 from hashlib import sha256
 from pathlib import Path
@@ -136,3 +138,37 @@ def test_a_checkpoint_in_ram_that_is_edited_through_a_memory_map_misses(wrap, cl
         assert [reused(), reused()] == [0, 64]
         mapped[start : start + len(weight)] = bytes(len(weight))
         assert reused() == 0
+
+
+REMOTE_CODE = """
+from transformers import LlamaForCausalLM
+
+SHIFT = 0
+
+
+class Shifted(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **inputs):
+        return super().forward(input_ids + SHIFT, attention_mask, **inputs)
+"""
+
+
+def test_remote_code_reads_what_the_first_release_stored_and_stores_under_its_code_and_state(
+    node, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (folder / "shifted.py").write_text(REMOTE_CODE)
+    config = json.loads((folder / "config.json").read_text()) | {
+        "auto_map": {"AutoModelForCausalLM": "shifted.Shifted"}
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    with node(model) as first, monkeypatch.context() as patch:
+        views = first._views(first.cache, *first._inspect(model))
+        assert views.former[-1].model.fingerprint == checkpoint_fingerprint(folder)
+        patch.setattr(first, "_views", lambda *_: dataclasses.replace(views, usual=views.former[-1:], former=[]))
+        first.warm(PROMPT)
+    cached = node(model)
+    assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "SHIFT", 1)
+    assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (0, 0)

@@ -88,7 +88,7 @@ def test_a_plain_model_and_a_patched_one_take_turns_at_one_disk(wrap, tmp_path, 
 
     assert [reused(patched) for patched in (True, False, True, False)] == [0, 0, 0, 64]
     monkeypatch.setattr(code.ModelCode, "check", lambda *_: None)
-    monkeypatch.setattr(code.ModelCode, "is_stock", True)
+    monkeypatch.setattr(code.ModelCode, "is_published", True)
     monkeypatch.setattr(values.Describer, "describe_own_code", lambda *_: [])
     with pytest.raises(AssertionError, match="not close"):
         reused(patched=True)

@@ -34,7 +34,7 @@ class Views:
     """The cache under each name that a model has."""
 
     usual: list[Cache]  # the best first
-    former: Cache | None  # which is only read. It loads sliding layers whole, so that they can be stored anew.
+    former: list[Cache]  # which are only read. They load sliding layers whole, so that those can be stored anew.
     spare: Cache  # for prompts whose KV under another name is not what this model computes
 
 
@@ -48,7 +48,7 @@ class Batch:
         self._views = views
         self._request = request
         self._whose = whose
-        self._caches = [*views.usual, views.former] if views.former else [*views.usual]  # less any that were rejected
+        self._caches = views.usual + views.former  # less any that were rejected
         self._cache = self._caches[0]  # the one with the longest hit
         self._prompts = [self._prompt(row, ids) for row, ids in enumerate(request.ids.tolist())]
         self._forget_hits()
@@ -228,7 +228,7 @@ class Batch:
         return total
 
     def _is_writable(self, cache: Cache) -> bool:
-        return cache in self._caches and cache is not self._views.former
+        return cache in self._caches and cache not in self._views.former
 
     def _prompt(self, row: int, padded: list[int]) -> Prompt:
         pad, whose = self._request.pads[row], self._whose

@@ -75,10 +75,10 @@ class CachedModel:
             self.cache.prepare_device(traits.devices[0])
             if self.cache.settings.blend:
                 self._blender_for(inner, traits)
-            if identity.is_stock:
+            if identity.is_published:
                 trace_origin(inner, identity.fingerprint, self._identifier)
             views = self._views(self.cache, identity, traits)
-            for view in filter(None, (views.former, *views.usual)):
+            for view in (*views.former, *views.usual):
                 view.introduce(self._name)
 
     def generate(
@@ -210,10 +210,15 @@ class CachedModel:
         def view(name: str, window_only: bool = True) -> Cache:
             return cache.for_model(replace(traits.model, fingerprint=name), window_only=window_only)
 
-        checkpoints = self._checkpoint_names(identity.fingerprint) if identity.is_stock else []
+        checkpoints = self._checkpoint_names(identity.fingerprint) if identity.is_published else []
+        usual, former = [identity.fingerprint], [identity.former] if identity.former else []
+        if identity.has_own_code:  # a checkpoint's files say nothing of the state that remote code keeps
+            former += checkpoints
+        else:
+            usual = checkpoints + usual
         return Views(
-            usual=[view(name) for name in (*checkpoints, identity.fingerprint)],
-            former=view(identity.former, window_only=False) if identity.former else None,
+            usual=[view(name) for name in usual],
+            former=[view(name, window_only=False) for name in former],
             spare=view(specialise(identity.fingerprint, {"spare": True})),
         )
 

@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils._device import DeviceContext
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.transformers.functions import functions_in, is_trusted, is_trusted_class
+from kvloom.engines.transformers.functions import functions_in, is_trusted, is_trusted_class, package_of
 from kvloom.engines.transformers.reach import Reach
 
 # With `forward`, these decide what KV `generate` computes for a prompt.
@@ -46,11 +47,12 @@ class ModelCode:
             self._check_module(module, path or "the model", is_root=module is model)
 
     @cached_property
-    def is_stock(self) -> bool:
-        """Whether the libraries alone build and run the model, so that a load gives what its checkpoint means."""
+    def is_published(self) -> bool:
+        """Whether only the libraries and its checkpoint's remote code build and run the model."""
         building = Reach(self._classes, ["__init__"], keys=self._keys)
-        is_own = building.own_code or self.reach.own_code or not all(map(is_trusted_class, self._classes))
-        return not (building.patches or is_own)
+        packages = {package_of(kind.__module__) for kind in self._classes if not is_trusted_class(kind)}
+        packages |= building.own_packages | self.reach.own_packages
+        return not building.patches and packages <= {TRANSFORMERS_DYNAMIC_MODULE_NAME}
 
     def _check_module(self, module: nn.Module, path: str, is_root: bool) -> None:
         attributes = vars(module)

@@ -35,7 +35,7 @@ class Identity:
     training: bool
     versions: int  # moves when weights were changed and then changed back
     has_own_code: bool
-    is_stock: bool  # no code but the libraries' has a part in it, so it may be known by its checkpoint too
+    is_published: bool  # its code is the libraries' and its checkpoint's, so it may be known by that checkpoint too
     former: str | None  # what the first release stored its KV under, if that differs and names no other model now
 
 
@@ -97,7 +97,7 @@ class Identifier:
             training=any(module.training for module in model.modules()),
             versions=sum(weight._version for weight in model.parameters() if not weight.is_inference()),
             has_own_code=bool(own_code),
-            is_stock=code.is_stock,
+            is_published=code.is_published,
             former=plain if has_former else None,
         )
 

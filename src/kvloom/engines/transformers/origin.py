@@ -18,7 +18,7 @@ from safetensors import safe_open
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from kvloom import host
-from kvloom.checkpoint import Checkpoint, Unidentified, find_folder, recall, remember
+from kvloom.checkpoint import Checkpoint, Unidentified, code_files, find_folder, recall, remember
 from kvloom.engines.sharing import SHARED_MODEL_TYPES
 from kvloom.engines.transformers.fingerprint import Identifier
 
@@ -51,14 +51,15 @@ def trace_origin(model: Any, fingerprint: str, identifier: Identifier) -> None:
             if not weights or not _may_hold(model, weights[-1]):
                 continue
             checkpoint = Checkpoint(folder, weights)
-            if checkpoint.identify().fingerprint not in checkpoint_names(fingerprint):
+            code = code_files(type(model), type(model.config))
+            if checkpoint.identify(code).fingerprint not in checkpoint_names(fingerprint):
                 if loads == MAX_LOADS or 2 * model.get_memory_footprint() > host.available_memory():
                     log.info("%s is not loaded again, so its KV is not shared with other engines", folder)
                     return
                 loads += 1
                 if identifier.identify(_load_like(model, folder)).fingerprint != fingerprint:
                     continue
-            identity = checkpoint.identify()  # which raises if a file has changed since before the load
+            identity = checkpoint.identify(code)  # which raises if a file has changed since before the load
         except Exception as error:  # noqa: BLE001 (any file may be there, and the model has its own fingerprint)
             log.info("%s is not taken for the model's checkpoint: %s", folder, error)
             continue

@@ -57,9 +57,10 @@ class Reach:
         self.names: set[str] = set()  # every global and attribute that the code may read
         self.patches: list[str] = []  # the names that were patched
         self.own_code: set[str] = set()  # a digest of each function that no release of a library vouches for
+        self.own_packages: set[str] = set()  # where those functions come from
         self._own_values: dict[tuple[str, int], object] = {}
         self._classes = {base: vars(base) for kind in classes for base in kind.__mro__[:-1]}
-        self._own_packages = {package_of(kind.__module__) for kind in self._classes if not is_trusted_class(kind)}
+        self._class_packages = {package_of(kind.__module__) for kind in self._classes if not is_trusted_class(kind)}
         self._keys = set(keys)
         self._seen: set[FunctionType] = set()
         self._seen_methods: set[tuple[type, str]] = set()
@@ -103,6 +104,7 @@ class Reach:
             return
         if is_own or is_edited(function):
             self.own_code.add(f"{function.__qualname__} {code_digest(function.__code__)}")
+            self.own_packages.add(package_of(module))
         names = names_in(function.__code__)
         self._follow_methods(names)
         for name in names & function.__globals__.keys():
@@ -206,7 +208,9 @@ class Reach:
     def _is_own(self, function: FunctionType) -> bool:
         if is_trusted(function) or _is_generated(function):
             return False
-        return not is_installed(function.__code__.co_filename) or package_of(module_of(function)) in self._own_packages
+        return (
+            not is_installed(function.__code__.co_filename) or package_of(module_of(function)) in self._class_packages
+        )
 
     def _is_own_module(self, module: ModuleType | None) -> bool:
         if module is None:  # as for a file that was imported by its path
@@ -214,7 +218,7 @@ class Reach:
         package = package_of(module.__name__)
         if package in sys.stdlib_module_names:
             return False
-        return package in self._own_packages or not is_installed(vars(module).get("__file__") or "")
+        return package in self._class_packages or not is_installed(vars(module).get("__file__") or "")
 
     def _bind(self, namespace: Mapping[str, Any], name: str) -> object:
         return self._watch(namespace, name, functools.partial(namespace.get, name))
