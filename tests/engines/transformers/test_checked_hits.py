@@ -92,6 +92,20 @@ def test_kv_that_other_hardware_rounded_is_used_as_it_was_stored(wrap, monkeypat
     assert (cached.last.exact_tokens, torch.equal(values, loaded[0])) == (reused, bool(reused))
 
 
+@pytest.mark.parametrize(("tokens", "reused"), [(1, 64), (5, 0)])
+def test_one_token_that_differs_does_not_reject_a_hit(cached, monkeypatch, tokens, reused):
+    cached.warm(PROMPT)
+    copy_exactly = Copier.run
+
+    def copy_with_error(self, transfer):
+        copy_exactly(self, transfer)
+        transfer.pages.values[1][0, 64 - tokens : 64].mul_(1.5)
+
+    monkeypatch.setattr(Copier, "run", copy_with_error)
+    run(cached, PROMPT, skip_save=True)
+    assert cached.last.exact_tokens == reused
+
+
 def test_the_checks_add_no_entry_and_no_request(cached):
     assert [check(cached, PROMPT) for _ in range(2)] == [0, 64]
     assert (cached.stats()["entries"], cached.stats()["traffic"]["requests"]) == (4, 2)

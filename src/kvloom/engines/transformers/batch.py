@@ -6,7 +6,7 @@ that column, one by one, where that is cheaper than giving up the other rows' hi
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,15 +111,19 @@ class Batch:
                 count = tokens_to_check(self._traits.model, tokens, self._cache.chunk_size)
                 by_end.setdefault(pads[row] + tokens, {})[row] = count
         with hidden_from_hooks(self._model):
-            return all(self._is_reproduced(buffers, end, counts) for end, counts in by_end.items())
+            for end, counts in by_end.items():
+                # One token costs least. If it differs, as when rounding sends it to another expert, more decide.
+                starts = dict.fromkeys((end - 1, end - min(counts.values())))
+                if not any(self._is_reproduced(buffers, counts.keys(), start, end) for start in starts):
+                    return False
+        return True
 
-    def _is_reproduced(self, buffers: Buffers, end: int, counts: dict[int, int]) -> bool:
-        """`counts` gives, by row, how many tokens before the column `end` can be checked."""
+    def _is_reproduced(self, buffers: Buffers, hit_rows: Collection[int], start: int, end: int) -> bool:
+        """Check these rows from the column `start` to `end`."""
         request = self._request
-        start = end - min(counts.values())
-        rows = slice(min(counts), max(counts) + 1)
+        rows = slice(min(hit_rows), max(hit_rows) + 1)
         is_text = request.images.text_columns(start, end)
-        is_hit = torch.tensor([row in counts for row in range(len(request.pads))])
+        is_hit = torch.tensor([row in hit_rows for row in range(len(request.pads))])
         # An image cannot be computed in part. So the pass starts after it, or leaves the row out if nothing follows.
         is_hit &= is_text[:, -1]
         if not is_hit.any():

@@ -47,7 +47,6 @@ def is_reproduced(
     for place, bits in zip(places, loaded, strict=True):
         place.copy_(bits)
     tolerance = LOSSY_TOLERANCE if is_lossy else TOLERANCE[min(places[0].element_size(), 4)]
-    # The median, as rounding can send one token to another expert.
     return bool((errors[:, counted].median(dim=2).values <= tolerance).all())
 
 
