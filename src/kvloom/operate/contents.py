@@ -53,13 +53,14 @@ class Contents:
                 failed[reader.tier.name] = str(error)
         if command.tier in (None, wire.MEMORY):
             found[wire.MEMORY] = await self._labels_in_memory()
-        selection = await asyncio.to_thread(selection.with_descendants, itertools.chain(*found.values()))
+        everywhere = itertools.chain.from_iterable(labels.items() for labels in found.values())
+        selection = await asyncio.to_thread(selection.with_descendants, everywhere)
         groups, entries = Rows(), Rows()
         for name, every in found.items():
             labels = await asyncio.to_thread(_fitting, selection, every)
             for (model, tenant), counts in sorted((await asyncio.to_thread(self._totals, name, labels)).items()):
                 groups.append(self._about(name, model, tenant) | counts)
-            for key, label in labels[: command.limit - len(entries)]:
+            for key, label in itertools.islice(labels.items(), command.limit - len(entries)):
                 pinned = self._holds.keeps(key, name)
                 about = {"key": key.hex(), "tokens": label.tokens, "bytes": label.size, "pinned": pinned}
                 entries.append(
@@ -147,15 +148,15 @@ class Contents:
         return await asyncio.to_thread(collect) | {self._chunk_size}
 
     async def _labels(self, reader: Reader, keys: set[bytes] | None) -> Labels:
-        return await self._errands.run(reader, lambda: [*reader.tier.labels(keys)])
+        return await self._errands.run(reader, lambda: dict(reader.tier.labels(keys)))
 
     async def _labels_in_memory(self) -> Labels:
         headers = [entry.header for entry in self._store.index.entries.values()]
-        return await asyncio.to_thread(lambda: [(header.key, Label.of(header, header.size)) for header in headers])
+        return await asyncio.to_thread(lambda: {header.key: Label.of(header, header.size) for header in headers})
 
     def _totals(self, tier: str, labels: Labels) -> dict[tuple[str, str], Counter[str]]:
         totals = defaultdict[tuple[str, str], Counter[str]](Counter)
-        for key, label in labels:
+        for key, label in labels.items():
             counts = totals[label.model, label.tenant]
             counts["entries"] += 1
             counts["tokens"] += label.tokens * (len(key) <= 32)  # a chunk's other entries have longer keys
@@ -169,8 +170,8 @@ class Contents:
 
 
 def _fitting(selection: Selection, labels: Labels) -> Labels:
-    return [(key, label) for key, label in labels if selection.matches(key, label)]
+    return {key: label for key, label in labels.items() if selection.matches(key, label)}
 
 
 def _models_of(labels: Labels) -> set[str]:
-    return {label.model for _, label in labels}
+    return {label.model for label in labels.values()}

@@ -20,7 +20,7 @@ BATCH = 1024  # entries that leave RAM before the event loop gets a turn
 POLL_SECONDS = 0.02
 BEHIND = "it is behind with its writes or its scan, so some entries were not seen"
 
-Labels = list[tuple[bytes, Label]]
+Labels = dict[bytes, Label]  # and no list of pairs, a million of which would keep the garbage collector busy
 
 
 @dataclass
@@ -129,9 +129,9 @@ class Sweeper:
         known = list(sweep.keys)
         try:
             if known:
-                await self._delete(sweep, reader, await self._errands.run(reader, lambda: list(tier.labels(known))))
+                await self._delete(sweep, reader, await self._errands.run(reader, lambda: dict(tier.labels(known))))
             if not known or sweep.selection.keys is None:
-                await self._delete(sweep, reader, await self._errands.run(reader, lambda: list(tier.labels(None))))
+                await self._delete(sweep, reader, await self._errands.run(reader, lambda: dict(tier.labels(None))))
         except OSError as error:
             sweep.failed[tier.name] = f"entries may be left on it: {error}"
 
@@ -139,8 +139,8 @@ class Sweeper:
         name = reader.tier.name
 
         def choose() -> dict[bytes, int]:
-            sweep.selection = sweep.selection.with_descendants(labels)
-            return {key: label.size for key, label in labels if self._goes(sweep, name, key, label)}
+            sweep.selection = sweep.selection.with_descendants(labels.items())
+            return {key: label.size for key, label in labels.items() if self._goes(sweep, name, key, label)}
 
         sizes = await asyncio.to_thread(choose)
         await self._errands.remove(list(sizes), reader, "cleared")

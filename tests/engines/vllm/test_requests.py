@@ -203,6 +203,23 @@ def test_lmcaches_fields_isolate_and_expire(vllm):
     assert vllm.check(brief) == [0]
 
 
+@pytest.mark.parametrize(("seed", "params", "keeps"), [(171, {}, True), (172, {"kvloom.skip_save": True}, False)])
+def test_a_request_that_only_hits_keeps_a_prefix_from_expiring_if_it_may_save(vllm, seed, params, keeps):
+    ids = tokens(600, seed=seed)
+    vllm.generate({"tokens": ids, "params": {"kvloom.ttl": "1h"}})
+    assert explained(vllm, {"tokens": ids, "params": params})["exact_tokens"] == {"memory": 512}
+    explained(vllm, {"tokens": tokens(20, seed=173)})  # reports come in order, so any claim has come too
+    entries = admin_of(vllm).list(ids, limit=10)["entries"]
+    assert [entry["expires"] is None for entry in entries if entry["tier"] == "memory"] == [keeps] * 2
+
+
+def test_clearing_a_request_removes_its_answer_too(vllm):
+    admin = admin_of(vllm)
+    explained(vllm, {"tokens": tokens(500, seed=174), "cache_salt": "leaving", "sampling": {"max_tokens": 20}})
+    wait_until(lambda: [group["entries"] for group in admin.list(salt="leaving")["groups"]] == [2, 2])
+    assert not admin.clear(request="last")["failed"] and not admin.list(salt="leaving")["groups"]
+
+
 def generate_with_hint(vllm, request, action, payload, **more):
     vllm.run(f"""
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope

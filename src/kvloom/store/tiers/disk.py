@@ -115,9 +115,9 @@ class DiskTier:
     def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
         return one_by_one(self.describe, keys)
 
-    def labels(self, keys: Iterable[bytes] | None) -> list[tuple[bytes, Label]]:
+    def labels(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, Label]]:
         labels = self._labels
-        return [(key, label) for key in list(labels if keys is None else keys) if (label := labels.get(key))]
+        return ((key, label) for key in list(labels if keys is None else keys) if (label := labels.get(key)))
 
     def delete(self, keys: Sequence[bytes], why: str | None) -> None:
         self._folder.check_mount()
@@ -268,7 +268,7 @@ class DiskTier:
     def _counted_due(self) -> Iterator[Marker]:
         while True:
             with self._lock:
-                due = self.labels(self._expiries.take_due(1))
+                due = list(self.labels(self._expiries.take_due(1)))
             if not due:
                 return
             yield from (Marker(label.expires, key) for key, label in due)
