@@ -7,6 +7,7 @@ time, which nobody can set back.
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import re
@@ -115,7 +116,7 @@ def _still_holds(known: Digest, status: os.stat_result, not_before_ns: int) -> b
     return known.read_at_ns >= not_before_ns or (known.shows_writes and known.changed_ns == status.st_ctime_ns)
 
 
-def _read_file(file: BinaryIO, path: Path, known: Digest | None) -> Digest:
+def _read_file(file: io.BufferedReader, path: Path, known: Digest | None) -> Digest:
     # A write through a memory map updates the times only when it finds the page clean.
     with contextlib.suppress(OSError):  # a read-only file system may refuse
         os.fdatasync(file.fileno())
@@ -123,7 +124,7 @@ def _read_file(file: BinaryIO, path: Path, known: Digest | None) -> Digest:
     now = time.time_ns()
     settle_ns = SETTLE_NS if status.st_ctime_ns % 10**9 else _SETTLE_WHOLE_SECONDS_NS
     shows_writes = now - status.st_ctime_ns > settle_ns and _file_system(path) not in _IN_RAM + _IMAGES
-    sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     return Digest(
         sha256=sha256,
         size=status.st_size,

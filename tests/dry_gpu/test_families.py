@@ -17,6 +17,7 @@ def test_a_repeat_loads_the_right_bytes_and_about_as_much_as_vllms_own_cache(ser
     assert not repeat.wrong_layers
     assert repeat.own_hit > PROMPT_TOKENS // 2, "the connector has spoilt vLLM's own prefix cache"
     assert repeat.hit >= least_hit(repeat.own_hit, repeat.block_size), repeat.reason
+    assert "no_identity" not in (repeat.reason or "")
 
 
 def test_vllm_itself_refuses_the_connector_for_step_5(serve):

@@ -11,7 +11,10 @@ from pathlib import Path
 import mock_hub
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from vllm_forked import ForkedVllm
+
+from kvloom.engines.transformers import CachedModel
 
 import services
 from vllm_engine import connector, tokens
@@ -57,7 +60,14 @@ def prompt(seed, **more):
     return {"tokens": tokens(300, seed), **more}
 
 
-# What follows runs in an engine's process.
+def write_adapter(model, folder):
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder)
+
+
+# The next four run in an engine's process.
 
 
 def during_the_load(*actions, secondary=None):
@@ -114,6 +124,15 @@ def test_a_hub_model_is_the_commit_that_was_loaded_also_from_a_download_director
     assert serve(versions[OLD], prompt(0), first=partial(during_the_load, *set_modes)) == [256]
 
 
+def test_an_adapter_on_the_hub_is_the_commit_that_will_be_loaded(serve, saved, hub):
+    folder = saved(seed=52)
+    request = prompt(0, lora={"lora_name": "a", "lora_int_id": 1, "lora_path": "team/adapter"})
+    for commit in ("3" * 40, "4" * 40):
+        write_adapter(folder, hub / commit)
+        (hub / "main").write_text(commit)
+        assert serve(folder, request, request, enable_lora=True) == [0, 256]
+
+
 def test_the_configuration_is_the_one_that_was_read(serve, saved):
     config = (folder := saved(seed=42)) / "config.json"
     edit = partial(Path.write_text, config, json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.01}))
@@ -122,13 +141,9 @@ def test_the_configuration_is_the_one_that_was_read(serve, saved):
 
 
 def test_kv_of_folders_with_files_that_are_not_loaded_still_hits_and_reaches_plain_copies(serve, saved, tmp_path):
-    import peft
-    from transformers import AutoModelForCausalLM
-
     plain = tmp_path / "plain"
     shutil.copytree(saved(seed=43), plain / "model")
-    lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(plain / "model"), lora).save_pretrained(plain / "lora")
+    write_adapter(plain / "model", plain / "lora")
     trained = shutil.copytree(plain, tmp_path / "trained")
     for name in ("model", "lora"):
         (trained / name / "training_args.bin").write_text("not weights")
@@ -194,10 +209,6 @@ def test_a_model_in_a_bucket_hits_after_a_restart_and_new_weights_there_miss(ser
 
 @pytest.mark.parametrize("cause", ["changed while", "load format 'dummy'", "VLLM_PLUGINS", "the worker changed"])
 def test_without_an_identity_each_reply_says_why_and_no_stored_kv_hits(start, saved, daemon, cause):
-    from transformers import AutoModelForCausalLM
-
-    from kvloom.engines.transformers import CachedModel
-
     folder = saved(seed=48)
     with CachedModel(AutoModelForCausalLM.from_pretrained(folder), address=daemon.address) as cached:
         cached.warm(prompt(0)["tokens"])

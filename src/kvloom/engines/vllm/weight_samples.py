@@ -6,6 +6,7 @@ On a GPU, one kernel compares the samples where they lie. Nothing reaches the ho
 import functools
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -66,7 +67,7 @@ class _GpuSamples:
             self._lane.stream.synchronize()  # binds the device's context to this thread
             self._kernel = self._driver.load(COMPARE)
         self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda").numpy()
-        self._places: list[tuple[object, ...]] = []  # each weight's address and form
+        self._places: Sequence[object] = []  # each weight's address and form
         self._count = 0
 
     def changed(self, weights: list[torch.Tensor]) -> bool:
