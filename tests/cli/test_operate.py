@@ -78,7 +78,7 @@ def test_a_prompt_is_steered_by_a_file_a_pipe_or_a_request(cache, tmp_path):
     request = json.dumps({"model": "[red]model\x1b", "prompt": FOUR.tokens, "cache_salt": "a"})
     assert "128 of 128 cached tokens are in memory" in said("prefetch", "-", input=request)
     assert "system memory" in said("pin", "--request=last", "--name=system") and "system" in said("pins")
-    assert "4 pinned entries were kept" in said("clear", "--salt=a")
+    assert "4 pinned entries were kept" in said("clear", "--salt=a", status=1)
     assert "Unpinned system" in said("unpin", "--name=system") and "disk [red]model?" in said("list")
     assert "1 GiB" in said("quota", "--salt=a", "--disk=1 gib") and "1 GiB" in said("quota")
     assert "disk: cleared 4 entries" in said("clear", "--all") and "Nothing is cached" in said("list")

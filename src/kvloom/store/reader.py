@@ -21,7 +21,6 @@ from kvloom.store.guard import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
-from kvloom.store.tiers.basic import completed
 from kvloom.wire import DISK
 
 T = TypeVar("T")
@@ -33,9 +32,9 @@ class Reader:
     """A remote tier that has failed is left alone until a check finds it back, so no request has to find out."""
 
     def __init__(
-        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str], bit: int = 1
+        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str], bit: int
     ) -> None:
-        self.tier = tier = completed(tier)
+        self.tier = tier
         self.local, self.speed = tier.kind == DISK, Speed()
         self.on_recovery: Callable[[], object] = lambda: None
         self.opened = asyncio.Event()  # it is not, while the tier may hold what was cleared in this daemon's absence

@@ -28,7 +28,6 @@ from kvloom.store.reader import Reader
 from kvloom.store.selection import Selection
 from kvloom.store.speed import patience
 from kvloom.store.tiers.base import Tier
-from kvloom.store.tiers.basic import completed
 from kvloom.store.writer import Job, Writer
 from kvloom.wire import MEMORY, Slot, Write
 
@@ -87,7 +86,6 @@ class Lease:
 
 class Store:
     def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "", eviction: str = "lru") -> None:
-        tiers = list(map(completed, tiers))
         self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
         self.fleet: Fleet | None = None
         self.default_ttl: float | None = None  # for a client that gives none
@@ -104,7 +102,7 @@ class Store:
             tier.past = self.index.past
         shared = self.index, self.views, self.counters
         self.readers = [Reader(tier, *shared, 1 << number) for number, tier in enumerate(tiers)]
-        self.writers = [Writer(one.tier, *shared, one, codec) for one in self.readers if one.tier.kind != wire.PEER]
+        self.writers = [Writer(one, *shared, codec) for one in self.readers if one.tier.kind != wire.PEER]
         self._local = [reader for reader in self.readers if reader.local]
         self._matcher = Matcher(self.index, self._local, self.counters)
         self.claims = Claims(self.index, self.readers, self._rewrite)
@@ -171,18 +169,13 @@ class Store:
         entries = self.index.entries
         return [MEMORY if key in entries else None for key in keys]
 
-    async def locate(self, keys: Sequence[bytes], tiers: Sequence[str] | None, deadline: float) -> list[str | None]:
-        """The fastest of `tiers` that has each key. This machine's go by their names."""
-        request = wire.Lookup(0, list(keys), None if tiers is None else list(tiers), deadline - time.monotonic())
-        return (await self.look_up(request, by_name=True)).tiers
-
-    async def look_up(self, request: wire.Lookup, by_name: bool = False) -> wire.Found:
+    async def look_up(self, request: wire.Lookup) -> wire.Found:
         """It asks each lower tier once, and passes over one that is slower than the request's pace."""
         keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
         found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
         for reader in self.readers:
             missing = [at for at, tier in enumerate(found.tiers) if tier is None]
-            place = reader.tier.name if by_name and reader.local else reader.tier.kind
+            place = reader.tier.kind
             if not missing or (tiers is not None and place not in tiers):
                 continue
             worth = patience(len(missing), request.pace) if request.pace and not reader.local else request.wait
@@ -360,9 +353,6 @@ class Store:
         self._matcher.tick()
         self.claims.tick()
         self.index.expire()
-        self.expire_drafts()
-
-    def expire_drafts(self) -> None:
         self.index.expire_drafts(time.monotonic() - DRAFT_SECONDS)
 
     def freeze(self) -> None:

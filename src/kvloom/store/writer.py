@@ -20,7 +20,6 @@ from kvloom.store.expiries import outlasts
 from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader
-from kvloom.store.tiers.base import Tier
 
 MAX_QUEUED_KEYS = 1 << 18  # in jobs, and again in touches
 TOUCH_SECONDS = 1.0  # how often hits in RAM refresh the tier's records
@@ -38,15 +37,13 @@ class Job:
 class Writer:
     def __init__(
         self,
-        tier: Tier,
+        reader: Reader,
         index: Index,
         views: Callable[[Entry], list[memoryview]],
         counters: Counter[str],
-        reader: Reader | None = None,
-        codec: str = "",
+        codec: str,
     ) -> None:
         """The tier's `reader` knows its health, and closes it. `codec` is for entries that name none."""
-        self._owns_reader, reader = reader is None, reader or Reader(tier, index, views, counters)
         self.tier, self.bit, self._reader, self._codec = reader.tier, reader.bit, reader, codec
         most, patience = (4, STALL_SECONDS) if reader.local else (8, REMOTE_PATIENCE)
         self.guard = Guard(f"{self.tier.name}_write", min(host.cores(), most), counters, patience)
@@ -97,8 +94,6 @@ class Writer:
     def close(self) -> None:
         self._task.cancel()
         self.guard.close()
-        if self._owns_reader:
-            self._reader.close()
 
     async def _run(self) -> None:
         while True:
