@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils._device import DeviceContext
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
-from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.functions import functions_in, is_trusted, is_trusted_class, package_of
 from kvloom.engines.transformers.reach import Reach
 
+_REMOTE_CODE = "transformers_modules"  # the package into which transformers imports it
 # With `forward`, these decide what KV `generate` computes for a prompt.
 _ENTRY_POINTS = (
     "prepare_inputs_for_generation",
@@ -52,7 +52,7 @@ class ModelCode:
         building = Reach(self._classes, ["__init__"], keys=self._keys)
         packages = {package_of(kind.__module__) for kind in self._classes if not is_trusted_class(kind)}
         packages |= building.own_packages | self.reach.own_packages
-        return not building.patches and packages <= {TRANSFORMERS_DYNAMIC_MODULE_NAME}
+        return not building.patches and packages <= {_REMOTE_CODE}
 
     def _check_module(self, module: nn.Module, path: str, is_root: bool) -> None:
         attributes = vars(module)
