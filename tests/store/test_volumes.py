@@ -99,12 +99,23 @@ def test_a_directory_that_its_group_may_not_write_follows_the_umask(tmp_path, op
     assert records(tmp_path) and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
-def test_a_disk_below_a_missing_folder_is_refused_and_a_first_use_is_not(tmp_path, open_cache, engine):
-    with pytest.raises(Unavailable, match="volume does not exist; mount"):
-        open_cache(disk=tmp_path / "volume/kv")
-    assert not any(tmp_path.iterdir())
-    (tmp_path / "volume").mkdir()
-    assert write(open_cache(disk=tmp_path / "volume/kv"), engine, "disk") and len(records(tmp_path)) == 4
+def test_a_disk_is_created_with_its_parents_but_not_behind_a_dangling_link(tmp_path, open_cache, engine):
+    (tmp_path / "link").symlink_to(tmp_path / "volume")
+    with pytest.raises(ValueError, match="cannot use"):
+        open_cache(disk=tmp_path / "link/kv")
+    assert not (tmp_path / "volume").exists()
+    assert write(open_cache(disk=tmp_path / ".cache/app/kv"), engine, "disk") and len(records(tmp_path)) == 4
+
+
+@pytest.mark.parametrize(("kind", "created"), [("nfs4", True), ("ext4", False)])
+def test_a_shared_directory_is_created_with_its_parents_only_on_a_network_volume(
+    kind, created, tmp_path, open_cache, engine, monkeypatch
+):
+    (volume := tmp_path / "volume").mkdir()
+    (table := tmp_path / "mounts").write_text(f"{Path(mounts.MOUNTS).read_text()}server:/ {volume} {kind} rw 0 0\n")
+    monkeypatch.setattr(mounts, "MOUNTS", table)
+    assert write(open_cache(remote=f"file://{volume}/team/model/kv"), engine, "remote") == created
+    assert any(volume.iterdir()) == created
 
 
 def test_a_shared_directory_below_a_missing_folder_is_in_trouble_until_that_appears(tmp_path, open_cache, engine):
@@ -127,9 +138,8 @@ def test_an_empty_mount_point_of_fstab_is_refused(tmp_path, open_cache, monkeypa
     open_cache(disk=tmp_path / "a volume 2")
 
 
-@pytest.mark.parametrize("path", ["/kv", "/mnt/kv"])
-def test_a_new_directory_where_containers_mount_volumes_needs_a_volume(path, monkeypatch):
-    monkeypatch.setattr(Path, "is_dir", lambda _: True)
+@pytest.mark.parametrize("path", ["/no-such-volume", "/no-such-volume/kv", "/mnt/kv"])
+def test_a_new_directory_where_containers_mount_volumes_needs_a_volume(path):
     with pytest.raises(mounts.NotMounted, match="no volume is mounted there"):
         mounts.check_new_directory(Path(path), Path("/"), seen_before=False)
     mounts.check_new_directory(Path(path), Path("/"), seen_before=True)

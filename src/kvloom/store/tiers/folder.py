@@ -45,10 +45,9 @@ class Folder:
         path = Path(os.path.realpath(self.path))
         mount = mounts.mount_of(path, self._mount)
         if not os.path.lexists(self.path):
-            mounts.check_new_directory(path, mount, seen_before=self._mount is not None)
-            if self._mount == mounts.ROOT and not self._private:  # no mount says that the place is still shared
-                raise mounts.NotMounted(f"{path} has gone; mount its volume, or create it")
-            self._make_one(self.path, os.stat(path.parent))
+            check_new = mounts.check_new_directory if self._private else mounts.check_new_shared_directory
+            check_new(path, mount, seen_before=self._mount is not None)
+            self._make_with_parents(Path(self.path))
         status = os.stat(self.path)
         if not stat.S_ISDIR(status.st_mode):
             raise NotADirectoryError(errno.ENOTDIR, "Not a directory", self.path)
@@ -157,6 +156,11 @@ class Folder:
     def _is_for_group(self, directory: os.stat_result) -> bool:
         open_to_all = directory.st_mode & stat.S_ISVTX and directory.st_mode & stat.S_IWOTH  # as /tmp is
         return not self._private and bool(directory.st_mode & stat.S_IWGRP) and not open_to_all
+
+    def _make_with_parents(self, path: Path) -> None:
+        if not os.path.lexists(path.parent):
+            self._make_with_parents(path.parent)
+        self._make_one(str(path), path.parent.stat())
 
     def _make_one(self, path: str, above: os.stat_result) -> None:
         with contextlib.suppress(FileExistsError):
