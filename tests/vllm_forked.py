@@ -30,7 +30,11 @@ class ForkedVllm(Checks):
     def __getattr__(self, method):
         def call(*args, **kwargs):
             self._pipe.send((method, args, kwargs))
-            failed, result = self._pipe.recv()
+            try:
+                failed, result = self._pipe.recv()
+            except (EOFError, OSError):
+                self._process.join()
+                raise RuntimeError(f"the engine died with the status {self._process.exitcode}") from None
             if failed:
                 raise RuntimeError(result)
             return result

@@ -13,6 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from vllm_forked import ForkedVllm
+from vllm_starts import change_weights_as_the_worker_starts, download, during_the_load, store_as_the_first_release_did
 
 from kvloom.engines.transformers import CachedModel
 
@@ -65,49 +66,6 @@ def write_adapter(model, folder):
 
     lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder)
-
-
-# The next four run in an engine's process.
-
-
-def during_the_load(*actions, secondary=None):
-    """Run `actions` once vLLM has read the weights, and before its loader returns."""
-    from vllm.model_executor.model_loader import DefaultModelLoader
-
-    load_weights = DefaultModelLoader.load_weights
-
-    def load_and_act(self, model, model_config):
-        if secondary:
-            model.secondary_weights = [DefaultModelLoader.Source(str(secondary), None)]
-        load_weights(self, model, model_config)
-        for action in actions:
-            action()
-
-    DefaultModelLoader.load_weights = load_and_act
-
-
-def download(name):
-    from huggingface_hub import snapshot_download
-
-    snapshot_download(name)
-
-
-def store_as_the_first_release_did():
-    from kvloom.checkpoint import Checkpoint, Identity
-
-    identify = Checkpoint.identify
-    Checkpoint.identify = lambda *arguments: Identity(identify(*arguments).former)
-
-
-def change_weights_as_the_worker_starts():
-    from vllm.v1.worker import cpu_worker
-
-    class OwnWorker(cpu_worker.CPUWorker):
-        def load_model(self, **options):
-            super().load_model(**options)
-            next(self.get_model().parameters()).data.mul_(1.2)
-
-    cpu_worker.CPUWorker = OwnWorker
 
 
 def test_a_hub_model_is_the_commit_that_was_loaded_also_from_a_download_directory(serve, saved, hub, tmp_path):

@@ -1,0 +1,41 @@
+"""What can happen as vLLM starts. Each function runs in the engine's process, which cannot import a test."""
+
+
+def during_the_load(*actions, secondary=None):
+    """Run `actions` once vLLM has read the weights, and before its loader returns."""
+    from vllm.model_executor.model_loader import DefaultModelLoader
+
+    load_weights = DefaultModelLoader.load_weights
+
+    def load_and_act(self, model, model_config):
+        if secondary:
+            model.secondary_weights = [DefaultModelLoader.Source(str(secondary), None)]
+        load_weights(self, model, model_config)
+        for action in actions:
+            action()
+
+    DefaultModelLoader.load_weights = load_and_act
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(name)
+
+
+def store_as_the_first_release_did():
+    from kvloom.checkpoint import Checkpoint, Identity
+
+    identify = Checkpoint.identify
+    Checkpoint.identify = lambda *arguments: Identity(identify(*arguments).former)
+
+
+def change_weights_as_the_worker_starts():
+    from vllm.v1.worker import cpu_worker
+
+    class OwnWorker(cpu_worker.CPUWorker):
+        def load_model(self, **options):
+            super().load_model(**options)
+            next(self.get_model().parameters()).data.mul_(1.2)
+
+    cpu_worker.CPUWorker = OwnWorker
