@@ -7,11 +7,12 @@ import obstore
 import pytest
 
 import kvloom
+from kvloom.record import HEADER_BYTES
 from kvloom.store.tiers.backend import path_of
 from kvloom.store.tiers.folder import temporary_name
 
 from services import backend_of
-from support import CHUNK, RECORD, Engine, hit, prompt, record_of, wait_until
+from support import CHUNK, RECORD, Engine, hit, prompt, record_of, records, wait_until
 
 LOOKALIKE = b"\x10\0\0\0\0\0\0\0{}" + b"weights, named by their digest. " * 2000
 
@@ -97,3 +98,17 @@ def test_redis_keeps_other_keys_and_their_lifetimes(own_redis, open_cache):
     cleared = kvloom.Admin(cache.address).clear(all=True)
     assert (cleared["cleared"]["remote"]["entries"], cleared["failed"]) == (2, {})
     assert [own_redis.call("TTL", name) for name in ("kvloom:v1:abcd", "kvloom:v1:abce", "another:key")] == [-1] * 3
+
+
+@pytest.mark.parametrize("tier", ["disk", "remote"])
+def test_records_whose_headers_a_power_cut_lost_are_still_cleared(tier, tmp_path, open_cache):
+    settings = {"disk": tmp_path} if tier == "disk" else {"remote": f"file://{tmp_path}"}
+    with open_cache(**settings) as cache:
+        fill(cache, [0])
+    zeroed, emptied = records(tmp_path)
+    with zeroed.open("r+b") as file:
+        file.write(bytes(HEADER_BYTES))
+    os.truncate(emptied, 0)
+    cache = open_cache(**settings)
+    assert not kvloom.Admin(cache.address).clear(all=True)["failed"]
+    assert not records(tmp_path)

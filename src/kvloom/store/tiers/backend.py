@@ -156,8 +156,10 @@ def key_of(name: str) -> bytes | None:
 
 
 def is_record(start: bytes, key: bytes | None = None) -> bool:
-    """Whether a file's first bytes are those of a record. Either of two signs will do, as one may be damaged."""
+    """Whether a file's first bytes are those of a record. Any one sign will do, as it may be damaged."""
     if key and b'"key":"%s"' % key.hex().encode() in start:
+        return True
+    if key and len(key) == len(NO_KEY) and not any(start[: len(_HEADER_LENGTH)]):  # a power cut lost its header
         return True
     return start.startswith(_HEADER_LENGTH) and b'"xxh3":"' in start
 
