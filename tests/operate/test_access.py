@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import resource
 import select
 import socket
 import sys
@@ -12,7 +13,6 @@ import pytest
 import kvloom
 from kvloom import commands
 from kvloom.compat.routes import Routes
-from kvloom.daemon.http import MAX_UNIDENTIFIED
 from kvloom.daemon.server import is_listening
 from kvloom.keys import tenant_digest
 
@@ -75,7 +75,8 @@ def test_a_proxy_of_the_daemons_user_does_not_lend_its_rights(open_cache):
     assert api.send("GET", "/status")[0] == 200
 
 
-def test_idle_connections_cannot_use_up_the_descriptors_or_push_a_known_caller_out(open_cache, cleanup):
+def test_idle_connections_cannot_use_up_the_descriptors_or_push_a_known_caller_out(open_cache, cleanup, monkeypatch):
+    monkeypatch.setattr("kvloom.daemon.http.MAX_UNIDENTIFIED", most := 256)
     open_cache(http=(api := Api()).endpoint)
     cleanup.callback((known := http.client.HTTPConnection(api.endpoint, timeout=30)).close)
 
@@ -86,11 +87,20 @@ def test_idle_connections_cannot_use_up_the_descriptors_or_push_a_known_caller_o
 
     assert status() == 200
     address = "127.0.0.1", port_of(api)
-    idle = [cleanup.enter_context(socket.create_connection(address, 30)) for _ in range(MAX_UNIDENTIFIED + 1)]
+    idle = [cleanup.enter_context(socket.create_connection(address, 30)) for _ in range(most + 1)]
     closed = select.poll()
     for connection in idle:
         closed.register(connection, select.POLLIN)
     assert len(closed.poll(30_000)) == 1 and status() == 200
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 1024, reason="needs more descriptors")
+def test_a_caller_may_open_hundreds_of_connections_before_its_first_request(open_cache, cleanup):
+    open_cache(http=(api := Api()).endpoint)
+    pool = [cleanup.enter_context(socket.create_connection(("127.0.0.1", port_of(api)), 30)) for _ in range(300)]
+    for connection in reversed(pool):  # the last one's answer shows that all have been accepted
+        connection.sendall(b"GET /healthcheck HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert connection.recv(4096).startswith(b"HTTP/1.1 200")
 
 
 def test_a_coordinator_answers_another_user_only_about_its_health(cleanup, tmp_path):

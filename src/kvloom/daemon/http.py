@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hmac
 import ipaddress
+import resource
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ from kvloom.errors import Unavailable
 from kvloom.values import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
-MAX_UNIDENTIFIED = 256  # connections; past that the oldest is closed, or a stranger could use up the descriptors
+MAX_UNIDENTIFIED = 4096  # connections; past that the oldest is closed
 LIVENESS_PATHS = ("/", "/healthcheck")  # always open, as probes have no key
 MONITORING_PATHS = ("/health", "/healthz", "/metrics")  # open unless there is a key
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
@@ -39,6 +40,8 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
     """Serve `routes` on `endpoint` until the block ends."""
     open_paths = LIVENESS_PATHS if key else LIVENESS_PATHS + MONITORING_PATHS
     unidentified: dict[web.RequestHandler, None] = {}  # connections, oldest first
+    # A router may open hundreds before its first request, but a stranger must not use up the descriptors.
+    max_unidentified = min(MAX_UNIDENTIFIED, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -65,7 +68,7 @@ async def serve_routes(endpoint: str, key: str | None, routes: list[web.RouteDef
     await runner.setup()
 
     def new_connection() -> web.RequestHandler:
-        if len(unidentified) >= MAX_UNIDENTIFIED:
+        if len(unidentified) >= max_unidentified:
             oldest = next(iter(unidentified))
             del unidentified[oldest]
             if oldest.transport:
