@@ -12,9 +12,11 @@ from kvloom.record import Header
 from kvloom.store.tiers import bound, reaper
 from kvloom.store.tiers.backend import Backend, Head, expiry_of
 from kvloom.store.tiers.disk import DiskTier
+from kvloom.store.tiers.folder import FolderMarkers
 from kvloom.store.tiers.markers import Marker, MemoryMarkers
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
+from kvloom.store.tiers.shared import SharedDirectory
 from kvloom.urls import Url
 
 from services import backend_of
@@ -125,6 +127,65 @@ def test_a_large_store_has_its_headers_read_once_and_then_only_those_that_are_du
     cleanup.enter_context(contextlib.closing(next(open_tiers(url)))).expire()
     wait_until(lambda: len(list(backend.expiry_markers())) == 20)
     assert set(asked) == {due.key} and len(list(backend.keys())) == 20
+
+
+class Clock:
+    """Stands in for a module's `time`. It advances only when the test says so."""
+
+    time = staticmethod(time.time)
+
+    def __init__(self):
+        self.now = 0.0
+        self.readings = 0
+
+    def monotonic(self):
+        self.readings += 1
+        return self.now
+
+    def advance(self, seconds):
+        """Move on, and wait until the module's thread has had several turns."""
+        self.now += seconds
+        readings = self.readings
+        wait_until(lambda: self.readings > readings + 20)
+
+
+def count_calls(monkeypatch, owner, name):
+    calls = []
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda self: calls.append(self) or method(self))
+    return calls
+
+
+def test_a_store_without_markers_is_seldom_searched_for_them(tmp_path, monkeypatch, cleanup):
+    monkeypatch.setattr(reaper, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(reaper, "time", clock := Clock())
+    searches = count_calls(monkeypatch, FolderMarkers, "__iter__")
+    cleanup.enter_context(contextlib.closing(next(open_tiers(url := f"file://{tmp_path}")))).expire()
+    clock.advance(3600)
+    searches.clear()
+    with contextlib.closing(next(open_tiers(url))) as other:
+        other.write(header(1, in_seconds(1)), PAYLOAD, ())
+    clock.advance(10)
+    assert not searches
+    clock.advance(reaper.QUIET_PAUSE)
+    wait_until(lambda: not list(backend_of(url).keys()))
+
+
+def test_a_bounded_store_is_seldom_listed_while_nothing_changes(tmp_path, monkeypatch, cleanup):
+    monkeypatch.setattr(bound, "TICK_SECONDS", 0.001)
+    monkeypatch.setattr(bound, "time", clock := Clock())
+    listings = count_calls(monkeypatch, SharedDirectory, "listing")
+    tier = cleanup.enter_context(contextlib.closing(next(open_tiers(f"file://{tmp_path}?size=1MiB"))))
+    wait_until(lambda: tier.used == 0)
+    clock.advance(3600)
+    listings.clear()
+    backend_of(f"file://{tmp_path}").put((one := header(1, NEVER)).key, record.sealed(one, PAYLOAD))
+    clock.advance(10)
+    assert not listings
+    clock.advance(bound.QUIET_PAUSE)
+    assert (len(listings), tier.used) == (1, one.record_bytes)
+    clock.advance(1)  # it has seen a change
+    assert len(listings) == 2
 
 
 class Shelf(Backend):

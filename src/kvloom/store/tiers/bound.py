@@ -21,6 +21,8 @@ log = logging.getLogger("kvloom")
 
 TICK_SECONDS = 1.0
 LISTING_PAUSE = 20  # times a listing's duration, so that a store within its bound is listed for 5% of the time
+QUIET_SHARE = 0.05  # of the time since the store last changed is the least pause between listings,
+QUIET_PAUSE = 60.0  # up to this many seconds, as a bucket charges for each
 SWEEP_AT = 1.05  # times the bound: a sweep starts at once
 WAIT_AT = 1.1  # and this node's writes wait for it
 WAIT_SECONDS = 10.0
@@ -53,6 +55,7 @@ class Bound:
         self._orphans: set[Marker] = set()
         self._others_rate = 0.0  # bytes a second
         self._listed_at = time.monotonic()
+        self._active_at = self._listed_at  # when this node last wrote, or saw that another had
         self._next_listing = 0.0
         self._next_pruning = time.monotonic() + PRUNE_SECONDS
         threading.Thread(target=self._run, name=f"kvloom-{name}-bound", daemon=True).start()
@@ -70,6 +73,7 @@ class Bound:
             yield
             with self._changed:
                 self._note_use(key, time.time())
+                self._active_at = time.monotonic()
                 if self._used is not None:
                     self._used += size
                 if self._written is not None:
@@ -140,7 +144,8 @@ class Bound:
         now = time.monotonic()
         if self.trouble:
             return True
-        if now >= self._next_listing and (self.size or self._lifetime):
+        quiet_until = self._listed_at + min(QUIET_SHARE * (self._listed_at - self._active_at), QUIET_PAUSE)
+        if now >= max(self._next_listing, quiet_until) and (self.size or self._lifetime):
             return True
         if self._used is None:
             return self._waiting > 0
@@ -185,6 +190,8 @@ class Bound:
                 now = time.monotonic()
                 if self._used is not None:
                     self._others_rate = max(total - self._used, 0) / max(now - self._listed_at, TICK_SECONDS)
+                if total != self._used:
+                    self._active_at = now
                 self._used = total
                 self._listed_at = now
                 self._next_listing = now + max(LISTING_PAUSE * (now - started), TICK_SECONDS)

@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import math
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from kvloom import record
@@ -18,6 +19,9 @@ log = logging.getLogger("kvloom")
 
 POLL_SECONDS = 1.5  # on average; nodes that look at different times seldom repeat each other's work
 MAX_PAUSE = 60.0  # after failures
+# A bucket charges for each listing, so a store without markers is searched ever less often.
+QUIET_SHARE = 0.05  # of the time since a marker was last seen is the pause,
+QUIET_PAUSE = 30.0  # up to this many seconds
 BATCH = 256
 SURVEYED = "expiries-surveyed"  # the note that says that every record which expires has a marker
 # A store that is cheap to survey gets no such note, so each start finds what an earlier release has added.
@@ -43,6 +47,8 @@ class Reaper:
         self._error: str | None = None
         self._closed = threading.Event()
         self._started = False
+        self._searched_at = -math.inf
+        self._marker_seen_at = time.monotonic()
 
     @property
     def trouble(self) -> str | None:
@@ -64,7 +70,8 @@ class Reaper:
         while True:
             try:
                 with self._calling():
-                    self._reap()
+                    if self._should_search():
+                        self._reap()
             except OSError as error:
                 if not (self._error or self._closed.is_set()):
                     log.warning("%s: cannot remove expired records: %s", self._name, error)
@@ -76,10 +83,24 @@ class Reaper:
             if self._closed.wait(pause * random.uniform(0.7, 1.3)):
                 return
 
+    def _should_search(self) -> bool:
+        if self.has_written or self._error or isinstance(self._markers, MemoryMarkers):
+            return True
+        quiet_for = self._searched_at - self._marker_seen_at
+        return time.monotonic() >= self._searched_at + min(QUIET_SHARE * quiet_for, QUIET_PAUSE)
+
+    def _due_markers(self, markers: Markers) -> Iterator[Marker]:
+        self._searched_at = time.monotonic()
+        for marker in markers:
+            self._marker_seen_at = self._searched_at
+            if marker.expires > time.time():
+                return
+            yield marker
+
     def _reap(self) -> None:
         assert self._markers
         failure = None
-        for batch in batches(self._markers.due(), BATCH):
+        for batch in batches(self._due_markers(self._markers), BATCH):
             if self._closed.is_set():
                 return
             try:
