@@ -18,7 +18,7 @@ import kvloom
 from kvloom.cli.main import app
 from kvloom.lineage import PromptDigests
 from kvloom.matching.index import TextIndex
-from kvloom.operate import clear_log, follower, roll_call
+from kvloom.operate import clear_log, errands, follower, roll_call
 from kvloom.record import Header
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.remote import RemoteTier
@@ -306,6 +306,38 @@ def test_a_stopped_daemon_is_named_and_clears_its_disk_when_it_is_back(
         engine.store(back, SECRET)
     assert hit(open_cache(**settings), SECRET, tiers=["disk"]) == 2 * CHUNK  # it applies a clear only once
     assert not admin.clear(SECRET)["failed"]
+
+
+@pytest.mark.parametrize("log_is_late", [False, True])
+def test_a_disk_with_a_long_scan_still_gets_the_clears_that_it_missed(
+    join, open_cache, shared, tmp_path, admin_of, monkeypatch, log_is_late
+):
+    settings = {"disk": tmp_path / "own", "remote": shared, "timeout": 60}
+    join(SECRET, OTHER, **settings).close()
+    admin_of(open_cache(remote=shared)).clear(SECRET)
+    monkeypatch.setattr(errands, "PATIENCE", 0.1)
+    with stuck(monkeypatch, DiskTier, "tidy"):
+        with stuck(monkeypatch, RemoteTier, "read_note") if log_is_late else contextlib.nullcontext():
+            back = open_cache(**settings)
+            time.sleep(follower.PATIENCE + 0.5 if log_is_late else 0)
+        time.sleep(1.5)
+    wait_until(lambda: len(records(tmp_path / "own")) == 2)
+    assert (hit(back, SECRET), hit(back, OTHER, tiers=["disk"])) == (0, 2 * CHUNK)
+
+
+def test_a_disk_that_waits_for_its_scan_holds_up_no_other_tier(
+    join, open_cache, shared, tmp_path, admin_of, monkeypatch
+):
+    settings = {"disk": tmp_path / "own", "remote": shared, "timeout": 600}
+    join(SECRET, OTHER, **settings).close()
+    admin_of(open_cache(remote=shared)).clear(SECRET)
+    monkeypatch.setattr("kvloom.store.reader.OPENING_SECONDS", 0.1)
+    monkeypatch.setattr(follower, "PATIENCE", 600)
+    with ThreadPoolExecutor() as pool, stuck(monkeypatch, DiskTier, "tidy"):
+        back = open_cache(**settings)
+        assert pool.submit(lambda: (hit(back, SECRET), hit(back, OTHER))).result(20) == (0, 2 * CHUNK)
+        Engine().store(back, prompt(CHUNK, seed=5))
+        wait_until(lambda: len(records(tmp_path / "shared")) == 3)
 
 
 def test_a_disk_that_is_gone_for_good_can_be_forgotten(join, shared, tmp_path, admin_of):

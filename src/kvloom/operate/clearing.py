@@ -18,7 +18,6 @@ import functools
 import logging
 import os
 import socket
-import time
 from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
@@ -132,11 +131,8 @@ class Clearing:
             await follower.has_opened.wait()
 
     async def _disk_is_empty(self) -> bool:
-        for reader in self.sweeper.disks:
-            scanned = await self._errands.writer_of(reader).reach(0, time.monotonic() + FIRST_SCAN_SECONDS)
-            if not scanned or reader.tier.used:
-                return False
-        return True
+        is_scanned = await self._errands.await_first_scan(FIRST_SCAN_SECONDS)
+        return is_scanned and not any(reader.tier.used for reader in self.sweeper.disks)
 
     async def _before_write(self, tier: Tier) -> None:
         for reader in self.sweeper.disks:
@@ -151,6 +147,7 @@ class Clearing:
             for reader in self.sweeper.remotes:
                 await self.sweeper.await_writes(sweep, reader)
         else:
+            await self._errands.await_first_scan()  # nobody may be left to hear that it was too slow
             await self.sweeper.sweep_machine(sweep)
             self._store.being_cleared.pop(clear.id, None)
             self._traffic.forget(sweep.selection)
@@ -211,7 +208,7 @@ class Clearing:
                 await follower.save_position()
             return len(sweep.selection.tips) == announced
         finally:
-            del self._store.being_cleared[clear_id]
+            self._store.being_cleared.pop(clear_id, None)
             self._own.discard(clear_id)
             for follower in followers:
                 follower.log.finish_later(clear_id)

@@ -11,7 +11,7 @@ from kvloom import commands, wire
 from kvloom.keys import DEFAULT_CHUNK_SIZE
 from kvloom.lineage import Lineage
 from kvloom.operate.clearing import Clearing
-from kvloom.operate.errands import Errands
+from kvloom.operate.errands import PATIENCE, Errands
 from kvloom.operate.holds import Holds
 from kvloom.operate.sweeper import BEHIND, Labels, Sweep
 from kvloom.operate.targets import Targets
@@ -137,7 +137,7 @@ class Contents:
         """Return the daemon's chunk size, and those of the entries on this machine."""
         headers = [entry.header for entry in self._store.index.entries.values()]
         disks = [reader.tier for reader in self._clearing.sweeper.disks]
-        await self._errands.scan(first_only=True)
+        await self._errands.await_first_scan(PATIENCE)
 
         def collect() -> set[int]:
             on_disk = (label.lineage for tier in disks for _, label in tier.labels(None))

@@ -1,6 +1,7 @@
 """An operator's work on the tiers. It has threads of its own, so a long listing neither trips nor delays a tier."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -46,12 +47,13 @@ class Errands:
         await self._store.flushed(ticket, deadline)
         return {one.tier.name for one in self._store.writers if not await one.reach(ticket, deadline)}
 
-    async def scan(self, *, first_only: bool = False) -> bool:
-        """Wait until the disk has been scanned: again, or with `first_only` since the start. False if that is late."""
-        ticket = 0 if first_only else self._store.start_tidying()
-        deadline = time.monotonic() + PATIENCE
-        disks = [writer for writer in self._store.writers if writer.tier.kind == wire.DISK]
-        return all([await writer.reach(ticket, deadline) for writer in disks])
+    async def scan(self) -> bool:
+        """Have the disk scanned again, behind its queued writes. False if that is late."""
+        return await self._reach_on_disk(self._store.start_tidying(), PATIENCE)
+
+    async def await_first_scan(self, seconds: float = math.inf) -> bool:
+        """Wait until the disk's records are known, which takes minutes on a large one. False if that is late."""
+        return await self._reach_on_disk(0, seconds)
 
     async def fetch(self, keys: Sequence[bytes]) -> None:
         """Into RAM, from the first on, as far as they fit together. It counts as a use."""
@@ -95,3 +97,8 @@ class Errands:
 
     def close(self) -> None:
         self._threads.shutdown()
+
+    async def _reach_on_disk(self, ticket: int, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        disks = [writer for writer in self._store.writers if writer.tier.kind == wire.DISK]
+        return all([await writer.reach(ticket, deadline) for writer in disks])

@@ -8,8 +8,8 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable
-from typing import NamedTuple, Protocol
+from collections.abc import Awaitable, Coroutine
+from typing import Any, NamedTuple, Protocol
 
 from kvloom.operate.clear_log import Board, Clear, ClearLog, Position, Stage
 from kvloom.store import vital
@@ -48,6 +48,7 @@ class Follower:
         self._report = clear_log.report
         self._number: int | None = None  # every clear up to this one has been started
         self._saved: tuple[bytes, Position] | None = None
+        self._missed: list[Clear] = []  # what the disk must be through before it is used
         self._missing_since: dict[bytes, float] = {}
         self._read_at = -math.inf
         self._woken = asyncio.Event()
@@ -57,7 +58,7 @@ class Follower:
     async def follow(self, disk_is_empty: Awaitable[bool]) -> None:
         with contextlib.suppress(OSError):  # and so is a timeout
             await self._open(disk_is_empty)
-        self.has_opened.set()
+        self._spawn(self._apply_missed())
         while True:
             self._woken.clear()
             started = time.monotonic()
@@ -93,7 +94,7 @@ class Follower:
     async def save_position(self) -> None:
         """Note on the disk which clears it has been through. If that fails, they are applied again at a restart."""
         board = self.log.board
-        if self._disk is None or board is None or self._number is None:
+        if self._disk is None or board is None or self._number is None or self._missed:
             return
         applied = {one: stage for one, stage in self._report.applied.items() if one in board.clears}
         open_ = [logged.number for one, logged in board.clears.items() if applied.get(one) != Stage.FINISHED]
@@ -108,7 +109,7 @@ class Follower:
             task.cancel()
 
     async def _open(self, disk_is_empty: Awaitable[bool]) -> None:
-        """Apply what the disk has missed, if the log can be read in time. Nothing has been loaded from it yet."""
+        """Find what the disk has missed, if the log can be read in time. Nothing has been loaded from it yet."""
         board = await asyncio.wait_for(self.log.sync(), PATIENCE)
         if await disk_is_empty:
             self._number = board.dropped
@@ -117,6 +118,14 @@ class Follower:
                     self.mark_applied(one, Stage.FINISHED)
         await self._catch_up(board, at_start=True)
 
+    async def _apply_missed(self) -> None:
+        """Clear the disk beside the polls, as it has to be scanned first."""
+        for clear in self._missed:
+            self.mark_applied(clear.id, Stage.FINISHED, await self._applier.apply_to_disk(clear))
+        self._missed.clear()
+        await self.save_position()
+        self.has_opened.set()
+
     async def _catch_up(self, board: Board, *, at_start: bool) -> None:
         if self._disk and self._disk.board:
             self._report.disk = self._disk.board.id
@@ -124,7 +133,7 @@ class Follower:
             self._number = await self._restore_position(board)
         if board.dropped > self._number:
             log.warning("%s no longer says what was cleared while this daemon was away, so all goes", self.log.name)
-            await self._apply_now(_everything(b"dropped %d" % board.dropped), at_start=at_start)
+            await self._clear_everything(b"dropped %d" % board.dropped, at_start=at_start)
         for one, logged in list(board.clears.items()):
             if self._report.started.get(one, Stage.NONE) < logged.stage:
                 await self._start(one, logged.stage, at_start=at_start)
@@ -152,22 +161,26 @@ class Follower:
             if missing_for < LOST_SECONDS and not at_start:
                 return
             log.warning("%s has lost what a clear was to remove, so all goes", self.log.name)
-            self.mark_applied(one, Stage.FINISHED, await self._apply_now(_everything(one), at_start=at_start))
+            await self._clear_everything(one, at_start=at_start)
         elif at_start and stage == Stage.FINISHED:
-            self.mark_applied(one, stage, await self._applier.apply_to_disk(clear))
+            self.mark_started(one, stage)
+            self._missed.append(clear)
         else:
             self.mark_started(one, stage)
             self._woken.set()
             rest = await self._applier.apply(clear, stage)
-            self._tasks.add(task := vital.start(self._finish(one, stage, rest)))
-            task.add_done_callback(self._tasks.discard)
+            self._spawn(self._finish(one, stage, rest))
         self._missing_since.pop(one, None)
 
-    async def _apply_now(self, clear: Clear, *, at_start: bool) -> str:
+    async def _clear_everything(self, name: bytes, *, at_start: bool) -> None:
+        """Stand in for a clear that is not known. Any doubt is a miss."""
+        clear = Clear(id=name, selection=Selection(), force=True, places=frozenset())
+        self.mark_started(name, Stage.FINISHED)
         if at_start:
-            return await self._applier.apply_to_disk(clear)
-        rest = await self._applier.apply(clear, Stage.FINISHED)
-        return (await rest).left
+            self._missed.append(clear)
+        else:
+            rest = await self._applier.apply(clear, Stage.FINISHED)
+            self.mark_applied(name, Stage.FINISHED, (await rest).left)
 
     async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[Applied]) -> None:
         left, found = await rest
@@ -183,7 +196,7 @@ class Follower:
                 for one in facts.keys() - board.clears.keys():
                     del facts[one]
 
-
-def _everything(name: bytes) -> Clear:
-    """Return the clear that stands in for one that is not known. Any doubt is a miss."""
-    return Clear(id=name, selection=Selection(), force=True, places=frozenset())
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = vital.start(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

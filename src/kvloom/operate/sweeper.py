@@ -83,7 +83,8 @@ class Sweeper:
     async def sweep_disk(self, sweep: Sweep, *, at_start: bool = False) -> None:
         """Clear the disk after a scan. `at_start`, it waits for the first scan and for no write."""
         for reader in self.disks:
-            if not await self._errands.scan(first_only=at_start):
+            is_scanned = await (self._errands.await_first_scan() if at_start else self._errands.scan())
+            if not is_scanned:
                 sweep.failed[reader.tier.name] = BEHIND
             await self._sweep_tier(sweep, reader)
 

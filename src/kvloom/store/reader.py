@@ -25,6 +25,7 @@ from kvloom.wire import DISK
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1  # between checks, while a request waits, that the tier has not stalled
+OPENING_SECONDS = 3.0  # after the start, for which a request waits for a tier that is not open
 CHECK_SECONDS = 2.0  # between the round trips that show a remote tier's health
 
 
@@ -39,6 +40,7 @@ class Reader:
         self.on_recovery: Callable[[], object] = lambda: None
         self.opened = asyncio.Event()  # it is not, while the tier may hold what was cleared in this daemon's absence
         self.opened.set()
+        self._opens_by = time.monotonic() + OPENING_SECONDS
         self.bit, self._index, self._views, self._counters = bit, index, views, counters
         # Lookups have threads of their own, so they never queue behind a long load.
         self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
@@ -107,7 +109,7 @@ class Reader:
         """None for each that failed or is late."""
         if not self.opened.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.opened.wait(), deadline - time.monotonic())
+                await asyncio.wait_for(self.opened.wait(), min(deadline, self._opens_by) - time.monotonic())
         if self.resting or not self.opened.is_set():
             self._counters[f"{self.tier.name}_skips"] += 1
             return [None] * len(calls)
