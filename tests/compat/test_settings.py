@@ -158,7 +158,7 @@ def test_an_older_key_alone_shows_a_file_to_be_lmcaches_but_one_of_ours_takes_no
     [
         *("COORDINATOR_PORT", "COORDINATOR_HEALTH_INTERVAL", "HTTP_PORT", "P2P_PORT", "API_PORT", "API_URL"),
         *("REDIS_HOST", "CONFIG_DIR", "LOG_FILE", "MAX_LOCAL_CPU_SIZE_GB", "LOCAL_DISK_PATH", "EC_CHUNK_SIZE"),
-        *("JUDGE_API_KEY", "AEROSPIKE_PASSWORD", "SERVER_URL"),
+        *("JUDGE_API_KEY", "AEROSPIKE_PASSWORD", "SERVER_URL", "ENABLED", "MP_PORT_1"),
     ],
 )
 def test_a_vendors_variable_that_shares_words_with_a_real_one_is_a_note(export, name):

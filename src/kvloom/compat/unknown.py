@@ -16,7 +16,9 @@ from kvloom.compat.rules import Given, Level
 _LONGEST = 100  # characters of a name that are compared
 _EXTRAS = {name.removeprefix(EXTRA): rule for name, rule in EXTRA_KEYS.items()}
 _VARIABLES = KEYS | {name.removeprefix(sources.PREFIX).lower(): rule for name, rule in VARIABLES.items()}
-_PROTECTION = re.compile(r"(?<![a-z])(m?tls|ssl|ttl|auth)(?![a-z])|crypt|passw|secret|expir|api_key|skip_save")
+_PROTECTION = re.compile(
+    r"(?<![a-z])(ssl|secure|(ttl|auth)(?![a-z]))|ssl(?![a-z])|tls|crypt|passw|secret|expir|api_key|skip_save"
+)
 
 
 class Verdict(NamedTuple):
@@ -91,7 +93,10 @@ def _meant_by(name: str, real_names: Iterable[str]) -> str | None:
 
 
 def _is_typo(words: list[str], real: list[str]) -> bool:
-    if sorted(words) == sorted(real) or _within("".join(words), "".join(real), edits=1):
+    letters = "".join(real)
+    # A short name is one letter away from other words: "enabled" is no slip for "enable_pd".
+    edits = 1 if len(words) == len(real) or len(letters) > 8 else 0
+    if sorted(words) == sorted(real) or _within("".join(words), letters, edits):
         return True
     return len(words) == len(real) and all(map(_is_slip, words, real))
 
