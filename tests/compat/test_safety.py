@@ -67,17 +67,26 @@ def test_a_cache_that_must_not_save_does_not_start(export, cache):
         (VALKEY | {"EXTRA_CONFIG": {"tls_enabled": True}}, "did you mean 'tls_enable'"),
         (VALKEY | {"EXTRA_CONFIG": {"enable_tls": True}}, "did you mean 'tls_enable'"),
         (VALKEY | {"EXTRA_CONFIG": {"ssl": True}}, "seems to ask for protection"),
-        (VALKEY | {"EXTRA_CONFIG": {"tls_enable": "ture"}}, "write true or false"),
+        (VALKEY | {"EXTRA_CONFIG": {"useSSL": True}}, "seems to ask for protection"),
+        (VALKEY | {"EXTRA_CONFIG": {"enableTLS": True}}, "seems to ask for protection"),
+        (VALKEY | {"EXTRA_CONFIG": {"secure": True}}, "seems to ask for protection"),
+        (VALKEY | {"EXTRA_CONFIG": {"tls_enable": "ture"}}, "write true or false for 'tls_enable'"),
         (VALKEY | {"EXTRA_CONFIG": {"valkey_ttl_sec": "1 hr"}}, "bad option 'ttl'"),
         (VALKEY | {"EXTRA_CONFIG": {"valkey_mode": "cluster", "valkey_database": 3}}, "a cluster does not have"),
         (VALKEY | {"TLS_ENABLE": "true"}, "write tls_enable in LMCACHE_EXTRA_CONFIG"),
         ({"REMOTE_URL": "s3://kv", "EXTRA_CONFIG": {"aws_secret_access_key": "s3cr3t"}}, "the whole key"),
     ],
-    ids=range(21),
+    ids=range(24),
 )
 def test_a_protective_variable_that_cannot_be_followed_is_an_error(export, variables, cause):
     export(**variables)
     assert cause in refusal()
+
+
+@pytest.mark.parametrize("extra", [{"valkey_ttl_sec": 0}, {"lossless": True}, {"insecure": True}])
+def test_a_key_that_asks_for_no_protection_is_no_error(export, extra):
+    export(**VALKEY, EXTRA_CONFIG=extra)
+    assert load_settings(OURS).remote == "valkey://:s3cr3t@cache"
 
 
 @pytest.mark.parametrize(

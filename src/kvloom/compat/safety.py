@@ -47,7 +47,7 @@ def _unmet(given: Mapping[str, Given], url: Url) -> Iterator[tuple[Given, str]]:
         ttl = url.option("ttl", parse_lifetime)
 
         def expires_within(value: object) -> bool:
-            if switch and convert.is_off(switch.value):
+            if convert.is_off(value) or (switch and convert.is_off(switch.value)):
                 return True
             return ttl is not None and ttl <= parse_lifetime(value)
 

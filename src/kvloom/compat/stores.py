@@ -120,7 +120,7 @@ def adapter(value: object, variable: Option) -> Adapter:
     notes = []
     if kind in ("fs", "fs_native"):
         url = Url("file", "", os.path.abspath(os.path.expanduser(needed("base_path"))), "", "", {})
-        directory = None if parse_switch(option("shared") or False) else url.path
+        directory = None if _is_on(option, "shared") else url.path
     elif kind == "s3":
         url = _s3(Url.parse(f"s3://{convert.endpoint(needed('s3_endpoint'))}"), option)
     else:
@@ -152,9 +152,9 @@ def _translate(url: Url, option: Option) -> Url:
 def _redis(url: Url, option: Option) -> Url:
     base, _, mode = _REDIS.get(url.scheme, url.scheme).partition("+")
     clustered = parse_choice(option("valkey_mode") or "standalone", "standalone", "cluster") == "cluster"
-    if clustered or parse_switch(option("cluster_mode") or False):
+    if clustered or _is_on(option, "cluster_mode"):
         mode = "cluster"
-    if parse_switch(option("tls_enable") or False) and base != "rediss":
+    if _is_on(option, "tls_enable") and base != "rediss":
         base += "s"
     path = url.path.rstrip("/")
     if mode == "sentinel" and not path:
@@ -171,8 +171,8 @@ def _redis(url: Url, option: Option) -> Url:
 
 def _s3(url: Url, option: Option) -> Url:
     """LMCache names a bucket by its host name."""
-    region, plain = option("s3_region"), parse_switch(option("disable_tls") or False)
-    express = parse_switch(option("s3_enable_s3express") or False)
+    region, plain = option("s3_region"), _is_on(option, "disable_tls")
+    express = _is_on(option, "s3_enable_s3express")
     if amazon := re.fullmatch(
         r"(.+?)\.s3(?:express-[\w-]+)?(?:[.-]([a-z]{2}(?:-[a-z]+)+-\d))?\.amazonaws\.com", url.place
     ):
@@ -183,6 +183,13 @@ def _s3(url: Url, option: Option) -> Url:
     if not url.username and (key := option("aws_access_key_id")):
         url = dataclasses.replace(url, username=str(key), password=str(option("aws_secret_access_key") or ""))
     return _with(url, region=region, s3_express=express)
+
+
+def _is_on(option: Option, name: str) -> bool:
+    try:
+        return parse_switch(option(name) or False)
+    except ValueError as error:
+        raise ValueError(f"{error} for {name!r}") from None
 
 
 def _with(url: Url, **options: object) -> Url:
