@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from kvloom.engines.transformers import cached_model
+from kvloom.engines.transformers import cached_model, reach
 from kvloom.kv.copier import Copier
 
 from tiny import MIXED, check, ids, left_padded, run, tiny
@@ -14,9 +14,14 @@ from tiny import MIXED, check, ids, left_padded, run, tiny
 PROMPT = ids(70)
 
 
+@contextlib.contextmanager
 def other_operator():
-    """One of torch's operators in the place of another, which is no foreign code."""
-    return mock.patch.object(torch, "rsqrt", torch.reciprocal)
+    """An operator that computes something else and is not known for a patch, as in a faulty release of torch."""
+    with (
+        mock.patch.object(torch, "rsqrt", torch.reciprocal),
+        mock.patch.object(reach, "_is_other_operator", return_value=False),
+    ):
+        yield
 
 
 @pytest.fixture

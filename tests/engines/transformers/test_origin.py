@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import kvloom
@@ -172,3 +174,19 @@ def test_remote_code_reads_what_the_first_release_stored_and_stores_under_its_co
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
     monkeypatch.setattr(sys.modules[type(model).__module__], "SHIFT", 1)
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (0, 0)
+
+
+SWAPPED_ENTRIES = {
+    "activation": (ACT2FN, "silu", torch.nn.GELU),
+    "rope": (ROPE_INIT_FUNCTIONS, "yarn", ROPE_INIT_FUNCTIONS["linear"]),
+}
+
+
+@pytest.mark.parametrize(("table", "name", "entry"), SWAPPED_ENTRIES.values(), ids=SWAPPED_ENTRIES)
+def test_a_model_built_from_a_swapped_entry_is_not_its_checkpoint(stored_under, tmp_path, table, name, entry):
+    folder = tmp_path / "model"
+    tiny(rope_parameters={"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0}).save_pretrained(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(table, name, entry)
+        assert stored_under(AutoModelForCausalLM.from_pretrained(folder)) != checkpoint_fingerprint(folder)
+    assert stored_under(AutoModelForCausalLM.from_pretrained(folder)) == checkpoint_fingerprint(folder)

@@ -64,6 +64,23 @@ PATCHES = {
     "torch function": lambda patch: replace(patch, nn.functional, "scaled_dot_product_attention"),
     "torch module": lambda patch: replace(patch, nn.Embedding, "forward"),
 }
+SWAPS = {
+    "function": lambda patch: patch.setattr(nn.functional, "silu", nn.functional.gelu),
+    "operator": lambda patch: patch.setattr(torch, "rsqrt", torch.reciprocal),
+    "bound operator": lambda patch: patch.setattr(torch, "rsqrt", functools.partial(torch.pow, exponent=-1)),
+    "tensor method": lambda patch: patch.setattr(torch.Tensor, "cos", torch.Tensor.sin),
+    "arithmetic": lambda patch: patch.setattr(torch.Tensor, "__neg__", torch.Tensor.abs),
+}
+
+
+@pytest.mark.parametrize("apply", SWAPS.values(), ids=SWAPS)
+def test_one_of_torchs_functions_in_the_place_of_another_before_wrapping_stores_nothing(wrap, apply, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        apply(patch)
+        with wrap(tiny(), disk=tmp_path) as swapped:
+            assert twice(swapped) == [0, 0]
+            assert swapped.last.reason.startswith("patched")
+    assert twice(wrap(tiny(), disk=tmp_path)) == [0, 64]
 
 
 @pytest.mark.parametrize("apply", PATCHES.values(), ids=PATCHES)

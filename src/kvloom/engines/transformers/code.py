@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.utils._device import DeviceContext
 from transformers import DynamicCache, PreTrainedModel
+from transformers.activations import ACT2CLS, ACT2FN
 from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.functions import functions_in, is_trusted, is_trusted_class, package_of
@@ -52,7 +54,7 @@ class ModelCode:
         building = Reach(self._classes, ["__init__"], keys=self._keys)
         packages = {package_of(kind.__module__) for kind in self._classes if not is_trusted_class(kind)}
         packages |= building.own_packages | self.reach.own_packages
-        return not building.patches and packages <= {_REMOTE_CODE}
+        return not building.patches and packages <= {_REMOTE_CODE} and not _has_swapped_entries(self._keys)
 
     def _check_module(self, module: nn.Module, path: str, is_root: bool) -> None:
         attributes = vars(module)
@@ -70,6 +72,17 @@ class ModelCode:
 
 def _is_library_code(value: object) -> bool:
     return all(map(is_trusted, functions_in(value)))
+
+
+def _has_swapped_entries(keys: set[str]) -> bool:
+    """Whether a table from which transformers builds models gives another activation or RoPE than a name says.
+
+    The model's own fingerprint shows that. But its checkpoint, loaded again, would be built in the same way.
+    """
+    is_other_activation = any(ACT2FN.get(name) != entry for name, entry in ACT2CLS.items())
+    rope_types = keys & ROPE_INIT_FUNCTIONS.keys()
+    is_other_rope = any(name not in getattr(ROPE_INIT_FUNCTIONS[name], "__name__", "") for name in rope_types)
+    return is_other_activation or is_other_rope
 
 
 def _is_accelerate_hook(hook: Any, module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from transformers.utils.generic import GeneralInterface
 
 from kvloom.engines.transformers.functions import (
@@ -30,7 +31,14 @@ from kvloom.engines.transformers.functions import (
     package_of,
 )
 
-_SPECIAL_METHODS = frozenset({"__call__", "__getattr__", "forward"})  # which Python or torch calls unnamed
+_ARITHMETIC = ("__add__", "__sub__", "__neg__", "__mul__", "__truediv__", "__matmul__")
+_SPECIAL_METHODS = frozenset({"__call__", "__getattr__", "forward", *_ARITHMETIC})  # called without being named
+_OPERATORS = frozenset(_ARITHMETIC).union(
+    name
+    for namespace in (torch._C._VariableFunctions, torch._C._nn, torch.Tensor)
+    for name in dir(namespace)
+    if not name.startswith("_")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,16 +201,17 @@ class Reach:
             is_patched = bool(foreign) or not _is_definition(value, module, name)
         else:  # transformers keeps other packages' kernels in variables, but torch has only its own
             is_patched = bool(foreign) and package_of(module) == "torch"
-        if is_patched:
+        is_swapped = module in ("torch", "torch.nn.functional") and _is_other_operator(value, name)
+        if is_patched or is_swapped:
             self.patches.append(f"{module}.{name}")
 
     def _check_method(self, kind: type, name: str, value: object) -> None:
         functions = [function for function in functions_in(value) if not _is_generated(function)]
         qualified = f"{kind.__qualname__}.{name}"
         is_defined = bool(functions) and qualified in _source_of(kind.__module__).defined
-        if not all(map(is_trusted, functions)) or (
-            is_defined and not _is_definition(value, kind.__module__, qualified)
-        ):
+        is_replaced = is_defined and not _is_definition(value, kind.__module__, qualified)
+        is_swapped = kind is torch.Tensor and _is_other_operator(value, name)
+        if is_replaced or is_swapped or not all(map(is_trusted, functions)):
             self.patches.append(f"{kind.__module__}.{qualified}")
 
     def _is_own(self, function: FunctionType) -> bool:
@@ -256,6 +265,16 @@ def _is_other_function(value: object, name: str) -> bool:
     if not isinstance(value, FunctionType) or value.__name__ == name:
         return False
     return getattr(sys.modules.get(value.__module__), name, None) is not value
+
+
+def _is_other_operator(value: object, name: str) -> bool:
+    """Whether the `name` of one of torch's operators leads to another of them, or to one with bound arguments."""
+    if name not in _OPERATORS:
+        return False
+    if isinstance(value, functools.partial | functools.partialmethod):
+        return True
+    own_name = getattr(value, "__name__", name)
+    return own_name in _OPERATORS and own_name.strip("_") != name.strip("_")
 
 
 @functools.cache
