@@ -288,6 +288,24 @@ def test_a_module_that_steers_the_start_of_each_long_pass_runs_uncached(wrap, mo
         reused()
 
 
+class OwnLlama(modeling_llama.LlamaForCausalLM):
+    pass
+
+
+ORDINARY_USES = {
+    "hidden states": lambda model: model(PROMPT, output_hidden_states=True),
+    "a device map": lambda model: accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True),
+}
+
+
+@pytest.mark.parametrize("use", ORDINARY_USES.values(), ids=ORDINARY_USES)
+def test_what_the_libraries_note_on_a_model_of_ones_own_class_costs_no_hit(wrap, use):
+    cached = wrap(OwnLlama(tiny().config).eval())
+    cached.warm(PROMPT)
+    use(cached.model)
+    assert check(cached, PROMPT) == 64
+
+
 def untrack_a_weight(model):
     projection = model.transformer.h[0].mlp.c_fc
     weight = projection.weight.detach()

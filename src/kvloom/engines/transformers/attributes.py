@@ -22,7 +22,9 @@ _NOT_ABOUT_KV = frozenset(
     {
         *vars(nn.Module()),
         *("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"),  # which `ModelCode` checks
-        *("gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized"),
+        *("to", "cuda"),  # which accelerate wraps when it spreads a model over devices
+        *("gradient_checkpointing", "_gradient_checkpointing_func"),
+        *("_is_hf_initialized", "_output_capturing_hooks_installed"),
         *("generation_config", "name_or_path", "rope_deltas"),  # each request brings its own
     }
 )
