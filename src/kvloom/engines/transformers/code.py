@@ -25,16 +25,15 @@ _ENTRY_POINTS = (
 
 
 class ModelCode:
-    """Finding the code takes tens of milliseconds. `is_current` takes about one."""
+    """The code that a model runs. Finding it is slow, so keep this for as long as it `is_current`."""
 
     def __init__(self, model: Any) -> None:
-        self._classes = _classes_of(model)
-        self._keys = _registry_keys(model)
+        self._classes, self._keys = _classes_and_keys(model)
         classes = {*self._classes, torch.Tensor, DynamicCache, DynamicSlidingWindowLayer}
         self.reach = Reach(classes, _ENTRY_POINTS, keys=self._keys)
 
     def is_current(self, model: Any) -> bool:
-        return (self._classes, self._keys) == (_classes_of(model), _registry_keys(model)) and self.reach.is_current()
+        return (self._classes, self._keys) == _classes_and_keys(model) and self.reach.is_current()
 
     def check(self, model: Any) -> None:
         """Raise `Bypass` if anything but the libraries and the model's own classes has a part in its forward pass."""
@@ -64,7 +63,7 @@ class ModelCode:
             is_accelerates = hook is not None and _is_accelerate_hook(hook, module)
             if not (_is_library_code(attributes["forward"]) and (is_root if hook is None else is_accelerates)):
                 raise Bypass("hooks", f"the forward method of {path} was replaced")
-        for name in attributes.keys() & self.reach.names - {"forward"}:
+        for name in (attributes.keys() & self.reach.names) - {"forward"}:
             value = attributes[name]
             if callable(value) and is_trusted_class(type(module)) and not _is_library_code(value):
                 raise Bypass("patched", f"{name} of {path} was replaced")
@@ -92,15 +91,12 @@ def _is_accelerate_hook(hook: Any, module: nn.Module) -> bool:
     return all(is_trusted_class(type(one)) for one in hooks) and wrapped is type(module).forward
 
 
-def _classes_of(model: Any) -> set[type]:
-    return {type(model.config), *map(type, model.modules())}
-
-
-def _registry_keys(model: Any) -> set[str]:
-    """Return the names by which the model picks its functions for attention, masks, experts and RoPE."""
+def _classes_and_keys(model: Any) -> tuple[set[type], set[str]]:
+    """Return a model's classes, and the names by which it picks functions for attention, masks, experts and RoPE."""
+    modules = list(model.modules())
     keys = set()
-    for config in (module.config for module in model.modules() if isinstance(module, PreTrainedModel)):
+    for config in (module.config for module in modules if isinstance(module, PreTrainedModel)):
         rope = getattr(config, "rope_parameters", None) or {}
         keys |= {config._attn_implementation, getattr(config, "_experts_implementation", None)}
         keys |= {one.get("rope_type") for one in (rope, *rope.values()) if isinstance(one, dict)}
-    return {key for key in keys if isinstance(key, str)}
+    return {type(model.config), *map(type, modules)}, {key for key in keys if isinstance(key, str)}
