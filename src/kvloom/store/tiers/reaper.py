@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import random
 import threading
 import time
@@ -47,8 +46,8 @@ class Reaper:
         self._error: str | None = None
         self._closed = threading.Event()
         self._started = False
-        self._searched_at = -math.inf
-        self._marker_seen_at = time.monotonic()
+        self._searched_at = time.monotonic()
+        self._marker_seen_at = self._searched_at
 
     @property
     def trouble(self) -> str | None:
