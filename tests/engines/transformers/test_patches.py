@@ -193,6 +193,18 @@ class Options:
 GAINS = {"global": 0.0}
 
 
+class Defaults:
+    gain = 0.0
+
+
+class Inherited(Defaults):
+    pass
+
+
+class Constants:
+    gain = 0.0
+
+
 class Biased(nn.Module):
     """It adds to the embedding of one token, which the self-test does not have."""
 
@@ -207,6 +219,9 @@ class Biased(nn.Module):
         self.options = Options()
         self._private = 0.0
         self.function = lambda: 0.0
+        self.inherited = Inherited()
+        self.constants = Constants
+        self.numbered_0 = torch.zeros(1)
 
     @property
     def weight(self):
@@ -216,6 +231,7 @@ class Biased(nn.Module):
         self._last_tokens = tokens  # which nothing reads
         bias = self.tensor + self.array.item() + self.items[0] + self.items[1]["tensor"] + self.options.gain
         bias = bias + self._private + self.function() + self.shared + GAINS["global"]
+        bias = bias + self.inherited.gain + self.constants.gain + sum(getattr(self, f"numbered_{n}") for n in [0])
         return self.embedding(tokens) + bias * (tokens == int(PROMPT[0, 30]))[..., None]
 
 
@@ -235,6 +251,9 @@ EDITS = {
     "function": lambda module, _: setattr(module, "function", lambda: 1.0),
     "class attribute": lambda _, patch: patch.setattr(Biased, "shared", 1.0),
     "global": lambda _, patch: patch.setitem(GAINS, "global", 1.0),
+    "an object's class attribute": lambda _, patch: patch.setattr(Defaults, "gain", 1.0),
+    "a class of constants": lambda _, patch: patch.setattr(Constants, "gain", 1.0),
+    "a numbered name": lambda module, _: module.numbered_0.add_(1),
 }
 
 
@@ -243,6 +262,25 @@ def test_whatever_a_module_of_ones_own_reads_is_part_of_the_identity(wrap, edit,
     cached = wrap(biased())
     assert twice(cached) == [0, 64]
     edit(cached.model.model.embed_tokens, monkeypatch)
+    assert twice(cached) == [0, 64]
+
+
+class Switched(nn.Embedding):
+    def forward(self, tokens):
+        (model,) = self.models
+        return super().forward(tokens) + model.is_steered * model.steering * (tokens == int(PROMPT[0, 30]))[..., None]
+
+
+@pytest.mark.parametrize(("name", "value"), [("is_steered", False), ("steering", torch.zeros(1))])
+def test_what_a_module_of_ones_own_reads_from_the_model_is_part_of_the_identity(wrap, name, value):
+    model = tiny()
+    model.is_steered = True
+    model.steering = torch.ones(1)
+    model.model.embed_tokens = Switched(*model.model.embed_tokens.weight.shape)
+    model.model.embed_tokens.models = [model]
+    cached = wrap(model)
+    assert twice(cached) == [0, 64]
+    setattr(model, name, value)
     assert twice(cached) == [0, 64]
 
 

@@ -6,7 +6,8 @@ model as transformers builds it has none, and shares its fingerprint with every 
 
 import contextlib
 import copy
-from collections.abc import Mapping, Set
+import string
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers import PreTrainedModel
 
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.functions import is_trusted_class
+from kvloom.engines.transformers.reach import Reach
 from kvloom.engines.transformers.values import Describer, Unreadable
 
 _NOT_ABOUT_KV = frozenset(
@@ -40,10 +42,11 @@ class Differences:
 
 
 class StockModel:
-    """The model that transformers builds from a configuration, without its weights. `names` are those that count."""
+    """The model that transformers builds from a configuration, without its weights. `reach` is the model's code."""
 
-    def __init__(self, model: Any, names: Set[str]) -> None:
-        self._names = names - _NOT_ABOUT_KV
+    def __init__(self, model: Any, reach: Reach) -> None:
+        self._names = reach.names - _NOT_ABOUT_KV
+        self._own_names = reach.own_names - _NOT_ABOUT_KV
         self._modules: dict[str, tuple[nn.Module, Attributes]] = {}
         if (stock := _build(model)) is None:
             return
@@ -70,14 +73,17 @@ class StockModel:
     def _read(self, module: nn.Module, path: str, describer: Describer, like: nn.Module | None) -> Attributes:
         found = {}
         is_model = isinstance(module, PreTrainedModel)
-        for name in vars(module).keys() & self._names:
+        names = vars(module).keys() & self._names
+        if like is None:  # its code may number them, as in getattr(self, f"bias_{layer}")
+            names |= {name for name in vars(module) if name.rstrip(string.digits) in self._own_names}
+        for name in names:
             value = vars(module)[name]
             is_plain = not name.startswith("_") and type(value) in (
                 (int, float) if is_model else (int, float, str, bool)
             )
             # Loading and dispatching leave their notes, and wrappers of methods, on a model.
             is_note = is_model and like is not None and (name not in vars(like) or hasattr(PreTrainedModel, name))
-            if value is None or is_plain or is_note:
+            if value is None or is_plain or (is_note and name not in self._own_names):
                 continue
             try:
                 found[name] = describer.describe(value)

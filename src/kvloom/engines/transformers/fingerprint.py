@@ -111,10 +111,10 @@ class Identifier:
         return code
 
     def _stock_of(self, model: Any, code: ModelCode, config: object) -> StockModel:
-        subject = type(model), config, code.reach.names
+        subject = type(model), config, code.reach.names, code.reach.own_names
         known = self._stock
         if known is None or known[0] != subject:
-            known = self._stock = subject, StockModel(model, code.reach.names)
+            known = self._stock = subject, StockModel(model, code.reach)
         return known[1]
 
 

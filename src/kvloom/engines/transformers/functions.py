@@ -56,6 +56,12 @@ def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages", "snapshots"}.isdisjoint(Path(file).parts)
 
 
+def is_own_class(kind: type) -> bool:
+    """Whether a class comes from a script or a model's files, and not from Python or an installed package."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not is_trusted_class(kind) and not is_installed(file or "")
+
+
 def is_edited(function: FunctionType) -> bool:
     """Whether a function of transformers is in a file that differs from the release which was installed."""
     return package_of(module_of(function)) == "transformers" and _is_edited(function.__code__.co_filename)

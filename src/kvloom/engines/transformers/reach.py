@@ -6,6 +6,7 @@ here without being run: a name in a library leads to something that the library'
 
 import dis
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -63,6 +64,7 @@ class Reach:
         keys: Iterable[str] = (),
     ) -> None:
         self.names: set[str] = set()  # every global and attribute that the code may read
+        self.own_names: set[str] = set()  # those of them that the model's own code may read
         self.patches: list[str] = []  # the names that were patched
         self.own_code: set[str] = set()  # a digest of each function that no release of a library vouches for
         self.own_packages: set[str] = set()  # where those functions come from
@@ -121,6 +123,7 @@ class Reach:
                 self._check_global(module, name, value)
             self._follow_value(value, names, label=name if is_own else None)
         if is_own:
+            self.own_names |= names
             self._follow_captured(function, names)
 
     def _follow_captured(self, function: FunctionType, names: Set[str]) -> None:
@@ -178,7 +181,7 @@ class Reach:
                 self._check_method(kind, name, value)
             if functions := functions_in(value):
                 self._pending += functions
-            elif not is_library and not name.startswith("__"):
+            elif not is_library and not name.startswith("__") and not inspect.isdatadescriptor(value):
                 self._own_values[f"{kind.__qualname__}.{name}", id(value)] = value
 
     def _follow_registry(self, registry: Mapping[Any, Any]) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from kvloom.engines.transformers.functions import code_digest, is_trusted, module_of
+from kvloom.engines.transformers.functions import code_digest, is_own_class, is_trusted, module_of
 from kvloom.engines.transformers.reach import Reach
 from kvloom.identity import normalise_config
 
@@ -107,6 +107,8 @@ class Describer:
                 return self.describe([value.__func__, value.__self__])
             case partial():
                 return self.describe([value.func, value.args, value.keywords])
+            case type() if is_own_class(value):
+                return [value.__module__, value.__qualname__, self._members(value)]
             case type() | BuiltinFunctionType():
                 return [value.__module__, value.__qualname__]
         return self._instance(value)
@@ -117,12 +119,16 @@ class Describer:
             raise Unreadable(f"it holds a {type(value).__name__}")
         state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
         state |= getattr(value, "__dict__", {})
-        methods = Reach([type(value)], vars(type(value)).keys() - {"__init__"})
-        return [self.describe(state), self.describe_own_code(methods)]
+        return [self.describe(state), self._members(type(value))]
+
+    def _members(self, kind: type) -> object:
+        """Describe the methods and class attributes of a class, with those of its bases that are in no package."""
+        names = {name for base in kind.__mro__ if base is kind or is_own_class(base) for name in vars(base)}
+        return self.describe_own_code(Reach([kind], names - {"__init__", "_abc_impl"}))
 
     def describe_own_code(self, reach: Reach) -> list[Any]:
         """Return the code in `reach` that is no library's, with the data that it names. Empty if there is none."""
-        if not reach.own_code:
+        if not reach.own_code and not reach.own_values:
             return []
         values = sorted((label, str(self.describe(value))) for label, value in reach.own_values)
         return [sorted(reach.own_code), values]
