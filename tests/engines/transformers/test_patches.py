@@ -359,6 +359,25 @@ def test_a_plain_tensor_on_a_stock_module_is_part_of_the_identity(wrap):
     assert twice(cached) == [0, 64]
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 0.0
+
+    def doubled(self):
+        return 2 * self.gain
+
+
+@pytest.mark.parametrize(
+    "value",
+    [object(), Slotted(), torch.finfo(torch.half), nn.attention.SDPBackend.MATH],
+    ids=["sentinel", "slots", "finfo", "backend"],
+)
+def test_an_ordinary_value_is_served(wrap, value):
+    cached = wrap(biased())
+    cached.model.model.embed_tokens.items.append(value)
+    assert twice(cached) == [0, 64]
+
+
 def test_an_attribute_that_cannot_be_read_runs_uncached(wrap):
     cached = wrap(biased())
     cached.model.model.embed_tokens.items.append(iter([]))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend
 from transformers import PreTrainedConfig
 
 from kvloom.engines.transformers.functions import code_digest, is_own_class, is_trusted, module_of
@@ -23,7 +24,7 @@ MAX_VALUES = 1_000_000  # in one model, as they are read on every call
 MAX_DEPTH = 16
 _KNOWN_BY_REPR = (
     *(str, bytes, bytearray, int, float, complex, range, slice, enum.Enum, PurePath, re.Pattern),
-    *(np.generic, np.dtype, torch.dtype),
+    *(np.generic, np.dtype, torch.dtype, torch.finfo, SDPBackend),
 )
 _NOT_ABOUT_KV = (torch.device, logging.Logger)
 _CONFIG_BOOKKEEPING = re.compile("_(name_or_path|commit_hash|auto_class|output_attentions|experts_implementation.*)")
@@ -75,7 +76,7 @@ class Describer:
             return sorted(str(self.describe(item)) for item in value)
         if isinstance(value, _KNOWN_BY_REPR):
             return repr(value)
-        if isinstance(value, _NOT_ABOUT_KV):
+        if isinstance(value, _NOT_ABOUT_KV) or type(value) is object:  # a bare object is a sentinel, with no content
             return None
         if isinstance(value, ModuleType):
             return value.__name__
