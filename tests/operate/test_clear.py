@@ -213,6 +213,24 @@ def test_ram_and_disk_do_not_wait_for_a_remote_tier(join, tmp_path, shared, admi
         assert not clearing.result()["failed"] and not records(tmp_path)
 
 
+def test_the_writes_for_a_tier_that_has_gone_down_do_not_wait_for_its_log(join, shared, monkeypatch):
+    cache = join(remote=shared)
+    refreshes = []
+
+    async def refresh(_):
+        refreshes.append(None)
+
+    def write(*_):
+        raise OSError("it is down")
+
+    monkeypatch.setattr(follower.Follower, "refresh", refresh)
+    monkeypatch.setattr(RemoteTier, "write", write)
+    monkeypatch.setattr("kvloom.store.guard.RETRY_SECONDS", 3)
+    Engine().store(cache, prompt(20 * CHUNK))
+    wait_until(lambda: cache.stats()["remote_dropped_writes"] == 20)
+    assert 0 < len(refreshes) <= 8  # one for each write that was tried
+
+
 def test_a_remote_tier_that_is_down_is_named(open_cache, engine, admin_of):
     engine.store(cache := open_cache(remote=f"redis://127.0.0.1:{services.free_port()}"), SECRET)
     assert admin_of(cache).clear(SECRET)["failed"].keys() == {"remote", "daemons of remote"}

@@ -172,16 +172,18 @@ class Writer:
 
     async def _write_each(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
         for key in keys:
-            if self.before_write:
+            if self.before_write and self._is_usable():
                 await self.before_write()
             entry = self._index.entries.get(key)
-            usable = time.monotonic() >= self.guard.retry_at and not self._reader.down
-            if entry and usable and await self._write(entry, keep):
+            if entry and self._is_usable() and await self._write(entry, keep):
                 self._counters[f"{self.tier.name}_writes"] += 1
                 self._leave_memory(key)
             else:
                 self._drop([key])
             self.progress += 1
+
+    def _is_usable(self) -> bool:
+        return time.monotonic() >= self.guard.retry_at and not self._reader.down
 
     async def _write(self, entry: Entry, keep: Container[bytes]) -> bool:
         key = entry.header.key
