@@ -21,6 +21,7 @@ from kvloom.matching.index import TextIndex
 from kvloom.operate import clear_log, errands, follower, roll_call
 from kvloom.record import Header
 from kvloom.store.tiers.disk import DiskTier
+from kvloom.store.tiers.folder import Folder
 from kvloom.store.tiers.remote import RemoteTier
 
 import services
@@ -229,6 +230,24 @@ def test_the_writes_for_a_tier_that_has_gone_down_do_not_wait_for_its_log(join, 
     Engine().store(cache, prompt(20 * CHUNK))
     wait_until(lambda: cache.stats()["remote_dropped_writes"] == 20)
     assert 0 < len(refreshes) <= 8  # one for each write that was tried
+
+
+def test_a_disk_that_cannot_be_scanned_is_named_and_keeps_the_clears_that_it_missed(
+    join, open_cache, shared, tmp_path, admin_of, monkeypatch
+):
+    settings = {"disk": tmp_path / "own", "remote": shared}
+    join(SECRET, OTHER, **settings).close()
+    admin_of(open_cache(remote=shared)).clear(OTHER)
+    monkeypatch.setattr("kvloom.operate.clearing.RETRY_SECONDS", 0.1)
+
+    def record_files(_):
+        raise OSError("Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "record_files", record_files)
+        admin = admin_of(open_cache(**settings))
+        assert "Input/output error" in admin.clear(SECRET, tier="disk")["failed"]["disk"]
+    assert not admin.clear(SECRET)["failed"] and not records(tmp_path)
 
 
 def test_a_remote_tier_that_is_down_is_named(open_cache, engine, admin_of):

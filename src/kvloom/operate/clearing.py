@@ -38,6 +38,7 @@ T = TypeVar("T")
 ABANDONED_SECONDS = 600.0  # after which a clear counts as finished, as its daemon may have been killed
 FIRST_SCAN_SECONDS = 0.5  # a disk whose scan takes longer is not empty
 LEAVE_SECONDS = 1.0
+RETRY_SECONDS = 10.0  # after a disk has failed to apply a clear that it missed
 MAX_ROUNDS = 32  # of one clear
 
 
@@ -96,8 +97,14 @@ class Clearing:
 
     async def apply_to_disk(self, clear: Clear) -> str:
         log.warning("applying a clear that was made while this daemon was stopped")
-        sweep = Sweep(clear.selection, clear.force)
-        await self.sweeper.sweep_disk(sweep, at_start=True)
+        while True:
+            sweep = Sweep(clear.selection, clear.force)
+            await self.sweeper.sweep_disk(sweep, at_start=True)
+            if not sweep.failed:
+                break
+            log.warning("the disk is not used until it has been cleared: %s", _in_one_line(sweep))
+            self._store.start_tidying()
+            await asyncio.sleep(RETRY_SECONDS)
         await asyncio.to_thread(self._store.index.past.forget, sweep.selection.matches)
         return _in_one_line(sweep)
 
@@ -131,8 +138,9 @@ class Clearing:
             await follower.has_opened.wait()
 
     async def _disk_is_empty(self) -> bool:
-        is_scanned = await self._errands.await_first_scan(FIRST_SCAN_SECONDS)
-        return is_scanned and not any(reader.tier.used for reader in self.sweeper.disks)
+        if not await self._errands.await_first_scan(FIRST_SCAN_SECONDS):
+            return False
+        return not any(disk.tier.used or self._errands.writer_of(disk).tidy_failed for disk in self.sweeper.disks)
 
     async def _before_write(self, tier: Tier) -> None:
         for reader in self.sweeper.disks:

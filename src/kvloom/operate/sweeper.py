@@ -127,6 +127,9 @@ class Sweeper:
     async def _sweep_tier(self, sweep: Sweep, reader: Reader) -> None:
         """Delete the keys that are known, which is quick, and then what a listing finds."""
         tier = reader.tier
+        writer = self._errands.writer_of(reader)
+        if writer.tidy_failed:
+            sweep.failed[tier.name] = f"its scan failed, so some entries were not seen: {writer.guard.trouble}"
         known = list(sweep.keys)
         try:
             if known:

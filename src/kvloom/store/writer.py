@@ -49,6 +49,7 @@ class Writer:
         self.guard = Guard(f"{self.tier.name}_write", min(host.cores(), most), counters, patience)
         reader.on_recovery = self.guard.forgive
         self.progress = 0
+        self.tidy_failed = False  # the last time, so a disk may have records that it does not know
         self.writing: dict[bytes, Entry] = {}
         self.renewed_later: Container[bytes] = ()  # keys whose records need not get their entries' expiry yet
         self.before_write: Callable[[], Awaitable[None]] | None = None  # applies other daemons' clears
@@ -127,7 +128,7 @@ class Writer:
     async def _do(self, job: Job) -> None:
         # The chain is kept too, so that a tail which does not fit is dropped, and not written over its head.
         keep = ChainMap(self._index.pins, self._index.kept, dict.fromkeys(job.chain, 1))
-        await self.guard.run(lambda: self.tier.tidy(not job.chain, keep))
+        self.tidy_failed = not await self.guard.run(lambda: self._tidy(job, keep))
         if job.writes:
             done = await self._already_written(job)
             for key in done:
@@ -138,6 +139,10 @@ class Writer:
             await asyncio.gather(*(self._write_each(keys, keep) for _ in range(self.guard.threads)))
             self.touch(job.chain)
         self._finished = job.ticket
+
+    def _tidy(self, job: Job, keep: Container[bytes]) -> bool:
+        self.tier.tidy(not job.chain, keep)
+        return True
 
     async def _already_written(self, job: Job) -> set[bytes]:
         """Return the keys whose records can stay as they are. An entry takes over its record's later expiry."""
