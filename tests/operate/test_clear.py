@@ -419,6 +419,26 @@ def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(
     assert not admin.clear(SECRET)["failed"] and not records(tmp_path)
 
 
+def test_daemons_that_stop_at_the_same_moment_do_not_fail_the_next_clear(
+    join, open_cache, shared, admin_of, monkeypatch
+):
+    stopping = [join(remote=shared) for _ in range(2)]
+    both_have_read = threading.Barrier(2)
+    write_note = RemoteTier.write_note
+
+    def write_together(tier, name, data):
+        if name == clear_log.BOARD:
+            both_have_read.wait(30)
+        write_note(tier, name, data)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(RemoteTier, "write_note", write_together)
+        patch.setattr("kvloom.operate.clearing.LEAVE_SECONDS", 30)
+        list(pool.map(kvloom.Cache.close, stopping))
+    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0.1)
+    assert not admin_of(open_cache(remote=shared)).clear(salt="a")["failed"]
+
+
 def test_a_daemon_that_was_cut_off_reads_the_log_before_it_writes(join, shared, tmp_path, admin_of, monkeypatch):
     monkeypatch.setattr(follower, "POLL_SECONDS", 600)
     monkeypatch.setattr(follower, "FRESH_SECONDS", 0.01)

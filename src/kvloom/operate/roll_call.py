@@ -8,7 +8,7 @@ from kvloom.operate.clear_log import Board, Clear, ClearLog, Report, Stage
 from kvloom.operate.sweeper import Sweep
 
 ANSWER_SECONDS = 10.0  # for a daemon to say that it has started on a clear
-SILENT_ANSWER_SECONDS = 3.0  # and for one whose last report is old, as its clock may only be wrong
+SILENT_ANSWER_SECONDS = 3.0  # and for one whose last report is gone or old, as its clock may only be wrong
 WORK_SECONDS = 180.0  # for it to finish
 POLL_SECONDS = 0.1
 
@@ -82,11 +82,10 @@ class RollCall:
             self._sweep.failed[f"daemon {report.name}"] = left
 
     def _give_up_if_late(self, daemon: bytes, report: Report | None, clear: bytes, stage: Stage, waited: float) -> None:
-        if report is None:  # the place has lost it, or the daemon has just left
-            if waited > ANSWER_SECONDS:
+        if report is None:  # it has left, and another daemon wrote an older board; one that runs would report anew
+            if waited > SILENT_ANSWER_SECONDS:
                 self._excused.add(daemon)
                 self._stopped.add(daemon)
-                self._sweep.failed[f"daemon {daemon.hex()}"] = "it does not answer, and may keep its copies"
             return
         has_started = report.started.get(clear, Stage.NONE) >= stage
         if report.has_exited or (report.is_silent and not has_started and waited > SILENT_ANSWER_SECONDS):
