@@ -419,6 +419,24 @@ def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(
     assert not admin.clear(SECRET)["failed"] and not records(tmp_path)
 
 
+def test_a_daemon_that_has_long_been_paused_on_this_machine_is_still_named(
+    start_daemon, join, open_cache, shared, admin_of, monkeypatch
+):
+    daemon = start_daemon("--remote", shared)
+    admin_of(open_cache(address=daemon.address, timeout=60)).clear(salt="nobody")
+    admin = admin_of(join(remote=shared))
+    monkeypatch.setattr(clear_log, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0)
+    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 0.2)
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        assert f"pid {daemon.process.pid}" in str(admin.clear(SECRET)["failed"])
+        monkeypatch.setattr(clear_log, "_machine", lambda: "another")
+        assert not admin.clear(SECRET)["failed"]  # from there, it looks like one that was killed
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
 def test_daemons_that_stop_at_the_same_moment_do_not_fail_the_next_clear(
     join, open_cache, shared, admin_of, monkeypatch
 ):

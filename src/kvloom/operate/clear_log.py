@@ -100,7 +100,13 @@ class Report(msgspec.Struct, kw_only=True):
 
     @property
     def is_silent(self) -> bool:
-        return time.time() - self.seen > SILENT_SECONDS
+        """Whether it has not reported for long, and nothing shows that it still runs."""
+        if time.time() - self.seen <= SILENT_SECONDS:
+            return False
+        with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+            if self.machine == _machine():
+                return psutil.Process(self.pid).create_time() > self.seen  # another process has its id
+        return True
 
 
 class Position(msgspec.Struct):
