@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -479,6 +480,39 @@ def test_pinned_entries_are_an_error_unless_it_is_forced(join, shared, tmp_path,
     assert hit(pinning, SECRET) == 2 * CHUNK
     assert CliRunner().invoke(app, [*command, "--force"]).exit_code == 0
     assert hit(pinning, SECRET) == 0 and not records(tmp_path)
+
+
+def list_daemons(tmp_path, count):
+    """Put daemons on the board of the shared directory. They have no reports."""
+    path = tmp_path / "shared/v1/notes/clears"
+    board = msgspec.msgpack.decode(path.read_bytes(), type=clear_log.Board)
+    board.daemons |= {number.to_bytes(clear_log.ID_BYTES) for number in range(count)}
+    path.write_bytes(msgspec.msgpack.encode(board))
+
+
+def test_a_clear_reads_the_reports_of_many_daemons_at_once(join, shared, tmp_path, admin_of, monkeypatch):
+    admin = admin_of(join(remote=shared))
+    list_daemons(tmp_path, 8)
+    all_are_read = threading.Barrier(8)
+    read_note = RemoteTier.read_note
+
+    def read_together(tier, name):
+        if name.startswith("daemon-"):
+            all_are_read.wait(10)
+        return read_note(tier, name)
+
+    monkeypatch.setattr(RemoteTier, "read_note", read_together)
+    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", -1)
+    assert not admin.clear(salt="a")["failed"]
+
+
+@pytest.mark.parametrize(("daemons", "reads_per_second"), [(2, 20), (50, 100), (1000, 1000)])
+def test_a_large_fleet_reads_the_log_no_more_often_during_a_clear(monkeypatch, daemons, reads_per_second):
+    monkeypatch.setattr(follower, "POLL_SECONDS", 1.0)
+    board = clear_log.Board(id=bytes(8), daemons={number.to_bytes(8) for number in range(daemons)})
+    assert follower.poll_seconds(board) == 1
+    board.clears[bytes(8)] = clear_log.Logged(1, 0, clear_log.Stage.BEGUN)
+    assert daemons / follower.poll_seconds(board) == pytest.approx(reads_per_second)
 
 
 def test_the_log_has_no_token_key_or_salt(join, shared, tmp_path, admin_of):

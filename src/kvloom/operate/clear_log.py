@@ -37,6 +37,7 @@ DISK_RENEW_SECONDS = 86_400
 REPORT_SECONDS = 30.0  # between the reports of a daemon that has no news
 SILENT_SECONDS = 120.0  # without a report, after which a daemon counts as stopped
 WRITE_RETRY_SECONDS = 5.0
+REPORT_THREADS = 16
 
 Id = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
 Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -177,8 +178,17 @@ class ClearLog:
     async def read_clear(self, clear: bytes) -> Clear | None:
         return await self._read(_clear_note(clear), Clear)
 
-    async def read_report(self, daemon: bytes) -> Report | None:
-        return await self._read(_report_note(daemon), Report)
+    async def read_reports(self, daemons: set[bytes]) -> dict[bytes, Report | None]:
+        """Read several at once, as a bucket may have a thousand daemons."""
+
+        def read(daemon: bytes) -> tuple[bytes, Report | None]:
+            return daemon, _decode(self._notes.read_note(_report_note(daemon)), Report)
+
+        def read_all() -> dict[bytes, Report | None]:
+            with Workers(f"{self.name}-reports", min(len(daemons), REPORT_THREADS)) as threads:
+                return dict(threads.map(read, daemons))
+
+        return await self._call(read_all)
 
     async def remove_daemons(self, daemons: set[bytes]) -> None:
         """Take stopped daemons off the board. One that runs after all puts itself back."""

@@ -19,6 +19,7 @@ log = logging.getLogger("kvloom")
 
 POLL_SECONDS = 1.0
 BUSY_POLL_SECONDS = 0.1  # while a clear is under way
+BUSY_READS_PER_SECOND = 100  # of all daemons together, past which they do not poll faster
 FRESH_SECONDS = 3.0  # after which the log has to be read again before anything is written to its place
 PATIENCE = 2.0  # seconds that the disk, or a write, waits for a log that is slow
 LOST_SECONDS = 120.0  # for which a clear's note is looked for, as a network file system may show it late
@@ -36,6 +37,13 @@ class Applier(Protocol):
 
     async def apply_to_disk(self, clear: Clear) -> str:
         """Clear a disk that has not been used yet. Returns what is left."""
+
+
+def poll_seconds(board: Board | None) -> float:
+    """Return the pause between one daemon's reads of a board."""
+    if board is None or all(logged.stage != Stage.BEGUN for logged in board.clears.values()):
+        return POLL_SECONDS
+    return min(POLL_SECONDS, max(BUSY_POLL_SECONDS, len(board.daemons) / BUSY_READS_PER_SECOND))
 
 
 class Follower:
@@ -66,10 +74,8 @@ class Follower:
                 await self._catch_up(await self.log.sync(), at_start=False)
                 self._read_at = started
             self._polled.set()
-            clears = self.log.board.clears.values() if self.log.board else ()
-            is_busy = any(logged.stage == Stage.BEGUN for logged in clears)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), BUSY_POLL_SECONDS if is_busy else POLL_SECONDS)
+                await asyncio.wait_for(self._woken.wait(), poll_seconds(self.log.board))
 
     async def refresh(self) -> None:
         """Read the log, unless that was just done. A daemon that was paused or cut off may have missed a clear."""

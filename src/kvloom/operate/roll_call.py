@@ -63,13 +63,14 @@ class RollCall:
         answered: set[bytes] = set()
         while True:
             board = await self._log.sync()
-            for daemon in board.daemons - answered - self._excused:
-                report = await self._log.read_report(daemon)
+            waited = time.monotonic() - started
+            reports = await self._log.read_reports(board.daemons - answered - self._excused)
+            for daemon, report in reports.items():
                 if report and report.applied.get(clear, Stage.NONE) >= stage:
                     answered.add(daemon)
                     self._note_answer(report, clear)
                 else:
-                    self._give_up_if_late(daemon, report, clear, stage, waited=time.monotonic() - started)
+                    self._give_up_if_late(daemon, report, clear, stage, waited)
             if board.daemons <= answered | self._excused:
                 return
             await asyncio.sleep(POLL_SECONDS)
