@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from hub_cache import HubCache
-from sglang_engine import without_a_gpu
+from sglang_engine import BACKEND, without_a_gpu
 
 without_a_gpu()
 
@@ -23,9 +23,10 @@ from sglang.srt.model_loader import loader, weight_utils  # noqa: E402
 from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
 from sglang.srt.utils.runai_utils import ObjectStorageModel  # noqa: E402
 
-from kvloom.engines.sglang import identity, loads  # noqa: E402
+from kvloom.engines.sglang import _before_load, identity, loads  # noqa: E402
 
 NAME = "team/model"
+WITH_KVLOOM = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": json.dumps(BACKEND)}
 
 
 def nothing():
@@ -37,21 +38,23 @@ def read_weights(name, load_format="auto", download_dir=None):
     assert dict(reader._get_weights_iterator(reader.Source(name, revision=None)))
 
 
-def start(model, *, plugin=True, between=nothing, read=None, after=nothing, **settings):
+def start(model, *, plugin=True, between=nothing, read=None, after=nothing, ranks=1, **settings):
     """Return the engine's identity. `between` runs after its configuration is read, and `after` after its weights."""
     get_config.cache_clear()
     loader._checkpoint_files.clear()
     loads.current_load.cache_clear()
     time.sleep(0.06)  # file times are coarse
     with (
-        get_context().override_server_args(model_path=str(model), **settings) as arguments,
+        get_context().override_server_args(model_path=str(model), **WITH_KVLOOM, **settings) as arguments,
         mock.patch("psutil.Process.create_time", return_value=time.time()),
         mock.patch.dict("os.environ", SGLANG_RUN_ID=f"sglang-run-{time.time()}-0"),
-        mock.patch.object(type(get_parallel()), "world_group", SimpleNamespace(world_size=1), create=True),
+        mock.patch.object(
+            type(get_parallel()), "world_group", SimpleNamespace(world_size=ranks, cpu_group=None), create=True
+        ),
     ):
         time.sleep(0.06)
         if plugin:
-            loads.current_load().watch()
+            _before_load(scheduler=None)
         ModelConfig.from_server_args(arguments)
         between()
         if read:
@@ -187,3 +190,24 @@ def test_an_adapters_id_stands_for_one_set_of_weights(llama, tmp_path):
 
     assert with_adapters(a=1.0) == with_adapters(a=1.0) != with_adapters(a=2.0)
     assert with_adapters(a=1.0, b=2.0) == with_adapters(a=1.0, b=2.0) != with_adapters(b=1.0, c=2.0)
+
+
+def test_the_plugin_stops_no_engine_whose_loaders_it_does_not_know(llama, monkeypatch, caplog):
+    watched = lasting(llama)
+    monkeypatch.delattr(loader, "GGUFModelLoader")
+    assert lasting(llama) == watched and "cannot watch" in caplog.text
+
+
+def test_a_rank_has_a_lasting_name_only_if_all_have_and_it_covers_their_weights(llama, saved):
+    def beside(other):
+        def all_gather(rows, own, group):
+            rows[0].copy_(own)
+            rows[1].copy_(torch.tensor([bool(other.doubt), *bytes.fromhex(2 * other.identity.fingerprint)]))
+
+        with mock.patch("torch.distributed.all_gather", all_gather):
+            return start(llama, ranks=2)
+
+    alone, other = start(llama), start(saved(seed=1))
+    assert beside(alone) == alone
+    assert beside(other).identity not in (alone.identity, other.identity)
+    assert "rank 1" in beside(start(llama, load_format="dummy", read=nothing)).doubt

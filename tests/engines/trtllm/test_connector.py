@@ -343,17 +343,17 @@ def test_a_chmod_during_the_start_loses_nothing_and_new_weights_get_no_lasting_n
     assert "no_identity" in reasons(daemon, 5)
 
 
-def test_the_ttl_removes_kv_from_every_tier(connector, llama, start_daemon, monkeypatch, tmp_path, cleanup):
-    monkeypatch.setenv("KVLOOM_ADDRESS", start_daemon("--disk", tmp_path).address)
-    for ttl, salt in (("1h", "kept"), ("4s", "brief")):
-        monkeypatch.setenv("KVLOOM_TTL", ttl)
-        with mock.patch("psutil.Process.create_time", return_value=2**33):
-            engine = Engine(connector, llama)
-        cache = cleanup.enter_context(engine.workers[0].cache)
-        engine.run(100, cache_salt=salt)
-        assert cache.flush()
-        if salt == "kept":
-            kept = records(tmp_path)
-    assert len(records(tmp_path)) == 2 * len(kept)
+def test_kv_leaves_every_tier_when_the_last_claim_on_it_ends(start, daemon, monkeypatch, tmp_path):
+    daemon.stop()
+    daemon.flags += ["--disk", str(tmp_path)]
+    daemon.start()
+    lasting = start()
+    monkeypatch.setenv("KVLOOM_TTL", "4s")
+    brief = start()
+    assert [engine.run(100, cache_salt="shared") for engine in (brief, lasting)] == [0, 96]
+    assert lasting.workers[0].cache.flush()
+    kept = records(tmp_path)
+    brief.run(100, cache_salt="brief")
+    assert brief.workers[0].cache.flush() and len(records(tmp_path)) == 2 * len(kept)
     wait_until(lambda: records(tmp_path) == kept)
-    assert [engine.run(100, cache_salt=salt) for salt in ("brief", "kept")] == [0, 96]
+    assert [lasting.run(100, cache_salt=salt) for salt in ("brief", "shared")] == [0, 96]

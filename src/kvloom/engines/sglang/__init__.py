@@ -4,7 +4,10 @@ SGLang imports this package as a plugin in every process, so the backend itself 
 """
 
 import importlib
+import logging
 from typing import Any
+
+log = logging.getLogger("kvloom")
 
 NAME = "KVLoomStorage"
 
@@ -17,19 +20,27 @@ def register() -> None:
 
 
 def _before_load(scheduler: Any) -> None:
-    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+    """This runs in every SGLang beside which kvloom is installed, of whatever version, so it never raises."""
+    try:
+        if _is_the_backend():
+            from kvloom.engines.sglang.loads import current_load
+
+            current_load().watch()
+    except Exception as error:  # noqa: BLE001 (the engine boundary)
+        log.warning("cannot watch SGLang's load: %r", error)
+
+
+def _is_the_backend() -> bool:
     from sglang.srt.runtime_context import get_context
 
     settings = get_context().resolved_server_args_dict()
     if settings["hicache_storage_backend"] != "dynamic":
-        return
-    extra_config, *_ = HybridCacheController.parse_storage_backend_extra_config(
-        settings["hicache_storage_backend_extra_config"]
-    )
-    if extra_config.get("module_path", "").startswith(__name__):
-        from kvloom.engines.sglang.loads import current_load
+        return False
+    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 
-        current_load().watch()
+    given = settings["hicache_storage_backend_extra_config"]
+    extra_config, *_ = HybridCacheController.parse_storage_backend_extra_config(given)
+    return str(extra_config.get("module_path")).startswith(__name__)
 
 
 def __getattr__(name: str) -> object:

@@ -83,7 +83,6 @@ class Load:
         from sglang.srt.lora import lora_config
         from sglang.srt.model_loader import loader, weight_utils
 
-        self._is_watched = True
         hooks: list[tuple[object, str, Callable[..., Any]]] = [
             (loader.DefaultModelLoader, "_get_weights_iterator", self._on_default_loader),
             (loader.DefaultModelLoader, "_select_safetensors_files", self._on_choosing_files),
@@ -96,8 +95,11 @@ class Load:
             (safetensors.torch, "safe_open", self._on_open),
             (torch, "load", self._on_open),
         ]
-        for owner, name, hook in hooks:
-            self._wraps.callback(wrap(owner, name, hook))
+        with contextlib.ExitStack() as wraps:  # all of them or none
+            for owner, name, hook in hooks:
+                wraps.callback(wrap(owner, name, hook))
+            self._wraps = wraps.pop_all()
+        self._is_watched = True
 
     def end(self) -> None:
         """Stop watching. Raises `Unidentified` if something was read that cannot be identified."""
