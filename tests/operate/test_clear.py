@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import kvloom
 from kvloom.cli.main import app
+from kvloom.keys import tenant_digest
 from kvloom.lineage import PromptDigests
 from kvloom.matching.index import TextIndex
 from kvloom.operate import clear_log, errands, follower, roll_call
@@ -188,6 +189,15 @@ def test_the_matchers_tokens_and_the_fleets_anchors_go_also_from_before_a_restar
     assert cache.stats()["matcher_chunks"] == 8 and valkey.call("KEYS", "kvloom:fleet:a*")
     assert not admin_of(cache).clear(long.head(2 * CHUNK))["failed"]
     assert cache.stats()["matcher_chunks"] == 0 and not valkey.call("KEYS", "kvloom:fleet:[ae]*")
+
+
+def test_an_engines_invalidation_is_logged_without_its_salt_or_name(cache, engine, caplog):
+    engine.store(cache, SECRET)
+    cache.retain("a session", SECRET, 60)
+    cache.notes.invalidate("a session", "a")
+    wait_until(lambda: cache.stats()["entries"] == 0)
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "kvloom.changes"]
+    assert line == f"an engine's cpu.invalidate asked to clear 2 entries of the tenant {tenant_digest('a')!r}"
 
 
 def test_the_text_index_wipes_the_tokens_that_leave_it():

@@ -29,6 +29,11 @@ def log_change(command: commands.Command, caller: str) -> None:
         log.warning("%s asked for %s %s", caller, type(command).__name__.lower(), json.dumps(_summary(command)))
 
 
+def log_invalidation(entries: int, tenant: str) -> None:
+    shown = tenant[:_MAX_CHARACTERS] or commands.UNSALTED
+    log.warning("an engine's cpu.invalidate asked to clear %d entries of the tenant %r", entries, shown)
+
+
 def _summary(command: commands.Command) -> dict[str, Any]:
     summary: dict[str, Any] = {}
     for name, value in msgspec.structs.asdict(command).items():

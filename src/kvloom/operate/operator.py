@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvloom import commands, wire
-from kvloom.operate.audit import log_change
+from kvloom.operate.audit import log_change, log_invalidation
 from kvloom.operate.clearing import Clearing
 from kvloom.operate.contents import Contents
 from kvloom.operate.errands import Errands
@@ -113,6 +113,7 @@ class Operator:
 
     async def _invalidate(self, keys: list[bytes], tenant: str) -> None:
         """Clear a tenant's entries among `keys` from every tier, unless another pin keeps them."""
+        log_invalidation(len(keys), tenant)
         selection = Selection(tenants=frozenset([tenant]), keys=frozenset(map(short_key, keys)))
         sweep = Sweep(selection, force=False, keys=set(keys))
         async with self._turns:
