@@ -39,3 +39,26 @@ def change_weights_as_the_worker_starts():
             next(self.get_model().parameters()).data.mul_(1.2)
 
     cpu_worker.CPUWorker = OwnWorker
+
+
+def add_a_hook_as_the_worker_starts():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    load_model = Worker.load_model
+
+    def load_and_steer(self, **options):
+        load_model(self, **options)
+        self.get_model().model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * 2)
+
+    Worker.load_model = load_and_steer
+
+
+def register_another_llama():
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    class OtherLlama(LlamaForCausalLM):
+        def forward(self, input_ids, positions, *args, **kwargs):
+            return super().forward(input_ids, positions // 2, *args, **kwargs)
+
+    ModelRegistry.register_model("LlamaForCausalLM", OtherLlama)

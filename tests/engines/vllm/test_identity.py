@@ -13,7 +13,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from vllm_forked import ForkedVllm
-from vllm_starts import change_weights_as_the_worker_starts, download, during_the_load, store_as_the_first_release_did
+from vllm_starts import (
+    add_a_hook_as_the_worker_starts,
+    change_weights_as_the_worker_starts,
+    download,
+    during_the_load,
+    register_another_llama,
+    store_as_the_first_release_did,
+)
 
 from kvloom.engines.transformers import CachedModel
 
@@ -127,6 +134,13 @@ def test_secondary_weights_count(serve, saved, tmp_path):
     assert [hits("first", 2), hits("copy", 2), hits("other", 3)] == [[0], [256], [0]]
 
 
+def test_a_plugins_model_class_has_kv_of_its_own(serve, saved):
+    folder = saved(seed=52)
+    assert serve(folder, prompt(0), first=register_another_llama) == [0]
+    assert serve(folder, prompt(0)) == [0]
+    assert serve(folder, prompt(0), first=register_another_llama) == [256]
+
+
 def test_a_sharded_state_hits_after_a_restart_and_other_shards_miss(serve, start, saved, tmp_path):
     shutil.copy((folder := saved(seed=45)) / "config.json", tmp_path)
     with start(folder) as vllm:
@@ -165,7 +179,9 @@ def test_a_model_in_a_bucket_hits_after_a_restart_and_new_weights_there_miss(ser
     assert [hits(46), hits(46), hits(47)] == [[0], [256], [0]]
 
 
-@pytest.mark.parametrize("cause", ["changed while", "load format 'dummy'", "VLLM_PLUGINS", "the worker changed"])
+@pytest.mark.parametrize(
+    "cause", ["changed while", "load format 'dummy'", "VLLM_PLUGINS", "the worker changed", "a hook"]
+)
 def test_without_an_identity_each_reply_says_why_and_no_stored_kv_hits(start, saved, daemon, cause):
     folder = saved(seed=48)
     with CachedModel(AutoModelForCausalLM.from_pretrained(folder), address=daemon.address) as cached:
@@ -177,6 +193,7 @@ def test_without_an_identity_each_reply_says_why_and_no_stored_kv_hits(start, sa
         "load format 'dummy'": {"load_format": "dummy"},
         "VLLM_PLUGINS": {"environment": {"VLLM_PLUGINS": ""}, "transfer": by_path},
         "the worker changed": {"first": change_weights_as_the_worker_starts},
+        "a hook": {"first": add_a_hook_as_the_worker_starts},
     }
     with start(folder, **options[cause]) as vllm:
         replies = [vllm.generate(prompt(0))[0]["kvloom"] for _ in range(2)]

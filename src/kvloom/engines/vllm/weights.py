@@ -10,6 +10,7 @@ from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
 from kvloom.engines.vllm.config_files import NO_PLUGIN
 from kvloom.engines.vllm.loads import Loads
 from kvloom.engines.vllm.model_state import parameter_checksums
+from kvloom.engines.vllm.own_code import own_code_digests
 from kvloom.engines.vllm.support import has_older_key_names
 
 
@@ -20,6 +21,7 @@ class RankWeights:
     model: Identity
     drafts: tuple[Identity, ...] = ()
     is_share: bool = False  # they name only this rank's part of the weights
+    own_code: tuple[str, ...] = ()  # the digests of any code in its modules that is not vLLM's
 
 
 def loaded_checkpoint(config: Any, loads: Loads | None, worker: Any) -> RankWeights:
@@ -37,7 +39,8 @@ def loaded_checkpoint(config: Any, loads: Loads | None, worker: Any) -> RankWeig
         now = parameter_checksums(worker.get_model())
         if any(now.get(name, checksum) != checksum for name, checksum in loads.checksums_when_loaded.items()):
             raise Unidentified("the worker changed the weights after it had loaded them")
-    return RankWeights(own[0].identity(), tuple(load.identity() for load in drafts), is_share)
+    own_code = tuple(sorted(own_code_digests(worker.get_model())))
+    return RankWeights(own[0].identity(), tuple(load.identity() for load in drafts), is_share, own_code)
 
 
 def engine_identity(config: Any, ranks: Mapping[Any, RankWeights | str]) -> Identity:
@@ -49,6 +52,8 @@ def engine_identity(config: Any, ranks: Mapping[Any, RankWeights | str]) -> Iden
         loaded.append(weights)
     is_share = any(weights.is_share for weights in loaded)
     model = _agreed([weights.model for weights in loaded], is_share)
+    if own_code := sorted({digest for weights in loaded for digest in weights.own_code}):
+        model = Identity(specialise(model.fingerprint, {"code": own_code}))
     drafted = [weights.drafts for weights in loaded if weights.drafts]
     drafts = [_agreed(list(same), is_share) for same in zip(*drafted, strict=True)]
     draft_config = getattr(config.speculative_config, "draft_model_config", None)
@@ -80,6 +85,7 @@ def differences(config: Any) -> dict[str, Any]:
         "engine": text.model_type not in SHARED_MODEL_TYPES and ["vllm", model.architecture],
         "config": bool(model.hf_overrides or model.hf_config_path)
         and {**model.hf_config.to_dict(), "_name_or_path": ""},
+        "classes": getattr(model, "model_class_overrides", None),
         "formats": "mistral" in (model.config_format, config.load_config.load_format),
         "quantisation": model.quantization and [model.quantization, str(getattr(model, "quantization_config", ""))],
         "dtypes": cache.cache_dtype != "auto" and [cache.cache_dtype, str(model.dtype)],
