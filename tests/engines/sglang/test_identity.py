@@ -17,6 +17,7 @@ without_a_gpu()
 
 from sglang.srt.configs.load_config import LoadConfig  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig, get_config  # noqa: E402
+from sglang.srt.connector.s3 import S3Connector  # noqa: E402
 from sglang.srt.lora import lora_config  # noqa: E402
 from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
 from sglang.srt.model_loader import loader, weight_utils  # noqa: E402
@@ -170,6 +171,17 @@ def test_a_model_in_an_object_store_is_known_by_the_tensors_that_arrive(llama, s
 
     monkeypatch.setenv("SGLANG_CACHE_DIR", str(tmp_path))
     assert streamed("s3://a/model", llama) == streamed("s3://b/model", llama) != streamed("s3://c/model", saved(seed=1))
+
+
+def test_a_connector_that_streams_without_the_streamers_loader_still_loads(llama, monkeypatch):
+    tensors = safetensors.torch.load_file(llama / "model.safetensors")
+    monkeypatch.setattr(weight_utils, "runai_safetensors_weights_iterator", lambda _: iter(tensors.items()))
+
+    def read():
+        bucket = SimpleNamespace(glob=lambda allow_pattern: ["s3://a/model/model.safetensors"])
+        assert dict(S3Connector.weight_iterator(bucket)).keys() == tensors.keys()
+
+    assert "own files" in start(llama, load_format="remote", read=read).doubt
 
 
 def test_weights_of_no_file_get_a_name_for_one_run(llama):

@@ -135,8 +135,10 @@ class Load:
         return iterate(loader, source)
 
     def _on_streamed_files(self, iterate: Callable[..., Any], files: list[str], *args: Any, **kwargs: Any) -> Any:
-        name, revision = self._streaming.model_or_path, self._streaming.revision
         weights = iterate(files, *args, **kwargs)
+        if self._streaming is None:  # a connector of the load format "remote", which gives no identity
+            return weights
+        name, revision = self._streaming.model_or_path, self._streaming.revision
         if all(map(os.path.isfile, files)):
             self._add_source(name, revision, os.path.dirname(files[0]), files)
             return weights
