@@ -26,7 +26,7 @@ def own_code_digests(model: torch.nn.Module) -> set[str]:
     _check_hooks(model, known_packages=_STOCK.union(map(_package_of, classes)))
     code: list[Any] = []
     for kind in classes:
-        vllm_bases = [base for base in kind.__mro__ if _package_of(base) == "vllm"]
+        vllm_bases: list[Any] = [base for base in kind.__mro__ if _package_of(base) == "vllm"]
         code += [base.forward for base in vllm_bases if "forward" in vars(base)]
         # vLLM's own models also take layers from libraries such as timm, but those derive from no class of vLLM's.
         if _package_of(kind) not in _STOCK and (vllm_bases or kind is type(model)):
