@@ -12,6 +12,7 @@ import urllib.request
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import wait_until
@@ -78,6 +79,8 @@ class Process:
 
     def pause(self):
         self.process.send_signal(signal.SIGSTOP)
+        # On a busy machine, its threads can answer several requests before the signal arrives.
+        wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
