@@ -11,6 +11,7 @@ from sglang_engine import without_a_gpu
 
 without_a_gpu()
 
+from sglang.srt.disaggregation import role_switch  # noqa: E402
 from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
 from sglang.srt.managers.req import Req  # noqa: E402
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager  # noqa: E402
@@ -111,6 +112,17 @@ def test_a_fault_is_a_miss_and_clearing_forgets(start):
     assert storage.batch_set_v1(KEYS[:2], slots(0)) == [False, False] and storage.bypasses == {"layout": 1}
     assert storage.set("flat", torch.ones(8)) and storage.get("flat", torch.zeros(8)).all()
     assert storage.get("flat", torch.zeros(9)) is None
+    storage.clear()
+    assert not storage.exists("flat")
+
+
+def test_a_switch_between_prefill_and_decode_deletes_nothing(start):
+    storage = start(host_pool())
+    assert storage.set("flat", torch.ones(8))
+    scheduler = mock.Mock(disable_radix_cache=False)
+    scheduler.tree_cache.clear_storage_backend.side_effect = storage.clear
+    role_switch._release_prefix_cache_for_role_switch(scheduler)
+    assert scheduler.tree_cache.clear_storage_backend.called and storage.exists("flat")
     storage.clear()
     assert not storage.exists("flat")
 

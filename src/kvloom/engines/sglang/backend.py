@@ -97,6 +97,8 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
 
     def clear(self) -> None:
         """Delete this model's pages, of all ranks and tenants, from every tier. Raises if any may be left."""
+        if self._scheduler.is_switching_role:
+            return  # SGLang clears then too, but the pages are still right, and other engines share them
         spaces = [space for pool in self._pools for space in self._spaces(pool).names]
         clearing = self._clearing.submit(self._blobs.clear, spaces)
         finished, _ = wait([clearing], CLEAR_SECONDS)

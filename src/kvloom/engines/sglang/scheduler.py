@@ -15,18 +15,21 @@ class SchedulerWatch:
     """Wraps methods of this process's scheduler. Get it from `scheduler_watch`."""
 
     def __init__(self) -> None:
+        from sglang.srt.disaggregation import role_switch
         from sglang.srt.managers.req import Req
         from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Updater
 
         self.weights_changed = False
         self.clear_failed = False
+        self.is_switching_role = False
         self.notice = ""  # for each reply, as "NAME: detail"
         wrap(Updater, "_observe_weight_load", self._on_update)
         wrap(Updater, "begin_weight_update", self._on_update)
         wrap(Updater, "release_memory_occupation", self._on_release)
         wrap(Updater, "check_weights", self._on_check)
         wrap(Scheduler, "clear_hicache_storage_wrapped", self._on_clear)
+        wrap(role_switch, "_release_prefix_cache_for_role_switch", self._on_role_switch)
         wrap(Req, "__init__", self._on_request)
 
     def _note_update(self) -> None:
@@ -57,6 +60,13 @@ class SchedulerWatch:
         if any(control_request_all_gather_object(self.clear_failed)):
             reply.success = False
         return reply
+
+    def _on_role_switch(self, release: Callable[[Any], None], scheduler: Any) -> None:
+        self.is_switching_role = True
+        try:
+            release(scheduler)
+        finally:
+            self.is_switching_role = False
 
     def _on_request(self, initialise: Callable[..., None], request: Any, *args: Any, **kwargs: Any) -> None:
         initialise(request, *args, **kwargs)
