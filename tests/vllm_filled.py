@@ -118,7 +118,11 @@ class Worker:
 
     def get_kv_connector_handshake_metadata(self):
         # No loader runs here.
-        loaded = mock.patch("kvloom.engines.vllm.worker.loaded_checkpoint", return_value=RankWeights(self.identity))
+        draft = getattr(self.config.speculative_config, "draft_model_config", None)
+        has_own_files = draft is not None and draft.model != self.config.model_config.model
+        drafts = (Identity(checkpoint_fingerprint(Path(draft.model))),) if has_own_files else ()
+        weights = RankWeights(self.identity, drafts)
+        loaded = mock.patch("kvloom.engines.vllm.worker.loaded_checkpoint", return_value=weights)
         with self.on_its_node, loaded:
             return {(0, self.rank): self.connector.get_handshake_metadata()}
 

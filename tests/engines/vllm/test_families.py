@@ -10,6 +10,7 @@ from vllm.config import PoolerConfig
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
+from kvloom.engines.vllm.weights import RankWeights
 from kvloom.kv.copier import Copier
 
 from support import MODEL, wait_until
@@ -86,6 +87,9 @@ def test_a_draft_model_counts_and_so_does_the_token_after_a_chunk_that_it_reads(
     vllm, forked = with_draft(draft := saved(seed=1)), {"tokens": tokens(512) + tokens(300, seed=1)}
     assert vllm.check(ask(800)) == [0]
     assert [with_draft(folder).check(ask(800)) for folder in (draft, saved(seed=2))] == [[768], [0]]
+    with mock.patch("vllm_filled.RankWeights", lambda model, _: RankWeights(model)):
+        unseen = with_draft(draft)
+    assert "draft model's weights" in unseen.generate(ask(800))[0]["kvloom"]["reason"]
     assert [vllm.check(forked) for _ in range(2)] == [[256], [768]]
     side = vllm.scheduler.connector._scheduler
     side._lookups._lookahead = side._planner._lookahead = 0

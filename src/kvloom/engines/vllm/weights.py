@@ -58,6 +58,8 @@ def engine_identity(config: Any, ranks: Mapping[Any, RankWeights | str]) -> Iden
     drafts = [_agreed(list(same), is_share) for same in zip(*drafted, strict=True)]
     draft_config = getattr(config.speculative_config, "draft_model_config", None)
     has_draft_config = draft_config is not None and draft_config is not config.model_config
+    if draft_config is not None and draft_config.model != config.model_config.model and not drafts:
+        raise Unidentified("kvloom did not see the draft model's weights load")
     if not has_draft_config and all(draft.fingerprint == model.fingerprint for draft in drafts):
         return model
     method = getattr(config.speculative_config, "method", None)
