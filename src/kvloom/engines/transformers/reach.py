@@ -212,7 +212,8 @@ class Reach:
         functions = [function for function in functions_in(value) if not _is_generated(function)]
         qualified = f"{kind.__qualname__}.{name}"
         is_defined = bool(functions) and qualified in _source_of(kind.__module__).defined
-        is_replaced = is_defined and not _is_definition(value, kind.__module__, qualified)
+        is_stub = kind in (torch.SymInt, torch.SymFloat, torch.SymBool)  # torch fills in their methods on first use
+        is_replaced = is_defined and not is_stub and not _is_definition(value, kind.__module__, qualified)
         is_swapped = kind is torch.Tensor and _is_other_operator(value, name)
         if is_replaced or is_swapped or not all(map(is_trusted, functions)):
             self.patches.append(f"{kind.__module__}.{qualified}")
