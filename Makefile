@@ -25,8 +25,9 @@ services: .services/bin/weed
 demo: setup
 	$(BIN)/kvloom demo
 
+# By default, torch's idle threads spin, and so starve the other worker.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
