@@ -84,7 +84,7 @@ class List(Selection, kw_only=True):
 class Clear(Selection, kw_only=True):
     all: bool = False  # needed if nothing else is given
     force: bool = False  # pinned entries too
-    forget_stopped: bool = False  # the disks of stopped daemons are gone for good, and no longer count as left
+    forget_stopped: bool = False  # silent daemons, and the disks of stopped ones, are gone for good
 
 
 class Prefetch(Target):

@@ -15,12 +15,13 @@ from kvloom.keys import TAIL_STEP, encode
 from kvloom.prompt import Prompt
 
 DIGEST_BYTES = 8
-_PACKED = struct.Struct(f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s")
+_PACKED = struct.Struct("<I" + 3 * f"{DIGEST_BYTES}s")
 
 
 class Lineage(NamedTuple):
     chunk_size: int
-    follows: bytes  # the digest of the tokens before the entry; for a prompt's first, of the few that it starts with
+    start: bytes  # the digest of the few tokens that the prompt starts with
+    follows: bytes  # the digest of the tokens before the entry; for a prompt's first, `start`
     through: bytes  # the digest of the tokens up to the entry's end
 
     def pack(self) -> bytes:
@@ -39,23 +40,21 @@ class PromptDigests:
         self._tokens = prompt.packed
         self._chunk_size = chunk_size
         self._states = _chain(prompt, chunk_size)
+        first_tokens = self._tokens[: 4 * min(TAIL_STEP, chunk_size)]
+        self._start = xxhash.xxh3_128_digest(b"start" + self._states[0] + first_tokens)[:DIGEST_BYTES]
 
     def lineage(self, chunk: int, tokens: int) -> Lineage:
         """Return the lineage of an entry that holds the first `tokens` tokens of a chunk."""
         start = 4 * chunk * self._chunk_size
         through = xxhash.xxh3_128_digest(self._states[chunk] + self._tokens[start : start + 4 * tokens])
-        follows = self._states[chunk] if chunk else self._start()
-        return Lineage(self._chunk_size, follows[:DIGEST_BYTES], through[:DIGEST_BYTES])
+        follows = self._states[chunk] if chunk else self._start
+        return Lineage(self._chunk_size, self._start, follows[:DIGEST_BYTES], through[:DIGEST_BYTES])
 
     def pack(self) -> bytes:
         """Return what each chunk `follows`, up to the one that is not whole. Empty if the prompt is too short."""
         if len(self._tokens) < 4 * min(TAIL_STEP, self._chunk_size):
             return b""
-        return b"".join([state[:DIGEST_BYTES] for state in (self._start(), *self._states[1:])])
-
-    def _start(self) -> bytes:
-        first = self._tokens[: 4 * min(TAIL_STEP, self._chunk_size)]
-        return xxhash.xxh3_128_digest(b"start" + self._states[0] + first)
+        return b"".join([state[:DIGEST_BYTES] for state in (self._start, *self._states[1:])])
 
 
 def split_digests(packed: bytes) -> list[bytes]:

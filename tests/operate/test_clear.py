@@ -144,6 +144,43 @@ def test_an_answer_is_followed_from_tier_to_tier(open_cache, engine, tmp_path, s
     assert not admin_of(cache).clear(SECRET)["failed"] and not entries(admin_of(cache))
 
 
+@pytest.mark.parametrize("by", ["tokens", "request"])
+@pytest.mark.parametrize("has_lineage", [True, False])
+def test_an_answer_goes_although_one_of_its_chunks_was_lost(
+    open_cache, engine, tmp_path, shared, admin_of, monkeypatch, has_lineage, by
+):
+    if not has_lineage:
+        monkeypatch.setattr("kvloom.lineage.Lineage.pack", lambda _: b"")
+    cache = open_cache(disk=tmp_path / "disk", remote=shared, blend=True)
+    admin = admin_of(cache)
+    answered = prompt(6 * CHUNK, seed=1, salt="a")
+    sibling = kvloom.Prompt([*SECRET.tokens[:CHUNK], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
+    engine.store(cache, answered), engine.store(cache, sibling)
+    assert cache.flush()
+    admin.clear(keys=[key.hex() for key in kvloom.chunk_keys(answered, MODEL, CHUNK)[2:4]])
+    assert entries(admin) == {"memory": 9, "disk": 9, "remote": 9}
+    hit(cache, SECRET)
+    assert not (admin.clear(SECRET) if by == "tokens" else admin.clear(request="last"))["failed"]
+    left = {bytes.fromhex(entry["key"]) for entry in admin.list(limit=100)["entries"]}
+    assert left == set(kvloom.chunk_keys(sibling, MODEL, CHUNK)[1:])
+    assert entries(admin) == {"memory": 5, "disk": 5, "remote": 5} and cache.stats()["matcher_chunks"] == 5
+
+
+def test_a_gap_costs_another_prompt_only_the_copies_that_cannot_be_told_from_the_answer(
+    open_cache, engine, tmp_path, admin_of
+):
+    cache = open_cache(disk=tmp_path)
+    sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
+    stranger = prompt(5 * CHUNK, seed=3, salt="a")
+    for one in (sibling, stranger):
+        engine.store(cache, one, tiers=["disk"])
+        assert cache.flush()
+        engine.store(cache, one, skip=4 * CHUNK)
+    assert entries(admin_of(cache)) == {"memory": 2, "disk": 10}
+    assert not admin_of(cache).clear(SECRET)["failed"]
+    assert entries(admin_of(cache)) == {"memory": 1, "disk": 10}
+
+
 def test_it_works_after_a_restart_when_the_engine_has_not_rejoined(open_cache, engine, tmp_path, admin_of):
     with open_cache(disk=tmp_path) as cache:
         engine.store(cache, ANSWERED), engine.store(cache, OTHER)
@@ -430,20 +467,23 @@ def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(
     assert not admin.clear(SECRET)["failed"] and not records(tmp_path)
 
 
-def test_a_daemon_that_has_long_been_paused_on_this_machine_is_still_named(
-    start_daemon, join, open_cache, shared, admin_of, monkeypatch
+@pytest.mark.parametrize("where", ["here", "elsewhere"])
+def test_a_daemon_that_has_long_been_silent_is_named_until_it_is_forgotten(
+    start_daemon, join, open_cache, shared, admin_of, monkeypatch, where
 ):
     daemon = start_daemon("--remote", shared)
     admin_of(open_cache(address=daemon.address, timeout=60)).clear(salt="nobody")
     admin = admin_of(join(remote=shared))
     monkeypatch.setattr(clear_log, "SILENT_SECONDS", 0)
     monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0)
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 0.2)
+    if where == "elsewhere":
+        monkeypatch.setattr(clear_log, "_machine", lambda: "another")
     daemon.process.send_signal(signal.SIGSTOP)
     try:
-        assert f"pid {daemon.process.pid}" in str(admin.clear(SECRET)["failed"])
-        monkeypatch.setattr(clear_log, "_machine", lambda: "another")
-        assert not admin.clear(SECRET)["failed"]  # from there, it looks like one that was killed
+        for _ in range(2):
+            ((place, why),) = admin.clear(SECRET)["failed"].items()
+            assert f"pid {daemon.process.pid}" in place and "--forget-stopped" in why
+        assert not admin.clear(SECRET, forget_stopped=True)["failed"] and not admin.clear(SECRET)["failed"]
     finally:
         daemon.process.send_signal(signal.SIGCONT)
 

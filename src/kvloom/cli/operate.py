@@ -81,7 +81,7 @@ def clear(
     everything: Annotated[bool, typer.Option("--all", help="All, also on tiers that other nodes share.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Pinned entries too.")] = False,
     forget_stopped: Annotated[
-        bool, typer.Option("--forget-stopped", help="The disks of stopped daemons are gone for good.")
+        bool, typer.Option("--forget-stopped", help="Silent daemons and the disks of stopped ones are gone for good.")
     ] = False,
     address: Address = None,
     as_json: Json = False,

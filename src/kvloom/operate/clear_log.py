@@ -32,10 +32,10 @@ T = TypeVar("T")
 BOARD = "clears"
 ID_BYTES = 8
 MAX_CLEARS = 512
-KEEP_SECONDS = 30 * 86_400  # a clear, and a stopped daemon's disk, stay on the board
+KEEP_SECONDS = 30 * 86_400  # a clear, a silent daemon and a stopped daemon's disk stay on the board
 DISK_RENEW_SECONDS = 86_400
 REPORT_SECONDS = 30.0  # between the reports of a daemon that has no news
-SILENT_SECONDS = 120.0  # without a report, after which a daemon counts as stopped
+SILENT_SECONDS = 120.0  # without a report, after which a daemon may have been killed
 WRITE_RETRY_SECONDS = 5.0
 REPORT_THREADS = 16
 
@@ -85,29 +85,24 @@ class Report(msgspec.Struct, kw_only=True):
     started: dict[bytes, Stage] = {}
     applied: dict[bytes, Stage] = {}
     left: dict[bytes, str] = {}  # what a clear could not remove
-    found: dict[bytes, frozenset[bytes]] = {}  # the descendants of a clear's prompt, from which others may go on
 
     @property
-    def has_exited(self) -> bool:
-        """Whether it ran on this machine, and its process is gone."""
+    def is_silent(self) -> bool:
+        return time.time() - self.seen > SILENT_SECONDS
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether its process is known to have ended, or it has not reported for longer than clears are kept."""
         if self.machine != _machine():
-            return False
+            return time.time() - self.seen > KEEP_SECONDS
         try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            process = psutil.Process(self.pid)
+            is_another_process = self.is_silent and process.create_time() > self.seen
+            return is_another_process or process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
         except (psutil.Error, ValueError, OverflowError):
             return False
-
-    @property
-    def is_silent(self) -> bool:
-        """Whether it has not reported for long, and nothing shows that it still runs."""
-        if time.time() - self.seen <= SILENT_SECONDS:
-            return False
-        with contextlib.suppress(psutil.Error, ValueError, OverflowError):
-            if self.machine == _machine():
-                return psutil.Process(self.pid).create_time() > self.seen  # another process has its id
-        return True
 
 
 class Position(msgspec.Struct):

@@ -5,9 +5,6 @@
 3. Now nobody can write them back, so it deletes them from the remote tiers.
 4. It marks the clear as finished. All look once more, report, and load again.
 
-A conversation may have gone on from daemon to daemon. So each reports the prompt's descendants that it has found, and
-the steps are taken again until none is new.
-
 Invariant: whatever is not known to be gone is named in the sweep's `left`. What is stored after step 4 stays.
 """
 
@@ -23,7 +20,7 @@ from typing import Any, TypeVar
 
 from kvloom.operate.clear_log import ID_BYTES, Clear, ClearLog, Stage
 from kvloom.operate.errands import Errands
-from kvloom.operate.follower import PATIENCE, Applied, Follower
+from kvloom.operate.follower import PATIENCE, Follower
 from kvloom.operate.holds import Holds
 from kvloom.operate.roll_call import RollCall
 from kvloom.operate.sweeper import Sweep, Sweeper
@@ -39,7 +36,6 @@ ABANDONED_SECONDS = 600.0  # after which a clear counts as finished, as its daem
 FIRST_SCAN_SECONDS = 0.5  # a disk whose scan takes longer is not empty
 LEAVE_SECONDS = 1.0
 RETRY_SECONDS = 10.0  # after a disk has failed to apply a clear that it missed
-MAX_ROUNDS = 32  # of one clear
 
 
 class Clearing:
@@ -52,7 +48,7 @@ class Clearing:
         self._id = os.urandom(ID_BYTES)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._own: set[bytes] = set()  # the clears that this daemon has begun and not finished
-        self._applying: dict[tuple[bytes, Stage], asyncio.Task[Applied]] = {}
+        self._applying: dict[tuple[bytes, Stage], asyncio.Task[str]] = {}
 
         places: dict[str, Notes] = {reader.tier.name: reader.tier for reader in errands.tiers(None)}
         if store.fleet:
@@ -83,7 +79,7 @@ class Clearing:
         finally:
             del self._store.being_cleared[clear]
 
-    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[Applied]:
+    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[str]:
         """Start on another daemon's clear. It may come by several logs."""
         sweep = Sweep(clear.selection, clear.force)
         if (clear.id, stage) not in self._applying:
@@ -148,7 +144,7 @@ class Clearing:
                 await reader.opened.wait()
         await self._followers[tier.name].refresh()
 
-    async def _apply(self, clear: Clear, stage: Stage, sweep: Sweep) -> Applied:
+    async def _apply(self, clear: Clear, stage: Stage, sweep: Sweep) -> str:
         if stage == Stage.BEGUN:
             log.warning("another daemon that shares a tier or the fleet asked for a clear")
             await self._carry_out(sweep, done_by_others=clear.places, forget_stopped=False)
@@ -159,7 +155,7 @@ class Clearing:
             await self.sweeper.sweep_machine(sweep)
             self._store.being_cleared.pop(clear.id, None)
             self._traffic.forget(sweep.selection)
-        return Applied(_in_one_line(sweep), found=sweep.selection.tips - clear.selection.tips)
+        return _in_one_line(sweep)
 
     def _abandon(self, clear: bytes, stage: Stage) -> None:
         self._applying.pop((clear, stage), None)
@@ -176,13 +172,6 @@ class Clearing:
 
     async def _carry_out(self, sweep: Sweep, *, done_by_others: frozenset[bytes], forget_stopped: bool) -> None:
         """Clear this machine, and each shared place whose board is not among `done_by_others`."""
-        for _ in range(MAX_ROUNDS):
-            if await self._run_round(sweep, done_by_others=done_by_others, forget_stopped=forget_stopped):
-                return
-        sweep.failed["answers"] = "what follows the prompt is spread over many daemons, and its end may be left"
-
-    async def _run_round(self, sweep: Sweep, *, done_by_others: frozenset[bytes], forget_stopped: bool) -> bool:
-        """Take the four steps. False if the last one found descendants, from which other daemons' may go on."""
         clear_id = os.urandom(ID_BYTES)
         self._store.being_cleared[clear_id] = sweep.selection
         self._own.add(clear_id)
@@ -208,13 +197,11 @@ class Clearing:
                 if reader.tier.name in names:
                     await self.sweeper.sweep_remote(sweep, reader)
             await self.sweeper.sweep_machine(sweep)
-            announced = len(sweep.selection.tips)
             await announce(Stage.FINISHED)
             for roll in rolls:
-                await roll.account_for_disks(forget=forget_stopped)
+                await roll.account_for_stopped(forget=forget_stopped)
             for follower in followers:
                 await follower.save_position()
-            return len(sweep.selection.tips) == announced
         finally:
             self._store.being_cleared.pop(clear_id, None)
             self._own.discard(clear_id)

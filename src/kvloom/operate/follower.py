@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Coroutine
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from kvloom.operate.clear_log import Board, Clear, ClearLog, Position, Stage
 from kvloom.store import vital
@@ -23,17 +23,11 @@ BUSY_READS_PER_SECOND = 100  # of all daemons together, past which they do not p
 FRESH_SECONDS = 3.0  # after which the log has to be read again before anything is written to its place
 PATIENCE = 2.0  # seconds that the disk, or a write, waits for a log that is slow
 LOST_SECONDS = 120.0  # for which a clear's note is looked for, as a network file system may show it late
-FOUND_SECONDS = 300.0  # for which the report names the descendants that a clear has found
-
-
-class Applied(NamedTuple):
-    left: str = ""
-    found: frozenset[bytes] = frozenset()
 
 
 class Applier(Protocol):
-    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[Applied]:
-        """Clear RAM, and return the rest of the work."""
+    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[str]:
+        """Clear RAM, and return the rest of the work. Its result says what is left."""
 
     async def apply_to_disk(self, clear: Clear) -> str:
         """Clear a disk that has not been used yet. Returns what is left."""
@@ -186,14 +180,10 @@ class Follower:
             self._missed.append(clear)
         else:
             rest = await self._applier.apply(clear, Stage.FINISHED)
-            self.mark_applied(name, Stage.FINISHED, (await rest).left)
+            self.mark_applied(name, Stage.FINISHED, await rest)
 
-    async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[Applied]) -> None:
-        left, found = await rest
-        if found:
-            self._report.found[one] = found
-            asyncio.get_running_loop().call_later(FOUND_SECONDS, self._report.found.pop, one, None)
-        self.mark_applied(one, stage, left)
+    async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[str]) -> None:
+        self.mark_applied(one, stage, await rest)
         await self.save_position()
 
     def _forget_dropped(self, board: Board) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 
 from kvloom.operate import errands
-from kvloom.operate.clear_log import Board, Clear, ClearLog, Report, Stage
+from kvloom.operate.clear_log import Board, Clear, ClearLog, Disk, Report, Stage
 from kvloom.operate.sweeper import Sweep
 
 ANSWER_SECONDS = 10.0  # for a daemon to say that it has started on a clear
@@ -21,6 +22,7 @@ class RollCall:
         self._sweep = sweep
         self._excused = {own}  # daemons that are not waited for
         self._stopped: set[bytes] = set()
+        self._silent: dict[bytes, str] = {}  # the names of daemons that were killed, or are cut off or paused
         self._disks_seen_to = set(places)
         self._is_unreachable = False
 
@@ -35,8 +37,8 @@ class RollCall:
             why = str(error) or "it hangs"
             self._sweep.failed[f"daemons of {self._log.name}"] = f"they may keep their copies: {why}"
 
-    async def account_for_disks(self, *, forget: bool) -> None:
-        """Name each disk whose daemon has stopped. With `forget`, take it off the board instead."""
+    async def account_for_stopped(self, *, forget: bool) -> None:
+        """Name each silent daemon, and each disk whose daemon has stopped. With `forget`, drop them from the board."""
         if self._is_unreachable or self._log.board is None:
             return
         disks = {one: disk for one, disk in self._log.board.disks.items() if one not in self._disks_seen_to}
@@ -45,6 +47,10 @@ class RollCall:
             for one in disks:
                 board.disks.pop(one, None)
 
+        if forget:
+            self._stopped.update(self._silent)
+        else:
+            self._name_stopped(disks.values())
         try:
             if self._stopped:
                 await self._log.remove_daemons(self._stopped)
@@ -52,11 +58,15 @@ class RollCall:
                 await self._log.sync(remove_disks)
         except OSError as error:
             self._sweep.failed[f"daemons of {self._log.name}"] = f"those that stopped are still listed: {error}"
-        for disk in () if forget else disks.values():
-            self._sweep.failed[f"disk {disk.name}"] = (
-                "its daemon is stopped, so it keeps any entries until that starts again; if it is gone for good, "
-                "give --forget-stopped"
-            )
+
+    def _name_stopped(self, disks: Iterable[Disk]) -> None:
+        advice = "if it is gone for good, give --forget-stopped"
+        for name in self._silent.values():
+            why = "it has long been silent, and keeps its copies if it is only cut off or paused"
+            self._sweep.failed[f"daemon {name}"] = f"{why}; {advice}"
+        for disk in disks:
+            why = "its daemon is stopped, so it keeps any entries until that starts again"
+            self._sweep.failed[f"disk {disk.name}"] = f"{why}; {advice}"
 
     async def _wait_for_all(self, clear: bytes, stage: Stage) -> None:
         started = time.monotonic()
@@ -77,8 +87,6 @@ class RollCall:
 
     def _note_answer(self, report: Report, clear: bytes) -> None:
         self._disks_seen_to.add(report.disk)
-        if found := report.found.get(clear):
-            self._sweep.selection = self._sweep.selection.with_tips(found)
         if left := report.left.get(clear):
             self._sweep.failed[f"daemon {report.name}"] = left
 
@@ -89,9 +97,12 @@ class RollCall:
                 self._stopped.add(daemon)
             return
         has_started = report.started.get(clear, Stage.NONE) >= stage
-        if report.has_exited or (report.is_silent and not has_started and waited > SILENT_ANSWER_SECONDS):
+        if report.is_gone:
             self._excused.add(daemon)
             self._stopped.add(daemon)
+        elif report.is_silent and not has_started and waited > SILENT_ANSWER_SECONDS:
+            self._excused.add(daemon)
+            self._silent[daemon] = report.name
         elif waited > (WORK_SECONDS if has_started else ANSWER_SECONDS):
             self._excused.add(daemon)
             self._disks_seen_to.add(report.disk)  # the daemon is named instead

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvloom import wire
@@ -115,12 +115,8 @@ class Sweeper:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _choose_in_memory(self, sweep: Sweep, headers: Sequence[Header]) -> list[bytes]:
-        def choose() -> dict[bytes, int]:
-            sweep.selection = sweep.selection.with_descendants((header.key, header) for header in headers)
-            chosen = (header for header in headers if self._goes(sweep, wire.MEMORY, header.key, header))
-            return {header.key: header.size for header in chosen}
-
-        sizes = await asyncio.to_thread(choose)
+        entries = await asyncio.to_thread(lambda: {header.key: header for header in headers})
+        sizes = await asyncio.to_thread(self._choose, sweep, wire.MEMORY, entries, is_whole_tier=True)
         sweep.count(wire.MEMORY, sizes)
         return list(sizes)
 
@@ -133,35 +129,39 @@ class Sweeper:
         known = list(sweep.keys)
         try:
             if known:
-                await self._delete(sweep, reader, await self._errands.run(reader, lambda: dict(tier.labels(known))))
+                await self._delete(sweep, reader, known)
             if not known or sweep.selection.keys is None:
-                await self._delete(sweep, reader, await self._errands.run(reader, lambda: dict(tier.labels(None))))
+                await self._delete(sweep, reader, None)
         except OSError as error:
             sweep.failed[tier.name] = f"entries may be left on it: {error}"
 
-    async def _delete(self, sweep: Sweep, reader: Reader, labels: Labels) -> None:
+    async def _delete(self, sweep: Sweep, reader: Reader, keys: list[bytes] | None) -> None:
+        """Delete what the clear selects among these keys, or with None on the whole tier."""
         name = reader.tier.name
-
-        def choose() -> dict[bytes, int]:
-            sweep.selection = sweep.selection.with_descendants(labels.items())
-            return {key: label.size for key, label in labels.items() if self._goes(sweep, name, key, label)}
-
-        sizes = await asyncio.to_thread(choose)
+        labels = await self._errands.run(reader, lambda: dict(reader.tier.labels(keys)))
+        sizes = await asyncio.to_thread(self._choose, sweep, name, labels, is_whole_tier=keys is None)
         await self._errands.remove(list(sizes), reader, "cleared")
         sweep.count(name, sizes)
         await self._forget_claims(sizes)
 
-    def _goes(self, sweep: Sweep, tier: str, key: bytes, entry: Header | Label) -> bool:
-        """Decide whether an entry is removed. The sweep notes one that stays though it should or might go."""
-        if not sweep.selection.matches(key, entry):
-            if sweep.selection.cannot_judge(entry):
+    def _choose(
+        self, sweep: Sweep, tier: str, entries: Mapping[bytes, Header | Label], *, is_whole_tier: bool
+    ) -> dict[bytes, int]:
+        """Return the size of each entry to remove. The sweep notes those that stay though they should or might go."""
+        sweep.selection = selection = sweep.selection.with_descendants(entries.items())
+        if is_whole_tier:  # not kept for other tiers, where an orphan's chain may show that it is another prompt's
+            selection = selection.with_orphans(entries)
+        sizes = {}
+        for key, entry in entries.items():
+            if selection.matches(key, entry):
+                sweep.unjudged.pop(key, None)
+                if not sweep.force and self._holds.keeps(key, tier):
+                    sweep.pinned.add(key)
+                else:
+                    sizes[key] = entry.size
+            elif selection.cannot_judge(entry):
                 sweep.unjudged[key] = entry.model
-            return False
-        sweep.unjudged.pop(key, None)
-        if not sweep.force and self._holds.keeps(key, tier):
-            sweep.pinned.add(key)
-            return False
-        return True
+        return sizes
 
     async def _forget_claims(self, keys: Iterable[bytes]) -> None:
         for count, key in enumerate(keys, 1):

@@ -152,7 +152,8 @@ def _trace_requests(requests: list[wire.Served], models: set[str]) -> Traced:
             raise ValueError("that request was never looked up, so its prompt is not known; give its tokens")
     if not any(request.opening for request in requests):  # a clear has removed all of it, so nothing is in doubt
         models = set()
-    trace = _trace(requests, [(request.digests, request.chunk_size) for request in requests], frozenset(models))
+    digests = [(request.digests, request.chunk_size) for request in requests]
+    trace = _trace(min(request.tokens for request in requests), requests, digests, frozenset(models))
     if any(request.adapter for request in requests):  # an earlier release may have given it another fingerprint
         trace = msgspec.structs.replace(trace, keyed_models=frozenset())
     keys = {key for request in requests for key in request.keys}
@@ -167,14 +168,14 @@ def _trace_tokens(prompt: Prompt, cards: list[wire.Card], chunk_sizes: set[int])
             sought.append(_seek(prompt, model, card.chunk_size))
             first_tails += _seek(prompt.head(card.chunk_size - 1), model, card.chunk_size).tails
     digests = [(PromptDigests(prompt, size).pack(), size) for size in chunk_sizes]
-    trace = _trace([one.request for one in sought], digests, possible_models=None)
+    trace = _trace(len(prompt), [one.request for one in sought], digests, possible_models=None)
     trace = msgspec.structs.replace(trace, chunks=trace.chunks | key_digests(first_tails))
     keys = {key for one in sought for key in one.keys}.union(first_tails)
     return Traced(trace, {tenant_digest(prompt.salt)}, keys)
 
 
 def _trace(
-    chains: list[wire.Served], digests: list[tuple[bytes, int]], possible_models: frozenset[str] | None
+    tokens: int, chains: list[wire.Served], digests: list[tuple[bytes, int]], possible_models: frozenset[str] | None
 ) -> PromptTrace:
     """Build a trace from a prompt's keys under some models, and its packed digests for some chunk sizes."""
     keyed = [chain for chain in chains if chain.keys]
@@ -182,6 +183,7 @@ def _trace(
     chunks = key_digests(key for chain in keyed for key in chain.keys)
     chunks.update(digest for one in digested for digest in one[1:])
     return PromptTrace(
+        tokens=tokens,
         chunks=frozenset(chunks),
         starts=frozenset(one[0] for one in digested),
         tips=frozenset(key_digests(chain.keys[-1] for chain in keyed) | {one[-1] for one in digested}),

@@ -5,7 +5,7 @@ can fetch KV by one, or confirm a guess at a prompt without its salt.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol, Self
 
 import msgspec
@@ -34,12 +34,18 @@ class Described(Protocol):
     def lineage(self) -> bytes: ...
 
 
+class Placed(Described, Protocol):
+    @property
+    def position(self) -> int: ...
+
+
 class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
     """What holds a prompt: its chunks, the tails that hang from them, and all that follows its last whole chunk.
 
     Each set has digests of tokens, and the starts of keys for the entries that were stored without a lineage.
     """
 
+    tokens: int  # of the shortest, if it stands for several prompts
     chunks: frozenset[bytes]
     starts: frozenset[bytes]  # what its first chunk follows
     tips: frozenset[bytes]  # whatever follows one of these goes on from the prompt
@@ -83,6 +89,27 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
             unvisited += found
         return msgspec.structs.replace(self, tips=frozenset(tips))
 
+    def with_orphans(self, entries: Mapping[bytes, Placed]) -> Self:
+        """Return the trace with those of one tier's `entries` added that may go on from the prompt, past a gap.
+
+        An orphan's previous chunk is not among the entries, so nothing shows whether it belongs to the prompt's answer.
+        """
+        present = key_digests(entries)
+        present.update(lineage.through for entry in entries.values() if (lineage := Lineage.unpack(entry.lineage)))
+        missing: set[bytes] = set()
+        for entry in entries.values():
+            parent = _digest(entry.parent)
+            if entry.position <= self.tokens or parent in present:
+                continue
+            if lineage := Lineage.unpack(entry.lineage):
+                if lineage.start in self.starts and lineage.follows not in present:
+                    missing.add(parent)
+            elif entry.model in self.keyed_models:
+                missing.add(parent)
+        if missing <= self.tips:
+            return self
+        return msgspec.structs.replace(self, tips=self.tips | missing).with_descendants(entries.items())
+
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
     """The entries that fit every field that is not None."""
@@ -91,10 +118,6 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
     models: frozenset[str] | None = None
     keys: frozenset[bytes] | None = None  # each as `short_key` gives it
     prompt: PromptTrace | None = None
-
-    @property
-    def tips(self) -> frozenset[bytes]:
-        return self.prompt.tips if self.prompt else frozenset()
 
     def matches(self, key: bytes, entry: Described) -> bool:
         if not self._in_scope(entry):
@@ -112,11 +135,11 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
         return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
 
-    def with_tips(self, tips: frozenset[bytes]) -> Self:
-        """Return the selection with descendants added that another daemon has found."""
+    def with_orphans(self, entries: Mapping[bytes, Placed]) -> Self:
         if self.prompt is None:
             return self
-        return msgspec.structs.replace(self, prompt=msgspec.structs.replace(self.prompt, tips=self.tips | tips))
+        in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
+        return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope))
 
     def covers_request(self, request: Served) -> bool:
         """Whether the whole of a request's prompt is selected."""

@@ -22,6 +22,7 @@ class Label(NamedTuple):
     tokens: int
     size: int
     expires: int
+    position: int = 0
     parent: bytes = b""
     lineage: bytes = b""
 
@@ -33,6 +34,7 @@ class Label(NamedTuple):
             tokens=header.tokens,
             size=size,
             expires=header.expires,
+            position=header.position,
             parent=header.parent,
             lineage=header.lineage,
         )
