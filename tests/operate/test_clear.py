@@ -1,5 +1,6 @@
 """A clear removes all that holds a prompt, from every daemon that shares it, or says what is left."""
 
+import asyncio
 import contextlib
 import dataclasses
 import shutil
@@ -21,6 +22,7 @@ from kvloom.keys import tenant_digest
 from kvloom.lineage import PromptDigests
 from kvloom.matching.index import TextIndex
 from kvloom.operate import clear_log, errands, follower, roll_call
+from kvloom.operate.sweeper import Sweeper
 from kvloom.record import Header
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.folder import Folder
@@ -181,6 +183,30 @@ def test_a_gap_costs_another_prompt_only_the_copies_that_cannot_be_told_from_the
     assert entries(admin_of(cache)) == {"memory": 1, "disk": 10}
 
 
+def test_a_prompt_that_is_whole_in_ram_keeps_the_rest_of_it_on_other_tiers(open_cache, engine, shared, admin_of):
+    cache = open_cache(remote=shared)
+    sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(8 * CHUNK, seed=2).tokens], salt="a")
+    engine.store(cache, sibling.head(5 * CHUNK), tiers=["memory"])
+    engine.store(cache, sibling, skip=5 * CHUNK, tiers=["remote"])
+    assert entries(admin_of(cache)) == {"memory": 5, "remote": 3}
+    assert not admin_of(cache).clear(SECRET)["failed"] and hit(cache, sibling) == 8 * CHUNK
+
+
+@pytest.mark.parametrize("shortest", [40, 10])
+def test_a_request_with_several_prompts_spares_a_sibling_and_names_a_prompt_that_is_too_short(
+    open_cache, engine, tmp_path, admin_of, shortest
+):
+    cache = open_cache(disk=tmp_path)
+    sibling = kvloom.Prompt([*ANSWERED.tokens[: 3 * CHUNK], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
+    engine.store(cache, sibling)
+    for number, one in enumerate([ANSWERED, OTHER.head(shortest)]):
+        engine.store(cache, one)
+        cache.notes.served(cache._chain(one), 0, {}, {}, f"job-{number}", "")
+    assert cache.flush()
+    assert ("search" in admin_of(cache).clear(request="job")["failed"]) == (shortest < 16)
+    assert entries(admin_of(cache)) == {"memory": 5, "disk": 5}
+
+
 def test_it_works_after_a_restart_when_the_engine_has_not_rejoined(open_cache, engine, tmp_path, admin_of):
     with open_cache(disk=tmp_path) as cache:
         engine.store(cache, ANSWERED), engine.store(cache, OTHER)
@@ -315,6 +341,25 @@ def test_another_daemons_queued_and_running_writes_leave_nothing(join, shared, t
             assert not wait([clearing], timeout=1).done  # as a write may still land
         assert not clearing.result()["failed"]
     assert writer.flush() and not records(tmp_path)
+
+
+def test_a_claim_that_falls_due_during_a_clear_writes_no_answer_back(join, shared, tmp_path, admin_of, monkeypatch):
+    join(ANSWERED, remote=shared, ttl=1000).close()
+    clearer, claimant = join(remote=shared), join(OTHER, remote=shared, ttl=1500, timeout=60)
+    claimant.claim(ANSWERED)
+    sweep_remote = Sweeper.sweep_remote
+    with ThreadPoolExecutor() as pool:
+
+        async def sweep_while_the_claim_is_written(*arguments):
+            with stuck(monkeypatch, RemoteTier, "write") as waiting:
+                flushing = pool.submit(claimant.flush)
+                await asyncio.to_thread(waiting.wait, 1)
+                await sweep_remote(*arguments)
+            await asyncio.to_thread(wait, [flushing], 1)
+
+        monkeypatch.setattr(Sweeper, "sweep_remote", sweep_while_the_claim_is_written)
+        assert not admin_of(clearer).clear(SECRET)["failed"]
+    assert claimant.flush() and len(records(tmp_path)) == 2
 
 
 def test_a_read_in_flight_brings_nothing_back(join, tmp_path, admin_of, monkeypatch):
@@ -467,25 +512,41 @@ def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(
     assert not admin.clear(SECRET)["failed"] and not records(tmp_path)
 
 
-@pytest.mark.parametrize("where", ["here", "elsewhere"])
 def test_a_daemon_that_has_long_been_silent_is_named_until_it_is_forgotten(
-    start_daemon, join, open_cache, shared, admin_of, monkeypatch, where
+    start_daemon, join, open_cache, shared, admin_of, monkeypatch
 ):
     daemon = start_daemon("--remote", shared)
     admin_of(open_cache(address=daemon.address, timeout=60)).clear(salt="nobody")
     admin = admin_of(join(remote=shared))
     monkeypatch.setattr(clear_log, "SILENT_SECONDS", 0)
     monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0)
-    if where == "elsewhere":
-        monkeypatch.setattr(clear_log, "_machine", lambda: "another")
+    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 0.5)
     daemon.process.send_signal(signal.SIGSTOP)
     try:
+        assert "does not answer" in str(admin.clear(SECRET, forget_stopped=True)["failed"])  # it is seen to run
+        monkeypatch.setattr(clear_log, "_machine", lambda: "another")
         for _ in range(2):
             ((place, why),) = admin.clear(SECRET)["failed"].items()
             assert f"pid {daemon.process.pid}" in place and "--forget-stopped" in why
         assert not admin.clear(SECRET, forget_stopped=True)["failed"] and not admin.clear(SECRET)["failed"]
     finally:
         daemon.process.send_signal(signal.SIGCONT)
+
+
+def test_a_daemon_that_was_killed_before_a_reboot_can_be_forgotten_from_another_node(
+    join, shared, tmp_path, admin_of, monkeypatch
+):
+    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0.1)
+    settings = {"disk": tmp_path / "own", "remote": shared}
+    join(**settings).close()
+    notes = tmp_path / "own/v1/notes"
+    report = clear_log.Report(name="node (pid 1)", machine="an earlier boot", pid=1, seen=time.time() - 600)
+    (notes / f"daemon-{bytes(clear_log.ID_BYTES).hex()}").write_bytes(msgspec.msgpack.encode(report))
+    list_daemons(tmp_path / "own", 1)
+    join(**settings)
+    admin = admin_of(join(remote=shared))
+    assert "node (pid 1)" in str(admin.clear(SECRET)["failed"])
+    assert not admin.clear(SECRET, forget_stopped=True)["failed"] and not admin.clear(SECRET)["failed"]
 
 
 def test_daemons_that_stop_at_the_same_moment_do_not_fail_the_next_clear(
@@ -532,9 +593,9 @@ def test_pinned_entries_are_an_error_unless_it_is_forced(join, shared, tmp_path,
     assert hit(pinning, SECRET) == 0 and not records(tmp_path)
 
 
-def list_daemons(tmp_path, count):
-    """Put daemons on the board of the shared directory. They have no reports."""
-    path = tmp_path / "shared/v1/notes/clears"
+def list_daemons(folder, count):
+    """Put daemons on the board of a tier's directory."""
+    path = folder / "v1/notes/clears"
     board = msgspec.msgpack.decode(path.read_bytes(), type=clear_log.Board)
     board.daemons |= {number.to_bytes(clear_log.ID_BYTES) for number in range(count)}
     path.write_bytes(msgspec.msgpack.encode(board))
@@ -542,7 +603,7 @@ def list_daemons(tmp_path, count):
 
 def test_a_clear_reads_the_reports_of_many_daemons_at_once(join, shared, tmp_path, admin_of, monkeypatch):
     admin = admin_of(join(remote=shared))
-    list_daemons(tmp_path, 8)
+    list_daemons(tmp_path / "shared", 8)
     all_are_read = threading.Barrier(8)
     read_note = RemoteTier.read_note
 

@@ -54,6 +54,7 @@ class Clear(msgspec.Struct, frozen=True, kw_only=True):
     id: bytes
     selection: Selection
     force: bool
+    forget_stopped: bool = False
     places: frozenset[bytes]  # the ids of the boards whose places are seen to; a daemon passes it on to its others
 
 
@@ -87,17 +88,22 @@ class Report(msgspec.Struct, kw_only=True):
     left: dict[bytes, str] = {}  # what a clear could not remove
 
     @property
-    def is_silent(self) -> bool:
-        return time.time() - self.seen > SILENT_SECONDS
+    def age(self) -> float:
+        return time.time() - self.seen
 
     @property
-    def is_gone(self) -> bool:
-        """Whether its process is known to have ended, or it has not reported for longer than clears are kept."""
+    def is_silent(self) -> bool:
+        """Whether it has not reported for long, from a machine whose processes cannot be seen."""
+        return self.machine != _machine() and self.age > SILENT_SECONDS
+
+    @property
+    def has_exited(self) -> bool:
+        """Whether it ran on this machine, and its process is gone."""
         if self.machine != _machine():
-            return time.time() - self.seen > KEEP_SECONDS
+            return False
         try:
             process = psutil.Process(self.pid)
-            is_another_process = self.is_silent and process.create_time() > self.seen
+            is_another_process = self.age > SILENT_SECONDS and process.create_time() > self.seen
             return is_another_process or process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True

@@ -147,7 +147,7 @@ class Clearing:
     async def _apply(self, clear: Clear, stage: Stage, sweep: Sweep) -> str:
         if stage == Stage.BEGUN:
             log.warning("another daemon that shares a tier or the fleet asked for a clear")
-            await self._carry_out(sweep, done_by_others=clear.places, forget_stopped=False)
+            await self._carry_out(sweep, done_by_others=clear.places, forget_stopped=clear.forget_stopped)
             for reader in self.sweeper.remotes:
                 await self.sweeper.await_writes(sweep, reader)
         else:
@@ -186,7 +186,13 @@ class Clearing:
 
             async def announce(stage: Stage) -> None:
                 self._store.being_cleared[clear_id] = sweep.selection
-                clear = Clear(id=clear_id, selection=sweep.selection, force=sweep.force, places=places)
+                clear = Clear(
+                    id=clear_id,
+                    selection=sweep.selection,
+                    force=sweep.force,
+                    forget_stopped=forget_stopped,
+                    places=places,
+                )
                 for follower in followers:
                     follower.mark_applied(clear_id, stage)
                 await asyncio.gather(*(roll.announce(clear, stage) for roll in rolls))

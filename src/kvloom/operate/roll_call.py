@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from kvloom.operate import errands
-from kvloom.operate.clear_log import Board, Clear, ClearLog, Disk, Report, Stage
+from kvloom.operate.clear_log import KEEP_SECONDS, Board, Clear, ClearLog, Disk, Report, Stage
 from kvloom.operate.sweeper import Sweep
 
 ANSWER_SECONDS = 10.0  # for a daemon to say that it has started on a clear
@@ -97,12 +97,15 @@ class RollCall:
                 self._stopped.add(daemon)
             return
         has_started = report.started.get(clear, Stage.NONE) >= stage
-        if report.is_gone:
+        if report.has_exited:
             self._excused.add(daemon)
             self._stopped.add(daemon)
         elif report.is_silent and not has_started and waited > SILENT_ANSWER_SECONDS:
             self._excused.add(daemon)
-            self._silent[daemon] = report.name
+            if report.age > KEEP_SECONDS:
+                self._stopped.add(daemon)
+            else:
+                self._silent[daemon] = report.name
         elif waited > (WORK_SECONDS if has_started else ANSWER_SECONDS):
             self._excused.add(daemon)
             self._disks_seen_to.add(report.disk)  # the daemon is named instead

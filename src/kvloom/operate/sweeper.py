@@ -31,6 +31,7 @@ class Sweep:
     force: bool
     keys: set[bytes] = field(default_factory=set)  # whole ones that it is known to mean
     cleared: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by tier
+    unrelated: set[bytes] = field(default_factory=set)  # keys whose chains show that they are other prompts'
     pinned: set[bytes] = field(default_factory=set)
     unjudged: dict[bytes, str] = field(default_factory=dict)  # the model of each entry that may hold the prompt
     failed: dict[str, str] = field(default_factory=dict)
@@ -150,7 +151,7 @@ class Sweeper:
         """Return the size of each entry to remove. The sweep notes those that stay though they should or might go."""
         sweep.selection = selection = sweep.selection.with_descendants(entries.items())
         if is_whole_tier:  # not kept for other tiers, where an orphan's chain may show that it is another prompt's
-            selection = selection.with_orphans(entries)
+            selection = selection.with_orphans(entries, sweep.unrelated)
         sizes = {}
         for key, entry in entries.items():
             if selection.matches(key, entry):
@@ -161,6 +162,8 @@ class Sweeper:
                     sizes[key] = entry.size
             elif selection.cannot_judge(entry):
                 sweep.unjudged[key] = entry.model
+            elif is_whole_tier and selection.prompt:
+                sweep.unrelated.add(key)
         return sizes
 
     async def _forget_claims(self, keys: Iterable[bytes]) -> None:

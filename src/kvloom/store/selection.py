@@ -5,11 +5,12 @@ can fetch KV by one, or confirm a guess at a prompt without its salt.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Protocol, Self
 
 import msgspec
 
+from kvloom.keys import TAIL_STEP
 from kvloom.lineage import DIGEST_BYTES, Lineage, split_digests
 from kvloom.record import UNKNOWN_TENANT
 from kvloom.wire import Served
@@ -69,7 +70,7 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
         if not entry.tokens or (self.possible_models is not None and entry.model not in self.possible_models):
             return False
         if lineage := Lineage.unpack(entry.lineage):
-            return lineage.chunk_size not in self.chunk_sizes
+            return lineage.chunk_size not in self.chunk_sizes or self.tokens < min(TAIL_STEP, lineage.chunk_size)
         return entry.model not in self.keyed_models
 
     def with_descendants(self, entries: Iterable[tuple[bytes, Described]]) -> Self:
@@ -89,17 +90,18 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
             unvisited += found
         return msgspec.structs.replace(self, tips=frozenset(tips))
 
-    def with_orphans(self, entries: Mapping[bytes, Placed]) -> Self:
-        """Return the trace with those of one tier's `entries` added that may go on from the prompt, past a gap.
+    def with_orphans(self, entries: Mapping[bytes, Placed], unrelated: Container[bytes]) -> Self:
+        """Return a trace that also matches the orphans among one tier's `entries`, and all that follows them.
 
-        An orphan's previous chunk is not among the entries, so nothing shows whether it belongs to the prompt's answer.
+        An orphan starts like the prompt and lies past its end, but its previous chunk is missing. So it may be a part
+        of the answer, unless another tier has shown its key or that chunk's to be `unrelated`.
         """
-        present = key_digests(entries)
+        present = key_digests(entries) | self.chunks
         present.update(lineage.through for entry in entries.values() if (lineage := Lineage.unpack(entry.lineage)))
         missing: set[bytes] = set()
-        for entry in entries.values():
+        for key, entry in entries.items():
             parent = _digest(entry.parent)
-            if entry.position <= self.tokens or parent in present:
+            if entry.position <= self.tokens or parent in present or key in unrelated or entry.parent in unrelated:
                 continue
             if lineage := Lineage.unpack(entry.lineage):
                 if lineage.start in self.starts and lineage.follows not in present:
@@ -135,11 +137,11 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
         return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
 
-    def with_orphans(self, entries: Mapping[bytes, Placed]) -> Self:
+    def with_orphans(self, entries: Mapping[bytes, Placed], unrelated: Container[bytes]) -> Self:
         if self.prompt is None:
             return self
         in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
-        return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope))
+        return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope, unrelated))
 
     def covers_request(self, request: Served) -> bool:
         """Whether the whole of a request's prompt is selected."""

@@ -44,6 +44,7 @@ MAX_CARDS = 64
 PROBE_ENTRIES = 16  # that are loaded to measure a slow tier again
 REWRITE_ENTRIES = 16  # that are held in RAM at once, to be written with a later expiry
 REWRITE_SECONDS = 60.0  # for one such batch
+CLEAR_POLL_SECONDS = 0.05
 
 
 class Notes(Protocol):
@@ -403,7 +404,10 @@ class Store:
         """Write entries to the lower `tiers` again, with later expiries. Those not in RAM are loaded for it."""
         chain = list(expiries)
 
-        async def write(keys: list[bytes], deadline: float) -> None:
+        async def write(keys: list[bytes]) -> None:
+            while self.being_cleared:  # a clear may not know yet that these are a part of an answer
+                await asyncio.sleep(CLEAR_POLL_SECONDS)
+            deadline = time.monotonic() + REWRITE_SECONDS
             for key in keys:
                 if entry := self.index.entries.get(key):
                     self.index.extend(entry, expiries[key])
@@ -411,13 +415,13 @@ class Store:
                 await writer.reach(ticket, deadline)
 
         absent = [key for key in chain if key not in self.index.entries]
-        await write(chain, time.monotonic() + REWRITE_SECONDS)
+        await write(chain)
         for start in range(0, len(absent), REWRITE_ENTRIES):
             leases = {key: self.lease() for key in absent[start : start + REWRITE_ENTRIES]}
             deadline = time.monotonic() + REWRITE_SECONDS
             try:
                 await asyncio.gather(*(self.read(lease, [key], deadline) for key, lease in leases.items()))
-                await write(list(leases), deadline)
+                await write(list(leases))
             finally:
                 for lease in leases.values():
                     self.release(lease)
