@@ -1,5 +1,7 @@
 """What can happen as vLLM starts. Each function runs in the engine's process, which cannot import a test."""
 
+import sys
+
 
 def during_the_load(*actions, secondary=None):
     """Run `actions` once vLLM has read the weights, and before its loader returns."""
@@ -51,6 +53,15 @@ def add_a_hook_as_the_worker_starts():
         self.get_model().model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * 2)
 
     Worker.load_model = load_and_steer
+
+
+def install_a_plugin(folder, source):
+    """Give vLLM a plugin whose function `register` is in `source`."""
+    (folder / "steering.py").write_text(source)
+    (metadata := folder / "steering-1.dist-info").mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text("Name: steering\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\nsteering = steering:register\n")
+    sys.path.append(str(folder))
 
 
 def register_another_llama():

@@ -18,6 +18,7 @@ from vllm_starts import (
     change_weights_as_the_worker_starts,
     download,
     during_the_load,
+    install_a_plugin,
     register_another_llama,
     store_as_the_first_release_did,
 )
@@ -139,6 +140,26 @@ def test_a_plugins_model_class_has_kv_of_its_own(serve, saved):
     assert serve(folder, prompt(0), first=register_another_llama) == [0]
     assert serve(folder, prompt(0)) == [0]
     assert serve(folder, prompt(0), first=register_another_llama) == [256]
+
+
+PLUGIN = """
+def register():
+    import torch
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    apply = UnquantizedLinearMethod.apply
+    if {patches}:
+        UnquantizedLinearMethod.apply = torch.no_grad()(lambda *args, **kwargs: apply(*args, **kwargs) * 1.5)
+"""
+
+
+def test_a_plugin_that_patches_a_helper_has_kv_of_its_own_and_one_that_does_not_shares(serve, saved, tmp_path):
+    folder = saved(seed=53)
+    patching, harmless = (partial(install_a_plugin, tmp_path, PLUGIN.format(patches=flag)) for flag in (True, False))
+    assert serve(folder, prompt(0), first=patching) == [0]
+    assert serve(folder, prompt(0), prompt(1)) == [0, 0]
+    assert serve(folder, prompt(0), first=patching) == [256]
+    assert serve(folder, prompt(1), first=harmless) == [256]
 
 
 def test_a_sharded_state_hits_after_a_restart_and_other_shards_miss(serve, start, saved, tmp_path):

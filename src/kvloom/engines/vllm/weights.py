@@ -39,7 +39,8 @@ def loaded_checkpoint(config: Any, loads: Loads | None, worker: Any) -> RankWeig
         now = parameter_checksums(worker.get_model())
         if any(now.get(name, checksum) != checksum for name, checksum in loads.checksums_when_loaded.items()):
             raise Unidentified("the worker changed the weights after it had loaded them")
-    own_code = tuple(sorted(own_code_digests(worker.get_model())))
+    models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+    own_code = tuple(sorted({digest for model in models for digest in own_code_digests(model)}))
     return RankWeights(own[0].identity(), tuple(load.identity() for load in drafts), is_share, own_code)
 
 
