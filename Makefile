@@ -54,7 +54,7 @@ vllm-scheduler-cost: $(VLLM_ENV)/ready
 	touch $@
 
 test-sglang: .venv-sglang/ready
-	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang
+	PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" .venv-sglang/bin/python -m pytest tests/engines/sglang --numprocesses 2
 
 # vLLM's CUDA wheel on a faked GPU. Its own code decides backends, specs, groups and layouts, and when it polls.
 .venv-dry-gpu/ready: pyproject.toml tools/make_dry_gpu_env.py

@@ -1,12 +1,14 @@
 """A real vLLM engine in a process of its own. Each public method of `Driver` can be called on a `Vllm`."""
 
+import atexit
+import contextlib
 import json
+import multiprocessing.forkserver
 import os
 import signal
-import subprocess
-import sys
 import traceback
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_WAIT_POLICY": "PASSIVE",
 }
+PRELOADED = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.transformers"]
 COLD = {"kvloom.skip_load": True, "kvloom.skip_save": True}
 
 
@@ -50,19 +53,19 @@ class Checks:
 
 
 class Vllm(Checks):
-    def __init__(self, model, transfer, **options):
-        environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        ours, theirs = os.pipe()  # vLLM logs to stdout
-        self.process = subprocess.Popen(
-            [sys.executable, __file__, str(theirs)],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs],
-            env=environment,
-            text=True,
-            start_new_session=True,
-        )
-        os.close(theirs)
-        self._replies = os.fdopen(ours)
+    """Its process is a fork of one that has imported vLLM, which is most of a start's time.
+
+    The process first adds `environment` to its own, and runs `first`: a function, or the text of a program.
+    """
+
+    def __init__(self, model, transfer, first="", environment=None, **options):
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload(PRELOADED)
+        environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (environment or {})
+        self._pipe, theirs = forks.Pipe()
+        with theirs, Connection(os.dup(1)) as stdout, Connection(os.dup(2)) as stderr:
+            self.process = forks.Process(target=_serve, args=(theirs, stdout, stderr, environment, first))
+            self.process.start()
         try:
             self.start(str(model), transfer, **options)
         except BaseException:
@@ -71,8 +74,12 @@ class Vllm(Checks):
 
     def __getattr__(self, method):
         def call(*args, **kwargs):
-            print(json.dumps([method, args, kwargs], default=str), file=self.process.stdin, flush=True)
-            failed, result = json.loads(self._replies.readline() or '[true, "the engine died"]')
+            self._pipe.send(json.dumps([method, args, kwargs], default=str))
+            try:
+                failed, result = json.loads(self._pipe.recv())
+            except (EOFError, OSError):
+                self.process.join(30)
+                raise RuntimeError(f"the engine died with the status {self.process.exitcode}") from None
             if failed:
                 raise RuntimeError(result)
             return result
@@ -80,19 +87,44 @@ class Vllm(Checks):
         return call
 
     def close(self):
-        self.process.stdin.close()
-        try:
-            self.process.wait(30)
-        except subprocess.TimeoutExpired:
+        self._pipe.close()
+        self.process.join(30)
+        if self.process.is_alive():
             os.killpg(self.process.pid, signal.SIGKILL)
-        self._replies.close()
+            self.process.join()
+
+
+def import_anew():
+    """Have the next engine import vLLM again, as some libraries read their variables only then."""
+    multiprocessing.forkserver._forkserver._stop()
+
+
+def _serve(pipe, stdout, stderr, environment, first):
+    os.setsid()
+    os.dup2(stdout.fileno(), 1)
+    os.dup2(stderr.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    if callable(first):
+        first()
+    else:
+        exec(first, {})
+    driver = Driver()
+    with contextlib.suppress(EOFError):
+        while True:
+            method, args, kwargs = json.loads(pipe.recv())
+            try:
+                reply = False, getattr(driver, method)(*args, **kwargs)
+            except Exception:  # noqa: BLE001 (the test gets it)
+                reply = True, traceback.format_exc()
+            pipe.send(json.dumps(reply))
+    atexit._run_exitfuncs()  # a fork would skip them, and with them vLLM's shutdown
 
 
 class Driver:
-    def start(self, model, transfer, first="", **options):
+    def start(self, model, transfer, **options):
         from vllm import LLM
 
-        exec(first, {})
         defaults = {"enforce_eager": True, "dtype": "float32", "kv_cache_memory_bytes": 64 << 20}
         defaults |= {"skip_tokenizer_init": True, "disable_log_stats": False, "gpu_memory_utilization": 0.1}
         self.llm = LLM(model, kv_transfer_config=transfer, **defaults | options)
@@ -161,15 +193,3 @@ def _answer(output):
         "cached": output.num_cached_tokens,
         "kvloom": (output.kv_transfer_params or {}).get("kvloom"),
     }
-
-
-if __name__ == "__main__":
-    driver = Driver()
-    with os.fdopen(int(sys.argv[1]), "w") as replies:
-        for line in sys.stdin:
-            method, args, kwargs = json.loads(line)
-            try:
-                reply = False, getattr(driver, method)(*args, **kwargs)
-            except Exception:  # noqa: BLE001 (the test gets it)
-                reply = True, traceback.format_exc()
-            print(json.dumps(reply), file=replies, flush=True)

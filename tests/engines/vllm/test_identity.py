@@ -12,7 +12,6 @@ import mock_hub
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
-from vllm_forked import ForkedVllm
 from vllm_starts import (
     add_a_hook_as_the_worker_starts,
     change_weights_as_the_worker_starts,
@@ -26,14 +25,14 @@ from vllm_starts import (
 from kvloom.engines.transformers import CachedModel
 
 import services
-from vllm_engine import connector, tokens
+from vllm_engine import Vllm, connector, import_anew, tokens
 
 OLD, NEW = "1" * 40, "2" * 40
 
 
 @pytest.fixture(scope="module", autouse=True)
 def hub(tmp_path_factory):
-    """The folder that every engine's hub serves. It must be there before the first engine imports its client."""
+    """The folder that every engine's hub serves."""
     folder = tmp_path_factory.mktemp("hub")
     with mock_hub.serving(folder) as endpoint, pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ENDPOINT", endpoint)
@@ -41,14 +40,16 @@ def hub(tmp_path_factory):
         patch.setenv("HF_HUB_DISABLE_XET", "1")
         patch.setenv("no_proxy", "127.0.0.1")
         patch.delenv("HF_HUB_OFFLINE", raising=False)
+        import_anew()
         yield folder
+    import_anew()
 
 
 @pytest.fixture
 def start(daemon):
     def start(model, **options):
         transfer = connector(address=daemon.address) | options.pop("transfer", {})
-        return contextlib.closing(ForkedVllm(model, transfer, max_model_len=1024, **options))
+        return contextlib.closing(Vllm(model, transfer, max_model_len=1024, **options))
 
     return start
 
