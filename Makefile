@@ -5,7 +5,7 @@ BIN := .venv/bin
 VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: setup services demo test test-vllm vllm-scheduler-cost test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
+.PHONY: setup services environments demo test test-vllm vllm-scheduler-cost test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
 
 setup: .venv/ready
 
@@ -21,6 +21,9 @@ services: .services/bin/weed
 
 .services/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge valkey-server seaweedfs=4.18
+
+# With `--jobs 2`, one is built while another downloads.
+environments: $(VLLM_ENV)/ready .venv-dry-gpu/ready setup services
 
 demo: setup
 	$(BIN)/kvloom demo
