@@ -374,6 +374,20 @@ def test_a_read_in_flight_brings_nothing_back(join, tmp_path, admin_of, monkeypa
     wait_until(lambda: cache.stats()["memory_bytes"] == 0)
 
 
+def test_a_clear_starts_no_thread_as_that_hangs_a_daemon_that_is_short_of_memory(
+    open_cache, engine, shared, tmp_path, admin_of, monkeypatch
+):
+    caches = [open_cache(disk=tmp_path / name, remote=shared) for name in "ab"]
+    engine.store(caches[1], SECRET)
+    assert all(cache.flush() for cache in caches)
+    admin = admin_of(caches[0])
+    started = []
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
+    assert admin.list(SECRET)["groups"] and not admin.clear(SECRET)["failed"] and not records(tmp_path)
+    assert [name for name in started if not name.endswith(("-survey", "-reaper"))] == []  # those start once, at first
+
+
 def test_a_half_finished_store_is_dropped(join, engine, tmp_path, admin_of):
     cache = join(disk=tmp_path)
     engine.compute(SECRET)

@@ -37,7 +37,7 @@ DISK_RENEW_SECONDS = 86_400
 REPORT_SECONDS = 30.0  # between the reports of a daemon that has no news
 SILENT_SECONDS = 120.0  # without a report, after which a daemon may have been killed
 WRITE_RETRY_SECONDS = 5.0
-REPORT_THREADS = 16
+REPORT_THREADS = 8
 
 Id = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
 Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -129,6 +129,7 @@ class ClearLog:
         self._notes = notes
         self._daemon = daemon
         self._thread = Workers(f"{name}-clears", 1).start()
+        self._report_readers = Workers(f"{name}-reports", REPORT_THREADS).start()
         self._turn = asyncio.Lock()
         self._reported = b""
         self._next_report = 0.0
@@ -185,11 +186,7 @@ class ClearLog:
         def read(daemon: bytes) -> tuple[bytes, Report | None]:
             return daemon, _decode(self._notes.read_note(_report_note(daemon)), Report)
 
-        def read_all() -> dict[bytes, Report | None]:
-            with Workers(f"{self.name}-reports", min(len(daemons), REPORT_THREADS)) as threads:
-                return dict(threads.map(read, daemons))
-
-        return await self._call(read_all)
+        return await self._call(lambda: dict(self._report_readers.map(read, daemons)))
 
     async def remove_daemons(self, daemons: set[bytes]) -> None:
         """Take stopped daemons off the board. One that runs after all puts itself back."""
@@ -216,6 +213,7 @@ class ClearLog:
 
         left = self._thread.submit(leave)
         self._thread.shutdown()
+        self._report_readers.shutdown()
         return left
 
     def _merge(self, stored: Board | None) -> Board:

@@ -101,7 +101,7 @@ class Clearing:
             log.warning("the disk is not used until it has been cleared: %s", _in_one_line(sweep))
             self._store.start_tidying()
             await asyncio.sleep(RETRY_SECONDS)
-        await asyncio.to_thread(self._store.index.past.forget, sweep.selection.matches)
+        await self._errands.compute(self._store.index.past.forget, sweep.selection.matches)
         return _in_one_line(sweep)
 
     def close(self) -> None:

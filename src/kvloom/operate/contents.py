@@ -54,11 +54,11 @@ class Contents:
         if command.tier in (None, wire.MEMORY):
             found[wire.MEMORY] = await self._labels_in_memory()
         everywhere = itertools.chain.from_iterable(labels.items() for labels in found.values())
-        selection = await asyncio.to_thread(selection.with_descendants, everywhere)
+        selection = await self._errands.compute(selection.with_descendants, everywhere)
         groups, entries = Rows(), Rows()
         for name, every in found.items():
-            labels = await asyncio.to_thread(_fitting, selection, every)
-            for (model, tenant), counts in sorted((await asyncio.to_thread(self._totals, name, labels)).items()):
+            labels = await self._errands.compute(_fitting, selection, every)
+            for (model, tenant), counts in sorted((await self._errands.compute(self._totals, name, labels)).items()):
                 groups.append(self._about(name, model, tenant) | counts)
             for key, label in itertools.islice(labels.items(), command.limit - len(entries)):
                 pinned = self._holds.keeps(key, name)
@@ -121,7 +121,7 @@ class Contents:
             if model in stored:
                 break
             try:
-                stored |= await asyncio.to_thread(_models_of, await self._labels(reader, None))
+                stored |= await self._errands.compute(_models_of, await self._labels(reader, None))
             except OSError:
                 is_complete = False
         models = self._targets.fingerprints(model, stored)
@@ -145,14 +145,14 @@ class Contents:
             counts = Counter(lineage.chunk_size for lineage in lineages if lineage and lineage.chunk_size)
             return {size for size, _ in counts.most_common(MAX_CHUNK_SIZES)}
 
-        return await asyncio.to_thread(collect) | {self._chunk_size}
+        return await self._errands.compute(collect) | {self._chunk_size}
 
     async def _labels(self, reader: Reader, keys: set[bytes] | None) -> Labels:
         return await self._errands.run(reader, lambda: dict(reader.tier.labels(keys)))
 
     async def _labels_in_memory(self) -> Labels:
         headers = [entry.header for entry in self._store.index.entries.values()]
-        return await asyncio.to_thread(lambda: {header.key: Label.of(header, header.size) for header in headers})
+        return await self._errands.compute(lambda: {header.key: Label.of(header, header.size) for header in headers})
 
     def _totals(self, tier: str, labels: Labels) -> dict[tuple[str, str], Counter[str]]:
         totals = defaultdict[tuple[str, str], Counter[str]](Counter)

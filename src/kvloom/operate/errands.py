@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from kvloom import wire
 from kvloom.store.reader import Reader
@@ -12,6 +12,7 @@ from kvloom.store.store import Store
 from kvloom.store.writer import Writer
 from kvloom.workers import Workers
 
+P = ParamSpec("P")
 T = TypeVar("T")
 PATIENCE = 60.0  # seconds, for one batch of entries
 BATCH = 16  # entries that are held in RAM at once
@@ -19,7 +20,9 @@ BATCH = 16  # entries that are held in RAM at once
 
 class Errands:
     def __init__(self, store: Store) -> None:
-        self._store, self._threads = store, Workers("operator", 8).start()
+        self._store = store
+        self._threads = Workers("operator", 8).start()
+        self._computers = Workers("operator-compute", 4).start()  # no tier can hold these up
 
     def tiers(self, kind: str | None) -> list[Reader]:
         """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""
@@ -35,6 +38,10 @@ class Errands:
         if reader.resting:
             raise OSError(reader.trouble or "it hangs")
         return await asyncio.wrap_future(self._threads.submit(call))
+
+    async def compute(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do work that is too long for the event loop."""
+        return await asyncio.wrap_future(self._computers.submit(call, *args, **kwargs))
 
     async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
         """The fastest tier of each key that is there, or that is on tiers of that kind."""
@@ -97,6 +104,7 @@ class Errands:
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._computers.shutdown()
 
     async def _reach_on_disk(self, ticket: int, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -40,7 +40,7 @@ class Operator:
         """`about` gives what only the server knows of itself."""
         self._store, self._about = store, about
         self._traffic, self._holds, self._errands = Traffic(), Holds(store.index), Errands(store)
-        self._targets = Targets(store, self._traffic)
+        self._targets = Targets(store, self._traffic, self._errands)
         parts = store, self._errands, self._targets, self._holds
         self._steering = Steering(*parts, state)
         settings = about()["settings"]

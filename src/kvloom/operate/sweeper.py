@@ -116,8 +116,8 @@ class Sweeper:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _choose_in_memory(self, sweep: Sweep, headers: Sequence[Header]) -> list[bytes]:
-        entries = await asyncio.to_thread(lambda: {header.key: header for header in headers})
-        sizes = await asyncio.to_thread(self._choose, sweep, wire.MEMORY, entries, is_whole_tier=True)
+        entries = await self._errands.compute(lambda: {header.key: header for header in headers})
+        sizes = await self._errands.compute(self._choose, sweep, wire.MEMORY, entries, is_whole_tier=True)
         sweep.count(wire.MEMORY, sizes)
         return list(sizes)
 
@@ -140,7 +140,7 @@ class Sweeper:
         """Delete what the clear selects among these keys, or with None on the whole tier."""
         name = reader.tier.name
         labels = await self._errands.run(reader, lambda: dict(reader.tier.labels(keys)))
-        sizes = await asyncio.to_thread(self._choose, sweep, name, labels, is_whole_tier=keys is None)
+        sizes = await self._errands.compute(self._choose, sweep, name, labels, is_whole_tier=keys is None)
         await self._errands.remove(list(sizes), reader, "cleared")
         sweep.count(name, sizes)
         await self._forget_claims(sizes)
@@ -174,6 +174,6 @@ class Sweeper:
 
     async def _forget(self, sweep: Sweep) -> None:
         """Drop the prompts' openings, the matcher's tokens and the fleet's hints."""
-        await asyncio.to_thread(self._store.index.past.forget, sweep.selection.matches)
+        await self._errands.compute(self._store.index.past.forget, sweep.selection.matches)
         if not await self._store.settle_matches(time.monotonic() + errands.PATIENCE):
             sweep.failed["matcher"] = "it is behind, so it or the fleet's directory may still know the tokens"

@@ -1,6 +1,5 @@
 """From what an operator names, a model or a prompt, to fingerprints and keys."""
 
-import asyncio
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from kvloom.commands import Target
 from kvloom.keys import approximate_model, fingerprints_of, tenant_digest
 from kvloom.lineage import PromptDigests, split_digests
 from kvloom.model import Model
+from kvloom.operate.errands import Errands
 from kvloom.operate.traffic import Traffic
 from kvloom.prompt import Prompt
 from kvloom.record import BLOB_PREFIX, is_blob
@@ -51,8 +51,10 @@ class Traced(NamedTuple):
 
 
 class Targets:
-    def __init__(self, store: Store, traffic: Traffic) -> None:
-        self._store, self._traffic = store, traffic
+    def __init__(self, store: Store, traffic: Traffic, errands: Errands) -> None:
+        self._store = store
+        self._traffic = traffic
+        self._errands = errands
         self._names: dict[str, str] = {}  # by fingerprint
         self._stored_as: dict[str, str] = {}  # each derived fingerprint's own
 
@@ -101,7 +103,7 @@ class Targets:
                 f"no engine with {what} has joined this daemon since its start; it knows {known or 'none'}"
             )
         prompt = _checked_prompt(target, cards)
-        return await asyncio.to_thread(lambda: [_seek(prompt, card.model(), card.chunk_size) for card in cards])
+        return await self._errands.compute(lambda: [_seek(prompt, card.model(), card.chunk_size) for card in cards])
 
     async def trace(self, target: Target, chunk_sizes: set[int]) -> Traced:
         """Work out all that holds a prompt, under any model. Its tokens are digested in chunks of these sizes too."""
@@ -109,7 +111,7 @@ class Targets:
             return _trace_requests(requests, self._relatives({request.model for request in requests}))
         cards = self._cards(target)
         sizes = chunk_sizes | {card.chunk_size for card in cards}
-        return await asyncio.to_thread(_trace_tokens, _checked_prompt(target, cards), cards, sizes)
+        return await self._errands.compute(_trace_tokens, _checked_prompt(target, cards), cards, sizes)
 
     def _requests(self, target: Target) -> list[wire.Served]:
         """Return a report for each prompt of the target's request, or none if it gives tokens."""

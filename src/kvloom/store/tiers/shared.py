@@ -27,8 +27,8 @@ class SharedDirectory(Backend):
         if url.place not in ("", "localhost") or not url.path.strip("/"):
             raise ValueError(f"write a shared directory as file:///PATH, with three slashes, not as {url}")
         self._folder = Folder(url.path, private=False)
-        self._lookups = Workers("shared", AT_ONCE)
-        self._deletions = Workers("shared-delete", AT_ONCE)
+        self._lookups = Workers("shared", AT_ONCE).start()
+        self._deletions = Workers("shared-delete", AT_ONCE).start()
         self._next_clearing = 0.0
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
