@@ -1,6 +1,7 @@
 """What this machine or container offers: cores, NUMA nodes, memory, and a place for sockets."""
 
 import contextlib
+import ctypes
 import math
 import os
 import stat
@@ -78,6 +79,12 @@ def runtime_directory() -> Path:
 def runtime_directories() -> list[Path]:
     """Return each directory in which a daemon of this user may have put its socket. It makes none."""
     return [path for path in _candidate_directories() if _is_private(path)]
+
+
+def release_free_memory() -> None:
+    """Give freed heap memory back to the system. glibc would keep each thread's for that thread."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def keep_memory_out_of_core_dumps() -> None:

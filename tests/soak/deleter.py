@@ -8,6 +8,7 @@ import time
 from collections import Counter
 
 import kvloom
+from kvloom.operate.clear_log import WRITE_RETRY_SECONDS
 
 from soak.board import TIMEOUT
 from support import CHUNK, MODEL, Engine, prompt
@@ -44,11 +45,11 @@ class Deleter:
 
     def finish(self):
         """Once all is healthy again, clear one more prompt and look for all of them. Returns the counts."""
-        for _ in range(5):  # a daemon may still be on its way back to the log
-            if self._clear_one():
-                break
-        else:
-            self._rig.board.complain("no recovery: a clear still ends with an error")
+        deadline = time.monotonic() + 3 * WRITE_RETRY_SECONDS  # a daemon may still be on its way back to the log
+        while (failed := self._clear_one()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        if failed:
+            self._rig.board.complain(f"no recovery: a clear still ends with {failed}")
         self._note_expired()
         for one, why in self._gone:
             self._look_for(one, why)
@@ -78,7 +79,7 @@ class Deleter:
         return new
 
     def _clear_one(self):
-        """Return whether the clear said that nothing is left. The daemon that is never killed leads it."""
+        """Return what the clear said is left. The daemon that is never killed leads it."""
         new, failed = self._spread("leaving"), {"command": "no answer"}
         with contextlib.suppress(OSError):
             admin = self._rig.daemons[0].admin
@@ -88,7 +89,7 @@ class Deleter:
         self._errors.update(place.split()[0] for place in failed)
         if not failed:
             self._gone.append((new, "cleared"))
-        return not failed
+        return failed
 
     def _note_expired(self):
         while self._expiring and self._expiring[0][1] < time.time():

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvloom import wire
+from kvloom import host, wire
 from kvloom.operate import errands
 from kvloom.operate.errands import Errands
 from kvloom.operate.holds import Holds
@@ -72,6 +72,7 @@ class Sweeper:
         if self.disks:
             await self.sweep_memory(sweep)  # the disk may have shown more descendants
         await self._forget(sweep)
+        await self._errands.compute(host.release_free_memory)  # a listing takes hundreds of bytes for each entry
 
     async def sweep_memory(self, sweep: Sweep) -> None:
         """Remove the entries from RAM, and undo their loads and writes that are under way."""
