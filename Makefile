@@ -22,7 +22,7 @@ services: .services/bin/weed
 .services/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --channel conda-forge valkey-server seaweedfs=4.18
 
-# With `--jobs 2`, one is built while another downloads.
+# All that CI needs before its tests. With `--jobs 2`, one is built while another downloads.
 environments: $(VLLM_ENV)/ready .venv-dry-gpu/ready setup services
 
 demo: setup
