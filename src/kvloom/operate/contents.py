@@ -13,7 +13,7 @@ from kvloom.lineage import Lineage
 from kvloom.operate.clearing import Clearing
 from kvloom.operate.errands import PATIENCE, Errands
 from kvloom.operate.holds import Holds
-from kvloom.operate.sweeper import BEHIND, Labels, Sweep
+from kvloom.operate.sweeper import BEHIND, Sweep
 from kvloom.operate.targets import Targets
 from kvloom.store.reader import Reader
 from kvloom.store.selection import Selection, short_key
@@ -24,6 +24,7 @@ from kvloom.store.tiers.base import Label
 CLEAR_SECONDS = 570.0  # after which the command answers with what is done so far; under the limit of all commands
 MAX_CHUNK_SIZES = 16  # that a prompt's tokens are digested for
 
+Labels = dict[bytes, Label]  # and no list of pairs, a million of which would keep the garbage collector busy
 Rows = list[dict[str, Any]]
 
 

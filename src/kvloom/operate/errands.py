@@ -22,7 +22,7 @@ class Errands:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._threads = Workers("operator", 8).start()
-        self._computers = Workers("operator-compute", 4).start()  # no tier can hold these up
+        self._compute_threads = Workers("operator-compute", 4).start()  # no tier can hold these up
 
     def tiers(self, kind: str | None) -> list[Reader]:
         """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""
@@ -41,7 +41,7 @@ class Errands:
 
     async def compute(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Do work that is too long for the event loop."""
-        return await asyncio.wrap_future(self._computers.submit(call, *args, **kwargs))
+        return await asyncio.wrap_future(self._compute_threads.submit(call, *args, **kwargs))
 
     async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
         """The fastest tier of each key that is there, or that is on tiers of that kind."""
@@ -104,7 +104,7 @@ class Errands:
 
     def close(self) -> None:
         self._threads.shutdown()
-        self._computers.shutdown()
+        self._compute_threads.shutdown()
 
     async def _reach_on_disk(self, ticket: int, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

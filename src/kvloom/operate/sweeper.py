@@ -20,8 +20,6 @@ BATCH = 1024  # entries that leave RAM before the event loop gets a turn
 POLL_SECONDS = 0.02
 BEHIND = "it is behind with its writes or its scan, so some entries were not seen"
 
-Labels = dict[bytes, Label]  # and no list of pairs, a million of which would keep the garbage collector busy
-
 
 @dataclass
 class Sweep:
@@ -150,8 +148,10 @@ class Sweeper:
         self, sweep: Sweep, tier: str, entries: Mapping[bytes, Header | Label], *, is_whole_tier: bool
     ) -> dict[bytes, int]:
         """Return the size of each entry to remove. The sweep notes those that stay though they should or might go."""
-        sweep.selection = selection = sweep.selection.with_descendants(entries.items())
-        if is_whole_tier:  # not kept for other tiers, where an orphan's chain may show that it is another prompt's
+        sweep.selection = sweep.selection.with_descendants(entries.items())
+        selection = sweep.selection
+        if is_whole_tier:
+            # Orphans count on this tier only. Another may have their whole chain, and show them to be another prompt's.
             selection = selection.with_orphans(entries, sweep.unrelated)
         sizes = {}
         for key, entry in entries.items():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -56,6 +57,11 @@ class ModelState:
 
     def _parameters(self) -> list[torch.Tensor]:
         return [weight for module in self._modules for weight in module._parameters.values() if weight is not None]
+
+
+def loaded_models(worker: Any) -> list[torch.nn.Module]:
+    """Return a worker's model, and then its draft model if it has one."""
+    return [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
 
 
 def parameter_checksums(model: torch.nn.Module) -> dict[str, object]:

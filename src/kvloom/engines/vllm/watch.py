@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kvloom.checkpoint import Unidentified
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.adapters import AdapterLoad
-from kvloom.engines.vllm.model_state import ModelState
+from kvloom.engines.vllm.model_state import ModelState, loaded_models
 from kvloom.engines.vllm.weight_samples import WeightSamples
 
 log = logging.getLogger("kvloom")
@@ -45,7 +45,7 @@ class Watch:
             return
         self.worker = worker
         self.sees_weights = False  # should this fail
-        models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
+        models = loaded_models(worker)
         self.model = models[0]
         self._state = ModelState(models, self._experts_move)
         self._samples_changed()

@@ -9,7 +9,7 @@ from kvloom.checkpoint import Identity, Unidentified, combine
 from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
 from kvloom.engines.vllm.config_files import NO_PLUGIN
 from kvloom.engines.vllm.loads import Loads
-from kvloom.engines.vllm.model_state import parameter_checksums
+from kvloom.engines.vllm.model_state import loaded_models, parameter_checksums
 from kvloom.engines.vllm.own_code import own_code_digests
 from kvloom.engines.vllm.support import has_older_key_names
 
@@ -39,8 +39,7 @@ def loaded_checkpoint(config: Any, loads: Loads | None, worker: Any) -> RankWeig
         now = parameter_checksums(worker.get_model())
         if any(now.get(name, checksum) != checksum for name, checksum in loads.checksums_when_loaded.items()):
             raise Unidentified("the worker changed the weights after it had loaded them")
-    models = [model for model in (worker.get_model(), worker.get_draft_model()) if model is not None]
-    own_code = tuple(sorted({digest for model in models for digest in own_code_digests(model)}))
+    own_code = tuple(sorted({digest for model in loaded_models(worker) for digest in own_code_digests(model)}))
     return RankWeights(own[0].identity(), tuple(load.identity() for load in drafts), is_share, own_code)
 
 
