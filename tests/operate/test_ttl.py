@@ -1,13 +1,17 @@
 """KV goes when the last claim on it ends, and not before."""
 
 import json
+import math
 import time
 
 import pytest
 
 import kvloom
+from kvloom.store.guard import alive
+from kvloom.store.index import Index
+from kvloom.store.tiers.disk import DiskTier
 
-from support import CHUNK, Engine, hit, prompt, record_of, records, wait_until
+from support import CHUNK, ENTRY, Engine, hit, prompt, record_of, records, wait_until
 
 PREFIX, LONG = prompt(2 * CHUNK), prompt(4 * CHUNK)
 HOUR = 3600
@@ -117,3 +121,48 @@ def test_a_servers_ttl_is_for_the_clients_that_have_none(start_daemon, open_cach
     cache = open_cache(address=daemon.address, timeout=60)
     Engine().store(cache, PREFIX), Engine().store(with_hours(cache, 1), prompt(CHUNK, seed=1))
     assert hours_left(admin_of(cache)) == {"memory": [1, 2, 2]}
+
+
+@pytest.fixture
+def no_sweep(monkeypatch):
+    """Stop the sweep of RAM, which is as far behind when many entries expire at once."""
+    monkeypatch.setattr(Index, "expire", lambda self: None)
+
+
+def test_no_request_gets_or_revives_what_has_expired_before_the_sweep_comes(cache, engine, no_sweep):
+    looked_up, loaded, claimed, stored = (prompt(2 * CHUNK, seed) for seed in range(1, 5))
+    engine.store(with_hours(cache, 1), PREFIX)
+    for one in (looked_up, loaded, claimed, stored):
+        engine.store(cache.with_settings(ttl=1), one)
+    expired_at = math.ceil(time.time() + 1)
+    wait_until(lambda: time.time() >= expired_at)
+    before = cache.stats()
+    assert before["entries"] == 10
+
+    assert hit(cache, looked_up) == 0
+    assert engine.load(cache, loaded) == 0
+    cache.claim(claimed)
+    assert hit(cache, claimed) == 0
+    engine.store(cache, stored)
+    assert cache.stats()["stored_bytes"] == before["stored_bytes"] + 2 * ENTRY
+    assert cache.stats()["expired_entries"] == 8
+    assert engine.load(cache, PREFIX) == engine.load(cache, stored) == 2 * CHUNK
+
+
+def test_a_record_that_expires_while_it_is_read_is_a_miss(open_cache, engine, tmp_path, monkeypatch, no_sweep):
+    def slow_read(tier, header, into):
+        found = read(tier, header, into)
+        while header.expires and not header.expired:
+            alive()  # or the request would give the disk up as stalled
+            time.sleep(0.01)
+        return found
+
+    read = DiskTier.read
+    monkeypatch.setattr(DiskTier, "read", slow_read)
+    cache = open_cache(disk=tmp_path, timeout=60)
+    lasting = prompt(2 * CHUNK, seed=1)
+    engine.store(cache, lasting, tiers=["disk"])
+    engine.store(cache.with_settings(ttl=2), PREFIX, tiers=["disk"])
+    assert cache.flush()
+    assert engine.load(cache, lasting) == 2 * CHUNK
+    assert engine.load(cache, PREFIX) == 0

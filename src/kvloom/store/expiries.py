@@ -27,6 +27,11 @@ class Expiries:
             if len(self._heap) > 2 * len(self._times) + 1024:
                 self._heap = sorted((when, one) for one, when in self._times.items())
 
+    @property
+    def any_due(self) -> bool:
+        """Whether some key may be past its time."""
+        return bool(self._heap) and self._heap[0][0] <= time.time()
+
     def take_due(self, most: int = 1024) -> list[bytes]:
         due, now = list[bytes](), time.time()
         while self._heap and self._heap[0][0] <= now and len(due) < most:

@@ -9,7 +9,7 @@ Invariants:
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import msgspec
@@ -183,10 +183,18 @@ class Index:
         self.release(draft.entry)
 
     def expire(self) -> None:
-        """Not even a pin keeps an entry past its time."""
+        """Remove a batch of the entries that have expired. Not even a pin keeps one."""
         for key in self._expiries.take_due():
-            self.remove(key, "expired")
-            self._counters["expired_entries"] += 1
+            self._remove_expired(key)
+
+    def expire_among(self, keys: Iterable[bytes]) -> None:
+        """Remove those of `keys` that have expired. A request starts with this, as `expire` may be far behind."""
+        if not self._expiries.any_due:
+            return
+        for key in keys:
+            entry = self.entries.get(key)
+            if entry and entry.header.expired:
+                self._remove_expired(key)
 
     def expire_drafts(self, before: float) -> None:
         """Drop drafts whose other ranks never came, or did not come within the `ttl`."""
@@ -195,6 +203,10 @@ class Index:
                 self._drop(draft)
                 self.past.went(draft.entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
+
+    def _remove_expired(self, key: bytes) -> None:
+        self.remove(key, "expired")
+        self._counters["expired_entries"] += 1
 
     def _evict(self, choose: Chooser, reloadable: Callable[[bytes], bool] | None, why: str) -> bool:
         victim = choose(lambda key: key not in self.pins and self._idle(key))

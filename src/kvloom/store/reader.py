@@ -88,7 +88,7 @@ class Reader:
         self._reads.succeeded()
         self._counters[f"{self.tier.name}_reads"] += 1
         self._counters[f"{self.tier.name}_read_bytes"] += header.record_bytes
-        if entry.cleared:
+        if entry.cleared or header.expired:
             return False
         if header.text:
             entry.header = header

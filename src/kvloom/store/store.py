@@ -167,6 +167,7 @@ class Store:
         return tickets
 
     def in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
+        self.index.expire_among(keys)
         entries = self.index.entries
         return [MEMORY if key in entries else None for key in keys]
 
@@ -196,6 +197,7 @@ class Store:
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
         """The entries that this machine has."""
+        self.index.expire_among(keys)
         headers = {key: entry.header for key in keys if (entry := self.index.entries.get(key))}
         for reader in self._local:
             if rest := [key for key in keys if key not in headers]:
@@ -219,6 +221,7 @@ class Store:
         self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[Reader]
     ) -> tuple[list[Slot], bool, Reader | None]:
         """As `read`, and the reader that failed to give the lost key."""
+        self.index.expire_among(keys)
         absent = {key: None for key in keys if key not in self.index.entries and key not in self._loads}
         sources: dict[bytes, tuple[Reader, Header]] = {}
         for reader in readers:
@@ -253,6 +256,7 @@ class Store:
         if transient and not any(writer.tier.kind in (tiers or ()) for writer in self.writers):
             self.counters["unstored_entries"] += len(writes)
             return []
+        self.index.expire_among(lease.writes)
         slots = []
         default_expiry = self._default_expiry()
         for write in writes:
@@ -285,6 +289,7 @@ class Store:
 
     def claim(self, chain: Sequence[bytes], expires: int, tiers: Sequence[str] | None = None) -> None:
         """Keep what is cached of `chain` until at least `expires`. 0 asks for the default."""
+        self.index.expire_among(chain)
         self.claims.add(chain, expires or self._default_expiry(), tiers)
 
     async def match(self, request: wire.Match, local: bool = False) -> list[wire.Piece]:
