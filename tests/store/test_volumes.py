@@ -16,6 +16,7 @@ import kvloom
 from kvloom.daemon.server import is_listening
 from kvloom.errors import Unavailable
 from kvloom.store.tiers import mounts
+from kvloom.store.tiers.folder import Folder
 
 import services
 from support import CHUNK, RECORD, hit, prompt, record_of, records, wait_until
@@ -125,6 +126,24 @@ def test_a_shared_directory_below_a_missing_folder_is_in_trouble_until_that_appe
     assert not any(tmp_path.iterdir())
     (tmp_path / "volume").mkdir()
     wait_until(lambda: write(cache, engine, "remote") and cache.stats()["healthy"])
+
+
+def test_a_shared_directory_that_two_threads_create_at_once_has_not_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(mounts, "MOUNTS", os.devnull)  # so that all is on the root volume
+    directory = tmp_path / "kv"
+    folder = Folder(str(directory), private=False)
+
+    def find_absent_and_be_overtaken(path):
+        overtaking.undo()
+        folder.require()
+        return False
+
+    with monkeypatch.context() as overtaking:
+        overtaking.setattr(os.path, "lexists", find_absent_and_be_overtaken)
+        assert stat.S_ISDIR(folder.require().st_mode)
+    directory.rmdir()
+    with pytest.raises(mounts.NotMounted, match="has gone"):
+        folder.require()
 
 
 def test_an_empty_mount_point_of_fstab_is_refused(tmp_path, open_cache, monkeypatch):

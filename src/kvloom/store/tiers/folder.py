@@ -43,10 +43,11 @@ class Folder:
         if status := self._unchanged():
             return status
         path = Path(os.path.realpath(self.path))
-        mount = mounts.mount_of(path, self._mount)
+        last_seen = self._mount  # read first: a directory that another thread creates meanwhile has not gone
+        mount = mounts.mount_of(path, last_seen)
         if not os.path.lexists(self.path):
             check_new = mounts.check_new_directory if self._private else mounts.check_new_shared_directory
-            check_new(path, mount, seen_before=self._mount is not None)
+            check_new(path, mount, seen_before=last_seen is not None)
             self._make_with_parents(Path(self.path))
         status = os.stat(self.path)
         if not stat.S_ISDIR(status.st_mode):
