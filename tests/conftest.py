@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -15,8 +16,9 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support", "tiny", "vllm_engine", "vllm_filled")
 
 import kvloom  # noqa: E402
-from kvloom.kv import streams  # noqa: E402
+from kvloom.client.copy import streams  # noqa: E402
 
+import services  # noqa: E402
 from stand_in import StandIn  # noqa: E402
 from support import CHUNK, MODEL, Daemon, Engine  # noqa: E402
 
@@ -61,7 +63,7 @@ def route(request, monkeypatch, no_users_settings):
         request.getfixturevalue("runtime")
     if request.param == "server":
         monkeypatch.setenv("KVLOOM_TRANSFER", "server")
-        monkeypatch.setattr("kvloom.kv.moves.run", None)  # so only the copier process can do it
+        monkeypatch.setattr("kvloom.client.transfer.run", None)  # so only the copier process can do it
     return request.param
 
 
@@ -122,3 +124,30 @@ def start_python(cleanup):
         return process
 
     return start_python
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """A server of each kind, started when it is first asked for, and shared."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def service(kind):
+            folder = tmp_path_factory.mktemp(kind)
+            if kind == "tls":
+                return services.Valkey(stack, folder, tls=services.write_certificates(folder / "tls"))
+            kinds = {"redis": services.Valkey, "cluster": services.Cluster, "sentinel": services.Sentinel}
+            return (kinds | {"s3": services.S3})[kind](stack, folder)
+
+        yield service
+
+
+@pytest.fixture
+def own_redis(cleanup, tmp_path):
+    return services.Valkey(cleanup, tmp_path)
+
+
+@pytest.fixture
+def fleet(service):
+    """The URL of an empty directory."""
+    return service("redis").fresh_url()

@@ -214,7 +214,7 @@ class Mounts:
 
 def backend_of(url):
     """The bare store, which nothing sweeps."""
+    from kvloom.core.urls import Url
     from kvloom.store.tiers.schemes import open_backend
-    from kvloom.urls import Url
 
     return open_backend(Url.parse(url))

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kvloom.kv import streams
-from kvloom.kv.gpu import driver
-from kvloom.kv.gpu.triton_copy import TritonCopy
+from kvloom.client.copy import streams
+from kvloom.client.copy.gpu import driver
+from kvloom.client.copy.gpu.triton_copy import TritonCopy
 
 
 class Stream:
@@ -94,7 +94,7 @@ class Driver(driver.Driver):
     def load(self, spec):
         from triton.runtime.interpreter import InterpretedFunction
 
-        from kvloom.kv.gpu.triton_kernels import KERNELS
+        from kvloom.client.copy.gpu.triton_kernels import KERNELS
 
         function = KERNELS[spec.name]
         arguments = len(function.arg_names) - len(spec.constants)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import kvloom
-from kvloom.bench.layouts import make_pages
+from kvloom.cli.bench.layouts import make_pages
 from kvloom.daemon.server import is_listening
 
 MODEL = kvloom.Model("tests", layers=3, kv_heads=4, head_dim=8, dtype=torch.float32)

@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 
-from kvloom import checkpoint, digest_memo
+from kvloom import checkpoint
 from kvloom.checkpoint import (
     Checkpoint,
     Identity,
@@ -24,6 +24,7 @@ from kvloom.checkpoint import (
     combine,
     weight_files,
 )
+from kvloom.core import file_digests
 
 # What the first release gave the folder below, alone and with each file that no engine loads.
 RELEASED = {
@@ -36,7 +37,7 @@ LARGE = bytes(2 << 20)  # too large to be digested before the load
 
 
 def settle():
-    time.sleep(2 * digest_memo.SETTLE_NS / 1e9)
+    time.sleep(2 * file_digests.SETTLE_NS / 1e9)
 
 
 def write_model(folder, weights=b"old"):
@@ -221,7 +222,7 @@ def test_new_content_during_the_load_loses_the_identity(folder, change):
 
 
 def test_files_that_changed_since_loading_began_identify_nothing(folder):
-    began = time.time_ns() - digest_memo.SETTLE_NS
+    began = time.time_ns() - file_digests.SETTLE_NS
     assert checkpoint_fingerprint(folder, loaded_after_ns=began)
     (folder / "model.safetensors").write_bytes(b"new")
     with pytest.raises(Unidentified, match="changed while"):

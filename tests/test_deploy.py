@@ -17,8 +17,8 @@ import pytest
 import yaml
 
 import kvloom
+from kvloom.core.parsing import parse_size
 from kvloom.daemon.server import DRAIN_SECONDS, is_listening
-from kvloom.values import parse_size
 
 from services import free_port
 from support import CHUNK, kvloom_command, prompt, records, wait_until
@@ -150,7 +150,7 @@ def test_the_unit_restarts_after_a_busy_port_for_as_long_as_it_takes(command, so
 
 @pytest.mark.parametrize(("memory", "restarted"), [("1MiB", True), ("1000TiB", False)])
 def test_the_unit_restarts_after_a_shortage_of_memory_unless_it_can_never_fit(memory, restarted, socket_path):
-    code = "import kvloom.host, kvloom.cli.main; kvloom.host.available_memory = lambda: 0; kvloom.cli.main.main()"
+    code = "from kvloom.core import host; host.available_memory = lambda: 0; from kvloom.cli.main import main; main()"
     flags = ["--listen", socket_path, "--http", "off", "--memory", memory]
     done = subprocess.run([sys.executable, "-c", code, "server", *flags], capture_output=True, text=True)
     assert "'memory' is" in done.stderr and is_restarted(done.returncode) == restarted

@@ -88,7 +88,7 @@ class Worker:
     def __init__(self, config, layers, rank, node, kernel_block, identity):
         self.identity = identity
         self.config, self.layers, self.rank, self.kernel_block = config, layers, rank, kernel_block
-        self.on_its_node = mock.patch("kvloom.host.node", return_value=node) if node else mock.MagicMock()
+        self.on_its_node = mock.patch("kvloom.core.host.node", return_value=node) if node else mock.MagicMock()
 
     def get_kv_cache_layer_configs(self):
         ranks = self.config.parallel_config.tensor_parallel_size

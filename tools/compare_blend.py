@@ -10,8 +10,8 @@ from pathlib import Path
 
 import transformers
 
-from kvloom.bench import blend, squad
-from kvloom.bench.blend_engines import ENGINES
+from kvloom.cli.bench import blend, squad
+from kvloom.cli.bench.blend_engines import ENGINES
 from kvloom.cli.options import DEMO_MODEL
 
 SETTINGS = (("question", 0.15), ("deviation", 0.15))

@@ -17,7 +17,7 @@ from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvloom.bench.endpoint import Workload, measure
+from kvloom.cli.bench.endpoint import Workload, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, HIT_TURNS, HITS_A_TURN = 4100, 20, 3

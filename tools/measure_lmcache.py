@@ -19,12 +19,12 @@ from pathlib import Path
 
 from compare_vllm import ENVIRONMENT, free_port, start
 
-from kvloom.bench.clients import LAYOUT, LOOKUPS, Crowd
-from kvloom.bench.core import BLOCK_SIZE, KEY_TOKENS, MODEL, TOKEN_BYTES, Engine
-from kvloom.bench.harness import expect, random_tokens, timed, wait_for
-from kvloom.bench.valkey import own_server
-from kvloom.keys import DEFAULT_CHUNK_SIZE
-from kvloom.kv.pages import Pages
+from kvloom.cli.bench.clients import LAYOUT, LOOKUPS, Crowd
+from kvloom.cli.bench.core import BLOCK_SIZE, KEY_TOKENS, MODEL, TOKEN_BYTES, Engine
+from kvloom.cli.bench.harness import expect, random_tokens, timed, wait_for
+from kvloom.cli.bench.valkey import own_server
+from kvloom.client.pages import Pages
+from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 
 MODES = {
     "lmcache_driven": "",

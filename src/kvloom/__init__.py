@@ -4,33 +4,33 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvloom.admin import Admin as Admin
-    from kvloom.cache import Cache as Cache
-    from kvloom.keys import chunk_keys as chunk_keys
-    from kvloom.kv.lookup import Hit as Hit
-    from kvloom.kv.matches import Span as Span
-    from kvloom.kv.pages import Pages as Pages
-    from kvloom.model import Model as Model
-    from kvloom.placeholders import apply_mm_hashes_to_token_ids as apply_mm_hashes_to_token_ids
-    from kvloom.placeholders import mm_hash_to_token_values as mm_hash_to_token_values
-    from kvloom.prompt import Media as Media
-    from kvloom.prompt import Prompt as Prompt
+    from kvloom.client.admin import Admin as Admin
+    from kvloom.client.cache import Cache as Cache
+    from kvloom.client.lookup import Hit as Hit
+    from kvloom.client.matches import Span as Span
+    from kvloom.client.pages import Pages as Pages
+    from kvloom.core.keys import chunk_keys as chunk_keys
+    from kvloom.core.model import Model as Model
+    from kvloom.core.placeholders import apply_mm_hashes_to_token_ids as apply_mm_hashes_to_token_ids
+    from kvloom.core.placeholders import mm_hash_to_token_values as mm_hash_to_token_values
+    from kvloom.core.prompt import Media as Media
+    from kvloom.core.prompt import Prompt as Prompt
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the daemon and the command line start without torch.
 _HOMES = {
-    "Admin": "admin",
-    "Cache": "cache",
-    "Hit": "kv.lookup",
-    "Media": "prompt",
-    "Model": "model",
-    "Pages": "kv.pages",
-    "Prompt": "prompt",
-    "Span": "kv.matches",
-    "apply_mm_hashes_to_token_ids": "placeholders",
-    "chunk_keys": "keys",
-    "mm_hash_to_token_values": "placeholders",
+    "Admin": "client.admin",
+    "Cache": "client.cache",
+    "Hit": "client.lookup",
+    "Media": "core.prompt",
+    "Model": "core.model",
+    "Pages": "client.pages",
+    "Prompt": "core.prompt",
+    "Span": "client.matches",
+    "apply_mm_hashes_to_token_ids": "core.placeholders",
+    "chunk_keys": "core.keys",
+    "mm_hash_to_token_values": "core.placeholders",
 }
 __all__ = list(_HOMES)
 

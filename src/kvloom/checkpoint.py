@@ -20,10 +20,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvloom import host
-from kvloom.digest_memo import Digest, Version, digest_file, first_release_digest, hub_blob, memo_folder
-from kvloom.identity import fingerprint, normalise_config
-from kvloom.workers import Workers
+from kvloom.core import host
+from kvloom.core.file_digests import Digest, Version, digest_file, first_release_digest, hub_blob, memo_folder
+from kvloom.core.fingerprint import fingerprint, normalise_config
+from kvloom.core.threads import ThreadPool
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
@@ -33,7 +33,7 @@ _IN_FORMER_FINGERPRINT = (*_WEIGHTS, *_QUANTISATION, ".index.json", "params.json
 _SMALL_BYTES = 1 << 20  # such a file is digested before the load, and not beside it
 _UNLOADED_BYTES = 1 << 30  # with twice the loaded bytes, the most that is read only for a former fingerprint
 
-_threads = Workers("digest", min(host.cores(), 8))
+_threads = ThreadPool("digest", min(host.cores(), 8))
 
 
 class Unidentified(Exception):

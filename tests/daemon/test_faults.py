@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import kvloom
-from kvloom import wire
+from kvloom.core import protocol
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
 
@@ -179,7 +179,7 @@ def test_a_client_that_talks_nonsense_is_dropped_and_harms_no_other(cache, engin
 
 def test_a_daemon_of_another_protocol_is_a_miss_with_a_warning(start_daemon, open_cache, engine, monkeypatch, caplog):
     daemon = start_daemon()
-    monkeypatch.setattr(wire, "VERSION", wire.VERSION + 1)
+    monkeypatch.setattr(protocol, "VERSION", protocol.VERSION + 1)
     assert engine.store(open_cache(address=daemon.address), FOUR) == 0
     assert "run one kvloom release" in caplog.text
 

@@ -48,7 +48,7 @@ COMPILED_MODULES = [
     *("flashinfer", "cutlass", "cuda", "quack", "tilelang", "tokenspeed_mla"),
 ]
 SLOW_IMPORTS = [
-    "kvloom.cache",
+    "kvloom.client.cache",
     "vllm.compilation.backends",
     "vllm.engine.arg_utils",
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",

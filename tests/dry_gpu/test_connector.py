@@ -7,10 +7,10 @@ import pytest
 from vllm.distributed import kv_transfer
 
 import kvloom
+from kvloom.client.copy.gpu.staging import Staging
+from kvloom.client.transfer import PendingStore
 from kvloom.config import DEFAULT_STAGING
 from kvloom.engines.vllm import gpu_memory
-from kvloom.kv.gpu.staging import Staging
-from kvloom.kv.moves import PendingStore
 
 from dry_gpu.engine import AVAILABLE_BYTES, MODELS, DryWorker
 from support import prompt, wait_until
@@ -97,7 +97,7 @@ def test_the_engine_notices_kv_that_was_not_loaded(start, settings, monkeypatch)
         engine.add(tokens)
         engine.finish()
         engine.forget()
-        monkeypatch.setattr("kvloom.kv.copier.Copier.run", lambda *_: None)
+        monkeypatch.setattr("kvloom.client.copy.copier.Copier.run", lambda *_: None)
     assert engine.worker.wrong_layers
 
 

@@ -8,10 +8,10 @@ import pytest
 from vllm.config import KVTransferConfig
 
 import kvloom
-from kvloom import keys
+from kvloom.client.lookup import Search
+from kvloom.core import keys
 from kvloom.engines.vllm import lookups, prefix_lookup
 from kvloom.engines.vllm.support import device_kind
-from kvloom.kv.lookup import Search
 
 from dry_gpu.context import make_prompt
 from dry_gpu.models import CASES

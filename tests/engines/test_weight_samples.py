@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from kvloom.client.copy.gpu.driver import CallList
 from kvloom.engines.vllm import weight_samples
 from kvloom.engines.vllm.weight_samples import WeightSamples
-from kvloom.kv.gpu.driver import CallList
 
 from support import Engine
 

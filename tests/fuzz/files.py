@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import yaml
 
-from kvloom import record
+from kvloom.cli.simulate import formats, sweep
 from kvloom.config import load_settings
-from kvloom.operate.state import Pinned, State, StateFile
-from kvloom.simulate import formats, sweep
+from kvloom.core import record
+from kvloom.daemon.admin.state import Pinned, State, StateFile
 from kvloom.store import codecs
 
 from fuzz.mutate import SECONDS, cap_memory, mutants
@@ -84,7 +84,7 @@ def records():
 
 
 def main():
-    import kvloom.matching.index  # noqa: F401 (numba maps much)
+    import kvloom.store.matching.index  # noqa: F401 (numba maps much)
 
     cap_memory(os.getpid())
     outcomes = Counter()

@@ -9,7 +9,7 @@ import resource
 import msgspec
 import psutil
 
-from kvloom.wire import MAX_FRAME_BYTES
+from kvloom.core.protocol import MAX_FRAME_BYTES
 
 CASES = int(os.environ.get("FUZZ_CASES", 1500))
 MORE_MEMORY, SECONDS = 1 << 30, 20  # the caps: beyond what a process has when it is ready, and for one case

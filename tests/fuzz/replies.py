@@ -18,14 +18,14 @@ from collections import Counter
 import msgspec
 
 import kvloom
-from kvloom import wire
-from kvloom.fleet import protocol
-from kvloom.fleet.directory import Directory, entry_set
-from kvloom.fleet.peers import Peers
-from kvloom.record import BadRecord, Header
+from kvloom.core import protocol
+from kvloom.core.record import BadRecord, Header
+from kvloom.core.urls import Url
+from kvloom.daemon.fleet import peer_protocol
+from kvloom.daemon.fleet.directory import Directory, entry_set
+from kvloom.daemon.fleet.peers import Peers
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
-from kvloom.urls import Url
 
 import services
 from fuzz.mutate import CASES, SECONDS, cap_memory, spoilt_frame, spoilt_resp
@@ -117,15 +117,15 @@ def peer(stack, fleet):
     advertised = f"127.0.0.1:{Relay(stack, port, spoiler).port}"
     filled(stack, fleet=fleet, fleet_listen=f"127.0.0.1:{port}", fleet_advertise=advertised)
     (node,) = (directory := Directory(Url.parse(fleet))).all_nodes()
-    peers = Peers(directory, msgspec.structs.replace(node, id=bytes(8)), protocol.Trust())
-    tier, protocol.SILENCE_SECONDS = RemoteTier(wire.PEER, wire.PEER, peers), PATIENCE
+    peers = Peers(directory, msgspec.structs.replace(node, id=bytes(8)), peer_protocol.Trust())
+    tier, peer_protocol.SILENCE_SECONDS = RemoteTier(protocol.PEER, protocol.PEER, peers), PATIENCE
 
     def start_afresh():
         peers._unusable.clear()
         peers._hang_up(float("inf"))  # so that each case has a greeting
 
     def match():
-        return peers.ask(node, wire.Match(1, [], b"", [], 0), wire.Matched)
+        return peers.ask(node, protocol.Match(1, [], b"", [], 0), protocol.Matched)
 
     cases = [(reader_of(tier), 6), (reader_of(tier), 4), (lambda: all(tier.contains(KEYS)), 3), (match, 3)]
     return run_cases(spoiler, cases, start_afresh)
@@ -177,7 +177,7 @@ def relay_daemon(listener, address, spoiler):
 
 def id_of(data):
     with contextlib.suppress(ValueError, StopIteration, msgspec.MsgspecError, RecursionError):
-        return wire.decode_reply(next(wire.take_frames(bytearray(data)))).id
+        return protocol.decode_reply(next(protocol.take_frames(bytearray(data)))).id
 
 
 def daemon(stack, _):

@@ -12,35 +12,41 @@ from collections import Counter
 import msgspec
 import pytest
 
-from kvloom import commands, wire
-from kvloom.chain import Chain
-from kvloom.client import read_hello
-from kvloom.fleet import protocol
-from kvloom.fleet.directory import Directory
-from kvloom.record import Header
-from kvloom.urls import Url
+from kvloom.client.rpc import read_hello
+from kvloom.core import protocol
+from kvloom.core.keys import Chain
+from kvloom.core.record import Header
+from kvloom.core.urls import Url
+from kvloom.daemon.admin import commands
+from kvloom.daemon.fleet import peer_protocol
+from kvloom.daemon.fleet.directory import Directory
 
 import services
 from fuzz.mutate import CASES, SECONDS, cap_memory, framed, misframed, mutants, scrambled, spoilt_frame
 from support import CHUNK, ENTRY, MODEL, Api, Engine, prompt, wait_until
 
 KEPT = prompt(4 * CHUNK)
-CHAIN, CARD = Chain.of(KEPT, MODEL, CHUNK, False), wire.Card.of(MODEL, CHUNK, None)
-MATCH = wire.Match(
-    1, [CHAIN.parent(0)], bytes(KEPT.packed), [wire.Gap(0, 60, 0, CHAIN.parent(0)), wire.Gap(64, 128)], 1
+CHAIN, CARD = Chain.of(KEPT, MODEL, CHUNK, False), protocol.ModelSpec.of(MODEL, CHUNK, None)
+MATCH = protocol.Match(
+    1, [CHAIN.parent(0)], bytes(KEPT.packed), [protocol.Gap(0, 60, 0, CHAIN.parent(0)), protocol.Gap(64, 128)], 1
 )
 HEADER = Header(b"new", b"parent", 0, 64, "m", "", 2, 2, 256, CHAIN.parent(0), bytes(KEPT.packed[:256]), "float16:1:1")
 REQUESTS = [
-    wire.Lookup(1, CHAIN.keys, ["disk"], 1, wire.Pace("m", CHUNK, 0.1)),
-    wire.Holds(1, CHAIN.keys),
-    wire.Read(1, CHAIN.keys, 1),
-    *[wire.Reserve(1, [b"new"], [wire.Write(msgspec.structs.replace(HEADER, codec="int4"), b"\xff")], None, CARD)] * 3,
+    protocol.Lookup(1, CHAIN.keys, ["disk"], 1, protocol.PrefillSpeed("m", CHUNK, 0.1)),
+    protocol.Contains(1, CHAIN.keys),
+    protocol.Read(1, CHAIN.keys, 1),
+    *[
+        protocol.Reserve(
+            1, [b"new"], [protocol.Write(msgspec.structs.replace(HEADER, codec="int4"), b"\xff")], None, CARD
+        )
+    ]
+    * 3,
     *[MATCH] * 3,
-    wire.Flush(1, 0, 0),
-    *[msgspec.structs.replace(CHAIN.served(), exact={"disk": CHUNK})] * 2,
-    wire.Tally(1, {"faults": {"timeout": 1}}, [("load", 0.1)], [(CARD, "name")]),
-    wire.Retain(1, "name", CHAIN.keys, 100, 1),
-    wire.Command(1, "list", b"{}"),
+    protocol.Flush(1, 0, 0),
+    *[msgspec.structs.replace(protocol.RequestReport.of(CHAIN), exact={"disk": CHUNK})] * 2,
+    protocol.ClientMetrics(1, {"faults": {"timeout": 1}}, [("load", 0.1)], [(CARD, "name")]),
+    protocol.Retain(1, "name", CHAIN.keys, 100, 1),
+    protocol.Command(1, "list", b"{}"),
 ]
 QUESTION = {"tokens": KEPT.tokens, "model": "tests", "salt": None, "tags": {}}
 QUESTION |= {"media": [{"id": "ab", "offset": 100, "length": 2, "hex": True}]}
@@ -87,14 +93,16 @@ def serve(start_daemon, open_cache, tmp_path, capfd):
 
 def test_the_socket(serve):
     daemon, outcomes = serve()[0], Counter()
-    after = wire.frame(wire.Release(1, commit=True)) + wire.frame(wire.Command(7, "clear", b'{"model": "m"}'))
+    after = protocol.frame(protocol.Release(1, commit=True)) + protocol.frame(
+        protocol.Command(7, "clear", b'{"model": "m"}')
+    )
     for _, body in mutants(plain(REQUESTS), msgspec.msgpack.encode):
         with socket.socket(socket.AF_UNIX) as connected:
             connected.settimeout(SECONDS)
             connected.connect(daemon.address)
             with read_hello(connected):
                 connected.sendall(framed(body) + after)
-            channel = wire.Channel(connected, wire.Reply)
+            channel = protocol.Channel(connected, protocol.Reply)
             try:
                 while channel.receive().id != 7:
                     pass
@@ -143,7 +151,9 @@ def test_counts_that_add_up_to_more_than_64_bits(serve):
     with socket.socket(socket.AF_UNIX) as connected:
         connected.connect((started := serve())[0].address)
         with read_hello(connected):
-            connected.sendall(wire.frame(wire.Served(0, "", 2**62, reason="odd")) * 5)
+            connected.sendall(
+                protocol.frame(protocol.RequestReport(0, "", 2**62, reason=protocol.MissReason("odd"))) * 5
+            )
         wait_until(lambda: started[1].send("GET", "/status")[1]["traffic"]["misses"].get("odd") == 5)
 
 
@@ -182,15 +192,18 @@ def client_hello(trust):
 
 @pytest.mark.parametrize("token", [None, services.TOKEN])
 def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
-    fleet, trust = services.Valkey(cleanup, tmp_path).fresh_url(), protocol.Trust.of(token, None)
+    fleet, trust = services.Valkey(cleanup, tmp_path).fresh_url(), peer_protocol.Trust.of(token, None)
     _, api = serve("--fleet", fleet, *(["--fleet-token", token] if token else []))
     with contextlib.closing(Directory(Url.parse(fleet))) as directory:
         (node,) = directory.all_nodes()
-    fetch, proof = wire.frame(protocol.Fetch(CHAIN.keys[0])), wire.frame(protocol.Proof(bytes(16), bytes(32)))
+    fetch, proof = (
+        protocol.frame(peer_protocol.Fetch(CHAIN.keys[0])),
+        protocol.frame(peer_protocol.Proof(bytes(16), bytes(32))),
+    )
     for seed in range(CASES // 4):
         dice = random.Random(seed)
         with socket.create_connection((node.host, node.port)) as connected:
-            channel = protocol.Channel(connected)
+            channel = peer_protocol.Channel(connected)
             connected.settimeout(SECONDS)
             if seed % 3 == 0:
                 channel.greet_server(trust, node.id)
@@ -199,14 +212,14 @@ def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
                 data = scrambled(client_hello(trust), dice) + fetch
             else:
                 channel.socket = trust.as_client.wrap_socket(connected) if token else connected
-                channel.receive(protocol.Challenge)
+                channel.receive(peer_protocol.Challenge)
                 data = spoilt_frame(proof, dice) + fetch
             with channel.socket:
                 answer_to(channel.socket, data)
     stats = api.send("GET", "/status")[1]
     assert stats["fleet_served"] == 0 and stats["fleet_refused"] >= CASES // 8
     with socket.create_connection((node.host, node.port)) as connected:
-        (channel := protocol.Channel(connected)).greet_server(trust, node.id)
+        (channel := peer_protocol.Channel(connected)).greet_server(trust, node.id)
         with channel.socket:
             assert len(answer_to(channel.socket, fetch)) > ENTRY
 
@@ -216,10 +229,10 @@ def test_a_peers_messages_and_a_coordinators_bodies(serve, cleanup, tmp_path):
     serve("--fleet", fleet, "--fleet-blend")
     with contextlib.closing(Directory(Url.parse(fleet))) as directory:
         (node,) = directory.all_nodes()
-    messages, answered = [protocol.Describe(CHAIN.keys), protocol.Fetch(CHAIN.keys[0]), MATCH], Counter()
+    messages, answered = [peer_protocol.Describe(CHAIN.keys), peer_protocol.Fetch(CHAIN.keys[0]), MATCH], Counter()
     for _, body in mutants(plain(messages), msgspec.msgpack.encode, CASES // 2):
         with socket.create_connection((node.host, node.port)) as connected:
-            protocol.Channel(connected).greet_server(protocol.Trust(), node.id)
+            peer_protocol.Channel(connected).greet_server(peer_protocol.Trust(), node.id)
             connected.settimeout(SECONDS)
             connected.sendall(framed(body))
             answered[bool(connected.recv(1))] += 1

@@ -9,13 +9,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from kvloom.bench.harness import expect, timed
+from kvloom.cli.bench.harness import expect, timed
+from kvloom.client.copy import streams
+from kvloom.client.copy.copier import Copier
+from kvloom.client.copy.gpu.driver import CallList
+from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_SHARE
+from kvloom.client.copy.plan import Transfer
 from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
-from kvloom.kv import streams
-from kvloom.kv.copier import Copier
-from kvloom.kv.gpu.driver import CallList
-from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
-from kvloom.kv.transfer import Transfer
 
 from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
 from gpu_check.rig import busy_python

@@ -9,7 +9,7 @@ import time
 import torch
 
 import kvloom
-from kvloom.bench.harness import expect, random_tokens, timed
+from kvloom.cli.bench.harness import expect, random_tokens, timed
 
 from gpu_check.paged_llama import BLOCK_SIZE, PagedLlama, capture
 from gpu_check.rig import repeating

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import kvloom
-from kvloom.bench.harness import expect, random_tokens
+from kvloom.cli.bench.harness import expect, random_tokens
 from kvloom.engines.vllm.layout import ROW_BYTES, Layer, as_pages, groups_of
 from kvloom.engines.vllm.plan import RankLayers, make_plan
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.bench.harness import served_cache
+from kvloom.cli.bench.harness import served_cache
 from kvloom.config import ignore_users_settings
-from kvloom.model import UNIDENTIFIED
+from kvloom.core.model import UNIDENTIFIED
 
 from stand_in import CountingRuntime, StandIn
 

@@ -7,15 +7,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
-from kvloom import host
+from kvloom.core import host
 
 ROOT = Path(__file__).resolve().parents[2]
 FILES = [
-    "tests/test_cache.py",
-    "tests/test_match.py",
-    "tests/kv/test_pages.py",
-    "tests/kv/gpu",
-    "tests/transfer",
+    "tests/client/test_cache.py",
+    "tests/client/test_match.py",
+    "tests/client/test_pages.py",
+    "tests/client/copy/gpu",
+    "tests/client/copy_process",
     "tests/engines/test_weight_samples.py",
     "tests/engines/transformers/test_blend.py",
 ]

@@ -12,14 +12,14 @@ class Bug(NamedTuple):
 
 _OFF_BY_ONE = """
 from msgspec.structs import replace
-from kvloom.store.matcher import Matcher
+from kvloom.store.matching.matcher import Matcher
 async def match(*arguments, match=Matcher.match):
     return [replace(piece, end=piece.end - 1, offset=piece.offset + 1) for piece in await match(*arguments)]
 Matcher.match = match
 """
 
 _DEAF_TO_CLEARS = """
-from kvloom.operate.follower import Follower
+from kvloom.daemon.admin.follower import Follower
 async def acknowledge_only(follower, clear, stage, at_start):
     follower.mark_applied(clear, stage)
 Follower._start = acknowledge_only
@@ -27,7 +27,9 @@ Follower._start = acknowledge_only
 
 BUGS = {
     "deaf_to_clears": Bug(_DEAF_TO_CLEARS, "kill_copier", 50, "came back: cleared"),
-    "no_checksum": Bug("from kvloom import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"),
+    "no_checksum": Bug(
+        "from kvloom.core import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"
+    ),
     "off_by_one": Bug(_OFF_BY_ONE, "pause_valkey", 50, "wrong bytes: in matched text"),
     "kept_leases": Bug(
         "from kvloom.daemon.session import Session as S; S.connection_lost = lambda s, _: s._sessions.discard(s)",
@@ -36,7 +38,7 @@ BUGS = {
         "leaked lease",
     ),
     "no_deadline": Bug(
-        "from kvloom.client import Connection as C; C.timeout = property(lambda _: 60, lambda *_: None)",
+        "from kvloom.client.rpc import Connection as C; C.timeout = property(lambda _: 60, lambda *_: None)",
         "pause_daemon",
         50,
         "late call",

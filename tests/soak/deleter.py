@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import kvloom
-from kvloom.operate.clear_log import WRITE_RETRY_SECONDS
+from kvloom.daemon.admin.clear_log import WRITE_RETRY_SECONDS
 
 from soak.board import TIMEOUT
 from support import CHUNK, MODEL, Engine, prompt

@@ -95,7 +95,7 @@ def pause_client(rig, dice):
 def kill_copier(rig, dice):
     for process in rig.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "kvloom.transfer" in process.cmdline():
+            if "kvloom.client.copy_process" in process.cmdline():
                 process.kill()
     time.sleep(1)
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from kvloom.keys import LOSSY
-from kvloom.record import BadRecord, Header
+from kvloom.core.keys import LOSSY
+from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 
 from support import CHUNK, RECORD, hit, kvloom_command, prompt, records

@@ -12,9 +12,9 @@ from kvloom.blend import rope, select
 from kvloom.blend.loading import Loading
 from kvloom.blend.passes import Forward, PagedKV, Work, where
 from kvloom.blend.recipe import Recipe
-from kvloom.kv.held import HeldPieces
-from kvloom.kv.pages import Pages
-from kvloom.workers import Workers
+from kvloom.client.leased import HeldPieces
+from kvloom.client.pages import Pages
+from kvloom.core.threads import ThreadPool
 
 MASK_CELLS = 1 << 24  # tokens of a pass times the keys that they see; at 128k tokens, a pass has 128
 
@@ -29,7 +29,7 @@ class Blender:
         total: Callable[[torch.Tensor], torch.Tensor] = lambda scores: scores,
     ) -> None:
         self._forward, self._rotations, self._total = forward, rotations, total
-        self._loader = Workers("blend", 1)
+        self._loader = ThreadPool("blend", 1)
 
     def steps(
         self,

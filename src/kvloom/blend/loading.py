@@ -10,9 +10,9 @@ import torch
 from kvloom.blend.passes import PagedKV, where
 from kvloom.blend.recipe import Recipe
 from kvloom.blend.rope import Rotations
-from kvloom.kv import streams
-from kvloom.kv.held import HeldPieces
-from kvloom.workers import Workers, outlast
+from kvloom.client.copy import streams
+from kvloom.client.leased import HeldPieces
+from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
 ROTATED = 8192  # tokens at once
 
@@ -28,7 +28,7 @@ class Loading:
         blocks: Sequence[int],
         gaps: torch.Tensor,
         rotations: Rotations,
-        thread: Workers,
+        thread: ThreadPool,
     ) -> None:
         spans = [span for span in recipe.moved if span.shift]
         self._shifts, which = torch.tensor([span.shift for span in spans]), torch.full((recipe.end,), -1)
@@ -61,7 +61,7 @@ class Loading:
                 load.result()
                 self.ready(layer)
         finally:
-            outlast(lambda: futures.wait([one for one in reversed(self._loads) if not one.cancel()]))
+            wait_uninterruptibly(lambda: futures.wait([one for one in reversed(self._loads) if not one.cancel()]))
             self._copies.close()
 
     @torch.inference_mode()

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import torch
 
-from kvloom.kv.pages import Pages
+from kvloom.client.pages import Pages
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 WEIGHTS = 1 << 24  # attention weights that are worked out at once

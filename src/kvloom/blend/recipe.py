@@ -7,9 +7,9 @@ from functools import cached_property
 
 import msgspec
 
+from kvloom.client.matches import Matches, Span, spans_of
 from kvloom.config import Settings
-from kvloom.kv.matches import Matches, Span, spans_of
-from kvloom.wire import Piece
+from kvloom.core.protocol import MatchedSegment
 
 log = logging.getLogger("kvloom")
 
@@ -28,7 +28,7 @@ class NotBlended(Exception):
 class Recipe:
     """It takes an engine from `start` tokens of KV to `end`. The engine computes the rest of the prompt as usual."""
 
-    pieces: list[Piece]
+    pieces: list[MatchedSegment]
     start: int
     length: int  # of the prompt
     ratio: float
@@ -92,7 +92,7 @@ def prepare(matches: Matches, start: int, length: int, layers: int, device: str,
 
 
 def make_recipe(
-    pieces: Sequence[Piece], start: int, length: int, layers: int, device: str, settings: Settings
+    pieces: Sequence[MatchedSegment], start: int, length: int, layers: int, device: str, settings: Settings
 ) -> Recipe | None:
     """None if a plain load gets as much. Raises `NotBlended` if a prefill would cost less."""
     check_layer = min(settings.blend_check_layer, layers - 1)
@@ -120,5 +120,5 @@ def make_recipe(
     return recipe
 
 
-def _before(pieces: Sequence[Piece], end: int) -> list[Piece]:
+def _before(pieces: Sequence[MatchedSegment], end: int) -> list[MatchedSegment]:
     return [msgspec.structs.replace(piece, end=min(piece.end, end)) for piece in pieces if piece.start < end]

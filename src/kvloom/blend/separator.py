@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvloom import tokenizing
-from kvloom.prompt import Prompt
+from kvloom.core.prompt import Prompt
 
 
 class Separator:
@@ -15,10 +14,7 @@ class Separator:
         if text is None:
             return
         if tokenizer is None or isinstance(tokenizer, str):
-            try:
-                tokenizer = tokenizing.load(tokenizer or "")
-            except ValueError as error:
-                raise ValueError(f"'blend_separator' needs the model's tokenizer, but {error}") from None
+            tokenizer = _load_tokenizer(tokenizer or "")
         # Within a longer text, a blank at either end may join the next word or the last.
         forms = (tokenizer.encode(form, add_special_tokens=False) for form in (text, text.rstrip(), text.strip()))
         self._forms = {bytes(Prompt(ids).packed) for ids in forms if ids}
@@ -33,3 +29,12 @@ class Separator:
                 if not at % 4:
                     found.append(range(at // 4, (at + len(form)) // 4))
         return found
+
+
+def _load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # noqa: BLE001 (a bad file can raise anything)
+        raise ValueError(f"'blend_separator' needs the model's tokenizer, but {name!r} did not load: {error}") from None

@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from kvloom.config import ignore_users_settings
-from kvloom.values import read_text_file
+from kvloom.core.parsing import read_text_file
 
 if TYPE_CHECKING:
-    from kvloom.bench.blend_demo import Run
-    from kvloom.bench.demo import Report
+    from kvloom.cli.bench.blend_demo import Run
+    from kvloom.cli.bench.demo import Report
 
 MAX_FILE_BYTES = 16 << 20
 # The built-in text is the start of these chapters of the Python Language Reference, which Python ships for help().
@@ -33,7 +33,7 @@ def run_demo(model: str, file: Path | None, questions: list[str], as_json: bool,
     progress = Console(stderr=True)
     with progress.status("working"):
         progress.print("importing torch and transformers")
-        from kvloom.bench import blend_demo, demo
+        from kvloom.cli.bench import blend_demo, demo
 
         def say(step: str) -> None:
             progress.print(Text(step))

@@ -7,34 +7,36 @@ from typing import Annotated
 import typer
 
 import kvloom
-from kvloom.cli import bench_blend, bench_fleet, doctor, operate, simulate
-from kvloom.cli.bench import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
+from kvloom.cli import admin, doctor
+from kvloom.cli.bench import commands
+from kvloom.cli.bench.commands import clients, eviction, run_bench, run_endpoint, run_scaling, run_transfers
 from kvloom.cli.options import DEMO_MODEL, Json
 from kvloom.cli.serve import config, coordinator, server
-from kvloom.errors import Unavailable
+from kvloom.cli.simulate import command
+from kvloom.core.host import Unavailable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (server, coordinator, config):
     app.command()(_command)
-for _command in (operate.status, operate.explain, doctor.doctor):
+for _command in (admin.status, admin.explain, doctor.doctor):
     app.command(rich_help_panel="Look at a daemon")(_command)
-app.command("list", rich_help_panel="Look at a daemon")(operate.list_)
+app.command("list", rich_help_panel="Look at a daemon")(admin.list_)
 for _command in (
-    operate.clear,
-    operate.prefetch,
-    operate.move,
-    operate.pin,
-    operate.unpin,
-    operate.pins,
-    operate.quota,
+    admin.clear,
+    admin.prefetch,
+    admin.move,
+    admin.pin,
+    admin.unpin,
+    admin.pins,
+    admin.quota,
 ):
     app.command(rich_help_panel="Steer a daemon")(_command)
-app.command()(simulate.simulate)
+app.command()(command.simulate)
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
-for _command in (clients, eviction, bench_blend.blend, bench_blend.matcher):
+for _command in (clients, eviction, commands.blend, commands.matcher):
     bench_app.command()(_command)
-for _command in (bench_fleet.fleet, bench_fleet.directory, bench_fleet.codecs):
+for _command in (commands.fleet, commands.directory, commands.codecs):
     bench_app.command()(_command)
 
 
@@ -92,7 +94,7 @@ def bench(
     """Measure copies, lookups and keys beside this machine's limits, or an engine through its API."""
     if context and context.invoked_subcommand:
         return
-    from kvloom.bench.endpoint import Workload
+    from kvloom.cli.bench.endpoint import Workload
 
     if url is not None:
         load = Workload(workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache)

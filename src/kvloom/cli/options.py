@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvloom.compat import sources
-from kvloom.compat.flags import SWITCHES
-from kvloom.compat.rules import Given
 from kvloom.config import FIELDS
-from kvloom.values import parse_switch
+from kvloom.config.lmcache import sources
+from kvloom.config.lmcache.flags import SWITCHES
+from kvloom.config.lmcache.rules import Given
+from kvloom.core.parsing import parse_switch
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvloom import tokenizing
-from kvloom.commands import Target
-from kvloom.compat.requests import translate
-from kvloom.values import read_text_file
+from kvloom.cli import tokenizing
+from kvloom.config.lmcache.requests import translate
+from kvloom.core.parsing import read_text_file
+from kvloom.daemon.admin.commands import Target
 
 MAX_FILE_BYTES = 16 << 20
 Command = Callable[..., None]

@@ -12,12 +12,12 @@ import typer
 import yaml
 
 from kvloom.cli.options import Json, take_lmcache, with_settings
-from kvloom.compat.convert import socket_of
-from kvloom.compat.flags import COORDINATOR_FLAGS, SERVER_FLAGS
 from kvloom.config import FIELDS, load_settings, resolve, shown
-from kvloom.keys import LOSSY
-from kvloom.urls import HIDDEN
-from kvloom.values import format_size
+from kvloom.config.lmcache.convert import socket_of
+from kvloom.config.lmcache.flags import COORDINATOR_FLAGS, SERVER_FLAGS
+from kvloom.core.keys import LOSSY
+from kvloom.core.parsing import format_size
+from kvloom.core.urls import HIDDEN
 
 DEFAULT_HTTP, COORDINATOR_HTTP = "127.0.0.1:8080", "127.0.0.1:9300"
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"

@@ -10,8 +10,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kvloom.operate.traffic import BUCKETS
-from kvloom.values import format_size
+from kvloom.core.parsing import format_size
+from kvloom.daemon.requests import BUCKETS
 
 Result = Mapping[str, Any]
 _TEXT_COLUMNS = ("Tier", "State", "Model", "Tenant", "Name", "Request", "Reason", "Key", "Call", "Prompt tokens", "")

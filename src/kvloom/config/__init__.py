@@ -1,7 +1,7 @@
 """Settings. A keyword or flag beats a KVLOOM_ variable, which beats the file, which beats the default."""
 
-from kvloom.config.fields import DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
 from kvloom.config.files import MAX_FILE_BYTES
+from kvloom.config.settings import DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
 from kvloom.config.sources import (
     MAX_DEFAULT_MEMORY,
     PREFIX,

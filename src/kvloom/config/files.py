@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import yaml
 
-from kvloom.config.fields import FIELDS, parse_path
-from kvloom.values import read_text_file, unique_names
+from kvloom.config.settings import FIELDS, parse_path
+from kvloom.core.parsing import read_text_file, unique_names
 
 MAX_FILE_BYTES = 64 << 10
 MAX_DEPTH = 8

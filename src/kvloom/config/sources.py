@@ -9,17 +9,17 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvloom import host, shared_memory
-from kvloom.compat import sources as lmcache
-from kvloom.compat.keys import KEYS
-from kvloom.compat.rules import Given, Level
-from kvloom.compat.safety import check_protection
-from kvloom.compat.translation import Translation
-from kvloom.config.fields import FIELDS, Settings, shown
 from kvloom.config.files import read_file
-from kvloom.keys import LOSSY
-from kvloom.urls import HIDDEN
-from kvloom.values import brief, did_you_mean, split_endpoint
+from kvloom.config.lmcache import sources as lmcache
+from kvloom.config.lmcache.keys import KEYS
+from kvloom.config.lmcache.rules import Given, Level
+from kvloom.config.lmcache.safety import check_protection
+from kvloom.config.lmcache.translation import Translation
+from kvloom.config.settings import FIELDS, Settings, shown
+from kvloom.core import host, shared_memory
+from kvloom.core.keys import LOSSY
+from kvloom.core.parsing import brief, did_you_mean, split_endpoint
+from kvloom.core.urls import HIDDEN
 
 log = logging.getLogger("kvloom")
 

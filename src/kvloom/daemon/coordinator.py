@@ -11,15 +11,14 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvloom.bodies import read_object
-from kvloom.compat.routes import directory_question
 from kvloom.config import Settings
+from kvloom.config.lmcache.routes import directory_question
+from kvloom.core.parsing import brief, read_object
+from kvloom.core.threads import ThreadPool
+from kvloom.core.urls import Url
+from kvloom.daemon.fleet.directory import Directory
+from kvloom.daemon.fleet.routing import Question, Routing
 from kvloom.daemon.http import caller, refusal, serve_routes
-from kvloom.fleet.directory import Directory
-from kvloom.fleet.routing import Question, Routing
-from kvloom.urls import Url
-from kvloom.values import brief
-from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
@@ -29,7 +28,7 @@ MAX_WAITING = 256  # requests; more are refused
 
 async def coordinate(settings: Settings, endpoint: str) -> None:
     """Until SIGTERM or SIGINT."""
-    directory, threads = Directory(Url.parse(settings.fleet or "")), Workers("coordinator", THREADS)
+    directory, threads = Directory(Url.parse(settings.fleet or "")), ThreadPool("coordinator", THREADS)
     routing, turns = Routing(directory, settings.blend_probe_stride), asyncio.Semaphore(MAX_WAITING)
 
     def route(answer: Callable[[bytes], dict[str, Any]]) -> Handler:

@@ -16,9 +16,9 @@ from contextvars import ContextVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvloom import users
-from kvloom.errors import Unavailable
-from kvloom.values import split_endpoint
+from kvloom.core import users
+from kvloom.core.host import Unavailable
+from kvloom.core.parsing import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
 MAX_UNIDENTIFIED = 4096  # connections; past that the oldest is closed

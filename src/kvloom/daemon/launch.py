@@ -19,8 +19,8 @@ from typing import IO
 
 import msgspec
 
-from kvloom import host
 from kvloom.config import Settings
+from kvloom.core import host
 from kvloom.daemon.server import DRAIN_SECONDS, Server, is_listening
 
 START_SECONDS = 30.0

@@ -9,8 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvloom.operate.traffic import BUCKETS
-from kvloom.wire import MEMORY, PEER, TIERS
+from kvloom.core.protocol import MEMORY, PEER, TIERS
+from kvloom.daemon.requests import BUCKETS
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 _COUNTERS = {

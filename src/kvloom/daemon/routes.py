@@ -6,12 +6,12 @@ from typing import Any
 
 from aiohttp import web
 
-from kvloom import commands
-from kvloom.compat.routes import ACCEPTED, Routes
+from kvloom.config.lmcache.routes import ACCEPTED, Routes
+from kvloom.core.parsing import brief
 from kvloom.daemon import metrics
+from kvloom.daemon.admin import commands
+from kvloom.daemon.admin.operator import Busy, Operator
 from kvloom.daemon.http import caller, refusal
-from kvloom.operate.operator import Busy, Operator
-from kvloom.values import brief
 
 
 def routes_of(operator: Operator) -> list[web.RouteDef]:

@@ -15,19 +15,18 @@ from typing import Any
 import psutil
 
 import kvloom
-from kvloom import host, users, wire
 from kvloom.config import FIELDS, Settings, shown
+from kvloom.core import host, protocol, threads, users
+from kvloom.core.host import Unavailable
+from kvloom.core.keys import LOSSLESS
+from kvloom.core.parsing import format_size
+from kvloom.daemon.admin.operator import Operator
+from kvloom.daemon.admin.state import StateFile
 from kvloom.daemon.session import Session
-from kvloom.errors import Unavailable
-from kvloom.keys import LOSSLESS
-from kvloom.operate.operator import Operator
-from kvloom.operate.state import StateFile
-from kvloom.store import vital
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.schemes import needing, open_tiers
-from kvloom.values import format_size
 
 log = logging.getLogger("kvloom")
 
@@ -63,7 +62,7 @@ class Server:
                 f"'memory' is {format_size(settings.memory)} ({settings.memory} bytes), but this machine or "
                 f"container has only {format_size(room)} ({room} bytes) left"
             )
-        vital.on_failure(self._fail)
+        threads.on_critical_failure(self._fail)
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.listen))
             _sockets.add(listener)
@@ -146,8 +145,8 @@ class Server:
                 client.close()
                 return
             settings = self._settings
-            hello = wire.Hello(wire.VERSION, settings.chunk_size or 0, True, settings.blend_clients, operates=True)
-            socket.send_fds(client, [wire.frame(hello)], [self._store.fd])
+            hello = protocol.Hello(protocol.VERSION, chunk_size=settings.chunk_size or 0, blend=settings.blend_clients)
+            socket.send_fds(client, [protocol.frame(hello)], [self._store.fd])
         except OSError:  # it only wanted to know that someone listens
             client.close()
             return
@@ -173,7 +172,7 @@ def _open_store(settings: Settings, memory: int, stack: contextlib.AsyncExitStac
     with contextlib.ExitStack() as on_failure:
         if settings.fleet:
             with needing("'fleet'"):
-                from kvloom.fleet.member import Member
+                from kvloom.daemon.fleet.member import Member
 
             tiers.append((member := on_failure.enter_context(contextlib.closing(Member(settings)))).tier)
         tiers += (on_failure.enter_context(contextlib.closing(tier)) for tier in open_tiers(settings.remote))

@@ -12,11 +12,10 @@ from typing import Any, cast
 
 import msgspec
 
-from kvloom import users, wire
-from kvloom.operate.operator import Operator
-from kvloom.store import vital
+from kvloom.core import protocol, threads, users
+from kvloom.core.parsing import brief
+from kvloom.daemon.admin.operator import Operator
 from kvloom.store.store import Lease, Store
-from kvloom.values import brief
 
 log = logging.getLogger("kvloom")
 
@@ -67,8 +66,8 @@ class Session(asyncio.BufferedProtocol):
             return
         self._buffer += self._inbox[:nbytes]
         try:
-            for body in wire.take_frames(self._buffer):
-                self._handle(wire.decode_request(body))
+            for body in protocol.take_frames(self._buffer):
+                self._handle(protocol.decode_request(body))
         except Exception as error:  # noqa: BLE001 (asyncio would close the socket, and so free the leases)
             self._give_up(error)
 
@@ -77,76 +76,78 @@ class Session(asyncio.BufferedProtocol):
             self._release(lease)
             self._store.counters["expired_pins"] += 1
 
-    def _handle(self, request: wire.Request) -> None:
+    def _handle(self, request: protocol.Request) -> None:
         """Leases open and close here, in the order of the requests. Only what may wait becomes a task."""
         match request:
-            case wire.Release():
+            case protocol.Release():
                 self._release(request.id, request.commit)
-            case wire.Lookup():
+            case protocol.Lookup():
                 if request.tiers is None and all(found := self._store.in_memory(request.keys)):
-                    self._reply(wire.Found(request.id, found))
+                    self._reply(protocol.Found(request.id, found))
                 else:
                     self._later(self._locate(request))
                 self._open(request.id, request.keys)  # nothing else has run, and the client need not wait for this
                 self._pinned_at[request.id] = time.monotonic()
-            case wire.Holds():
-                self._reply(wire.Found(request.id, list(map(self._store.holds, request.keys))))
-            case wire.Reserve():
+            case protocol.Contains():
+                self._reply(protocol.Found(request.id, list(map(self._store.holds, request.keys))))
+            case protocol.Reserve():
                 slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
-                self._reply(wire.Slots(request.id, slots))
+                self._reply(protocol.Slots(request.id, slots))
                 if request.expires is not None:
                     self._store.claim(request.keys, request.expires, request.tiers)
                 if request.card:
                     self._store.note_model(request.card)
-            case wire.Claim():
+            case protocol.Use():
+                self._store.index.requested(request.keys, min(request.hits, len(request.keys)))
+            case protocol.Claim():
                 self._store.claim(request.keys, request.expires)
-            case wire.Read():
+            case protocol.Read():
                 self._later(self._read(request, self._open(request.id, [])))
-            case wire.Match():
+            case protocol.Match():
                 self._later(self._match(request))
-            case wire.Flush():
+            case protocol.Flush():
                 self._later(self._flush(request, request.ticket or self._store.start_flush()))
-            case wire.Status():
+            case protocol.Status():
                 self._later(self._status(request))
-            case wire.Served() | wire.Tally() | wire.Retain() if self._operator:
+            case protocol.RequestReport() | protocol.ClientMetrics() | protocol.Retain() if self._operator:
                 self._operator.hear(request)
-            case wire.Command():
+            case protocol.Command():
                 self._later(self._obey(request))
 
-    async def _locate(self, request: wire.Lookup) -> None:
+    async def _locate(self, request: protocol.Lookup) -> None:
         self._reply(await self._store.look_up(request))
 
-    async def _read(self, request: wire.Read, lease: Lease) -> None:
+    async def _read(self, request: protocol.Read, lease: Lease) -> None:
         slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
-        self._reply(wire.Slots(request.id, slots, lost))
+        self._reply(protocol.Slots(request.id, slots, lost))
         self._store.counters["loaded_bytes"] += 0 if request.ahead else sum(s.parts * s.part_bytes for s in slots)
 
-    async def _match(self, request: wire.Match) -> None:
-        self._reply(wire.Matched(request.id, await self._store.match(request)))
+    async def _match(self, request: protocol.Match) -> None:
+        self._reply(protocol.Matched(request.id, await self._store.match(request)))
 
-    async def _flush(self, request: wire.Flush, ticket: int) -> None:
+    async def _flush(self, request: protocol.Flush, ticket: int) -> None:
         done = await self._store.flushed(ticket, time.monotonic() + request.wait)
         dropped = self._store.dropped_writes
-        self._reply(wire.Flushed(request.id, ticket, done, done and dropped == self._dropped, self._store.progress))
+        self._reply(protocol.Flushed(request.id, ticket, done, done and dropped == self._dropped, self._store.progress))
         if done:
             self._dropped = dropped
 
-    async def _status(self, request: wire.Status) -> None:
+    async def _status(self, request: protocol.Status) -> None:
         await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned
-        self._reply(wire.Stats(request.id, self._stats()))
+        self._reply(protocol.Stats(request.id, self._stats()))
 
-    async def _obey(self, request: wire.Command) -> None:
+    async def _obey(self, request: protocol.Command) -> None:
         try:
             if not self._operator:
                 raise ValueError("this daemon takes no commands")
             result = await self._operator.run(request.name, request.body, caller=self._caller)
-            self._reply(wire.Answer(request.id, msgspec.json.encode(result)))
+            self._reply(protocol.Answer(request.id, msgspec.json.encode(result)))
         except (ValueError, OSError) as error:
-            self._reply(wire.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
+            self._reply(protocol.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
 
     def _open(self, name: int, chain: list[bytes]) -> Lease:
         if name in self._leases:
-            raise wire.BadFrame(f"lease {name} is already open")
+            raise protocol.BadFrame(f"lease {name} is already open")
         lease = self._leases[name] = self._store.lease(chain)
         return lease
 
@@ -155,9 +156,9 @@ class Session(asyncio.BufferedProtocol):
         if lease := self._leases.pop(name, None):
             self._store.release(lease, commit)
 
-    def _reply(self, reply: wire.Reply) -> None:
+    def _reply(self, reply: protocol.Reply) -> None:
         if not self._deaf:
-            self.transport.write(wire.frame(reply))
+            self.transport.write(protocol.frame(reply))
 
     def _later(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -170,8 +171,8 @@ class Session(asyncio.BufferedProtocol):
 
     def _give_up(self, error: BaseException) -> None:
         if isinstance(error, MemoryError):
-            vital.fail(error)
-        bad_input = isinstance(error, wire.BadFrame | msgspec.MsgspecError)
+            threads.stop_daemon(error)
+        bad_input = isinstance(error, protocol.BadFrame | msgspec.MsgspecError)
         log.warning("dropped a client: %r", brief(error), exc_info=None if bad_input else error)
         self._store.counters["dropped_clients"] += 1
         self._buffer.clear()

@@ -3,8 +3,8 @@
 import logging
 from collections import Counter
 
-from kvloom.kv.lookup import Hit
-from kvloom.wire import TOO_SLOW
+from kvloom.client.lookup import Hit
+from kvloom.core.protocol import TOO_SLOW
 
 log = logging.getLogger("kvloom")
 

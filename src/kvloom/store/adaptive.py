@@ -8,14 +8,26 @@ Invariants:
 - Only `requested` teaches it. A key that no request has shown stays just as long as under LRU.
 
 The shadow counts entries, so the bound is exact only where they are of one size.
+
+How soon keys of each kind are requested again, learnt as requests come, and so what each is worth keeping.
+
+Time counts requested keys, and is read in ticks. A key's age is the time since its last request, whether or not it
+is in RAM: so what is learnt does not depend on what was evicted. The work of a tick is the same at any size.
+
+What the adaptive policy knows of each key, in containers that never stop to copy or scan all that they hold.
+
+The garbage collector does not see links, as its pass over millions would stop the daemon. So each container undoes
+its own cycles when it goes.
 """
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from kvloom.store.history import Link, Node, Pool, Queue, Table
-from kvloom.store.reuse import Reuse
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 ALLOWANCE = 0.0045
 GHOSTS = 65_536  # it remembers this many keys that are not in RAM, and two more for each that is
@@ -29,6 +41,109 @@ def _kind(uses: int, fresh: int) -> int:
     That tells a system prompt from a chat that goes on, and both from a long document that is read once.
     """
     return min(uses.bit_length(), GRADES - 1) * GRADES + min((fresh // 2).bit_length(), GRADES - 1)
+
+
+class Link(msgspec.Struct, eq=False, gc=False):
+    """A place in a `Queue`."""
+
+    key: bytes = b""
+    older: Any = None
+    younger: Any = None
+
+
+class Node(Link, eq=False, gc=False):
+    resident: bool = False
+    shadow: Link | None = None  # its place in LRU's order, if LRU would hold it
+    staked: bool = False  # it was evicted ahead of LRU, and has not been missed since
+    uses: int = 0  # requests
+    kind: int | None = None  # as of its last request
+    tick: int = 0  # of that request
+    parent: "Node | None" = None
+    children: int = 0  # that are resident, or lead to one that is
+    pool: "Pool | None" = None
+    slot: int = 0  # in that pool
+
+
+class Table:
+    """Nodes by key. One dict of millions would stop the daemon each time that it was rebuilt."""
+
+    def __init__(self) -> None:
+        self._shards: list[dict[bytes, Node]] = [{} for _ in range(SHARDS)]
+
+    def __getitem__(self, key: bytes) -> Node:
+        return self._shards[hash(key) % SHARDS][key]
+
+    def get(self, key: bytes) -> Node | None:
+        return self._shards[hash(key) % SHARDS].get(key)
+
+    def create(self, key: bytes) -> Node:
+        node = self._shards[hash(key) % SHARDS][key] = Node(key)
+        return node
+
+    def remove(self, key: bytes) -> None:
+        del self._shards[hash(key) % SHARDS][key]
+
+    def __del__(self) -> None:
+        for shard in self._shards:
+            for node in shard.values():
+                node.parent = node.pool = None
+
+
+class Queue:
+    """Links, from the oldest to the youngest."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._end = Link()
+        self._end.older = self._end.younger = self._end
+
+    @property
+    def oldest(self) -> Any:
+        return self._end.younger
+
+    def push(self, link: Link) -> None:
+        end = self._end
+        link.older, link.younger = end.older, end
+        end.older.younger = link
+        end.older = link
+        self.size += 1
+
+    def remove(self, link: Link) -> None:
+        link.older.younger, link.younger.older = link.younger, link.older
+        link.older = link.younger = None
+        self.size -= 1
+
+    def renew(self, link: Link) -> None:
+        self.remove(link)
+        self.push(link)
+
+    def __del__(self) -> None:
+        while self.size:
+            self.remove(self.oldest)
+        self._end.older = self._end.younger = None
+
+
+class Pool:
+    """A set of nodes to sample from."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._turn = 0
+
+    def add(self, node: Node) -> None:
+        node.pool, node.slot = self, len(self._nodes)
+        self._nodes.append(node)
+
+    def remove(self, node: Node) -> None:
+        if (last := self._nodes.pop()) is not node:
+            self._nodes[node.slot], last.slot = last, node.slot
+        node.pool = None
+
+    def sample(self, most: int) -> list[Node]:
+        """Evenly spaced, and others each time."""
+        stride = len(self._nodes) // most + 1
+        self._turn += 1
+        return self._nodes[self._turn % stride :: stride]
 
 
 class Adaptive:
@@ -211,3 +326,87 @@ class Adaptive:
             self._set_parent(node, None)
             self._ghosts.remove(node)
             self._nodes.remove(node.key)
+
+
+TICKS = 1024  # a key is watched for this many
+TICKS_A_FILL = 16  # in the time that it takes to request as many keys as RAM holds
+SHORTEST_TICK = 64
+RANKING = 4  # ticks from one reckoning of worth to the next
+HALF_LIFE = 512  # of evidence, in ticks
+PRIOR = 4  # a kind's own evidence counts as much as all the others' once it has this many requests' worth of returns
+_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age
+_WIDTHS = np.diff(_EDGES)
+_BANDS = len(_WIDTHS)
+
+Floats = NDArray[np.float64]
+
+
+class Reuse:
+    def __init__(self, kinds: int) -> None:
+        self.tick = 0
+        self._now = self._requests = 0
+        self._starts = np.zeros(TICKS)  # a tick's row is its number modulo TICKS
+        self._waiting = np.zeros((TICKS, kinds))  # keys that were last requested in that tick
+        self._band = [0] * TICKS  # that they are in
+        self._returns, self._exposure = np.zeros((2, _BANDS, kinds))
+        self._level = np.ones(kinds)  # each kind's rate of return, as a multiple of the common one
+        self._worth = [[0.0] * _BANDS] * kinds
+
+    def worth(self, kind: int, tick: int) -> float:
+        """The hits that a key last requested in `tick` will bring for each unit of time in RAM."""
+        return self._worth[kind][self._band[tick % TICKS]] if self.tick - tick < TICKS else 0.0
+
+    def watch(self, kind: int, keys: int) -> None:
+        self._waiting[self.tick % TICKS, kind] += keys
+
+    def stop_watching(self, kind: int, tick: int, keys: int, returned: bool) -> None:
+        if self.tick - tick < TICKS:
+            self._waiting[tick % TICKS, kind] -= keys
+            if returned:
+                self._returns[self._band[tick % TICKS], kind] += keys
+
+    def advance(self, keys: int, resident: int) -> None:
+        """By one request."""
+        self._now += keys
+        self._requests += 1
+        if (elapsed := self._now - self._starts[self.tick % TICKS]) >= max(SHORTEST_TICK, resident / TICKS_A_FILL):
+            self._expose(elapsed)
+            self.tick += 1
+            self._starts[self.tick % TICKS], self._waiting[self.tick % TICKS] = self._now, 0
+            bands = np.searchsorted(_EDGES, self._now - self._starts + elapsed / 2, "right") - 1
+            self._band = np.minimum(bands, _BANDS - 1).tolist()
+            if self.tick % RANKING == 0:
+                self._worth = _best_rates(self._hazards().T).tolist()
+
+    def _expose(self, elapsed: float) -> None:
+        rows = np.arange(self.tick, max(self.tick - TICKS, -1), -1) % TICKS  # the youngest first
+        bands = np.array(self._band)[rows]
+        firsts = np.flatnonzero(np.diff(bands, prepend=-1))
+        self._exposure[bands[firsts]] += elapsed * np.add.reduceat(self._waiting[rows], firsts)
+        self._exposure *= 0.5 ** (1 / HALF_LIFE)
+        self._returns *= 0.5 ** (1 / HALF_LIFE)
+
+    def _hazards(self) -> Floats:
+        """[band, kind]: returns a unit of time. With little evidence, a kind's level times the band's common rate."""
+        returns, exposure, prior = self._returns, self._exposure, PRIOR * self._now / self._requests
+        common = (returns.sum(1) / (exposure @ self._level + 1) + 1e-15)[:, None]
+        expected = common * exposure
+        self._level = (returns.sum(0) + prior) / (expected.sum(0) + prior)
+        hazards: Floats = common * (returns + prior) / (expected + prior / self._level)
+        return hazards
+
+
+def _best_rates(hazards: Floats) -> Floats:
+    """[kind, band]: hits over time held, from that band to whichever later one makes it highest (Gittins's index)."""
+    decay = hazards * _WIDTHS
+    left = np.exp(-np.minimum(decay, 3))  # some always stay, so that the later bands do not round to nothing
+    hits = np.cumprod(left, 1) / left * -np.expm1(-decay)
+    held = hits / hazards
+    best, gain, cost = hazards.copy(), hits, held
+    for more in range(1, _BANDS):
+        gain, cost = gain[:, :-1] + hits[:, more:], cost[:, :-1] + held[:, more:]
+        np.maximum(best[:, :-more], gain / cost, out=best[:, :-more])
+    return best
+
+
+SHARDS = 251  # a prime, since each dict goes by the low bits of the same hash

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from kvloom.store import vital
+from kvloom.core import threads
 from kvloom.store.expiries import Expiries, outlasts
 from kvloom.store.index import Index
 from kvloom.store.reader import Reader
@@ -87,7 +87,7 @@ class Claims:
 
     def tick(self) -> None:
         if (self._waiting or self._unknown) and (self._task is None or self._task.done()):
-            self._task = vital.start(self._renew())
+            self._task = threads.critical_task(self._renew())
 
     async def settle(self, deadline: float) -> bool:
         """Wait for the records that are being written again."""

@@ -12,9 +12,9 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from kvloom.keys import LOSSLESS, LOSSY
-from kvloom.record import BadRecord, Header
-from kvloom.store.guard import alive
+from kvloom.core.keys import LOSSLESS, LOSSY
+from kvloom.core.record import BadRecord, Header
+from kvloom.store.breaker import alive
 
 BATCH_BYTES = 256 << 10  # of parts at once, so that the temporaries stay in the CPU's cache
 GROUP = 64  # values that share an offset and a step

@@ -14,11 +14,11 @@ from functools import partial
 
 import msgspec
 
-from kvloom.record import Header
-from kvloom.store.arena import Allocator, Extents
+from kvloom.core.record import Header
+from kvloom.store.allocator import Allocator, Extents
 from kvloom.store.eviction import make_policy
 from kvloom.store.expiries import Expiries, outlasts
-from kvloom.store.past import Past
+from kvloom.store.miss_history import Past
 from kvloom.store.shares import Shares
 
 Chooser = Callable[[Callable[[bytes], bool]], bytes | None]

@@ -2,26 +2,28 @@
 
 Invariant: a load holds its entry until its thread is done, however long after the request gave up. So a late
 read writes only into space that is still its own, and an entry becomes visible only once it is verified.
+
+How fast a tier has been loading of late, and so whether an engine would compute the same KV sooner.
 """
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from kvloom import host
-from kvloom.record import BadRecord, Header
-from kvloom.store import codecs, vital
-from kvloom.store.guard import RETRY_SECONDS, Guard
+from kvloom.core import host, threads
+from kvloom.core.protocol import DISK, PrefillSpeed
+from kvloom.core.record import BadRecord, Header
+from kvloom.store import codecs
+from kvloom.store.breaker import RETRY_SECONDS, Guard
 from kvloom.store.index import Entry, Index
-from kvloom.store.speed import Speed
 from kvloom.store.tiers.base import Tier
-from kvloom.wire import DISK
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1  # between checks, while a request waits, that the tier has not stalled
@@ -45,7 +47,7 @@ class Reader:
         # Lookups have threads of their own, so they never queue behind a long load.
         self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
         self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2), 8), counters)
-        self._checks = None if self.local else vital.start(self._check())
+        self._checks = None if self.local else threads.critical_task(self._check())
 
     @property
     def trouble(self) -> str | None:
@@ -154,3 +156,57 @@ class Reader:
                 await asyncio.sleep(RETRY_SECONDS)
                 if self.down:
                     break
+
+
+HALF_LIFE_SECONDS = 2.0  # of a measurement, once a newer one has come
+PROBE_SECONDS = 5.0  # between the loads that measure a tier which is being passed over
+MARGIN, MARGIN_SECONDS = 1.25, 0.25  # a close call goes to the load, which leaves the engine free for other work
+MAX_MODELS = 64
+
+
+def patience(entries: int, pace: PrefillSpeed) -> float:
+    """Seconds after which it no longer matters whether a tier has these."""
+    return MARGIN * entries * pace.seconds + 2 * MARGIN_SECONDS
+
+
+class Speed:
+    """In tokens of entries, for each model, so that codecs and layouts need no arithmetic."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, float, float]] = {}  # tokens, seconds, and when those were added to
+        self.passed_over = False  # at the last lookup that found something here
+        self._loads = 0
+        self._busy_since = self._probed = 0.0
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around each load. Loads that overlap share their time."""
+        if not self._loads:
+            self._busy_since = time.monotonic()
+        self._loads += 1
+        try:
+            yield
+        finally:
+            self._loads -= 1
+
+    def loaded(self, model: str, tokens: int) -> None:
+        now = time.monotonic()
+        old_tokens, old_seconds, then = self._totals.pop(model, (0, 0, now))
+        weight = 0.5 ** ((now - then) / HALF_LIFE_SECONDS)
+        self._totals[model] = weight * old_tokens + tokens, weight * old_seconds + now - self._busy_since, now
+        self._busy_since = self._probed = now
+        if len(self._totals) > MAX_MODELS:
+            del self._totals[next(iter(self._totals))]
+
+    def loses(self, entries: int, pace: PrefillSpeed) -> bool:
+        tokens, seconds, _ = self._totals.get(pace.model, (0, 0, 0))
+        loading = entries * pace.tokens * seconds / tokens if tokens else 0
+        if entries:
+            self.passed_over = loading > MARGIN * entries * pace.seconds + MARGIN_SECONDS
+        return bool(entries) and self.passed_over
+
+    def take_probe(self) -> bool:
+        """Whether it is time to measure again."""
+        if due := not self._loads and time.monotonic() > self._probed + PROBE_SECONDS:
+            self._probed = time.monotonic()
+        return due

@@ -10,10 +10,10 @@ from typing import Protocol, Self
 
 import msgspec
 
-from kvloom.keys import TAIL_STEP
-from kvloom.lineage import DIGEST_BYTES, Lineage, split_digests
-from kvloom.record import UNKNOWN_TENANT
-from kvloom.wire import Served
+from kvloom.core.keys import TAIL_STEP
+from kvloom.core.lineage import DIGEST_BYTES, Lineage, split_digests
+from kvloom.core.protocol import RequestReport
+from kvloom.core.record import UNKNOWN_TENANT
 
 
 class Described(Protocol):
@@ -143,7 +143,7 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
         return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope, unrelated))
 
-    def covers_request(self, request: Served) -> bool:
+    def covers_request(self, request: RequestReport) -> bool:
         """Whether the whole of a request's prompt is selected."""
         if self.keys is not None or not self._in_scope(request):
             return False
@@ -153,7 +153,7 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         """Return the selection with the blobs added that may be any tenant's."""
         return self if self.tenants is None else msgspec.structs.replace(self, tenants=self.tenants | {UNKNOWN_TENANT})
 
-    def _in_scope(self, entry: Described | Served) -> bool:
+    def _in_scope(self, entry: Described | RequestReport) -> bool:
         is_tenants = self.tenants is None or entry.tenant in self.tenants
         return is_tenants and (self.models is None or entry.model in self.models)
 

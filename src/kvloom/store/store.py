@@ -18,18 +18,17 @@ from typing import Any, Protocol
 
 import msgspec
 
-from kvloom import shared_memory, wire
-from kvloom.record import Header
-from kvloom.store.arena import spans
+from kvloom.core import protocol, shared_memory
+from kvloom.core.protocol import MEMORY, Slot, Write
+from kvloom.core.record import Header
+from kvloom.store.allocator import spans
 from kvloom.store.claims import Claims
 from kvloom.store.index import Draft, Entry, Index
-from kvloom.store.matcher import Matcher, gaps_left
-from kvloom.store.reader import Reader
+from kvloom.store.matching.matcher import Matcher, gaps_left
+from kvloom.store.reader import Reader, patience
 from kvloom.store.selection import Selection
-from kvloom.store.speed import patience
 from kvloom.store.tiers.base import Tier
 from kvloom.store.writer import Job, Writer
-from kvloom.wire import MEMORY, Slot, Write
 
 DRAFT_SECONDS = 60.0  # how long a partly written entry waits for its other ranks
 _COUNTERS = (
@@ -60,7 +59,7 @@ class Notes(Protocol):
 class Fleet(Protocol):
     matches: bool
 
-    def match(self, request: wire.Match) -> list[wire.Piece]:
+    def match(self, request: protocol.Match) -> list[protocol.MatchedSegment]:
         """It blocks."""
 
     def settle(self) -> Future[None]: ...
@@ -87,7 +86,7 @@ class Lease:
 
 class Store:
     def __init__(self, memory: int, tiers: Sequence[Tier], codec: str = "", eviction: str = "lru") -> None:
-        self.cards: dict[wire.Card, None] = {}  # of the models that were stored last
+        self.cards: dict[protocol.ModelSpec, None] = {}  # of the models that were stored last
         self.fleet: Fleet | None = None
         self.default_ttl: float | None = None  # for a client that gives none
         self._probes: set[asyncio.Task[None]] = set()
@@ -103,7 +102,7 @@ class Store:
             tier.past = self.index.past
         shared = self.index, self.views, self.counters
         self.readers = [Reader(tier, *shared, 1 << number) for number, tier in enumerate(tiers)]
-        self.writers = [Writer(one, *shared, codec) for one in self.readers if one.tier.kind != wire.PEER]
+        self.writers = [Writer(one, *shared, codec) for one in self.readers if one.tier.kind != protocol.PEER]
         self._local = [reader for reader in self.readers if reader.local]
         self._matcher = Matcher(self.index, self._local, self.counters)
         self.claims = Claims(self.index, self.readers, self._rewrite)
@@ -127,7 +126,7 @@ class Store:
             return MEMORY
         return next((reader.tier.kind for reader in self._local if reader.tier.holds(key)), None)
 
-    def note_model(self, card: wire.Card) -> None:
+    def note_model(self, card: protocol.ModelSpec) -> None:
         new = card not in self.cards
         self.cards = dict.fromkeys([*(one for one in self.cards if one != card), card][-MAX_CARDS:])
         if new and self.fleet:
@@ -171,10 +170,12 @@ class Store:
         entries = self.index.entries
         return [MEMORY if key in entries else None for key in keys]
 
-    async def look_up(self, request: wire.Lookup) -> wire.Found:
+    async def look_up(self, request: protocol.Lookup) -> protocol.Found:
         """It asks each lower tier once, and passes over one that is slower than the request's pace."""
         keys, tiers, deadline = request.keys, request.tiers, time.monotonic() + request.wait
-        found = wire.Found(request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys))
+        found = protocol.Found(
+            request.id, self.in_memory(keys) if tiers is None or MEMORY in tiers else [None] * len(keys)
+        )
         for reader in self.readers:
             missing = [at for at, tier in enumerate(found.tiers) if tier is None]
             place = reader.tier.kind
@@ -292,13 +293,13 @@ class Store:
         self.index.expire_among(chain)
         self.claims.add(chain, expires or self._default_expiry(), tiers)
 
-    async def match(self, request: wire.Match, local: bool = False) -> list[wire.Piece]:
+    async def match(self, request: protocol.Match, local: bool = False) -> list[protocol.MatchedSegment]:
         """This machine's text, and then the fleet's."""
         deadline = time.monotonic() + request.wait
         pieces = await self._matcher.match(request, lambda deadline: self.flushed(0, deadline))
         if self.fleet and self.fleet.matches and not local and (gaps := gaps_left(request.gaps, pieces)):
             rest = msgspec.structs.replace(request, gaps=gaps, wait=max(deadline - time.monotonic(), 0))
-            peers = next(reader for reader in self.readers if reader.tier.kind == wire.PEER)
+            peers = next(reader for reader in self.readers if reader.tier.kind == protocol.PEER)
             (theirs,) = await peers.ask([partial(self.fleet.match, rest)], deadline)
             pieces = sorted([*pieces, *(theirs or ())], key=lambda piece: piece.start)
         return pieces

@@ -13,11 +13,11 @@ from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from kvloom import host
-from kvloom.record import BadRecord, Header
-from kvloom.store import codecs, vital
+from kvloom.core import host, threads
+from kvloom.core.record import BadRecord, Header
+from kvloom.store import codecs
+from kvloom.store.breaker import STALL_SECONDS, Guard
 from kvloom.store.expiries import outlasts
-from kvloom.store.guard import STALL_SECONDS, Guard
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import Reader
 
@@ -64,7 +64,7 @@ class Writer:
         self._changed = asyncio.Event()
         self._arrived = asyncio.Event()
         self.put(Job(0))  # the first scan: no write may come before the accounting
-        self._task = vital.start(self._run())
+        self._task = threads.critical_task(self._run())
 
     def put(self, job: Job) -> None:
         if job.chain and self._queued_keys + len(job.chain) > MAX_QUEUED_KEYS:

@@ -8,8 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvloom.admin import Admin
-from kvloom.keys import tenant_digest
+from kvloom.client.admin import Admin
+from kvloom.core.keys import tenant_digest
 
 from sglang_engine import run
 from stored import sglang_pages as stored
@@ -79,7 +79,7 @@ def test_an_image_hits_only_itself_until_the_weights_are_opened_for_writing(daem
 def test_clearing_deletes_a_tenants_pages_and_those_that_may_be_anybodys(start_daemon, tmp_path):
     daemon = start_daemon("--memory", "64MiB", "--disk", disk := stored.copy_cache(tmp_path / "kv"))
     requests = [{"input_ids": SHORT, "cache_salt": salt} for salt in ("tenant A", "tenant B", None)]
-    helpers = "from support import kvloom_command, records; from kvloom.admin import Admin"
+    helpers = "from support import kvloom_command, records; from kvloom.client.admin import Admin"
     clear_a = f"assert not kvloom_command('clear', '--salt', 'tenant A', '--address', {daemon.address!r}).returncode"
     clear_all = "engine.loop.run_until_complete(engine.tokenizer_manager.clear_hicache_storage()).success"
     answers = run(
@@ -109,7 +109,7 @@ def test_a_stray_file_and_a_chmod_lose_no_pages_and_new_ones_get_the_ttl(start_d
     (thread := threading.Thread(target=set_modes)).start()
     cleanup.callback(thread.join)
     cleanup.callback(stop.set)
-    admin = f"from kvloom.admin import Admin; admin = Admin({daemon.address!r})"
+    admin = f"from kvloom.client.admin import Admin; admin = Admin({daemon.address!r})"
     answers = run(
         model,
         stored.SETTINGS | {"address": daemon.address, "ttl": 8},

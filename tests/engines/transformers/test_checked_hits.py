@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from kvloom.client.copy.copier import Copier
 from kvloom.engines.transformers import cached_model, reach
-from kvloom.kv.copier import Copier
 
 from tiny import MIXED, check, ids, left_padded, run, tiny
 

@@ -7,9 +7,9 @@ import transformers
 from transformers import GenerationConfig
 
 import kvloom
+from kvloom.client.copy.copier import Copier
 from kvloom.engines.transformers import CachedModel
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
-from kvloom.kv.copier import Copier
 from kvloom.store.tiers.disk import DiskTier
 
 from support import records, wait_until

@@ -47,7 +47,7 @@ def through_a_helper(_, args, output):
     shift(output)
 
 
-class Steering:
+class PinCommands:
     def __call__(self, _, args, output):
         if output.shape[1] > 20:
             self.steer(output)
@@ -57,7 +57,7 @@ class Steering:
 
 
 UNSEEN_AFTER_A_HIT = [early_positions, late_positions, one_token, through_data, through_numpy, through_a_helper]
-UNSEEN_AFTER_A_HIT.append(Steering())
+UNSEEN_AFTER_A_HIT.append(PinCommands())
 
 
 @pytest.mark.parametrize("hook", UNSEEN_AFTER_A_HIT, ids=lambda hook: getattr(hook, "__name__", "an object"))

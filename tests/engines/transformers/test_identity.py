@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LogitsProcessor
 
-from kvloom.engines.tensors import line_sums
+from kvloom.engines.identity import line_sums
 
 from tiny import check, ids, run, tiny
 

@@ -19,8 +19,8 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.admin import Admin
 from kvloom.checkpoint import Identity, file_digests, files_fingerprint
+from kvloom.client.admin import Admin
 
 from hub_cache import HubCache
 from support import MODEL, prompt, records, true_kv, wait_until

@@ -155,7 +155,7 @@ def test_latent_attention_is_refused_on_a_cpu_before_the_weights_load(start, sav
 
 
 def test_a_killed_engine_leaves_no_lease(start, llama, daemon):
-    vllm = start(llama, first="import time, kvloom.kv.copier as c\nc.Copier.run = lambda *_: time.sleep(600)")
+    vllm = start(llama, first="import time, kvloom.client.copy.copier as c\nc.Copier.run = lambda *_: time.sleep(600)")
     vllm.generate({"tokens": tokens(300, seed=5)})
     with kvloom.Cache(MODEL, address=daemon.address) as observer:
         wait_until(lambda: observer.stats()["leases"])

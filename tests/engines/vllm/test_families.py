@@ -10,8 +10,8 @@ from vllm.config import PoolerConfig
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
+from kvloom.client.copy.copier import Copier
 from kvloom.engines.vllm.weights import RankWeights
-from kvloom.kv.copier import Copier
 
 from support import MODEL, wait_until
 from vllm_engine import connector, tokens

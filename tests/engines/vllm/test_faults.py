@@ -8,7 +8,7 @@ import time
 import pytest
 
 import kvloom
-from kvloom import record
+from kvloom.core import record
 
 from support import MODEL, records, wait_until
 from vllm_engine import COLD, connector, same, tokens

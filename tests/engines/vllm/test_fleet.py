@@ -135,9 +135,9 @@ def test_a_hit_on_a_tier_slower_than_prefill_is_recomputed_and_the_reply_says_so
     flush(first)
     slow = "from kvloom.store.tiers.shared import SharedDirectory as D\nimport time\n"
     slow += "D.open = lambda *args, plain=D.open: time.sleep(1.6) or plain(*args)\n"
-    slow += "import kvloom.cache, kvloom.link\nshared = []\n"  # one daemon on a thread, so that this reaches it
-    slow += "def link(settings, _):\n shared[:] = shared or [kvloom.link.Link(settings, None)]\n return shared[0]\n"
-    vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow + "kvloom.cache.Link = link")
+    slow += "from kvloom.client import cache, connection\nshared = []\n"  # one daemon on a thread, which this reaches
+    slow += "def link(settings, _):\n shared[:] = shared or [connection.Link(settings, None)]\n return shared[0]\n"
+    vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow + "cache.Link = link")
     for seed in range(10, 14):
         vllm.generate({"tokens": tokens(1000, seed)})
     got = [vllm.generate(request)[0] for request in requests]

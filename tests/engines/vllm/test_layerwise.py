@@ -21,11 +21,11 @@ def test_each_layer_waits_for_its_slow_load(vllm):
     vllm.check(request := {"tokens": tokens(600, seed=4)})
     vllm.generate({"tokens": tokens(4000, seed=5), "params": COLD})
     vllm.run(
-        "import time\nfrom kvloom.kv.copier import Copier\ndriver.copy = copy = Copier._on_threads\n"
+        "import time\nfrom kvloom.client.copy.copier import Copier\ndriver.copy = copy = Copier._on_threads\n"
         "Copier._on_threads = lambda *args: time.sleep(0.1) or copy(*args)"
     )
     assert vllm.check(request) == [512]
-    vllm.run("from kvloom.kv.copier import Copier\nCopier._on_threads = driver.copy")
+    vllm.run("from kvloom.client.copy.copier import Copier\nCopier._on_threads = driver.copy")
 
 
 def test_a_load_that_fails_under_a_forward_pass_is_recomputed_and_no_junk_is_saved(vllm):
@@ -56,7 +56,8 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
 
 
 def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, llama):
-    fail = "from kvloom.transfer import remote\ndef share(_): raise RuntimeError('no room')\nremote.share = share"
+    fail = "from kvloom.client.copy_process import remote\n"
+    fail += "def share(_): raise RuntimeError('no room')\nremote.share = share"
     with pytest.raises(RuntimeError, match="cannot share this KV cache"):
         start_vllm(llama, connector(memory="128MiB", transfer="server"), first=fail)
 
@@ -64,9 +65,9 @@ def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, ll
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_copier_process_does_the_copies_and_its_death_changes_no_token(start_vllm, llama, layerwise):
     transfer = connector(memory="128MiB", transfer="server", layerwise=layerwise)
-    vllm = start_vllm(llama, transfer, first="from kvloom.kv import moves\nmoves.run = None")
+    vllm = start_vllm(llama, transfer, first="from kvloom.client import transfer\ntransfer.run = None")
     request = {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
-    vllm.run("from kvloom.transfer import process\nprocess.current()[0]._process.kill()")
+    vllm.run("from kvloom.client.copy_process import process\nprocess.current()[0]._process.kill()")
     assert vllm.check(request) == [0]
     wait_until(lambda: vllm.check(request) == [512], 120)

@@ -36,12 +36,12 @@ def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(
 def test_the_check_fails_if_a_load_copies_nothing(vllm):
     vllm.check(request := {"tokens": tokens(600, seed=1)})
     vllm.generate({"tokens": tokens(4000, seed=2), "params": COLD})
-    vllm.run("from kvloom.kv.copier import Copier\ndriver.copy, Copier.run = Copier.run, lambda *_: None")
+    vllm.run("from kvloom.client.copy.copier import Copier\ndriver.copy, Copier.run = Copier.run, lambda *_: None")
     try:
         with pytest.raises(AssertionError, match="differs"):
             vllm.check(request)
     finally:
-        vllm.run("from kvloom.kv.copier import Copier\nCopier.run = driver.copy")
+        vllm.run("from kvloom.client.copy.copier import Copier\nCopier.run = driver.copy")
 
 
 def test_a_whole_prompt_leaves_one_token_to_compute(vllm):

@@ -9,7 +9,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers import chat_utils, hf
 from vllm.renderers.base import BaseRenderer
 
-from kvloom.tokenizing import request_tokens
+from kvloom.cli.tokenizing import request_tokens
 
 from tiny_media import tokenizer
 from vllm_engine import is_old

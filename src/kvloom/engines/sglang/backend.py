@@ -12,16 +12,16 @@ import torch
 from sglang.srt.mem_cache import hicache_storage as hicache
 from sglang.srt.runtime_context import get_server_args
 
-from kvloom.blobs import Blobs, Runs
 from kvloom.checkpoint import Identity
+from kvloom.client.blobs import Blobs, Runs
 from kvloom.config import load_settings
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.identity import specialise
 from kvloom.engines.sglang.identity import engine_id, engine_identity
 from kvloom.engines.sglang.scheduler import MODEL_CHANGED, scheduler_watch
 from kvloom.engines.sglang.tenants import current_tenant, watch_tenants
-from kvloom.engines.sharing import specialise
-from kvloom.tested import TESTED
-from kvloom.workers import Workers
+from kvloom.engines.versions import TESTED
 
 log = logging.getLogger("kvloom")
 
@@ -51,7 +51,7 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         self.bypasses = Bypasses()
         self._config = config
         self._identity = engine.identity
-        self._clearing = Workers("clear", 1)
+        self._clearing = ThreadPool("clear", 1)
         self._pools: dict[str, Any] = {}
         self._blobs = Blobs(settings, engine_id(), self._identity.fingerprint)
         self._blobs.count_for_daemon(bypasses=self.bypasses)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvloom.checkpoint import Unidentified, find_folder
-from kvloom.identity import normalise_config
+from kvloom.core.fingerprint import normalise_config
 
 _FILES = {"hf": "config.json", "mistral": "params.json"}  # by SGLang's parser
 

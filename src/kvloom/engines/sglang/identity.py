@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 
 from kvloom.checkpoint import Identity, Unidentified, combine, file_digests, files_fingerprint
-from kvloom.digest_memo import hub_blob
-from kvloom.engines.remote_code import imported_code
+from kvloom.core.file_digests import hub_blob
+from kvloom.engines.identity import imported_code, of_ranks, specialise
 from kvloom.engines.sglang.configs import Config, find_config
 from kvloom.engines.sglang.loads import Load, current_load
-from kvloom.engines.sharing import of_ranks, specialise
 
 log = logging.getLogger("kvloom")
 

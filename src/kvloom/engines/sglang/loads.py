@@ -18,8 +18,8 @@ import safetensors.torch
 import torch
 
 from kvloom.checkpoint import Checkpoint, Identity, Unidentified, file_digests, files_fingerprint, find_folder
+from kvloom.engines.identity import StreamedWeights
 from kvloom.engines.sglang.configs import Config, find_config
-from kvloom.engines.streamed import StreamedWeights
 from kvloom.engines.wrapping import wrap
 
 _ADAPTER_CONFIG = "adapter_config.json"

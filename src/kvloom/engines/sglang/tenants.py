@@ -14,9 +14,9 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from kvloom.core.keys import tenant_digest
+from kvloom.core.record import UNKNOWN_TENANT
 from kvloom.engines.wrapping import wrap
-from kvloom.keys import tenant_digest
-from kvloom.record import UNKNOWN_TENANT
 
 _DERIVED = "sglang-mm-"  # SGLang gives a request with media a salt of its own, made from the caller's
 

@@ -15,15 +15,15 @@ import torch
 from kvloom.blend.blender import Blender
 from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.client.lookup import Hit
+from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass, shortfall
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.hooks import hidden_from_hooks
 from kvloom.engines.transformers.probe import Traits, prefill
 from kvloom.engines.transformers.request import Request
 from kvloom.engines.transformers.verify import is_reproduced, tokens_to_check
-from kvloom.kv.lookup import Hit
-from kvloom.prompt import Prompt
 
 SPARE_COLUMNS = 256  # for new tokens, before the buffers have to grow
 PASS_TOKENS = 64  # what one more forward pass costs, in tokens of prefill

@@ -14,9 +14,9 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvloom.kv.pages import Pages
-from kvloom.kv.streams import has_streams
-from kvloom.model import Model
+from kvloom.client.copy.streams import has_streams
+from kvloom.client.pages import Pages
+from kvloom.core.model import Model
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # K and V of a layer, each [row, head, column, dim]
 

@@ -19,9 +19,12 @@ import torch
 from kvloom.blend.blender import Blender
 from kvloom.blend.recipe import NotBlended
 from kvloom.blend.separator import Separator
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.core.keys import LOSSLESS, TAIL_STEP
+from kvloom.core.model import UNIDENTIFIED
+from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass, Bypasses
-from kvloom.engines.sharing import specialise
+from kvloom.engines.identity import specialise
 from kvloom.engines.transformers.batch import Batch, Views
 from kvloom.engines.transformers.blending import make_blender
 from kvloom.engines.transformers.buffers import Buffers, first_pass
@@ -30,9 +33,6 @@ from kvloom.engines.transformers.hooks import check_hooks, hidden_from_hooks, wa
 from kvloom.engines.transformers.origin import checkpoint_names, trace_origin
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, Traits, is_same_kv, probe, probe_kv
 from kvloom.engines.transformers.request import Request, as_batch
-from kvloom.keys import LOSSLESS, TAIL_STEP
-from kvloom.model import UNIDENTIFIED
-from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

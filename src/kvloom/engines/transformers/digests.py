@@ -8,15 +8,15 @@ from collections.abc import Mapping
 
 import torch
 
-from kvloom import host
+from kvloom.core import host
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.tensors import Checksum, checksum, checksums, digest
-from kvloom.workers import Workers
+from kvloom.engines.identity import Checksum, checksum, checksums, digest
 
 
 class Digests:
     def __init__(self) -> None:
-        self._workers = Workers("digest", min(host.cores(), 8))
+        self._workers = ThreadPool("digest", min(host.cores(), 8))
         self._known: dict[Checksum, bytes] = {}
 
     def of(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from kvloom.core.fingerprint import fingerprint, normalise_config
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.attributes import StockModel
 from kvloom.engines.transformers.code import ModelCode
 from kvloom.engines.transformers.digests import Digests
 from kvloom.engines.transformers.functions import is_trusted_class
 from kvloom.engines.transformers.values import Describer, Unreadable
-from kvloom.identity import fingerprint, normalise_config
 
 # Each changes a token's KV by its weights alone. Others add tokens, or look ahead in the prompt.
 _PEFT_TYPES = ("LORA", "IA3", "LOHA", "LOKR")

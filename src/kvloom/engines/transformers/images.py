@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import transformers
 
+from kvloom.core.keys import encode
+from kvloom.core.prompt import Media
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.tensors import digest
-from kvloom.keys import encode
-from kvloom.prompt import Media
+from kvloom.engines.identity import digest
 
 Inputs = Mapping[str, Any]
 # Older releases put Gemma 3's two-way image mask in the wrong place when a call starts in the middle of a prompt.

@@ -17,9 +17,9 @@ from huggingface_hub.file_download import repo_folder_name
 from safetensors import safe_open
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from kvloom import host
 from kvloom.checkpoint import Checkpoint, Unidentified, code_files, find_folder, recall, remember
-from kvloom.engines.sharing import SHARED_MODEL_TYPES
+from kvloom.core import host
+from kvloom.engines.identity import SHARED_MODEL_TYPES
 from kvloom.engines.transformers.fingerprint import Identifier
 
 log = logging.getLogger("kvloom")

@@ -12,10 +12,10 @@ import transformers
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from kvloom.core.model import Model
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.request import longest_prompt
-from kvloom.model import Model
 
 _TAKES_CACHE = "cache" in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE_ARGUMENT = "cache" if _TAKES_CACHE else "past_key_values"

@@ -16,9 +16,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend
 from transformers import PreTrainedConfig
 
+from kvloom.core.fingerprint import normalise_config
 from kvloom.engines.transformers.functions import code_digest, is_own_class, is_trusted, module_of
 from kvloom.engines.transformers.reach import Reach
-from kvloom.identity import normalise_config
 
 MAX_VALUES = 1_000_000  # in one model, as they are read on every call
 MAX_DEPTH = 16

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from kvloom.core.model import Model
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import TOLERANCE, prefill
-from kvloom.model import Model
 
 TOKENS = 8
 LOSSY_TOLERANCE = 0.5

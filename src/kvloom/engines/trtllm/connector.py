@@ -16,19 +16,18 @@ import torch
 from tensorrt_llm._torch.pyexecutor.connectors import kv_cache_connector as base
 from tensorrt_llm._utils import mpi_allgather, mpi_broadcast, mpi_rank
 
-from kvloom.cache import Cache
 from kvloom.checkpoint import combine
+from kvloom.client.cache import Cache
+from kvloom.client.copy import streams
+from kvloom.client.leased import Held
+from kvloom.client.lookup import Hit
+from kvloom.client.pages import Pages
+from kvloom.core.model import UNIDENTIFIED, Model
+from kvloom.core.prompt import Prompt, last_stop
 from kvloom.engines.bypass import Bypass, Bypasses
-from kvloom.engines.sharing import of_ranks
-from kvloom.engines.stops import last_stop
+from kvloom.engines.identity import of_ranks
 from kvloom.engines.trtllm.identity import Identities, check_engine
 from kvloom.engines.wrapping import wrap
-from kvloom.kv import streams
-from kvloom.kv.held import Held
-from kvloom.kv.lookup import Hit
-from kvloom.kv.pages import Pages
-from kvloom.model import UNIDENTIFIED, Model
-from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

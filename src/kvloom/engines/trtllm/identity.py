@@ -5,12 +5,11 @@ import secrets
 from typing import Any
 
 from kvloom.checkpoint import Identity, Unidentified, file_digests
+from kvloom.core.fingerprint import fingerprint
+from kvloom.core.prompt import Media, Prompt
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.sharing import specialise
-from kvloom.engines.tensors import digest
+from kvloom.engines.identity import digest, specialise
 from kvloom.engines.trtllm.weights import identify_weights, model_folder, reads_own_files
-from kvloom.identity import fingerprint
-from kvloom.prompt import Media, Prompt
 
 _SHAPE_KV = ("dtype", "attn_backend", "model_kwargs", "quant_config", "lora_config", "tensor_parallel_size")
 _SHAPE_MEDIA = ("video_pruning_rate", "multimodal_config")

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from kvloom.checkpoint import Checkpoint, Identity, Unidentified, find_folder
-from kvloom.engines.remote_code import imported_code
+from kvloom.engines.identity import imported_code
 
 
 def checkpoint_format(args: Any) -> str:

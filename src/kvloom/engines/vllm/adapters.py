@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvloom.checkpoint import Checkpoint, Identity, Unidentified, find_folder
-from kvloom.digest_memo import SETTLE_NS, Version
-from kvloom.engines.sharing import specialise
+from kvloom.core.file_digests import SETTLE_NS, Version
+from kvloom.engines.identity import specialise
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # vLLM reads the first that exists

@@ -21,11 +21,11 @@ from kvloom.blend import rope
 from kvloom.blend.blender import Blender
 from kvloom.blend.passes import Pass, additive
 from kvloom.blend.recipe import NotBlended
+from kvloom.client.leased import HeldPieces
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.messages import LoadSpec
-from kvloom.kv.held import HeldPieces
-from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

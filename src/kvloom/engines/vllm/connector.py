@@ -13,16 +13,16 @@ from typing import Any, TypeVar, cast
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
 from kvloom.config import has_credentials
+from kvloom.core.model import UNIDENTIFIED
+from kvloom.engines.versions import TESTED, is_tested
 from kvloom.engines.vllm import metrics, patches
 from kvloom.engines.vllm.messages import Outcome, Report, Step
 from kvloom.engines.vllm.plan import Rank
 from kvloom.engines.vllm.scheduler import LAYERWISE_IS_OFF, SchedulerSide
 from kvloom.engines.vllm.support import FAULT, Refusal, check_engine, settings_of, vllm_version
 from kvloom.engines.vllm.worker import WorkerSide
-from kvloom.model import UNIDENTIFIED
-from kvloom.tested import TESTED, is_tested
 
 log = logging.getLogger("kvloom")
 

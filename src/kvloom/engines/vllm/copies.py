@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.client.pages import Pages
+from kvloom.client.transfer import PendingStore
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm import layout
 from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
 from kvloom.engines.vllm.plan import Plan, Share
 from kvloom.engines.vllm.request import with_adapter
-from kvloom.kv.moves import PendingStore
-from kvloom.kv.pages import Pages
-from kvloom.prompt import Prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,17 +9,16 @@ import os
 from collections.abc import Generator
 from typing import Any
 
-from kvloom.client import read_hello
+from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_SHARE
+from kvloom.client.copy.gpu.staging import open_staging
+from kvloom.client.copy.streams import RUNTIMES, Lane, has_streams
+from kvloom.client.rpc import read_hello
 from kvloom.config import Settings
 from kvloom.config.sources import MAX_DEFAULT_MEMORY
+from kvloom.core.parsing import format_size
+from kvloom.core.users import connect_unix
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.support import Refusal
-from kvloom.kv.gpu.lanes import Lane
-from kvloom.kv.gpu.page_lock import PAGE_TABLE_SHARE
-from kvloom.kv.gpu.staging import open_staging
-from kvloom.kv.streams import RUNTIMES, has_streams
-from kvloom.users import connect_unix
-from kvloom.values import format_size
 
 log = logging.getLogger("kvloom")
 

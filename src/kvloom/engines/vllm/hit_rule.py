@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kvloom.engines.stops import last_stop
+from kvloom.client.lookup import Search
+from kvloom.core.prompt import Prompt, last_stop
 from kvloom.engines.vllm.plan import Plan, StoredModel
-from kvloom.kv.lookup import Search
-from kvloom.prompt import Prompt
 
 
 class PrefixHit(NamedTuple):

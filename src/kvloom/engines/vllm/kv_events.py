@@ -15,8 +15,8 @@ from typing import Any
 from vllm.distributed import kv_events
 from vllm.v1.core import kv_cache_utils
 
-from kvloom.cache import Cache
-from kvloom.prompt import Prompt
+from kvloom.client.cache import Cache
+from kvloom.core.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

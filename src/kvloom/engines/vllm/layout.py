@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from kvloom.client.pages import Pages
+from kvloom.core.prompt import MAX_TOKENS
 from kvloom.engines.vllm.support import (
     CPU_MLA,
     PLAIN_QUANT_MODES,
@@ -23,8 +25,6 @@ from kvloom.engines.vllm.support import (
     has_older_key_names,
     vllm_version,
 )
-from kvloom.kv.pages import Pages
-from kvloom.prompt import MAX_TOKENS
 
 # Backends whose rows are one token's K and V side by side, and those whose rows are one token's latent.
 PACKED_BACKENDS = frozenset(

@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from kvloom.checkpoint import Checkpoint, Identity, Unidentified, code_files, combine, files_fingerprint
-from kvloom.engines.sharing import specialise
-from kvloom.engines.streamed import StreamedWeights
+from kvloom.core.threads import ThreadPool
+from kvloom.engines.identity import StreamedWeights, specialise
 from kvloom.engines.vllm.config_files import config_files
 from kvloom.engines.vllm.model_state import parameter_checksums
 from kvloom.engines.vllm.patches import Arguments, wrap
-from kvloom.workers import Workers
 
 _PACKAGE = "vllm.model_executor.model_loader"
 _DEFAULT = f"{_PACKAGE}.default_loader.DefaultModelLoader"
@@ -30,7 +29,7 @@ _TENSORIZER = f"{_PACKAGE}.tensorizer_loader.TensorizerLoader"
 _READ_BY_MODELS = ("mask_embedding.pt", "audio_tokenizer/*.json", "audio_tokenizer/*model.*")  # past the loader
 _NOT_OWN = ("vllm", "builtins", "abc", "typing")  # packages of a worker's classes
 
-_finisher = Workers("vllm-identity", 1)
+_finisher = ThreadPool("vllm-identity", 1)
 
 
 class Load:

@@ -5,15 +5,15 @@ from concurrent import futures
 from typing import Any
 
 from kvloom.blend.recipe import NotBlended
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.core.prompt import GrowingPrompt, Prompt
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm.matching import Matching
 from kvloom.engines.vllm.media import Names, media_context
 from kvloom.engines.vllm.prefix_lookup import LookupResult, PinBudget, PrefixLookup, Reservation
 from kvloom.engines.vllm.request import Options, identify
 from kvloom.engines.vllm.request_state import Identified, Phase, RequestState
 from kvloom.engines.vllm.saves import SavesInFlight
-from kvloom.prompt import GrowingPrompt, Prompt
-from kvloom.workers import Workers
 
 # The most that a step waits for the lookups that it starts. Most are done by then, and one that is not costs a step.
 GRACE_SECONDS = 0.002
@@ -32,7 +32,7 @@ class Lookups:
         self._matching = matching
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._media_names = Names(media_context(config))
-        self._threads = Workers("vllm-lookup", LOOKUP_THREADS)
+        self._threads = ThreadPool("vllm-lookup", LOOKUP_THREADS)
 
     def poll(self, state: RequestState, prefixes: PrefixLookup, saves: SavesInFlight) -> LookupResult | None:
         """Return a request's result, or None while there is none. Raises `Bypass` if the request cannot be cached."""

@@ -9,13 +9,13 @@ from typing import Any
 
 from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.client.matches import Matches
 from kvloom.config import Settings
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.messages import Report
 from kvloom.engines.vllm.request import Options
 from kvloom.engines.vllm.request_state import RequestState
-from kvloom.kv.matches import Matches
-from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

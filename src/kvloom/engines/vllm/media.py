@@ -15,10 +15,10 @@ import torch
 import xxhash
 
 from kvloom.checkpoint import Unidentified, file_digests
-from kvloom.engines.tensors import checksum, digest
+from kvloom.core.fingerprint import fingerprint
+from kvloom.core.prompt import Media
+from kvloom.engines.identity import checksum, digest
 from kvloom.engines.vllm.config_files import config_folder
-from kvloom.identity import fingerprint
-from kvloom.prompt import Media
 
 EMBEDDING_RUN = 256  # tokens of prompt embeddings that share a digest
 REMEMBERED = 1 << 16  # ids; more than vLLM's own caches hold

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.blend.recipe import Recipe
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.plan import Plan
 from kvloom.engines.vllm.weights import RankWeights
-from kvloom.prompt import Prompt
 
 
 @dataclass

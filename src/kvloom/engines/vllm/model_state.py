@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvloom.engines.tensors import checksums
+from kvloom.engines.identity import checksums
 
 # Buffers that vLLM's models write in each forward pass. Any other buffer counts as a weight.
 _SCRATCH = re.compile(

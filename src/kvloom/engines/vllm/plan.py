@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from kvloom.checkpoint import Identity
-from kvloom.engines.sharing import specialise
+from kvloom.core.model import Model
+from kvloom.engines.identity import specialise
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.support import Unsupported
-from kvloom.model import Model
 
 Rank = tuple[int, int]  # pipeline, tensor
 

@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvloom import wire
 from kvloom.blend.recipe import Recipe
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.client.lookup import Hit, Search
+from kvloom.client.matches import Matches
+from kvloom.core import protocol
+from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.hit_rule import HitRule, PrefixHit
 from kvloom.engines.vllm.plan import Plan, StoredModel
 from kvloom.engines.vllm.request import Options, with_adapter
-from kvloom.kv.lookup import Hit, Search
-from kvloom.kv.matches import Matches
-from kvloom.prompt import Prompt
 
 PINNED_SHARE = 0.5  # of the daemon's RAM, past which a hit is not pinned until earlier ones have been loaded
 
@@ -192,7 +192,7 @@ class PrefixLookup:
         pinned: dict[bytes, int] = {}
         for stored, search, entries in zip(self.models, searches, needed, strict=True):
             chain = search.chain
-            in_memory = (entry for entry, tier in enumerate(search.found) if tier == wire.MEMORY)
+            in_memory = (entry for entry, tier in enumerate(search.found) if tier == protocol.MEMORY)
             pinned |= {chain.keys[entry]: stored.entry_bytes[entry % chain.width] for entry in (*in_memory, *entries)}
         result.reservation = self._budget.reserve(pinned, force=has_room)
         if result.reservation is None:
@@ -218,7 +218,7 @@ class PrefixLookup:
 
 def _shortfall(searches: list[Search], hit: PrefixHit) -> Bypass | None:
     if any(search.too_slow for search in searches):
-        return Bypass("too_slow", wire.TOO_SLOW)
+        return Bypass("too_slow", protocol.TOO_SLOW)
     if hit.attention_end > hit.end:
         detail = f"attention KV is stored up to token {hit.attention_end}, but no recurrent state or window there"
         return Bypass("no_state", detail)

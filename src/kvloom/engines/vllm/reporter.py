@@ -5,11 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvloom.cache import Cache
+from kvloom.client.cache import Cache
+from kvloom.core.prompt import Prompt
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm.prefix_lookup import LookupResult, PrefixLookup
 from kvloom.engines.vllm.request_state import RequestState
-from kvloom.prompt import Prompt
-from kvloom.workers import Workers
 
 log = logging.getLogger("kvloom")
 
@@ -23,7 +23,7 @@ class Reporter:
         self._model_name = str(config.model_config.served_model_name)
         self._lookup: PrefixLookup | None = None
         self._prefills: dict[RequestState, tuple[float, int]] = {}  # when each began, and its tokens
-        self._thread = Workers("vllm-reports", 1)
+        self._thread = ThreadPool("vllm-reports", 1)
 
     def on_plan(self, lookup: PrefixLookup | None) -> None:
         self._lookup = lookup

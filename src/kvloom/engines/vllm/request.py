@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvloom import wire
 from kvloom.checkpoint import Unidentified
-from kvloom.compat.requests import translate
 from kvloom.config import FIELDS
+from kvloom.config.lmcache.requests import translate
+from kvloom.core import protocol
+from kvloom.core.parsing import did_you_mean, parse_lifetime, parse_switch, whole_number
+from kvloom.core.prompt import Media, Prompt
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.adapters import adapter_identity
 from kvloom.engines.vllm.media import Names, embedding_runs
 from kvloom.engines.vllm.support import is_before
-from kvloom.prompt import Media, Prompt
-from kvloom.values import did_you_mean, parse_lifetime, parse_switch, whole_number
 
 PREFIX = "kvloom."
 AWAIT = f"{PREFIX}await_tokens"
@@ -22,7 +22,7 @@ _SWITCHES = ("skip_save", "skip_load", "exact")
 _COUNTS = ("max_offload_tokens", "await_tokens")
 _SETTINGS = ("blend_ratio", "blend_selector")
 # The medium and locality of each tier, in the words of vLLM's `kv_load_tiers`. As in vLLM, RAM is always read.
-_TIERS = {wire.DISK: ("STORAGE", "LOCAL"), wire.PEER: ("CPU", "REMOTE"), wire.REMOTE: ("STORAGE", "REMOTE")}
+_TIERS = {protocol.DISK: ("STORAGE", "LOCAL"), protocol.PEER: ("CPU", "REMOTE"), protocol.REMOTE: ("STORAGE", "REMOTE")}
 
 
 @dataclass(slots=True)
@@ -160,7 +160,7 @@ def _read_tiers(matchers: object) -> list[str]:
     """Return the tiers that a list such as `[{"medium": "STORAGE", "locality": "LOCAL"}]` allows."""
     if not isinstance(matchers, list) or not all(isinstance(matcher, dict) for matcher in matchers):
         raise ValueError("it is a list of objects with a 'medium', a 'locality' or both")
-    allowed = {wire.MEMORY}
+    allowed = {protocol.MEMORY}
     for matcher in matchers:
         medium, locality = (str(matcher.get(name) or "").upper() for name in ("medium", "locality"))
         if medium not in ("", "CPU", "STORAGE") or locality not in ("", "LOCAL", "REMOTE"):

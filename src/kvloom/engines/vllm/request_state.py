@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvloom.blend.recipe import Recipe
+from kvloom.core.prompt import GrowingPrompt
 from kvloom.engines.vllm.block_refs import HeldRun
 from kvloom.engines.vllm.prefix_lookup import LookupResult
 from kvloom.engines.vllm.request import Hints, Options, RequestIdentity
-from kvloom.prompt import GrowingPrompt
 
 
 class Phase(enum.Enum):

@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import FIFOCache
 
-from kvloom.request_ids import split_sample
+from kvloom.core.request_ids import split_sample
 
 MAX_REQUESTS = 4096  # whose first sample has finished while others may be running
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvloom.config import Settings
+from kvloom.core.keys import TAIL_STEP
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.block_refs import BlockRefs, HeldRun
 from kvloom.engines.vllm.plan import Plan
 from kvloom.engines.vllm.request_state import Checkpoint, RequestState
-from kvloom.keys import TAIL_STEP
-from kvloom.prompt import Prompt
 
 SAMPLE = 32  # tokens by which a save is taken to have a passage of another prompt
 Offer = tuple[int, int, int]  # of a recurrent state, by vLLM: its group, its block and its position

@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from kvloom import host
-from kvloom.cache import Cache
 from kvloom.checkpoint import Identity, Unidentified
-from kvloom.compat.requests import reply_fields
+from kvloom.client.cache import Cache
+from kvloom.config.lmcache.requests import reply_fields
+from kvloom.core import host
+from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.block_refs import BlockRefs
@@ -35,7 +36,6 @@ from kvloom.engines.vllm.stale import StalePrefixTracker
 from kvloom.engines.vllm.step_builder import StepBuilder
 from kvloom.engines.vllm.support import FAULT, LOSSY_NEEDS_PLAIN_KV, Refusal
 from kvloom.engines.vllm.weights import differences, engine_identity, total_heads
-from kvloom.prompt import Prompt
 
 log = logging.getLogger("kvloom")
 

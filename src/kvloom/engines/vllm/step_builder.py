@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.messages import BlockRun, LoadSpec, NewTokens, SaveSpec, Step
 from kvloom.engines.vllm.plan import Plan
 from kvloom.engines.vllm.prefix_lookup import LookupResult
 from kvloom.engines.vllm.request_state import RequestState
 from kvloom.engines.vllm.saves import Save
-from kvloom.prompt import Prompt
 
 NULL_BLOCK = 0  # stands in a block table for blocks that no layer reads any more
 Tables = Sequence[list[int]]  # a request's block ids in each KV cache group

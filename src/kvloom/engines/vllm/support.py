@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from kvloom.config import Settings, resolve
+from kvloom.core.keys import LOSSY
 from kvloom.engines.vllm import NAME
-from kvloom.keys import LOSSY
 
 FAULT = "a fault in kvloom, which is in the log"
 CPU_MLA = "MLA on a CPU without AMX, where a hit gives other logits than a cold run"

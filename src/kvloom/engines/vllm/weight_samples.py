@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kvloom.engines.tensors import checksums
-from kvloom.kv import streams
-from kvloom.kv.gpu.driver import CallList, KernelSpec, open_driver
-from kvloom.kv.gpu.lanes import Lane
+from kvloom.client.copy import streams
+from kvloom.client.copy.gpu.driver import CallList, KernelSpec, open_driver
+from kvloom.client.copy.streams import Lane
+from kvloom.engines.identity import checksums
 
 log = logging.getLogger("kvloom")
 

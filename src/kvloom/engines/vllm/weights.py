@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvloom.checkpoint import Identity, Unidentified, combine
-from kvloom.engines.sharing import SHARED_MODEL_TYPES, specialise
+from kvloom.engines.identity import SHARED_MODEL_TYPES, specialise
 from kvloom.engines.vllm.config_files import NO_PLUGIN
 from kvloom.engines.vllm.loads import Loads
 from kvloom.engines.vllm.model_state import loaded_models, parameter_checksums

@@ -14,10 +14,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvloom import host
 from kvloom.blend.recipe import NotBlended
-from kvloom.cache import Cache
 from kvloom.checkpoint import Unidentified
+from kvloom.client.cache import Cache
+from kvloom.client.copy.streams import carry, has_streams, mark
+from kvloom.client.transfer import PendingStore
+from kvloom.core import host
+from kvloom.core.prompt import GrowingPrompt, Prompt
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm import copies, gpu_memory, layout
 from kvloom.engines.vllm.blending import Blends, make_blender
 from kvloom.engines.vllm.copies import Part
@@ -28,10 +32,6 @@ from kvloom.engines.vllm.plan import Plan, Rank
 from kvloom.engines.vllm.support import Refusal
 from kvloom.engines.vllm.watch import Watch
 from kvloom.engines.vllm.weights import RankWeights, loaded_checkpoint
-from kvloom.kv.moves import PendingStore
-from kvloom.kv.streams import carry, has_streams, mark
-from kvloom.prompt import GrowingPrompt, Prompt
-from kvloom.workers import Workers
 
 T = TypeVar("T")
 LOAD_THREADS = 4
@@ -64,10 +64,10 @@ class WorkerSide:
         self._parts: list[Part] = []
         self._prompts: dict[int, GrowingPrompt] = {}
 
-        self._loaders = Workers("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must come in order
-        self._saver = Workers("vllm-save", 1)
-        self._committer = Workers("vllm-commit", 1)
-        self._weight_checker = Workers("vllm-weights", 1)
+        self._loaders = ThreadPool("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must come in order
+        self._saver = ThreadPool("vllm-save", 1)
+        self._committer = ThreadPool("vllm-commit", 1)
+        self._weight_checker = ThreadPool("vllm-weights", 1)
         self._weight_checks: list[futures.Future[None]] = []  # the last, if any
 
         self._step = Step()
@@ -318,7 +318,7 @@ class WorkerSide:
         return self._committer.submit(self._run, commit, spec)
 
     def _start(
-        self, threads: Workers, copy: Callable[[list[Part], Spec, Prompt], int], spec: Spec, after: Any = None
+        self, threads: ThreadPool, copy: Callable[[list[Part], Spec, Prompt], int], spec: Spec, after: Any = None
     ) -> futures.Future[int]:
         parts = self._parts
         prompt, trusted = self._prompt_of(spec)
@@ -328,7 +328,7 @@ class WorkerSide:
 
         return self._submit(threads, lambda: self._run(copy_if_trusted, spec), after)
 
-    def _submit(self, threads: Workers, job: Callable[[], T], after: Any = None) -> futures.Future[T]:
+    def _submit(self, threads: ThreadPool, job: Callable[[], T], after: Any = None) -> futures.Future[T]:
         """On a GPU, the job comes after the event `after`, or else after all that the engine has queued so far."""
         return threads.submit(carry(self._device, job, after))
 
@@ -352,7 +352,7 @@ class WorkerSide:
 
             return spec, if_trusted()
 
-        def submit(threads: Workers) -> Submit:
+        def submit(threads: ThreadPool) -> Submit:
             return lambda job, spec: self._submit(threads, lambda: self._run(job, spec))
 
         loads = [steps(copies.load_layers, spec) for spec in self._unstarted_loads]

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from kvloom import record
+from kvloom.core import record
+from kvloom.core.urls import Url
 from kvloom.store.tiers.markers import Marker, Markers, MemoryMarkers
-from kvloom.urls import Url
 
 SUFFIX = ".safetensors"
 FOLDER = f"v{record.VERSION}"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 
-from kvloom.record import BadRecord, Header
-from kvloom.store.past import Past
+from kvloom.core.record import BadRecord, Header
+from kvloom.store.miss_history import Past
 
 T = TypeVar("T")
 PIECE_BYTES = 2 << 20

@@ -13,9 +13,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from kvloom.core.parsing import parse_lifetime, parse_size
 from kvloom.store.tiers.backend import Backend, Listed, is_note_key
 from kvloom.store.tiers.markers import Marker, Markers
-from kvloom.values import parse_lifetime, parse_size
 
 log = logging.getLogger("kvloom")
 

@@ -13,13 +13,14 @@ import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
-from kvloom import record
-from kvloom.errors import Unavailable
-from kvloom.record import HEADER_BYTES, BadRecord, Header
+from kvloom.core import record
+from kvloom.core.host import Unavailable
+from kvloom.core.protocol import DISK
+from kvloom.core.record import HEADER_BYTES, BadRecord, Header
+from kvloom.store.breaker import alive
 from kvloom.store.eviction import Lru
 from kvloom.store.expiries import Expiries
-from kvloom.store.guard import alive
-from kvloom.store.past import Past
+from kvloom.store.miss_history import Past
 from kvloom.store.shares import Shares
 from kvloom.store.tiers.backend import FOLDER, is_record, path_of
 from kvloom.store.tiers.backend import SUFFIX as SUFFIX
@@ -29,7 +30,6 @@ from kvloom.store.tiers.folder import FULL, UNREADABLE, Folder, first_bytes, sup
 from kvloom.store.tiers.markers import Marker
 from kvloom.store.tiers.mounts import NotMounted
 from kvloom.store.tiers.scratch import Scratch
-from kvloom.wire import DISK
 
 SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
 EXPIRE_SECONDS = 0.5  # of each second may go to removing expired records, as writes wait meanwhile

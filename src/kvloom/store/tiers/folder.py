@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from kvloom.record import HEADER_BYTES
+from kvloom.core.record import HEADER_BYTES
 from kvloom.store.tiers import mounts
 from kvloom.store.tiers.backend import FOLDER, MARKERS, NOTES, is_record, key_of
 from kvloom.store.tiers.markers import Marker, Markers

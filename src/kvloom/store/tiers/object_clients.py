@@ -10,7 +10,7 @@ from typing import Any
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore, from_url
 
-from kvloom.urls import Url
+from kvloom.core.urls import Url
 
 TRANSFER_SECONDS = 300
 UPLOAD_SECONDS = 60  # the wait for an answer includes the upload

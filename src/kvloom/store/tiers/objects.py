@@ -10,12 +10,12 @@ import obstore
 from obstore.exceptions import GenericError, PermissionDeniedError
 from obstore.store import ObjectStore, S3Store
 
-from kvloom.record import HEADER_BYTES
-from kvloom.store.guard import alive
+from kvloom.core.record import HEADER_BYTES
+from kvloom.core.urls import Url
+from kvloom.store.breaker import alive
 from kvloom.store.tiers.backend import FOLDER, MARKERS, NOTES, Backend, Chunks, Head, Listed, Stream, key_of, path_of
 from kvloom.store.tiers.markers import Marker, Markers
 from kvloom.store.tiers.object_clients import open_clients
-from kvloom.urls import Url
 
 T = TypeVar("T")
 AT_ONCE = 256  # requests of one lookup; these stores have no call for several keys

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from kvloom import record
-from kvloom.record import BadRecord
+from kvloom.core import record
+from kvloom.core.record import BadRecord
 from kvloom.store.tiers.backend import Backend, Head, is_note_key
 from kvloom.store.tiers.base import batches
 from kvloom.store.tiers.markers import Marker, Markers, MemoryMarkers

@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kvloom.store import valkey
+from kvloom.core.parsing import parse_lifetime
+from kvloom.core.urls import Url
+from kvloom.store.tiers import valkey
 from kvloom.store.tiers.backend import FOLDER, Backend, Head, Stream, expiry_of
 from kvloom.store.tiers.base import pieces as split
 from kvloom.store.tiers.markers import Markers
-from kvloom.urls import Url
-from kvloom.values import parse_lifetime
 
 DEFAULT_TTL = 86_400
 PIECE_BYTES = (1 << 20) - 64  # just under one of jemalloc's sizes, or the server would waste a fifth

@@ -8,16 +8,16 @@ import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
-from kvloom import record
-from kvloom.record import HEADER_BYTES, BadRecord, Header
-from kvloom.store.guard import alive
-from kvloom.store.past import Past
+from kvloom.core import record
+from kvloom.core.protocol import REMOTE
+from kvloom.core.record import HEADER_BYTES, BadRecord, Header
+from kvloom.store.breaker import alive
+from kvloom.store.miss_history import Past
 from kvloom.store.tiers.backend import UNREADABLE_HEAD, Backend, Head, Stream, expiry_of, is_note_key
 from kvloom.store.tiers.base import Label, batches, pieces, with_longer_claim
 from kvloom.store.tiers.bound import Bound
 from kvloom.store.tiers.markers import Marker
 from kvloom.store.tiers.reaper import Reaper
-from kvloom.wire import REMOTE
 
 BATCH = 256  # records of a listing that are described at once
 CLOCK_SKEW = 60.0  # seconds by which another node's clock may be ahead

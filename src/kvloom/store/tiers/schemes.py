@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from importlib import metadata
 
+from kvloom.core.parsing import did_you_mean
+from kvloom.core.protocol import REMOTE
+from kvloom.core.urls import REDIS_SCHEMES, Url
 from kvloom.store.tiers.backend import Backend
 from kvloom.store.tiers.remote import RemoteTier
-from kvloom.urls import REDIS_SCHEMES, Url
-from kvloom.values import did_you_mean
-from kvloom.wire import REMOTE
 
 GROUP = "kvloom.tiers"
 _BUILT_IN = {

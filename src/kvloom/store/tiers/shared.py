@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 
-from kvloom.record import HEADER_BYTES
-from kvloom.store.guard import alive
+from kvloom.core.record import HEADER_BYTES
+from kvloom.core.threads import ThreadPool
+from kvloom.core.urls import Url
+from kvloom.store.breaker import alive
 from kvloom.store.tiers.backend import FOLDER, UNREADABLE_HEAD, Backend, Head, Listed, Stream, path_of
 from kvloom.store.tiers.folder import UNREADABLE, Folder, entries, remove_unfinished, suppress_gone
 from kvloom.store.tiers.markers import Markers
-from kvloom.urls import Url
-from kvloom.workers import Workers
 
 AT_ONCE = 32  # files of one lookup or deletion, as each costs a network file system a round trip
 ABANDONED_SECONDS = 600  # a temporary file that is this old is a killed node's
@@ -27,8 +27,8 @@ class SharedDirectory(Backend):
         if url.place not in ("", "localhost") or not url.path.strip("/"):
             raise ValueError(f"write a shared directory as file:///PATH, with three slashes, not as {url}")
         self._folder = Folder(url.path, private=False)
-        self._lookups = Workers("shared", AT_ONCE).start()
-        self._deletions = Workers("shared-delete", AT_ONCE).start()
+        self._lookups = ThreadPool("shared", AT_ONCE).start()
+        self._deletions = ThreadPool("shared-delete", AT_ONCE).start()
         self._next_clearing = 0.0
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:

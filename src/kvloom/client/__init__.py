@@ -1,0 +1,1 @@
+"""The side that runs in an engine's process: `Cache`, its connection to the daemon, and the copies of KV."""

@@ -1,1 +1,0 @@
-"""KV as tensors: pages, and the copies between them and the arena. torch starts here."""

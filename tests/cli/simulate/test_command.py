@@ -1,0 +1,133 @@
+"""`kvloom simulate`, on traces that are small enough to work out by hand."""
+
+import json
+import sys
+
+import pytest
+
+from kvloom.cli.main import main
+from kvloom.cli.simulate import formats, lines, sweep
+
+A, B, C = (list(range(start, start + 512)) for start in (1000, 2000, 3000))
+MOONCAKE = [
+    {"timestamp": at, "input_length": 1100, "output_length": 9, "hash_ids": ids}
+    for at, ids in enumerate([[1, 2, 3], [1, 4, 5], [1, 2, 6]])
+]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.fixture
+def simulate(tmp_path, capsys, monkeypatch):
+    """Its report, or else its error."""
+
+    def simulate(trace, *flags):
+        path = tmp_path / "trace.jsonl"
+        if isinstance(trace, str | bytes):
+            path.write_bytes(trace.encode() if isinstance(trace, str) else trace)
+        else:
+            path = trace
+        monkeypatch.setattr(sys, "argv", ["kvloom", "simulate", str(path), "--json", *map(str, flags)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        output = capsys.readouterr()
+        return output.out + output.err if end.value.code else json.loads(output.out)
+
+    return simulate
+
+
+@pytest.fixture
+def ragpulse(tmp_path):
+    """Two requests with one system prompt, and two passages in either order. Its lines are not in order of time."""
+    (folder := tmp_path / "ragpulse").mkdir()
+    ids = [{"sys_prompt": [1], "passages_ids": order, "user_input": [n]} for n, order in enumerate([[1, 2], [2, 1]])]
+    files = {
+        "0_trace": [{"timestamp": "10", "hash_ids": ids[1]}, {"timestamp": "9", "hash_ids": ids[0]}],
+        "1_sys_prompt": [{"sys_prompt_id": 1, "token_length": 100}],
+        "2_passages": [{"passage_id": 1, "token_length": 300}, {"passage_id": 2, "token_length": 80}],
+        "4_user_input": [{"user_input_id": 0, "token_length": 10}, {"user_input_id": 1, "token_length": 30}],
+    }
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text(jsonl(rows))
+    return folder
+
+
+@pytest.mark.parametrize(("capacity", "blocks"), [(0, 0), (512, 2), (1024, 2), (1536, 3)])
+def test_mooncakes_hits_are_whole_blocks_over_all_input_tokens(simulate, capacity, blocks):
+    report = simulate(jsonl(MOONCAKE), "--capacity-tokens", capacity, "--policy", "LRU")
+    assert (report["hit_rate"], report["blend_hit_rate"]) == (blocks * 512 / 3300, None)
+    assert report["hit_rate"] <= report["optimum_hit_rate"] <= 3 * 512 / 3300
+
+
+def test_ragpulses_passages_hit_at_any_position_only_with_blend(simulate, ragpulse):
+    report = simulate(ragpulse, "--capacity-tokens", 10**6)
+    assert (report["hit_rate"], report["blend_hit_rate"]) == (100 / 1000, 480 / 1000)
+    assert [request.tokens for request in formats.read_trace(ragpulse).requests] == [490, 510]
+
+
+@pytest.mark.parametrize("row", [list, lambda ids: {"tokens": ids}, lambda ids: {"body": {"prompt": ids}}])
+def test_token_ids_go_through_the_real_matcher(simulate, row):
+    report = simulate(jsonl(map(row, [A + B, A + C, [7, *B]])), "--capacity-tokens", 10**6)
+    assert (report["hit_rate"], report["blend_hit_rate"]) == (512 / 2561, 1024 / 2561)
+
+
+def test_another_salt_hits_nothing(simulate):
+    def rates(salt):
+        trace = jsonl([{"tokens": A, "cache_salt": "a"}, {"tokens": A, "cache_salt": salt}])
+        return [(report := simulate(trace, "--capacity-tokens", 10**6))["hit_rate"], report["blend_hit_rate"]]
+
+    assert (rates("a"), rates("b")) == ([0.5, 0.5], [0, 0])
+
+
+@pytest.mark.hub
+def test_openai_requests_are_tokenised_with_the_chat_template_and_sized_by_the_model(simulate):
+    name, system = "HuggingFaceTB/SmolLM2-135M-Instruct", {"role": "system", "content": "The loom weaves. " * 60}
+    trace = jsonl({"messages": [system, {"role": "user", "content": question}]} for question in ("Why?", "How so?"))
+    report = simulate(trace, "--capacity-tokens", 4096, "--tokenizer", name, "--model", name)
+    assert round(report["hit_rate"] * report["tokens"]) == 256
+    assert report["bytes_per_token"] == 30 * 3 * 64 * 2 * 2
+    assert "line 1: a request with text needs a tokenizer" in simulate(trace)
+
+
+def test_a_sweep_recommends_the_smallest_size_that_is_nearly_as_good_as_any_and_draws_it(simulate, tmp_path):
+    rows = [{"input_length": 512, "hash_ids": [n % 4 if n % 2 == 0 else 100 + n]} for n in range(200)]
+    report = simulate(jsonl(rows), "--bytes-per-token", 2**20, "--policy", "lru", "--plot", tmp_path / "plot.png")
+    assert (report["recommended"]["capacity_bytes"], report["rule"]) == (2 << 30, sweep.RULE)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\n \n" + text.replace("\n", "\n\n"),
+        lambda text: text.replace("1100", '"1100"').replace("[1,", '["1",'),
+        lambda text: text.replace("1100", "1100.0"),
+        str.upper,
+        str.rstrip,
+        lambda text: text.encode("utf-16"),
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(simulate, save):
+    flags = "--capacity-tokens", 1536
+    assert simulate(save(jsonl(MOONCAKE)), *flags) == simulate(jsonl(MOONCAKE), *flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"input_length": 1100, "hash_ids": [1, 2', "not one JSON value"),
+        ('{"hash_ids": [1]}', "'input_length' is missing"),
+        ('{"input_length": "1,100", "hash_ids": [1, 2, 3]}', "input_length"),
+        ('{"input_length": 1100, "hash_ids": [1]}', "--chunk-size"),
+        ('{"input_length": 512, "Input_Length": 9, "hash_ids": [1]}', "twice"),
+        ("[1, 2, 3]", "the lines before it are in 'mooncake'"),
+        ("[" * 100 + "]" * 100, f"more than {lines.MAX_DEPTH} deep"),
+    ],
+)
+def test_a_bad_line_is_named_by_its_number(simulate, line, cause):
+    error = " ".join(simulate(f"{jsonl(MOONCAKE)}\n{line}\n").split())
+    assert "line 5:" in error and cause in error
