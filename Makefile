@@ -73,10 +73,10 @@ test-dry-gpu: .venv-dry-gpu/ready
 soak: setup
 	cd tests && ../$(BIN)/python -m soak $(SOAK)
 
-# CHECKS names some of the checks that docs/gpu.md lists; by default, all run.
+# CHECKS names some of the checks that docs/reference/gpu.md lists; by default, all run.
 GPU_CHECK := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 
-# It installs nothing. docs/gpu.md lists the packages that $(PYTHON) needs.
+# It installs nothing. docs/reference/gpu.md lists the packages that $(PYTHON) needs.
 gpu-check:
 	$(GPU_CHECK) $(PYTHON) -m gpu_check $(CHECKS)
 

@@ -1,4 +1,4 @@
-# One daemon on each node. docs/deploy.md has the node's two directories, the secret, and an engine's side.
+# One daemon on each node. docs/guides/deploy.md has the node's two directories, the secret, and an engine's side.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

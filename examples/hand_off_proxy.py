@@ -3,7 +3,7 @@
 
     examples/hand_off_proxy.py --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200
 
-docs/fleet.md says how to start the two engines. The proxy listens on loopback, and passes a bearer key on.
+docs/reference/fleet.md says how to start the two engines. The proxy listens on loopback, and passes a bearer key on.
 """
 
 import argparse

@@ -18,8 +18,8 @@ from kvloom.engines.vllm.support import find_extra_config
 from support import CHUNK, Api, Engine, hit, prompt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SETTINGS = dict(re.findall(r"(?m)^\| `([a-z_]+)` \| ([^|]+) \|", (ROOT / "docs/settings.md").read_text()))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SETTINGS = dict(re.findall(r"(?m)^\| `([a-z_]+)` \| ([^|]+) \|", (ROOT / "docs/reference/settings.md").read_text()))
 
 
 def blocks(page, language):
@@ -61,8 +61,8 @@ def test_links_lead_to_a_page_and_a_heading():
 @pytest.mark.parametrize(
     "page",
     [
-        *("docs/cache.md", "docs/extending.md"),
-        *(pytest.param(page, marks=pytest.mark.hub) for page in ("README.md", "docs/blend.md")),
+        *("docs/reference/cache.md", "docs/extending.md"),
+        *(pytest.param(page, marks=pytest.mark.hub) for page in ("README.md", "docs/reference/blend.md")),
     ],
 )
 def test_a_pages_example_prints_what_its_comments_say(page, tmp_path, monkeypatch, capsys):
@@ -86,7 +86,7 @@ def test_every_command_has_flags_targets_and_settings_that_exist():
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("page", ["server", "operations", "sizing", "settings"])
+@pytest.mark.parametrize("page", ["reference/server", "reference/operations", "guides/sizing", "reference/settings"])
 def test_a_pages_commands_run(page, start_daemon, open_cache, tmp_path, monkeypatch):
     """All but those that need a model, on a daemon that has served a prompt."""
     daemon = start_daemon("--disk", tmp_path / "kv", "--http", (api := Api()).endpoint)
@@ -94,8 +94,10 @@ def test_a_pages_commands_run(page, start_daemon, open_cache, tmp_path, monkeypa
     Engine().store(cache, asked), hit(cache, asked), cache.flush()
     for name in ("ids.json", "trace.jsonl"):
         (tmp_path / name).write_text(json.dumps(asked.tokens))
-    (tmp_path / "cache.yaml").write_text(blocks("docs/settings.md", "yaml")[0].replace("/var/cache", str(tmp_path)))
-    if page != "settings":
+    (tmp_path / "cache.yaml").write_text(
+        blocks("docs/reference/settings.md", "yaml")[0].replace("/var/cache", str(tmp_path))
+    )
+    if page != "reference/settings":
         monkeypatch.setenv("KVLOOM_ADDRESS", daemon.address)
     found = [words for words in commands(f"docs/{page}.md", "kvloom", "curl") if not {"MODEL", "server"} & {*words}]
     assert found

@@ -213,7 +213,7 @@ def test_a_caller_that_reset_its_connection_is_not_taken_for_the_next_user_of_it
 
 def test_the_manual_puts_no_socket_in_a_directory_that_all_can_write():
     root = Path(__file__).parents[2]
-    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*.py"), *root.glob("deploy/*")]
+    pages = [root / "README.md", *root.glob("docs/**/*.md"), *root.glob("examples/*.py"), *root.glob("deploy/*")]
     shared = re.compile(r"(?:/tmp|/dev/shm)/[\w.-]+\.sock")
     assert shared.search("--listen /tmp/kv.sock")
     assert not [page.name for page in pages if shared.search(page.read_text())]

@@ -77,7 +77,7 @@ class Client:
         if not (untouched[:, :, len(asked) :].all() and (true | untouched[:, :, : len(asked)]).all()):
             return "beside what was loaded"
         if not untouched[:, :, : len(asked)][:, :, ~mask].all():
-            if not faults["copier"]:  # docs/gpu.md allows this of a copier that dies, and of nothing else
+            if not faults["copier"]:  # docs/reference/gpu.md allows this of a copier that dies, and of nothing else
                 return "true KV that was not reported"
             self._row["cut_copies"] += 1
         return None

@@ -22,7 +22,7 @@ Tokens = Prompt | Iterable[int] | None
 
 
 class Admin:
-    """Each method takes its command's fields, which docs/operations.md lists, and returns the daemon's JSON.
+    """Each method takes its command's fields, which docs/reference/operations.md lists, and returns the daemon's JSON.
 
     `model` may also be a `kvloom.Model`. Bad input raises ValueError, and a daemon or a tier that fails OSError.
     """

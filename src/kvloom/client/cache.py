@@ -375,7 +375,7 @@ class Cache:
         return False
 
     def stats(self) -> dict[str, Any]:
-        """The daemon's figures, and this client's `faults` by reason. docs/cache.md lists them."""
+        """The daemon's figures, and this client's `faults` by reason. docs/reference/cache.md lists them."""
         stats = {"healthy": False, "memory_bytes": 0, "disk_bytes": 0, "leases": 0, "page_locked_bytes": 0}
         with contextlib.suppress(CacheFault):
             stats |= self._link.stats()

@@ -1,4 +1,4 @@
-"""Chunk keys: a SHA-256 chain over all that shapes a chunk's KV. docs/formats.md gives the bytes.
+"""Chunk keys: a SHA-256 chain over all that shapes a chunk's KV. docs/reference/formats.md gives the bytes.
 
 Invariant: two chunks share a key only if their model, adapter, salt and tags are equal, and so are all
 tokens and media up to the chunk's end.

@@ -1,4 +1,4 @@
-"""Smaller payloads for the lower tiers. docs/formats.md gives the bytes.
+"""Smaller payloads for the lower tiers. docs/reference/formats.md gives the bytes.
 
 Invariant: only an entry whose own header names a lossy codec is encoded with loss, and a client names one only under
 keys that name it too.

@@ -34,8 +34,8 @@ def section(title):
 
 @pytest.mark.parametrize("title", TABLES)
 def test_the_manual_has_each_table_as_the_code_has_it(title):
-    page = (Path(__file__).parents[3] / "docs/lmcache.md").read_text()
-    assert f"{section(title)}\n" in f"{page}\n", f"docs/lmcache.md should have:\n\n{section(title)}"
+    page = (Path(__file__).parents[3] / "docs/reference/lmcache.md").read_text()
+    assert f"{section(title)}\n" in f"{page}\n", f"docs/reference/lmcache.md should have:\n\n{section(title)}"
 
 
 def test_every_name_maps_to_a_real_setting_or_says_why_not():

@@ -72,7 +72,7 @@ def test_each_query_of_the_dashboard_finds_its_metrics_and_labels(used):
 
 
 def test_the_manual_names_each_metric_and_no_other(used):
-    named = {name for page in ROOT.glob("docs/*.md") for name in re.findall(r"`(kvloom_\w+)", page.read_text())}
+    named = {name for page in ROOT.glob("docs/**/*.md") for name in re.findall(r"`(kvloom_\w+)", page.read_text())}
     assert named == {re.sub("_(bucket|count|sum)$", "", one.name) for one in samples(used)}
 
 

@@ -1,4 +1,4 @@
-"""SGLang: a HiCache storage backend. docs/sglang.md has the flags.
+"""SGLang: a HiCache storage backend. docs/reference/sglang.md has the flags.
 
 SGLang imports this package as a plugin in every process, so the backend itself loads on first use.
 """

@@ -1,4 +1,4 @@
-"""TensorRT-LLM: a KV cache connector. It has not run on the engine; docs/trtllm.md says what it rests on."""
+"""TensorRT-LLM: a KV cache connector. It has not run on the engine; docs/reference/trtllm.md says what it rests on."""
 
 from kvloom.engines.trtllm.connector import KVLoomScheduler, KVLoomWorker
 
