@@ -20,7 +20,7 @@ from kvloom.client.copy import streams  # noqa: E402
 
 import services  # noqa: E402
 from stand_in import StandIn  # noqa: E402
-from support import CHUNK, MODEL, Daemon, Engine  # noqa: E402
+from support import CHUNK, MODEL, Daemon, Engine, forbid_local_copies  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -63,7 +63,7 @@ def route(request, monkeypatch, no_users_settings):
         request.getfixturevalue("runtime")
     if request.param == "server":
         monkeypatch.setenv("KVLOOM_TRANSFER", "server")
-        monkeypatch.setattr("kvloom.client.transfer.run", None)  # so only the copier process can do it
+        forbid_local_copies(monkeypatch.setattr)
     return request.param
 
 

@@ -16,6 +16,7 @@ import torch
 
 import kvloom
 from kvloom.cli.bench.layouts import make_pages
+from kvloom.client.transfer import LocalTransfers
 from kvloom.daemon.server import is_listening
 
 MODEL = kvloom.Model("tests", layers=3, kv_heads=4, head_dim=8, dtype=torch.float32)
@@ -85,6 +86,12 @@ class Engine:
         wanted[:, :, : len(of)][:, :, mask] = true_kv(of, self.model)[:, :, mask]
         assert torch.equal(got, wanted)
         return int(mask.sum())
+
+
+def forbid_local_copies(set_attribute=setattr):
+    """Leave only the copy process able to load and store."""
+    for method in ("load", "load_layers", "store", "store_layers"):
+        set_attribute(LocalTransfers, method, None)
 
 
 def hit(cache, of, **options):

@@ -21,12 +21,12 @@ def places(*arrays):
 
 
 def write(blobs, space, salt=None, names=NAMES):
-    assert blobs.write(space, names, places(*[PAGE] * len(names)), 64, tenant=tenant_digest(salt)) == len(names)
+    assert blobs.store(space, names, places(*[PAGE] * len(names)), 64, tenant=tenant_digest(salt)) == len(names)
 
 
 def read(blobs, space, **options):
     pages = np.zeros((len(NAMES), PAGE.size), np.uint8)
-    count = blobs.read(space, NAMES, places(*pages), **options)
+    count = blobs.load(space, NAMES, places(*pages), **options)
     assert (pages[:count] == PAGE).all() and not pages[count:].any()
     return count
 
@@ -50,7 +50,7 @@ def test_clearing_a_tenant_deletes_its_blobs_and_those_of_nobody_known(daemon, o
     blobs = open_blobs()
     for salt in ("A", "B", None):
         write(blobs, f"of {salt}", salt)
-    blobs.write("unknown", NAMES, places(PAGE, PAGE), 64)
+    blobs.store("unknown", NAMES, places(PAGE, PAGE), 64)
     wait_until(lambda: len(records(tmp_path)) == 16)
     assert not kvloom_command("clear", "--salt", "A", "--address", daemon.address).returncode
     assert len(records(tmp_path)) == 8
@@ -72,7 +72,7 @@ def test_a_clear_by_prompt_or_request_says_that_blobs_are_left(daemon, open_blob
     write(blobs := open_blobs(), "space", "A")
     assert not admin.clear(prompt(100, salt="B"))["failed"]
     assert "SGLang" in str(admin.clear(prompt(100, salt="A"))["failed"])
-    assert blobs.exist("space", NAMES, tokens=64) == [True, True]
+    assert blobs.lookup("space", NAMES, tokens=64) == [True, True]
     wait_until(lambda: admin.requests()["requests"])
     with pytest.raises(ValueError, match="--salt"):
         admin.clear(request="last")
@@ -103,7 +103,7 @@ def test_blobs_go_when_the_last_claim_on_them_ends(open_blobs, tmp_path):
     for space in ("stored without", "read without", "brief"):
         write(brief, space)
     assert read(lasting, "read without") == 2
-    wait_until(lambda: not any(brief.exist("brief", NAMES)) and len(records(tmp_path)) == 8)
+    wait_until(lambda: not any(brief.lookup("brief", NAMES)) and len(records(tmp_path)) == 8)
     assert [read(lasting, space) for space in ("stored without", "read without", "brief")] == [2, 2, 0]
 
 
@@ -111,6 +111,6 @@ def test_each_blob_is_read_from_whichever_space_has_it(open_blobs):
     blobs = open_blobs()
     write(blobs, "former", names=NAMES[:1])
     write(blobs, "current", names=NAMES[1:])
-    assert blobs.exist("current", NAMES) == [False, True]
-    assert blobs.exist("current", NAMES, former="former") == [True, True]
+    assert blobs.lookup("current", NAMES) == [False, True]
+    assert blobs.lookup("current", NAMES, former="former") == [True, True]
     assert read(blobs, "current", former="former") == 2

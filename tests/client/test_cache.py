@@ -10,7 +10,7 @@ import kvloom
 from kvloom.cli.bench.layouts import make_pages
 from kvloom.client.copy import streams
 from kvloom.client.copy.copier import Copier
-from kvloom.client.copy_process.messages import Move
+from kvloom.client.copy_process.messages import EncodedRequest
 from kvloom.client.rpc import CacheFault
 
 from support import CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, record_of, true_kv
@@ -182,7 +182,8 @@ def test_threads_share_a_cache_that_is_too_small_for_them_and_get_no_wrong_byte(
 def test_a_bug_in_a_copy_is_a_counted_miss(cache, engine, monkeypatch):
     engine.store(cache, prompt(CHUNK))
     monkeypatch.setattr(Copier, "run", lambda *_: 1 / 0)
-    monkeypatch.setattr(Move, "of", lambda name, job, of=Move.of: replace(of(name, job), about="not JSON"))
+    encode = EncodedRequest.of
+    monkeypatch.setattr(EncodedRequest, "of", lambda *args: replace(encode(*args), prompt_and_model="not JSON"))
     assert engine.load(cache, prompt(CHUNK)) == engine.store(cache, prompt(CHUNK, seed=1)) == 0
     assert (cache.stats()["faults"]["error"], cache.stats()["leases"], hit(cache, prompt(CHUNK, seed=1))) == (2, 0, 0)
 
@@ -216,8 +217,8 @@ def test_a_fault_while_a_layered_copy_is_given_up_is_counted(cache, engine, monk
         finally:
             raise CacheFault("copier", "it died")
 
-    monkeypatch.setattr("kvloom.client.transfer.run", fails_as_it_ends)
-    monkeypatch.setattr("kvloom.client.copy_process.remote.Remote.run", fails_as_it_ends)
+    monkeypatch.setattr("kvloom.client.transfer.LocalTransfers.store_layers", fails_as_it_ends)
+    monkeypatch.setattr("kvloom.client.copy_process.transfers.CopyProcessTransfers.store_layers", fails_as_it_ends)
     next(steps := cache.store_layers(prompt(CHUNK), engine.pages, engine.blocks))
     steps.close()
     assert cache.faults == {"copier": 1}

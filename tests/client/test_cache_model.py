@@ -119,7 +119,7 @@ class InRam(RuleBasedStateMachine):
 
     @rule(client=clients)
     def disconnect(self, client):
-        self.caches[client]._client.connection().fail(CacheFault("disconnected"))
+        self.caches[client].client.link.connection().fail(CacheFault("disconnected"))
         for _, request, _ in [pin for pin in self.pinned if pin[0] == client]:
             self.expected.unpin(request)
         self.pinned = [pin for pin in self.pinned if pin[0] != client]

@@ -44,7 +44,7 @@ LASTING_FAULTS = [f"{VLLM}.stale.StalePrefixTracker.on_computed", f"{VLLM}.repor
 
 def faults(engine):
     sides = engine.core.scheduler.connector, engine.worker.model_runner.kv_connector.kv_connector
-    return sum(side._cache.faults.get("error", 0) for side in sides)
+    return sum(side._client.faults.get("error", 0) for side in sides)
 
 
 def hit_of_repeat(engine, prompt):

@@ -8,7 +8,7 @@ import pytest
 from vllm.config import KVTransferConfig
 
 import kvloom
-from kvloom.client.lookup import Search
+from kvloom.client.lookup import ChainLookup
 from kvloom.core import keys
 from kvloom.engines.vllm import lookups, prefix_lookup
 from kvloom.engines.vllm.support import device_kind
@@ -67,7 +67,7 @@ def test_only_the_step_that_starts_a_lookup_waits_for_it(serve, monkeypatch):
     engine.generate(prompt := make_prompt(1000))
     engine.forget()
     may_prefetch = threading.Event()
-    monkeypatch.setattr(Search, "prefetch", lambda *_: may_prefetch.wait())
+    monkeypatch.setattr(ChainLookup, "prefetch", lambda *_: may_prefetch.wait())
     monkeypatch.setattr(lookups, "futures", mock.Mock(wraps=lookups.futures))
     completion = engine.add(prompt)
     for _ in range(20):

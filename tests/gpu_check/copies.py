@@ -14,7 +14,7 @@ from kvloom.client.copy import streams
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy.gpu.driver import CallList
 from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_SHARE
-from kvloom.client.copy.plan import Transfer
+from kvloom.client.copy.plan import CopyPlan
 from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
 
 from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
@@ -91,7 +91,7 @@ def measure_host_cost(pool, repeats):
     runs = {"store": [], "load": []}
     with (
         mock.patch.object(CallList, "run", count_and_run),
-        mock.patch.object(Transfer, "__init__", with_timer(Transfer.__init__)),
+        mock.patch.object(CopyPlan, "for_chain", with_timer(CopyPlan.for_chain)),
         mock.patch.object(Copier, "run", with_timer(Copier.run)),
     ):
         for _ in range(1 + repeats):

@@ -12,7 +12,7 @@ from kvloom.blend import rope, select
 from kvloom.blend.loading import Loading
 from kvloom.blend.passes import Forward, PagedKV, Work, where
 from kvloom.blend.recipe import Recipe
-from kvloom.client.leased import HeldPieces
+from kvloom.client.leased import LeasedSegments
 from kvloom.client.pages import Pages
 from kvloom.core.threads import ThreadPool
 
@@ -35,7 +35,7 @@ class Blender:
         self,
         recipe: Recipe,
         tokens: Sequence[int],
-        held: HeldPieces,
+        held: LeasedSegments,
         pages: Pages,
         blocks: Sequence[int],
         most: int = MASK_CELLS,

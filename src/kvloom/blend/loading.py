@@ -11,7 +11,7 @@ from kvloom.blend.passes import PagedKV, where
 from kvloom.blend.recipe import Recipe
 from kvloom.blend.rope import Rotations
 from kvloom.client.copy import streams
-from kvloom.client.leased import HeldPieces
+from kvloom.client.leased import LeasedSegments
 from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
 ROTATED = 8192  # tokens at once
@@ -23,7 +23,7 @@ class Loading:
     def __init__(
         self,
         recipe: Recipe,
-        held: HeldPieces,
+        held: LeasedSegments,
         kv: PagedKV,
         blocks: Sequence[int],
         gaps: torch.Tensor,

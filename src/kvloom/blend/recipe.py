@@ -7,7 +7,7 @@ from functools import cached_property
 
 import msgspec
 
-from kvloom.client.matches import Matches, Span, spans_of
+from kvloom.client.matches import Matches, Span, join_segments
 from kvloom.config import Settings
 from kvloom.core.protocol import MatchedSegment
 
@@ -48,7 +48,7 @@ class Recipe:
     @cached_property
     def moved(self) -> list[Span]:
         """The spans whose KV was computed after other text."""
-        return [span for span in spans_of(self.pieces) if not span.exact]
+        return [span for span in join_segments(self.pieces) if not span.exact]
 
     @property
     def approximate_from(self) -> int | None:

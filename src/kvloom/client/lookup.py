@@ -1,36 +1,34 @@
-"""Finding a prompt's entries, and the pin that keeps them."""
+"""Lookups: which of a prompt's entries are cached, and on which tier. No KV moves here.
+
+What a lookup finds is pinned, so eviction leaves it alone. A pin can expire, and a record on a lower tier can turn out
+to be damaged, so a load may still fall short of its lookup. leased.py has the results that cannot.
+"""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from kvloom.client.rpc import Connection
 from kvloom.core import protocol
 from kvloom.core.keys import Chain
+from kvloom.core.parsing import bounded_list, did_you_mean, expect, whole_number
+from kvloom.core.prompt import Prompt
+
+TierNames = Iterable[str] | None  # None is every tier
+MAX_TIER_NAMES = 64
 
 
-class Hit:
-    """What a lookup found. Its entries stay pinned until `release`, the end of a `with` block, or its own end."""
+class PinnedResult:
+    """A result whose entries stay pinned until `release`, the end of a `with` block, or until it is dropped."""
 
-    def __init__(self, tokens: int, tiers: dict[str, int], *on_release: Callable[[], object]) -> None:
-        self.tokens = tokens  # the longest leading run, on any tier
-        self.tiers = tiers  # of those, how many are on each tier
-        self.too_slow = False  # a tier had more, which the engine computes sooner
-        self.fault: str | None = None  # the reason, if the lookup itself failed
-        self._on_release = iter(on_release)
-
-    def tiers_of(self, tokens: int) -> dict[str, int]:
-        """Where `tokens` of the hit are. If that is not all of it, the faster tiers count first."""
-        counts = {}
-        for tier in sorted(self.tiers, key=protocol.TIERS.index):
-            counts[tier] = min(self.tiers[tier], tokens)
-            tokens -= counts[tier]
-        return {tier: count for tier, count in counts.items() if count}
+    def __init__(self, *on_release: Callable[[], object]) -> None:
+        self._on_release = iter(on_release)  # an iterator, so that each runs once
 
     def release(self) -> None:
-        for step in self._on_release:
-            step()
+        """Unpin the entries."""
+        for callback in self._on_release:
+            callback()
 
     def __del__(self) -> None:
         self.release()
@@ -41,14 +39,25 @@ class Hit:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+
+class Hit(PinnedResult):
+    """The longest cached prefix of a prompt."""
+
+    def __init__(self, tokens: int, tiers: dict[str, int], *on_release: Callable[[], object]) -> None:
+        super().__init__(*on_release)
+        self.tokens = tokens  # the position at which the prefix ends
+        self.tiers = tiers  # how many of its tokens are on each tier
+        self.too_slow = False  # a tier had more, which the engine computes sooner than it loads
+        self.fault: str | None = None  # the reason, if the lookup itself failed
+
     def __repr__(self) -> str:
         return f"Hit(tokens={self.tokens}, tiers={self.tiers})"
 
 
-class Search:
-    """One request's chain, and the tier on which each entry was found. A `with` block pins them.
+class ChainLookup:
+    """A prompt's chain of entries, and the tier on which each was found. A `with` block pins them.
 
-    `span` runs from the tokens that the engine holds to the most that it wants.
+    `span` runs from the tokens that the engine already has to the most that it wants.
     """
 
     def __init__(
@@ -56,40 +65,45 @@ class Search:
         connection: Connection,
         chain: Chain,
         span: range,
-        tail: bool,
-        tiers: list[str] | None,
-        started: float,
-        pace: protocol.PrefillSpeed | None = None,
         *,
+        allow_tail: bool = False,
+        tiers: list[str] | None = None,
+        started: float | None = None,
+        prefill_speed: protocol.PrefillSpeed | None = None,
         spin: bool = True,
     ) -> None:
-        self._spin = spin
-        self.too_slow, self._pace = False, pace
+        """Lower tiers get their share of the timeout from the monotonic time `started` on; by default, from now."""
         self.connection = connection
         self.chain = chain
         self.span = span
-        self.found: list[str | None] = []
-        self._tail = tail
+        self.entry_tiers: list[str | None] = []  # None for an entry that is not cached
+        self.too_slow = False
+        self._allow_tail = allow_tail
         self._tiers = tiers
-        self._deadline = started + protocol.LOWER_TIER_SHARE * connection.timeout
-        self._pins: list[int] = []
+        self._deadline = (time.monotonic() if started is None else started) + connection.tier_timeout
+        self._prefill_speed = prefill_speed
+        self._spin = spin
+        self._pin_ids: list[int] = []
 
-    def pin(self, prefetch: bool = False) -> None:
+    def pin(self, *, prefetch: bool = False) -> None:
+        """Ask the daemon where the entries are, and pin them. With `prefetch`, bring the hit into RAM too."""
         try:
             chain = self.chain
-            wanted = -(-max(self.span.start, self.span.stop) // chain.chunk_size) * chain.width
-            self.found = self.locate(chain.keys[:wanted]) + [None] * (len(chain.keys) - wanted)
-            if self._tail:
+            num_chunks = -(-max(self.span.start, self.span.stop) // chain.chunk_size)
+            found = self.locate(chain.keys[: num_chunks * chain.width])
+            self.entry_tiers = found + [None] * (len(chain.keys) - len(found))
+            if self._allow_tail:
                 self._add_tail()
             if prefetch:
-                self.prefetch(self.chain.needed(self.span.start, self.hit))
+                self.prefetch(self.chain.needed(self.span.start, self.hit_end))
         except BaseException:
             self.unpin()
             raise
 
     def unpin(self) -> None:
-        while self._pins:  # the tail's first, so that it is the older
-            self.connection.send(protocol.Release(self._pins.pop()))
+        """Release every pin. The tail's goes first, so that eviction sees the tail as older than its parents."""
+        while self._pin_ids:
+            self.connection.send(protocol.Release(self._pin_ids.pop()))
 
     def __enter__(self) -> Self:
         self.pin()
@@ -99,59 +113,107 @@ class Search:
         self.unpin()
 
     @property
-    def hit(self) -> int:
-        return self.chain.reach(self.found, self.span.start, self.span.stop)
+    def hit_end(self) -> int:
+        """The position at which the cached prefix ends."""
+        return self.chain.reach(self.entry_tiers, self.span.start, self.span.stop)
 
     @property
-    def wait(self) -> float:
-        """Seconds that the daemon may still spend on lower tiers."""
+    def seconds_left(self) -> float:
+        """How long the daemon may still wait for lower tiers."""
         return max(0.0, self._deadline - time.monotonic())
 
     def tokens_by_tier(self, end: int) -> dict[str, int]:
-        """A chunk counts for the slowest tier that has one of its entries."""
-        chain, start = self.chain, self.span.start
-        if len(places := set(filter(None, self.found))) == 1:
-            return {places.pop(): end - start}
-        tiers = Counter[str]()
+        """Count the tokens from the span's start to `end` by tier. A chunk counts for its slowest entry's tier."""
+        chain = self.chain
+        start = self.span.start
+        if end <= start:
+            return {}
+        tiers = set(filter(None, self.entry_tiers))
+        if len(tiers) == 1:
+            return {tiers.pop(): end - start}
+        counts = Counter[str]()
         for entry in range(start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
-            first, last = chain.span(entry)
-            slowest = max(filter(None, self.found[entry : entry + chain.width]), key=protocol.TIERS.index, default="")
-            tiers[slowest or protocol.MEMORY] += min(last, end) - max(first, start) if first < end else 0
-        return dict(+tiers)
-
-    def read(self, lease: int, entries: Sequence[int], ahead: bool = False) -> dict[int, protocol.Slot]:
-        """Hold as many of `entries` in RAM as can be had, from the first on, and forget one that is lost."""
-        request = protocol.Read(lease, [self.chain.keys[entry] for entry in entries], self.wait, ahead)
-        reply = self.connection.call(request, protocol.Slots, spin=self._spin)
-        if reply.lost:
-            self.found[entries[len(reply.slots)]] = None
-        return dict(zip(entries, reply.slots, strict=False))
-
-    def prefetch(self, needed: Sequence[int]) -> None:
-        """Bring these entries into RAM, as far as they fit. The pins keep them there."""
-        if any(self.found[entry] != protocol.MEMORY for entry in needed):
-            with self.connection.lease() as (lease, _):
-                self.read(lease, needed, ahead=True)
-
-    def _add_tail(self) -> None:
-        """Lengthen the run by the longest short chunk that was stored where its whole chunks end."""
-        chain, hit = self.chain, self.hit
-        chunk = hit // chain.chunk_size
-        ends = [end for end in chain.tail_ends(chunk) if min(end, self.span.stop) > hit]
-        found = self.locate([key for end in ends for key in chain.tail_keys(chunk, end)])
-        for at, end in enumerate(ends):
-            if all(tail := found[at * chain.width : (at + 1) * chain.width]):
-                longer, places = chain.with_tail(chunk, end), self.found[: chunk * chain.width] + tail
-                if longer.reach(places, self.span.start, self.span.stop) > hit:
-                    self.chain, self.found = longer, places
-                    return
+            chunk_start, chunk_end = chain.span(entry)
+            if chunk_start >= end:
+                break
+            chunk_tiers = filter(None, self.entry_tiers[entry : entry + chain.width])
+            slowest = max(chunk_tiers, key=protocol.TIERS.index, default=protocol.MEMORY)
+            counts[slowest] += min(chunk_end, end) - max(chunk_start, start)
+        return dict(+counts)
 
     def locate(self, keys: list[bytes]) -> list[str | None]:
-        """The tier of each key. They are pinned with the rest."""
+        """Return the fastest tier that has each key, and pin the keys along with the chain."""
         if not keys:
             return []
-        self._pins.append(pin := next(self.connection.ids))
-        request = protocol.Lookup(pin, keys, self._tiers, self.wait, self._pace)
+        pin_id = self.connection.next_id()
+        self._pin_ids.append(pin_id)
+        request = protocol.Lookup(pin_id, keys, self._tiers, self.seconds_left, self._prefill_speed)
         found = self.connection.call(request, protocol.Found, spin=self._spin)
         self.too_slow |= found.too_slow
         return found.tiers
+
+    def read(self, lease: int, entries: Sequence[int], *, is_prefetch: bool = False) -> dict[int, protocol.Slot]:
+        """Bring a leading run of `entries` into RAM under `lease`, and return their slots.
+
+        An entry that turns out to be lost is marked as not cached.
+        """
+        keys = [self.chain.keys[entry] for entry in entries]
+        request = protocol.Read(lease, keys, self.seconds_left, is_prefetch)
+        reply = self.connection.call(request, protocol.Slots, spin=self._spin)
+        if reply.lost:
+            self.entry_tiers[entries[len(reply.slots)]] = None
+        return dict(zip(entries, reply.slots, strict=False))
+
+    def prefetch(self, entries: Sequence[int]) -> None:
+        """Bring these entries into RAM, as far as they fit. The pins keep them there."""
+        if any(self.entry_tiers[entry] != protocol.MEMORY for entry in entries):
+            with self.connection.lease() as (lease, _):
+                self.read(lease, entries, is_prefetch=True)
+
+    def _add_tail(self) -> None:
+        """Lengthen the hit by the longest short chunk that was stored where its whole chunks end."""
+        chain = self.chain
+        hit_end = self.hit_end
+        chunk = hit_end // chain.chunk_size
+        ends = [end for end in chain.tail_ends(chunk) if min(end, self.span.stop) > hit_end]
+        found = self.locate([key for end in ends for key in chain.tail_keys(chunk, end)])
+        for index, end in enumerate(ends):
+            tail_tiers = found[index * chain.width : (index + 1) * chain.width]
+            if not all(tail_tiers):
+                continue
+            longer_chain = chain.with_tail(chunk, end)
+            entry_tiers = self.entry_tiers[: chunk * chain.width] + tail_tiers
+            if longer_chain.reach(entry_tiers, self.span.start, self.span.stop) > hit_end:
+                self.chain = longer_chain
+                self.entry_tiers = entry_tiers
+                return
+
+
+def fastest_tokens(by_tier: Mapping[str, int], num_tokens: int) -> dict[str, int]:
+    """Cut a hit's counts by tier down to `num_tokens`, for a shorter load. The faster tiers count first."""
+    counts = {}
+    for tier in sorted(by_tier, key=protocol.TIERS.index):
+        count = min(by_tier[tier], num_tokens)
+        num_tokens -= count
+        if count:
+            counts[tier] = count
+    return counts
+
+
+def checked_span(prompt: Prompt, skip: int, limit: int | None) -> range:
+    """Return the positions that a caller's `skip` and `limit` mean, or raise ValueError."""
+    length = len(expect("prompt", prompt, Prompt))
+    start = whole_number("skip", skip, 0, length)
+    return range(start, length if limit is None else whole_number("limit", limit))
+
+
+def checked_tiers(tiers: TierNames) -> list[str] | None:
+    """Return a caller's tier names as a list, or raise ValueError."""
+    if tiers is None:
+        return None
+    is_collection = isinstance(tiers, Iterable) and not isinstance(tiers, str)
+    names: list[Any] = bounded_list("tiers", tiers, MAX_TIER_NAMES) if is_collection else [tiers]
+    for name in names:
+        if name not in protocol.TIERS:
+            raise ValueError(f"unknown tier {name!r}; {did_you_mean(str(name), protocol.TIERS)}")
+    return names

@@ -1,12 +1,11 @@
-"""A prompt's stored text at any position: one lookup that finds it, pins it and brings it into RAM."""
+"""The lookup of a blend: where a prompt repeats stored text, at any position."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
 
-from kvloom.client.lookup import Search
+from kvloom.client.lookup import ChainLookup, PinnedResult
 from kvloom.client.rpc import CacheFault
 from kvloom.core import protocol
 from kvloom.core.keys import Chain, approximate_model, entry_keys, root_key
@@ -23,122 +22,152 @@ class Span:
     shift: int = 0  # how much later it stands now than where its KV was computed
 
 
-class Matches:
-    """The pieces are sorted and disjoint. They stay pinned until `release`, the end of a `with` block, or its own."""
+class Matches(PinnedResult):
+    """The segments of a prompt that are cached. `pieces` has them, sorted and disjoint."""
 
-    def __init__(self, tiers: Mapping[MatchedSegment, str] | None = None, search: Search | None = None) -> None:
-        self._tiers, self._search = tiers or {}, search
-        self.pieces = sorted(self._tiers, key=lambda piece: piece.start)
+    def __init__(self, tiers: Mapping[MatchedSegment, str] | None = None, lookup: ChainLookup | None = None) -> None:
+        on_release = [lookup.unpin] if lookup else []
+        super().__init__(*on_release)
+        self._tiers = tiers or {}
+        self._lookup = lookup
+        self.pieces = sorted(self._tiers, key=lambda segment: segment.start)
 
     @property
     def spans(self) -> list[Span]:
-        return spans_of(self.pieces)
+        """The segments, with neighbours joined."""
+        return join_segments(self.pieces)
 
-    def tiers(self, end: int) -> dict[str, int]:
-        """Where the exact tokens before `end` were found."""
+    def exact_tokens_by_tier(self, end: int) -> dict[str, int]:
+        """Count the exact tokens before `end` by the tier on which they were found."""
         counts = Counter[str]()
-        for piece in self.pieces:
-            counts[self._tiers[piece]] += piece.exact * max(min(piece.end, end) - piece.start, 0)
+        for segment in self.pieces:
+            if segment.exact and segment.start < end:
+                counts[self._tiers[segment]] += min(segment.end, end) - segment.start
         return dict(+counts)
 
-    def blended(self, pieces: Iterable[MatchedSegment]) -> dict[str, int]:
-        """Where the other tokens of some of the pieces were found."""
+    def blended_tokens_by_tier(self, segments: Iterable[MatchedSegment]) -> dict[str, int]:
+        """Count the tokens of those `segments` that are not exact, by the tier on which they were found."""
         counts = Counter[str]()
-        for piece in pieces:
-            counts[self._tiers.get(piece, protocol.MEMORY)] += (not piece.exact) * (piece.end - piece.start)
+        for segment in segments:
+            if not segment.exact:
+                counts[self._tiers.get(segment, protocol.MEMORY)] += segment.end - segment.start
         return dict(+counts)
 
     def prefetch(self) -> None:
-        """Bring the pieces into RAM, and drop those that do not come."""
-        if self._search and set(self._tiers.values()) - {protocol.MEMORY}:
-            slots: Container[bytes] = ()
-            with contextlib.suppress(CacheFault), self._search.connection.lease() as (lease, _):
-                slots = read(self._search, lease, self.pieces, ahead=True)
-            self.pieces = [piece for piece in self.pieces if piece.key in slots]
-
-    def release(self) -> None:
-        if self._search:
-            self._search.unpin()
-
-    __del__ = release
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+        """Bring the segments into RAM, and drop those that do not arrive."""
+        if self._lookup is None or all(tier == protocol.MEMORY for tier in self._tiers.values()):
+            return
+        arrived: Container[bytes] = ()
+        with contextlib.suppress(CacheFault), self._lookup.connection.lease() as (lease, _):
+            arrived = read_segments(self._lookup, lease, self.pieces, is_prefetch=True)
+        self.pieces = [segment for segment in self.pieces if segment.key in arrived]
 
 
-def spans_of(pieces: Iterable[MatchedSegment]) -> list[Span]:
-    """Pieces that followed each other where they were stored, too, make one span."""
+def find_matches(lookup: ChainLookup, breaks: Sequence[range]) -> Matches:
+    """Return the prompt's own cached chunks, and what the daemon's text index finds between them.
+
+    `lookup` has pinned the prompt's whole chunks. Nothing is matched in `breaks`, or in media.
+    """
+    chain = lookup.chain
+    span = range(lookup.span.start, min(lookup.span.stop, len(chain.prompt)))
+    tiers = dict(_own_segments(lookup, span))
+    excluded = [range(segment.start, segment.end) for segment in tiers]
+    excluded += breaks
+    excluded += [range(item.offset, item.end) for item in chain.prompt.media]
+    gaps = _find_gaps(chain, span, excluded)
+    matched = _match_text(lookup, gaps) if gaps else []
+
+    # The text index lags a little behind the store, so each match is looked up again, which also pins it.
+    chunk_keys = list(dict.fromkeys(segment.key for segment in matched))
+    entry_tiers = lookup.locate(entry_keys(chunk_keys, chain.model))
+    chunk_tiers = {}
+    for index, key in enumerate(chunk_keys):
+        chunk_tiers[key] = _chunk_tier(entry_tiers[index * chain.width : (index + 1) * chain.width])
+    for segment in matched:
+        if tier := chunk_tiers[segment.key]:
+            tiers[segment] = tier
+    return Matches(tiers, lookup)
+
+
+def read_segments(
+    lookup: ChainLookup, lease: int, segments: Sequence[MatchedSegment], *, is_prefetch: bool = False
+) -> dict[bytes, list[protocol.Slot]]:
+    """Bring the chunks of a leading run of `segments` into RAM under `lease`. Return their slots by chunk key."""
+    chunk_keys = list(dict.fromkeys(segment.key for segment in segments))
+    request = protocol.Read(lease, entry_keys(chunk_keys, lookup.chain.model), lookup.seconds_left, is_prefetch)
+    slots = lookup.connection.call(request, protocol.Slots).slots
+    width = lookup.chain.width
+    whole_chunks = chunk_keys[: len(slots) // width]
+    return {key: slots[index * width : (index + 1) * width] for index, key in enumerate(whole_chunks)}
+
+
+def join_segments(segments: Iterable[MatchedSegment]) -> list[Span]:
+    """Return one span for each run of segments that also followed each other where they were stored."""
     spans: list[Span] = []
-    key = b""
-    for piece in pieces:
-        joins = (
-            spans and (last := spans[-1]).end == piece.start and (last.exact, last.shift) == (piece.exact, piece.shift)
-        )
-        if joins and (piece.exact or piece.parent == key):
-            spans[-1] = Span(last.start, piece.end, piece.exact, piece.shift)
+    previous: MatchedSegment | None = None
+    for segment in segments:
+        if previous is not None and _continues(previous, segment):
+            spans[-1] = replace(spans[-1], end=segment.end)
         else:
-            spans.append(Span(piece.start, piece.end, piece.exact, piece.shift))
-        key = piece.key
+            spans.append(Span(segment.start, segment.end, segment.exact, segment.shift))
+        previous = segment
     return spans
 
 
-def find(search: Search, breaks: Sequence[range]) -> Matches:
-    """`search` has pinned the prompt's whole chunks. Each source is asked only about what those before it left."""
-    chain, span = search.chain, range(search.span.start, min(search.span.stop, len(search.chain.prompt)))
-    own = dict(_own_pieces(search, span))
-    media = [range(item.offset, item.end) for item in chain.prompt.media]
-    gaps = _gaps(chain, span, [*(range(piece.start, piece.end) for piece in own), *breaks, *media])
-    matched = _ask_matcher(search, gaps) if gaps else []
-    keys = list(dict.fromkeys(piece.key for piece in matched))
-    found = search.locate(entry_keys(keys, chain.model))  # the matcher is a little behind the store
-    places = {key: _slowest(found[at * chain.width : (at + 1) * chain.width]) for at, key in enumerate(keys)}
-    return Matches(own | {piece: tier for piece in matched if (tier := places[piece.key])}, search)
+def _continues(previous: MatchedSegment, segment: MatchedSegment) -> bool:
+    is_adjacent = previous.end == segment.start and previous.shift == segment.shift
+    return is_adjacent and previous.exact == segment.exact and (segment.exact or segment.parent == previous.key)
 
 
-def read(
-    search: Search, lease: int, pieces: Sequence[MatchedSegment], ahead: bool = False
-) -> dict[bytes, list[protocol.Slot]]:
-    """By chunk, its entries. They are held in RAM, from the first on, as far as they can be had."""
-    keys, width = list(dict.fromkeys(piece.key for piece in pieces)), search.chain.width
-    request = protocol.Read(lease, entry_keys(keys, search.chain.model), search.wait, ahead)
-    slots = search.connection.call(request, protocol.Slots).slots
-    return {key: slots[at * width : (at + 1) * width] for at, key in enumerate(keys[: len(slots) // width])}
-
-
-def _own_pieces(search: Search, span: range) -> Iterator[tuple[MatchedSegment, str]]:
-    """Every chunk of the chain that is there, also past one that is lost."""
-    chain = search.chain
+def _own_segments(lookup: ChainLookup, span: range) -> Iterator[tuple[MatchedSegment, str]]:
+    """Yield each cached chunk of the prompt's own chain with its tier, also past a chunk that is lost."""
+    chain = lookup.chain
     for entry in range(span.start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
-        first, last = chain.span(entry)
-        start, end = max(first, span.start), min(last, span.stop)
-        if start < end and (tier := _slowest(search.found[entry : entry + chain.width])):
-            parent = chain.parent(entry // chain.width)
-            yield MatchedSegment(start, end, chain.keys[entry], parent, start - first, first, last - first, True), tier
+        chunk_start, chunk_end = chain.span(entry)
+        start = max(chunk_start, span.start)
+        end = min(chunk_end, span.stop)
+        tier = _chunk_tier(lookup.entry_tiers[entry : entry + chain.width])
+        if start < end and tier:
+            segment = MatchedSegment(
+                start=start,
+                end=end,
+                key=chain.keys[entry],
+                parent=chain.parent(entry // chain.width),
+                offset=start - chunk_start,
+                position=chunk_start,
+                tokens=chunk_end - chunk_start,
+                exact=True,
+            )
+            yield segment, tier
 
 
-def _gaps(chain: Chain, span: range, taken: list[range]) -> list[Gap]:
-    gaps, start = [], span.start
-    for part in sorted([*taken, range(span.stop, span.stop)], key=lambda part: part.start):
-        if start < (end := min(part.start, span.stop)):
+def _find_gaps(chain: Chain, span: range, excluded: list[range]) -> list[Gap]:
+    """Return the parts of `span` that lie in none of the `excluded` ranges."""
+    gaps = []
+    start = span.start
+    for part in sorted([*excluded, range(span.stop, span.stop)], key=lambda part: part.start):
+        end = min(part.start, span.stop)
+        if start < end:
             chunk = start // chain.chunk_size
-            only_text = all(item.offset >= start for item in chain.prompt.media)
-            gaps.append(Gap(start, end, chunk * chain.chunk_size, chain.parent(chunk) if only_text else b""))
+            follows_only_text = all(item.offset >= start for item in chain.prompt.media)
+            parent = chain.parent(chunk) if follows_only_text else b""
+            gaps.append(Gap(start, end, base=chunk * chain.chunk_size, parent=parent))
         start = max(start, part.stop)
     return gaps
 
 
-def _ask_matcher(search: Search, gaps: list[Gap]) -> list[MatchedSegment]:
-    """Exact KV comes before what was itself blended."""
-    chain, connection = search.chain, search.connection
-    scopes = [
-        root_key(chain.prompt, model, chain.chunk_size) for model in (chain.model, approximate_model(chain.model))
-    ]
-    request = protocol.Match(next(connection.ids), scopes, bytes(chain.prompt.packed), gaps, search.wait)
+def _match_text(lookup: ChainLookup, gaps: list[Gap]) -> list[MatchedSegment]:
+    """Ask the daemon's text index about the gaps. It prefers exact KV to KV that was itself blended."""
+    chain = lookup.chain
+    models = (chain.model, approximate_model(chain.model))
+    scopes = [root_key(chain.prompt, model, chain.chunk_size) for model in models]
+    connection = lookup.connection
+    request = protocol.Match(connection.next_id(), scopes, bytes(chain.prompt.packed), gaps, lookup.seconds_left)
     return connection.call(request, protocol.Matched).pieces
 
 
-def _slowest(tiers: Sequence[str | None]) -> str | None:
-    return max(filter(None, tiers), key=protocol.TIERS.index) if all(tiers) else None
+def _chunk_tier(entry_tiers: Sequence[str | None]) -> str | None:
+    """Return the slowest tier among a chunk's entries, or None if one of them is not cached."""
+    if not all(entry_tiers):
+        return None
+    return max(filter(None, entry_tiers), key=protocol.TIERS.index)

@@ -1,183 +1,174 @@
-"""How fast the engine has been prefilling of late. The daemon weighs each tier's speed against it.
+"""What a client reports: each request, its counters and timings to the daemon, and one log line a request.
 
-What a client tells its daemon for the operator's sake: its requests, counts, timings and models.
-
-None of it is answered, so none of it makes a request wait.
-
-A cache's notes to its daemon, from which come `kvloom explain`, the metrics, and what eviction learns.
-
-One log line a request. A lookup and the load that follows it, of one `Prompt` object, are one request.
+`kvloom explain`, `kvloom status` and the metrics are made from these reports. None is answered, so none makes a
+request wait, and one that is lost changes nothing in the cache.
 """
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import torch
-
-from kvloom.client.rpc import CacheFault, Client
-from kvloom.core import protocol
-from kvloom.core.keys import Chain, tenant_digest
+from kvloom.client.rpc import CacheFault, Connection, DaemonLink
+from kvloom.core.keys import Chain
 from kvloom.core.prompt import Prompt
-from kvloom.core.protocol import PrefillSpeed
-
-LEAST_TOKENS = 64  # a shorter prefill shows mostly the cost of a step
-KEPT = 0.8  # of the earlier measurements' weight, at each new one
-
-
-class PrefillRate:
-    def __init__(self) -> None:
-        self._totals = 0.0, 0.0
-
-    def note(self, tokens: int, seconds: float) -> None:
-        if tokens >= LEAST_TOKENS:
-            self._totals = KEPT * self._totals[0] + tokens, KEPT * self._totals[1] + seconds
-
-    def seconds(self, tokens: int) -> float:
-        """0 while nothing has been measured."""
-        return tokens * self._totals[1] / self._totals[0] if self._totals[0] else 0
-
-    def pace(self, chain: Chain) -> PrefillSpeed | None:
-        tokens, seconds = self._totals
-        size = chain.chunk_size
-        return PrefillSpeed(chain.model.fingerprint, size, seconds / tokens * size / chain.width) if tokens else None
-
-
-MAX_TIMINGS, MAX_MODELS = 4096, 64
-
-
-class Reports:
-    def __init__(self, client: Client) -> None:
-        self.totals: dict[str, Mapping[str, int]] = {"faults": client.faults}  # running counts, by what they count
-        self.timings: deque[tuple[str, float]] = deque(maxlen=MAX_TIMINGS)
-        self._client = client
-        self._told: dict[str, Counter[str]] = {}
-        self._models: dict[protocol.ModelSpec, str] = {}
-        self._introduced: tuple[object, object] = None, None  # to which connection, and which models
-        self._tallying = threading.Lock()
-        client.on_tick = self.tally
-
-    def introduce(self, card: protocol.ModelSpec, name: str = "") -> None:
-        """It is told again to a daemon that restarts."""
-        if card not in self._models or (name and self._models[card] != name[-256:]):
-            self._models = dict([*self._models.items(), (card, name[-256:])][-MAX_MODELS:])
-
-    def send(self, message: protocol.Use | protocol.RequestReport | protocol.Retain | protocol.Claim) -> None:
-        with contextlib.suppress(CacheFault, ValueError):  # such as a name that is not Unicode
-            self._client.connection().send(message)
-
-    def tally(self) -> None:
-        """Send what is new, unless another thread is doing so."""
-        if self._tallying.acquire(blocking=False):
-            try:
-                with contextlib.suppress(CacheFault, ValueError):
-                    self._tally()
-            finally:
-                self._tallying.release()
-
-    def _tally(self) -> None:
-        connection = self._client.connection()
-        now = {name: Counter(dict(counts)) for name, counts in list(self.totals.items())}
-        counts = {name: dict(news) for name in now if (news := now[name] - self._told.get(name, Counter()))}
-        timings = [self.timings.popleft() for _ in range(len(self.timings))]
-        models, known = self._models, self._introduced
-        new = [] if known[0] is connection.ids and known[1] is models else list(models.items())
-        self._told, self._introduced = now, (connection.ids, models)
-        if counts or timings or new:
-            connection.send(
-                protocol.ClientMetrics(0, counts, [(what, min(took, 86_400)) for what, took in timings], new)
-            )
-
-
-TOO_SLOW = f"too_slow: {protocol.TOO_SLOW}"
-
-
-class Notes:
-    def __init__(self, reports: Reports, prefill: PrefillRate, blends: bool) -> None:
-        self.of_lookups = True  # each lookup, and each load without one, counts as a request
-        self._reports, self._prefill, self._blends = reports, prefill, blends
-
-    def leave_to_adapter(self, **totals: Mapping[str, int]) -> None:
-        """It asks several times for one request, so it notes them itself. `totals` are its running counts."""
-        self.of_lookups = False
-        self._reports.totals |= totals
-
-    def took(self, work: str, started: float) -> None:
-        self._reports.timings.append((work, time.monotonic() - started))
-
-    def served(
-        self, chain: Chain, held: int, exact: Mapping[str, int], blended: Mapping[str, int], name: str, reason: str
-    ) -> None:
-        note = protocol.RequestReport.of(chain, name)
-        note.num_computed_tokens, note.exact, note.blended, note.reason = (
-            held,
-            dict(exact),
-            dict(blended),
-            parse_reason(reason),
-        )
-        note.seconds = min(self._prefill.seconds(sum(exact.values())), 86_400)
-        if not self._blends:
-            chunks = -(-(held + sum(exact.values())) // chain.chunk_size)
-            self._reports.send(protocol.Use(0, chain.keys, chunks * chain.width))
-        self._reports.send(note)
-
-    def bypassed(self, tokens: int, reason: str, name: str = "") -> None:
-        """A request that was not even looked up."""
-        self._reports.send(protocol.RequestReport(0, name[:256], tokens, reason=parse_reason(reason)))
-
-    def claim(self, keys: list[bytes], ttl: float | None) -> None:
-        """Keep those of `keys` that are cached for at least `ttl` seconds from now; with None, without an end."""
-        self._reports.send(protocol.Claim(0, keys, math.ceil(time.time() + ttl) if ttl else 0))
-
-    def retain(self, name: str, chain: Chain, seconds: float) -> None:
-        model = chain.model
-        numbers = model.layers * model.kv_heads * (model.head_dim + (model.value_dim or 0)) * chain.chunk_size
-        size = numbers * getattr(torch, model.dtype_name, torch.uint8).itemsize // chain.width
-        self.retain_entries(name, chain.keys, size, seconds)
-
-    def retain_entries(self, name: str, keys: list[bytes], entry_bytes: int, seconds: float) -> None:
-        self._reports.send(protocol.Retain(0, name[:256], keys, entry_bytes, min(seconds, 86_400)))
-
-    def invalidate(self, name: str, salt: str | None) -> None:
-        """End what was retained under `name`, and clear those of its entries that were stored with `salt`."""
-        self._reports.send(protocol.Retain(0, name[:256], [], 0, 0, tenant_digest(salt), invalidate=True))
-
+from kvloom.core.protocol import (
+    MAX_NAME_LENGTH,
+    MAX_SECONDS,
+    ClientMetrics,
+    MissReason,
+    ModelSpec,
+    PrefillSpeed,
+    RequestReport,
+)
 
 log = logging.getLogger("kvloom")
 
+MAX_UNSENT_TIMINGS = 4096
+MAX_MODELS = 64
+MIN_PREFILL_TOKENS = 64  # a shorter prefill shows mostly the fixed cost of a step
+PREFILL_DECAY = 0.8  # the weight that earlier measurements keep at each new one
 
-class RequestLog:
+
+class PrefillMeter:
+    """A moving average of the engine's prefill speed. The daemon weighs each tier's speed against it."""
+
     def __init__(self) -> None:
-        self._unreported: set[Prompt] = set()
+        self._totals = (0.0, 0.0)  # tokens and seconds, replaced together as threads share them
 
-    def looked_up(self, prompt: Prompt, hit: int, tiers: dict[str, int]) -> Callable[[], None]:
-        """Returns what to call when the lookup is released. It logs, unless a load has done so."""
-        self._unreported.add(prompt)
+    def record(self, tokens: int, seconds: float) -> None:
+        """Add one prefill."""
+        if tokens >= MIN_PREFILL_TOKENS:
+            total_tokens, total_seconds = self._totals
+            self._totals = (PREFILL_DECAY * total_tokens + tokens, PREFILL_DECAY * total_seconds + seconds)
 
-        def released() -> None:
-            if prompt in self._unreported:
-                self.loaded(prompt, hit, 0, tiers)
+    def seconds_for(self, tokens: int) -> float:
+        """Return how long a prefill of `tokens` would take, or 0 while nothing has been measured."""
+        total_tokens, total_seconds = self._totals
+        return tokens * total_seconds / total_tokens if total_tokens else 0
 
-        return released
+    def speed_for(self, chain: Chain) -> PrefillSpeed | None:
+        """Return the time to compute one of the chain's entries, or None while nothing has been measured."""
+        total_tokens, _ = self._totals
+        if not total_tokens:
+            return None
+        return PrefillSpeed(chain.model.fingerprint, chain.chunk_size, self.seconds_for(chain.chunk_size) / chain.width)
 
-    def awaits(self, prompt: Prompt) -> bool:
-        """Whether a load of it belongs to an earlier lookup."""
-        return prompt in self._unreported
 
-    def hand_over(self, prompt: Prompt) -> None:
-        self._unreported.discard(prompt)
+class Telemetry:
+    """The reports of one client. Threads may share it."""
 
-    def loaded(self, prompt: Prompt, hit: int, loaded: int, tiers: dict[str, int]) -> None:
-        self._unreported.discard(prompt)
+    def __init__(self, link: DaemonLink) -> None:
+        self.prefill = PrefillMeter()
+        self.lookups_are_requests = True  # each lookup, and each load without one, is reported as a request
+        self._link = link
+        self._counters: dict[str, Mapping[str, int]] = {"faults": link.faults}
+        self._timings: deque[tuple[str, float]] = deque(maxlen=MAX_UNSENT_TIMINGS)
+        self._model_names: dict[ModelSpec, str] = {}  # replaced, never changed, as threads share it
+        self._unlogged_prompts: set[Prompt] = set()
+        self._sending = threading.Lock()
+        self._sent_counters: dict[str, Counter[str]] = {}
+        self._sent_model_names: dict[ModelSpec, str] | None = None
+        self._sent_to_connection: int | None = None
+        link.on_tick = self.send_metrics
+
+    def leave_to_adapter(self, **counters: Mapping[str, int]) -> None:
+        """Stop reporting each lookup as a request, for a connector that reports its requests itself.
+
+        `counters` are as in `add_counters`.
+        """
+        self.lookups_are_requests = False
+        self.add_counters(**counters)
+
+    def add_counters(self, **counters: Mapping[str, int]) -> None:
+        """Keep sending the growth of these running counts, such as a connector's bypasses by reason."""
+        self._counters |= counters
+
+    def add_model(self, model_spec: ModelSpec, name: str = "") -> None:
+        """Tell the daemon of a model and its name for people, now and after each restart of the daemon."""
+        name = name[-MAX_NAME_LENGTH:]
+        if model_spec not in self._model_names or (name and self._model_names[model_spec] != name):
+            self._model_names = dict([*self._model_names.items(), (model_spec, name)][-MAX_MODELS:])
+
+    def record_timing(self, operation: str, started: float) -> None:
+        """Record an operation that began at the monotonic time `started` and has just ended."""
+        self._timings.append((operation, min(time.monotonic() - started, MAX_SECONDS)))
+
+    def report_request(
+        self,
+        chain: Chain,
+        num_computed_tokens: int,
+        exact: Mapping[str, int],
+        *,
+        blended: Mapping[str, int] | None = None,
+        name: str = "",
+        reason: MissReason | None = None,
+    ) -> None:
+        """Report a request with the tokens that it reused by tier, after those that the engine already had."""
+        report = RequestReport.of(chain, name)
+        report.num_computed_tokens = num_computed_tokens
+        report.exact = dict(exact)
+        report.blended = dict(blended or {})
+        report.reason = reason
+        report.seconds = min(self.prefill.seconds_for(sum(exact.values())), MAX_SECONDS)
+        self._link.notify(report)
+
+    def report_bypass(self, tokens: int, reason: MissReason | None, name: str = "") -> None:
+        """Report a request that was not even looked up."""
+        self._link.notify(RequestReport(id=0, name=name[:MAX_NAME_LENGTH], tokens=tokens, reason=reason))
+
+    def send_metrics(self) -> None:
+        """Send the counts, timings and models that are new, unless another thread is doing so."""
+        if not self._sending.acquire(blocking=False):
+            return
+        try:
+            with contextlib.suppress(CacheFault, ValueError):
+                self._send_metrics(self._link.connection())
+        finally:
+            self._sending.release()
+
+    # A lookup and the load that follows it, of the same `Prompt` object, are one request with one log line.
+
+    def defer_log(self, prompt: Prompt) -> None:
+        """Leave a lookup's log line to the load that may follow it."""
+        self._unlogged_prompts.add(prompt)
+
+    def is_log_deferred(self, prompt: Prompt) -> bool:
+        """Return whether a load of the prompt belongs to an earlier lookup."""
+        return prompt in self._unlogged_prompts
+
+    def cancel_log(self, prompt: Prompt) -> None:
+        """Drop a lookup's log line, as another process will load its hit."""
+        self._unlogged_prompts.discard(prompt)
+
+    def log_unless_loaded(self, prompt: Prompt, hit_tokens: int, tiers: Mapping[str, int]) -> None:
+        """Log a lookup that is being released, unless a load has logged the request."""
+        if prompt in self._unlogged_prompts:
+            self.log_request(prompt, hit_tokens, 0, tiers)
+
+    def log_request(self, prompt: Prompt, hit_tokens: int, loaded_tokens: int, tiers: Mapping[str, int]) -> None:
+        """Write a request's log line."""
+        self._unlogged_prompts.discard(prompt)
         if log.isEnabledFor(logging.INFO):
             sources = ", ".join(f"{tokens} from {tier}" for tier, tokens in tiers.items())
-            log.info("request: %d tokens, %d hit, %d loaded%s", len(prompt), hit, loaded, sources and f" ({sources})")
+            suffix = f" ({sources})" if sources else ""
+            log.info("request: %d tokens, %d hit, %d loaded%s", len(prompt), hit_tokens, loaded_tokens, suffix)
 
+    def _send_metrics(self, connection: Connection) -> None:
+        counters = {name: Counter(dict(counts)) for name, counts in list(self._counters.items())}
+        growth = {}
+        for name, counts in counters.items():
+            if added := counts - self._sent_counters.get(name, Counter()):
+                growth[name] = dict(added)
+        timings = [self._timings.popleft() for _ in range(len(self._timings))]
+        model_names = self._model_names
+        are_models_known = connection.number == self._sent_to_connection and model_names is self._sent_model_names
+        models = [] if are_models_known else list(model_names.items())
 
-def parse_reason(text: str) -> protocol.MissReason | None:
-    name, _, detail = text.partition(":")
-    return protocol.MissReason(name[:64], detail.strip()[:1024]) if text else None
+        self._sent_counters = counters
+        self._sent_model_names = model_names
+        self._sent_to_connection = connection.number
+        if growth or timings or models:
+            connection.send(ClientMetrics(id=0, counts=growth, timings=timings, models=models))

@@ -1,4 +1,6 @@
-"""The two ways that KV moves: a load into an engine's pages, and a save out of them.
+"""The two ways that KV moves: a load from the arena into an engine's pages, and a store out of them.
+
+A load looks the prompt up, leases the slots of its hit, and copies. A store reserves slots, copies, and commits.
 
 Invariant: a load settles how far it reaches before it copies, so it writes no token that it does not report.
 
@@ -6,179 +8,272 @@ No call here spins for its reply. Copies run beside the engine's own thread, whi
 """
 
 import contextlib
+import math
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy.gpu.staging import QueuedCopy
-from kvloom.client.copy.plan import Transfer, parts_of
-from kvloom.client.lookup import Search
+from kvloom.client.copy.plan import CopyPlan, parts_of
+from kvloom.client.lookup import ChainLookup
 from kvloom.client.pages import Pages
-from kvloom.client.rpc import CacheFault, Client, Connection
+from kvloom.client.rpc import CacheFault, Connection, DaemonLink
 from kvloom.core import protocol
 from kvloom.core.keys import Chain, tenant_digest
-from kvloom.core.lineage import PromptDigests, PromptSignature
+from kvloom.core.lineage import PromptDigests
 from kvloom.core.record import Header
+
+TOKEN_BYTES = 4  # of a token id in a packed prompt
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """Its arguments have been checked."""
+class CopyRequest:
+    """Which tokens of a prompt to load or store, and where they lie in the engine. It has been checked."""
 
     chain: Chain
     pages: Pages
     blocks: NDArray[np.int64]
     span: range
-    storing: bool
-    by_layer: bool
-    tail: bool = False  # a load may end with a short chunk
-    tiers: list[str] | None = None  # where a store goes
-    text: bool = False  # a store includes the tokens, so that they can be matched
-    codec: str = ""  # of a store, for the lower tiers
-    card: protocol.ModelSpec | None = None
-    expires: int = 0
+    allow_tail: bool = False  # a load may end with a short chunk
 
 
-@dataclass(slots=True)
-class Progress:
-    end: int = 0  # the position that a load has reached, or the run that is cached after a store
-    hit: int = 0  # what a load found
-    tiers: dict[str, int] = field(default_factory=dict)
+@dataclass(frozen=True, slots=True)
+class StoreOptions:
+    """How the daemon is to keep what is stored."""
+
+    tiers: list[str] | None = None  # None is every tier
+    with_tokens: bool = False  # store the token ids too, so that blending can match them
+    codec: str = ""  # for the lower tiers
+    model_spec: protocol.ModelSpec | None = None  # None for approximate KV, which no operator addresses
+    expires: int = 0  # in seconds of Unix time; 0 is never
 
 
-def run(client: Client, copier: Copier, job: Job, progress: Progress) -> Generator[None, None, None]:
-    """By layer, it pauses after each but the last. A load then holds all of its run in RAM at once."""
-    connection, chain = client.connection(), job.chain
+@dataclass(frozen=True, slots=True)
+class LoadResult:
+    """How far a load got."""
 
-    def copy(transfer: Transfer) -> Generator[None, None, None]:
-        if job.by_layer:
-            yield from copier.by_layer(transfer)
-        else:
-            copier.run(transfer)
-
-    if job.storing:
-        with _save(connection, job) as transfer:
-            yield from copy(transfer)
-        # A lookup would ask the remote tiers for what another rank has yet to store, and wait for their answer.
-        here = connection.call(protocol.Contains(next(connection.ids), chain.keys), protocol.Found, spin=False)
-        progress.end = chain.reach(here.tiers, 0, chain.tokens)
-        return
-    with Search(connection, chain, job.span, job.tail, None, time.monotonic(), spin=False) as search:
-        progress.hit = search.hit
-        with contextlib.closing(loads(search, job.pages, job.blocks, client.faults)) as transfers:
-            for transfer, end in transfers:
-                progress.tiers = search.tokens_by_tier(end)
-                if job.by_layer:
-                    progress.end = end
-                yield from copy(transfer)
-                progress.end = end
-                if job.by_layer:
-                    break
+    end: int  # the position up to which the pages have their KV
+    hit_end: int  # the position at which its lookup's hit ended
+    tiers: dict[str, int] = field(default_factory=dict)  # the tokens that it loaded from each
+    error: str = ""  # what cut it short; it has been counted
 
 
-def loads(
-    search: Search, pages: Pages, blocks: NDArray[np.int64], faults: Counter[str]
-) -> Generator[tuple[Transfer, int], None, None]:
-    """Transfers that each take the pages further, with the position that they reach.
+class Transfers(Protocol):
+    """Runs loads and stores: `LocalTransfers` in this process, or `CopyProcessTransfers` in the copy process.
 
-    A transfer's slots are held until the next is asked for. A hit in RAM needs one; a hit larger than the
-    arena needs several.
+    The layer-by-layer forms yield their result after each layer. The last comes when the leases have ended.
     """
-    chain, start, limit = search.chain, search.span.start, search.span.stop
-    stride = limit
-    while (goal := chain.reach(search.found, start, min(limit, start + stride))) > start:
-        with search.connection.lease() as (lease, arena):
-            slots = search.read(lease, chain.needed(start, goal))
-            for entry in misfits(slots, chain, pages):
-                faults["other_layout"] += 1  # stored with values and read without, or the reverse
-                search.found[entry] = None
-                del slots[entry]
-            end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
-            if end > start:
-                slots = {entry: slots[entry] for entry in chain.needed(start, end)}
-                yield Transfer(chain, slots, arena, pages, blocks, range(start, end), storing=False), end
-        if end == start and chain.reach(search.found, start, goal) == goal:
-            # Nothing was lost, yet nothing arrived. A shorter step may fit in the arena, windows and all.
-            stride = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
-        if end < goal and not search.wait:
-            return
-        start = end
+
+    def load(self, request: CopyRequest) -> LoadResult: ...
+
+    def load_layers(self, request: CopyRequest) -> Generator[LoadResult, None, None]: ...
+
+    def store(self, request: CopyRequest, options: StoreOptions) -> int: ...
+
+    def store_layers(self, request: CopyRequest, options: StoreOptions) -> Generator[int, None, None]: ...
+
+
+class LocalTransfers:
+    """Loads and stores that this process copies itself."""
+
+    def __init__(self, link: DaemonLink, copier: Copier) -> None:
+        self._link = link
+        self._copier = copier
+
+    def load(self, request: CopyRequest) -> LoadResult:
+        """Copy the cached prefix into the pages. After a fault, the result covers what was copied before it."""
+        end = request.span.start
+        error_text = ""
+        with self._lookup(request) as lookup:
+            hit_end = lookup.hit_end
+            try:
+                with contextlib.closing(self._leased_batches(lookup, request)) as batches:
+                    for plan, batch_end in batches:
+                        self._copier.run(plan)
+                        end = batch_end
+            except Exception as error:  # noqa: BLE001 (the engine boundary)
+                self._link.count_fault(error)
+                error_text = repr(error)
+        return LoadResult(end, hit_end, lookup.tokens_by_tier(end), error_text)
+
+    def load_layers(self, request: CopyRequest) -> Generator[LoadResult, None, None]:
+        """`load`, a layer at a time. All of it is leased at once, so it ends where RAM does."""
+        with self._lookup(request) as lookup, contextlib.closing(self._leased_batches(lookup, request)) as batches:
+            hit_end = lookup.hit_end
+            plan, end = next(batches, (None, request.span.start))
+            result = LoadResult(end, hit_end, lookup.tokens_by_tier(end))
+            if plan is not None:
+                with contextlib.closing(self._copier.by_layer(plan)) as layers:
+                    for _ in layers:
+                        yield result
+        yield result
+
+    def store(self, request: CopyRequest, options: StoreOptions) -> int:
+        """Copy the chunks that start in the span into RAM. Return the prefix that this machine now has, in tokens."""
+        connection = self._link.connection()
+        with _reserve_chunks(connection, request, options) as plan:
+            self._copier.run(plan)
+        return _local_prefix(connection, request.chain)
+
+    def store_layers(self, request: CopyRequest, options: StoreOptions) -> Generator[int, None, None]:
+        """`store`, a layer at a time. It yields 0 until the last layer, which commits."""
+        connection = self._link.connection()
+        with (
+            _reserve_chunks(connection, request, options) as plan,
+            contextlib.closing(self._copier.by_layer(plan)) as layers,
+        ):
+            for _ in layers:
+                yield 0
+        yield _local_prefix(connection, request.chain)
+
+    def _lookup(self, request: CopyRequest) -> ChainLookup:
+        connection = self._link.connection()
+        return ChainLookup(connection, request.chain, request.span, allow_tail=request.allow_tail, spin=False)
+
+    def _leased_batches(self, lookup: ChainLookup, request: CopyRequest) -> Generator[tuple[CopyPlan, int], None, None]:
+        """Yield the hit as copies that each take the pages further, with the position that each reaches.
+
+        A copy's slots are leased until the next is asked for. A hit is one copy, unless it is larger than the arena.
+        """
+        chain = lookup.chain
+        pages = request.pages
+        start = request.span.start
+        max_batch_tokens = request.span.stop
+        while True:
+            goal = chain.reach(lookup.entry_tiers, start, min(request.span.stop, start + max_batch_tokens))
+            if goal <= start:
+                return
+            with lookup.connection.lease() as (lease, arena):
+                slots = lookup.read(lease, chain.needed(start, goal))
+                for entry in misshapen_entries(slots, chain, pages):
+                    self._link.faults["other_layout"] += 1  # stored with values and read without, or the reverse
+                    lookup.entry_tiers[entry] = None
+                    del slots[entry]
+                end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
+                if end > start:
+                    slots = {entry: slots[entry] for entry in chain.needed(start, end)}
+                    tokens = range(start, end)
+                    yield CopyPlan.for_chain(chain, slots, arena, pages, request.blocks, tokens, storing=False), end
+            if end == start and chain.reach(lookup.entry_tiers, start, goal) == goal:
+                # Nothing was lost, yet nothing arrived. A smaller batch may fit in the arena, with all its windows.
+                max_batch_tokens = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
+            if end < goal and not lookup.seconds_left:
+                return
+            start = end
 
 
 class PendingStore:
     """Stores from a GPU whose copies are queued. Nothing is cached until `finish`, which must follow."""
 
-    def __init__(self, client: Client, on_stored: Callable[[], object]) -> None:
-        self.events: list[Any] = []  # once these have passed, the pages may be written to
-        self._client = client
+    def __init__(self, link: DaemonLink, on_stored: Callable[[], object]) -> None:
+        self.events: list[Any] = []  # CUDA events; once they have passed, the pages may be written to
+        self._link = link
         self._on_stored = on_stored
         self._stores: list[tuple[contextlib.ExitStack, QueuedCopy]] = []
-        # If it is dropped unfinished, its slots must still not be freed under the copies.
-        weakref.finalize(self, _finish, client, self._stores, on_stored, commit=False).atexit = False
+        # If it is dropped unfinished, its slots must still not be freed while the copies run.
+        weakref.finalize(self, _finish_stores, link, self._stores, on_stored, commit=False).atexit = False
 
-    def add(self, copier: Copier, job: Job) -> None:
-        with self._client.guard(), contextlib.ExitStack() as lease:
-            queued = copier.queue(lease.enter_context(_save(self._client.connection(), job)))
-            self._stores.append((lease.pop_all(), queued))
-            self.events.append(queued.event)
+    def queue(self, copier: Copier, request: CopyRequest, options: StoreOptions) -> None:
+        """Reserve the slots of one store, and queue its copy."""
+        with self._link.counting_faults(), contextlib.ExitStack() as reservation:
+            plan = reservation.enter_context(_reserve_chunks(self._link.connection(), request, options))
+            queued_copy = copier.queue(plan)
+            self._stores.append((reservation.pop_all(), queued_copy))
+            self.events.append(queued_copy.event)
 
     def finish(self, commit: bool) -> None:
         """Wait for the copies, and end their leases. Without `commit`, what they copied is dropped."""
-        _finish(self._client, self._stores, self._on_stored, commit=commit)
+        _finish_stores(self._link, self._stores, self._on_stored, commit=commit)
 
 
-def _finish(
-    client: Client,
+class _NoCommit(Exception):
+    """Ends a reservation without a commit."""
+
+
+def _finish_stores(
+    link: DaemonLink,
     stores: list[tuple[contextlib.ExitStack, QueuedCopy]],
     on_stored: Callable[[], object],
     *,
     commit: bool,
 ) -> None:
     while stores:
-        lease, queued = stores.pop(0)
-        with client.guard(), contextlib.suppress(_Dropped), lease:
-            queued.wait()
+        reservation, queued_copy = stores.pop(0)
+        with link.counting_faults(), contextlib.suppress(_NoCommit), reservation:
+            queued_copy.wait()
             if not commit:
-                raise _Dropped
+                raise _NoCommit
             on_stored()
 
 
-class _Dropped(Exception):
-    """Ends a `_save` without a commit."""
+def expiry_after(ttl: float | None) -> int:
+    """Return the Unix time at which a `ttl` that starts now ends, or 0 for no `ttl`."""
+    return math.ceil(time.time() + ttl) if ttl else 0
+
+
+def misshapen_entries(slots: dict[int, protocol.Slot], chain: Chain, pages: Pages) -> list[int]:
+    """Return the entries whose slots do not have the shape that these pages need."""
+    parts_by_kind = [chain.model.kv_heads * len(kind.layers) for kind in chain.model.kinds]
+    num_kinds = len(parts_by_kind)
+    whole_chunks, tail_tokens = divmod(chain.tokens, chain.chunk_size)
+    misshapen = []
+    for entry, slot in slots.items():
+        tokens = chain.chunk_size if entry // num_kinds < whole_chunks else tail_tokens
+        if slot.parts != parts_by_kind[entry % num_kinds] or slot.part_bytes != pages.rows(tokens) * pages.token_bytes:
+            misshapen.append(entry)
+    return misshapen
 
 
 @contextlib.contextmanager
-def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
-    """A transfer into slots for the chunks that start in the span. They are committed if the block ends well."""
-    chain, pages, skip = job.chain, job.pages, job.span.start
+def _reserve_chunks(connection: Connection, request: CopyRequest, options: StoreOptions) -> Iterator[CopyPlan]:
+    """Yield the copy into new slots of the chunks that start in the span. They are committed unless it raises."""
+    chain = request.chain
+    writes = _describe_writes(request, options)
+    with connection.reserve(
+        chain.keys, list(writes.values()), tiers=options.tiers, model_spec=options.model_spec, expires=options.expires
+    ) as (all_slots, arena):
+        slots = {entry: slot for entry, slot in zip(writes, all_slots, strict=False) if any(slot.granted)}
+        if misshapen_entries(slots, chain, request.pages):
+            raise CacheFault("protocol", "the daemon granted a slot of another size")
+        yield CopyPlan.for_chain(chain, slots, arena, request.pages, request.blocks, range(chain.tokens), storing=True)
+
+
+def _describe_writes(request: CopyRequest, options: StoreOptions) -> dict[int, protocol.Write]:
+    """Return, for each entry that a store writes, its header and the parts of it that these pages have."""
+    chain = request.chain
+    pages = request.pages
+    model = chain.model
+    prompt = chain.prompt
+    part_bitmaps = {}
+    for kind, layer_kind in enumerate(model.kinds):
+        if parts := parts_of(pages, layer_kind):
+            part_bitmaps[kind] = parts.to_bytes(-(-model.kv_heads * len(layer_kind.layers) // 8), "little")
     # KV after a media item depends on it, and must not be matched into another prompt.
-    text_end = min([chain.tokens, *(item.offset for item in chain.prompt.media)]) if job.text else 0
-    model, tenant = chain.model, tenant_digest(chain.prompt.salt)
-    bitmaps = [
-        parts_of(pages, kind).to_bytes(-(-model.kv_heads * len(kind.layers) // 8), "little") for kind in model.kinds
-    ]
-    held_kinds = [kind for kind, bitmap in enumerate(bitmaps) if any(bitmap)]
+    text_end = min([chain.tokens, *(item.offset for item in prompt.media)]) if options.with_tokens else 0
+    tenant = tenant_digest(prompt.salt)
     form = ":".join([model.dtype_name, *(str(views[0].shape[3]) for views in pages.sides)])
-    digests = PromptDigests(chain.prompt, chain.chunk_size)
-    signature = PromptSignature.of(chain.prompt, model.dtype_name, chain.chunk_size)
-    salt = chain.prompt.salt
-    writes: dict[int, protocol.Write] = {}
-    for chunk in range(-(-skip // chain.chunk_size), len(chain.keys) // chain.width):
+    digests = PromptDigests(prompt, chain.chunk_size)
+    first_chunk = -(-request.span.start // chain.chunk_size)
+    signature = salted_signature = ""
+    if options.model_spec and first_chunk == 0:
+        signature, salted_signature = protocol.signatures_of(chain)
+
+    writes = {}
+    for chunk in range(first_chunk, len(chain.keys) // len(model.kinds)):
         start = chunk * chain.chunk_size
         tokens = min(chain.chunk_size, chain.tokens - start)
         lineage = digests.lineage(chunk, tokens).pack()
-        for kind in held_kinds:
-            entry = chunk * len(bitmaps) + kind
+        for kind, part_bitmap in part_bitmaps.items():
+            entry = chunk * len(model.kinds) + kind
             text = b""
             if kind == 0 and start < text_end:
-                text = bytes(chain.prompt.packed[4 * start : 4 * min(start + tokens, text_end)])
+                text = bytes(prompt.packed[TOKEN_BYTES * start : TOKEN_BYTES * min(start + tokens, text_end)])
             header = Header(
                 key=chain.keys[entry],
                 parent=chain.parent(chunk),
@@ -189,34 +284,21 @@ def _save(connection: Connection, job: Job) -> Iterator[Transfer]:
                 heads=model.kv_heads,
                 layers=len(model.kinds[kind].layers),
                 part_bytes=pages.rows(tokens) * pages.token_bytes,
-                scope=text and chain.parent(0),
+                scope=chain.parent(0) if text else b"",
                 text=text,
                 form=form,
-                codec=job.codec,
-                expires=job.expires,
-                opening=str(signature) if job.card and not entry else "",
-                salted_opening=str(signature.salted(salt)) if salt is not None and job.card and not entry else "",
+                codec=options.codec,
+                expires=options.expires,
+                opening=signature if entry == 0 else "",
+                salted_opening=salted_signature if entry == 0 else "",
                 lineage=lineage,
             )
-            writes[entry] = protocol.Write(header, bitmaps[kind])
-    with connection.lease() as (lease, arena):
-        request = protocol.Reserve(lease, chain.keys, list(writes.values()), job.tiers, job.card, job.expires)
-        reply = connection.call(request, protocol.Slots, spin=False)
-        slots = {entry: slot for entry, slot in zip(writes, reply.slots, strict=False) if any(slot.granted)}
-        if misfits(slots, chain, pages):
-            raise CacheFault("protocol", "the daemon granted a slot of another size")
-        yield Transfer(chain, slots, arena, pages, job.blocks, range(chain.tokens), storing=True)
-        connection.release(lease, commit=True)
+            writes[entry] = protocol.Write(header, part_bitmap)
+    return writes
 
 
-def misfits(slots: dict[int, protocol.Slot], chain: Chain, pages: Pages) -> list[int]:
-    """Return the entries whose slots do not have the shape that these pages need."""
-    parts = [chain.model.kv_heads * len(kind.layers) for kind in chain.model.kinds]
-    width = chain.width
-    whole_chunks, tail_tokens = divmod(chain.tokens, chain.chunk_size)
-    wrong = []
-    for entry, slot in slots.items():
-        tokens = chain.chunk_size if entry // width < whole_chunks else tail_tokens
-        if slot.parts != parts[entry % width] or slot.part_bytes != pages.rows(tokens) * pages.token_bytes:
-            wrong.append(entry)
-    return wrong
+def _local_prefix(connection: Connection, chain: Chain) -> int:
+    """Return the tokens of the prefix that is in this machine's RAM or on its disk."""
+    # A lookup would ask the remote tiers for what another rank has yet to store, and wait for their answer.
+    found = connection.call(protocol.Contains(connection.next_id(), chain.keys), protocol.Found, spin=False)
+    return chain.reach(found.tiers, 0, chain.tokens)

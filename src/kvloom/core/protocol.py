@@ -20,13 +20,16 @@ from kvloom.core.record import Count, Header, Key, Name, Position
 
 VERSION = 2
 MAX_FRAME_BYTES = 64 << 20
+LENGTH_BYTES = 4  # before each frame
+MAX_SECONDS = 86_400  # of any duration in a message
+MAX_NAME_LENGTH = 256
 MAX_REASON_NAME = 64
 MAX_REASON_DETAIL = 1024
 LOWER_TIER_SHARE = 0.8  # of a client's timeout that lower tiers may take; the rest is for the daemon's answer
 TOO_SLOW = "computing the KV is faster than loading it"  # what `Found.too_slow` means
 MEMORY, DISK, PEER, REMOTE = TIERS = ("memory", "disk", "peer", "remote")  # as they are asked
 
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 Counts = Annotated[dict[Name, Position], msgspec.Meta(max_length=64)]
 
 
@@ -180,8 +183,22 @@ class MissReason(msgspec.Struct, frozen=True, array_like=True, gc=False):
     name: Annotated[str, msgspec.Meta(max_length=MAX_REASON_NAME)]  # of its counter
     detail: Annotated[str, msgspec.Meta(max_length=MAX_REASON_DETAIL)] = ""
 
+    @classmethod
+    def of(cls, name: str, detail: str) -> Self:
+        """Return a reason, cut to the lengths that a message may have."""
+        return cls(name[:MAX_REASON_NAME], detail[:MAX_REASON_DETAIL])
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Read a caller's "name: detail". Return None for an empty text."""
+        name, _, detail = text.partition(":")
+        return cls.of(name, detail.strip()) if text else None
+
     def __str__(self) -> str:
         return f"{self.name}: {self.detail}"
+
+
+TOO_SLOW_REASON = MissReason("too_slow", TOO_SLOW)
 
 
 class RequestReport(Message):
@@ -207,22 +224,28 @@ class RequestReport(Message):
     @classmethod
     def of(cls, chain: Chain, name: str = "") -> Self:
         """Build the report of a request for `chain`, with no hit yet."""
-        signature = PromptSignature.of(chain.prompt, chain.model.dtype_name, chain.chunk_size)
-        salt = chain.prompt.salt
+        signature, salted_signature = signatures_of(chain)
         return cls(
             id=0,
-            name=name[:256],
+            name=name[:MAX_NAME_LENGTH],
             tokens=len(chain.prompt),
             keys=chain.keys,
             width=chain.width,
             chunk_size=chain.chunk_size,
             model=chain.model.fingerprint,
-            tenant=tenant_digest(salt),
-            adapter=(chain.prompt.adapter or "")[:256],
-            opening=str(signature),
-            salted_opening="" if salt is None else str(signature.salted(salt)),
+            tenant=tenant_digest(chain.prompt.salt),
+            adapter=(chain.prompt.adapter or "")[:MAX_NAME_LENGTH],
+            opening=signature,
+            salted_opening=salted_signature,
             digests=PromptDigests(chain.prompt, chain.chunk_size).pack(),
         )
+
+
+def signatures_of(chain: Chain) -> tuple[str, str]:
+    """Return a prompt's signature as text, and the salted one that its record has instead, or "" without a salt."""
+    signature = PromptSignature.of(chain.prompt, chain.model.dtype_name, chain.chunk_size)
+    salt = chain.prompt.salt
+    return str(signature), "" if salt is None else str(signature.salted(salt))
 
 
 class ClientMetrics(Message):
@@ -310,22 +333,8 @@ class Stats(Message):
     stats: dict[str, Any]
 
 
-Request = (
-    Lookup
-    | Contains
-    | Read
-    | Reserve
-    | Claim
-    | Match
-    | Release
-    | Flush
-    | Status
-    | Use
-    | RequestReport
-    | ClientMetrics
-    | Retain
-    | Command
-)
+Notification = Claim | Use | RequestReport | ClientMetrics | Retain  # these get no reply
+Request = Lookup | Contains | Read | Reserve | Match | Release | Flush | Status | Command | Notification
 Reply = Found | Slots | Matched | Flushed | Stats | Answer
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from kvloom.client.lookup import Hit
-from kvloom.core.protocol import TOO_SLOW
+from kvloom.core.protocol import TOO_SLOW, MissReason
 
 log = logging.getLogger("kvloom")
 
@@ -14,7 +14,8 @@ class Bypass(Exception):
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
-        self.reason, self.text = reason, f"{reason}: {detail}"
+        self.reason = reason
+        self.miss_reason = MissReason.of(reason, detail)
 
 
 def shortfall(*hits: Hit) -> Bypass | None:
@@ -33,4 +34,4 @@ class Bypasses(Counter[str]):
         self[bypass.reason] += 1
         level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
         log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
-        return bypass.text
+        return str(bypass.miss_reason)

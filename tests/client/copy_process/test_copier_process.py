@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 import kvloom
-from kvloom.client.copy_process import process, remote
-from kvloom.client.copy_process.messages import Channel, Move
+from kvloom.client.copy_process import process, transfers
+from kvloom.client.copy_process.messages import LoadCommand, StoreCommand
+from kvloom.core.protocol import Channel
 
-from support import CHUNK, Engine, hit, prompt, wait_until
+from support import CHUNK, Engine, forbid_local_copies, hit, prompt, wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +53,7 @@ def test_a_copier_that_shows_life_and_never_finishes_is_killed(cache, engine, mo
     monkeypatch.setattr(process, "STUCK_SECONDS", 1)
     engine.store(cache, prompt(CHUNK))
     stuck, send = copier(), Channel.send
-    monkeypatch.setattr(Channel, "send", lambda channel, order: isinstance(order, Move) or send(channel, order))
+    monkeypatch.setattr(Channel, "send", lambda channel, order: isinstance(order, LoadCommand | StoreCommand) or send(channel, order))
     assert engine.load(cache, prompt(CHUNK)) == 0 and not stuck.is_running()
 
 
@@ -112,8 +113,8 @@ def test_any_prompt_gets_the_keys_that_the_engine_would_give_it(open_cache, engi
 
 
 def test_pages_are_shared_once_and_let_go_with_their_cache(open_cache, engine, monkeypatch):
-    shared, share = [], remote.share
-    monkeypatch.setattr(remote, "share", lambda pages: shared.append(pages) or share(pages))
+    shared, share = [], transfers.share
+    monkeypatch.setattr(transfers, "share", lambda pages: shared.append(pages) or share(pages))
     with open_cache(transfer="server") as cache:
         cache.prepare(engine.pages)
         assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK and len(shared) == 1
@@ -126,7 +127,7 @@ def test_pages_that_cannot_be_shared_miss_or_with_auto_stay_with_the_engine(open
         raise RuntimeError("no room")
 
     (engine := Engine()).pools[0].share_memory_()
-    monkeypatch.setattr(remote, "share", refuse)
+    monkeypatch.setattr(transfers, "share", refuse)
     (cache := open_cache(transfer=mode)).prepare(engine.pages)
     assert engine.store(cache, prompt(CHUNK)) == stored and cache.stats()["faults"] == {"unshared": 2}
 
@@ -142,7 +143,7 @@ def test_auto_moves_no_memory(open_cache, engine, monkeypatch):
     cache.prepare(engine.pages)
     assert engine.store(cache, prompt(CHUNK)) == CHUNK and engine.pools[0].data_ptr() == address
     engine.pools[0].share_memory_(), cache.prepare(engine.pages)
-    monkeypatch.setattr("kvloom.client.transfer.run", None)
+    forbid_local_copies(monkeypatch.setattr)
     assert engine.load(cache, prompt(CHUNK)) == CHUNK
 
 

@@ -276,7 +276,7 @@ def test_a_hit_on_a_disk_that_is_slower_than_prefill_is_computed_and_says_so(wra
 
 def test_each_call_is_explained_once_and_a_ttl_expires_what_it_stored():
     with CachedModel(tiny(), memory="16MiB", chunk_size=32) as cached:
-        admin = kvloom.Admin(cached.cache.address)
+        admin = kvloom.Admin(cached.client.address)
         for options in ({}, {}, {"salt": "b", "ttl": 1}, {"use_cache": False}):
             cached.generate(ids(65), max_new_tokens=1, **options)
         assert cached.stats()["traffic"]["bypasses"] == {"arguments": 1}

@@ -42,7 +42,7 @@ def stored_under(node):
     def stored_under(model):
         with node(model) as cached:
             cached.warm(PROMPT)
-            return kvloom.Admin(cached.cache.address).requests()["requests"][0]["model"]
+            return kvloom.Admin(cached.client.address).requests()["requests"][0]["model"]
 
     return stored_under
 
@@ -166,7 +166,7 @@ def test_remote_code_reads_what_the_first_release_stored_and_stores_under_its_co
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     with node(model) as first, monkeypatch.context() as patch:
-        views = first._views(first.cache, *first._inspect(model))
+        views = first._views(first.client.settings, *first._inspect(model))
         assert views.former[-1].model.fingerprint == checkpoint_fingerprint(folder)
         patch.setattr(first, "_views", lambda *_: dataclasses.replace(views, usual=views.former[-1:], former=[]))
         first.warm(PROMPT)

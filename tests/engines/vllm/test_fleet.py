@@ -59,7 +59,7 @@ def nodes(module_cleanup, start_for_module, folder, llama):
 def flush(engine):
     """Its saves first."""
     engine.settle()
-    engine.run("driver.scheduler.connector._cache.flush()")
+    engine.run("driver.scheduler.connector._client.flush()")
 
 
 @pytest.mark.parametrize("way", ["peer", "cluster", "s3"])
@@ -135,9 +135,12 @@ def test_a_hit_on_a_tier_slower_than_prefill_is_recomputed_and_the_reply_says_so
     flush(first)
     slow = "from kvloom.store.tiers.shared import SharedDirectory as D\nimport time\n"
     slow += "D.open = lambda *args, plain=D.open: time.sleep(1.6) or plain(*args)\n"
-    slow += "from kvloom.client import cache, connection\nshared = []\n"  # one daemon on a thread, which this reaches
-    slow += "def link(settings, _):\n shared[:] = shared or [connection.Link(settings, None)]\n return shared[0]\n"
-    vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow + "cache.Link = link")
+    slow += "from kvloom.client import cache_client\n"  # one daemon on a thread, which the patch reaches
+    slow += "def embedded(settings, daemons=[], start=cache_client.Embedded):\n"
+    slow += " daemons[:] = daemons or [start(settings)]\n return daemons[0]\n"
+    slow += "cache_client.Embedded = embedded\n"
+    slow += "cache_client._link_to_daemon = lambda s, _, link=cache_client._link_to_daemon: link(s, None)"
+    vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow)
     for seed in range(10, 14):
         vllm.generate({"tokens": tokens(1000, seed)})
     got = [vllm.generate(request)[0] for request in requests]

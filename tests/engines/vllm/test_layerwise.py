@@ -56,8 +56,8 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
 
 
 def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, llama):
-    fail = "from kvloom.client.copy_process import remote\n"
-    fail += "def share(_): raise RuntimeError('no room')\nremote.share = share"
+    fail = "from kvloom.client.copy_process import transfers\n"
+    fail += "def share(_): raise RuntimeError('no room')\ntransfers.share = share"
     with pytest.raises(RuntimeError, match="cannot share this KV cache"):
         start_vllm(llama, connector(memory="128MiB", transfer="server"), first=fail)
 
@@ -65,7 +65,7 @@ def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, ll
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_a_copier_process_does_the_copies_and_its_death_changes_no_token(start_vllm, llama, layerwise):
     transfer = connector(memory="128MiB", transfer="server", layerwise=layerwise)
-    vllm = start_vllm(llama, transfer, first="from kvloom.client import transfer\ntransfer.run = None")
+    vllm = start_vllm(llama, transfer, first="import support\nsupport.forbid_local_copies()")
     request = {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
     vllm.run("from kvloom.client.copy_process import process\nprocess.current()[0]._process.kill()")

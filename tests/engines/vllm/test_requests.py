@@ -172,7 +172,7 @@ def test_adapters_count_by_content_even_when_one_is_reloaded_under_its_old_name(
 
 
 def admin_of(vllm):
-    return kvloom.Admin(vllm.run("result = driver.scheduler.connector._cache.address"))
+    return kvloom.Admin(vllm.run("result = driver.scheduler.connector._client.address"))
 
 
 def explained(vllm, request, **options):

@@ -47,7 +47,7 @@ class Transformers:
 
     def ask(self, tokens: list[int], setting: Setting | None, reference: list[int] | None) -> Reply:
         if setting and setting not in self._cached:
-            options = {"blend_selector": setting[0], "blend_ratio": setting[1], "address": self._first.cache.address}
+            options = {"blend_selector": setting[0], "blend_ratio": setting[1], "address": self._first.client.address}
             self._cached[setting] = self._stack.enter_context(
                 CachedModel(self._model, blend=True, timeout=60, **options)
             )

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from kvloom.client.copy import cpu, streams
 from kvloom.client.copy.gpu.page_lock import PageLock, page_lock
 from kvloom.client.copy.gpu.staging import QueuedCopy, Staging, open_staging
-from kvloom.client.copy.plan import Transfer, compile_addressing
+from kvloom.client.copy.plan import CopyPlan, compile_addressing
 from kvloom.client.copy.streams import has_streams
 from kvloom.client.rpc import CacheFault
 from kvloom.config import DEFAULT_STAGING
@@ -48,17 +48,17 @@ class Copier:
         device = next(iter(list(self._stagings)), None)
         return None if device is None else page_lock(arena, device)
 
-    def queue(self, transfer: Transfer) -> QueuedCopy:
+    def queue(self, transfer: CopyPlan) -> QueuedCopy:
         """Queue a GPU's copy behind the current stream. The caller waits for it before the lease ends."""
         _check_owner(transfer)
         device = transfer.pages.device
         return self._staging(device).queue(transfer, transfer.pages.layers, streams.mark(device))
 
-    def run(self, transfer: Transfer, layer: int | None = None) -> None:
-        """Copy all layers, or just one."""
-        list(self._copy(transfer, [transfer.pages.layers if layer is None else [layer]]))
+    def run(self, transfer: CopyPlan) -> None:
+        """Copy all layers."""
+        list(self._copy(transfer, [transfer.pages.layers]))
 
-    def by_layer(self, transfer: Transfer) -> Generator[None, None, None]:
+    def by_layer(self, transfer: CopyPlan) -> Generator[None, None, None]:
         """Pauses after each layer but the last."""
         layers = transfer.pages.layers
         step = LAYERS_TOGETHER if has_streams(transfer.pages.device) and not transfer.storing else 1
@@ -78,7 +78,7 @@ class Copier:
         self._helpers.shutdown()
         self._stagings = {}
 
-    def _copy(self, transfer: Transfer, groups: list[list[int]]) -> Generator[Sequence[int], None, None]:
+    def _copy(self, transfer: CopyPlan, groups: list[list[int]]) -> Generator[Sequence[int], None, None]:
         _check_owner(transfer)
         if has_streams(device := transfer.pages.device):
             yield from self._staging(device).run(transfer, groups)
@@ -92,7 +92,7 @@ class Copier:
         self._stagings[device] = staging
         return staging
 
-    def _on_threads(self, transfer: Transfer, layers: list[int]) -> None:
+    def _on_threads(self, transfer: CopyPlan, layers: list[int]) -> None:
         pages = transfer.pages
         for plan in transfer.plans_for(layers):
             views = pages.addresses(plan.layers)
@@ -116,6 +116,6 @@ class Copier:
             helper.result()
 
 
-def _check_owner(transfer: Transfer) -> None:
+def _check_owner(transfer: CopyPlan) -> None:
     if transfer.pid != os.getpid():
         raise CacheFault("forked", "the lease belongs to the parent process")

@@ -38,47 +38,18 @@ Place = tuple[int, int, int, int]  # a row of `KindPlan.spans`
 Placed = Sequence[Sequence[tuple[Slot, Place]]]  # the entries of each layer kind
 
 
-class Transfer:
+class CopyPlan:
     """Some tokens of some entries, between their slots and the pages."""
 
     def __init__(
         self,
-        chain: Chain,
-        slots: dict[int, Slot],
+        model: Model,
+        entries: Placed,
         arena: SharedMemory,
         pages: Pages,
         blocks: NDArray[np.int64],
-        tokens: range,
+        *,
         storing: bool,
-    ) -> None:
-        """Each entry at its own position, as far as it lies in `tokens`."""
-        width = chain.width
-        chunk_size = chain.chunk_size
-        stop = min(tokens.stop, chain.tokens)
-        entries: list[list[tuple[Slot, Place]]] = [[] for _ in range(width)]
-        for entry, slot in slots.items():
-            first = entry // width * chunk_size
-            end = first + chunk_size
-            if tokens.start <= first and end <= stop:  # as for all but the first and the last
-                place = first, chunk_size, first, end
-            else:
-                end = min(end, chain.tokens)
-                place = first, end - first, max(first, tokens.start), min(end, stop)
-            if pages.opaque:
-                place = pages.rows(place[0]), pages.rows(place[1]), pages.rows(place[2]), pages.rows(place[3])
-            entries[entry % width].append((slot, place))
-        self._plan(chain.model, entries, arena, pages, blocks, storing)
-
-    @classmethod
-    def to_places(
-        cls, model: Model, entries: Placed, arena: SharedMemory, pages: Pages, blocks: NDArray[np.int64]
-    ) -> Self:
-        """A load of entries to any positions."""
-        (transfer := cls.__new__(cls))._plan(model, entries, arena, pages, blocks, storing=False)
-        return transfer
-
-    def _plan(
-        self, model: Model, entries: Placed, arena: SharedMemory, pages: Pages, blocks: NDArray[np.int64], storing: bool
     ) -> None:
         self.pages = pages
         self.blocks = np.atleast_2d(blocks)  # [group, block]
@@ -95,6 +66,36 @@ class Transfer:
                 wanted = np.array([head * len(kind.layers) + at for at in local for head in heads], np.int64)
                 parts = part_addresses(slots, arena, storing, wanted).reshape(len(slots), len(local), len(heads))
                 self.kinds.append(KindPlan([kind.layers[at] for at in local], parts, _as_table(places, 4)))
+
+    @classmethod
+    def for_chain(
+        cls,
+        chain: Chain,
+        slots: dict[int, Slot],
+        arena: SharedMemory,
+        pages: Pages,
+        blocks: NDArray[np.int64],
+        tokens: range,
+        *,
+        storing: bool,
+    ) -> Self:
+        """Each entry at its own position, as far as it lies in `tokens`."""
+        width = chain.width
+        chunk_size = chain.chunk_size
+        stop = min(tokens.stop, chain.tokens)
+        entries: list[list[tuple[Slot, Place]]] = [[] for _ in range(width)]
+        for entry, slot in slots.items():
+            first = entry // width * chunk_size
+            end = first + chunk_size
+            if tokens.start <= first and end <= stop:  # as for all but the first and the last
+                place = first, chunk_size, first, end
+            else:
+                end = min(end, chain.tokens)
+                place = first, end - first, max(first, tokens.start), min(end, stop)
+            if pages.opaque:
+                place = pages.rows(place[0]), pages.rows(place[1]), pages.rows(place[2]), pages.rows(place[3])
+            entries[entry % width].append((slot, place))
+        return cls(chain.model, entries, arena, pages, blocks, storing=storing)
 
     def plans_for(self, layers: Sequence[int]) -> list[KindPlan]:
         """Return the plan of each kind that has some of `layers`, cut down to those."""

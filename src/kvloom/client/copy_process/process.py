@@ -11,18 +11,18 @@ import time
 import uuid
 from collections.abc import Generator
 
-from kvloom.client.copy_process.messages import Detach, Next, Order, Report
+from kvloom.client.copy_process.messages import CopyCommand, CopyReply, Detach, NextLayer
 from kvloom.client.rpc import CacheFault
 from kvloom.core import host, users
 from kvloom.core.protocol import Channel
 from kvloom.daemon.launch import READY, next_line, start_module
 
 START_SECONDS = 120.0
-STUCK_SECONDS = 120.0  # the most between two reports, even from a copier that shows life
+STUCK_SECONDS = 120.0  # the most between two replies, even from a copier that shows life
 RESTART_SECONDS = 5.0  # the least between two starts
 
 
-class Process:
+class CopyProcess:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self._path = host.runtime_directory() / f"copier-{uuid.uuid4().hex[:16]}.sock"
@@ -39,27 +39,27 @@ class Process:
     def is_ready(self, wait: bool) -> bool:
         return self._said.wait(None if wait else 0) and self._ready and self.alive
 
-    def call(self, order: Order, timeout: float) -> Generator[Report, None, None]:
-        """Each of the order's reports. While it works, the copier must show life within each `timeout`."""
-        report = Report(done=False)
+    def call(self, command: CopyCommand, timeout: float) -> Generator[CopyReply, None, None]:
+        """Each of the command's replies. While it works, the copier must show life within each `timeout`."""
+        reply = CopyReply(done=False)
         try:
             with self._connect(timeout) as connected:
-                (channel := Channel(connected, Report)).send(order)
+                (channel := Channel(connected, CopyReply)).send(command)
                 try:
-                    while not (report := self._hear(channel, timeout)).done:
-                        yield report
-                        channel.send(Next())
+                    while not (reply := self._receive_reply(channel, timeout)).done:
+                        yield reply
+                        channel.send(NextLayer())
                 except GeneratorExit:
                     if self.alive:
                         connected.shutdown(socket.SHUT_WR)
-                        report = self._hear(channel, timeout)
+                        reply = self._receive_reply(channel, timeout)
                     return
         except OSError as error:
             raise CacheFault("copier", f"lost the copier process: {error}") from None
         finally:
-            if not report.done:
+            if not reply.done:
                 self.kill()
-        yield report
+        yield reply
 
     def kill(self) -> None:
         if not self._dead:
@@ -85,29 +85,29 @@ class Process:
     def _connect(self, timeout: float) -> socket.socket:
         return users.connect_unix(str(self._path), timeout / 2)
 
-    def _hear(self, channel: Channel, timeout: float) -> Report:
+    def _receive_reply(self, channel: Channel, timeout: float) -> CopyReply:
         deadline = time.monotonic() + max(timeout, STUCK_SECONDS)
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
-                report: Report = channel.receive()
-                return report
+                reply: CopyReply = channel.receive()
+                return reply
             with self._connect(timeout) as connected:
-                (probe := Channel(connected, Report)).send(Detach())
+                (probe := Channel(connected, CopyReply)).send(Detach())
                 probe.receive()
         raise TimeoutError("its copy is stuck")
 
 
 _lock = threading.Lock()
-_current: list[Process] = []
+_current: list[CopyProcess] = []
 
 
-def current() -> tuple[Process, bool]:
+def current() -> tuple[CopyProcess, bool]:
     """This process's copier, and whether it is the first. A dead one is replaced."""
     with _lock:
         if not _current or not (_current[-1].alive or time.monotonic() < _current[-1].started + RESTART_SECONDS):
             for dead in _current[-1:]:
                 dead.kill()
-            _current[1:] = [Process()]
+            _current[1:] = [CopyProcess()]
         return _current[-1], len(_current) == 1
 
 

@@ -1,4 +1,4 @@
-"""The copier process. It is a client of the daemon, and runs the code that an engine otherwise would.
+"""The copy process. It is one more client of the daemon, and runs the `LocalTransfers` that an engine otherwise would.
 
 Invariant: the leases of a copy belong to the process that makes it, so neither side's death frees a slot under a copy.
 """
@@ -8,94 +8,125 @@ import logging
 import socket
 import threading
 from collections import Counter
-from collections.abc import Generator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-from kvloom.client import transfer
 from kvloom.client.copy.copier import Copier
-from kvloom.client.copy_process.messages import Attach, Detach, Move, Order, Report
+from kvloom.client.copy_process.messages import Attach, CopyCommand, CopyReply, Detach, LoadCommand, StoreCommand
 from kvloom.client.copy_process.sharing import open_shared
 from kvloom.client.pages import Pages
-from kvloom.client.rpc import CacheFault, Client
-from kvloom.client.transfer import Progress
+from kvloom.client.rpc import CacheFault, DaemonLink
+from kvloom.client.transfer import LocalTransfers
 from kvloom.core import protocol, users
 from kvloom.core.protocol import Channel
 
 log = logging.getLogger("kvloom")
 
 
-@dataclass(slots=True)
-class _Cache:
-    client: Client
-    copier: Copier
-    told: Counter[str] = field(default_factory=Counter)  # of the client's faults
+class _AttachedClient:
+    """The copy process's counterpart of one of the engine's clients."""
+
+    def __init__(self, command: Attach) -> None:
+        self.link = DaemonLink(command.address, command.timeout)
+        self.copier = Copier(command.threads, command.staging)
+        self.transfers = LocalTransfers(self.link, self.copier)
+        self._reported_faults = Counter[str]()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def copying(self, reply: CopyReply) -> Iterator[None]:
+        """Wrap a load or a store. Afterwards the daemon has seen its releases, and `reply` has the new faults."""
+        try:
+            yield
+        finally:
+            # Releases get no answer. The engine's next call is on another connection, and must not overtake them.
+            with contextlib.suppress(CacheFault):
+                connection = self.link.connection()
+                connection.call(protocol.Status(connection.next_id(), wait=0), protocol.Stats)
+            with self._lock:
+                faults = Counter(dict(self.link.faults))
+                reply.faults = dict(faults - self._reported_faults)
+                self._reported_faults = faults
 
 
 class Server:
+    """Answers an engine's commands, each on a thread of its own."""
+
     def __init__(self) -> None:
-        self._caches: dict[int, _Cache] = {}
-        self._pages: dict[int, tuple[_Cache, Pages]] = {}
+        self._clients: dict[int, _AttachedClient] = {}
+        self._pages: dict[int, tuple[_AttachedClient, Pages]] = {}
         self._lock = threading.Lock()
 
     def serve(self, listener: socket.socket) -> None:
+        """Accept connections for ever."""
         while True:
-            threading.Thread(target=self._answer, args=(listener.accept()[0],), daemon=True).start()
+            connected, _ = listener.accept()
+            threading.Thread(target=self._answer, args=(connected,), daemon=True).start()
 
     def _answer(self, connected: socket.socket) -> None:
-        channel, report = Channel(connected, Order), Report()
+        channel = Channel(connected, CopyCommand)
+        reply = CopyReply()
         with connected, contextlib.suppress(OSError):
             if not users.is_trusted(users.unix_peer(connected).uid):
                 return
-            order = channel.receive()
+            command = channel.receive()
             try:
-                with contextlib.closing(self._obey(order, report)) as steps:
-                    for _ in steps:
-                        channel.send(Report(False, report.progress))
-                        channel.receive()
-            except ConnectionError:  # the engine has dropped the job
+                match command:
+                    case Attach():
+                        self._attach(command)
+                    case Detach():
+                        self._detach(command)
+                    case LoadCommand():
+                        self._load(command, channel, reply)
+                    case StoreCommand():
+                        self._store(command, channel, reply)
+            except ConnectionError:  # the engine has dropped a layer-by-layer copy
                 pass
             except CacheFault as fault:
-                report.failure = fault.reason, str(fault)
+                reply.failure = (fault.reason, str(fault))
             except Exception as error:  # the engine boundary
                 log.exception("a fault in kvloom became a miss")
-                report.failure = "error", repr(error)
-            channel.send(report)
+                reply.failure = ("error", repr(error))
+            channel.send(reply)
 
-    def _obey(self, order: Order, report: Report) -> Generator[None, None, None]:
-        match order:
-            case Attach():
-                self._attach(order)
-            case Detach():
-                for name in order.names:
-                    self._pages.pop(name, None)
-                if order.cache is not None and (cache := self._caches.pop(order.cache, None)):
-                    cache.client.close()
-                    cache.copier.close()
-            case Move():
-                cache, pages = self._pages[order.name]
-                job = order.job(pages)
-                report.progress = Progress() if job.storing else Progress(job.span.start, job.span.start)
-                try:
-                    yield from transfer.run(cache.client, cache.copier, job, report.progress)
-                finally:
-                    _settle(cache.client)
-                    with self._lock:
-                        faults = Counter(dict(cache.client.faults))
-                        report.faults, cache.told = dict(faults - cache.told), faults
+    def _load(self, command: LoadCommand, channel: Channel, reply: CopyReply) -> None:
+        client, pages = self._pages[command.request.pages_id]
+        request = command.request.decode(pages)
+        with client.copying(reply):
+            if not command.by_layer:
+                reply.loaded = client.transfers.load(request)
+                return
+            with contextlib.closing(client.transfers.load_layers(request)) as results:
+                for layer, result in zip(pages.layers, results, strict=False):
+                    reply.loaded = result
+                    if layer != pages.layers[-1]:
+                        channel.ask(CopyReply(done=False, loaded=result))
 
-    def _attach(self, order: Attach) -> None:
-        pages = open_shared(order.pages)
+    def _store(self, command: StoreCommand, channel: Channel, reply: CopyReply) -> None:
+        client, pages = self._pages[command.request.pages_id]
+        request = command.request.decode(pages)
+        with client.copying(reply):
+            if not command.by_layer:
+                reply.stored_tokens = client.transfers.store(request, command.options)
+                return
+            with contextlib.closing(client.transfers.store_layers(request, command.options)) as results:
+                for layer, stored_tokens in zip(pages.layers, results, strict=False):
+                    reply.stored_tokens = stored_tokens
+                    if layer != pages.layers[-1]:
+                        channel.ask(CopyReply(done=False))
+
+    def _attach(self, command: Attach) -> None:
+        pages = open_shared(command.pages)
         with self._lock:
-            if order.cache not in self._caches:
-                client = Client(order.address, order.timeout)
-                self._caches[order.cache] = _Cache(client, Copier(order.threads, order.staging))
-        self._pages[order.name] = (cache := self._caches[order.cache]), pages
-        cache.copier.prepare(pages.device)
-        cache.client.follow_arenas(cache.copier.lock_arena)
+            if command.client_id not in self._clients:
+                self._clients[command.client_id] = _AttachedClient(command)
+            client = self._clients[command.client_id]
+        self._pages[command.pages_id] = (client, pages)
+        client.copier.prepare(pages.device)
+        client.link.follow_arenas(client.copier.lock_arena)
 
-
-def _settle(client: Client) -> None:
-    """Releases get no answer. The engine's next call is on another connection, and must not overtake them."""
-    with contextlib.suppress(CacheFault):
-        connection = client.connection()
-        connection.call(protocol.Status(next(connection.ids), 0), protocol.Stats)
+    def _detach(self, command: Detach) -> None:
+        for pages_id in command.pages_ids:
+            self._pages.pop(pages_id, None)
+        if command.client_id is not None and (client := self._clients.pop(command.client_id, None)):
+            client.link.close()
+            client.copier.close()

@@ -13,8 +13,9 @@ from sglang.srt.mem_cache import hicache_storage as hicache
 from sglang.srt.runtime_context import get_server_args
 
 from kvloom.checkpoint import Identity
-from kvloom.client.blobs import Blobs, Runs
+from kvloom.client.blobs import Blobs, MemoryRuns
 from kvloom.config import load_settings
+from kvloom.core.protocol import MissReason
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.identity import specialise
@@ -54,7 +55,7 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         self._clearing = ThreadPool("clear", 1)
         self._pools: dict[str, Any] = {}
         self._blobs = Blobs(settings, engine_id(), self._identity.fingerprint)
-        self._blobs.count_for_daemon(bypasses=self.bypasses)
+        self._blobs.client.telemetry.add_counters(bypasses=self.bypasses)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.register_mem_host_pool_v2(mem_pool_host, _KV)
@@ -148,14 +149,16 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         counts = name == _KV and not (self._config.tp_rank or self._config.pp_rank)  # every rank asks
         tokens = hicache.l3_page_span(self._pools[_KV]) if counts else 0
         spaces = self._spaces(name)
-        return self._blobs.exist(spaces.fingerprint, keys, tokens, former=spaces.former, reason=self._scheduler.notice)
+        return self._blobs.lookup(
+            spaces.fingerprint, keys, tokens, former=spaces.former, reason=MissReason.parse(self._scheduler.notice)
+        )
 
-    def _read(self, name: str, keys: list[str], places: Sequence[Runs]) -> int:
+    def _read(self, name: str, keys: list[str], places: Sequence[MemoryRuns]) -> int:
         spaces = self._spaces(name)
-        return self._blobs.read(spaces.fingerprint, keys, places, former=spaces.former)
+        return self._blobs.load(spaces.fingerprint, keys, places, former=spaces.former)
 
-    def _write(self, name: str, keys: list[str], places: Sequence[Runs], tokens: int) -> int:
-        return self._blobs.write(self._spaces(name).fingerprint, keys, places, tokens, tenant=current_tenant())
+    def _write(self, name: str, keys: list[str], places: Sequence[MemoryRuns], tokens: int) -> int:
+        return self._blobs.store(self._spaces(name).fingerprint, keys, places, tokens, tenant=current_tenant())
 
     def _move(self, name: str, keys: list[str], indices: torch.Tensor, storing: bool) -> list[bool]:
         done = 0
@@ -175,7 +178,7 @@ class KVLoomStorage(hicache.HiCacheStorage):  # type: ignore[misc]
         return [at < done for at in range(len(keys))]
 
 
-def _places(pool: Any, indices: torch.Tensor, pages: int) -> Sequence[Runs]:
+def _places(pool: Any, indices: torch.Tensor, pages: int) -> Sequence[MemoryRuns]:
     """The pool itself says where each page's bytes lie, so no layout is guessed."""
     if len(indices) != pages * hicache.l3_page_span(pool) or int(indices.min()) < 0:
         raise Bypass("layout", f"{len(indices)} indices do not give {pages} pages")
@@ -189,7 +192,7 @@ def _places(pool: Any, indices: torch.Tensor, pages: int) -> Sequence[Runs]:
     return [runs[at : at + each] for at in range(0, len(runs), each)]
 
 
-def _flat(tensor: torch.Tensor) -> Runs:
+def _flat(tensor: torch.Tensor) -> MemoryRuns:
     if not (tensor.is_cpu and tensor.is_contiguous()):
         raise ValueError("a flat page must be a contiguous tensor on the CPU")
     return [(tensor.data_ptr(), tensor.nbytes)]

@@ -16,7 +16,7 @@ from kvloom.blend.blender import Blender
 from kvloom.blend.recipe import NotBlended, Recipe, prepare
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache
-from kvloom.client.lookup import Hit
+from kvloom.client.lookup import Hit, fastest_tokens
 from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass, shortfall
 from kvloom.engines.transformers.buffers import Buffers
@@ -71,7 +71,7 @@ class Batch:
         for row, prompt in enumerate(self._prompts):
             exact, blended = self._exact.get(row, {}), self._blended.get(row)
             self._cache.note_request(
-                prompt, exact, blended=blended, reason=self.shortfall.text if self.shortfall else ""
+                prompt, exact, blended=blended, reason=self.shortfall.miss_reason if self.shortfall else None
             )
 
     def restore(self, blender: Blender | None = None, separator: Separator | None = None) -> Any:
@@ -165,14 +165,17 @@ class Batch:
                         continue
                     self.recipes[row], self.loaded[row] = recipe, recipe.end
                     list(blender.steps(recipe, prompt.tokens, held, pages, [0]))
-                self._exact[row], self._blended[row] = found.tiers(recipe.end), found.blended(recipe.pieces)
+                self._exact[row], self._blended[row] = (
+                    found.exact_tokens_by_tier(recipe.end),
+                    found.blended_tokens_by_tier(recipe.pieces),
+                )
                 recipe.report()
         for row, pad in enumerate(self._request.pads if self.recipes else ()):
             if row not in self.recipes:
                 with self._cache.lookup(prompt := self._prompts[row], limit=len(prompt) - 1) as hit:
                     mask = self._cache.retrieve(prompt, buffers.row(row, pad).pages(), [0], limit=len(prompt) - 1)
                 self.loaded[row], self.shortfall = int(mask.sum()), self.shortfall or shortfall(hit)
-                self._exact[row] = hit.tiers_of(self.loaded[row])
+                self._exact[row] = fastest_tokens(hit.tiers, self.loaded[row])
             self.column = max(self.column, pad + self.loaded[row])
         return bool(self.recipes)
 
@@ -197,7 +200,7 @@ class Batch:
             self.column = self._settle(request.width - 1, look)
             self.column = self._settle(self.column, load) if any(self.loaded) else 0
         for row, hit in hits.items():
-            self._exact[row] = hit.tiers_of(self.loaded[row])
+            self._exact[row] = fastest_tokens(hit.tiers, self.loaded[row])
 
     def may_store(self, engine_cache: Any) -> bool:
         """False if no row has completed a chunk past those that it loaded."""

@@ -19,9 +19,10 @@ import torch
 from kvloom.blend.blender import Blender
 from kvloom.blend.recipe import NotBlended
 from kvloom.blend.separator import Separator
-from kvloom.client.cache import Cache
+from kvloom.client.cache import Cache, override_settings
+from kvloom.client.cache_client import CacheClient
+from kvloom.config import Settings
 from kvloom.core.keys import LOSSLESS, TAIL_STEP
-from kvloom.core.model import UNIDENTIFIED
 from kvloom.core.prompt import Prompt
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.identity import specialise
@@ -60,8 +61,8 @@ class CachedModel:
             raise ValueError(f"model must be a transformers model that can generate, not {type(model).__name__}")
         self.model: Any = model
         self.last, self._name = Reuse(), str(getattr(model, "name_or_path", ""))
-        self.cache = Cache(UNIDENTIFIED, **settings)
-        self._separator = Separator(self.cache.settings.blend_separator, tokenizer or model.name_or_path)
+        self.client = CacheClient.open(**settings)
+        self._separator = Separator(self.client.settings.blend_separator, tokenizer or model.name_or_path)
         self._blender: tuple[Traits, Blender | str] | None = None
         self._identifier = Identifier()
         self._checkpoint_names = functools.lru_cache(1)(checkpoint_names)  # it reads files
@@ -69,15 +70,15 @@ class CachedModel:
         self._probed: tuple[object, Traits | Bypass] | None = None
         self._probing = threading.Lock()
         self._bypasses, self._not_blended = Bypasses(), Counter[str]()
-        self.cache.notes.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
+        self.client.telemetry.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
         with contextlib.suppress(Bypass), _as_bypass():  # now, so that the first request does not wait for it
             identity, traits = self._inspect(inner := unwrap(model))
-            self.cache.prepare_device(traits.devices[0])
-            if self.cache.settings.blend:
+            self.client.prepare_device(traits.devices[0])
+            if self.client.settings.blend:
                 self._blender_for(inner, traits)
             if identity.is_published:
                 trace_origin(inner, identity.fingerprint, self._identifier)
-            views = self._views(self.cache, identity, traits)
+            views = self._views(self.client.settings, identity, traits)
             for view in (*views.former, *views.usual):
                 view.introduce(self._name)
 
@@ -96,15 +97,17 @@ class CachedModel:
         With `exact`, nothing is blended or quantised; with `skip_save`, nothing is stored. `ttl` replaces the setting.
         """
         tenant = Prompt([], salt=salt, tags=tags)
-        cache = self.cache if ttl is None else self.cache.with_settings(ttl=ttl)
+        settings = self.client.settings if ttl is None else override_settings(self.client.settings, ttl=ttl)
         if (streamer := kwargs.get("streamer")) is not None:
             kwargs["streamer"] = streamer = _Restartable(streamer)
         try:
-            return self._run(args, kwargs, tenant, keep_answer=True, exact=exact, save=not skip_save, cache=cache)[0]
+            return self._run(
+                args, kwargs, tenant, keep_answer=True, exact=exact, save=not skip_save, settings=settings
+            )[0]
         except Bypass as bypass:
             self.last = Reuse(reason=self._bypasses.count(bypass))
             ids = kwargs.get("input_ids", args[0] if args else kwargs.get("inputs"))
-            cache.notes.bypassed(ids.numel() if isinstance(ids, torch.Tensor) else 0, self.last.reason or "")
+            self.client.telemetry.report_bypass(ids.numel() if isinstance(ids, torch.Tensor) else 0, bypass.miss_reason)
         if streamer is not None:
             streamer.restart()
         return self.model.generate(*args, **kwargs)
@@ -118,7 +121,7 @@ class CachedModel:
         self.model._validate_model_kwargs(dict(inputs))
         try:
             cached = self._run((ids,), inputs | _ONE_TOKEN, tenant, keep_answer=False)[1] if ids.numel() else 0
-            if cached and self.cache.settings.blend and ids.shape[1] % TAIL_STEP and not inputs:
+            if cached and self.client.settings.blend and ids.shape[1] % TAIL_STEP and not inputs:
                 # Entries end at multiples of 16. With some filler after it, a passage can be matched to its last token.
                 last, filler = self.last, ids[:, -1:].expand(-1, -ids.shape[1] % TAIL_STEP)
                 with contextlib.suppress(Bypass, IndexError):  # the model's positions may end before the filler does
@@ -130,14 +133,14 @@ class CachedModel:
         return 0
 
     def flush(self) -> bool:
-        return self.cache.flush()
+        return self.client.flush()
 
     def stats(self) -> dict[str, Any]:
         """Those of `Cache`, and `bypasses` and `not_blended` by reason."""
-        return self.cache.stats() | {"bypasses": dict(self._bypasses), "not_blended": dict(self._not_blended)}
+        return self.client.stats() | {"bypasses": dict(self._bypasses), "not_blended": dict(self._not_blended)}
 
     def close(self) -> None:
-        self.cache.close()
+        self.client.close()
         self._identifier.close()
 
     def __enter__(self) -> Self:
@@ -154,7 +157,7 @@ class CachedModel:
         keep_answer: bool,
         exact: bool = False,
         save: bool = True,
-        cache: Cache | None = None,
+        settings: Settings | None = None,
     ) -> tuple[Any, int]:
         """The result of `generate`, and the tokens now cached. A `Bypass` comes before any token is generated."""
         with _as_bypass():
@@ -165,14 +168,15 @@ class CachedModel:
             if any(request.pads) and not traits.takes_padding:
                 raise Bypass("padding", "this model's KV depends on the padding before a row")
             blender = (
-                self._blender_for(model, traits) if self.cache.settings.blend and keep_answer and not exact else None
+                self._blender_for(model, traits) if self.client.settings.blend and keep_answer and not exact else None
             )
             blender = "media: the prompt has images" if blender and request.images.all else blender
         request.check_vocabulary(model)
         whose = Prompt([], adapter=identity.adapter, salt=tenant.salt, tags=tenant.tags)
-        cache = cache or self.cache
-        cache = cache.with_settings(codec=LOSSLESS) if exact and cache.lossy else cache
-        batch = Batch(model, traits, self._views(cache, identity, traits), request, whose)
+        settings = settings or self.client.settings
+        if exact and self.client.lossy:
+            settings = override_settings(settings, codec=LOSSLESS)
+        batch = Batch(model, traits, self._views(settings, identity, traits), request, whose)
         kv: Any = None
         doubts: list[Bypass] = []
 
@@ -191,10 +195,10 @@ class CachedModel:
                 self.last = reuse = replace(reuse, reason=self._bypasses.count(batch.shortfall))
             self._not_blended.update([reuse.not_blended.partition(":")[0]] if reuse.not_blended else [])
             result = self.model.generate(input_ids=request.ids, **inputs, **request.options)
-        self.cache.note_prefill(*first_pass(kv))
+        self.client.telemetry.prefill.record(*first_pass(kv))
         if not save:
             return result, 0
-        answer = keep_answer and self.cache.settings.save_generated
+        answer = keep_answer and self.client.settings.save_generated
         try:
             with _as_bypass():
                 if doubts:
@@ -206,9 +210,10 @@ class CachedModel:
             self.last = replace(reuse, reason=self._bypasses.count(bypass))
         return result, 0
 
-    def _views(self, cache: Cache, identity: Identity, traits: Traits) -> Views:
+    def _views(self, settings: Settings, identity: Identity, traits: Traits) -> Views:
         def view(name: str, window_only: bool = True) -> Cache:
-            return cache.for_model(replace(traits.model, fingerprint=name), window_only=window_only)
+            model = replace(traits.model, fingerprint=name)
+            return Cache.of_client(self.client, model, settings=settings, window_only=window_only)
 
         checkpoints = self._checkpoint_names(identity.fingerprint) if identity.is_published else []
         usual, former = [identity.fingerprint], [identity.former] if identity.former else []

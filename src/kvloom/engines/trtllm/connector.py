@@ -18,12 +18,14 @@ from tensorrt_llm._utils import mpi_allgather, mpi_broadcast, mpi_rank
 
 from kvloom.checkpoint import combine
 from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy import streams
-from kvloom.client.leased import Held
-from kvloom.client.lookup import Hit
+from kvloom.client.leased import LeasedPrefix
+from kvloom.client.lookup import fastest_tokens
 from kvloom.client.pages import Pages
-from kvloom.core.model import UNIDENTIFIED, Model
+from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt, last_stop
+from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import Bypass, Bypasses
 from kvloom.engines.identity import of_ranks
 from kvloom.engines.trtllm.identity import Identities, check_engine
@@ -68,7 +70,7 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
             llm_args.kv_cache_config.enable_partial_reuse = False
             log.info("turned enable_partial_reuse off, as a hit must start where a block does")
         self.block_size: int = llm_args.kv_cache_config.tokens_per_block
-        self.held: dict[int, Held] = {}  # by request, on rank 0
+        self.held: dict[int, LeasedPrefix] = {}  # by request, on rank 0
         self.identities = Identities(llm_args, tensorrt_llm.__version__)
         self.notice = ""  # the reason to give for each miss, if KV is reused only within this run
 
@@ -84,12 +86,12 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
             raise ValueError("the engine's MLA blocks are not of tokens_per_block tokens; set that to 64")
         pool = kv_cache_tensor.unflatten(3, (self.block_size, 1, -1))  # each rank's content counts as one head
         shape = pool.shape[1], self._llm_args.tensor_parallel_size, pool.shape[-1], pool.dtype
-        cache = Cache(UNIDENTIFIED, engine_id=mpi_broadcast(uuid.uuid4().hex, root=0))
-        if cache.lossy:
-            cache.close()
+        client = CacheClient.open(engine_id=mpi_broadcast(uuid.uuid4().hex, root=0))
+        if client.lossy:
+            client.close()
             raise ValueError("a lossy 'codec' must tell tokens from channels, which this engine's blocks do not show")
-        chunk_size = mpi_broadcast(cache.chunk_size, root=0)
-        self.caches = [cache.for_model(Model(name, *shape), chunk_size=chunk_size) for name in identity.names]
+        chunk_size = mpi_broadcast(client.chunk_size, root=0)
+        self.caches = [Cache.of_client(client, Model(name, *shape), chunk_size=chunk_size) for name in identity.names]
         self.cache = self.caches[0]  # the only one that is stored to
         if self.cache.chunk_size % self.block_size:
             raise ValueError(f"'chunk_size' must be a multiple of the block size, {self.block_size}")
@@ -126,7 +128,7 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
     def get_finished(self, finished: list[int], started_loading: list[int]) -> tuple[list[int], list[int]]:
         return [], []
 
-    def _load(self, move: Move, held: Held | None) -> bool:
+    def _load(self, move: Move, held: LeasedPrefix | None) -> bool:
         if held:
             held.copy(self.pages, move.blocks, move.tokens)
             return True
@@ -134,7 +136,7 @@ class KVLoomWorker(base.KvCacheConnectorWorker):  # type: ignore[misc]
         mask = cache.retrieve(move.prompt, self.pages, move.blocks, skip=move.tokens.start, limit=move.tokens.stop)
         return int(mask.sum()) == len(move.tokens)
 
-    def _load_from_leader(self, move: Move, held: Held | None) -> None:
+    def _load_from_leader(self, move: Move, held: LeasedPrefix | None) -> None:
         """A block at a time, through the engine's own transport."""
         for start in move.tokens[:: self.block_size]:
             _, layers, sides, tokens, _, dim = self._pool.shape
@@ -174,7 +176,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
             prompt = worker.identities.prompt(whole)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             reason = self.bypasses.count(error if isinstance(error, Bypass) else Bypass("error", repr(error)))
-            worker.cache.notes.bypassed(len(request.get_tokens(0)), reason, name)
+            worker.cache.notes.report_bypass(len(request.get_tokens(0)), MissReason.parse(reason), name)
             return 0, False
         state = self._states[request.request_id] = _State(request, prompt)
         limit = (len(prompt) - 1) // worker.block_size * worker.block_size  # the last token is computed, for its logits
@@ -190,7 +192,7 @@ class KVLoomScheduler(base.KvCacheConnectorScheduler):  # type: ignore[misc]
         held = max(holds, key=lambda one: one.end)  # any other is released as it is dropped
         state.found_under = holds.index(held)
         end = max(last_stop(prompt, held.end, worker.block_size, whole_media=True), held.start)
-        exact = Hit(held.end, held.tiers).tiers_of(end - held.start)
+        exact = fastest_tokens(held.tiers, end - held.start)
         worker.cache.note_request(prompt, exact, skip=held.start, name=name, reason=worker.notice)
         if end == held.start:
             return 0, False

@@ -21,7 +21,7 @@ from kvloom.blend import rope
 from kvloom.blend.blender import Blender
 from kvloom.blend.passes import Pass, additive
 from kvloom.blend.recipe import NotBlended
-from kvloom.client.leased import HeldPieces
+from kvloom.client.leased import LeasedSegments
 from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.copies import Part
 from kvloom.engines.vllm.layout import Layer
@@ -104,7 +104,7 @@ class _Blend:
     spec: LoadSpec
     prompt: Prompt
     part: Part
-    held: futures.Future[HeldPieces]
+    held: futures.Future[LeasedSegments]
     trusted: Callable[[], bool]
     steps: Generator[int, None, None] | None = None
     next_pass: int | None = 0  # its tokens; None when all are done
@@ -137,7 +137,12 @@ class Blends:
         return bool(self._running)
 
     def start(
-        self, spec: LoadSpec, prompt: Prompt, part: Part, held: futures.Future[HeldPieces], trusted: Callable[[], bool]
+        self,
+        spec: LoadSpec,
+        prompt: Prompt,
+        part: Part,
+        held: futures.Future[LeasedSegments],
+        trusted: Callable[[], bool],
     ) -> None:
         self._running.append(_Blend(spec, prompt, part, held, trusted))
 

@@ -13,9 +13,8 @@ from typing import Any, TypeVar, cast
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.config import has_credentials
-from kvloom.core.model import UNIDENTIFIED
 from kvloom.engines.versions import TESTED, is_tested
 from kvloom.engines.vllm import metrics, patches
 from kvloom.engines.vllm.messages import Outcome, Report, Step
@@ -42,7 +41,7 @@ def _guarded(fallback: Callable[[], object]) -> Callable[[Hook], Hook]:
                 except Refusal:
                     raise
                 except Exception as error:  # noqa: BLE001 (the engine boundary)
-                    self._cache.count_fault(error)
+                    self._client.count_fault(error)
             return fallback()
 
         return cast(Hook, guarded)
@@ -74,27 +73,27 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         check_engine(config, settings_of(transfer.kv_connector_extra_config))
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", transfer.engine_id)
-        cache = self._cache = Cache(UNIDENTIFIED, engine_id=engine_id, **transfer.kv_connector_extra_config)
+        client = self._client = CacheClient.open(engine_id=engine_id, **transfer.kv_connector_extra_config)
         outer = patches.find_outer_connector()
         # With steps in flight or drafts, vLLM cannot take back a forward pass whose load failed.
         plain_steps = config.max_concurrent_batches == 1 and config.speculative_config is None
-        plain_kv = len(kv_cache_config.kv_cache_groups) == 1 and not (cache.settings.blend or cache.lossy)
-        layerwise = cache.settings.layerwise and plain_steps and plain_kv
+        plain_kv = len(kv_cache_config.kv_cache_groups) == 1 and not (client.settings.blend or client.lossy)
+        layerwise = client.settings.layerwise and plain_steps and plain_kv
         self._side: SchedulerSide | WorkerSide
         if role == base.KVConnectorRole.WORKER:
-            self._side = self._worker = WorkerSide(config, kv_cache_config, cache, _rank(), layerwise)
-            self._tally = metrics.Tally(faults=cache.faults)
+            self._side = self._worker = WorkerSide(config, kv_cache_config, client, _rank(), layerwise)
+            self._tally = metrics.Tally(faults=client.faults)
             return
-        side = SchedulerSide(config, kv_cache_config, cache, layerwise, has_siblings=outer is not None)
+        side = SchedulerSide(config, kv_cache_config, client, layerwise, has_siblings=outer is not None)
         self._side = self._scheduler = side
         self._tally = metrics.Tally(
-            faults=cache.faults,
+            faults=client.faults,
             bypasses=side.bypasses,
             loaded_tokens=side.loaded_tokens,
             blended_tokens=side.matching.tokens,
             not_blended=side.matching.refusals,
         )
-        if cache.settings.layerwise and not layerwise:
+        if client.settings.layerwise and not layerwise:
             log.warning(LAYERWISE_IS_OFF)
         # The scheduler reads this from its own configuration, after it has built the connector.
         engines_transfer = outer._kv_transfer_config if outer else transfer
@@ -103,7 +102,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
             log.info("set kv_load_failure_policy to 'recompute', so that a cache fault fails no request")
         if has_credentials(transfer.kv_connector_extra_config):
             log.warning("vLLM logs its arguments, so give credentials in KVLOOM_ variables or a settings file instead")
-        log.info("using the daemon at %s", cache.address)
+        log.info("using the daemon at %s", client.address)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -217,7 +216,7 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         return True
 
     def _stop_caching(self, error: Exception) -> None:
-        self._cache.count_fault(error)
+        self._client.count_fault(error)
         self._scheduler.stop_caching(FAULT)
 
     # In a worker

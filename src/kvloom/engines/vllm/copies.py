@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.client.pages import Pages
 from kvloom.client.transfer import PendingStore
 from kvloom.core.prompt import Prompt
@@ -53,7 +54,7 @@ class Part:
         return start, tables if self.pages.groups else tables[0]
 
 
-def make_parts(plan: Plan, shares: list[Share], cache: Cache, tensors: dict[str, torch.Tensor]) -> list[Part]:
+def make_parts(plan: Plan, shares: list[Share], client: CacheClient, tensors: dict[str, torch.Tensor]) -> list[Part]:
     parts = []
     for share in shares:
         groups = layout.groups_of(share.layers)
@@ -61,7 +62,7 @@ def make_parts(plan: Plan, shares: list[Share], cache: Cache, tensors: dict[str,
         block_size = plan.chunk_size // group.checkpoint_blocks if group.checkpoint_blocks else group.block_size
         pages = layout.as_pages(share.layers, tensors, share.first_head, share.numbers, block_size)
         own_cache, former_cache = (
-            cache.for_model(model, chunk_size=plan.chunk_size).for_layers(share.numbers)
+            Cache.of_client(client, model, chunk_size=plan.chunk_size).for_layers(share.numbers)
             for model in (share.model, plan.former.get(share.model, share.model))
         )
         is_checkpoint = bool(group.checkpoint_blocks)

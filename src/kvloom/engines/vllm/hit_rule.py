@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kvloom.client.lookup import Search
+from kvloom.client.lookup import ChainLookup
 from kvloom.core.prompt import Prompt, last_stop
 from kvloom.engines.vllm.plan import Plan, StoredModel
 
@@ -72,7 +72,7 @@ class HitRule:
             joint.setdefault((policy, entries), _JointGroups(manager, [], entries, keeps_all)).numbers.append(number)
         self._groups = sorted(joint.values(), key=lambda groups: not groups.keeps_all)
 
-    def longest_hit(self, searches: Sequence[Search], prompt: Prompt, span: range, num_tokens: int) -> PrefixHit:
+    def longest_hit(self, searches: Sequence[ChainLookup], prompt: Prompt, span: range, num_tokens: int) -> PrefixHit:
         """Return the longest hit in `span` that every group has. `searches` has one for each model."""
         pools = [self._stored_blocks(groups, searches, span.start) for groups in self._groups]
         full = [pool for groups, pool in zip(self._groups, pools, strict=True) if groups.keeps_all]
@@ -91,11 +91,11 @@ class HitRule:
                 return PrefixHit(end, first_needed, attention_end)
         return PrefixHit(span.start, {}, attention_end)
 
-    def _stored_blocks(self, groups: _JointGroups, searches: Sequence[Search], start: int) -> _StoredBlocks:
-        found = [searches[at].found[kind :: searches[at].chain.width] for at, kind in groups.entries]
+    def _stored_blocks(self, groups: _JointGroups, searches: Sequence[ChainLookup], start: int) -> _StoredBlocks:
+        found = [searches[at].entry_tiers[kind :: searches[at].chain.width] for at, kind in groups.entries]
         # A group that this node holds no layer of is taken to be stored as far as the first model could be.
         stop = min(searches[at].chain.tokens for at, _ in groups.entries or [(0, 0)])
-        chunks = list(map(all, zip(*found, strict=False))) if found else [True] * len(searches[0].found)
+        chunks = list(map(all, zip(*found, strict=False))) if found else [True] * len(searches[0].entry_tiers)
         return _StoredBlocks(self._block_size, self._plan.chunk_size, chunks, range(start, stop))
 
     def _ask(self, manager: Any, pool: _StoredBlocks, end: int, num_tokens: int) -> tuple[int, int]:

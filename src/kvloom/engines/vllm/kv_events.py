@@ -16,6 +16,7 @@ from vllm.distributed import kv_events
 from vllm.v1.core import kv_cache_utils
 
 from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.core.prompt import Prompt
 
 log = logging.getLogger("kvloom")
@@ -39,8 +40,8 @@ class _Offer:
 
 
 class KvEvents:
-    def __init__(self, cache: Cache, block_size: int) -> None:
-        self._cache, self._block_size = cache, block_size
+    def __init__(self, client: CacheClient, block_size: int) -> None:
+        self._client, self._block_size = client, block_size
         self._offers: deque[_Offer | None] = deque(maxlen=MAX_OFFERS)
         self._pending: dict[bytes, tuple[float, Any]] = {}  # until when, and its event
         self._published: dict[bytes, list[Any]] = {}  # its block hashes
@@ -90,7 +91,7 @@ class KvEvents:
         now = time.monotonic()
         self._pending = {key: pair for key, pair in self._pending.items() if pair[0] > now}
         keys = [*self._pending, *itertools.islice(self._published, POLLED)]
-        for key, held in zip(keys, (keys and self._cache.holds(keys)) or (), strict=False):
+        for key, held in zip(keys, (keys and self._client.contains(keys)) or (), strict=False):
             if key not in self._pending:
                 hashes = self._published.pop(key)
                 if held:

@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import Any
 
 from kvloom.blend.recipe import NotBlended
-from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.core.prompt import GrowingPrompt, Prompt
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm.matching import Matching
@@ -24,11 +24,11 @@ HAND_OFF_SECONDS = 0.01  # between looks for what a producer is still saving
 class Lookups:
     """Starts each waiting request's lookup on a thread, and starts it again if its result is out of date."""
 
-    def __init__(self, config: Any, cache: Cache, matching: Matching) -> None:
-        self.budget = PinBudget(cache)
+    def __init__(self, config: Any, client: CacheClient, matching: Matching) -> None:
+        self.budget = PinBudget(client)
         self.grace = GRACE_SECONDS  # what is left of it in this step
         self._config = config
-        self._settings = cache.settings
+        self._settings = client.settings
         self._matching = matching
         self._lookahead: int = config.num_prefill_lookahead_tokens
         self._media_names = Names(media_context(config))

@@ -11,7 +11,8 @@ from typing import Any
 
 from kvloom.blend.recipe import Recipe
 from kvloom.client.cache import Cache
-from kvloom.client.lookup import Hit, Search
+from kvloom.client.cache_client import CacheClient
+from kvloom.client.lookup import ChainLookup, Hit, fastest_tokens
 from kvloom.client.matches import Matches
 from kvloom.core import protocol
 from kvloom.core.prompt import Prompt
@@ -30,8 +31,8 @@ class Reservation:
 class PinBudget:
     """Bounds the RAM that waiting requests pin. An entry that several of them need counts once. Threads share it."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, client: CacheClient) -> None:
+        self._client = client
         self._used = 0
         self._users: dict[bytes, int] = {}
         self._dropped: deque[Mapping[bytes, int]] = deque()  # a finaliser must not take the lock
@@ -58,7 +59,7 @@ class PinBudget:
         return reservation
 
     def _is_used_up(self) -> bool:
-        return 0 < self._cache.memory_capacity * PINNED_SHARE <= self._used
+        return 0 < self._client.memory_capacity * PINNED_SHARE <= self._used
 
     def _settle(self) -> None:
         while self._dropped:
@@ -92,8 +93,8 @@ class LookupResult:
     def tiers(self, tokens: int) -> dict[str, int]:
         """Return where the exact ones among its first `tokens` are."""
         if self.matches:
-            return self.matches.tiers(self.start + tokens)
-        return self.hit.tiers_of(tokens) if self.hit else {}
+            return self.matches.exact_tokens_by_tier(self.start + tokens)
+        return fastest_tokens(self.hit.tiers, tokens) if self.hit else {}
 
 
 class PrefixLookup:
@@ -103,14 +104,16 @@ class PrefixLookup:
         self,
         plan: Plan,
         models: Sequence[StoredModel],
-        cache: Cache,
+        client: CacheClient,
         managers: Sequence[Any],
         budget: PinBudget,
         whole_media: bool,
     ) -> None:
         self.plan = plan
         self.models = models
-        self.caches = [cache.for_model(one.model, window_only=True, chunk_size=plan.chunk_size) for one in models]
+        self.caches = [
+            Cache.of_client(client, one.model, window_only=True, chunk_size=plan.chunk_size) for one in models
+        ]
         self.former_caches = [
             cache.for_model(plan.former.get(cache.model, cache.model), window_only=True) for cache in self.caches
         ]
@@ -164,7 +167,7 @@ class PrefixLookup:
                 searches = []
                 for stored, cache in zip(self.models, caches, strict=True):
                     searches.append(
-                        self._cache_for(stored, cache, options).search(prompt, span, options.load_tiers, started)
+                        self._cache_for(stored, cache, options).lookup_chain(prompt, span, options.load_tiers, started)
                     )
                     pins.callback(searches[-1].unpin)
                 hit = self._rule.longest_hit(searches, prompt, span, num_tokens)
@@ -174,9 +177,9 @@ class PrefixLookup:
                     tiers = searches[0].tokens_by_tier(hit.end)
                     result.hit = Hit(hit.end, tiers, pins.pop_all().close)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            fault = Bypass("fault", f"the lookup failed ({self.caches[0].count_fault(error)})")
+            fault = Bypass("fault", f"the lookup failed ({self.caches[0].client.count_fault(error)})")
             return LookupResult(prompt, span.start, span.start, shortfall=fault)
-        self.caches[0].notes.took("lookup", started)
+        self.caches[0].notes.record_timing("lookup", started)
         return result
 
     def _cache_for(self, stored: StoredModel, cache: Cache, options: Options) -> Cache:
@@ -186,13 +189,13 @@ class PrefixLookup:
             changes["always_load"] = True
         return cache.with_settings(**changes) if changes else cache
 
-    def _take(self, result: LookupResult, searches: list[Search], hit: PrefixHit, has_room: bool) -> bool:
+    def _take(self, result: LookupResult, searches: list[ChainLookup], hit: PrefixHit, has_room: bool) -> bool:
         """Make `result` this hit and bring it into RAM, unless the budget has no room for it."""
         needed = [self._needed(stored, search, hit) for stored, search in zip(self.models, searches, strict=True)]
         pinned: dict[bytes, int] = {}
         for stored, search, entries in zip(self.models, searches, needed, strict=True):
             chain = search.chain
-            in_memory = (entry for entry, tier in enumerate(search.found) if tier == protocol.MEMORY)
+            in_memory = (entry for entry, tier in enumerate(search.entry_tiers) if tier == protocol.MEMORY)
             pinned |= {chain.keys[entry]: stored.entry_bytes[entry % chain.width] for entry in (*in_memory, *entries)}
         result.reservation = self._budget.reserve(pinned, force=has_room)
         if result.reservation is None:
@@ -204,7 +207,7 @@ class PrefixLookup:
         result.first_needed = hit.first_needed
         return True
 
-    def _needed(self, stored: StoredModel, search: Search, hit: PrefixHit) -> list[int]:
+    def _needed(self, stored: StoredModel, search: ChainLookup, hit: PrefixHit) -> list[int]:
         """Return the entries of one model that a hit loads, in order."""
         chain = search.chain
         stop = -(-hit.end // chain.chunk_size) * chain.width
@@ -216,7 +219,7 @@ class PrefixLookup:
         return sorted(entries)
 
 
-def _shortfall(searches: list[Search], hit: PrefixHit) -> Bypass | None:
+def _shortfall(searches: list[ChainLookup], hit: PrefixHit) -> Bypass | None:
     if any(search.too_slow for search in searches):
         return Bypass("too_slow", protocol.TOO_SLOW)
     if hit.attention_end > hit.end:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.core.prompt import Prompt
+from kvloom.core.protocol import MissReason
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm.prefix_lookup import LookupResult, PrefixLookup
 from kvloom.engines.vllm.request_state import RequestState
@@ -17,9 +19,9 @@ _SKIPPED = "skip_load: the request, or the engine's role, rules a load out"
 
 
 class Reporter:
-    def __init__(self, config: Any, cache: Cache, **totals: Mapping[str, int]) -> None:
-        cache.notes.leave_to_adapter(**totals)
-        self._cache = cache
+    def __init__(self, config: Any, client: CacheClient, **totals: Mapping[str, int]) -> None:
+        client.telemetry.leave_to_adapter(**totals)
+        self._client = client
         self._model_name = str(config.model_config.served_model_name)
         self._lookup: PrefixLookup | None = None
         self._prefills: dict[RequestState, tuple[float, int]] = {}  # when each began, and its tokens
@@ -34,16 +36,18 @@ class Reporter:
 
     def on_admitted(self, state: RequestState) -> None:
         for name in state.hints.invalidations:
-            self._thread.submit(self._cache.notes.invalidate, name, state.request.cache_salt)
+            self._thread.submit(self._client.invalidate, name, state.request.cache_salt)
         for name in state.hints.releases:
-            self._thread.submit(self._cache.retain, name, Prompt([]), 0)
+            self._thread.submit(self._client.retain, name, [], 0, 0)
 
     def on_served(self, state: RequestState, result: LookupResult, short: bool = False) -> None:
         """Call it once it is known what a request has loaded. A later load, after a preemption, is no new request."""
         report = state.report
         if report.told or not self._lookup:
             return
-        blended = result.matches.blended(report.recipe.pieces) if report.recipe and result.matches else {}
+        blended = (
+            result.matches.blended_tokens_by_tier(report.recipe.pieces) if report.recipe and result.matches else {}
+        )
         report.told = state.num_local_tokens, sum(report.tiers.values()) + sum(blended.values())
         if state.may_load and not report.told[1]:  # the workers log a load
             log.info("request: %d tokens, %d hit, 0 loaded", len(result.prompt), result.end)
@@ -70,7 +74,7 @@ class Reporter:
         """Note the prefills that have ended. Others' share of their steps counts, as it would in a recompute."""
         for state in [state for state in self._prefills if state.request.num_output_tokens]:
             started, tokens = self._prefills.pop(state)
-            self._thread.submit(self._cache.note_prefill, tokens, time.monotonic() - started)
+            self._thread.submit(self._client.telemetry.prefill.record, tokens, time.monotonic() - started)
 
     def on_finished(self, state: RequestState, prompt: Prompt | None) -> None:
         """`prompt` is needed only if the request's hints retain it."""
@@ -79,7 +83,9 @@ class Reporter:
         request = state.request
         if not state.report.told and not state.may_load:
             tokens = request.num_prompt_tokens
-            self._thread.submit(self._cache.notes.bypassed, tokens, _reason(state), request.request_id)
+            self._thread.submit(
+                self._client.telemetry.report_bypass, tokens, MissReason.parse(_reason(state)), request.request_id
+            )
         if prompt is not None and self._lookup:
             self._thread.submit(_retain, self._lookup, state.hints.retains, prompt, state.saves.saved)
 
@@ -105,4 +111,4 @@ def _retain(lookup: PrefixLookup, leases: Mapping[str, float], prompt: Prompt, s
         else:
             keys = cache.entry_keys(prompt)
         for name, seconds in leases.items():
-            cache.notes.retain_entries(name, keys, sum(stored.entry_bytes) // len(stored.entry_bytes), seconds)
+            cache.client.retain(name, keys, sum(stored.entry_bytes) // len(stored.entry_bytes), seconds)

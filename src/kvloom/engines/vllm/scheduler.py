@@ -14,7 +14,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from kvloom.checkpoint import Identity, Unidentified
-from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.config.lmcache.requests import reply_fields
 from kvloom.core import host
 from kvloom.core.prompt import Prompt
@@ -46,20 +46,22 @@ LAYERWISE_IS_OFF = (
 
 
 class SchedulerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, layerwise: bool, has_siblings: bool) -> None:
+    def __init__(
+        self, config: Any, kv_cache_config: Any, client: CacheClient, layerwise: bool, has_siblings: bool
+    ) -> None:
         """With `has_siblings`, it is one of the connectors of a `MultiConnector`."""
         self.layerwise = layerwise
         self.bypasses = Bypasses()
         self.loaded_tokens = Counter[str]()  # of finished requests, by tier
-        self.matching = Matching(config, cache.settings)
+        self.matching = Matching(config, client.settings)
         self.kv_events: KvEvents | None = None
         self._config = config
-        self._cache = cache
+        self._client = client
         self._has_siblings = has_siblings
         self._takes_whole_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._differences = differences(config)
-        self._lookups = Lookups(config, cache, self.matching)
-        self._reporter = Reporter(config, cache, bypasses=self.bypasses, not_blended=self.matching.refusals)
+        self._lookups = Lookups(config, client, self.matching)
+        self._reporter = Reporter(config, client, bypasses=self.bypasses, not_blended=self.matching.refusals)
         self._stale = StalePrefixTracker(config)
         self._states: dict[str, RequestState] = {}
         self._prompt_ids = itertools.count()
@@ -93,7 +95,7 @@ class SchedulerSide:
         patches.wrap(manager, "reset_prefix_cache", self._around_prefix_cache_reset, otherwise=otherwise)
         publishes = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
         if publishes and not self._config.num_prefill_lookahead_tokens:
-            self.kv_events = KvEvents(self._cache, self._hash_block_size)
+            self.kv_events = KvEvents(self._client, self._hash_block_size)
 
     def on_handshake(self, reports: dict[Rank, Report]) -> None:
         if self._reports:  # the workers report again when they wake from sleep
@@ -145,7 +147,7 @@ class SchedulerSide:
         self._reporter.close()
         if self.kv_events:
             self.kv_events.close()
-        self._cache.close()
+        self._client.close()
 
     # A request's life
 
@@ -303,22 +305,22 @@ class SchedulerSide:
             former_checkpoint=identity.former,
             differences=self._differences,
             total_heads=total_heads(self._config),
-            chunk_size=self._plan.chunk_size if self._plan else self._cache.chunk_size,
+            chunk_size=self._plan.chunk_size if self._plan else self._client.chunk_size,
             alignment=managers[0].scheduler_block_size if self._takes_whole_blocks else 1,
             weight_changes=changes,
         )
-        if self._cache.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
+        if self._client.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
             raise Refusal(LOSSY_NEEDS_PLAIN_KV)
         if self.layerwise and not plan.is_simple:  # the workers do the same when they get the plan
             self.layerwise = False
             log.warning(LAYERWISE_IS_OFF)
         self._plan = self._builder.step.plan = plan
-        self._planner = SavePlanner(plan, self._manager, self._refs, self._cache.settings, self._config)
+        self._planner = SavePlanner(plan, self._manager, self._refs, self._client.settings, self._config)
         models = plan.models.get(host.node())
         if models:
             scheduling, model = self._config.scheduler_config, self._config.model_config
             whole_media = scheduling.disable_chunked_mm_input or model.is_mm_prefix_lm
-            self._prefixes = PrefixLookup(plan, models, self._cache, managers, self._lookups.budget, whole_media)
+            self._prefixes = PrefixLookup(plan, models, self._client, managers, self._lookups.budget, whole_media)
             self._not_caching = None
         else:
             self.stop_caching("no worker runs on the scheduler's node")
@@ -390,8 +392,8 @@ class SchedulerSide:
         counts |= self.matching.count(report.recipe, report.not_blended)
         reasons = filter(None, (state.reason, self._no_identity))
         counts |= {"tiers": report.tiers, "reason": "; ".join(reasons) or None}
-        if self._cache.lossy:
-            counts["codec"] = self._cache.settings.codec
+        if self._client.lossy:
+            counts["codec"] = self._client.settings.codec
         reply: dict[str, Any] = {"kvloom": counts}
         reply |= reply_fields(request.kv_transfer_params or {}, *report.told or (state.num_local_tokens, 0))
         if state.options.hands_off:
@@ -402,7 +404,7 @@ class SchedulerSide:
         request = state.request
         if any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache")):
             return Bypass("skip_load", "vLLM computes all of this request's prompt, as for prompt_logprobs")
-        if self._cache.lossy and (state.options.exact or self.matching.cannot_disown(request)):
+        if self._client.lossy and (state.options.exact or self.matching.cannot_disown(request)):
             return Bypass("skip_load", "the codec is lossy, and this request's KV must be exact")
         return None
 
@@ -414,7 +416,7 @@ class SchedulerSide:
         spec = self._builder.add_load(state, result, end, blocks.get_block_ids(), self._plan)
         self._note_load(spec)
         state.begin_load(result)
-        if self._cache.lossy:
+        if self._client.lossy:
             disown(state, spec.start, self._hash_block_size)
         if spec.recipe:
             note_blend(state, spec.recipe, self._hash_block_size)
@@ -514,7 +516,7 @@ class SchedulerSide:
         except Bypass as bypass:
             self._bypass(state, bypass)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._cache.count_fault(error)
+            self._client.count_fault(error)
             self._bypass(state, Bypass("error", repr(error)))
 
     def _note(self, state: RequestState, reason: Bypass) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from kvloom.blend.recipe import NotBlended
 from kvloom.checkpoint import Unidentified
-from kvloom.client.cache import Cache
+from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy.streams import carry, has_streams, mark
 from kvloom.client.transfer import PendingStore
 from kvloom.core import host
@@ -47,12 +47,12 @@ class _Save:
 
 
 class WorkerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, cache: Cache, rank: Rank, layerwise: bool) -> None:
-        cache.notes.leave_to_adapter()
+    def __init__(self, config: Any, kv_cache_config: Any, client: CacheClient, rank: Rank, layerwise: bool) -> None:
+        client.telemetry.leave_to_adapter()
         self.layerwise: Layerwise | None = None  # during a step
         self._config = config
         self._kv_cache_config = kv_cache_config
-        self._cache = cache
+        self._client = client
         self._rank = rank
         self._by_layer = layerwise
         self._weight_loads = take_loads()
@@ -104,9 +104,9 @@ class WorkerSide:
         layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
         gpu_memory.release_room_for_page_tables()
         for layer in layers:  # before any copy, as sharing may move a CPU's pages
-            self._cache.prepare(layout.as_pages([layer], self._tensors))
-        if self._cache.settings.transfer == "server" and self._cache.faults.get("unshared"):
-            raise Refusal("transfer 'server' cannot share this KV cache, as logged above; use transfer 'engine'")
+            self._client.prepare(layout.as_pages([layer], self._tensors))
+        if self._client.settings.transfer == "server" and self._client.faults.get("unshared"):
+            raise Refusal("transfer 'server' cannot share this KV client, as logged above; use transfer 'engine'")
         return Report(
             node=host.node(),
             weights=self._weights,
@@ -172,7 +172,7 @@ class WorkerSide:
             try:
                 self._start_load(spec)
             except Exception as error:  # noqa: BLE001 (the engine boundary)
-                self._cache.count_fault(error)
+                self._client.count_fault(error)
                 self._ended_loads.append((spec, spec.start))
         if self._blends:
             self._ended_loads += self._blends.advance(IDLE_WAIT_SECONDS * self._step.idle)
@@ -185,7 +185,7 @@ class WorkerSide:
             try:
                 self._saves.append(_Save(spec.number, self._start_save(spec), time.monotonic()))
             except Exception as error:  # noqa: BLE001 (the engine boundary)
-                self._cache.count_fault(error)
+                self._client.count_fault(error)
                 self._outcome.saves_done.append(spec.number)
 
     def finished_loads(self, ended_requests: set[str]) -> tuple[set[str], set[str]]:
@@ -236,11 +236,11 @@ class WorkerSide:
         atexit.unregister(self.drain)
         for threads in (self._loaders, self._saver, self._committer, self._weight_checker):
             threads.shutdown()
-        self._cache.close()
+        self._client.close()
 
     def _test_blending(self, layers: list[layout.Layer]) -> str | None:
         """Return why this worker cannot blend. The report after a sleep is not read, and the weights may be blank."""
-        settings = self._cache.settings
+        settings = self._client.settings
         if not settings.blend:  # the scheduler starts later, and may find a daemon with 'blend_clients'
             return "engine: a worker started before the daemon; set 'blend'"
         if self._blending_tested:
@@ -255,7 +255,7 @@ class WorkerSide:
 
     def _make_parts(self) -> None:
         if self._plan:
-            self._parts = copies.make_parts(self._plan, self._plan.shares[self._rank], self._cache, self._tensors)
+            self._parts = copies.make_parts(self._plan, self._plan.shares[self._rank], self._client, self._tensors)
 
     def _add_tokens(self, tokens: NewTokens) -> None:
         if tokens.extras is not None:
@@ -299,7 +299,7 @@ class WorkerSide:
     def _start_save(self, spec: SaveSpec) -> futures.Future[int]:
         """On a GPU the copy is queued at once, and kept only if the check of the weights then passes."""
         prompt, trusted = self._prompt_of(spec)
-        if trusted is _never or not (has_streams(self._device) and self._cache.settings.transfer == "engine"):
+        if trusted is _never or not (has_streams(self._device) and self._client.settings.transfer == "engine"):
             return self._start(self._saver, copies.save, spec)
         pending: list[PendingStore] = []
         queue = functools.partial(copies.queue_save, self._parts, spec, prompt, pending)
@@ -337,7 +337,7 @@ class WorkerSide:
         try:
             return job()
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._cache.count_fault(error)
+            self._client.count_fault(error)
             return spec.start
 
     def _start_layerwise(self) -> Layerwise:
@@ -370,7 +370,7 @@ class WorkerSide:
             if layerwise:
                 loads, saves = layerwise.end()
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._cache.count_fault(error)
+            self._client.count_fault(error)
         if saves:
             self._saves += [_Save(spec.number, save, time.monotonic()) for save, spec in saves.items()]
             self._unstarted_saves = []

@@ -36,7 +36,7 @@ def path(request, runtime, monkeypatch, open_cache):
 
 
 def staging_of(cache):
-    (staging,) = cache._copier._stagings.values()
+    (staging,) = cache.client.copier._stagings.values()
     return staging
 
 

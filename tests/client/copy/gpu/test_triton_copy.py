@@ -90,7 +90,7 @@ def test_the_kernel_moves_the_bytes_that_the_cpu_kernels_move_and_no_others(cach
     assert not torch.equal(results[0], torch.cat(ends[1][1]))
     assert torch.equal(results[1], results[0])
     assert torch.equal(results[2], results[0])
-    assert all(staging.uses_triton for staging in cache._copier._stagings.values())
+    assert all(staging.uses_triton for staging in cache.client.copier._stagings.values())
 
 
 @pytest.mark.gpu

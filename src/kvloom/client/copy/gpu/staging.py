@@ -20,7 +20,7 @@ from kvloom.client.copy.gpu.driver import open_driver
 from kvloom.client.copy.gpu.page_lock import page_lock
 from kvloom.client.copy.gpu.torch_copy import TorchCopy
 from kvloom.client.copy.gpu.triton_copy import TritonCopy
-from kvloom.client.copy.plan import Transfer
+from kvloom.client.copy.plan import CopyPlan
 from kvloom.client.copy.streams import Lane
 from kvloom.core.threads import wait_uninterruptibly
 
@@ -74,7 +74,7 @@ class Staging:
     def uses_triton(self) -> bool:
         return isinstance(self._copy, TritonCopy)
 
-    def queue(self, transfer: Transfer, layers: Sequence[int], after: Any) -> QueuedCopy:
+    def queue(self, transfer: CopyPlan, layers: Sequence[int], after: Any) -> QueuedCopy:
         """Queue a copy of `layers` behind the event `after`. If that fails, nothing of it is left running."""
         direction = self._stores if transfer.storing else self._loads
         locked = page_lock(transfer.arena, self.device).locked
@@ -96,7 +96,7 @@ class Staging:
                 raise
         return queued
 
-    def run(self, transfer: Transfer, groups: Sequence[Sequence[int]]) -> Generator[Sequence[int], None, None]:
+    def run(self, transfer: CopyPlan, groups: Sequence[Sequence[int]]) -> Generator[Sequence[int], None, None]:
         """Yield each group of layers once it is copied. A load is then already at the next."""
         ahead = 0 if transfer.storing else 1
         after = None
