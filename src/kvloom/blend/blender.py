@@ -10,8 +10,8 @@ import torch
 
 from kvloom.blend import rope, select
 from kvloom.blend.loading import Loading
-from kvloom.blend.passes import Forward, PagedKV, Work, where
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.passes import Forward, PagedKV, PassRunner, where
+from kvloom.blend.plan import BlendPlan
 from kvloom.client.leased import LeasedSegments
 from kvloom.client.pages import Pages
 from kvloom.core.threads import ThreadPool
@@ -33,7 +33,7 @@ class Blender:
 
     def steps(
         self,
-        recipe: Recipe,
+        recipe: BlendPlan,
         tokens: Sequence[int],
         held: LeasedSegments,
         pages: Pages,
@@ -53,7 +53,7 @@ class Blender:
         with Loading(recipe, held, kv, blocks, where(new), self._rotations, self._loader) as loading:
             on_start(loading.loaded)
             yield 0
-            work = Work(self._forward, ids, kv, recipe.end, loading.ready, rows, new, moved)
+            work = PassRunner(self._forward, ids, kv, recipe.end, loading.ready, rows, new, moved)
             scores = torch.zeros(recipe.end)
             if recipe.must_choose:
                 scores = self._total((yield from select.SELECTORS[recipe.selector](recipe, work)))

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from kvloom.blend.passes import PagedKV, where
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.plan import BlendPlan
 from kvloom.blend.rope import Rotations
 from kvloom.client.copy import streams
 from kvloom.client.leased import LeasedSegments
@@ -22,7 +22,7 @@ class Loading:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: BlendPlan,
         held: LeasedSegments,
         kv: PagedKV,
         blocks: Sequence[int],

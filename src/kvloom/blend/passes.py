@@ -133,7 +133,7 @@ class Recompute(Pass):
 
 
 @dataclass(slots=True)
-class Work:
+class PassRunner:
     """One blend's passes. Before each, they pause and give its tokens."""
 
     forward: Forward

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from kvloom.blend.passes import Forward, Pass
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 
 TOKENS = 4
 GROWTH = 16  # from one shift to the next. An angle's error, times this, must stay well under half a turn.
@@ -50,7 +50,7 @@ def measure(forward: Forward, layers: int, longest: int, vocabulary: int, device
     alone = _Alone(positions.repeat_interleave(TOKENS).to(device))
     alone.run(forward, tokens.repeat(len(positions)).to(device))
     if sorted(alone.seen) != list(range(layers)):
-        raise NotBlended("model: not every layer keeps keys and values of its own")
+        raise NotBlended("model", "not every layer keeps keys and values of its own")
     return [tuple(_explain(side, positions, layer) for side in alone.seen[layer]) for layer in range(layers)]
 
 
@@ -66,7 +66,7 @@ def _explain(side: torch.Tensor, positions: torch.Tensor, layer: int) -> Rotatio
     fits = (_fit(rows[:-1], positions[:-1], partner) for partner in _pairings(side.shape[-1], rows))
     errors = {error(fit.apply(rows[:1].expand_as(rows), fit.tables(positions))): fit for fit in fits}
     if not min(errors) <= tolerance:
-        raise NotBlended(f"positions: in layer {layer}, they are not a rotation of the keys")
+        raise NotBlended("positions", f"in layer {layer}, they are not a rotation of the keys")
     return errors[min(errors)]
 
 

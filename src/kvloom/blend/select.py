@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from kvloom.blend.passes import Pair, Recompute, Work, where
-from kvloom.blend.recipe import MOST_QUESTION, Recipe
+from kvloom.blend.passes import Pair, PassRunner, Recompute, where
+from kvloom.blend.plan import MOST_QUESTION, BlendPlan
 
-Scoring = Generator[int, None, torch.Tensor]  # it pauses as `Work` does, and returns the scores
+Scoring = Generator[int, None, torch.Tensor]  # it pauses as `PassRunner` does, and returns the scores
 
 
 class Question(Recompute):
@@ -39,7 +39,7 @@ class Deviation(Recompute):
             self._scores[self.positions] = (keys.float() - stored[places].float()).square().sum((1, 2))
 
 
-def by_question(recipe: Recipe, work: Work) -> Scoring:
+def by_question(recipe: BlendPlan, work: PassRunner) -> Scoring:
     """The question sees the text before the first span, and not the later gaps."""
     lead, question = where(work.new[: recipe.approximate_from]), torch.tensor(recipe.question)
     known = (~work.new).index_fill(0, lead, True).to(work.kv.device)
@@ -52,21 +52,21 @@ def by_question(recipe: Recipe, work: Work) -> Scoring:
     return scores.cpu() / (_offsets(recipe)[0] + 4)
 
 
-def by_deviation(recipe: Recipe, work: Work) -> Scoring:
+def by_deviation(recipe: BlendPlan, work: PassRunner) -> Scoring:
     scores = torch.zeros(recipe.end, device=work.kv.device)
     for some in work.split(where(work.new | work.moved)):
         yield from work.run(Deviation(scores, some, work.kv, recipe.end, work.ready, recipe.check_layer))
     return scores.cpu()
 
 
-def by_place(recipe: Recipe, work: Work) -> Scoring:
+def by_place(recipe: BlendPlan, work: PassRunner) -> Scoring:
     """The same share from the start of each span. It takes no pass."""
     yield from ()
     offsets, lengths = _offsets(recipe)
     return -offsets / lengths
 
 
-def _offsets(recipe: Recipe) -> Pair:
+def _offsets(recipe: BlendPlan) -> Pair:
     """By position: its offset in its span, and that span's length."""
     offsets, lengths = torch.zeros(recipe.end), torch.ones(recipe.end)
     for span in recipe.moved:

@@ -53,7 +53,9 @@ def test_a_copier_that_shows_life_and_never_finishes_is_killed(cache, engine, mo
     monkeypatch.setattr(process, "STUCK_SECONDS", 1)
     engine.store(cache, prompt(CHUNK))
     stuck, send = copier(), Channel.send
-    monkeypatch.setattr(Channel, "send", lambda channel, order: isinstance(order, LoadCommand | StoreCommand) or send(channel, order))
+    monkeypatch.setattr(
+        Channel, "send", lambda channel, order: isinstance(order, LoadCommand | StoreCommand) or send(channel, order)
+    )
     assert engine.load(cache, prompt(CHUNK)) == 0 and not stuck.is_running()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kvloom.blend.blender import Blender
-from kvloom.blend.recipe import NotBlended, Recipe, prepare
+from kvloom.blend.plan import BlendPlan, NotBlended, prepare
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache
 from kvloom.client.lookup import Hit, fastest_tokens
@@ -58,7 +58,7 @@ class Batch:
         self.loaded = [0] * len(self._request.pads)  # tokens of each row
         self._exact: dict[int, dict[str, int]] = {}  # each row's tokens by tier
         self._blended: dict[int, dict[str, int]] = {}
-        self.recipes: dict[int, Recipe] = {}  # of the rows that were blended
+        self.recipes: dict[int, BlendPlan] = {}  # of the rows that were blended
         self.not_blended: str | None = None
 
     @property

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
 from kvloom.blend.passes import PagedKV, Pair, Pass, additive
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 from kvloom.blend.select import Question
 from kvloom.engines.transformers.buffers import Buffers
 from kvloom.engines.transformers.probe import CACHE_ARGUMENT, TOLERANCE, Traits, prefill
@@ -25,9 +25,9 @@ def make_blender(model: Any, traits: Traits) -> Blender:
     """Raises `NotBlended` if the model fails the self-test."""
     config, forward = model.config.get_text_config(decoder=True), _Forward(model, traits)
     if len(set(traits.devices)) > 1:
-        raise NotBlended("model: its layers are on several devices")
+        raise NotBlended("model", "its layers are on several devices")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise NotBlended(f"model: it has layers of {others.pop()}")
+        raise NotBlended("model", f"it has layers of {others.pop()}")
     longest = min(longest_prompt(model), getattr(config, "max_position_embeddings", None) or 1 << 17)
     vocabulary = min(model.get_input_embeddings().weight.shape[0], 61)
     try:
@@ -37,7 +37,7 @@ def make_blender(model: Any, traits: Traits) -> Blender:
     except NotBlended:
         raise
     except Exception as error:
-        raise NotBlended(f"model: the self-test failed with {error!r}") from error
+        raise NotBlended("model", f"the self-test failed with {error!r}") from error
     return Blender(forward, rotations)
 
 
@@ -52,9 +52,9 @@ def _check_scattered_tokens(model: Any, traits: Traits, forward: "_Forward", voc
     for old, new in zip(before, kv.sides(kv.layers - 1), strict=True):
         old, new = old[:, positions].float(), new[:, positions].float()
         if not (old - new).norm() <= TOLERANCE[min(before[0].element_size(), 4)] * old.norm():
-            raise NotBlended("model: tokens that are computed apart from their neighbours get other KV")
+            raise NotBlended("model", "tokens that are computed apart from their neighbours get other KV")
     if not scores.sum() > 0:
-        raise NotBlended("model: its attention cannot be watched; load it with attn_implementation 'sdpa' or 'eager'")
+        raise NotBlended("model", "its attention cannot be watched; load it with attn_implementation 'sdpa' or 'eager'")
 
 
 class _Forward:

@@ -17,7 +17,7 @@ import cachetools
 import torch
 
 from kvloom.blend.blender import Blender
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache, override_settings
 from kvloom.client.cache_client import CacheClient

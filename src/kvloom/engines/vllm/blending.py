@@ -20,7 +20,7 @@ from vllm.forward_context import set_forward_context
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
 from kvloom.blend.passes import Pass, additive
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 from kvloom.client.leased import LeasedSegments
 from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.copies import Part
@@ -51,14 +51,14 @@ def make_blender(config: Any, model: Any, layers: list[Layer], device: torch.dev
         "this kind of attention": not all(map(_is_plain, modules)) or getattr(text, "attn_temperature_tuning", None),
     }
     if found := [what for what, there in unsupported.items() if there]:
-        raise NotBlended(f"engine: blending does not support {found[0]}")
+        raise NotBlended("engine", f"blending does not support {found[0]}")
     forward, about = functools.partial(_forward, config, model, modules), config.model_config
     try:
         rotations = rope.measure(forward, len(layers), about.max_model_len, min(about.get_vocab_size(), 61), device)
     except NotBlended:
         raise
     except Exception as error:
-        raise NotBlended(f"model: the self-test failed with {error!r}") from error
+        raise NotBlended("model", f"the self-test failed with {error!r}") from error
     return Blender(forward, rotations, lambda scores: _reduce(scores, torch.distributed.ReduceOp.SUM))
 
 

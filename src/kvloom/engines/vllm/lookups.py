@@ -4,7 +4,7 @@ import time
 from concurrent import futures
 from typing import Any
 
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 from kvloom.client.cache_client import CacheClient
 from kvloom.core.prompt import GrowingPrompt, Prompt
 from kvloom.core.threads import ThreadPool

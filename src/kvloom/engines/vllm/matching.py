@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from kvloom.blend.recipe import NotBlended, Recipe, prepare
+from kvloom.blend.plan import BlendPlan, NotBlended, prepare
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache
 from kvloom.client.matches import Matches
@@ -39,13 +39,13 @@ class Matching:
     def find(self, cache: Cache, request: Any, prompt: Prompt, start: int) -> Matches:
         """Return where a prompt repeats stored text from `start` on, pinned. Raises `NotBlended`."""
         if self.never:
-            raise NotBlended(self.never)
+            raise NotBlended(*self.never.split(": ", 1))
         if request.mm_features or request.prompt_embeds is not None:
-            raise NotBlended("media: the prompt has media or embeddings")
+            raise NotBlended("media", "the prompt has media or embeddings")
         breaks = self._separator.breaks(prompt)
         return cache.find(prompt, skip=start, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
 
-    def prepare(self, matches: Matches, request: Any, span: range, layers: int, options: Options) -> Recipe | None:
+    def prepare(self, matches: Matches, request: Any, span: range, layers: int, options: Options) -> BlendPlan | None:
         """Return a blend of the matches, which are then in RAM, or None if they are only an exact prefix.
 
         Raises `NotBlended` if only the prefix will be used.
@@ -53,14 +53,14 @@ class Matching:
         settings = dataclasses.replace(self._settings, **options.settings)
         recipe = prepare(matches, span.start, span.stop, layers, self._device, settings)
         if recipe and recipe.moved and self.cannot_disown(request):
-            raise NotBlended("cost: the prompt is shorter than one of vLLM's blocks")
+            raise NotBlended("cost", "the prompt is shorter than one of vLLM's blocks")
         return recipe
 
     def cannot_disown(self, request: Any) -> bool:
         """A prompt that is shorter than a block has no hash to replace."""
         return bool(self._caches_prefixes and not request.block_hashes)
 
-    def count(self, recipe: Recipe | None, not_blended: str | None) -> dict[str, Any]:
+    def count(self, recipe: BlendPlan | None, not_blended: str | None) -> dict[str, Any]:
         """Of a finished request. Returns what its reply says."""
         blended, recomputed = (recipe.blended_tokens, recipe.recomputed_tokens) if recipe else (0, 0)
         self.tokens += Counter(reused=blended, recomputed=recomputed)
@@ -69,7 +69,7 @@ class Matching:
         return {"blended_tokens": blended, "recomputed_tokens": recomputed, **why}
 
 
-def note_blend(state: RequestState, recipe: Recipe, hash_block_size: int) -> None:
+def note_blend(state: RequestState, recipe: BlendPlan, hash_block_size: int) -> None:
     """Keep what a blend makes approximate out of every exact cache."""
     recipe.report()
     state.report.recipe = state.report.recipe or recipe

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.plan import BlendPlan
 from kvloom.core.prompt import Prompt
 from kvloom.engines.vllm.layout import Layer
 from kvloom.engines.vllm.plan import Plan
@@ -61,7 +61,7 @@ class CopySpec:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadSpec(CopySpec):
     request_id: str
-    recipe: Recipe | None = None  # if it is a blend
+    recipe: BlendPlan | None = None  # if it is a blend
     former: bool = False  # it was stored under the former fingerprints of the model and the adapter
     former_adapter: str | None = None
 

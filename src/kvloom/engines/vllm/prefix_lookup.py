@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.plan import BlendPlan
 from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.lookup import ChainLookup, Hit, fastest_tokens
@@ -81,7 +81,7 @@ class LookupResult:
     first_needed: dict[int, int] = field(default_factory=dict)  # by group: the first token to load
     attention_end: int = 0  # as far as the full attention layers' KV is stored
     matches: Matches | None = None
-    recipe: Recipe | None = None  # with matches, what to make of them
+    recipe: BlendPlan | None = None  # with matches, what to make of them
     not_blended: str | None = None
     shortfall: Bypass | None = None  # why it is less than what may be stored
     short_of_hand_off: bool = False

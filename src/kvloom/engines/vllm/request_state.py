@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvloom.blend.recipe import Recipe
+from kvloom.blend.plan import BlendPlan
 from kvloom.core.prompt import GrowingPrompt
 from kvloom.engines.vllm.block_refs import HeldRun
 from kvloom.engines.vllm.prefix_lookup import LookupResult
@@ -47,7 +47,7 @@ class RequestReport:
 
     tiers: dict[str, int] = field(default_factory=dict)  # of the exact tokens that were loaded
     reason: str | None = None  # why something was not cached
-    recipe: Recipe | None = None  # of its first blend
+    recipe: BlendPlan | None = None  # of its first blend
     not_blended: str | None = None
     told: tuple[int, int] | None = None  # to the daemon: the tokens that vLLM had, and those loaded
 

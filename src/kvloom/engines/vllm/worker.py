@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvloom.blend.recipe import NotBlended
+from kvloom.blend.plan import NotBlended
 from kvloom.checkpoint import Unidentified
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy.streams import carry, has_streams, mark

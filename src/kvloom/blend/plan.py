@@ -9,7 +9,7 @@ import msgspec
 
 from kvloom.client.matches import Matches, Span, join_segments
 from kvloom.config import Settings
-from kvloom.core.protocol import MatchedSegment
+from kvloom.core.protocol import MatchedSegment, MissReason
 
 log = logging.getLogger("kvloom")
 
@@ -21,11 +21,15 @@ MASK_COST = 0.15  # a token costs this much more under an explicit mask
 
 
 class NotBlended(Exception):
-    """Only the exact prefix is reused. The message starts with a reason."""
+    """Only the exact prefix is reused. `miss_reason` says why."""
+
+    def __init__(self, name: str, detail: str) -> None:
+        self.miss_reason = MissReason.of(name, detail)
+        super().__init__(str(self.miss_reason))
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BlendPlan:
     """It takes an engine from `start` tokens of KV to `end`. The engine computes the rest of the prompt as usual."""
 
     pieces: list[MatchedSegment]
@@ -83,20 +87,22 @@ class Recipe:
         log.info("request: %d tokens, %d exact, %d blended, %d of those recomputed", *counts)
 
 
-def prepare(matches: Matches, start: int, length: int, layers: int, device: str, settings: Settings) -> Recipe | None:
-    """`make_recipe`, with the matches brought into RAM only if they are to be used."""
-    if not make_recipe(matches.pieces, start, length, layers, device, settings):
+def prepare(
+    matches: Matches, start: int, length: int, layers: int, device: str, settings: Settings
+) -> BlendPlan | None:
+    """`make_blend_plan`, with the matches brought into RAM only if they are to be used."""
+    if not make_blend_plan(matches.pieces, start, length, layers, device, settings):
         return None
     matches.prefetch()
-    return make_recipe(matches.pieces, start, length, layers, device, settings)
+    return make_blend_plan(matches.pieces, start, length, layers, device, settings)
 
 
-def make_recipe(
+def make_blend_plan(
     pieces: Sequence[MatchedSegment], start: int, length: int, layers: int, device: str, settings: Settings
-) -> Recipe | None:
+) -> BlendPlan | None:
     """None if a plain load gets as much. Raises `NotBlended` if a prefill would cost less."""
     check_layer = min(settings.blend_check_layer, layers - 1)
-    recipe = Recipe(list(pieces), start, length, settings.blend_ratio, settings.blend_selector, check_layer)
+    recipe = BlendPlan(list(pieces), start, length, settings.blend_ratio, settings.blend_selector, check_layer)
     if recipe.moved:
         recipe = replace(recipe, pieces=_before(pieces, length - LEAST_QUESTION))
     if not recipe.pieces:
@@ -116,7 +122,7 @@ def make_recipe(
     }
     cost = a_pass + MASK_COST * recipe.new_tokens + recipe.must_choose * choosing[recipe.selector]
     if saved <= cost and recipe.ratio < 1:  # a ratio of 1 saves nothing, and is there to check the rest by
-        raise NotBlended(f"cost: blending would save {saved} tokens of prefill, and add work worth {cost:.0f}")
+        raise NotBlended("cost", f"blending would save {saved} tokens of prefill, and add work worth {cost:.0f}")
     return recipe
 
 
