@@ -1,4 +1,4 @@
-"""kvloom keeps the KV that an LLM engine computed, and gives it back for a shared prefix."""
+"""kvloom, a KV cache layer for LLM serving. docs/architecture.md is the map of this package."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names load on first use, so that the daemon and the command line start without torch.
-_HOMES = {
+_MODULE_OF = {
     "Admin": "client.admin",
     "Cache": "client.cache",
     "Hit": "client.lookup",
@@ -32,13 +32,13 @@ _HOMES = {
     "chunk_keys": "core.keys",
     "mm_hash_to_token_values": "core.placeholders",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'kvloom' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"kvloom.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"kvloom.{_MODULE_OF[name]}"), name)
     return value
 
 

@@ -1,8 +1,14 @@
-"""What a client and a daemon say to each other: msgpack frames on a Unix socket. KV never travels here.
+"""The messages between a client and its daemon: msgpack frames on a Unix socket. KV never travels here.
 
-The daemon speaks first, with `Hello` and the arena's descriptor. Each request has an id that the client
-picks. `Lookup`, `Read` and `Reserve` open a lease under that id, so a client can release a lease even if it
-never saw the reply. `wait` is how long the daemon may spend on lower tiers before it answers with what it has.
+The daemon speaks first, with `Hello` and the arena's descriptor. After that:
+
+    a lookup:  Lookup -> Found, and later Release
+    a load:    a lookup, then Read -> Slots, the client's copy, and Release
+    a store:   Reserve -> Slots, the client's copy, and Release with `commit`
+
+Each request has an id that the client picks. `Lookup`, `Read` and `Reserve` open a pin or a lease under that id, so a
+client can release it even if it never saw the reply. `wait` is how long the daemon may spend on lower tiers before it
+answers with what it has. Any change to a message needs a new `VERSION`.
 """
 
 import functools
@@ -27,14 +33,20 @@ MAX_REASON_NAME = 64
 MAX_REASON_DETAIL = 1024
 LOWER_TIER_SHARE = 0.8  # of a client's timeout that lower tiers may take; the rest is for the daemon's answer
 TOO_SLOW = "computing the KV is faster than loading it"  # what `Found.too_slow` means
-MEMORY, DISK, PEER, REMOTE = TIERS = ("memory", "disk", "peer", "remote")  # as they are asked
+RECEIVE_BYTES = 1 << 18
+
+MEMORY = "memory"
+DISK = "disk"
+PEER = "peer"
+REMOTE = "remote"
+TIERS = (MEMORY, DISK, PEER, REMOTE)  # in the order in which a lookup asks them
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 Counts = Annotated[dict[Name, Position], msgspec.Meta(max_length=64)]
 
 
 class Hello(msgspec.Struct):
-    """Every version can read this message, to learn that it cannot read the rest."""
+    """The daemon's greeting. Every version can read it, if only to learn that it cannot read the rest."""
 
     version: int
     chunk_size: int = 0
@@ -42,11 +54,13 @@ class Hello(msgspec.Struct):
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    """A request, or the reply with the same `id`."""
+
     id: int
 
 
 class PrefillSpeed(msgspec.Struct, array_like=True, gc=False):
-    """The engine computes an entry of this model, with so many tokens, in so many seconds."""
+    """How many `seconds` the engine takes to compute one entry of `model` with `tokens` tokens."""
 
     model: str
     tokens: int
@@ -54,7 +68,7 @@ class PrefillSpeed(msgspec.Struct, array_like=True, gc=False):
 
 
 class ModelSpec(msgspec.Struct, frozen=True, gc=False):
-    """A client's model, for a coordinator to work out its keys."""
+    """A client's model and chunk size, from which the daemon or a coordinator can compute a prompt's keys."""
 
     fingerprint: str
     layers: int
@@ -64,25 +78,36 @@ class ModelSpec(msgspec.Struct, frozen=True, gc=False):
     value_dim: int | None
     windows: tuple[int | None, ...] | None
     chunk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)]
-    codec: str | None  # a lossy one
+    codec: str | None  # only a lossy codec, as no other changes the keys
 
     @classmethod
     def of(cls, model: Model, chunk_size: int, codec: str | None) -> Self:
+        """Return the spec of a cache with these settings."""
         windows = tuple(model.windows) if model.windows and any(model.windows) else None
-        shape = model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, windows
-        return cls(model.fingerprint, *shape, chunk_size, codec if codec in LOSSY else None)
+        return cls(
+            fingerprint=model.fingerprint,
+            layers=model.layers,
+            kv_heads=model.kv_heads,
+            head_dim=model.head_dim,
+            dtype=model.dtype_name,
+            value_dim=model.value_dim,
+            windows=windows,
+            chunk_size=chunk_size,
+            codec=codec if codec in LOSSY else None,
+        )
 
     def __post_init__(self) -> None:
         self.model()  # a bad one is refused on arrival, as it would break every command that tries all models
 
     def model(self) -> Model:
+        """Return the model under whose fingerprint the KV is stored."""
         return _model_of(self)
 
 
-@functools.lru_cache(maxsize=256)  # every store brings a card
-def _model_of(card: ModelSpec) -> Model:
-    model = Model(*msgspec.structs.astuple(card)[:7])
-    return lossy_model(model, card.codec) if card.codec else model
+@functools.lru_cache(maxsize=256)  # every store brings a spec
+def _model_of(spec: ModelSpec) -> Model:
+    model = Model(spec.fingerprint, spec.layers, spec.kv_heads, spec.head_dim, spec.dtype, spec.value_dim, spec.windows)
+    return lossy_model(model, spec.codec) if spec.codec else model
 
 
 class Lookup(Message):
@@ -95,13 +120,16 @@ class Lookup(Message):
 
 
 class Contains(Message):
-    """Which of `keys` are in this machine's RAM or on its disk. It is no use of them. Answered by `Found`."""
+    """Say which of `keys` are in this machine's RAM or on its disk. Answered by `Found`.
+
+    It pins nothing, and does not update the eviction order.
+    """
 
     keys: list[Key]
 
 
 class Read(Message):
-    """Bring `keys` into the arena and hold them for a copy. Answered by `Slots`."""
+    """Bring `keys` into the arena and lease them for a copy. Answered by `Slots`."""
 
     keys: list[Key]
     wait: Seconds
@@ -109,12 +137,14 @@ class Read(Message):
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
+    """One entry of a `Reserve`."""
+
     header: Header
     parts: bytes  # a little-endian bitmap of the parts that the writer has
 
 
 class Reserve(Message):
-    """Pin the chain `keys` and hold a slot for each write that fits. Answered by `Slots`."""
+    """Pin the chain `keys` and lease a slot for each write that fits. Answered by `Slots`."""
 
     keys: list[Key]
     writes: list[Write]
@@ -162,13 +192,13 @@ class Flush(Message):
 
 
 class Status(Message):
-    """Answered by `Stats`."""
+    """Ask for the daemon's statistics. Answered by `Stats`."""
 
     wait: Seconds
 
 
 class Use(Message):
-    """A request has asked for the chain `keys`, and its first `hits` entries were of use. Not answered.
+    """A request has asked for the chain `keys`, and its first `hits` entries were reused. Not answered.
 
     Eviction learns from it. It comes once a request, before that request's store.
     """
@@ -249,7 +279,7 @@ def signatures_of(chain: Chain) -> tuple[str, str]:
 
 
 class ClientMetrics(Message):
-    """A client's news since its last. Not answered."""
+    """What a client has counted and timed since it last sent this. Not answered."""
 
     counts: dict[Name, Counts]  # such as its faults, by reason
     timings: list[tuple[Name, Seconds]]
@@ -268,19 +298,23 @@ class Retain(Message):
 
 
 class Command(Message):
-    """An operator's, as in `commands`. Answered by `Answer`."""
+    """An operator's command, as daemon/admin/commands.py defines it. Answered by `Answer`."""
 
     name: Name
     body: bytes  # JSON
 
 
 class Answer(Message):
+    """The result of a `Command`, or its `error`."""
+
     body: bytes  # JSON
     error: str = ""
     bad_input: bool = False
 
 
 class Found(Message):
+    """Where the keys of a `Lookup` or a `Contains` are."""
+
     tiers: list[str | None]  # for each key, the fastest tier that has it
     too_slow: bool = False  # a tier that had more was passed over
 
@@ -302,7 +336,7 @@ class Slots(Message):
 
 
 class MatchedSegment(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The query from `start` to `end` is the chunk `key` from its token `offset` on."""
+    """A prompt's tokens from `start` to `end` equal those of the stored chunk `key` from its token `offset` on."""
 
     start: int
     end: int
@@ -311,18 +345,23 @@ class MatchedSegment(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int
     position: int  # of the chunk, where it was computed
     tokens: int  # in the chunk
-    exact: bool = False  # all before it is the query's, too
+    exact: bool = False  # it was stored after the same tokens, too
 
     @property
     def shift(self) -> int:
+        """How much later the tokens stand in the prompt than where their KV was computed."""
         return self.start - self.offset - self.position
 
 
 class Matched(Message):
+    """The segments that a `Match` found, in order."""
+
     pieces: list[MatchedSegment]
 
 
 class Flushed(Message):
+    """How far a `Flush` has got."""
+
     ticket: int
     done: bool
     complete: bool  # it is done, and no write was dropped since this client's last flush
@@ -330,6 +369,8 @@ class Flushed(Message):
 
 
 class Stats(Message):
+    """The daemon's statistics."""
+
     stats: dict[str, Any]
 
 
@@ -341,23 +382,27 @@ decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 class BadFrame(ValueError):
-    pass
+    """A frame that breaks the protocol."""
 
 
 def frame(message: msgspec.Struct) -> bytes:
+    """Encode a message, with its length before it."""
     body = msgspec.msgpack.encode(message)
-    return _checked(len(body)).to_bytes(4, "little") + body
+    return _checked_length(len(body)).to_bytes(LENGTH_BYTES, "little") + body
 
 
 def take_frames(buffer: bytearray) -> Iterator[bytearray]:
     """Remove and yield the whole frames at the front of `buffer`."""
-    while len(buffer) >= 4 and len(buffer) >= (end := 4 + _checked(int.from_bytes(buffer[:4], "little"))):
-        body = buffer[4:end]
+    while len(buffer) >= LENGTH_BYTES:
+        end = LENGTH_BYTES + _checked_length(int.from_bytes(buffer[:LENGTH_BYTES], "little"))
+        if len(buffer) < end:
+            return
+        body = buffer[LENGTH_BYTES:end]
         del buffer[:end]
         yield body
 
 
-def _checked(length: int) -> int:
+def _checked_length(length: int) -> int:
     if length > MAX_FRAME_BYTES:
         raise BadFrame(f"a message of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
     return length
@@ -367,18 +412,25 @@ class Channel:
     """A blocking socket with one message under way at a time."""
 
     def __init__(self, connected: socket.socket, incoming: Any) -> None:
-        self.socket, self._incoming, self._buffer = connected, incoming, bytearray()
+        """`incoming` is the type, or the union of types, that the other end may send."""
+        self.socket = connected
+        self._incoming = incoming
+        self._buffer = bytearray()
 
     def send(self, message: msgspec.Struct) -> None:
+        """Send a message."""
         self.socket.sendall(frame(message))
 
     def receive(self) -> Any:
+        """Wait for the next message."""
         while (body := next(take_frames(self._buffer), None)) is None:
-            if not (data := self.socket.recv(1 << 18)):
+            data = self.socket.recv(RECEIVE_BYTES)
+            if not data:
                 raise ConnectionError("it closed the connection")
             self._buffer += data
         return msgspec.msgpack.decode(body, type=self._incoming)
 
     def ask(self, message: msgspec.Struct) -> Any:
+        """Send a message, and wait for its reply."""
         self.send(message)
         return self.receive()
