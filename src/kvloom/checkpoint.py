@@ -1,6 +1,6 @@
-"""The fingerprint of a model or an adapter, from the files that its loader reads. It is the same in every engine.
+"""The fingerprint of a model or a LoRA adapter, from the files that its loader reads. It is the same in every engine.
 
-    checkpoint = Checkpoint(folder, weight_files(folder))  # starts to digest them
+    checkpoint = Checkpoint(folder, weight_files(folder))  # starts to hash the files
     ...                                                     # the engine loads the same files
     identity = checkpoint.identify()                        # raises `Unidentified` if one has changed meanwhile
 
@@ -25,31 +25,39 @@ from kvloom.core.file_digests import Digest, Version, digest_file, first_release
 from kvloom.core.fingerprint import fingerprint, normalise_config
 from kvloom.core.threads import ThreadPool
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
-_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
-_QUANTISATION = ("quant_config.json", "quantize_config.json")
-_WHERE_FROM = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping")  # in an adapter's settings
-_IN_FORMER_FINGERPRINT = (*_WEIGHTS, *_QUANTISATION, ".index.json", "params.json", ".py")
-_SMALL_BYTES = 1 << 20  # such a file is digested before the load, and not beside it
-_UNLOADED_BYTES = 1 << 30  # with twice the loaded bytes, the most that is read only for a former fingerprint
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # in the order that loaders prefer them
+_TRAINING_STATE_PREFIXES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+_QUANTISATION_CONFIGS = ("quant_config.json", "quantize_config.json")
+_INDEX_SUFFIX = ".index.json"
+# These fields of an adapter's configuration say where it came from, and not what it computes.
+_ADAPTER_ORIGIN_FIELDS = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping")
 
-_threads = ThreadPool("digest", min(host.cores(), 8))
+_SHA256_BYTES = 32
+_SMALL_FILE_BYTES = 1 << 20  # Such a file is hashed before the load, and not during it.
+_MAX_HASH_THREADS = 8
+
+# A legacy fingerprint covers every file in the folder whose name ends like this.
+_LEGACY_SUFFIXES = (*_WEIGHT_SUFFIXES, *_QUANTISATION_CONFIGS, _INDEX_SUFFIX, "params.json", ".py")
+# The most that is read only for a legacy fingerprint is this, plus twice the bytes that are loaded.
+_LEGACY_READ_ALLOWANCE_BYTES = 1 << 30
+
+_hash_threads = ThreadPool("digest", min(host.cores(), _MAX_HASH_THREADS))
 
 
 class Unidentified(Exception):
-    """The files do not say what the weights are."""
+    """The weights cannot be identified: their files are missing, are unreadable, or changed during the load."""
 
 
 @dataclass(frozen=True)
 class Identity:
-    """KV is stored under `fingerprint`. It is also looked up under `former`, if there is one.
+    """A checkpoint's fingerprints. KV is stored under `fingerprint`, and looked up under each of `names`.
 
-    The first release of kvloom digested all weights and code in a folder, loaded or not. `former` is that fingerprint,
-    where it differs and did cover all that is loaded.
+    The first release of kvloom hashed all weights and code in a folder, loaded or not, and tiers may have KV under
+    that legacy fingerprint. It is given where it differs from `fingerprint`, and did cover all that is loaded.
     """
 
     fingerprint: str
-    former: str | None = None
+    former: str | None = None  # the legacy fingerprint
 
     @property
     def names(self) -> list[str]:
@@ -57,26 +65,31 @@ class Identity:
         return [self.fingerprint, self.former] if self.former else [self.fingerprint]
 
     def map(self, derive: Callable[[str], str]) -> "Identity":
-        return Identity(*map(derive, self.names))
+        """Return the identity with `derive` applied to each of its fingerprints."""
+        return Identity(derive(self.fingerprint), derive(self.former) if self.former else None)
 
 
 def combine(derive: Callable[..., str], *parts: Identity) -> Identity:
-    """The identity of something that is made of several checkpoints, whose fingerprints `derive` is called with."""
+    """Return the identity of a model made of several checkpoints. `derive` is called with a fingerprint of each."""
     current = derive(*(part.fingerprint for part in parts))
-    former = derive(*(part.names[-1] for part in parts))
-    return Identity(current, None if former == current else former)
+    legacy = derive(*(part.former or part.fingerprint for part in parts))
+    return Identity(current, None if legacy == current else legacy)
 
 
 class Checkpoint:
-    """The files of one load, which are digested in the background from now on. Raises `Unidentified`.
+    """The files of one load, which are hashed in the background from now on.
 
-    `weights` are the files that the loader reads, in `folder` or below it. Their index, `config` and the folder's
-    quantisation settings count too. `others` are more files that it reads, by any name that is the same on each node.
-    `config` is a JSON file, or what the engine has already read from one, or None for weights that have none.
+    Make it before the loader opens the files, and call `identify` when the load has ended. Both raise `Unidentified`.
 
-    Make it before the loader opens the files. If that is too late, give the time at which the load began as
-    `loaded_after_ns`. A file whose mode or owner was set since then passes only if this node has digested it before.
-    Ranks that give one `launched_ns` also share their digests of files in RAM, which are not kept over a restart.
+    Args:
+        folder: The checkpoint's folder. The weights' index and any quantisation settings in it count too.
+        weights: The files that the loader reads, in `folder` or below it.
+        config: A JSON file, or what the engine has already read from one, or None for weights that have none.
+        others: More files that the loader reads, by any name that is the same on each node.
+        loaded_after_ns: When the load began, if that was before now. A file whose mode or owner was set since then
+            passes only if this node has hashed it before.
+        launched_ns: When the engine was launched. Ranks that give the same time also share their digests of files in
+            RAM, which are not kept over a restart.
     """
 
     def __init__(
@@ -90,239 +103,308 @@ class Checkpoint:
         launched_ns: int | None = None,
     ) -> None:
         self._folder = folder
-        with _reading(folder):
+        self.settings: dict[str, Any]  # the content of `config`
+        with _unidentified_on_error(folder):
             paths = {os.path.relpath(path, folder): path for path in weights}
             if not paths:
                 raise Unidentified(f"{folder} has no weights")
-            paths |= {path.name: path for path in _settings_files(folder, paths)}
+            paths |= _index_and_quantisation_files(folder, weight_names=paths.keys())
             paths |= others or {}
-            self._files = {name: _File(path, loaded_after_ns, launched_ns) for name, path in paths.items()}
-            self._checked = list(self._files.values())
-            self.settings: dict[str, Any]
+            self._files = {name: _LoadedFile(path, loaded_after_ns, launched_ns) for name, path in paths.items()}
+
+            # The configuration must not change either, but it is its normalised content that is fingerprinted.
+            self._watched_files = list(self._files.values())
             if isinstance(config, str | Path):
-                self._checked.append(_File(folder / config, loaded_after_ns, launched_ns))
+                self._watched_files.append(_LoadedFile(folder / config, loaded_after_ns, launched_ns))
                 self.settings = json.loads((folder / config).read_bytes())
             else:
                 self.settings = dict(config or {})
-        self._unloaded = None if config is None else self._digest_unloaded()
+        self._unloaded_digests = None if config is None else self._start_hashing_unloaded_files()
 
     def identify(self, code: Mapping[str, bytes] | None = None) -> Identity:
-        """Wait for the digests, once the load has ended. `code` has more digests, as from `code_files`."""
-        with _reading(self._folder):
-            ended_ns = time.time_ns()
-            for file in self._checked:
-                file.sha256()
-            for check in [_threads.submit(file.check, ended_ns) for file in self._checked]:
-                check.result()
-        digests = {name: file.sha256() for name, file in self._files.items()} | dict(code or {})
-        current = files_fingerprint(digests, self.settings)
-        former = self._former_fingerprint(digests)
-        return Identity(current, None if former == current else former)
+        """Wait for the digests, check that no file has changed, and return the identity.
 
-    def _digest_unloaded(self) -> dict[str, Future[str | None]] | None:
-        """Start on the other files that a former fingerprint covers. None if that said nothing of this load."""
+        `code` has more digests to cover, such as those from `code_files`.
+        """
+        with _unidentified_on_error(self._folder):
+            self._check_unchanged()
+        digests = self._loaded_digests() | dict(code or {})
+        current = files_fingerprint(digests, self.settings)
+        legacy = self._legacy_fingerprint(must_cover=digests)
+        return Identity(current, None if legacy == current else legacy)
+
+    def _check_unchanged(self) -> None:
+        load_ended_ns = time.time_ns()
+        # Wait for the digests here, so that no check waits for one on a thread of the same pool.
+        for file in self._watched_files:
+            file.sha256()
+        checks = [_hash_threads.submit(file.check_unchanged, load_ended_ns) for file in self._watched_files]
+        for check in checks:
+            check.result()
+
+    def _loaded_digests(self) -> dict[str, bytes]:
+        return {name: file.sha256() for name, file in self._files.items()}
+
+    def _start_hashing_unloaded_files(self) -> dict[str, Future[str | None]] | None:
+        """Start to hash the files that only the legacy fingerprint covers. Return None if it cannot be used."""
         try:
-            listed = {path.name: path for path in self._folder.iterdir() if path.name.endswith(_IN_FORMER_FINGERPRINT)}
-            unloaded = {name: path for name, path in listed.items() if name not in self._files}
+            covered = {path.name: path for path in self._folder.iterdir() if path.name.endswith(_LEGACY_SUFFIXES)}
+            unloaded = {name: path for name, path in covered.items() if name not in self._files}
             unloaded_bytes = sum(path.stat().st_size for path in unloaded.values() if not hub_blob(path))
         except OSError:
             return None
-        if not self._files.keys() <= listed.keys():
+        if not self._files.keys() <= covered.keys():
             return None
-        # Both formats had one fingerprint, though they may differ. What was stored under it came from the usual one.
-        if _has_safetensors(listed) and not _has_safetensors(self._files):
+        # A folder's two formats had one legacy fingerprint, though they may differ. Its KV came from the safetensors.
+        if _has_safetensors(covered) and not _has_safetensors(self._files):
             return None
-        is_affordable = unloaded_bytes <= 2 * sum(file.size for file in self._files.values()) + _UNLOADED_BYTES
-        return {name: _threads.submit(_digest_unloaded, path, is_affordable) for name, path in unloaded.items()}
 
-    def _former_fingerprint(self, loaded: Mapping[str, bytes]) -> str | None:
-        if self._unloaded is None:
+        loaded_bytes = sum(file.size for file in self._files.values())
+        may_read_large_files = unloaded_bytes <= 2 * loaded_bytes + _LEGACY_READ_ALLOWANCE_BYTES
+        return {
+            name: _hash_threads.submit(_digest_unloaded_file, path, may_read_large_files)
+            for name, path in unloaded.items()
+        }
+
+    def _legacy_fingerprint(self, must_cover: Mapping[str, bytes]) -> str | None:
+        """Return the legacy fingerprint, or None if it is unknown or leaves out one of the digests `must_cover`."""
+        if self._unloaded_digests is None:
             return None
-        digests = {name: file.sha256() for name, file in self._files.items()}
-        for name, pending in self._unloaded.items():
-            if (digest := pending.result()) is None:
+        digests = self._loaded_digests()
+        for name, pending in self._unloaded_digests.items():
+            digest = pending.result()
+            if digest is None:
                 return None
             digests[name] = bytes.fromhex(digest)
-        return files_fingerprint(digests, self.settings) if loaded.items() <= digests.items() else None
+        if not must_cover.items() <= digests.items():
+            return None
+        return files_fingerprint(digests, self.settings)
 
 
-class _File:
-    """One file of a load, as it was when the load began."""
+class _LoadedFile:
+    """One file of a load: its status and its digest from when the load began."""
 
     def __init__(self, path: Path, loaded_after_ns: int | None, launched_ns: int | None) -> None:
         self._path = path
-        self._loaded_after_ns = loaded_after_ns
-        self._status = path.stat()
-        self.size = self._status.st_size
+        self._initial_status = path.stat()
+        self.size = self._initial_status.st_size
         blob = hub_blob(path)
-        self._blob_sha256 = blob if blob and len(blob) == 64 else None
-        self._is_in_doubt = False  # whether it was only its mode or owner that changed between the load and now
+        self._blob_sha256 = _sha256_in_blob_name(blob)
+
+        # A new change time with an old modification time is a new mode or owner, or else a write whose date was set
+        # back. Only a digest from before the load can tell which.
+        self._needs_digest_from_before_ns: int | None = None
         if loaded_after_ns and not blob:
-            if _was_replaced(path, loaded_after_ns) or self._status.st_mtime_ns > loaded_after_ns:
-                raise self._changed()
-            self._is_in_doubt = self._status.st_ctime_ns > loaded_after_ns
-        self._digest: Future[Digest] = Future()
+            if _was_replaced(path, loaded_after_ns) or self._initial_status.st_mtime_ns > loaded_after_ns:
+                raise self._changed_error()
+            if self._initial_status.st_ctime_ns > loaded_after_ns:
+                self._needs_digest_from_before_ns = loaded_after_ns
+
+        self._digest: Future[Digest] = Future()  # is not used for a blob whose name is its digest
         if self._blob_sha256:
             return
-        if self.size <= _SMALL_BYTES:
+        if self.size <= _SMALL_FILE_BYTES:
             self._digest.set_result(digest_file(path, time.time_ns()))
         else:
-            self._digest = _threads.submit(digest_file, path, launched_ns or time.time_ns())
+            self._digest = _hash_threads.submit(digest_file, path, launched_ns or time.time_ns())
 
     def sha256(self) -> bytes:
+        """Wait for the file's SHA-256, and return it."""
         return bytes.fromhex(self._blob_sha256 or self._digest.result().sha256)
 
-    def check(self, ended_ns: int) -> None:
-        """Raise `Unidentified` unless the file is as it was. If its times leave a doubt, it is read again."""
-        first = None if self._blob_sha256 else self._digest.result()
+    def check_unchanged(self, load_ended_ns: int) -> None:
+        """Raise `Unidentified` unless the file is as it was. If its times cannot prove that, it is hashed again."""
+        digest = None if self._blob_sha256 else self._digest.result()
         status = self._path.stat()
-        if Version.of(status) != Version.of(self._status):
-            raise self._changed()
-        if first and self._is_in_doubt and first.unchanged_since_ns > (self._loaded_after_ns or 0):
-            raise self._changed()
-        is_untouched = status.st_ctime_ns == self._status.st_ctime_ns and (first is None or first.shows_writes)
-        if not is_untouched and digest_file(self._path, ended_ns).sha256 != self.sha256().hex():
-            raise self._changed()
+        if Version.of(status) != Version.of(self._initial_status):
+            raise self._changed_error()
+        deadline_ns = self._needs_digest_from_before_ns
+        if digest and deadline_ns and digest.unchanged_since_ns > deadline_ns:
+            raise self._changed_error()
 
-    def _changed(self) -> Unidentified:
+        times_show_writes = digest is None or digest.shows_writes
+        if times_show_writes and status.st_ctime_ns == self._initial_status.st_ctime_ns:
+            return
+        if digest_file(self._path, load_ended_ns).sha256 != self.sha256().hex():
+            raise self._changed_error()
+
+    def _changed_error(self) -> Unidentified:
         return Unidentified(f"{self._path} changed while the model was loading")
+
+
+# Finding a checkpoint's files.
 
 
 def find_folder(
     name: str, revision: str | None = None, cache_dir: str | None = None, marker: str = "config.json"
 ) -> Path:
-    """A local folder, or the snapshot of a Hugging Face repository that has been downloaded. It uses no network.
+    """Return the local folder `name`, or the downloaded snapshot of that Hugging Face repository. It uses no network.
 
-    A branch may have moved since a load, so give the commit that was loaded as `revision`.
+    A branch may have moved since a load, so give the commit that was loaded as `revision`. `marker` is a file that the
+    snapshot must have.
     """
-    if (path := Path(name).expanduser()).is_dir():
+    path = Path(name).expanduser()
+    if path.is_dir():
         return path
     from huggingface_hub import try_to_load_from_cache
 
-    for cache in dict.fromkeys((cache_dir, None)):  # engines download only the weights to a directory of their own
-        with contextlib.suppress(ValueError):
-            if isinstance(found := try_to_load_from_cache(name, marker, cache, revision), str):
-                return Path(found).parent
+    # Engines download only the weights to a directory of their own, so the default cache is tried too.
+    for cache in dict.fromkeys((cache_dir, None)):
+        with contextlib.suppress(ValueError):  # `name` is not a valid repository id.
+            marker_path = try_to_load_from_cache(name, marker, cache, revision)
+            if isinstance(marker_path, str):
+                return Path(marker_path).parent
     raise Unidentified(f"{name} is not a folder on this machine")
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that vLLM's and SGLang's default loaders choose. Prefer to ask the loader itself."""
-    with _reading(folder):
-        if (index := folder / "model.safetensors.index.json").exists():
-            return [folder / name for name in sorted(_shards(index))]
-        for suffix in _WEIGHTS:
-            if files := [path for path in folder.glob(f"*{suffix}") if not path.name.startswith(_TRAINING_STATE)]:
+    """Return the files that vLLM's and SGLang's default loaders choose. Prefer to ask the loader itself."""
+    with _unidentified_on_error(folder):
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            return [folder / name for name in sorted(_shards_in_index(index))]
+        for suffix in _WEIGHT_SUFFIXES:
+            files = [path for path in folder.glob(f"*{suffix}") if not path.name.startswith(_TRAINING_STATE_PREFIXES)]
+            if files:
                 return sorted(files)
     return []
 
 
-def code_files(*classes: type) -> dict[str, bytes]:
-    """The digests of the remote code that defines these classes, from whichever repository or subfolder it came.
-
-    They are of the copies that transformers imported, and of all that those import in turn.
-    """
-    remote = [kind for one in classes for kind in one.__mro__ if kind.__module__.startswith("transformers_modules.")]
-    if not remote:
-        return {}
-    from transformers.dynamic_module_utils import get_relative_import_files
-
-    found: dict[str, set[bytes]] = {}
-    try:
-        for module in {inspect.getfile(kind) for kind in remote}:
-            for path in map(Path, (module, *get_relative_import_files(module))):
-                found.setdefault(path.name, set()).add(sha256(path.read_bytes()).digest())
-    except (OSError, TypeError) as error:
-        raise Unidentified(f"cannot read the model's code: {error}") from None
-    return {name: b"".join(sorted(digests)) for name, digests in found.items()}
-
-
-def checkpoint_fingerprint(folder: Path, config: str = "config.json", loaded_after_ns: int | None = None) -> str:
-    """The fingerprint of a folder, for an engine that does not say which files it reads."""
-    with _reading(folder):
-        has_code = "auto_map" in json.loads((folder / config).read_bytes())
-        code = {os.path.relpath(path, folder): path for path in folder.rglob("*.py")} if has_code else {}
-    checkpoint = Checkpoint(folder, weight_files(folder), config=config, others=code, loaded_after_ns=loaded_after_ns)
-    return checkpoint.identify().fingerprint
-
-
-def files_fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
-    """The fingerprint of files, given by their names and SHA-256, and of the configuration that goes with them."""
-    # PEFT writes its sets as lists, in an order that differs from run to run.
-    settings = {k: sorted(v) if k == "target_modules" and isinstance(v, list) else v for k, v in settings.items()}
-    return fingerprint(digests, {k: v for k, v in normalise_config(settings).items() if k not in _WHERE_FROM})
-
-
-def file_digests(files: Iterable[Path]) -> dict[str, bytes]:
-    """The SHA-256 of each file as it is now, by its name."""
-    pending = {path.name: _threads.submit(digest_file, path, time.time_ns()) for path in files}
-    return {name: bytes.fromhex(digest.result().sha256) for name, digest in pending.items()}
-
-
-def recall(name: str) -> bytes | None:
-    """A SHA-256 digest that `remember` was given, perhaps by another process."""
-    with contextlib.suppress(OSError):
-        if len(digest := (memo_folder() / name).read_bytes()) == 32:
-            return digest
-    return None
-
-
-def remember(name: str, digest: bytes) -> None:
-    with contextlib.suppress(OSError):  # the home may be read-only
-        memo_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (temporary := memo_folder() / uuid.uuid4().hex).write_bytes(digest)
-        temporary.replace(memo_folder() / name)
-
-
-@contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise Unidentified(f"cannot read {folder}: {error}") from None
-
-
-def _settings_files(folder: Path, weights: Mapping[str, Path]) -> Iterator[Path]:
+def _index_and_quantisation_files(folder: Path, weight_names: Iterable[str]) -> dict[str, Path]:
+    """Return, by name, the files in `folder` that tell a loader how to read these weights."""
+    files = {}
     for path in folder.iterdir():
-        is_their_index = path.name.endswith(".index.json") and not _shards(path).isdisjoint(weights)
-        if is_their_index or path.name.endswith(_QUANTISATION):
-            yield path
+        is_their_index = path.name.endswith(_INDEX_SUFFIX) and not _shards_in_index(path).isdisjoint(weight_names)
+        if is_their_index or path.name.endswith(_QUANTISATION_CONFIGS):
+            files[path.name] = path
+    return files
+
+
+def _shards_in_index(index: Path) -> set[str]:
+    """Return the names of the files that an index lists. A file that only has the name of an index lists none."""
+    try:
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return {os.path.normpath(shard) for shard in weight_map.values()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return set()
 
 
 def _has_safetensors(names: Iterable[str]) -> bool:
     return any(name.endswith(".safetensors") for name in names)
 
 
-def _shards(index: Path) -> set[str]:
-    """The files that an index names. A file that only has the name of an index names none."""
+# Fingerprints and digests.
+
+
+def checkpoint_fingerprint(folder: Path, config: str = "config.json", loaded_after_ns: int | None = None) -> str:
+    """Return the fingerprint of a folder, for an engine that does not say which files it reads."""
+    code = {}
+    with _unidentified_on_error(folder):
+        has_remote_code = "auto_map" in json.loads((folder / config).read_bytes())
+        if has_remote_code:
+            code = {os.path.relpath(path, folder): path for path in folder.rglob("*.py")}
+    checkpoint = Checkpoint(folder, weight_files(folder), config=config, others=code, loaded_after_ns=loaded_after_ns)
+    return checkpoint.identify().fingerprint
+
+
+def files_fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
+    """Return the fingerprint of files, given by name and SHA-256, and of the configuration that goes with them."""
+    config = {name: value for name, value in normalise_config(settings).items() if name not in _ADAPTER_ORIGIN_FIELDS}
+    # PEFT writes this set as a list, in an order that differs from run to run.
+    if isinstance(config.get("target_modules"), list):
+        config["target_modules"] = sorted(config["target_modules"])
+    return fingerprint(digests, config)
+
+
+def file_digests(files: Iterable[Path]) -> dict[str, bytes]:
+    """Return the SHA-256 of each file as it is now, by the file's name."""
+    pending = {path.name: _hash_threads.submit(digest_file, path, time.time_ns()) for path in files}
+    return {name: bytes.fromhex(future.result().sha256) for name, future in pending.items()}
+
+
+def code_files(*classes: type) -> dict[str, bytes]:
+    """Return, by file name, the digests of the remote code that defines these classes and their bases.
+
+    The files are the copies that transformers imported, from whichever repository or subfolder they came, and all that
+    those import in turn.
+    """
+    remote_classes = [
+        base for cls in classes for base in cls.__mro__ if base.__module__.startswith("transformers_modules.")
+    ]
+    if not remote_classes:
+        return {}
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    digests_by_name: dict[str, set[bytes]] = {}  # Two repositories may each have a file of one name.
     try:
-        return set(map(os.path.normpath, json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return set()
+        for module_file in {inspect.getfile(cls) for cls in remote_classes}:
+            for path in map(Path, (module_file, *get_relative_import_files(module_file))):
+                digests_by_name.setdefault(path.name, set()).add(sha256(path.read_bytes()).digest())
+    except (OSError, TypeError) as error:
+        raise Unidentified(f"cannot read the model's code: {error}") from None
+    return {name: b"".join(sorted(digests)) for name, digests in digests_by_name.items()}
 
 
-def _digest_unloaded(path: Path, is_affordable: bool) -> str | None:
+def remember(name: str, digest: bytes) -> None:
+    """Save a SHA-256 digest under `name`, for any later process of this user. With a read-only home, do nothing."""
+    folder = memo_folder()
     with contextlib.suppress(OSError):
-        if (blob := hub_blob(path)) and len(blob) == 64:
-            return blob
-        if is_affordable or path.stat().st_size <= _SMALL_BYTES:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        temporary = folder / uuid.uuid4().hex
+        temporary.write_bytes(digest)
+        temporary.replace(folder / name)
+
+
+def recall(name: str) -> bytes | None:
+    """Return the SHA-256 digest that was saved under `name`, or None if there is none."""
+    try:
+        digest = (memo_folder() / name).read_bytes()
+    except OSError:
+        return None
+    return digest if len(digest) == _SHA256_BYTES else None
+
+
+def _digest_unloaded_file(path: Path, may_read_large_files: bool) -> str | None:
+    """Return the SHA-256 of a file that only the legacy fingerprint covers, or None if it cannot be had cheaply."""
+    try:
+        if blob_sha256 := _sha256_in_blob_name(hub_blob(path)):
+            return blob_sha256
+        if may_read_large_files or path.stat().st_size <= _SMALL_FILE_BYTES:
             return digest_file(path, time.time_ns()).sha256
         return first_release_digest(path)
-    return None
+    except OSError:
+        return None
+
+
+def _sha256_in_blob_name(blob: str | None) -> str | None:
+    """Return a Hugging Face blob's name if that is its SHA-256, and not a git hash."""
+    return blob if blob and len(blob) == 2 * _SHA256_BYTES else None
 
 
 def _was_replaced(path: Path, since_ns: int) -> bool:
-    """Whether a link was made, or a file or folder renamed, anywhere on the way to a file.
+    """Return whether a link was made, or a file or folder renamed, anywhere on the way to a file.
 
     A rename sets the change time of what it moves, and the modification time of the folder that it moves it to.
     """
     absolute = path.absolute()
-    real = path.resolve()
-    for step in {absolute, *absolute.parents, real, *real.parents}:
-        status = step.lstat()
-        if step.is_symlink() and status.st_mtime_ns > since_ns:
+    resolved = path.resolve()
+    for component in {absolute, *absolute.parents, resolved, *resolved.parents}:
+        status = component.lstat()
+        is_link = component.is_symlink()
+        if is_link and status.st_mtime_ns > since_ns:
             return True
-        only_gained_files = step.is_dir() and not step.is_symlink() and status.st_ctime_ns == status.st_mtime_ns
-        if status.st_ctime_ns > since_ns and step.parent.stat().st_mtime_ns > since_ns and not only_gained_files:
+        may_have_moved = status.st_ctime_ns > since_ns and component.parent.stat().st_mtime_ns > since_ns
+        # Adding a file to a folder sets both of the folder's times. Renaming the folder sets only its change time.
+        only_gained_files = component.is_dir() and not is_link and status.st_ctime_ns == status.st_mtime_ns
+        if may_have_moved and not only_gained_files:
             return True
     return False
+
+
+@contextlib.contextmanager
+def _unidentified_on_error(folder: Path) -> Iterator[None]:
+    """Turn a failure to read or parse a folder's files into `Unidentified`."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise Unidentified(f"cannot read {folder}: {error}") from None

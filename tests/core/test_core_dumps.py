@@ -14,10 +14,10 @@ from kvloom.client.copy_process import process
 
 from support import CHUNK, prompt, true_kv, wait_until
 
-PATTERN = Path("/proc/sys/kernel/core_pattern")
+CORE_PATTERN = Path("/proc/sys/kernel/core_pattern")
 pytestmark = pytest.mark.skipif(
-    not PATTERN.exists()
-    or not PATTERN.read_text().startswith("core")
+    not CORE_PATTERN.exists()
+    or not CORE_PATTERN.read_text().startswith("core")
     or resource.getrlimit(resource.RLIMIT_CORE)[1] != resource.RLIM_INFINITY,
     reason="it needs core dumps that go to the working directory",
 )
@@ -60,17 +60,17 @@ def dump(tmp_path, monkeypatch):
     return dump
 
 
-@pytest.mark.parametrize("undone", [False, True], ids=["as it is", "control"])
-def test_a_clients_dump_has_no_kv_of_the_arena(dump, cache, engine, cleanup, undone):
+@pytest.mark.parametrize("dumps_the_arena", [False, True], ids=["as it is", "control"])
+def test_a_clients_dump_has_no_kv_of_the_arena(dump, cache, engine, cleanup, dumps_the_arena):
     assert engine.store(cache, SECRET) == len(SECRET)
-    command = [sys.executable, "-c", CLIENT, cache.address, str(undone)]
+    command = [sys.executable, "-c", CLIENT, cache.address, str(dumps_the_arena)]
     client = cleanup.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
     client.stdout.readline()
-    found = KV in dump(client.pid)
-    assert found == undone
+    has_kv = KV in dump(client.pid)  # outside the assert, or pytest would print the dump
+    assert has_kv == dumps_the_arena
 
 
-def test_nor_has_the_daemons_or_the_copiers_any_that_passed_through_them(
+def test_dumps_of_the_daemon_and_the_copy_process_have_no_kv_that_passed_through_them(
     dump, start_daemon, open_cache, engine, tmp_path, monkeypatch, cleanup
 ):
     monkeypatch.setattr(process, "_current", [])  # a copier of its own, in this directory
@@ -78,9 +78,10 @@ def test_nor_has_the_daemons_or_the_copiers_any_that_passed_through_them(
     (tmp_path / "shared").mkdir()
     daemon = start_daemon("--remote", f"file://{tmp_path}/shared", "--codec", "lossless")
     cache = open_cache(address=daemon.address, transfer="server", timeout=60)
-    assert engine.store(cache, SECRET) == engine.load(cache, SECRET) == len(SECRET) and cache.flush()
+    assert engine.store(cache, SECRET) == engine.load(cache, SECRET) == len(SECRET)
+    assert cache.flush()
     for pid in (process.current()[0].pid, daemon.process.pid):
         core = dump(pid)
-        found = KV in core
-        assert not found
+        has_kv = KV in core
+        assert not has_kv
         assert len(core) < 8 << 20  # no heap, where a codec leaves KV in other forms

@@ -17,12 +17,12 @@ from kvloom.core import host, shared_memory
 
 from support import MODEL, prompt
 
-V1 = {"limit": "memory.limit_in_bytes", "used": "memory.usage_in_bytes", "none": 2**63 - 4096}
-V2 = {"limit": "memory.max", "used": "memory.current", "none": "max"}
+V1 = {"limit": "memory.limit_in_bytes", "used": "memory.usage_in_bytes", "unlimited": 2**63 - 4096}
+V2 = {"limit": "memory.max", "used": "memory.current", "unlimited": "max"}
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}  # the system call's number
 
 
-def lay_out(root, line, files):
+def write_cgroup_files(root, line, files):
     """Write a process's line in /proc/self/cgroup, and files under /sys/fs/cgroup."""
     named = {"proc/self/cgroup": line} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in named.items():
@@ -31,43 +31,46 @@ def lay_out(root, line, files):
     return root
 
 
-def stat(**figures):
+def memory_stat(**figures):
     return "\n".join(f"{name} {size}" for name, size in figures.items())
 
 
 @pytest.mark.parametrize(
     ("names", "figures", "free"),
     [
-        (V2, stat(anon=900), 100),
-        (V2, stat(anon=100, file=800, inactive_file=100, active_file=700), 900),
-        (V2, stat(file=800, inactive_file=100, active_file=700, file_dirty=300, file_writeback=100), 500),
-        (V2, stat(file=800, shmem=700, inactive_anon=700, active_file=100), 200),
-        (V2, stat(slab_reclaimable=200, slab_unreclaimable=100), 300),
-        (V1, stat(total_rss=900), 100),
-        (V1, stat(active_file=1, total_cache=800, total_inactive_file=100, total_active_file=700), 900),
-        (V1, stat(total_inactive_file=100, total_active_file=700, total_dirty=300, total_writeback=100), 500),
-        (V1, stat(total_cache=800, total_shmem=700, total_active_file=100), 200),
+        (V2, memory_stat(anon=900), 100),
+        (V2, memory_stat(anon=100, file=800, inactive_file=100, active_file=700), 900),
+        (V2, memory_stat(file=800, inactive_file=100, active_file=700, file_dirty=300, file_writeback=100), 500),
+        (V2, memory_stat(file=800, shmem=700, inactive_anon=700, active_file=100), 200),
+        (V2, memory_stat(slab_reclaimable=200, slab_unreclaimable=100), 300),
+        (V1, memory_stat(total_rss=900), 100),
+        (V1, memory_stat(active_file=1, total_cache=800, total_inactive_file=100, total_active_file=700), 900),
+        (V1, memory_stat(total_inactive_file=100, total_active_file=700, total_dirty=300, total_writeback=100), 500),
+        (V1, memory_stat(total_cache=800, total_shmem=700, total_active_file=100), 200),
     ],
     ids=range(9),
 )
 def test_free_memory_is_what_the_tightest_cgroup_has_left_and_its_clean_page_cache(tmp_path, names, figures, free):
-    line, pod = ("5:memory:/pod/app", "memory/pod") if names is V1 else ("0::/pod/app", "pod")
+    line = "5:memory:/pod/app" if names is V1 else "0::/pod/app"
+    pod = "memory/pod" if names is V1 else "pod"
     files = {}
-    for group, limit in ((pod, 1000), (f"{pod}/app", names["none"])):
-        files |= {f"{group}/{names['limit']}": limit, f"{group}/{names['used']}": 900, f"{group}/memory.stat": figures}
-    assert host.available_memory(lay_out(tmp_path, line, files)) == free
+    for group, limit in ((pod, 1000), (f"{pod}/app", names["unlimited"])):
+        files[f"{group}/{names['limit']}"] = limit
+        files[f"{group}/{names['used']}"] = 900
+        files[f"{group}/memory.stat"] = figures
+    assert host.available_memory(write_cgroup_files(tmp_path, line, files)) == free
 
 
-@pytest.mark.parametrize(("most", "high", "free"), [("max", 600, 500), (1000, 600, 500), (1000, "max", 900)])
-def test_memory_high_is_a_limit_too(tmp_path, most, high, free):
-    files = {"memory.max": most, "memory.high": high, "memory.current": 100}
-    assert host.available_memory(lay_out(tmp_path, "0::/", files)) == free
+@pytest.mark.parametrize(("maximum", "high", "free"), [("max", 600, 500), (1000, 600, 500), (1000, "max", 900)])
+def test_memory_high_is_a_limit_too(tmp_path, maximum, high, free):
+    files = {"memory.max": maximum, "memory.high": high, "memory.current": 100}
+    assert host.available_memory(write_cgroup_files(tmp_path, "0::/", files)) == free
 
 
-def test_so_is_that_of_a_parent_which_the_container_cannot_see(tmp_path):
-    files = {"memory/memory.limit_in_bytes": V1["none"], "memory/memory.usage_in_bytes": 100}
-    files["memory/memory.stat"] = stat(hierarchical_memory_limit=600)
-    assert host.available_memory(lay_out(tmp_path, "5:memory:/docker/abc", files)) == 500
+def test_the_memory_limit_of_a_parent_that_the_container_cannot_see_counts(tmp_path):
+    files = {"memory/memory.limit_in_bytes": V1["unlimited"], "memory/memory.usage_in_bytes": 100}
+    files["memory/memory.stat"] = memory_stat(hierarchical_memory_limit=600)
+    assert host.available_memory(write_cgroup_files(tmp_path, "5:memory:/docker/abc", files)) == 500
 
 
 @pytest.mark.parametrize(
@@ -82,8 +85,9 @@ def test_so_is_that_of_a_parent_which_the_container_cannot_see(tmp_path):
 )
 def test_cores_are_no_more_than_the_cpu_quota(tmp_path, monkeypatch, line, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(host.cores, "__defaults__", (lay_out(tmp_path, line, files),))
-    assert (host.cores(), load_settings({}).threads) == (cores, min(cores, 8))
+    monkeypatch.setattr(host.cores, "__defaults__", (write_cgroup_files(tmp_path, line, files),))
+    assert host.cores() == cores
+    assert load_settings({}).threads == min(cores, 8)
 
 
 def test_more_ram_than_the_container_allows_is_refused_before_any_allocation(monkeypatch):
@@ -108,8 +112,8 @@ def in_container(code, *mounts, **variables):
         pytest.skip("it needs Linux namespaces")
     if any(Path(path).resolve().parts[1] in ("tmp", "mnt") for path in (kvloom.__file__, sys.prefix)):
         pytest.skip("its mounts would hide the project")
-    usual = ["-t tmpfs -o ro none /tmp", "-t tmpfs none /mnt", "-t tmpfs -o size=64m none /dev/shm"]
-    setup = " && ".join(f"mount {mount}" for mount in (*usual, *mounts))
+    default_mounts = ["-t tmpfs -o ro none /tmp", "-t tmpfs none /mnt", "-t tmpfs -o size=64m none /dev/shm"]
+    setup = " && ".join(f"mount {mount}" for mount in (*default_mounts, *mounts))
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "TMP", "NUMBA_"))}
     done = subprocess.run(
         [*namespace, "sh", "-c", f'{setup} && exec "$@"', "sh", sys.executable, "-c", textwrap.dedent(code)],
@@ -143,7 +147,8 @@ def test_a_server_starts_where_tmp_and_home_are_read_only_and_commands_find_it(t
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it needs root, to make another user's directory")
 def test_a_directory_that_another_user_made_first_is_passed_over(tmp_path, monkeypatch):
-    first, second = tmp_path / "first", tmp_path / "second"
+    first = tmp_path / "first"
+    second = tmp_path / "second"
     monkeypatch.setattr(host, "_candidate_directories", lambda: [first, second])
     assert host.runtime_directory() == first
     os.chown(first, 12345, 12345)
@@ -162,8 +167,10 @@ def test_a_client_with_an_address_needs_no_writable_directory_and_others_are_tol
             address = load_settings({"address": "/run/kv.sock", "lmcache.mp.port": 5555}).address
             print(json.dumps([str(error), address, host.node() == host.node()]))
     """
-    error, *rest = in_container(code, "-t tmpfs -o ro none /dev/shm")
-    assert "/tmp, /dev/shm; set TMPDIR" in error and rest == ["/run/kv.sock", True]
+    error, address, node_is_stable = in_container(code, "-t tmpfs -o ro none /dev/shm")
+    assert "/tmp, /dev/shm; set TMPDIR" in error
+    assert address == "/run/kv.sock"
+    assert node_is_stable
 
 
 def test_compiled_code_is_kept_where_the_package_and_home_are_read_only(tmp_path):
@@ -203,5 +210,6 @@ def test_where_the_kernel_refuses_a_memfd_the_arena_is_in_dev_shm_and_fits_there
             print(json.dumps([size, "/dev/shm/" in open("/proc/self/maps").read(), str(error)]))
     """
     size, in_dev_shm, error = in_container(code, TMPDIR="/mnt", CALL=str(MEMFD_CREATE[platform.machine()]))
-    assert (size, in_dev_shm) == (32 << 20, True)
+    assert size == 32 << 20
+    assert in_dev_shm
     assert "refuses memfd_create, so 'memory' (128 MiB) must fit in /dev/shm, which has 32 MiB left" in error

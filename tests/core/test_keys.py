@@ -1,3 +1,5 @@
+"""Cache keys are stable, and differ whenever the KV could."""
+
 import copy
 import dataclasses
 import itertools
@@ -20,8 +22,8 @@ MODEL = Model("golden", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat1
 TOKENS = [n * 251 % 150_000 for n in range(1000)]
 
 
-def keys(tokens=TOKENS, model=MODEL, **extras):
-    return chunk_keys(Prompt(tokens, **extras), model)
+def keys(tokens=TOKENS, model=MODEL, **prompt_fields):
+    return chunk_keys(Prompt(tokens, **prompt_fields), model)
 
 
 def test_keys_keep_their_golden_values():
@@ -55,10 +57,8 @@ def test_the_manuals_recipe_gives_the_same_keys(tokens):
     root = encode(["kvloom", 1, 10, "golden", "bfloat16", [32, 8, 128, 128], [], None, "salt", [["a", "b"]]])
     first = sha256(sha256(root).digest() + encode(10) + encode([]) + pack(tokens[:10])).digest()
     second = sha256(first + encode(10) + encode([["cat", 12, 30]]) + pack(tokens[10:])).digest()
-    assert chunk_keys(Prompt(tokens, [Media("cat", 12, 30)], salt="salt", tags={"a": "b"}), MODEL, 10) == [
-        first,
-        second,
-    ]
+    prompt = Prompt(tokens, [Media("cat", 12, 30)], salt="salt", tags={"a": "b"})
+    assert chunk_keys(prompt, MODEL, 10) == [first, second]
 
 
 def turns_of_another_thread(work):
@@ -92,24 +92,47 @@ def test_keys_of_long_chunks_are_right_and_never_give_up_the_gil():
     assert second == sha256(first + encode(4096) + encode([]) + prompt.packed[16384:32768]).digest()
 
 
-def test_only_whole_chunks_have_keys_unless_a_tail_is_asked_for():
-    counts = [len(chunk_keys(Prompt(TOKENS[:n]), MODEL, tail=tail)) for n in (0, 271, 272) for tail in (False, True)]
-    assert counts == [0, 0, 1, 1, 1, 2]
+@pytest.mark.parametrize(("num_tokens", "without_tail", "with_tail"), [(0, 0, 0), (271, 1, 1), (272, 1, 2)])
+def test_only_whole_chunks_have_keys_unless_a_tail_is_asked_for(num_tokens, without_tail, with_tail):
+    prompt = Prompt(TOKENS[:num_tokens])
+    assert len(chunk_keys(prompt, MODEL)) == without_tail
+    assert len(chunk_keys(prompt, MODEL, tail=True)) == with_tail
 
 
 @pytest.mark.parametrize("bit", range(32))
 def test_every_bit_of_a_token_changes_its_chunk_and_all_after(bit):
-    changed = [*TOKENS[:511], TOKENS[511] ^ 1 << bit, *TOKENS[512:]]
-    assert [a == b for a, b in zip(keys(), keys(changed), strict=True)] == [True, False, False]
+    changed = [*TOKENS[:511], TOKENS[511] ^ (1 << bit), *TOKENS[512:]]
+    assert [old == new for old, new in zip(keys(), keys(changed), strict=True)] == [True, False, False]
 
 
 def test_no_two_identities_share_a_key():
-    models = [{"fingerprint": "other"}, {"dtype": torch.float16}, {"layers": 16, "windows": None}, {"kv_heads": 4}]
-    models += [{"head_dim": 64}, {"value_dim": 64}, {"windows": [512] * 32}, {"windows": [512] + [None] * 31}]
-    extras = [{}, {"adapter": "a"}, {"salt": "a"}, {"adapter": ""}, {"salt": ""}, {"salt": "None"}]
-    extras += [{"adapter": "a", "salt": "bc"}, {"adapter": "ab", "salt": "c"}, {"salt": "\udc80"}]
-    extras += [{"tags": {"a": "bc"}}, {"tags": {"ab": "c"}}, {"tags": {"a": "b", "c": "d"}}, {"tags": {"a": "b,c=d"}}]
-    chains = [keys(model=dataclasses.replace(MODEL, **change)) for change in models] + [keys(**e) for e in extras]
+    model_changes = [
+        {"fingerprint": "other"},
+        {"dtype": torch.float16},
+        {"layers": 16, "windows": None},
+        {"kv_heads": 4},
+        {"head_dim": 64},
+        {"value_dim": 64},
+        {"windows": [512] * 32},
+        {"windows": [512] + [None] * 31},
+    ]
+    prompt_changes = [
+        {},
+        {"adapter": "a"},
+        {"salt": "a"},
+        {"adapter": ""},
+        {"salt": ""},
+        {"salt": "None"},
+        {"adapter": "a", "salt": "bc"},
+        {"adapter": "ab", "salt": "c"},
+        {"salt": "\udc80"},
+        {"tags": {"a": "bc"}},
+        {"tags": {"ab": "c"}},
+        {"tags": {"a": "b", "c": "d"}},
+        {"tags": {"a": "b,c=d"}},
+    ]
+    chains = [keys(model=dataclasses.replace(MODEL, **change)) for change in model_changes]
+    chains += [keys(**change) for change in prompt_changes]
     assert len({key for chain in chains for key in chain}) == 3 * len(chains)
 
 
@@ -158,24 +181,25 @@ def test_a_bad_model_is_refused_with_its_cause(change):
 
 
 def test_a_prompt_keeps_its_own_copy_of_the_tokens():
-    prompt = Prompt(tokens := list(TOKENS))
+    tokens = list(TOKENS)
+    prompt = Prompt(tokens)
     tokens[0] += 1
     assert chunk_keys(prompt, MODEL) == chunk_keys(copy.deepcopy(prompt), MODEL) == keys()
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 32])
-def test_a_growing_prompts_heads_have_the_keys_of_plain_prompts(chunk_size):
+def test_a_growing_prompts_prefixes_have_the_keys_of_plain_prompts(chunk_size):
     extras = {"media": [Media("cat", 20, 30), Media("dog", 90, 5)], "salt": "a"}
     tokens = list(range(200))
     growing = GrowingPrompt(Prompt([], **extras))
-    heads = []
+    prefixes = []
     for end in (0, 10, 40, 41, 95, 200):
         growing.append(Prompt(tokens[len(growing) : end]).packed)
-        heads += [growing.head(end), growing.head(end // 2)]
-        chunk_keys(heads[-2], MODEL, chunk_size, tail=True).clear()  # which must not reach what is remembered
+        prefixes += [growing.head(end), growing.head(end // 2)]
+        chunk_keys(prefixes[-2], MODEL, chunk_size, tail=True).clear()  # This must not clear the memo.
     other_model = dataclasses.replace(MODEL, fingerprint="other")
-    for head, model in itertools.product(heads, (MODEL, other_model)):
-        plain = Prompt(tokens[: len(head)], **extras)
-        assert chunk_keys(head, model, chunk_size, tail=True) == chunk_keys(plain, model, chunk_size, tail=True)
+    for prefix, model in itertools.product(prefixes, (MODEL, other_model)):
+        plain = Prompt(tokens[: len(prefix)], **extras)
+        assert chunk_keys(prefix, model, chunk_size, tail=True) == chunk_keys(plain, model, chunk_size, tail=True)
     with pytest.raises(ValueError, match="201 of 200"):
         growing.head(201)

@@ -1,3 +1,5 @@
+"""Writing a multimodal item's hash over its placeholder tokens."""
+
 from hashlib import sha256
 from types import SimpleNamespace
 
@@ -8,7 +10,7 @@ import torch
 from kvloom import apply_mm_hashes_to_token_ids, mm_hash_to_token_values
 
 
-def at(offset, length):
+def placeholder(offset, length):
     return SimpleNamespace(offset=offset, length=length)
 
 
@@ -30,15 +32,18 @@ def test_a_negative_length_is_refused():
         mm_hash_to_token_values("a", -1)
 
 
-@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
-def test_spans_are_written_in_place_cut_at_the_end_and_skipped_past_it(kind):
-    ids = kind([7] * 10)
-    assert apply_mm_hashes_to_token_ids(ids, ["a", "b", "c"], [at(1, 3), at(8, 5), at(10, 2)]) is ids
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_spans_are_written_in_place_cut_at_the_end_and_skipped_past_it(container):
+    ids = container([7] * 10)
+    assert (
+        apply_mm_hashes_to_token_ids(ids, ["a", "b", "c"], [placeholder(1, 3), placeholder(8, 5), placeholder(10, 2)])
+        is ids
+    )
     assert list(map(int, ids)) == [7, *mm_hash_to_token_values("a", 3), 7, 7, 7, 7, *mm_hash_to_token_values("b", 2)]
 
 
 def test_a_bad_span_changes_nothing():
     ids = [7] * 10
     with pytest.raises(ValueError, match="offset"):
-        apply_mm_hashes_to_token_ids(ids, ["a", "b"], [at(0, 2), at(-1, 2)])
+        apply_mm_hashes_to_token_ids(ids, ["a", "b"], [placeholder(0, 2), placeholder(-1, 2)])
     assert ids == [7] * 10

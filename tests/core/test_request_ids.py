@@ -1,3 +1,5 @@
+"""Finding vLLM's engine requests by the id in an API reply."""
+
 import pytest
 
 from kvloom.core.request_ids import find_parts
@@ -17,7 +19,7 @@ ENGINE_IDS = [
 
 
 @pytest.mark.parametrize(
-    ("asked", "positions"),
+    ("request_id", "positions"),
     [
         ("chatcmpl-job", [0]),
         ("chatcmpl-job-1", [1]),
@@ -31,5 +33,5 @@ ENGINE_IDS = [
         (".*", []),
     ],
 )
-def test_an_id_finds_its_own_request_and_no_other(asked, positions):
-    assert find_parts(asked, ENGINE_IDS) == positions
+def test_an_id_finds_its_own_request_and_no_other(request_id, positions):
+    assert find_parts(request_id, ENGINE_IDS) == positions

@@ -1,9 +1,11 @@
+"""The arena is spread over the NUMA nodes that the process may use."""
+
 import os
 
 import pytest
 
 from kvloom.core import host, shared_memory
-from kvloom.core.shared_memory import HUGE_PAGE, SharedMemory
+from kvloom.core.shared_memory import HUGE_PAGE_BYTES, SharedMemory
 
 CPUS = sorted(os.sched_getaffinity(0))
 
@@ -18,19 +20,19 @@ def test_numa_nodes_are_those_with_a_cpu_that_this_process_may_use(tmp_path):
 @pytest.mark.skipif(len(CPUS) < 2, reason="it needs two CPUs")
 def test_numa_nodes_take_the_arenas_huge_pages_in_turn(monkeypatch, cleanup):
     nodes = [{CPUS[0]}, {CPUS[1]}]
-    touched_from = {}
+    cpus_by_address = {}
     fault_in = shared_memory._fault_in
 
-    def record(address, length):
-        touched_from[address] = os.sched_getaffinity(0)
+    def fault_in_and_record_cpus(address, length):
+        cpus_by_address[address] = os.sched_getaffinity(0)
         return fault_in(address, length)
 
     monkeypatch.setattr(host, "numa_nodes", lambda: nodes)
-    monkeypatch.setattr(shared_memory, "_fault_in", record)
-    fd = shared_memory.create(4 * HUGE_PAGE + 4096)
+    monkeypatch.setattr(shared_memory, "_fault_in", fault_in_and_record_cpus)
+    fd = shared_memory.create(4 * HUGE_PAGE_BYTES + 4096)
     cleanup.callback(os.close, fd)
     arena = SharedMemory(fd)
     assert arena.warm.wait(30)
-    assert [touched_from[arena.address + n * HUGE_PAGE] for n in range(5)] == [*nodes, *nodes, nodes[0]]
+    assert [cpus_by_address[arena.address + n * HUGE_PAGE_BYTES] for n in range(5)] == [*nodes, *nodes, nodes[0]]
     assert arena.faulted_bytes == os.fstat(fd).st_blocks * 512 == arena.size
     assert os.sched_getaffinity(0) == set(CPUS)

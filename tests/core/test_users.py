@@ -21,7 +21,7 @@ from kvloom.core import protocol, users
 from other_users import OWNER, STRANGER, directory_of, output_of, python_as
 from support import CHUNK, hit, kvloom_command, prompt, wait_until
 
-FOUR = prompt(4 * CHUNK)
+FOUR_CHUNKS = prompt(4 * CHUNK)
 
 # It greets as a daemon does. For each line on stdin, it prints how many bytes it has been sent.
 LISTENER = """
@@ -46,6 +46,8 @@ for _ in sys.stdin:
 
 
 class Listener:
+    """A process of the user `uid` that poses as a daemon."""
+
     def __init__(self, stack, uid, path):
         self.path = str(path)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -67,28 +69,33 @@ def squatter(cleanup):
 def test_an_engine_sends_nothing_to_another_users_socket(setting, squatter, open_cache, engine, caplog):
     private = {"engine_id": str(uuid.uuid4())} if setting == "listen" else {}
     cache = open_cache(**{setting: squatter.path}, **private)
-    assert engine.store(cache, FOUR) == hit(cache, FOUR) == 0
-    assert cache.faults.keys() == {"untrusted"} and squatter.received() == 0
+    assert engine.store(cache, FOUR_CHUNKS) == hit(cache, FOUR_CHUNKS) == 0
+    assert cache.faults.keys() == {"untrusted"}
+    assert squatter.received() == 0
     assert caplog.text.count(f"another user (uid {STRANGER}) listens at {squatter.path}") == 1
 
 
 def test_an_engine_that_reconnects_checks_again(cleanup, start_daemon, open_cache, engine):
     path = directory_of(cleanup, 0, 0o1777) / "kv.sock"
-    daemon, cache = start_daemon(address=path), open_cache(address=path)
-    assert engine.store(cache, FOUR) == 4 * CHUNK
-    daemon.stop(), path.unlink()
+    daemon = start_daemon(address=path)
+    cache = open_cache(address=path)
+    assert engine.store(cache, FOUR_CHUNKS) == 4 * CHUNK
+    daemon.stop()
+    path.unlink()
     squatter = Listener(cleanup, STRANGER, path)
-    wait_until(lambda: not engine.store(cache, FOUR) and cache.faults["untrusted"])
+    wait_until(lambda: not engine.store(cache, FOUR_CHUNKS) and cache.faults["untrusted"])
     assert squatter.received() == 0
-    path.unlink(), daemon.start()
-    wait_until(lambda: engine.store(cache, FOUR) == 4 * CHUNK)
+    path.unlink()
+    daemon.start()
+    wait_until(lambda: engine.store(cache, FOUR_CHUNKS) == 4 * CHUNK)
 
 
 def test_commands_send_nothing_to_another_users_socket(squatter):
     with pytest.raises(PermissionError, match=f"uid {STRANGER}"):
-        kvloom.Admin(squatter.path).explain(FOUR)
+        kvloom.Admin(squatter.path).explain(FOUR_CHUNKS)
     done = kvloom_command("clear", "--salt", "a", "--address", squatter.path)
-    assert done.returncode == 1 and f"uid {STRANGER}" in done.stderr
+    assert done.returncode == 1
+    assert f"uid {STRANGER}" in done.stderr
     assert squatter.received() == 0
 
 
@@ -104,10 +111,12 @@ def test_commands_send_nothing_to_another_users_socket(squatter):
     ],
 )
 def test_root_trusts_the_owner_of_a_directory_that_nobody_else_can_write(name, owner, mode, trusted, cleanup):
-    (folder := directory_of(cleanup, 0) / name).mkdir()
+    folder = directory_of(cleanup, 0) / name
+    folder.mkdir()
     os.chown(folder, OWNER, OWNER)
     listener = Listener(cleanup, OWNER, folder / "kv.sock")
-    os.chown(folder, owner, owner), folder.chmod(mode)
+    os.chown(folder, owner, owner)
+    folder.chmod(mode)
     if trusted:
         with users.connect_unix(listener.path, 30) as connection:
             connection.sendall(b"hello")
@@ -119,8 +128,7 @@ def test_root_trusts_the_owner_of_a_directory_that_nobody_else_can_write(name, o
 
 CONNECT = """
 import sys
-from kvloom.core import protocol, users
-from kvloom.client.copy_process.messages import Detach
+from kvloom.core import users
 try:
     users.connect_unix(sys.argv[1], 30)
     print("trusted")
@@ -153,21 +161,30 @@ with socket.socket(socket.AF_UNIX) as connection:
 """
 
 
+def bytes_answered(uid, path, request=b""):
+    """Send a request to a Unix socket as the user `uid`, and return the length of the answer."""
+    return int(output_of(python_as(uid, CALLER, path, request.hex())))
+
+
 def test_a_daemon_refuses_another_user_whatever_its_sockets_mode(cleanup, open_cache, caplog):
-    cache = open_cache(listen=(path := directory_of(cleanup, 0) / "kv.sock"))
+    path = directory_of(cleanup, 0) / "kv.sock"
+    cache = open_cache(listen=path)
     path.chmod(0o666)
-    assert int(output_of(python_as(STRANGER, CALLER, path, ""))) == 0 < int(output_of(python_as(0, CALLER, path, "")))
-    assert cache.stats()["refused_clients"] == 1 and f"refused uid {STRANGER}" in caplog.text
+    assert bytes_answered(STRANGER, path) == 0
+    assert bytes_answered(0, path) > 0
+    assert cache.stats()["refused_clients"] == 1
+    assert f"refused uid {STRANGER}" in caplog.text
 
 
 def test_the_copier_refuses_another_user(cleanup):
-    path, order = directory_of(cleanup, 0) / "copier.sock", protocol.frame(Detach())
+    path = directory_of(cleanup, 0) / "copier.sock"
+    request = protocol.frame(Detach())
     listener = cleanup.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
     path.chmod(0o666)
     answered = []
     for uid in (STRANGER, 0):
         threading.Thread(target=lambda: Server()._answer(listener.accept()[0]), daemon=True).start()
-        answered.append(bool(int(output_of(python_as(uid, CALLER, path, order.hex())))))
+        answered.append(bytes_answered(uid, path, request) > 0)
     assert answered == [False, True]
 
 
@@ -186,10 +203,13 @@ def listen_on(stack, host):
         pytest.skip(f"cannot listen on {host}")
 
 
-@pytest.mark.parametrize(("host", "dialled"), [("127.0.0.1",) * 2, ("127.0.0.1", "::ffff:127.0.0.1"), ("::1",) * 2])
+@pytest.mark.parametrize(
+    ("host", "dialled"), [("127.0.0.1", "127.0.0.1"), ("127.0.0.1", "::ffff:127.0.0.1"), ("::1", "::1")]
+)
 def test_the_user_of_a_tcp_connection_is_known_until_it_closes(host, dialled, cleanup):
-    listen_on(cleanup, "::1" if ":" in dialled else host)
-    port = (listener := listen_on(cleanup, host)).getsockname()[1]
+    listen_on(cleanup, "::1" if ":" in dialled else host)  # skips the test if it needs IPv6, and there is none
+    listener = listen_on(cleanup, host)
+    port = listener.getsockname()[1]
     with socket.create_connection((dialled, port)), listener.accept()[0] as own:
         assert users.check_tcp_peer(own) == os.geteuid()
     with subprocess.Popen(python_as(STRANGER, DIALLER, dialled, port), stdin=subprocess.PIPE):

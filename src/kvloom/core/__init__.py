@@ -1,1 +1,5 @@
-"""What every layer shares: models, prompts, keys, records and the protocol. It knows no torch and no settings."""
+"""The vocabulary that every layer shares. It imports no torch and knows no settings.
+
+Start with `prompt` and `model`, from which `keys` derives cache keys. `protocol` has the messages between a client
+and the daemon, and `record` the format of the lower tiers. The other modules are utilities.
+"""

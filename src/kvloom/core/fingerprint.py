@@ -1,4 +1,8 @@
-"""Identity is content: a fingerprint covers weights and the configuration that shapes KV, never a name or path."""
+"""Fingerprints: the hash that identifies a model or a LoRA adapter in every cache key.
+
+Invariant: a fingerprint covers content, which is the weights and the configuration that affects KV. It never covers
+a name or a path.
+"""
 
 import json
 from collections.abc import Mapping
@@ -7,8 +11,8 @@ from typing import Any
 
 from kvloom.core.keys import encode
 
-# A list of what to leave out, not of what to keep: a setting that is new to us must make a miss.
-_NOT_ABOUT_KV = frozenset(
+# This lists what to leave out, and not what to keep, so that a field which kvloom has never seen causes a miss.
+_FIELDS_THAT_DO_NOT_AFFECT_KV = frozenset(
     {
         *("architectures", "auto_map", "name_or_path", "transformers_version", "transformers.js_config"),
         *("dtype", "torch_dtype"),  # how the checkpoint is stored; each tensor's digest has the type in use
@@ -18,21 +22,23 @@ _NOT_ABOUT_KV = frozenset(
 )
 
 
+def fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
+    """Return the fingerprint of tensors or files, given by name and digest, and of settings that are JSON values."""
+    settings_json = json.dumps(settings, sort_keys=True, default=str)
+    return sha256(encode((sorted(digests.items()), settings_json))).hexdigest()
+
+
 def tensor_digest(dtype: str, shape: tuple[int, ...], data: memoryview) -> bytes:
-    """`data` is the tensor's elements in row-major order."""
-    digest = sha256(encode((dtype, shape)))
-    digest.update(data)
-    return digest.digest()
+    """Return the SHA-256 of a tensor, whose elements `data` has in row-major order."""
+    hasher = sha256(encode((dtype, shape)))
+    hasher.update(data)
+    return hasher.digest()
 
 
 def normalise_config(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return a model's configuration without its private fields and those that do not affect KV, at any depth."""
     return {
         str(name): normalise_config(value) if isinstance(value, Mapping) else value
         for name, value in config.items()
-        if name not in _NOT_ABOUT_KV and not str(name).startswith("_")
+        if name not in _FIELDS_THAT_DO_NOT_AFFECT_KV and not str(name).startswith("_")
     }
-
-
-def fingerprint(tensors: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
-    """Of a model or an adapter: its tensors' digests by name, and its settings as plain JSON values."""
-    return sha256(encode((sorted(tensors.items()), json.dumps(settings, sort_keys=True, default=str)))).hexdigest()

@@ -1,4 +1,7 @@
-"""numba, with the options that every kernel takes."""
+"""Decorators that compile kvloom's CPU kernels with numba, and cache the machine code on disk.
+
+A compiled function cannot allocate arrays, as numba's runtime is off.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,39 +14,46 @@ from kvloom.core import host
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_COMMON_OPTIONS = {
+    "error_model": "numpy",  # A division by zero raises nothing.
+    "_nrt": False,  # No reference counts: their locked instructions would wait for the streaming stores before them.
+}
+
 
 def compiled(function: F) -> F:
-    """Compile a function that releases the GIL and cannot allocate."""
+    """Compile a function that releases the GIL while it runs."""
     return _compile(function, nogil=True)
 
 
 def inlined(function: F) -> F:
-    """As `compiled`, for a helper whose call would cost a good part of its work."""
+    """Compile a helper into its callers, as a call would cost a good part of its work. Python cannot call it."""
     return _compile(function, nogil=True, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def compiled_with_gil(function: F) -> F:
-    """As `compiled`, for work that takes less time than getting the GIL back would."""
+    """Compile a function that keeps the GIL, as its work takes less time than getting the GIL back would."""
     return _compile(function, nogil=False)
 
 
 def _compile(function: F, **options: Any) -> F:
-    # No reference counts: their locked instructions would wait for the streaming stores before them.
-    options |= {"error_model": "numpy", "_nrt": False}
-    with contextlib.suppress(RuntimeError):  # both the package's folder and the home directory are read-only
+    """Compile a function, with its code cached in the first place that is writable."""
+    options |= _COMMON_OPTIONS
+    # numba raises RuntimeError if both the package's folder and the home directory are read-only.
+    with contextlib.suppress(RuntimeError):
         return cast(F, numba.njit(function, cache=True, **options))
-    with contextlib.suppress(RuntimeError, ValueError), _caching_in(host.runtime_directory() / "numba"):
+    # There is a ValueError if no runtime directory can be made either.
+    with contextlib.suppress(RuntimeError, ValueError), _numba_cache_in(host.runtime_directory() / "numba"):
         return cast(F, numba.njit(function, cache=True, **options))
     return cast(F, numba.njit(function, **options))
 
 
 @contextlib.contextmanager
-def _caching_in(folder: Path) -> Iterator[None]:
-    """Have numba keep the code of functions that are defined in the block there, and that of no others."""
+def _numba_cache_in(folder: Path) -> Iterator[None]:
+    """Have numba cache in `folder` the functions that are defined in the block, and not the engine's own."""
     config: Any = numba.config
-    usual = config.CACHE_DIR
+    previous_folder = config.CACHE_DIR
     config.CACHE_DIR = str(folder)
     try:
         yield
     finally:
-        config.CACHE_DIR = usual
+        config.CACHE_DIR = previous_folder

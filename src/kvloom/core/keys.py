@@ -1,14 +1,15 @@
-"""Chunk keys: a SHA-256 chain over all that shapes a chunk's KV. docs/reference/formats.md gives the bytes.
+"""Cache keys: a SHA-256 chain over everything that affects a chunk's KV. docs/reference/formats.md gives the bytes.
+
+    root key = SHA-256(model, chunk size, LoRA adapter, salt, tags)
+    chunk key = SHA-256(the previous key, the chunk's length, its media items, its tokens)
+
+A chunk has one entry for each kind of layer: one for most models, and two if sliding-window and full attention are
+mixed. A prompt may end with a tail, which is a chunk shorter than the chunk size.
 
 Invariant: two chunks share a key only if their model, adapter, salt and tags are equal, and so are all
 tokens and media up to the chunk's end.
-
-A prompt as a chain of entries, and the arithmetic of which entries a hit needs.
-
-Entries are numbered chunk by chunk: entry `chunk * len(kinds) + kind`. Positions count tokens.
 """
 
-import dataclasses
 import functools
 import struct
 from collections.abc import Sequence
@@ -18,134 +19,67 @@ from typing import Self
 
 from kvloom.core.model import Model
 from kvloom.core.parsing import expect, whole_number
-from kvloom.core.prompt import MAX_CHUNK_SIZE, Media, Prompt
+from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE, Media, Prompt
 
-SCHEMA = 1  # a change to any byte that is hashed here needs a new number
-DEFAULT_CHUNK_SIZE = 256
-TAIL_STEP = 16
-LOSSLESS, LOSSY = "lossless", ("int8", "fp8", "int4")  # codecs
-# hashlib gives up the GIL for more than this. Beside a busy thread, getting it back takes 5 ms for every chunk.
-_BYTES_WITH_GIL = 2047
-_EMPTY = sha256()  # a copy is made sooner than a new one
+SCHEMA = 1  # A change to any byte that is hashed here needs a new number.
+DEFAULT_CHUNK_SIZE = 256  # tokens
+TAIL_STEP = 16  # A tail's length is a multiple of this many tokens.
+LOSSLESS = "lossless"  # the codec that restores KV bit for bit
+LOSSY = ("int8", "fp8", "int4")  # the codecs that quantise KV
+
+# hashlib releases the GIL for a longer input. Beside a busy thread, getting it back takes 5 ms for every chunk.
+_MAX_BYTES_HASHED_WITH_GIL = 2047
+_EMPTY_SHA256 = sha256()  # Copying this is faster than constructing a new one.
 
 
 def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
-    """The key of each whole chunk and, with `tail`, of the rest rounded down to 16 tokens."""
+    """Return the key of each whole chunk. With `tail`, add a key for the rest, rounded down to 16 tokens."""
     chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
-    root = root_key(expect("prompt", prompt, Prompt), expect("model", model, Model), chunk_size)
-    count, rest = divmod(len(prompt), chunk_size)
-    keys = prompt.known_keys.get(root, [])[:count] if prompt.known_keys else []
-    first = len(keys)
-    key = keys[-1] if keys else root
-    extras = [_extras(chunk_size, ())] * (count - first)
-    overlapping: dict[int, list[Media]] = {}
-    for item in prompt.media:
-        for chunk in range(max(item.offset // chunk_size, first), min(count, -(-item.end // chunk_size))):
-            overlapping.setdefault(chunk, []).append(item)
-    for chunk, items in overlapping.items():
-        extras[chunk - first] = _extras(chunk_size, tuple(items))
-    tokens, step = prompt.packed, 4 * chunk_size
-    for n, extra in enumerate(extras, first):
-        key = _digest(key + extra + tokens[n * step : n * step + step])
-        keys.append(key)
-    if extras and prompt.known_keys is not None:
-        prompt.known_keys[root] = keys[:]
-    if tail and rest >= TAIL_STEP:
-        keys.append(link(keys[-1] if keys else root, prompt, count * chunk_size, len(prompt) - rest % TAIL_STEP))
+    expect("prompt", prompt, Prompt)
+    expect("model", model, Model)
+
+    root = root_key(prompt, model, chunk_size)
+    keys = _whole_chunk_keys(prompt, root, chunk_size)
+
+    tail_start = len(keys) * chunk_size
+    tail_length = (len(prompt) - tail_start) // TAIL_STEP * TAIL_STEP
+    if tail and tail_length:
+        parent = keys[-1] if keys else root
+        keys.append(_tail_key(parent, prompt, tail_start, tail_start + tail_length))
     return keys
 
 
 def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
-    """The parent of a prompt's first chunk."""
+    """Return the key that a prompt's first chunk has as its parent. It does not depend on the tokens."""
     return _root_key(model, chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))
 
 
-@functools.lru_cache(256)
-def approximate_model(model: Model) -> Model:
-    """Blended KV, and all that was computed after it, is stored as this model's. So no exact lookup can find it."""
-    return dataclasses.replace(model, fingerprint=_derived("kvloom approximate", model.fingerprint))
+def entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
+    """Return the keys of all entries of the chunks that have these keys.
 
-
-@functools.lru_cache(256)
-def lossy_model(model: Model, codec: str) -> Model:
-    """All that a client with a lossy codec stores and loads is this model's. So no other client can find it."""
-    return dataclasses.replace(model, fingerprint=_derived("kvloom lossy", codec, model.fingerprint))
-
-
-def fingerprints_of(fingerprint: str) -> set[str]:
-    """Every one under which a model's KV is stored: its own, and the lossy and the approximate ones."""
-    exact = {fingerprint, *(_derived("kvloom lossy", codec, fingerprint) for codec in LOSSY)}
-    return exact | {_derived("kvloom approximate", one) for one in exact}
-
-
-def link(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
-    """The key of tokens `start` to `end`, which follow the chunk `parent`."""
-    media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
-    return _digest(parent + _extras(end - start, media) + prompt.packed[4 * start : 4 * end])
-
-
-def tenant_digest(salt: str | None) -> str:
-    """Names a salt in records without revealing it."""
-    return "" if salt is None else sha256(encode(("kvloom tenant", salt))).hexdigest()[:32]
-
-
-def encode(value: object) -> bytes:
-    """A type letter, then a number or a length, then any content: no two values give the same bytes."""
-    match value:
-        case None:
-            return b"n"
-        case int():
-            return struct.pack("<cQ", b"i", value)
-        case str():
-            return b"s" + encode(value.encode("utf-8", "surrogatepass"))[1:]
-        case bytes():
-            return struct.pack("<cQ", b"b", len(value)) + value
-        case list() | tuple():
-            return struct.pack("<cQ", b"l", len(value)) + b"".join(map(encode, value))
-    raise TypeError(f"a key cannot hold a {type(value).__name__}")
-
-
-def _digest(data: bytes) -> bytes:
-    """Return the SHA-256 of `data`, without giving up the GIL."""
-    digest = _EMPTY.copy()
-    if len(data) <= _BYTES_WITH_GIL:
-        digest.update(data)
-    else:
-        for start in range(0, len(data), _BYTES_WITH_GIL):
-            digest.update(data[start : start + _BYTES_WITH_GIL])
-    return digest.digest()
-
-
-@functools.lru_cache(256)
-def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
-    geometry = (model.layers, model.kv_heads, model.head_dim, model.value_dim)
-    windows = [(kind.window, *kind.layers) for kind in model.kinds if kind.window]
-    who = (model.fingerprint, model.dtype_name, geometry, windows, adapter, salt, tags)
-    return sha256(encode(("kvloom", SCHEMA, chunk_size, *who))).digest()
-
-
-@functools.lru_cache(256)
-def _extras(count: int, media: tuple[Media, ...]) -> bytes:
-    return encode(count) + encode([(_name(item), item.offset, item.length) for item in media])
-
-
-def _derived(*parts: str) -> str:
-    return sha256(encode(parts)).hexdigest()
-
-
-def _name(item: Media) -> object:
-    return [hex(item.id)] if isinstance(item.id, int) else item.id  # a digest may not fit in 8 bytes
+    The entry of the first kind of layer has its chunk's key. Each other kind appends its index as one byte.
+    """
+    if len(model.kinds) == 1:
+        return chunks
+    suffixes = [b"", *(bytes([kind]) for kind in range(1, len(model.kinds)))]
+    return [key + suffix for key in chunks for suffix in suffixes]
 
 
 @dataclass(frozen=True, slots=True)
 class Chain:
+    """The keys of a prompt's entries, and the arithmetic of which entries a hit needs.
+
+    An `entry` is an index into `keys`, which go chunk by chunk: `chunk * len(model.kinds) + kind`.
+    `start`, `end` and `limit` are token positions.
+    """
+
     prompt: Prompt
     model: Model
     chunk_size: int
-    keys: list[bytes]  # of the entries
-    tokens: int  # that the chunks cover; only the last chunk can be short
-    window_only: bool  # a sliding layer needs just its window, and not every chunk
-    ignored_kinds: frozenset[int] = frozenset()  # whose entries a hit does not need, as other pages hold their layers
+    keys: list[bytes]  # one for each entry
+    tokens: int  # how many the chunks cover; only the last chunk can be short
+    window_only: bool  # whether a hit needs just the window of a sliding-window layer, and not every chunk
+    ignored_kinds: frozenset[int] = frozenset()  # kinds that a hit does not need, as their layers are in other pages
 
     @classmethod
     def of(
@@ -156,76 +90,227 @@ class Chain:
         window_only: bool,
         ignored_kinds: frozenset[int] = frozenset(),
     ) -> Self:
-        """The prompt's whole chunks."""
+        """Build the chain of a prompt's whole chunks, without a tail."""
         chunks = chunk_keys(prompt, model, chunk_size)
-        keys = entry_keys(chunks, model)
-        return cls(prompt, model, chunk_size, keys, len(chunks) * chunk_size, window_only, ignored_kinds)
+        return cls(
+            prompt=prompt,
+            model=model,
+            chunk_size=chunk_size,
+            keys=entry_keys(chunks, model),
+            tokens=len(chunks) * chunk_size,
+            window_only=window_only,
+            ignored_kinds=ignored_kinds,
+        )
 
     @property
     def width(self) -> int:
-        """Entries in a chunk."""
+        """The number of entries in each chunk."""
         return len(self.model.kinds)
 
     def span(self, entry: int) -> tuple[int, int]:
+        """Return the start and the end of the tokens that an entry covers."""
         start = entry // self.width * self.chunk_size
         return start, min(start + self.chunk_size, self.tokens)
 
     def parent(self, chunk: int) -> bytes:
+        """Return the key of the chunk before `chunk`, or the root key for the first."""
         if chunk == 0:
             return root_key(self.prompt, self.model, self.chunk_size)
         return self.keys[(chunk - 1) * self.width]
 
     def tail_ends(self, chunk: int) -> range:
-        """Where a short chunk in the place of `chunk` could end, longest first."""
+        """Return every position at which a tail in the place of `chunk` could end, furthest first."""
         start = chunk * self.chunk_size
-        longest = min(self.chunk_size - 1, len(self.prompt) - start) // TAIL_STEP * TAIL_STEP
-        return range(start + longest, start, -TAIL_STEP)
+        max_length = min(self.chunk_size - 1, len(self.prompt) - start)
+        return range(start + max_length // TAIL_STEP * TAIL_STEP, start, -TAIL_STEP)
 
     def tail_keys(self, chunk: int, end: int) -> list[bytes]:
-        return entry_keys([link(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)], self.model)
+        """Return the entry keys of a tail that takes the place of `chunk` and ends at `end`."""
+        key = _tail_key(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)
+        return entry_keys([key], self.model)
 
     def with_tail(self, chunk: int, end: int) -> Self:
-        """The chain up to `chunk`, and then a short chunk that ends at `end`."""
+        """Return a chain of the chunks before `chunk`, followed by a tail that ends at `end`."""
         keys = self.keys[: chunk * self.width] + self.tail_keys(chunk, end)
         return replace(self, keys=keys, tokens=end)
 
     def needed(self, start: int, end: int) -> list[int]:
-        """The entries that take an engine which holds `start` tokens to `end`, in order."""
+        """Return, in order, the entries that an engine with `start` computed tokens must load to reach `end`."""
         if end <= start:
             return []
-        stop = -(-end // self.chunk_size) * self.width
-        kinds = [kind for kind in range(self.width) if kind not in self.ignored_kinds]
-        firsts = [self._first_chunk(kind, start, end) * self.width + kind for kind in kinds]
-        return sorted(entry for first in firsts for entry in range(first, stop, self.width))
+        num_kinds = self.width
+        num_chunks = -(-end // self.chunk_size)
+        entries: list[int] = []
+        for kind in range(num_kinds):
+            if kind not in self.ignored_kinds:
+                first_entry = self._first_needed_chunk(kind, start, end) * num_kinds + kind
+                entries.extend(range(first_entry, num_chunks * num_kinds, num_kinds))
+        return sorted(entries)
 
     def reach(self, present: Sequence[object], start: int, limit: int) -> int:
-        """The furthest position up to `limit` for which every needed entry is present, or else `start`."""
-        best, limit = start, min(limit, self.tokens)
+        """Return the end of the longest hit from `start`, up to `limit`. It is `start` if there is no hit.
+
+        `present[entry]` is true if that entry is available. A missing entry of full attention ends the hit. A missing
+        entry of a sliding window rules out only the ends whose window includes it, so a later end may still be a hit.
+        """
+        limit = min(limit, self.tokens)
         if all(present):
             return max(start, limit)
-        last_gap = [-1] * self.width
+
+        num_kinds = self.width
+        hit_end = start
+        last_missing_chunks: list[int | None] = [None] * num_kinds  # by kind
         for chunk in range(start // self.chunk_size, -(-limit // self.chunk_size)):
-            end, whole = min((chunk + 1) * self.chunk_size, limit), True
+            end = min((chunk + 1) * self.chunk_size, limit)
+            can_end_here = True
             for kind, layers in enumerate(self.model.kinds):
-                if not present[chunk * len(last_gap) + kind] and kind not in self.ignored_kinds:
+                if not present[chunk * num_kinds + kind] and kind not in self.ignored_kinds:
                     if layers.window is None or not self.window_only:
-                        return best
-                    last_gap[kind] = chunk
-                if last_gap[kind] >= 0 and last_gap[kind] >= self._first_chunk(kind, start, end):
-                    whole = False
-            if whole and end > best:
-                best = end
-        return best
+                        return hit_end
+                    last_missing_chunks[kind] = chunk
+                last_missing = last_missing_chunks[kind]
+                if last_missing is not None and last_missing >= self._first_needed_chunk(kind, start, end):
+                    can_end_here = False
+            if can_end_here and end > hit_end:
+                hit_end = end
+        return hit_end
 
-    def _first_chunk(self, kind: int, start: int, end: int) -> int:
-        # One token more than the window's next query reads, for an engine that recomputes the last token.
-        window = self.model.kinds[kind].window if self.window_only else None
-        return (start if window is None else max(start, end - window)) // self.chunk_size
+    def _first_needed_chunk(self, kind: int, start: int, end: int) -> int:
+        """Return the first chunk whose entry of this kind is needed by a hit from `start` to `end`."""
+        window = self.model.kinds[kind].window
+        if window is None or not self.window_only:
+            return start // self.chunk_size
+        # This is one token more than the next query's window, for an engine that recomputes the last token.
+        return max(start, end - window) // self.chunk_size
 
 
-def entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
-    """The first kind's entry has its chunk's key; each other kind adds its number as one byte."""
-    if len(model.kinds) == 1:
-        return chunks
-    suffixes = [b"", *(bytes([kind]) for kind in range(1, len(model.kinds)))]
-    return [key + suffix for key in chunks for suffix in suffixes]
+@functools.lru_cache(256)
+def approximate_model(model: Model) -> Model:
+    """Return the model under which blended KV, and all KV computed after it, is stored.
+
+    It has a fingerprint of its own, so a lookup of exact KV cannot find such entries.
+    """
+    return replace(model, fingerprint=_approximate_fingerprint(model.fingerprint))
+
+
+@functools.lru_cache(256)
+def lossy_model(model: Model, codec: str) -> Model:
+    """Return the model under which a client with a lossy codec stores and loads all KV.
+
+    It has a fingerprint of its own, so a client with another codec cannot find such entries.
+    """
+    return replace(model, fingerprint=_lossy_fingerprint(model.fingerprint, codec))
+
+
+def fingerprints_of(fingerprint: str) -> set[str]:
+    """Return every fingerprint under which a model's KV may be stored: its own, the lossy and the approximate ones."""
+    unblended = {fingerprint, *(_lossy_fingerprint(fingerprint, codec) for codec in LOSSY)}
+    return unblended | set(map(_approximate_fingerprint, unblended))
+
+
+def _approximate_fingerprint(fingerprint: str) -> str:
+    return sha256(encode(("kvloom approximate", fingerprint))).hexdigest()
+
+
+def _lossy_fingerprint(fingerprint: str, codec: str) -> str:
+    return sha256(encode(("kvloom lossy", codec, fingerprint))).hexdigest()
+
+
+def tenant_digest(salt: str | None) -> str:
+    """Return the id of a salt's tenant, which records can carry without revealing the salt. No salt gives ""."""
+    if salt is None:
+        return ""
+    return sha256(encode(("kvloom tenant", salt))).hexdigest()[:32]
+
+
+def encode(value: object) -> bytes:
+    """Serialise a value for hashing, so that no two values give the same bytes.
+
+    The bytes are a letter for the type, then a number or a length, then any content.
+    """
+    match value:
+        case None:
+            return b"n"
+        case int():
+            return struct.pack("<cQ", b"i", value)
+        case str():
+            utf8 = value.encode("utf-8", "surrogatepass")
+            return struct.pack("<cQ", b"s", len(utf8)) + utf8
+        case bytes():
+            return struct.pack("<cQ", b"b", len(value)) + value
+        case list() | tuple():
+            return struct.pack("<cQ", b"l", len(value)) + b"".join(map(encode, value))
+    raise TypeError(f"a key cannot hold a {type(value).__name__}")
+
+
+@functools.lru_cache(256)
+def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
+    geometry = (model.layers, model.kv_heads, model.head_dim, model.value_dim)
+    windows = [(kind.window, *kind.layers) for kind in model.kinds if kind.window]
+    fields = ("kvloom", SCHEMA, chunk_size, model.fingerprint, model.dtype_name, geometry, windows, adapter, salt, tags)
+    return sha256(encode(fields)).digest()
+
+
+def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[bytes]:
+    """Return the keys of the whole chunks, in a new list. Any that are in the prompt's memo are not hashed again."""
+    num_chunks = len(prompt) // chunk_size
+    memo = prompt.hash_memo
+    keys = memo.get(root, [])[:num_chunks] if memo else []
+    new_chunks = range(len(keys), num_chunks)
+    if not new_chunks:
+        return keys
+
+    key = keys[-1] if keys else root
+    tokens = prompt.packed
+    chunk_bytes = BYTES_PER_TOKEN * chunk_size
+    for chunk, preamble in enumerate(_chunk_preambles(prompt, new_chunks, chunk_size), new_chunks.start):
+        offset = chunk * chunk_bytes
+        key = _digest(key + preamble + tokens[offset : offset + chunk_bytes])
+        keys.append(key)
+    if memo is not None:
+        memo[root] = keys.copy()
+    return keys
+
+
+def _tail_key(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
+    """Return the key of the tokens from `start` to `end`, which follow the chunk that has the key `parent`."""
+    media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
+    tokens = prompt.packed[BYTES_PER_TOKEN * start : BYTES_PER_TOKEN * end]
+    return _digest(parent + _preamble(end - start, media) + tokens)
+
+
+def _chunk_preambles(prompt: Prompt, chunks: range, chunk_size: int) -> list[bytes]:
+    """Return the preamble of each of these whole chunks."""
+    media_by_chunk: dict[int, list[Media]] = {}
+    for item in prompt.media:
+        first_chunk = max(item.offset // chunk_size, chunks.start)
+        end_chunk = min(-(-item.end // chunk_size), chunks.stop)
+        for chunk in range(first_chunk, end_chunk):
+            media_by_chunk.setdefault(chunk, []).append(item)
+
+    preambles = [_preamble(chunk_size, ())] * len(chunks)
+    for chunk, media in media_by_chunk.items():
+        preambles[chunk - chunks.start] = _preamble(chunk_size, tuple(media))
+    return preambles
+
+
+@functools.lru_cache(256)
+def _preamble(num_tokens: int, media: tuple[Media, ...]) -> bytes:
+    """Return what is hashed before a chunk's tokens: their number, and the media items that overlap them."""
+    return encode(num_tokens) + encode([(_encodable_id(item), item.offset, item.length) for item in media])
+
+
+def _encodable_id(item: Media) -> object:
+    # An integer id may be a digest that does not fit in 8 bytes. The list keeps it distinct from a string id.
+    return [hex(item.id)] if isinstance(item.id, int) else item.id
+
+
+def _digest(data: bytes) -> bytes:
+    """Return the SHA-256 of `data`, without releasing the GIL."""
+    hasher = _EMPTY_SHA256.copy()
+    if len(data) <= _MAX_BYTES_HASHED_WITH_GIL:
+        hasher.update(data)
+    else:
+        for start in range(0, len(data), _MAX_BYTES_HASHED_WITH_GIL):
+            hasher.update(data[start : start + _MAX_BYTES_HASHED_WITH_GIL])
+    return hasher.digest()

@@ -1,14 +1,12 @@
-"""An entry's lineage: which tokens it holds and which it follows, whatever model, codec or blend computed it.
+"""Digests that identify a prompt's tokens without its model. No hit depends on them, so short digests will do.
 
-A key differs with each of those, so a prompt's keys cannot find all that holds the prompt. `clear` goes by lineage.
-No hit depends on it, so short digests will do. Each is half of a chain's state, which starts from the salt.
+A key differs with the model, the codec and blending, so keys alone cannot answer two questions:
 
-How a prompt opens, and whose it is. A first chunk's entry carries this, so that a miss can be told its cause.
+- Which entries were computed from this prompt? Every entry carries a `Lineage`, which `clear` goes by.
+- Why did this prompt miss? A prompt's first entry carries a `PromptSignature`, which `explain` compares.
 
-It only ever explains. No hit depends on it, so short digests will do.
-
-Invariant: a salted prompt's plain digests stay in the daemon's RAM. They are the same for every tenant, so whoever read
-them could confirm a guess at the prompt. A record has the digests that are keyed with the salt.
+Invariant: the plain signature of a salted prompt stays in the daemon's RAM. It is the same for every tenant, so whoever
+read it could confirm a guess at the prompt. A record has only the signature that is keyed with the salt.
 """
 
 import functools
@@ -19,117 +17,148 @@ from typing import NamedTuple, Self
 import xxhash
 
 from kvloom.core.keys import TAIL_STEP, encode
-from kvloom.core.prompt import Prompt
+from kvloom.core.prompt import BYTES_PER_TOKEN, Prompt
 
-DIGEST_BYTES = 8
-_PACKED = struct.Struct("<I" + 3 * f"{DIGEST_BYTES}s")
+DIGEST_BYTES = 8  # of a lineage's digest, which is the first half of a hash state
+_STATE_BYTES = 16
+_LINEAGE_FORMAT = struct.Struct(f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s")
+_SIGNATURE_START_TOKENS = 16
+_MAX_DTYPE_CHARACTERS = 32
 
 
 class Lineage(NamedTuple):
+    """Which tokens an entry covers and which it follows, whatever model, codec or blend computed it."""
+
     chunk_size: int
-    start: bytes  # the digest of the few tokens that the prompt starts with
-    follows: bytes  # the digest of the tokens before the entry; for a prompt's first, `start`
-    through: bytes  # the digest of the tokens up to the entry's end
+    start: bytes  # the digest of the first few tokens of the prompt
+    follows: bytes  # the digest of all tokens before the entry; for a prompt's first entry, the same as `start`
+    through: bytes  # the digest of all tokens up to the entry's end
 
     def pack(self) -> bytes:
-        return _PACKED.pack(*self)
+        """Return the bytes that a header carries."""
+        return _LINEAGE_FORMAT.pack(*self)
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self | None:
-        """Return None for an entry that was stored without a lineage."""
-        return cls(*_PACKED.unpack(packed)) if len(packed) == _PACKED.size else None
+        """Return the lineage in a header's bytes, or None for an entry that was stored without one."""
+        if len(packed) != _LINEAGE_FORMAT.size:
+            return None
+        return cls(*_LINEAGE_FORMAT.unpack(packed))
 
 
 class PromptDigests:
-    """The digests of one prompt's tokens, in chunks of one size."""
+    """A hash chain over one prompt's chunks, which gives each entry's lineage. It covers the adapter, salt and tags."""
 
     def __init__(self, prompt: Prompt, chunk_size: int) -> None:
         self._tokens = prompt.packed
         self._chunk_size = chunk_size
-        self._states = _chain(prompt, chunk_size)
-        first_tokens = self._tokens[: 4 * min(TAIL_STEP, chunk_size)]
-        self._start = xxhash.xxh3_128_digest(b"start" + self._states[0] + first_tokens)[:DIGEST_BYTES]
+        self._states = _hash_states(prompt, chunk_size)
+        self._start_bytes = BYTES_PER_TOKEN * min(TAIL_STEP, chunk_size)  # the tokens of the shortest entry
+        start_state = xxhash.xxh3_128_digest(b"start" + self._states[0] + self._tokens[: self._start_bytes])
+        self._start_digest = start_state[:DIGEST_BYTES]
 
     def lineage(self, chunk: int, tokens: int) -> Lineage:
-        """Return the lineage of an entry that holds the first `tokens` tokens of a chunk."""
-        start = 4 * chunk * self._chunk_size
-        through = xxhash.xxh3_128_digest(self._states[chunk] + self._tokens[start : start + 4 * tokens])
-        follows = self._states[chunk] if chunk else self._start
-        return Lineage(self._chunk_size, self._start, follows[:DIGEST_BYTES], through[:DIGEST_BYTES])
+        """Return the lineage of an entry that covers the first `tokens` tokens of a chunk."""
+        offset = BYTES_PER_TOKEN * chunk * self._chunk_size
+        state_before = self._states[chunk]
+        state_after = xxhash.xxh3_128_digest(state_before + self._tokens[offset : offset + BYTES_PER_TOKEN * tokens])
+        digest_before = state_before[:DIGEST_BYTES] if chunk else self._start_digest
+        return Lineage(self._chunk_size, self._start_digest, digest_before, state_after[:DIGEST_BYTES])
 
     def pack(self) -> bytes:
-        """Return what each chunk `follows`, up to the one that is not whole. Empty if the prompt is too short."""
-        if len(self._tokens) < 4 * min(TAIL_STEP, self._chunk_size):
+        """Return the digest of what precedes each whole chunk, and of what precedes the rest, joined together.
+
+        The result is empty if the prompt is too short to have an entry.
+        """
+        if len(self._tokens) < self._start_bytes:
             return b""
-        return b"".join([state[:DIGEST_BYTES] for state in (self._start, *self._states[1:])])
+        return self._start_digest + b"".join([state[:DIGEST_BYTES] for state in self._states[1:]])
 
 
 def split_digests(packed: bytes) -> list[bytes]:
-    """Undo `PromptDigests.pack`."""
-    return [packed[at : at + DIGEST_BYTES] for at in range(0, len(packed), DIGEST_BYTES)]
+    """Return the digests that `PromptDigests.pack` joined."""
+    return [packed[offset : offset + DIGEST_BYTES] for offset in range(0, len(packed), DIGEST_BYTES)]
 
 
-def _chain(prompt: Prompt, chunk_size: int) -> list[bytes]:
-    """Return the chain's state before each whole chunk, and after the last."""
-    root = _root(chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))
-    count = len(prompt) // chunk_size
-    known = prompt.known_keys.get(root) if prompt.known_keys else None
-    states = known[: count + 1] if known else [root]
-    if len(states) > count:
+def _hash_states(prompt: Prompt, chunk_size: int) -> list[bytes]:
+    """Return the hash chain's state before each whole chunk, and after the last."""
+    root = _root_state(chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))
+    num_chunks = len(prompt) // chunk_size
+    memo = prompt.hash_memo
+    known_states = memo.get(root) if memo else None
+    states = known_states[: num_chunks + 1] if known_states else [root]
+    num_hashed = len(states) - 1
+    if num_hashed == num_chunks:
         return states
+
     state = states[-1]
     tokens = prompt.packed
-    step = 4 * chunk_size
-    for start in range((len(states) - 1) * step, count * step, step):
-        state = xxhash.xxh3_128_digest(state + tokens[start : start + step])
+    chunk_bytes = BYTES_PER_TOKEN * chunk_size
+    for offset in range(num_hashed * chunk_bytes, num_chunks * chunk_bytes, chunk_bytes):
+        state = xxhash.xxh3_128_digest(state + tokens[offset : offset + chunk_bytes])
         states.append(state)
-    if prompt.known_keys is not None:
-        prompt.known_keys[root] = states
+    if memo is not None:
+        memo[root] = states
     return states
 
 
 @functools.lru_cache(256)
-def _root(chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
-    return sha256(encode(("kvloom lineage", chunk_size, adapter, salt, tags))).digest()[:16]
-
-
-START_TOKENS = 16
+def _root_state(chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
+    return sha256(encode(("kvloom lineage", chunk_size, adapter, salt, tags))).digest()[:_STATE_BYTES]
 
 
 class PromptSignature(NamedTuple):
-    start: str  # digests of the first few tokens,
-    first: str  # of the first chunk's,
-    second: str  # and of the second chunk's, if there is one
-    adapter: str
-    tags: str
+    """How a prompt begins, and what else went into its keys, as separate fields.
+
+    The field in which a missed prompt differs from a stored one gives the miss reason. Records keep `str(signature)`,
+    so the order of the fields is fixed.
+    """
+
+    start: str  # the digest of the first few tokens
+    first: str  # the digest of the first chunk's tokens
+    second: str  # the digest of the second chunk's tokens, or "" unless that chunk is whole
+    adapter: str  # the digest of the LoRA adapter's id, or ""
+    tags: str  # the digest of the tags, or ""
     chunk_size: str
     dtype: str
 
     @classmethod
     def of(cls, prompt: Prompt, dtype: str, chunk_size: int) -> Self:
-        tokens, step, digest = prompt.packed, 4 * chunk_size, xxhash.xxh3_64_hexdigest
-        second = digest(tokens[step : 2 * step]) if len(tokens) >= 2 * step else ""
-        whose = (digest(encode(one)) if one else "" for one in (prompt.adapter, tuple(prompt.tags.items())))
-        start, first = digest(tokens[: 4 * START_TOKENS]), digest(tokens[:step])
-        return cls(start, first, second, *whose, str(chunk_size), dtype[:32])  # type: ignore[call-arg]
+        """Compute a prompt's plain signature, which does not depend on its salt."""
+        digest = xxhash.xxh3_64_hexdigest
+        tokens = prompt.packed
+        chunk_bytes = BYTES_PER_TOKEN * chunk_size
+        has_second_chunk = len(tokens) >= 2 * chunk_bytes
+        return cls(
+            start=digest(tokens[: BYTES_PER_TOKEN * _SIGNATURE_START_TOKENS]),
+            first=digest(tokens[:chunk_bytes]),
+            second=digest(tokens[chunk_bytes : 2 * chunk_bytes]) if has_second_chunk else "",
+            adapter=digest(encode(prompt.adapter)) if prompt.adapter else "",
+            tags=digest(encode(tuple(prompt.tags.items()))) if prompt.tags else "",
+            chunk_size=str(chunk_size),
+            dtype=dtype[:_MAX_DTYPE_CHARACTERS],
+        )
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        parts = text.split(":", len(cls._fields) - 1)
-        return cls(*parts) if len(parts) == len(cls._fields) else None
+        """Return the signature that `str` turned into `text`, or None if `text` is not one."""
+        fields = text.split(":", len(cls._fields) - 1)
+        return cls(*fields) if len(fields) == len(cls._fields) else None
 
     def salted(self, salt: str) -> Self:
-        """Return the opening with each digest keyed by `salt`."""
+        """Return the signature with each digest keyed by `salt`."""
 
-        def keyed(digest: str) -> str:
-            return digest and sha256(encode(("kvloom opening", salt, digest))).hexdigest()[:16]
+        def add_salt(digest: str) -> str:
+            if not digest:
+                return ""
+            return sha256(encode(("kvloom opening", salt, digest))).hexdigest()[:16]
 
         return self._replace(
-            start=keyed(self.start),
-            first=keyed(self.first),
-            second=keyed(self.second),
-            adapter=keyed(self.adapter),
-            tags=keyed(self.tags),
+            start=add_salt(self.start),
+            first=add_salt(self.first),
+            second=add_salt(self.second),
+            adapter=add_salt(self.adapter),
+            tags=add_salt(self.tags),
         )
 
     def __str__(self) -> str:

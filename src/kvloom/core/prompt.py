@@ -1,6 +1,6 @@
-"""A prompt: its tokens, and everything else that shapes their KV.
+"""Prompts: token ids, with the multimodal items, LoRA adapter, salt and tags that also go into their keys.
 
-Where a hit may end.
+Invariant: a `Prompt` is valid and never changes, so any thread may use it without a check or a lock.
 """
 
 import array
@@ -16,19 +16,24 @@ from typing import Any, Self
 
 from kvloom.core.parsing import bounded_list, check_length, text, whole_number
 
+BYTES_PER_TOKEN = 4  # A packed token id is a little-endian uint32.
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
-MAX_CHUNK_SIZE = 65_536
-MAX_MEDIA = 2**18
-MAX_MEDIA_POSITIONS = 4 * MAX_TOKENS  # items may overlap, and each is hashed into every chunk that it covers
+MAX_CHUNK_SIZE = 65_536  # tokens
+MAX_MEDIA = 2**18  # items in a prompt
+MAX_MEDIA_POSITIONS = 4 * MAX_TOKENS  # Items may overlap, and each is hashed into every chunk that it covers.
 MAX_TAGS = 1024
-_PIECE = 1 << 18
+
+_TOKENS_PER_BATCH = 1 << 18
 _NO_TAGS: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image, clip or other item that fills `length` positions from `offset`. `id` names its content."""
+    """An image, clip or other multimodal item that fills `length` positions from `offset`.
+
+    `id` must identify its content, as a hash does.
+    """
 
     id: str | bytes | int
     offset: int
@@ -44,19 +49,25 @@ class Media:
 
     @property
     def end(self) -> int:
+        """The position after the item's last token."""
         return self.offset + self.length
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Prompt:
-    """Immutable: it copies its arguments. A media item may reach past the last token, as in a partial prefill."""
+    """Token ids, and everything else about a request that decides which KV it may reuse.
 
-    packed: memoryview  # each token id as 4 little-endian bytes
-    media: tuple[Media, ...]
-    adapter: str | None
-    salt: str | None
-    tags: Mapping[str, str]
-    known_keys: dict[bytes, list[bytes]] | None  # chunk keys by their root, shared with a `GrowingPrompt`
+    A prompt copies its arguments, and raises ValueError for a bad one. A media item may extend past the last token,
+    as in a chunked prefill.
+    """
+
+    packed: memoryview  # the token ids, each as 4 little-endian bytes
+    media: tuple[Media, ...]  # sorted by position
+    adapter: str | None  # identifies the LoRA adapter
+    salt: str | None  # separates tenants
+    tags: Mapping[str, str]  # sorted by name
+    # Each hash chain that was computed so far, by its root. Only the prefixes of a `GrowingPrompt` have one.
+    hash_memo: dict[bytes, list[bytes]] | None
 
     def __init__(
         self,
@@ -66,78 +77,100 @@ class Prompt:
         salt: str | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        vars(self).update(
-            packed=_pack(tokens),
+        vars(self).update(  # `vars` is the way into a frozen dataclass.
+            packed=_pack_tokens(tokens),
             media=_sorted_media(media),
             adapter=None if adapter is None else text("adapter", adapter),
             salt=None if salt is None else text("salt", salt),
-            tags=_tags(tags),
-            known_keys=None,
+            tags=_sorted_tags(tags),
+            hash_memo=None,
         )
 
     @property
     def tokens(self) -> list[int]:
+        """The token ids, as a new list."""
         return list(struct.unpack(f"<{len(self)}I", self.packed))
 
     def head(self, count: int) -> Self:
-        """Its first tokens, and the same in all else."""
-        return self._with(packed=self.packed[: 4 * count])
+        """Return the prompt cut to its first `count` tokens, without copying them."""
+        return self._replace(packed=self.packed[: BYTES_PER_TOKEN * count])
 
-    def _with(self, **fields: object) -> Self:
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), **fields)
-        return other
+    def _replace(self, **fields: object) -> Self:
+        """Return a copy with these fields changed. Nothing is validated."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **fields)
+        return copy
 
     def __len__(self) -> int:
-        return len(self.packed) // 4
+        return len(self.packed) // BYTES_PER_TOKEN
 
-    def __reduce__(self) -> tuple[object, ...]:  # for `copy`, which cannot handle views
+    def __reduce__(self) -> tuple[object, ...]:
+        # `copy` and `pickle` cannot handle a memoryview.
         return type(self), (self.tokens, self.media, self.adapter, self.salt, dict(self.tags))
 
     def __repr__(self) -> str:
-        return f"Prompt({len(self)} tokens, {len(self.media)} media)"  # no text or salt in logs
+        # No token or salt may reach a log.
+        return f"Prompt({len(self)} tokens, {len(self.media)} media)"
 
 
 class GrowingPrompt:
-    """A prompt to which tokens are only ever appended. Its heads share their tokens and their chunk keys.
+    """A running request's prompt, to which tokens are only ever appended.
 
-    So a long request costs time in proportion to its new tokens. One thread appends, and any may use a head.
+    Its prefixes share one token buffer and one memo of chunk keys, so each step of a long request costs time in
+    proportion to its new tokens. One thread appends, and any thread may use a prefix.
     """
 
     def __init__(self, start: Prompt) -> None:
-        self._empty = start._with(packed=memoryview(b""), known_keys={})
+        self._template = start._replace(packed=memoryview(b""), hash_memo={})  # every field of a prefix but its tokens
         self._buffer = memoryview(b"")
-        self._size = 0
+        self._used_bytes = 0
         self.append(start.packed)
 
     def __len__(self) -> int:
-        return self._size // 4
+        return self._used_bytes // BYTES_PER_TOKEN
 
     def append(self, packed: bytes | memoryview) -> None:
-        """Add tokens that are packed as in `Prompt.packed`."""
-        size = self._size + len(packed)
-        if size > len(self._buffer):
-            larger = memoryview(bytearray(size + size // 4))  # earlier heads keep the old one
-            larger[: self._size] = self._buffer[: self._size]
+        """Append token ids that are packed as a `Prompt` packs them."""
+        if not packed:
+            return
+        end = self._used_bytes + len(packed)
+        if end > len(self._buffer):
+            larger = memoryview(bytearray(end + end // 4))  # Earlier prefixes keep the old buffer.
+            larger[: self._used_bytes] = self._buffer[: self._used_bytes]
             self._buffer = larger
-        if packed:
-            self._buffer[self._size : size] = packed
-        self._size = size
+        self._buffer[self._used_bytes : end] = packed
+        self._used_bytes = end
 
     def head(self, count: int) -> Prompt:
-        """Return its first `count` tokens as a prompt, without copying them."""
+        """Return the first `count` tokens as a prompt, without copying them."""
         if not 0 <= count <= len(self):
             raise ValueError(f"cannot take {count} of {len(self)} tokens")
-        return self._empty._with(packed=self._buffer[: 4 * count].toreadonly())
+        return self._template._replace(packed=self._buffer[: BYTES_PER_TOKEN * count].toreadonly())
 
 
-def _pack(tokens: Any) -> memoryview:
+def last_stop(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
+    """Round the end of a hit down to a multiple of `step`.
+
+    With `whole_media`, the result is also outside every media item, as some models must compute an item in one piece.
+    """
+    position -= position % step
+    if not whole_media:
+        return position
+    for item in reversed(prompt.media):
+        if item.offset < position < item.end:
+            position = item.offset - item.offset % step
+    return position
+
+
+def _pack_tokens(tokens: Iterable[int]) -> memoryview:
+    """Validate token ids, and return a read-only copy of them as little-endian bytes."""
     packed = array.array("I")
-    for piece in _pieces(tokens):
+    for batch in _token_batches(tokens):
         try:
-            packed.fromlist(piece)  # several times faster than numpy or torch
+            packed.fromlist(batch)  # This is several times faster than numpy or torch.
         except (TypeError, OverflowError):
-            for position, token in enumerate(piece, len(packed)):
+            # Find the bad id, for an error that names its position.
+            for position, token in enumerate(batch, len(packed)):
                 whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
             raise
         check_length("tokens in the prompt", packed, MAX_TOKENS)
@@ -146,37 +179,44 @@ def _pack(tokens: Any) -> memoryview:
     return memoryview(packed).cast("B").toreadonly()
 
 
-def _pieces(tokens: Any) -> Iterator[list[Any]]:
-    """Yield the tokens as lists. They are short if they have to be built, as a list takes 40 bytes a token."""
+def _token_batches(tokens: Any) -> Iterator[list[int]]:
+    """Yield the token ids of a list, an array, a tensor or any other iterable, as lists.
+
+    A list takes 40 bytes for each token, so those that have to be built are kept short.
+    """
     if getattr(tokens, "ndim", 1) != 1:
         raise ValueError(f"tokens must be one sequence of ids, not shape {tuple(tokens.shape)}")
-    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+    is_iterable = isinstance(tokens, Iterable)
+    if isinstance(tokens, str | bytes) or not is_iterable:
         raise ValueError(f"tokens must be a sequence of token ids, not {type(tokens).__name__}")
     check_length("tokens in the prompt", tokens, MAX_TOKENS)
+
     if isinstance(tokens, list):
         yield tokens
     elif hasattr(tokens, "tolist"):
-        ids: Any = tokens
-        for start in range(0, len(ids), _PIECE):
-            yield ids[start : start + _PIECE].tolist()
+        for start in range(0, len(tokens), _TOKENS_PER_BATCH):
+            yield tokens[start : start + _TOKENS_PER_BATCH].tolist()
     else:
-        rest = iter(tokens)
-        while piece := list(itertools.islice(rest, _PIECE)):
-            yield piece
+        remaining = iter(tokens)
+        while batch := list(itertools.islice(remaining, _TOKENS_PER_BATCH)):
+            yield batch
 
 
 def _sorted_media(media: Iterable[Media] | None) -> tuple[Media, ...]:
+    """Validate the `media` argument, and return its items in the order of their positions."""
     if media is None:
         return ()
     items = bounded_list("media items", media, MAX_MEDIA) if isinstance(media, Iterable) else None
     if items is None or not all(isinstance(item, Media) for item in items):
         raise ValueError("media must be a list of kvloom.Media(id, offset, length)")
-    if (covered := sum(item.length for item in items)) > MAX_MEDIA_POSITIONS:
-        raise ValueError(f"the media's lengths add up to {covered}; the limit is {MAX_MEDIA_POSITIONS}")
+    total_length = sum(item.length for item in items)
+    if total_length > MAX_MEDIA_POSITIONS:
+        raise ValueError(f"the media's lengths add up to {total_length}; the limit is {MAX_MEDIA_POSITIONS}")
     return tuple(sorted(items, key=operator.attrgetter("offset", "length")))
 
 
-def _tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
+def _sorted_tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
+    """Validate the `tags` argument, and return a read-only copy in the order of their names."""
     if tags is None:
         return _NO_TAGS
     if not isinstance(tags, Mapping):
@@ -184,12 +224,3 @@ def _tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
     check_length("tags", tags, MAX_TAGS)
     pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in tags.items()]
     return MappingProxyType(dict(sorted(pairs)))
-
-
-def last_stop(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
-    """The last multiple of `step` up to `position`. Some models must compute each media item in one piece."""
-    position -= position % step
-    for item in reversed(prompt.media if whole_media else ()):
-        if item.offset < position < item.end:
-            position = item.offset - item.offset % step
-    return position

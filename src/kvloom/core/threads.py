@@ -1,12 +1,4 @@
-"""A thread pool that never holds up the process.
-
-`ThreadPoolExecutor` joins its threads at exit, so one read stuck on a dead disk would keep an engine alive,
-and it refuses work during exit, when a cache still has writes to flush.
-
-Work that a daemon cannot do without. If it fails the daemon stops, so that a new one can take its place.
-
-That is better than one which looks healthy and writes nothing, or whose index was left half changed.
-"""
+"""Background work: a thread pool that never blocks the process's exit, and the daemon's critical asyncio tasks."""
 
 import asyncio
 import os
@@ -19,55 +11,92 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Job = tuple[Future[Any], Callable[[], Any]]
+
+_JobQueue = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]  # None tells the threads to exit.
+_IS_CRITICAL = "critical"  # a key in the context that asyncio gives to an exception handler
 
 
 class ThreadPool(Executor):
-    """The threads start with the first job, and end at `shutdown` or when the pool is dropped."""
+    """A fixed number of daemon threads, which start with the first job and exit at `shutdown` or with the pool.
+
+    `ThreadPoolExecutor` will not do. It joins its threads at exit, so one read that is stuck on a dead disk would keep
+    an engine alive. It also refuses work during exit, when a cache still has writes to flush.
+    """
 
     _pid: int
-    _stop: Callable[[], object] | None
+    _jobs: _JobQueue
+    _stop_threads: Callable[[], object] | None  # None while no threads are running
 
     def __init__(self, name: str, count: int) -> None:
         self.count = count
-        self._name = f"kvloom-{name}"
-        self._reset()
+        self._thread_name = f"kvloom-{name}"
+        self._reset_for_this_process()
 
     def start(self) -> Self:
-        """Now, for a daemon: if a later start found no memory, `Thread.start` would hold up its loop for ever."""
+        """Start the threads unless they are running, and return the pool.
+
+        The daemon calls this at startup. If memory ran short later, `Thread.start` would block its event loop for ever.
+        """
         with self._lock:
-            if self._stop is None:
-                self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+            if self._stop_threads is None:
+                self._jobs = queue.SimpleQueue()
                 for _ in range(self.count):
-                    threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
-                stop = weakref.finalize(self, self._jobs.put, None)
-                self._stop, stop.atexit = stop, False
+                    threading.Thread(target=_run_jobs, args=(self._jobs,), name=self._thread_name, daemon=True).start()
+                finalizer = weakref.finalize(self, self._jobs.put, None)
+                finalizer.atexit = False
+                self._stop_threads = finalizer
         return self
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self._pid != os.getpid():  # threads do not survive a fork
-            self._reset()
+        """Queue a call, and return its future. This works after `shutdown`, after a fork and during exit."""
+        if self._pid != os.getpid():  # Threads do not survive a fork.
+            self._reset_for_this_process()
         future: Future[T] = Future()
         with self._lock:
-            self.start()._jobs.put((future, lambda: fn(*args, **kwargs)))
+            self.start()
+            self._jobs.put((future, lambda: fn(*args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
-        """Queued jobs still run, and a later one starts new threads. So no job is left with nobody to run it."""
-        if self._pid == os.getpid():
-            with self._lock:
-                if self._stop:
-                    self._stop()
-                self._stop = None
+        """Let the threads exit once they have run the queued jobs. It never waits or cancels, whatever its arguments.
 
-    def _reset(self) -> None:
-        self._lock = threading.RLock()  # a finaliser may submit a job in the middle of `submit`
-        self._stop = None
+        A later job starts new threads, so every job that is submitted gets run.
+        """
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._stop_threads is not None:
+                self._stop_threads()
+            self._stop_threads = None
+
+    def _reset_for_this_process(self) -> None:
+        self._lock = threading.RLock()  # A finaliser may submit a job in the middle of `submit`.
+        self._stop_threads = None
         self._pid = os.getpid()
 
 
+def _run_jobs(jobs: _JobQueue) -> None:
+    """Run a pool's jobs on this thread. It has no reference to the pool, so the pool can be garbage collected."""
+    while (job := jobs.get()) is not None:
+        _run_job(*job)
+        del job  # An idle thread must not keep the job's arguments alive, as they may refer to an arena.
+    jobs.put(None)  # Tell the next thread to exit too.
+
+
+def _run_job(future: Future[T], call: Callable[[], T]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(call())
+    except BaseException as error:  # noqa: BLE001 (the future's owner gets it)
+        future.set_exception(error)
+
+
 def wait_uninterruptibly(wait: Callable[[], object]) -> None:
-    """For work that must have ended before its caller goes on: Ctrl-C, too, has to wait."""
+    """Call `wait` until it returns, and only then raise any KeyboardInterrupt or SystemExit that interrupted it.
+
+    Use it for work that must have ended before its caller goes on, such as a copy into an engine's pages.
+    """
     try:
         wait()
     except Exception:
@@ -77,41 +106,37 @@ def wait_uninterruptibly(wait: Callable[[], object]) -> None:
         raise
 
 
-def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
-    while (job := jobs.get()) is not None:
-        _run(*job)
-        del job  # it may hold an arena
-    jobs.put(None)  # for the next thread
-
-
-def _run(future: Future[T], work: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except BaseException as error:  # noqa: BLE001 (the future's owner gets it)
-            future.set_exception(error)
-
-
 def critical_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    (task := asyncio.create_task(work)).add_done_callback(_ended)
+    """Start a task that the daemon cannot do without. If the task fails, the daemon stops.
+
+    A new daemon can then take its place. That is better than one which looks healthy and writes nothing, or whose
+    index was left half changed.
+    """
+    task = asyncio.create_task(work)
+    task.add_done_callback(_stop_daemon_if_failed)
     return task
 
 
 def stop_daemon(error: BaseException) -> None:
-    asyncio.get_running_loop().call_exception_handler({"message": "the daemon stops", "exception": error, "vital": 1})
+    """Report a critical failure, which stops the daemon that runs on this event loop."""
+    context = {"message": "the daemon stops", "exception": error, _IS_CRITICAL: True}
+    asyncio.get_running_loop().call_exception_handler(context)
 
 
 def on_critical_failure(stop: Callable[[BaseException], object]) -> None:
-    """No memory is such a failure, wherever on the loop it goes uncaught."""
+    """Have this event loop call `stop` on a critical failure. Any uncaught MemoryError counts as one."""
 
-    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        if context.pop("vital", None) or isinstance(context.get("exception"), MemoryError):
+    def handle_exception(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        is_critical = context.pop(_IS_CRITICAL, False)
+        if is_critical or isinstance(context.get("exception"), MemoryError):
             stop(context["exception"])
         loop.default_exception_handler(context)
 
-    asyncio.get_running_loop().set_exception_handler(handle)
+    asyncio.get_running_loop().set_exception_handler(handle_exception)
 
 
-def _ended(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
+def _stop_daemon_if_failed(task: asyncio.Task[None]) -> None:
+    if task.cancelled():
+        return
+    if error := task.exception():
         stop_daemon(error)

@@ -1,109 +1,147 @@
-"""The URLs of remote tiers and of the fleet's directory.
+"""Parsing and redaction of the URLs of remote tiers and of the fleet's directory.
 
-Invariant: no error from here, and no `str` or `repr` of a `Url`, holds a credential.
+Invariant: no error from this module, and no `str` or `repr` of a `Url`, contains a credential.
 """
 
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from kvloom.core.parsing import did_you_mean, parse_seconds
 
 T = TypeVar("T")
 
-MAX_URLS, MAX_LENGTH = 8, 4096
-DEFAULT_TIMEOUT = 5.0
-HIDDEN = "***"
+MAX_URLS = 8
+MAX_URL_CHARACTERS = 4096
+DEFAULT_TIMEOUT_SECONDS = 5.0
+HIDDEN = "***"  # is shown in the place of a secret
 REDIS_SCHEMES = [
     name + mode for name in ("redis", "rediss", "valkey", "valkeys") for mode in ("", "+cluster", "+sentinel")
 ]
-_SECRET = re.compile(r"key(?!file)|secret|token|pass|sas|credential", re.IGNORECASE)
-_CLOUDS = ("AWS_", "AZURE_", "GOOGLE_")
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# A comma alone separates URLs only before a scheme, as it also separates the hosts of one URL.
+_URL_SEPARATOR = re.compile(r",?\s+|,(?=[\w+.-]+://)")
+_SECRET_NAME = re.compile(r"key(?!file)|secret|token|pass|sas|credential", re.IGNORECASE)
+_CLOUD_VARIABLE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Url:
-    """Its parts are decoded. It may name several hosts, with commas between."""
+    """A parsed URL, with percent-encoding undone. Unlike a standard URL, it may list several hosts, with commas."""
 
     scheme: str
-    place: str  # the hosts and ports, or the bucket
+    place: str  # the hosts and their ports, or the bucket
     path: str
     username: str
     password: str
-    options: Mapping[str, str]
+    options: Mapping[str, str]  # the query, with its names in lower case
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if len(text) > MAX_LENGTH or not re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
-            raise ValueError(f"write a URL of up to {MAX_LENGTH} characters, such as redis://127.0.0.1:6379")
-        scheme, _, rest = text.partition("://")
-        authority = re.split("[/?#]", rest, maxsplit=1)[0]
-        parts = urlsplit(f"//host{rest[len(authority) :]}")
+        """Parse a URL. Of its options, only `timeout` is validated here, as the others depend on the scheme."""
+        if len(text) > MAX_URL_CHARACTERS or not _SCHEME.match(text):
+            raise ValueError(f"write a URL of up to {MAX_URL_CHARACTERS} characters, such as redis://127.0.0.1:6379")
+        scheme, _, after_scheme = text.partition("://")
+
+        # `urlsplit` gets a dummy host: it cannot parse several, and its errors would quote the password.
+        authority = re.split("[/?#]", after_scheme, maxsplit=1)[0]
+        parts = urlsplit(f"//host{after_scheme.removeprefix(authority)}")
         if parts.fragment or (authority and "@" in parts.path + parts.query):
             raise ValueError("percent-encode the characters @ / ? and # in a password or an option")
-        user, _, place = authority.rpartition("@")
-        username, _, password = map(unquote, user.partition(":"))
-        pairs = parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True)  # a key may hold a plus
-        options = {name.lower(): value for name, value in pairs}
-        url = cls(scheme.lower(), place, unquote(parts.path), username, password, options)
-        url.option("timeout", parse_seconds)
+
+        login, _, hosts = authority.rpartition("@")
+        username, _, password = login.partition(":")
+        query = parts.query.replace("+", "%2B")  # A plus in a secret key is not a space.
+        url = cls(
+            scheme=scheme.lower(),
+            place=hosts,
+            path=unquote(parts.path),
+            username=unquote(username),
+            password=unquote(password),
+            options={name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)},
+        )
+        url.option("timeout", parse_seconds)  # raises for a bad one
         return url
 
     @property
     def timeout(self) -> float:
-        """Seconds after which a silent connection is given up."""
-        return self.option("timeout", parse_seconds) or DEFAULT_TIMEOUT
+        """The seconds after which a silent connection is given up."""
+        return self.option("timeout", parse_seconds) or DEFAULT_TIMEOUT_SECONDS
 
     def option(self, name: str, parse: Callable[[object], T]) -> T | None:
+        """Return an option's value as `parse` converts it, or None if the URL does not have the option."""
+        if name not in self.options:
+            return None
         try:
-            return parse(self.options[name]) if name in self.options else None
+            return parse(self.options[name])
         except ValueError as error:
             raise ValueError(f"bad option {name!r} in {self}: {error}") from None
 
     def allow_only(self, names: Collection[str]) -> None:
-        for name in sorted(self.options.keys() - {"timeout", *names}):
-            raise ValueError(f"unknown option {name[:40]!r} in {self}; {did_you_mean(name, ['timeout', *names])}")
+        """Raise ValueError if the URL has any option other than `timeout` and `names`."""
+        known = ["timeout", *names]
+        unknown = self.options.keys() - known
+        if unknown:
+            name = min(unknown)
+            raise ValueError(f"unknown option {name[:40]!r} in {self}; {did_you_mean(name, known)}")
 
     def hosts(self, default_port: int) -> list[tuple[str, int]]:
+        """Return each host with its port. A missing host is 127.0.0.1."""
         try:
-            found = [urlsplit(f"//{one}") for one in self.place.split(",")]
-            return [(one.hostname or "127.0.0.1", one.port or default_port) for one in found]
+            endpoints = [urlsplit(f"//{endpoint}") for endpoint in self.place.split(",")]
+            return [(endpoint.hostname or "127.0.0.1", endpoint.port or default_port) for endpoint in endpoints]
         except ValueError:
             raise ValueError(f"write the hosts of a {self.scheme} URL as HOST:PORT, after any :PASSWORD@") from None
 
     def scrub(self, text: str) -> str:
-        """`text` without this URL's credentials, or those of a cloud in the environment."""
-        named = [*self.options.items(), *(pair for pair in os.environ.items() if pair[0].startswith(_CLOUDS))]
-        secrets = {self.password, self.username, *(value for name, value in named if _SECRET.search(name))} - {""}
-        for secret in sorted({*secrets, *(quote(one, safe="") for one in secrets)}, key=len, reverse=True):
+        """Return `text` without this URL's credentials, or any cloud credentials that are in the environment."""
+        # The longest goes first, as one secret may contain another.
+        for secret in sorted(self._secrets(), key=len, reverse=True):
             text = text.replace(secret, HIDDEN)
-        return _without_users(text)
+        return _redact_logins(text)
 
     def shown(self) -> str:
-        """With its options."""
-        options = {name: HIDDEN if _SECRET.search(name) else _without_users(v) for name, v in self.options.items()}
-        user = f"{HIDDEN}@" if self.username or self.password else ""
-        query = f"?{urlencode(options, safe='*:/', quote_via=quote)}" if options else ""
-        return f"{self.scheme}://{user}{self._shown_place}{quote(self.path)}{query}"
+        """Return the whole URL, with its options, and with `***` for each credential."""
+        login = f"{HIDDEN}@" if self.username or self.password else ""
+        without_options = f"{self.scheme}://{login}{self._redacted_hosts()}{quote(self.path)}"
+        if not self.options:
+            return without_options
+        options = {
+            name: HIDDEN if _SECRET_NAME.search(name) else _redact_logins(value) for name, value in self.options.items()
+        }
+        return f"{without_options}?{urlencode(options, safe='*:/', quote_via=quote)}"
 
     def __repr__(self) -> str:
-        return f"{self.scheme}://{self._shown_place}{self.path}"
+        return f"{self.scheme}://{self._redacted_hosts()}{self.path}"
 
-    @property
-    def _shown_place(self) -> str:
-        # Where the @ and the host were forgotten, what stands as a port is a password.
+    def _secrets(self) -> set[str]:
+        """Return every credential that a library's error might quote, both plain and percent-encoded."""
+        variables = [(name, value) for name, value in os.environ.items() if name.startswith(_CLOUD_VARIABLE_PREFIXES)]
+        secrets = {value for name, value in [*self.options.items(), *variables] if _SECRET_NAME.search(name)}
+        secrets |= {self.username, self.password}
+        secrets.discard("")
+        return secrets | {quote(secret, safe="") for secret in secrets}
+
+    def _redacted_hosts(self) -> str:
+        """Return the hosts without any port that is not a number: if "@HOST" was forgotten, that is the password."""
         return re.sub(r":(?!\d*(,|$))[^\]]*$", f":{HIDDEN}", self.place)
 
 
 def parse_urls(value: object) -> str:
-    """A list, or a text with blanks or commas between. The result has one blank between."""
-    items: Any = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError("write a URL, or several")
-    urls = [url for item in items for url in re.split(r",?\s+|,(?=[\w+.-]+://)", item.strip())]
+    """Validate a setting's URLs, given as a list or as text with spaces or commas between.
+
+    Return them without repeats, and with one space between.
+    """
+    items = value if isinstance(value, list | tuple) else [value]
+    urls: list[str] = []
+    for item in items:
+        if not isinstance(item, str):
+            raise ValueError("write a URL, or several")
+        urls += _URL_SEPARATOR.split(item.strip())
     if len(urls) > MAX_URLS:
         raise ValueError(f"write at most {MAX_URLS} URLs")
     for url in urls:
@@ -111,5 +149,6 @@ def parse_urls(value: object) -> str:
     return " ".join(dict.fromkeys(urls))
 
 
-def _without_users(text: str) -> str:
+def _redact_logins(text: str) -> str:
+    """Hide the "USER:PASSWORD" of every URL in `text`."""
     return re.sub(r"://[^/\s]*@", f"://{HIDDEN}@", text)

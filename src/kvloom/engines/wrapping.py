@@ -1,4 +1,4 @@
-"""How a connector learns what an engine's interface does not tell it: by wrapping the engine's own functions."""
+"""Monkey-patching of an engine's functions, for what its connector interface does not tell a connector."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def wrap(owner: object, name: str, hook: Callable[..., Any]) -> Callable[[], None]:
-    """Have calls of `owner.name` go to `hook(original, ...)`. Returns a function that undoes that."""
+    """Replace `owner.name` with a function that calls `hook(original, *args, **kwargs)`.
+
+    `owner` is a module, a class or an instance. Return a function that puts the original back.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original, updated=())
