@@ -1,3 +1,5 @@
+"""The commands that inspect or manage a daemon, each in a process of its own."""
+
 import dataclasses
 import json
 import os
@@ -9,27 +11,32 @@ import sys
 import pytest
 import typer
 
+from kvloom import Prompt
 from kvloom.cli.main import app
 
 from services import Valkey, free_port
 from support import CHUNK, hit, kvloom_command, prompt, records
 from tiny_media import tokenizer
 
-FOUR = prompt(4 * CHUNK, salt="a")
+PROMPT = prompt(4 * CHUNK, salt="a")
 
 
 @pytest.fixture
 def cache(open_cache, engine, tmp_path, monkeypatch):
+    """Give the cache that commands find. It has missed, stored and hit one prompt. Its model's name has markup."""
     cache = open_cache(disk=tmp_path / "disk")
     cache.introduce("[red]model\x1b")
-    hit(cache, FOUR), engine.store(cache, FOUR), engine.load(cache, FOUR)
+    hit(cache, PROMPT)
+    engine.store(cache, PROMPT)
+    engine.load(cache, PROMPT)
     cache.flush()
     monkeypatch.setenv("KVLOOM_ADDRESS", cache.address)
     monkeypatch.setenv("COLUMNS", "160")
     return cache
 
 
-def said(*arguments, status=0, **options):
+def output_of(*arguments, status=0, **options):
+    """Run a command, check its exit status, and return all that it printed on one line."""
     done = kvloom_command(*arguments, **options)
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     return " ".join((done.stdout + done.stderr).split())
@@ -41,98 +48,112 @@ def test_every_command_can_print_json():
             yield from (command, *commands(command))
 
     found = list(commands(typer.main.get_command(app)))
-    assert len(found) > 15 and [one.name for one in found if all("--json" not in p.opts for p in one.params)] == []
+    assert len(found) > 15
+    for command in found:
+        assert any("--json" in parameter.opts for parameter in command.params), command.name
 
 
 def test_status_shows_hits_and_reasons_with_names_as_plain_text(cache):
-    shown = said("status")
+    shown = output_of("status")
     assert all(part in shown for part in ("healthy", "[red]model?", "hit in memory 128 50.0%", "never_stored 128"))
-    assert json.loads(said("status", "--json"))["traffic"]["requests"] == 2
+    assert json.loads(output_of("status", "--json"))["traffic"]["requests"] == 2
     cache.close()
-    assert "no answer from a daemon" in said("status", status=1)
+    assert "no answer from a daemon" in output_of("status", status=1)
 
 
 def test_the_live_view_shows_rates_and_outlives_the_daemon(cache):
-    ours, theirs = pty.openpty()
+    our_end, terminal = pty.openpty()
     command = [sys.executable, "-m", "kvloom", "status", "--live", "--interval=0.1"]
-    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as view:
-        os.close(theirs)
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as view:
+        os.close(terminal)
         for wanted in (b"requests/s", b"no answer from a daemon"):
             seen = b""
             while wanted not in seen:
-                seen += os.read(ours, 4096)
+                seen += os.read(our_end, 4096)
             cache.close()
         view.send_signal(signal.SIGINT)
         with pytest.raises(OSError):  # the end of a terminal
-            while os.read(ours, 4096):
+            while os.read(our_end, 4096):
                 pass
-    os.close(ours)
+    os.close(our_end)
     assert view.returncode == 0
 
 
-def test_a_prompt_is_steered_by_a_file_a_pipe_or_a_request(cache, tmp_path):
-    (ids := tmp_path / "ids.json").write_text(json.dumps(FOUR.tokens, indent=1), "utf-8-sig", newline="\r\n")
-    assert "never_stored" in said("explain") and "128 hit in memory" in said("explain", "--request", "last")
-    assert "128 missed, other_salt" in said("explain", ids)
-    assert "128 of 128 cached tokens are in disk" in said("move", ids, "--salt=a", "--to=disk")
-    request = json.dumps({"model": "[red]model\x1b", "prompt": FOUR.tokens, "cache_salt": "a"})
-    assert "128 of 128 cached tokens are in memory" in said("prefetch", "-", input=request)
-    assert "system memory" in said("pin", "--request=last", "--name=system") and "system" in said("pins")
-    assert "4 pinned entries were kept" in said("clear", "--salt=a", status=1)
-    assert "Unpinned system" in said("unpin", "--name=system") and "disk [red]model?" in said("list")
-    assert "1 GiB" in said("quota", "--salt=a", "--disk=1 gib") and "1 GiB" in said("quota")
-    assert "disk: cleared 4 entries" in said("clear", "--all") and "Nothing is cached" in said("list")
+def test_a_prompt_is_selected_by_a_file_a_pipe_or_a_request(cache, tmp_path):
+    ids = tmp_path / "ids.json"
+    ids.write_text(json.dumps(PROMPT.tokens, indent=1), "utf-8-sig", newline="\r\n")
+    assert "never_stored" in output_of("explain")
+    assert "128 hit in memory" in output_of("explain", "--request", "last")
+    assert "128 missed, other_salt" in output_of("explain", ids)
+    assert "128 of 128 cached tokens are in disk" in output_of("move", ids, "--salt=a", "--to=disk")
+    request = json.dumps({"model": "[red]model\x1b", "prompt": PROMPT.tokens, "cache_salt": "a"})
+    assert "128 of 128 cached tokens are in memory" in output_of("prefetch", "-", input=request)
+    assert "system memory" in output_of("pin", "--request=last", "--name=system")
+    assert "system" in output_of("pins")
+    assert "4 pinned entries were kept" in output_of("clear", "--salt=a", status=1)
+    assert "Unpinned system" in output_of("unpin", "--name=system")
+    assert "disk [red]model?" in output_of("list")
+    assert "1 GiB" in output_of("quota", "--salt=a", "--disk=1 gib")
+    assert "1 GiB" in output_of("quota")
+    assert "disk: cleared 4 entries" in output_of("clear", "--all")
+    assert "Nothing is cached" in output_of("list")
 
 
 def test_a_request_file_is_answered_for_the_model_that_it_names(cache):
-    def request(model, prompts=FOUR.tokens):
+    def request(model, prompts=PROMPT.tokens):
         return json.dumps({"model": model, "prompt": prompts, "cache_salt": "a"})
 
     cache.for_model(dataclasses.replace(cache.model, fingerprint="another")).introduce("coder")
     cache.stats()
-    assert "128 hit in memory" in said("explain", "-", input=request("[red]model\x1b", [FOUR.tokens]))
-    assert "128 missed, other_weights" in said("explain", "-", input=request("coder"))
-    assert "'an-adapter'" in said("clear", "-", input=request("an-adapter"), status=2)
-    assert "has 2 prompts" in said("explain", "-", input=request("coder", [[1], [2]]), status=2)
+    assert "128 hit in memory" in output_of("explain", "-", input=request("[red]model\x1b", [PROMPT.tokens]))
+    assert "128 missed, other_weights" in output_of("explain", "-", input=request("coder"))
+    assert "'an-adapter'" in output_of("clear", "-", input=request("an-adapter"), status=2)
+    assert "has 2 prompts" in output_of("explain", "-", input=request("coder", [[1], [2]]), status=2)
 
 
 def test_a_prompts_file_that_names_no_prompt_clears_nothing(cache, tmp_path):
-    assert "cannot read a prompt" in said("clear", "", "--salt=a", status=2)
-    assert "no tokens" in said("clear", "-", "--salt=a", input='{"tokens": null}', status=2)
-    assert "'tier' is no part" in said("clear", "-", input='{"tokens": [1], "tier": "disk"}', status=2)
+    assert "cannot read a prompt" in output_of("clear", "", "--salt=a", status=2)
+    assert "no tokens" in output_of("clear", "-", "--salt=a", input='{"tokens": null}', status=2)
+    assert "'tier' is no part" in output_of("clear", "-", input='{"tokens": [1], "tier": "disk"}', status=2)
     assert len(records(tmp_path)) == 4
 
 
 def test_text_is_read_with_a_tokenizer(cache, engine, tmp_path):
-    (words := tokenizer([])).save_pretrained(tmp_path)
-    (file := tmp_path / "prompt.txt").write_text(text := "w5 w6 " * CHUNK)
-    engine.store(cache, type(FOUR)(words.encode(text)))
-    assert "give --tokenizer" in said("explain", file, status=2)
-    assert "64 hit in memory" in said("explain", file, "--tokenizer", tmp_path)
+    word_tokenizer = tokenizer([])
+    word_tokenizer.save_pretrained(tmp_path)
+    text = "w5 w6 " * CHUNK
+    file = tmp_path / "prompt.txt"
+    file.write_text(text)
+    engine.store(cache, Prompt(word_tokenizer.encode(text)))
+    assert "give --tokenizer" in output_of("explain", file, status=2)
+    assert "64 hit in memory" in output_of("explain", file, "--tokenizer", tmp_path)
 
 
 def findings(*flags, status=0):
+    """Run the doctor, and return its findings by check."""
     done = kvloom_command("doctor", "--json", *flags)
-    assert done.returncode == status and "hunter2" not in done.stderr
-    return {one["check"]: one for one in json.loads(done.stdout)["findings"]}
+    assert done.returncode == status
+    assert "hunter2" not in done.stderr
+    return {finding["check"]: finding for finding in json.loads(done.stdout)["findings"]}
 
 
 def test_the_doctor_makes_a_round_trip_on_each_tier_and_leaves_nothing(cache, tmp_path):
     found = findings()
-    assert cache.address in found["daemon"]["found"] and all(
-        "round trip" in found[t]["found"] for t in ("arena", "disk")
-    )
+    assert cache.address in found["daemon"]["found"]
+    assert all("round trip" in found[tier]["found"] for tier in ("arena", "disk"))
     assert cache.stats()["entries"] == len(records(tmp_path)) == 4
 
 
 def test_the_doctor_finds_no_fault_in_a_quota_that_bars_unsalted_prompts(cache):
-    said("quota", "--tenant=unsalted", "--memory=0", "--disk=0")
-    assert [one["level"] for name, one in findings().items() if name in ("arena", "disk")] == ["ok", "ok"]
+    output_of("quota", "--tenant=unsalted", "--memory=0", "--disk=0")
+    found = findings()
+    assert found["arena"]["level"] == found["disk"]["level"] == "ok"
 
 
 def test_the_doctor_tries_a_running_nodes_settings_beside_it(start_daemon, cleanup, tmp_path):
     settings = {"fleet": Valkey(cleanup, tmp_path).fresh_url(), "fleet_listen": f"127.0.0.1:{free_port()}"}
-    (file := tmp_path / "node.json").write_text(json.dumps(settings | {"memory": "8MiB"}))
+    file = tmp_path / "node.json"
+    file.write_text(json.dumps(settings | {"memory": "8MiB"}))
     start_daemon("--config", file)
     assert findings("--config", file)["peer"]["level"] == "ok"
 
@@ -141,6 +162,8 @@ def test_the_doctor_tries_settings_without_evicting_and_says_what_to_fix(cache, 
     remotes = "--remote", f"file://{tmp_path}/shared", "--remote", f"redis://:hunter2@127.0.0.1:{free_port()}"
     found = findings("--disk", tmp_path / "disk", "--disk-size=16KiB", "--memory=9000TiB", *remotes, status=1)
     assert [found[name]["level"] for name in ("disk", "remote", "remote2", "memory")] == ["ok", "ok", "error", "error"]
-    assert "credentials" in found["remote2"]["fix"] and "hunter2" not in str(found) and len(records(tmp_path)) == 4
+    assert "credentials" in found["remote2"]["fix"]
+    assert "hunter2" not in str(found)
+    assert len(records(tmp_path)) == 4
     assert findings("--disk", tmp_path, "--disk-size=9000TiB")["disk space"]["level"] == "warning"
-    assert "To fix: change that setting" in said("doctor", "--memory=4G", status=1)
+    assert "To fix: change that setting" in output_of("doctor", "--memory=4G", status=1)

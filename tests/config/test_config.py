@@ -1,3 +1,5 @@
+"""kvloom's own settings: their precedence, their values, and the file."""
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -10,7 +12,9 @@ from support import MODEL, prompt
 
 
 def from_file(tmp_path, content, **keywords):
-    (file := tmp_path / "cache.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    """Return the settings from a file with this text or these bytes."""
+    file = tmp_path / "cache.yaml"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
     return load_settings(keywords, file)
 
 
@@ -46,6 +50,8 @@ def test_a_bad_size_names_its_setting(written):
         "\ufeffmemory: 1GiB\r\n\r\ntail: true\r\n",
         "# a comment\n---\nMEMORY:\t1gib \nTail: Yes",
         "memory: 1GiB\ntail: on\ndisk:\n".encode("utf-16"),
+        '{"memory": "1GiB",\t"tail": true}'.encode("utf-16"),
+        "memory: 1GiB\t# a comment\ntail: true\xa0\ndisk: ~\t\n---\n",
         '\ufeff{\r\n\t"memory": "1GiB",\r\n\t"tail": true\r\n}',
     ],
 )
@@ -63,12 +69,29 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
         ("#" * 70_000, "larger than 64 KiB"),
         ("[" * 60_000, "line 1"),
         (b"\xff\x00\x01", "cannot read settings"),
+        ("tail: true\n---\nmemory: 1GiB", "expected one list"),
+        ("tail: true\n[a]: b", "line 2: expected one list"),
+        ("remote:\n  - [redis://a]", "line 2: 'remote' takes one plain value"),
+        ("disk: &path /a\nstate: *path", "line 2.*alias"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=cause):
         from_file(tmp_path, content)
+
+
+def test_a_value_may_nest_eight_deep_and_no_deeper(tmp_path):
+    def nested(depth):
+        return "gds_path: " + "[" * depth + "a" + "]" * depth
+
+    from_file(tmp_path, nested(8))
+    with pytest.raises(ValueError, match="line 1: a value may nest only 8 deep"):
+        from_file(tmp_path, nested(9))
+
+
+def test_a_tag_is_never_expanded(tmp_path):
+    assert from_file(tmp_path, "fleet_name: !!python/name:os.getcwd node").fleet_name == "node"
 
 
 def test_a_typo_is_an_error_with_the_nearest_name_wherever_it_stands(tmp_path, monkeypatch):
@@ -82,10 +105,10 @@ def test_a_typo_is_an_error_with_the_nearest_name_wherever_it_stands(tmp_path, m
 
 
 def test_variables_that_kubernetes_sets_are_no_typos(monkeypatch):
-    plain = load_settings({"memory": "1GiB"})
+    without_variables = load_settings({"memory": "1GiB"})
     for name in ("KVLOOM_SERVICE_HOST", "KVLOOM_PORT", "KVLOOM_PORT_8080_TCP_ADDR"):
         monkeypatch.setenv(name, "1")
-    assert load_settings({"memory": "1GiB"}) == plain
+    assert load_settings({"memory": "1GiB"}) == without_variables
 
 
 def test_a_daemons_settings_beside_an_address_are_an_error():
@@ -159,12 +182,12 @@ def test_a_bad_time_is_refused(written):
 @example(1.1, "h")
 def test_every_parser_accepts_its_own_result(number, unit):
     """A request's options are parsed by an engine's scheduler, and again by its workers."""
-    for field in FIELDS.values():
+    for spec in FIELDS.values():
         try:
-            parsed = field["parse"](f"{number}{unit}")
+            parsed = spec["parse"](f"{number}{unit}")
         except ValueError:
             continue
-        assert field["parse"](parsed) == parsed
+        assert spec["parse"](parsed) == parsed
 
 
 def test_a_ttl_that_was_parsed_once_still_stores(cache, engine):
@@ -172,8 +195,10 @@ def test_a_ttl_that_was_parsed_once_still_stores(cache, engine):
     assert engine.store(cache.with_settings(ttl=ttl), prompt(64)) == 64
 
 
-def approximations(caplog):
-    return [one.message for one in caplog.records if "answers may differ" in one.message and one.levelname == "WARNING"]
+def approximation_warnings(caplog):
+    """Return the warnings that say that answers may differ from the model's own."""
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    return [warning for warning in warnings if "answers may differ" in warning]
 
 
 @pytest.mark.parametrize(
@@ -187,24 +212,25 @@ def approximations(caplog):
 def test_a_client_names_the_variable_that_makes_it_approximate(open_cache, monkeypatch, caplog, variable, value, exact):
     monkeypatch.setenv(variable, value)
     open_cache(**exact)
-    assert not approximations(caplog)
+    assert not approximation_warnings(caplog)
     open_cache()
-    (warning,) = approximations(caplog)
+    (warning,) = approximation_warnings(caplog)
     assert f"{variable!r} in the environment" in warning
 
 
 def test_a_client_names_the_file_that_makes_it_approximate(open_cache, monkeypatch, caplog, tmp_path):
-    (file := tmp_path / "lmcache.yaml").write_text("enable_blending: true")
+    file = tmp_path / "lmcache.yaml"
+    file.write_text("enable_blending: true")
     monkeypatch.setenv("LMCACHE_CONFIG_FILE", str(file))
     open_cache()
-    (warning,) = approximations(caplog)
+    (warning,) = approximation_warnings(caplog)
     assert f"'enable_blending' in {file}" in warning
 
 
 def test_a_client_names_the_daemon_that_makes_it_approximate(open_cache, caplog):
     address = open_cache(blend_clients=True, blend=False).address
     open_cache(address=address, blend=True, codec="int8")  # its own choice
-    assert not approximations(caplog)
+    assert not approximation_warnings(caplog)
     open_cache(address=address)
-    (warning,) = approximations(caplog)
+    (warning,) = approximation_warnings(caplog)
     assert f"'blend_clients' of the daemon at {address}" in warning

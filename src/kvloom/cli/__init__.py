@@ -1,1 +1,1 @@
-"""The `kvloom` command."""
+"""The `kvloom` command. `main` lists the subcommands, and is the place to start reading."""

@@ -1,6 +1,9 @@
-"""`kvloom doctor`: what stands between this machine and a working cache, and how to mend it.
+"""`kvloom doctor`: finds what keeps the cache from working on this machine, and says how to fix it.
 
-`kvloom doctor`.
+It checks the running daemon. If there is none, or if it is given a daemon's settings, it checks a trial daemon that it
+starts with those settings.
+
+Invariant: a trial daemon disturbs no running one. It takes none of its sockets or ports, and evicts none of its files.
 """
 
 import contextlib
@@ -15,8 +18,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 import typer
@@ -24,8 +26,8 @@ from rich.console import Console
 from rich.table import Table
 
 import kvloom
-from kvloom.cli.options import Json, with_settings
-from kvloom.cli.views import plain
+from kvloom.cli.options import ConfigFileFlag, Json, with_setting_flags
+from kvloom.cli.views import plain_text
 from kvloom.client.admin import Admin, find_daemon
 from kvloom.client.rpc import CacheFault, Connection
 from kvloom.config import Settings, load_settings
@@ -37,8 +39,19 @@ from kvloom.daemon.launch import Embedded
 from kvloom.daemon.requests import MEANINGS
 from kvloom.engines.versions import TESTED, is_tested
 
-SLOW_SECONDS = 1.0  # for a tier's round trip of one small record
-LEAST_REQUESTS = 20  # before a hit rate says anything
+SLOW_ROUND_TRIP_SECONDS = 1.0  # for one small record on any tier
+MIN_REQUESTS_FOR_HIT_RATE = 20
+_MAX_SHARE_OF_FREE_MEMORY = 0.8  # a larger 'memory' gets a warning
+_MIN_HEADROOM_SHARE = 0.1  # of a running cache's size; less free memory gets a warning
+_MAX_AVOIDABLE_MISS_SHARE = 0.2  # of the prompt tokens; a miss reason with more gets a warning
+_UNAVOIDABLE_MISS_REASONS = ("never_stored", "diverged")
+_TRIAL_MEMORY_BYTES = 1 << 20
+_PROBE_BYTES = 64
+_PROBE_CONNECTION_TIMEOUT_SECONDS = 5.0
+_PROBE_READ_TIMEOUT_SECONDS = 1.0
+
+_LEVEL_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
+_MEMORY_FIX = "lower 'memory', or raise the limit"
 _TIER_FIXES = {
     "disk": "free some space, and check the directory's permissions and its device",
     "peer": "check that the directory in 'fleet' is up, and its URL and password",
@@ -49,199 +62,303 @@ _TIER_FIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of one check. `--json` prints these fields."""
+
     check: str
     level: Literal["ok", "warning", "error"]
     found: str
     fix: str | None = None
 
 
-def examine(flags: Mapping[str, object], file: object = None) -> Iterator[Finding]:
-    """The daemon that is running; or else, or if a daemon's settings are given, one that is started with them."""
-    yield from _versions()
-    yield from _vllm_plugins()
+class _RoundTrip(NamedTuple):
+    """The result of writing a small record to a tier and reading it back."""
+
+    tier: str
+    seconds: float
+    error: str | None
+
+
+@with_setting_flags("address", "memory", "disk", "disk_size", "remote", "fleet")
+def doctor(config: ConfigFileFlag = None, as_json: Json = False, **flags: object) -> None:
+    """Check versions, memory, the disk and each tier, and say what to fix. Exits with status 1 on any error."""
+    findings = list(run_checks(flags, config))
+    is_healthy = all(finding.level != "error" for finding in findings)
+    if as_json:
+        report = {"healthy": is_healthy, "findings": [dataclasses.asdict(finding) for finding in findings]}
+        print(json.dumps(report, indent=2))
+    else:
+        _print_findings(findings)
+    raise typer.Exit(0 if is_healthy else 1)
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    for finding in findings:
+        level = plain_text(finding.level, _LEVEL_STYLES[finding.level])
+        grid.add_row(level, plain_text(finding.check), plain_text(finding.found))
+        if finding.fix:
+            grid.add_row("", "", plain_text(f"To fix: {finding.fix}", "bold"))
+    Console().print(grid)
+
+
+def run_checks(flags: Mapping[str, object], file: object = None) -> Iterator[Finding]:
+    """Yield the findings on the installation, and then those on the running daemon or on a trial one."""
+    yield _check_platform()
+    yield from _check_engine_versions()
+    yield _check_numba()
+    yield from _check_vllm_plugins()
     try:
         settings = load_settings(flags, file, serving=True)
-        planned = file is not None or any(value for name, value in flags.items() if name != "address")
-        address = settings.listen if flags.get("address") else None
-        with contextlib.suppress(ConnectionError):
-            address = address or (None if planned else find_daemon())
-        yield from _running(Admin(address)) if address else _planned(settings)
+        address = _choose_running_daemon(settings, flags, file)
+        if address:
+            yield from _check_running_daemon(Admin(address))
+        else:
+            yield from _check_trial_daemon(settings)
     except ValueError as error:
         yield Finding("settings", "error", str(error), "change that setting")
     except (OSError, CacheFault) as error:
         yield Finding("daemon", "error", str(error), "start `kvloom server` there as this user, or correct 'address'")
 
 
-def _versions() -> Iterator[Finding]:
-    about = f"kvloom {kvloom.__version__}, Python {platform.python_version()}, {platform.system()} {platform.release()}"
-    yield (
-        Finding("versions", "ok", about)
-        if platform.system() == "Linux"
-        else Finding("versions", "warning", about, "serve on Linux; other systems are for development")
-    )
-    for package, tested in TESTED.items():
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            if is_tested(package, version := metadata.version(package)):
-                yield Finding(package, "ok", version)
-            else:
-                yield Finding(package, "warning", f"{version} is untested", f"use {' or '.join(tested)}")
+def _choose_running_daemon(settings: Settings, flags: Mapping[str, object], file: object) -> str | None:
+    """Return the socket of the daemon to check, or None if a trial daemon is to be checked."""
+    if flags.get("address"):
+        return settings.listen  # the settings were loaded as a daemon's, so this is 'address'
+    if file is not None or any(flags.values()):
+        return None
+    try:
+        return find_daemon()
+    except ConnectionError:
+        return None
+
+
+# The installation
+
+
+def _check_platform() -> Finding:
+    found = f"kvloom {kvloom.__version__}, Python {platform.python_version()}, {platform.system()} {platform.release()}"
+    if platform.system() != "Linux":
+        return Finding("versions", "warning", found, "serve on Linux; other systems are for development")
+    return Finding("versions", "ok", found)
+
+
+def _check_engine_versions() -> Iterator[Finding]:
+    for package, tested_versions in TESTED.items():
+        try:
+            version = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+        if is_tested(package, version):
+            yield Finding(package, "ok", version)
+        else:
+            yield Finding(package, "warning", f"{version} is untested", f"use {' or '.join(tested_versions)}")
+
+
+def _check_numba() -> Finding:
     try:
         import numba
+    except ImportError as error:  # numba refuses to load beside a numpy that is too new
+        return Finding("numba", "error", str(error), "run `pip install --upgrade numba`")
+    return Finding("numba", "ok", numba.__version__)
 
-        yield Finding("numba", "ok", numba.__version__)
-    except ImportError as error:  # it refuses a numpy that is too new
-        yield Finding("numba", "error", str(error), "run `pip install --upgrade numba`")
 
-
-def _vllm_plugins() -> Iterator[Finding]:
-    """Once VLLM_PLUGINS is set, even to nothing, vLLM loads only the plugins that it names."""
+def _check_vllm_plugins() -> Iterator[Finding]:
+    """Report a VLLM_PLUGINS that leaves kvloom out. Once it is set, even to nothing, vLLM loads only what it names."""
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and "kvloom" not in allowed.split(",") and importlib.util.find_spec("vllm"):
         found = f"VLLM_PLUGINS is {allowed!r}, so vLLM does not load kvloom"
         yield Finding("vllm plugins", "error", found, "add kvloom to that list, with a comma and no blank before it")
 
 
-def _planned(settings: Settings) -> Iterator[Finding]:
-    """It must not evict from the user's disk tier, so it tries a folder of its own in there."""
-    yield Finding("daemon", "ok", "none was asked, so these settings are tried on one that is started for it")
-    memory = settings.memory or 0
-    room = min(host.available_memory(), shared_memory.largest_arena())
-    found = f"'memory' is {format_size(memory)}, and this machine or container has {format_size(room)} left"
-    if memory > 0.8 * room:
-        yield Finding("memory", "error" if memory > room else "warning", found, "lower 'memory', or raise the limit")
-    else:
-        yield Finding("memory", "ok", found)
+# A trial daemon
+
+
+def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
+    yield Finding("daemon", "ok", "no running daemon was checked; a trial daemon runs with these settings")
+    yield _check_planned_memory(settings.memory or 0)
     with contextlib.ExitStack() as stack:
-        disk = None
+        trial_disk = None
         if settings.disk:
             try:
                 os.makedirs(settings.disk, mode=0o700, exist_ok=True)
-                disk = stack.enter_context(tempfile.TemporaryDirectory(prefix="doctor-", dir=settings.disk))
-                yield _disk_space(settings.disk, settings.disk_size, _bytes_under(settings.disk))
+                # In a folder of its own, the trial daemon cannot evict the user's records.
+                trial_disk = stack.enter_context(tempfile.TemporaryDirectory(prefix="doctor-", dir=settings.disk))
+                yield _check_disk_space(settings.disk, settings.disk_size, _directory_size(settings.disk))
             except OSError as error:
                 yield Finding("disk", "error", f"{settings.disk}: {error.strerror}", _TIER_FIXES["disk"])
-        # These may be a running daemon's.
-        own: dict[str, Any] = dict.fromkeys(
-            ("listen", "http", "state", "fleet_listen", "fleet_advertise", "fleet_name")
+        trial_settings = dataclasses.replace(
+            settings,
+            memory=_TRIAL_MEMORY_BYTES,
+            disk=trial_disk,
+            # A running daemon may be using these.
+            listen=None,
+            http=None,
+            state=None,
+            fleet_listen=None,
+            fleet_advertise=None,
+            fleet_name=None,
         )
-        daemon = Embedded(dataclasses.replace(settings, memory=1 << 20, disk=disk, **own))
+        daemon = Embedded(trial_settings)
         stack.callback(daemon.stop, drain=False)
-        yield from _round_trips(Admin(daemon.address))
+        yield from _check_tiers(Admin(daemon.address))
 
 
-def _running(admin: Admin) -> Iterator[Finding]:
+def _check_planned_memory(wanted_bytes: int) -> Finding:
+    free_bytes = min(host.available_memory(), shared_memory.largest_arena())
+    found = f"'memory' is {format_size(wanted_bytes)}, and this machine or container has {format_size(free_bytes)} left"
+    if wanted_bytes > free_bytes:
+        return Finding("memory", "error", found, _MEMORY_FIX)
+    if wanted_bytes > _MAX_SHARE_OF_FREE_MEMORY * free_bytes:
+        return Finding("memory", "warning", found, _MEMORY_FIX)
+    return Finding("memory", "ok", found)
+
+
+# A running daemon
+
+
+def _check_running_daemon(admin: Admin) -> Iterator[Finding]:
     status = admin.status()
-    found = f"version {status['version']} on {admin.address}"
-    if status["version"] == kvloom.__version__:
-        yield Finding("daemon", "ok", found)
-    else:
-        yield Finding("daemon", "warning", found, f"restart it, to run {kvloom.__version__} as this command does")
-    capacity, room = status["memory_capacity"], host.available_memory()
-    found = f"the cache has {format_size(capacity)}, and this machine or container has {format_size(room)} left"
-    if room < capacity / 10:
-        yield Finding("memory", "warning", found, "lower 'memory', or raise the limit")
-    else:
-        yield Finding("memory", "ok", found)
-    yield from _round_trips(admin)
-    status = admin.status()  # the disk has been scanned by now
-    if (disk := status["settings"]["disk"]) and os.path.isdir(disk):  # not so in another container
-        yield _disk_space(disk, status["disk_capacity"], status["disk_bytes"])
-    if status["traffic"]["requests"] >= LEAST_REQUESTS:
-        yield _hits(status["traffic"])
+    yield _check_daemon_version(status["version"], admin.address)
+    yield _check_memory_headroom(status["memory_capacity"])
+    yield from _check_tiers(admin)
+
+    status = admin.status()  # the round trip waited for the scan of the disk, so its size is known by now
+    disk = status["settings"]["disk"]
+    if disk and os.path.isdir(disk):  # it is not there if the daemon runs in another container
+        yield _check_disk_space(disk, status["disk_capacity"], status["disk_bytes"])
+    if status["traffic"]["requests"] >= MIN_REQUESTS_FOR_HIT_RATE:
+        yield _check_hit_rate(status["traffic"])
 
 
-def _round_trips(admin: Admin) -> Iterator[Finding]:
-    rows, status = [_through_memory(admin), *admin.call("probe")["tiers"]], admin.status()
-    for row in rows:
-        tier, took = row["tier"], f"a round trip took {1000 * row['seconds']:.1f} ms"
-        if error := row["error"]:
-            yield Finding(tier, "error", error, _TIER_FIXES.get(tier.rstrip("0123456789"), "raise 'memory', or unpin"))
-        elif row["seconds"] > SLOW_SECONDS:
-            yield Finding(tier, "warning", took, "check its load, and the network to it")
-        else:
-            yield Finding(tier, "ok", took)
-    for name in status["trouble"].keys() - {row["tier"] for row in rows if row["error"]}:
-        yield Finding(name, "error", status["trouble"][name], _TIER_FIXES.get(name, "see the daemon's log"))
-    for node, why in status.get("fleet", {}).get("unusable", {}).items():
-        yield Finding("fleet", "warning", f"the node {node} cannot be used: {why}", "give all nodes the same settings")
+def _check_daemon_version(version: str, address: str) -> Finding:
+    found = f"version {version} on {address}"
+    if version != kvloom.__version__:
+        return Finding("daemon", "warning", found, f"restart it, to run {kvloom.__version__} as this command does")
+    return Finding("daemon", "ok", found)
 
 
-def _through_memory(admin: Admin) -> dict[str, Any]:
-    """As an engine does it: write into the arena, commit, and read back."""
-    barred = any(one["tenant"] == UNSALTED and one["memory_quota"] == 0 for one in admin.quotas()["tenants"])
-    header = probe.header_of(64, probe.TENANTS[barred])
-    connection, started = Connection(admin.address, 5.0), time.monotonic()
-    sent, received = os.urandom(header.size), b""
+def _check_memory_headroom(cache_bytes: int) -> Finding:
+    free_bytes = host.available_memory()
+    found = (
+        f"the cache has {format_size(cache_bytes)}, and this machine or container has {format_size(free_bytes)} left"
+    )
+    if free_bytes < _MIN_HEADROOM_SHARE * cache_bytes:
+        return Finding("memory", "warning", found, _MEMORY_FIX)
+    return Finding("memory", "ok", found)
+
+
+def _check_hit_rate(traffic: Mapping[str, Any]) -> Finding:
+    """Warn if many prompt tokens miss for a reason that the user can do something about."""
+    missed: dict[str, int] = traffic["missed_tokens"]  # by reason
+    num_prompt_tokens = max(traffic["prompt_tokens"], 1)
+    found = f"{1 - sum(missed.values()) / num_prompt_tokens:.0%} of the prompt tokens were reused"
+
+    avoidable_reasons = [reason for reason in missed if reason not in _UNAVOIDABLE_MISS_REASONS]
+    if not avoidable_reasons:
+        return Finding("hits", "ok", found)
+    main_reason = max(avoidable_reasons, key=lambda reason: missed[reason])
+    share = missed[main_reason] / num_prompt_tokens
+    if share <= _MAX_AVOIDABLE_MISS_SHARE:
+        return Finding("hits", "ok", found)
+    fix = f"run `kvloom explain`: {MEANINGS.get(main_reason, 'requests bypass the cache')}"
+    return Finding("hits", "warning", f"{found}; {share:.0%} missed as {main_reason}", fix)
+
+
+# The tiers of either kind of daemon
+
+
+def _check_tiers(admin: Admin) -> Iterator[Finding]:
+    """Make a round trip through each tier, and report any other error that the daemon has."""
+    round_trips = [_probe_arena(admin)]
+    for result in admin.call("probe")["tiers"]:
+        round_trips.append(_RoundTrip(result["tier"], result["seconds"], result["error"]))
+    status = admin.status()
+    yield from map(_check_round_trip, round_trips)
+
+    failed_tiers = {round_trip.tier for round_trip in round_trips if round_trip.error}
+    for name, last_error in status["trouble"].items():
+        if name not in failed_tiers:
+            yield Finding(name, "error", last_error, _TIER_FIXES.get(name, "see the daemon's log"))
+    for node, reason in status.get("fleet", {}).get("unusable", {}).items():
+        found = f"the node {node} cannot be used: {reason}"
+        yield Finding("fleet", "warning", found, "give all nodes the same settings")
+
+
+def _check_round_trip(round_trip: _RoundTrip) -> Finding:
+    tier = round_trip.tier
+    if round_trip.error:
+        tier_kind = tier.rstrip("0123456789")  # a second remote tier is "remote2"
+        return Finding(tier, "error", round_trip.error, _TIER_FIXES.get(tier_kind, "raise 'memory', or unpin"))
+    found = f"a round trip took {1000 * round_trip.seconds:.1f} ms"
+    if round_trip.seconds > SLOW_ROUND_TRIP_SECONDS:
+        return Finding(tier, "warning", found, "check its load, and the network to it")
+    return Finding(tier, "ok", found)
+
+
+def _probe_arena(admin: Admin) -> _RoundTrip:
+    """Store a small entry in RAM and load it again, through the shared arena as an engine does. Then remove it."""
+    tenants = admin.quotas()["tenants"]
+    is_unsalted_barred = any(usage["tenant"] == UNSALTED and usage["memory_quota"] == 0 for usage in tenants)
+    header = probe.header_of(_PROBE_BYTES, probe.TENANTS[is_unsalted_barred])
+    written = os.urandom(header.size)
+    read_back = b""
+
+    connection = Connection(admin.address, _PROBE_CONNECTION_TIMEOUT_SECONDS)
+    start_time = time.monotonic()
     try:
         with connection.lease() as (lease, arena):
-            request = protocol.Reserve(lease, [header.key], [protocol.Write(header, b"\1")], [protocol.MEMORY])
-            for slot in connection.call(request, protocol.Slots).slots:
-                arena.view[slot.extents[0] : slot.extents[0] + header.size] = sent
+            reserve = protocol.Reserve(lease, [header.key], [protocol.Write(header, b"\1")], [protocol.MEMORY])
+            for slot in connection.call(reserve, protocol.Slots).slots:  # there is none if RAM has no room
+                offset = slot.extents[0]
+                arena.view[offset : offset + header.size] = written
             connection.release(lease, commit=True)
         with connection.lease() as (lease, arena):
-            for slot in connection.call(protocol.Read(lease, [header.key], 1.0), protocol.Slots).slots:
-                received = bytes(arena.view[slot.extents[0] : slot.extents[0] + header.size])
+            read = protocol.Read(lease, [header.key], _PROBE_READ_TIMEOUT_SECONDS)
+            for slot in connection.call(read, protocol.Slots).slots:
+                offset = slot.extents[0]
+                read_back = bytes(arena.view[offset : offset + header.size])
     finally:
         connection.fail(CacheFault("closed"))
-    seconds = time.monotonic() - started
+    seconds = time.monotonic() - start_time
     admin.clear(tier=protocol.MEMORY, keys=[header.key.hex()])
-    error = None if received == sent else "nothing can be stored, as all of it is pinned, in use or barred by quotas"
-    return {"tier": "arena", "seconds": seconds, "error": error}
+
+    if read_back != written:
+        return _RoundTrip("arena", seconds, "nothing can be stored, as all of it is pinned, in use or barred by quotas")
+    return _RoundTrip("arena", seconds, error=None)
 
 
-def _disk_space(path: str, bound: int, used: int) -> Finding:
-    free = shutil.disk_usage(path).free
-    found = f"'disk_size' is {format_size(bound)}; {path} holds {format_size(used)}, and has {format_size(free)} free"
-    mounts = [one for one in psutil.disk_partitions(all=True) if _is_under(os.path.realpath(path), one.mountpoint)]
-    if mounts and max(reversed(mounts), key=lambda one: len(one.mountpoint)).fstype in ("tmpfs", "ramfs"):
+def _check_disk_space(path: str, limit_bytes: int, used_bytes: int) -> Finding:
+    free_bytes = shutil.disk_usage(path).free
+    if _file_system_type(path) in ("tmpfs", "ramfs"):
         return Finding("disk space", "warning", f"{path} is in RAM", "give that RAM to 'memory', or use a real disk")
-    if bound > used + free:
-        return Finding("disk space", "warning", found, f"lower 'disk_size' to under {format_size(used + free)}")
+    found = (
+        f"'disk_size' is {format_size(limit_bytes)}; "
+        f"{path} contains {format_size(used_bytes)}, and has {format_size(free_bytes)} free"
+    )
+    usable_bytes = used_bytes + free_bytes
+    if limit_bytes > usable_bytes:
+        return Finding("disk space", "warning", found, f"lower 'disk_size' to under {format_size(usable_bytes)}")
     return Finding("disk space", "ok", found)
 
 
-def _hits(traffic: Mapping[str, Any]) -> Finding:
-    missed, tokens = traffic["missed_tokens"], max(traffic["prompt_tokens"], 1)
-    found = f"{1 - sum(missed.values()) / tokens:.0%} of the prompt tokens were reused"
-    mendable = {reason: count for reason, count in missed.items() if reason not in ("never_stored", "diverged")}
-    if mendable and mendable[reason := max(mendable, key=mendable.__getitem__)] > 0.2 * tokens:
-        fix = f"run `kvloom explain`: {MEANINGS.get(reason, 'requests bypass the cache')}"
-        return Finding("hits", "warning", f"{found}; {mendable[reason] / tokens:.0%} missed as {reason}", fix)
-    return Finding("hits", "ok", found)
+def _file_system_type(path: str) -> str | None:
+    """Return the type of the innermost mount that contains the path. Of two at one point, the later hides the other."""
+    real_path = os.path.realpath(path)
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if _is_inside(real_path, mount.mountpoint)]
+    if not mounts:
+        return None
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
 
 
-def _is_under(path: str, folder: str) -> bool:
-    return os.path.commonpath([path, os.path.abspath(folder)]) == folder
+def _is_inside(path: str, directory: str) -> bool:
+    return os.path.commonpath([path, os.path.abspath(directory)]) == directory
 
 
-def _bytes_under(folder: str) -> int:
+def _directory_size(directory: str) -> int:
+    """Return the bytes of all files under a directory."""
     total = 0
-    for parent, _, names in os.walk(folder):
+    for parent, _, names in os.walk(directory):
         for name in names:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a running daemon may have just evicted it
                 total += os.lstat(os.path.join(parent, name)).st_size
     return total
-
-
-_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
-
-
-@with_settings("address", "memory", "disk", "disk_size", "remote", "fleet")
-def doctor(
-    config: Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")] = None,
-    as_json: Json = False,
-    **flags: object,
-) -> None:
-    """Check versions, memory, the disk and each tier, and say what to fix. It ends with 1 after an error."""
-    findings = list(examine(flags, config))
-    healthy = all(one.level != "error" for one in findings)
-    if as_json:
-        print(json.dumps({"healthy": healthy, "findings": list(map(dataclasses.asdict, findings))}, indent=2))
-    else:
-        grid = Table.grid(padding=(0, 2))
-        for one in findings:
-            grid.add_row(plain(one.level, _STYLES[one.level]), plain(one.check), plain(one.found))
-            if one.fix:
-                grid.add_row("", "", plain(f"To fix: {one.fix}", "bold"))
-        Console().print(grid)
-    raise typer.Exit(0 if healthy else 1)

@@ -1,59 +1,90 @@
-"""Gives a command one flag for each setting, so that a setting has one name and one parser everywhere."""
+"""Flags that several commands share, and the flags that are generated from the settings.
+
+Typer reads a command's flags from its function's signature. The decorators here add parameters to that signature, and
+the function receives them in its `**flags`. So a setting has the same name, help and parser in every command.
+"""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kvloom.config import FIELDS
-from kvloom.config.lmcache import sources
-from kvloom.config.lmcache.flags import SWITCHES
-from kvloom.config.lmcache.rules import Given
+from kvloom.config.lmcache import sources as lmcache
+from kvloom.config.lmcache.rules import LMCacheOption
+from kvloom.config.lmcache.tables import BOOLEAN_FLAGS
 from kvloom.core.parsing import parse_switch
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Command = Callable[..., None]
-_SWITCHES = [name for name, field in FIELDS.items() if field["parse"] is parse_switch]
+ConfigFileFlag = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")]
+ChatModelFlag = Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")]
+CommandFunction = Callable[..., None]
 
 
-def with_settings(*names: str, lmcache: Iterable[str] = ()) -> Callable[[Command], Command]:
-    """The command takes them as `**flags`. A flag that is not given is None.
+def add_parameters(command: CommandFunction, parameters: list[inspect.Parameter]) -> CommandFunction:
+    """Show Typer these keyword-only parameters in place of the command's `**flags`, and return the command."""
+    declared = inspect.signature(command).parameters.values()
+    named = [parameter for parameter in declared if parameter.kind is not parameter.VAR_KEYWORD]
+    command.__signature__ = inspect.Signature(named + parameters)  # type: ignore[attr-defined]
+    command.__annotations__ |= {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
-    `lmcache` names flags of LMCache's, which `--help` leaves out.
+
+def with_setting_flags(
+    *settings: str, lmcache_flags: Iterable[str] = ()
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Return a decorator that gives a command a flag for each of these settings. One that is not given is None.
+
+    The command also takes `lmcache_flags`, which `--help` leaves out. It must call `pop_lmcache_flags` for them.
     """
-
-    def decorate(command: Any) -> Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        flags = [_flag(name) for name in names]
-        flags += [_hidden(name) for name in lmcache if name.partition("--")[2].replace("-", "_") not in names]
-        command.__signature__ = inspect.Signature(own + flags)
-        command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
-        return command  # type: ignore[no-any-return]
-
-    return decorate
+    parameters = [_setting_parameter(name) for name in settings]
+    for flag in lmcache_flags:
+        if _as_identifier(flag) not in settings:  # both programs have --chunk-size
+            parameters.append(_lmcache_parameter(flag))
+    return lambda command: add_parameters(command, parameters)
 
 
-def take_lmcache(flags: dict[str, Any], names: Iterable[str]) -> list[Given]:
-    """Removes LMCache's from a command's `flags`."""
-    values = {name: flags.pop(_parameter(name), None) for name in names}
-    return [sources.flag(name, value) for name, value in values.items() if value not in (None, [])]
+def pop_lmcache_flags(flags: dict[str, Any], lmcache_flags: Collection[str]) -> list[LMCacheOption]:
+    """Remove LMCache's flags from a command's `**flags`, and return those that the user gave."""
+    options = []
+    for flag in lmcache_flags:
+        value = flags.pop(_lmcache_parameter_name(flag), None)
+        if value not in (None, []):
+            options.append(lmcache.option_from_flag(flag, value))
+    return options
 
 
-def _hidden(name: str) -> inspect.Parameter:
-    flag, is_switch = name.split()[-1], name in SWITCHES
-    option = typer.Option(f"{flag}/--no-{flag[2:]}" if is_switch else flag, hidden=True)
-    annotation = Annotated[(bool if is_switch else list[str]) | None, option]  # type: ignore[valid-type]
-    return inspect.Parameter(_parameter(name), inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+def _setting_parameter(name: str) -> inspect.Parameter:
+    spec = FIELDS[name]
+    option = typer.Option(help=spec["help"], rich_help_panel="Settings", show_default=False)
+    if spec["parse"] is parse_switch:
+        return _optional_parameter(name, bool, option)
+    if name == "remote":  # it may be repeated
+        return _optional_parameter(name, list[str], option)
+    return _optional_parameter(name, str, option)  # the setting's own parser reads the text
 
 
-def _parameter(name: str) -> str:
-    return f"lmcache_{name.partition('--')[2].replace('-', '_')}"
+def _lmcache_parameter(table_name: str) -> inspect.Parameter:
+    name = _lmcache_parameter_name(table_name)
+    flag = lmcache.as_flag(table_name)
+    if table_name in BOOLEAN_FLAGS:
+        return _optional_parameter(name, bool, typer.Option(f"{flag}/--no-{flag.removeprefix('--')}", hidden=True))
+    return _optional_parameter(name, list[str], typer.Option(flag, hidden=True))
 
 
-def _flag(name: str) -> inspect.Parameter:
-    option = typer.Option(help=FIELDS[name]["about"], rich_help_panel="Settings", show_default=False)
-    kind = bool if name in _SWITCHES else list[str] if name == "remote" else str
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+def _optional_parameter(name: str, value_type: Any, option: object) -> inspect.Parameter:
+    annotation = Annotated[value_type | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _lmcache_parameter_name(table_name: str) -> str:
+    return f"lmcache_{_as_identifier(table_name)}"
+
+
+def _as_identifier(table_name: str) -> str:
+    """Return an LMCache flag as a Python name: "--chunk-size" becomes "chunk_size"."""
+    return lmcache.as_flag(table_name).removeprefix("--").replace("-", "_")

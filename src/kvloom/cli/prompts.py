@@ -1,100 +1,137 @@
-"""The flags with which a command names a prompt, and the file that holds it."""
+"""The flags with which an admin command selects a prompt, and the reader of a prompt's file."""
 
 import inspect
 import json
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from kvloom.cli import tokenizing
+from kvloom.cli.options import CommandFunction, add_parameters
 from kvloom.config.lmcache.requests import translate
 from kvloom.core.parsing import read_text_file
 from kvloom.daemon.admin.commands import Target
 
 MAX_FILE_BYTES = 16 << 20
-Command = Callable[..., None]
+_TAG_PREFIX = "kvloom.tag."
 
 
-def _flag(about: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=about, metavar=metavar, rich_help_panel="The prompt", show_default=False)
+def _flag(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="The prompt", show_default=False)
 
 
-def target_of(
+def read_target(
     file: Annotated[
-        str | None, typer.Argument(help="A prompt: a JSON list of token ids, an OpenAI request, or text. - is stdin.")
+        str | None,
+        typer.Argument(help="A prompt's file: a JSON list of token ids, an OpenAI request, or text. - is stdin."),
     ] = None,
-    request: Annotated[str | None, _flag("A recent request instead: its id, or last.")] = None,
-    model: Annotated[str | None, _flag("The model's served name, or the start of its fingerprint.")] = None,
-    tokenizer: Annotated[str | None, _flag("For text: a folder or a name on Hugging Face.")] = None,
-    salt: Annotated[str | None, _flag("The tenant's salt.")] = None,
-    adapter: Annotated[str | None, _flag("The adapter's fingerprint, as `explain` shows it.")] = None,
-    tag: Annotated[list[str] | None, _flag("May be repeated.", metavar="NAME=VALUE")] = None,
-    media: Annotated[list[str] | None, _flag("May be repeated.", metavar="ID:OFFSET:LENGTH")] = None,
+    request: Annotated[str | None, _flag("Use a recent request's prompt: give its id, or last.")] = None,
+    model: Annotated[str | None, _flag("The served model name, or the start of the model's fingerprint.")] = None,
+    tokenizer: Annotated[str | None, _flag("The tokenizer for text: a folder, or a name on Hugging Face.")] = None,
+    salt: Annotated[str | None, _flag("The tenant's cache_salt.")] = None,
+    adapter: Annotated[str | None, _flag("The LoRA adapter's fingerprint, as `explain` shows it.")] = None,
+    tag: Annotated[list[str] | None, _flag("A tag of the request; may be repeated.", "NAME=VALUE")] = None,
+    media: Annotated[list[str] | None, _flag("A multimodal item; may be repeated.", "ID:OFFSET:LENGTH")] = None,
 ) -> dict[str, Any]:
-    """A flag beats the file."""
-    given: dict[str, Any] = {"request": request, "model": model, "salt": salt, "adapter": adapter}
-    given |= {"tags": dict(map(_tag, tag or ())) or None, "media": [_media(item) for item in media or ()] or None}
-    read = {} if file is None else _read(file, tokenizer)
-    return read | {name: one for name, one in given.items() if one is not None}
+    """Return the fields of the `Target` that the flags and the file select. A flag overrides the file.
+
+    The parameters are the flags that `with_prompt_flags` adds to a command.
+    """
+    flags = {"request": request, "model": model, "salt": salt, "adapter": adapter}
+    from_flags: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    if tag:
+        from_flags["tags"] = dict(_parse_tag(text) for text in tag)
+    if media:
+        from_flags["media"] = [_parse_media_item(text) for text in media]
+    if file is None:
+        return from_flags
+    return _read_prompt_file(file, tokenizer) | from_flags
 
 
-def with_prompt(command: Any) -> Command:
-    """The command takes the flags as `**flags`, for `target_of`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-    flags = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(target_of).parameters.values()]
-    command.__signature__ = inspect.Signature(own + flags)
-    command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
-    return command  # type: ignore[no-any-return]
+def with_prompt_flags(command: CommandFunction) -> CommandFunction:
+    """Give a command the flags that select a prompt. It must pass its `**flags` to `read_target`."""
+    parameters = inspect.signature(read_target).parameters.values()
+    return add_parameters(command, [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
 
 
-def _read(file: str, tokenizer: str | None) -> dict[str, Any]:
-    try:
-        content = read_text_file(sys.stdin.fileno() if file == "-" else file, MAX_FILE_BYTES)  # type: ignore[arg-type]
-        is_json = file.lower().endswith(".json") or (not file.lower().endswith(".txt") and _looks_like_json(content))
-        body = json.loads(content) if is_json else {"prompt": content}
-        if not isinstance(body, dict):
-            body = {"tokens": body}
-        if "tokens" not in body:
-            return _of_request(body, tokenizer)
-        if body["tokens"] is None:  # it would select every prompt
-            raise ValueError("it has no tokens")
-        for name in body.keys() - set(Target.__struct_fields__):
-            raise ValueError(f"{name[:40]!r} is no part of a prompt; give a command's own fields as flags")
-        return body
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"cannot read a prompt from {file!r}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _looks_like_json(content: str) -> bool:
-    return content.lstrip().startswith(("[", "{"))
-
-
-def _of_request(body: dict[str, Any], tokenizer: str | None) -> dict[str, Any]:
-    if not isinstance(params := body.get("kv_transfer_params") or {}, dict):
-        raise ValueError("'kv_transfer_params' is not an object")
-    prefix = "kvloom.tag."
-    tags = {name.removeprefix(prefix): str(one) for name, one in translate(params).items() if name.startswith(prefix)}
-    tokens = body.get("prompt")
-    if isinstance(tokens, list) and tokens and all(isinstance(one, list) for one in tokens):
-        tokens = tokenizing.request_tokens(body, tokenizer=None)
-    elif not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):
-        if not tokenizer:
-            raise ValueError("it holds text, so give --tokenizer")
-        tokens = tokenizing.request_tokens(body, tokenizing.load(tokenizer))
-    return {"tokens": tokens, "salt": body.get("cache_salt"), "tags": tags, "model": body.get("model") or None}
-
-
-def _tag(written: str) -> tuple[str, str]:
-    name, equals, value = written.partition("=")
-    if not equals:
-        raise ValueError(f"write a tag as NAME=VALUE, not as {written!r}")
+def _parse_tag(text: str) -> tuple[str, str]:
+    name, equals_sign, value = text.partition("=")
+    if not equals_sign:
+        raise ValueError(f"write a tag as NAME=VALUE, not as {text!r}")
     return name, value
 
 
-def _media(written: str) -> dict[str, Any]:
-    name, *place = written.rsplit(":", 2)
-    if len(place) != 2 or not all(map(str.isdecimal, place)):
-        raise ValueError(f"write a media item as ID:OFFSET:LENGTH, not as {written!r}")
-    return {"id": name, "offset": int(place[0]), "length": int(place[1])}
+def _parse_media_item(text: str) -> dict[str, Any]:
+    media_id, *numbers = text.rsplit(":", 2)
+    if len(numbers) != 2 or not all(number.isdecimal() for number in numbers):
+        raise ValueError(f"write a media item as ID:OFFSET:LENGTH, not as {text!r}")
+    offset, length = numbers
+    return {"id": media_id, "offset": int(offset), "length": int(length)}
+
+
+def _read_prompt_file(file: str, tokenizer_name: str | None) -> dict[str, Any]:
+    """Return the fields of a `Target` from a file of text, token ids, an OpenAI request, or those fields themselves."""
+    try:
+        source: Any = sys.stdin.fileno() if file == "-" else file
+        content = read_text_file(source, MAX_FILE_BYTES)
+        if not _is_json(file, content):
+            return _target_from_request({"prompt": content}, tokenizer_name)
+        body = json.loads(content)
+        if not isinstance(body, dict):
+            body = {"tokens": body}
+        if "tokens" not in body:
+            return _target_from_request(body, tokenizer_name)
+        _check_target_fields(body)
+        return body
+    except (OSError, ValueError, RecursionError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ValueError(f"cannot read a prompt from {file!r}: {reason}") from None
+
+
+def _is_json(file: str, content: str) -> bool:
+    """Return whether a prompt's file is JSON, by its suffix, or else by its first character."""
+    if file.lower().endswith(".json"):
+        return True
+    if file.lower().endswith(".txt"):
+        return False
+    return content.lstrip().startswith(("[", "{"))
+
+
+def _check_target_fields(body: dict[str, Any]) -> None:
+    if body["tokens"] is None:  # a target without tokens would select every prompt
+        raise ValueError("it has no tokens")
+    for name in body:
+        if name not in Target.__struct_fields__:
+            raise ValueError(f"{name[:40]!r} is no part of a prompt; give a command's own fields as flags")
+
+
+def _target_from_request(body: dict[str, Any], tokenizer_name: str | None) -> dict[str, Any]:
+    """Return the fields of a `Target` for an OpenAI request."""
+    params = body.get("kv_transfer_params") or {}
+    if not isinstance(params, dict):
+        raise ValueError("'kv_transfer_params' is not an object")
+    tags = {
+        name.removeprefix(_TAG_PREFIX): str(value)
+        for name, value in translate(params).items()
+        if name.startswith(_TAG_PREFIX)
+    }
+    return {
+        "tokens": _tokens_of_request(body, tokenizer_name),
+        "salt": body.get("cache_salt"),
+        "tags": tags,
+        "model": body.get("model") or None,
+    }
+
+
+def _tokens_of_request(body: dict[str, Any], tokenizer_name: str | None) -> list[int]:
+    """Return a request's token ids. The tokenizer is loaded only for text."""
+    prompt = body.get("prompt")
+    if isinstance(prompt, list):
+        if all(isinstance(item, int) for item in prompt):
+            return prompt
+        if all(isinstance(item, list) for item in prompt):  # a batch of lists of token ids
+            return tokenizing.request_tokens(body, tokenizer=None)
+    if not tokenizer_name:
+        raise ValueError("it holds text, so give --tokenizer")
+    return tokenizing.request_tokens(body, tokenizing.load(tokenizer_name))

@@ -1,101 +1,105 @@
-"""The commands that take settings: `server`, `coordinator` and `config`."""
+"""`kvloom server` and `kvloom coordinator`, and `kvloom config`, which prints the settings that they would run with."""
 
+import asyncio
 import dataclasses
 import json
 import logging
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import yaml
 
-from kvloom.cli.options import Json, take_lmcache, with_settings
-from kvloom.config import FIELDS, load_settings, resolve, shown
-from kvloom.config.lmcache.convert import socket_of
-from kvloom.config.lmcache.flags import COORDINATOR_FLAGS, SERVER_FLAGS
+from kvloom.cli.options import ConfigFileFlag, Json, pop_lmcache_flags, with_setting_flags
+from kvloom.config import DAEMON_SETTINGS, FIELDS, load_settings, resolve, shown
+from kvloom.config.lmcache.tables import COORDINATOR_FLAGS, SERVER_FLAGS
+from kvloom.config.lmcache.values import socket_for_port
 from kvloom.core.keys import LOSSY
-from kvloom.core.parsing import format_size
+from kvloom.core.parsing import format_size, parse_size
 from kvloom.core.urls import HIDDEN
 
-DEFAULT_HTTP, COORDINATOR_HTTP = "127.0.0.1:8080", "127.0.0.1:9300"
+DEFAULT_SERVER_HTTP = "127.0.0.1:8080"
+DEFAULT_COORDINATOR_HTTP = "127.0.0.1:9300"
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
-JsonLog = Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")]
+
+JsonLogFlag = Annotated[bool, typer.Option("--json", help="Log one JSON object per line.")]
 
 
-@with_settings(
-    *(name for name, field in FIELDS.items() if field["daemon"]), "chunk_size", "codec", lmcache=SERVER_FLAGS
-)
-def server(
-    config: Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")] = None,
-    as_json: JsonLog = False,
-    **flags: object,
-) -> None:
-    """Run a daemon that several engines and models share. It also takes the flags of `lmcache server`."""
+@with_setting_flags(*DAEMON_SETTINGS, "chunk_size", "codec", lmcache_flags=SERVER_FLAGS)
+def server(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags: object) -> None:
+    """Run a KV cache daemon that several engines and models share. Also takes the flags of `lmcache server`."""
     from kvloom.daemon.launch import serve
 
-    _start_log(as_json)
-    theirs = take_lmcache(flags, SERVER_FLAGS)
-    settings = load_settings(flags, config, serving=True, flags=theirs)
+    _start_logging(as_json=as_json)
+    lmcache_flags = pop_lmcache_flags(flags, SERVER_FLAGS)
+    settings = load_settings(flags, config, serving=True, lmcache_flags=lmcache_flags)
     if settings.codec in LOSSY:
         raise ValueError(f"the lossy codec {settings.codec} is each client's own choice; set 'codec' there")
-    serve(dataclasses.replace(settings, listen=settings.listen or socket_of(), http=settings.http or DEFAULT_HTTP))
+    listen = settings.listen or socket_for_port()  # where an engine with LMCache's default port looks
+    http = settings.http or DEFAULT_SERVER_HTTP
+    serve(dataclasses.replace(settings, listen=listen, http=http))
 
 
-@with_settings("fleet", "http", "http_key", "blend_probe_stride", lmcache=COORDINATOR_FLAGS)
-def coordinator(
-    config: Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")] = None,
-    as_json: JsonLog = False,
-    **flags: object,
-) -> None:
-    """Tell routers, over HTTP, which nodes of a fleet hold a prompt. It also takes LMCache's flags."""
-    import asyncio
-
+@with_setting_flags("fleet", "http", "http_key", "blend_probe_stride", lmcache_flags=COORDINATOR_FLAGS)
+def coordinator(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags: object) -> None:
+    """Serve KV-aware routing: tell routers over HTTP which nodes have a prompt cached. Also takes LMCache's flags."""
     from kvloom.store.tiers.schemes import needing
 
-    _start_log(as_json)
-    theirs = take_lmcache(flags, COORDINATOR_FLAGS)
-    settings = load_settings(flags, config, serving=True, flags=theirs)
+    _start_logging(as_json=as_json)
+    lmcache_flags = pop_lmcache_flags(flags, COORDINATOR_FLAGS)
+    settings = load_settings(flags, config, serving=True, lmcache_flags=lmcache_flags)
     if not settings.fleet or settings.http == "off":
         raise ValueError("a coordinator needs 'http', and the directory's URL in 'fleet', such as redis://127.0.0.1")
-    with needing("a coordinator"):
+    with needing("a coordinator"):  # it imports the optional Redis client
         from kvloom.daemon.coordinator import coordinate
 
-    asyncio.run(coordinate(settings, settings.http or COORDINATOR_HTTP))
+    asyncio.run(coordinate(settings, settings.http or DEFAULT_COORDINATOR_HTTP))
 
 
-@with_settings(*FIELDS, lmcache=SERVER_FLAGS)
-def config(
+@with_setting_flags(*FIELDS, lmcache_flags=SERVER_FLAGS)
+def print_config(
     file: Annotated[Path | None, typer.Argument(help="A YAML or JSON file of settings.")] = None,
     as_json: Json = False,
     **flags: object,
 ) -> None:
-    """Print the settings that follow from the file, the variables and the flags, be they kvloom's or LMCache's."""
-    theirs = take_lmcache(flags, SERVER_FLAGS)
-    resolved = resolve(flags, file, flags=theirs)
-    for note in resolved.notes:
-        print(f"# {' '.join(note.splitlines())}", file=sys.stderr if as_json else sys.stdout)
-    settings = shown(resolved.settings)
-    if settings["address"]:  # the daemon there has its own
-        settings |= {name: None for name, field in FIELDS.items() if field["daemon"]}
+    """Print the effective settings from a file, the environment and the flags, under kvloom's or LMCache's names."""
+    lmcache_flags = pop_lmcache_flags(flags, SERVER_FLAGS)
+    settings, notes = resolve(flags, file, lmcache_flags=lmcache_flags)
+    for note in notes:
+        comment = "# " + " ".join(note.splitlines())
+        print(comment, file=sys.stderr if as_json else sys.stdout)  # JSON has no comments
+
+    values = shown(settings)
+    if settings.address:  # the daemon there has its own, so the defaults would mislead
+        values |= dict.fromkeys(DAEMON_SETTINGS)
     if as_json:
-        print(json.dumps(settings, indent=2))
-        return
-    for name, value in settings.items():
+        print(json.dumps(values, indent=2))
+    else:
+        _print_as_yaml(values)
+
+
+def _print_as_yaml(values: dict[str, Any]) -> None:
+    """Print a settings file that reads back as the same settings, but for the hidden credentials."""
+    for name, value in values.items():
         if FIELDS[name]["secret"] and HIDDEN in str(value):
             print(f"# Write the credentials in the place of {HIDDEN}, or give KVLOOM_{name.upper()}.")
         line = yaml.safe_dump({name: value}, allow_unicode=True, width=sys.maxsize).rstrip()
-        print(f"{line}  # {format_size(value)}" if value and name in ("memory", "disk_size", "staging") else line)
+        if value and FIELDS[name]["parse"] is parse_size:
+            line += f"  # {format_size(value)}"
+        print(line)
 
 
-class _JsonLines(logging.Formatter):
+class _JsonLogFormatter(logging.Formatter):
+    """Formats a log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         return json.dumps({"time": time, "level": record.levelname, "message": super().format(record)})
 
 
-def _start_log(as_json: bool) -> None:
+def _start_logging(*, as_json: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines() if as_json else logging.Formatter(LOG_FORMAT))
+    handler.setFormatter(_JsonLogFormatter() if as_json else logging.Formatter(LOG_FORMAT))
     logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -1,5 +1,10 @@
-"""The daemon's answers, for a terminal. Whatever users have named stays plain text."""
+"""Renders the daemon's replies to admin commands for a terminal.
 
+Invariant: text from a reply goes through `plain_text`. Users choose the names of models, requests and pins, so a name
+must not be able to inject Rich markup or a terminal's escape sequences.
+"""
+
+import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -13,154 +18,295 @@ from rich.text import Text
 from kvloom.core.parsing import format_size
 from kvloom.daemon.requests import BUCKETS
 
-Result = Mapping[str, Any]
-_TEXT_COLUMNS = ("Tier", "State", "Model", "Tenant", "Name", "Request", "Reason", "Key", "Call", "Prompt tokens", "")
+AdminReply = Mapping[str, Any]  # a command's JSON reply, or an object within it
+Row = Sequence[object]
+
+# The other columns are numbers, which are aligned to the right.
+_TEXT_COLUMNS = ("Tier", "State", "Model", "Tenant", "Name", "Request", "Reason", "Key", "Call", "Prompt tokens")
+_NO_REQUESTS = "No engine has reported a request yet."
+_ENGINE_HIT = "in the engine's own cache"
+_FINGERPRINT_CHARACTERS = 12
+_MAX_SHOWN_SECONDS = 10**11  # `timedelta` overflows on an expiry that is very far away
 
 
-def plain(value: object, style: str = "") -> Text:
-    return Text("".join(one if one.isprintable() else "?" for one in str(value)), style)
+def plain_text(value: object, style: str = "") -> Text:
+    """Return the value as literal text, with "?" for each character that is not printable."""
+    return Text("".join(character if character.isprintable() else "?" for character in str(value)), style)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> RenderableType:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in columns:
-        made.add_column(name, justify="left" if name in _TEXT_COLUMNS else "right", overflow="fold")
-    for row in rows:
-        made.add_row(*(one if isinstance(one, Text) else plain(_cell(one)) for one in row))
-    return made if made.row_count else Text(empty)
+# kvloom status
 
 
-def status(now: Result, before: Result | None = None) -> RenderableType:
-    """With `before`, it also shows rates since then."""
-    traffic, uptime = now["traffic"], timedelta(seconds=round(now["uptime"]))
-    health = Text("healthy", "green") if now["healthy"] else Text("unhealthy", "bold red")
-    head = f"kvloom {now['version']} on {now['settings']['listen']}, up {uptime}: "
-    names = ", ".join(dict.fromkeys(one["name"] or one["fingerprint"][:12] for one in now["models"])) or "none yet"
-    parts: list[RenderableType] = [plain(head) + health, plain(f"Models: {names}")]
-    counts = {"Requests": traffic["requests"], "Clients": now["clients"] - 1, "Leases": now["leases"]}
-    counts |= {"Evictions": now["evictions"], "Prefill saved": round(traffic["prefill_seconds_saved"])}
-    parts.append(plain("   ".join(f"{what}: {count:,}" for what, count in counts.items()) + " s"))
-    if before and now["pid"] == before["pid"] and now["uptime"] > before["uptime"]:
-        parts.append(plain(_rates(now, before)))
-    parts += [plain(f"{name}: {trouble}", "red") for name, trouble in now["trouble"].items()]
-    parts += ["", table(("Tier", "State", "In use", "Capacity", "Pinned", "Read", "Written"), _tiers(now)), ""]
-    parts.append(table(("Prompt tokens", "Count", "Share"), _tokens(traffic), "No engine has reported a request yet."))
-    if calls := [_latency(work, one) for work, one in traffic["latency"].items() if any(one["counts"])]:
-        parts += ["", table(("Call", "Count", "Mean", "99% within"), calls)]
+def render_status(status: AdminReply, previous: AdminReply | None = None) -> RenderableType:
+    """Render the daemon's status. With `previous`, also show the rates since then."""
+    traffic = status["traffic"]
+    parts: list[RenderableType] = [*_status_summary(status)]
+    if previous and status["pid"] == previous["pid"] and status["uptime"] > previous["uptime"]:
+        parts.append(plain_text(_format_rates(status, previous)))
+    for name, last_error in status["trouble"].items():
+        parts.append(plain_text(f"{name}: {last_error}", "red"))
+
+    tier_rows = [_tier_row(status, tier) for tier in ("memory", *status["tiers"])]
+    parts += ["", _table(("Tier", "State", "In use", "Capacity", "Pinned", "Read", "Written"), tier_rows)]
+    parts += ["", _table(("Prompt tokens", "Count", "Share"), _token_rows(traffic), if_empty=_NO_REQUESTS)]
+
+    latencies = traffic["latency"].items()
+    latency_rows = [_latency_row(call, histogram) for call, histogram in latencies if any(histogram["counts"])]
+    if latency_rows:
+        parts += ["", _table(("Call", "Count", "Mean", "99% within"), latency_rows)]
+
     for name in ("bypasses", "not_blended", "faults"):
         if traffic[name]:
-            parts.append(plain(f"{name}: {', '.join(f'{n:,} {why}' for why, n in traffic[name].items())}", "yellow"))
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in traffic[name].items())
+            parts.append(plain_text(f"{name}: {counts}", "yellow"))
     return Group(*parts)
 
 
-def requests(result: Result) -> RenderableType:
-    rows = (
-        (one["request"], _clock(one["time"]), one["tokens"], one["tokens"] - one["missed_tokens"], one["reason"])
-        for one in result["requests"]
-    )
-    return table(("Request", "Time", "Tokens", "Hit", "Reason"), rows, "No engine has reported a request yet.")
+def _status_summary(status: AdminReply) -> list[Text]:
+    """Return the three lines at the top: the daemon's health, its models and its counters."""
+    uptime = timedelta(seconds=round(status["uptime"]))
+    headline = plain_text(f"kvloom {status['version']} on {status['settings']['listen']}, up {uptime}: ")
+    health = Text("healthy", "green") if status["healthy"] else Text("unhealthy", "bold red")
+
+    model_names = [model["name"] or model["fingerprint"][:_FINGERPRINT_CHARACTERS] for model in status["models"]]
+    models = ", ".join(dict.fromkeys(model_names)) or "none yet"
+
+    traffic = status["traffic"]
+    counters = [
+        f"Requests: {traffic['requests']:,}",
+        f"Clients: {status['clients'] - 1:,}",  # this command is a client too
+        f"Leases: {status['leases']:,}",
+        f"Evictions: {status['evictions']:,}",
+        f"Prefill saved: {round(traffic['prefill_seconds_saved']):,} s",
+    ]
+    return [headline + health, plain_text(f"Models: {models}"), plain_text("   ".join(counters))]
 
 
-def explanation(one: Result) -> RenderableType:
-    whose = {"model": _model(one), "tenant": one["tenant"], "adapter": one["adapter"]}
-    name = f"Request {one['request']} at {_clock(one['time'])}" if one["request"] else "The prompt"
-    head = f"{name}: {one['tokens']:,} tokens; {', '.join(f'{k} {v}' for k, v in whose.items() if v)}"
-    counts = [(one["engine_tokens"], "in the engine's own cache")]
-    counts += [(count, f"hit in {tier}") for tier, count in one["exact_tokens"].items()]
-    counts += [(count, f"blended from {tier}") for tier, count in one["blended_tokens"].items()]
-    why = f"missed, {one['reason']}: {one['detail']}" if one["reason"] else "computed, as the last token always is"
+def _format_rates(status: AdminReply, previous: AdminReply) -> str:
+    seconds = status["uptime"] - previous["uptime"]
+    earlier_totals = _running_totals(previous)
+    rates = {name: (total - earlier_totals[name]) / seconds for name, total in _running_totals(status).items()}
+
+    line = f"Now: {rates['requests']:.1f} requests/s"
+    if rates["prompt_tokens"]:
+        line += f", {rates['hit_tokens'] / rates['prompt_tokens']:.0%} of their tokens hit"
+    loaded = format_size(round(rates["loaded_bytes"]))
+    stored = format_size(round(rates["stored_bytes"]))
+    return f"{line}; {loaded}/s loaded, {stored}/s stored"
+
+
+def _running_totals(status: AdminReply) -> dict[str, int]:
+    traffic = status["traffic"]
+    return {
+        "requests": traffic["requests"],
+        "prompt_tokens": traffic["prompt_tokens"],
+        "hit_tokens": sum(traffic["exact_tokens"].values()) + sum(traffic["blended_tokens"].values()),
+        "loaded_bytes": status["loaded_bytes"],
+        "stored_bytes": status["stored_bytes"],
+    }
+
+
+def _tier_row(status: AdminReply, tier: str) -> Row:
+    state = Text("failing", "bold red") if tier in status["trouble"] else Text("up", "green")
+    size_fields = [f"{tier}_bytes", f"{tier}_capacity", f"pinned_{tier}_bytes"]
+    if tier == "memory":
+        size_fields += ["loaded_bytes", "stored_bytes"]
+    else:
+        size_fields += [f"{tier}_read_bytes", f"{tier}_written_bytes"]
+    return tier, state, *(_format_optional_size(status.get(field)) for field in size_fields)
+
+
+def _token_rows(traffic: AdminReply) -> list[Row]:
+    """Return what became of the prompt tokens: hits by tier, and then misses by reason, each with the largest first."""
+    counts = [(_ENGINE_HIT, traffic["engine_tokens"])]
+    for field, label in (("exact_tokens", "hit in"), ("blended_tokens", "blended from"), ("missed_tokens", "missed:")):
+        largest_first = sorted(traffic[field].items(), key=lambda item: item[1], reverse=True)
+        counts += [(f"{label} {name}", count) for name, count in largest_first]
+    return [(label, count, f"{count / traffic['prompt_tokens']:.1%}") for label, count in counts if count]
+
+
+def _latency_row(call: str, histogram: AdminReply) -> Row:
+    num_calls = sum(histogram["counts"])
+    mean = f"{1000 * histogram['seconds'] / num_calls:.1f} ms"
+    # The last count is of the calls beyond every bound. If the 99th percentile is among them, it has no bound.
+    for bound_seconds, num_within in zip(BUCKETS, itertools.accumulate(histogram["counts"]), strict=False):
+        if num_within >= 0.99 * num_calls:
+            return call, num_calls, mean, f"{1000 * bound_seconds:g} ms"
+    return call, num_calls, mean, None
+
+
+# kvloom explain
+
+
+def render_requests(reply: AdminReply) -> RenderableType:
+    """Render the list of recent requests."""
+    rows = []
+    for request in reply["requests"]:
+        num_hit_tokens = request["tokens"] - request["missed_tokens"]
+        clock = _format_clock(request["time"])
+        rows.append((request["request"], clock, request["tokens"], num_hit_tokens, request["reason"]))
+    return _table(("Request", "Time", "Tokens", "Hit", "Reason"), rows, if_empty=_NO_REQUESTS)
+
+
+def render_explanation(reply: AdminReply) -> RenderableType:
+    """Render where the tokens of a prompt or a request hit, and why the rest missed."""
+    subject = f"Request {reply['request']} at {_format_clock(reply['time'])}" if reply["request"] else "The prompt"
+    identity = {"model": _model_name(reply), "tenant": reply["tenant"], "adapter": reply["adapter"]}
+    identity_text = ", ".join(f"{name} {value}" for name, value in identity.items() if value)
+    headline = plain_text(f"{subject}: {reply['tokens']:,} tokens; {identity_text}")
+
+    counts = [(reply["engine_tokens"], _ENGINE_HIT)]
+    counts += [(count, f"hit in {tier}") for tier, count in reply["exact_tokens"].items()]
+    counts += [(count, f"blended from {tier}") for tier, count in reply["blended_tokens"].items()]
+    if reply["reason"]:
+        counts.append((reply["missed_tokens"], f"missed, {reply['reason']}: {reply['detail']}"))
+    else:
+        counts.append((reply["missed_tokens"], "computed, as the last token always is"))
+
     grid = Table.grid(padding=(0, 1))
     grid.add_column(justify="right", min_width=9)
-    for count, what in (*counts, (one["missed_tokens"], why)):
+    for count, label in counts:
         if count:
-            grid.add_row(f"{count:,}", plain(what))
-    return Group(plain(head), grid, *map(explanation, one.get("other_prompts", ())))
+            grid.add_row(f"{count:,}", plain_text(label))
+    other_prompts = [render_explanation(other) for other in reply.get("other_prompts", ())]
+    return Group(headline, grid, *other_prompts)
 
 
-def contents(result: Result) -> RenderableType:
-    groups = (
-        (g["tier"], _model(g), g["tenant"], g["entries"], g["tokens"], _size(g["bytes"]), g["pinned_entries"])
-        for g in result["groups"]
-    )
-    parts = [table(("Tier", "Model", "Tenant", "Entries", "Tokens", "Size", "Pinned"), groups, "Nothing is cached.")]
-    if entries := [(one["tier"], one["key"], _until(one["expires"])) for one in result["entries"]]:
-        parts += ["", table(("Tier", "Key", "Expires"), entries)]
+# The other commands
+
+
+def render_contents(reply: AdminReply) -> RenderableType:
+    """Render the totals by tier, model and tenant, and then any entries that are listed individually."""
+    group_rows = [
+        (
+            group["tier"],
+            _model_name(group),
+            group["tenant"],
+            group["entries"],
+            group["tokens"],
+            _format_optional_size(group["bytes"]),
+            group["pinned_entries"],
+        )
+        for group in reply["groups"]
+    ]
+    columns = ("Tier", "Model", "Tenant", "Entries", "Tokens", "Size", "Pinned")
+    parts = [_table(columns, group_rows, if_empty="Nothing is cached.")]
+    if reply["entries"]:
+        entry_rows = [(entry["tier"], entry["key"], _format_expiry(entry["expires"])) for entry in reply["entries"]]
+        parts += ["", _table(("Tier", "Key", "Expires"), entry_rows)]
     return Group(*parts)
 
 
-def cleared(result: Result) -> RenderableType:
-    lines = [f"{tier}: cleared {n['entries']:,} entries, {_size(n['bytes'])}" for tier, n in result["cleared"].items()]
-    if result["pinned_entries"]:
-        lines.append(f"{result['pinned_entries']:,} pinned entries were kept; --force clears them too")
-    return Group(*map(plain, lines))
+def render_cleared(reply: AdminReply) -> RenderableType:
+    """Render what a clear removed from each tier."""
+    lines = [
+        f"{tier}: cleared {removed['entries']:,} entries, {_format_optional_size(removed['bytes'])}"
+        for tier, removed in reply["cleared"].items()
+    ]
+    if reply["pinned_entries"]:
+        lines.append(f"{reply['pinned_entries']:,} pinned entries were kept; --force clears them too")
+    return Group(*map(plain_text, lines))
 
 
-def pins(result: Result) -> RenderableType:
-    rows = (
-        (p["name"], p["tier"], _model(p), p["tokens"], _size(p["bytes"]), p["missing_entries"], _until(p["expires"]))
-        for p in result["pins"]
-    )
-    made = table(("Name", "Tier", "Model", "Tokens", "Size", "Missing", "Expires"), rows, "Nothing is pinned.")
-    return Group(made, plain(f"Engines retain {len(result['retained'])} more.")) if result["retained"] else made
+def render_moved(reply: AdminReply, tier: str) -> RenderableType:
+    """Render how much of a prompt a move or a prefetch brought to `tier`."""
+    line = f"{reply['tokens']:,} of {reply['cached_tokens']:,} cached tokens are in {tier}"
+    if reply.get("entries_left"):
+        line += f"; {reply['entries_left']:,} entries are still where they were"
+    return plain_text(f"{line}.")
 
 
-def quotas(result: Result) -> RenderableType:
-    fields = "memory_bytes", "memory_quota", "disk_bytes", "disk_quota"
-    rows = ((one["tenant"], *(_size(one[field]) for field in fields)) for one in result["tenants"])
-    return table(("Tenant", "In memory", "Quota", "On disk", "Quota"), rows, "There are no quotas and no entries.")
+def render_pins(reply: AdminReply) -> RenderableType:
+    """Render the list of pins, and the number of prompts that engines retain."""
+    pins = _pins_table(reply["pins"])
+    if not reply["retained"]:
+        return pins
+    return Group(pins, plain_text(f"Engines retain {len(reply['retained'])} more."))
 
 
-def _tiers(now: Result) -> Iterable[Sequence[object]]:
-    for tier in ("memory", *now["tiers"]):
-        state = Text("failing", "bold red") if tier in now["trouble"] else Text("up", "green")
-        flows = (
-            ("loaded_bytes", "stored_bytes") if tier == "memory" else (f"{tier}_read_bytes", f"{tier}_written_bytes")
+def render_pin(pin: AdminReply) -> RenderableType:
+    """Render the pin that was just made."""
+    return _pins_table([pin])
+
+
+def _pins_table(pins: Iterable[AdminReply]) -> RenderableType:
+    rows = [
+        (
+            pin["name"],
+            pin["tier"],
+            _model_name(pin),
+            pin["tokens"],
+            _format_optional_size(pin["bytes"]),
+            pin["missing_entries"],
+            _format_expiry(pin["expires"]),
         )
-        names = f"{tier}_bytes", f"{tier}_capacity", f"pinned_{tier}_bytes", *flows
-        yield tier, state, *(_size(now.get(name)) for name in names)
+        for pin in pins
+    ]
+    columns = ("Name", "Tier", "Model", "Tokens", "Size", "Missing", "Expires")
+    return _table(columns, rows, if_empty="Nothing is pinned.")
 
 
-def _tokens(traffic: Result) -> Iterable[Sequence[object]]:
-    rows = [("in the engine's own cache", traffic["engine_tokens"])]
-    for kind, what in (("exact", "hit in"), ("blended", "blended from"), ("missed", "missed:")):
-        by_count = sorted(traffic[f"{kind}_tokens"].items(), key=lambda pair: -pair[1])
-        rows += [(f"{what} {label}", count) for label, count in by_count]
-    return [(what, count, f"{count / traffic['prompt_tokens']:.1%}") for what, count in rows if count]
+def render_unpinned(reply: AdminReply) -> RenderableType:
+    """Render the names of the pins that were removed."""
+    names = ", ".join(reply["unpinned"]) or "nothing"
+    return plain_text(f"Unpinned {names}.")
 
 
-def _rates(now: Result, before: Result) -> str:
-    def counts(stats: Result) -> tuple[int, ...]:
-        traffic = stats["traffic"]
-        hits = sum(traffic["exact_tokens"].values()) + sum(traffic["blended_tokens"].values())
-        return traffic["requests"], traffic["prompt_tokens"], hits, stats["loaded_bytes"], stats["stored_bytes"]
-
-    seconds = now["uptime"] - before["uptime"]
-    asked, tokens, hits, loaded, stored = ((a - b) / seconds for a, b in zip(counts(now), counts(before), strict=True))
-    share = f", {hits / tokens:.0%} of their tokens hit" if tokens else ""
-    return f"Now: {asked:.1f} requests/s{share}; {_size(round(loaded))}/s loaded, {_size(round(stored))}/s stored"
+def render_quotas(reply: AdminReply) -> RenderableType:
+    """Render each tenant's usage and quotas."""
+    size_fields = ("memory_bytes", "memory_quota", "disk_bytes", "disk_quota")
+    rows = [
+        (usage["tenant"], *(_format_optional_size(usage[field]) for field in size_fields)) for usage in reply["tenants"]
+    ]
+    columns = ("Tenant", "In memory", "Quota", "On disk", "Quota")
+    return _table(columns, rows, if_empty="There are no quotas and no entries.")
 
 
-def _latency(work: str, one: Result) -> Sequence[object]:
-    total = sum(counts := one["counts"])
-    within = next((bound for at, bound in enumerate(BUCKETS) if sum(counts[: at + 1]) >= 0.99 * total), None)
-    return work, total, f"{1000 * one['seconds'] / total:.1f} ms", f"{1000 * within:g} ms" if within else None
+def render_quota(usage: AdminReply) -> RenderableType:
+    """Render the usage and quotas of the tenant whose quota was just set."""
+    return render_quotas({"tenants": [usage]})
 
 
-def _model(one: Result) -> str:
-    return str(one["model_name"] or one["model"][:12])
+# Tables and cells
 
 
-def _size(size: int | None) -> str | None:
-    return None if size is None else format_size(size)
+def _table(columns: Sequence[str], rows: Sequence[Row], if_empty: str = "") -> RenderableType:
+    if not rows:
+        return Text(if_empty)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="left" if name in _TEXT_COLUMNS else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_render_cell, row))
+    return table
 
 
-def _clock(when: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(when))
+def _render_cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    if value is None:
+        return Text("-")
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    return plain_text(value)
 
 
-def _until(when: float | None) -> str | None:
-    return f"in {timedelta(seconds=min(max(round(when - time.time()), 0), 10**11))}" if when else None
+def _model_name(reply: AdminReply) -> str:
+    """Return the served model name, or else the start of the model's fingerprint."""
+    return str(reply["model_name"] or reply["model"][:_FINGERPRINT_CHARACTERS])
 
 
-def _cell(value: object) -> object:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
+def _format_optional_size(num_bytes: int | None) -> str | None:
+    return None if num_bytes is None else format_size(num_bytes)
+
+
+def _format_clock(timestamp: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(timestamp))
+
+
+def _format_expiry(timestamp: float | None) -> str | None:
+    """Return the time that is left, such as "in 1:30:00", or None if there is no expiry."""
+    if not timestamp:
+        return None
+    seconds_left = max(round(timestamp - time.time()), 0)
+    return f"in {timedelta(seconds=min(seconds_left, _MAX_SHOWN_SECONDS))}"

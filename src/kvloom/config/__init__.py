@@ -1,10 +1,16 @@
-"""Settings. A keyword or flag beats a KVLOOM_ variable, which beats the file, which beats the default."""
+"""kvloom's settings, and how they are loaded.
 
-from kvloom.config.files import MAX_FILE_BYTES
-from kvloom.config.settings import DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
+A keyword or flag overrides a KVLOOM_ variable, which overrides the file, which overrides the default.
+
+- `settings` declares each setting. Add a new one there.
+- `sources` merges the file, the variables and the arguments into one `Settings`.
+- `files` reads the YAML or JSON file.
+- `lmcache` translates LMCache's names.
+"""
+
+from kvloom.config.settings import DAEMON_SETTINGS, DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
 from kvloom.config.sources import (
     MAX_DEFAULT_MEMORY,
-    PREFIX,
     has_credentials,
     ignore_users_settings,
     load_settings,
@@ -14,12 +20,11 @@ from kvloom.config.sources import (
 )
 
 __all__ = [
+    "DAEMON_SETTINGS",
     "DEFAULT_STAGING",
     "EVICTIONS",
     "FIELDS",
     "MAX_DEFAULT_MEMORY",
-    "MAX_FILE_BYTES",
-    "PREFIX",
     "SELECTORS",
     "Settings",
     "has_credentials",

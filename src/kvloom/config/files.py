@@ -1,72 +1,127 @@
-"""A YAML or JSON file of settings, as pairs of a name and a value."""
+"""Reads a YAML or JSON file of settings.
+
+Invariant: no error quotes a line of the file, as any line may contain a credential.
+"""
 
 import json
-import re
-from collections.abc import Iterator
+from typing import Any, cast
 
 import yaml
 
-from kvloom.config.settings import FIELDS, parse_path
-from kvloom.core.parsing import read_text_file, unique_names
+from kvloom.config.settings import FIELDS, normalize_name, parse_path
+from kvloom.core.parsing import format_size, unique_names
 
 MAX_FILE_BYTES = 64 << 10
-MAX_DEPTH = 8
-_NOT_PAIRS = "expected one list of `name: value` lines, or one JSON object with no comments"
+MAX_DEPTH = 8  # of the lists and mappings in a value, which only some of LMCache's keys have
+_NOT_A_MAPPING = "expected one list of `name: value` lines, or one JSON object with no comments"
+
+Pairs = list[tuple[str, object]]
 
 
-def read_file(file: object) -> list[tuple[str, object]]:
+def read_settings_file(file: object) -> Pairs:
+    """Return the file's names and values, in order. A name that a YAML file repeats is there twice."""
     try:
-        content = read_text_file(parse_path(file), MAX_FILE_BYTES)
-        try:  # JSON first, as YAML refuses its tabs
-            found = json.loads(content, object_pairs_hook=unique_names)
-        except (json.JSONDecodeError, RecursionError):
-            found = None
-        return list(found.items() if isinstance(found, dict) else _yaml_pairs(content))
+        with open(parse_path(file), "rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {format_size(MAX_FILE_BYTES)}")
+        return _parse(content)
     except (OSError, ValueError, yaml.YAMLError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # its own text quotes the line
-            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
-            reason += "; indent with blanks, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise ValueError(f"cannot read settings from {file}: {reason}") from None
+        raise ValueError(f"cannot read settings from {file}: {_describe(error)}") from None
 
 
-def _yaml_pairs(content: str) -> Iterator[tuple[str, object]]:
-    """Values stay text, so a file reads as variables do, and no tag or alias is ever expanded."""
-    content = re.sub(r"(?m)[ \t\xa0]+(?=\r?$)|(?<=:)[\t\xa0]+", " ", content)  # YAML refuses these blanks
-    events, read = yaml.parse(content, yaml.BaseLoader), False
-    for event in events:
-        if isinstance(event, yaml.MappingStartEvent) and not read:
-            yield from _pairs(events, None, 0)
-            read = True
-        elif isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
-            raise _at(event, _NOT_PAIRS)
+def _parse(content: bytes) -> Pairs:
+    """Parse JSON or YAML. Both libraries detect UTF-16 and a byte-order mark."""
+    try:  # JSON goes first, because it may be indented with tabs, which YAML refuses
+        document = json.loads(content, object_pairs_hook=unique_names)
+    except (json.JSONDecodeError, RecursionError):
+        document = None
+    if isinstance(document, dict):
+        return list(document.items())
+
+    documents = [pairs for pairs in yaml.load_all(content, _SettingsLoader) if pairs]  # a last `---` adds an empty one
+    if len(documents) > 1:
+        raise ValueError(_NOT_A_MAPPING)
+    return documents[0] if documents else []
 
 
-def _pairs(events: Iterator[yaml.Event], within: str | None, depth: int) -> Iterator[tuple[str, object]]:
-    for key in _until_end(events):
-        if not isinstance(key, yaml.ScalarEvent):
-            raise _at(key, _NOT_PAIRS)
-        yield key.value, _value(next(events), events, within or key.value, depth)
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return str(error.strerror)
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # its `str` would quote the line
+        hint = "; indent with blanks, not tabs" if "'\\t'" in str(error.problem) else ""
+        return f"line {error.problem_mark.line + 1}: {error.problem}{hint}"
+    return str(error)
 
 
-def _value(event: yaml.Event, events: Iterator[yaml.Event], name: str, depth: int) -> object:
-    if isinstance(event, yaml.ScalarEvent):
-        return None if not event.style and event.value.lower() in ("", "~", "null") else event.value
-    nests = name.lower().replace("-", "_") not in FIELDS and depth < MAX_DEPTH  # as some of LMCache's keys do
-    if isinstance(event, yaml.SequenceStartEvent) and (nests or (name.lower() == "remote" and not depth)):
-        items = (_value(item, events, name, depth + 1) for item in _until_end(events))
-        return [item for item in items if item is not None]
-    if isinstance(event, yaml.MappingStartEvent) and nests:
-        return unique_names(_pairs(events, name, depth + 1))
-    if isinstance(event, yaml.AliasEvent):
-        raise _at(event, f"{name!r} has an alias; write the value itself")
-    raise _at(event, f"{name!r} takes one plain value")
+class _SettingsLoader(yaml.BaseLoader):
+    """Loads a document as pairs, within the limits of a settings file.
+
+    A BaseLoader expands no tag and leaves every scalar as text, so a value reads the same as in a variable.
+    """
+
+    _depth = 0
+
+    def scan_to_next_token(self) -> None:
+        """Also skip tabs that do not indent. YAML allows those, but PyYAML by itself refuses them."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and not self.allow_simple_key:
+            self.forward()
+            super().scan_to_next_token()
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        """Refuse aliases and deep nesting, with which a small file could exhaust memory or the stack."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            raise _error_at(event, "this is an alias; write the value itself")
+        if isinstance(event, yaml.CollectionStartEvent) and self._depth > MAX_DEPTH:
+            raise _error_at(event, f"a value may nest only {MAX_DEPTH} deep")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Pairs:
+        if node.value == "":
+            return []
+        if not isinstance(node, yaml.MappingNode):
+            raise _error_at(node, _NOT_A_MAPPING)
+        pairs = self._construct_named_values(node)
+        for name_node, value_node in node.value:
+            _check_shape(name_node.value, value_node)
+        return pairs
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, object]:
+        return unique_names(self._construct_named_values(node))
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[object]:
+        return [item for item in super().construct_sequence(node, deep) if item is not None]
+
+    def construct_scalar(self, node: Any) -> Any:
+        if node.style:  # quoted, or a block of text
+            return node.value
+        text = node.value.strip()  # YAML keeps a no-break space at the end, as pasted from a web page
+        return None if text.lower() in ("", "~", "null") else text
+
+    def _construct_named_values(self, node: yaml.MappingNode) -> Pairs:
+        pairs = []
+        for name_node, value_node in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise _error_at(name_node, _NOT_A_MAPPING)
+            pairs.append((name_node.value, self.construct_object(value_node)))
+        return pairs
 
 
-def _until_end(events: Iterator[yaml.Event]) -> Iterator[yaml.Event]:
-    while not isinstance(event := next(events), yaml.CollectionEndEvent):
-        yield event
+def _check_shape(name: str, value: yaml.Node) -> None:
+    """Refuse a list or a mapping as the value of one of kvloom's settings, except for a flat list in 'remote'."""
+    setting = normalize_name(name)
+    if setting not in FIELDS:
+        return
+    items = value.value if setting == "remote" and isinstance(value, yaml.SequenceNode) else [value]
+    for item in items:
+        if not isinstance(item, yaml.ScalarNode):
+            raise _error_at(item, f"{name!r} takes one plain value")
 
 
-def _at(event: yaml.Event, why: str) -> ValueError:
-    return ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {why}")
+def _error_at(place: yaml.Node | yaml.Event, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, place.start_mark))

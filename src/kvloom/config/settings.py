@@ -1,4 +1,10 @@
-"""Each setting: its name, its default and its parser."""
+"""Declares each setting: its name, its default, its parser and its line in `--help`.
+
+A field of `Settings` is by that alone a keyword, a flag, a KVLOOM_ variable and a key of the file. A new one also needs
+a row in docs/reference/settings.md.
+
+Invariant: a parser accepts its own result, because a value may be passed to another process and parsed again.
+"""
 
 import dataclasses
 import importlib.util
@@ -7,9 +13,9 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
-from kvloom.config.lmcache.stores import respelled
+from kvloom.config.lmcache.tiers import convert_scheme
 from kvloom.core.host import MAX_SOCKET_PATH
 from kvloom.core.keys import LOSSLESS, LOSSY
 from kvloom.core.parsing import (
@@ -24,136 +30,200 @@ from kvloom.core.parsing import (
 from kvloom.core.prompt import MAX_CHUNK_SIZE
 from kvloom.core.urls import HIDDEN, REDIS_SCHEMES, Url, parse_urls
 
-DEFAULT_STAGING = 384 << 20  # four buffers, so that a GiB takes 11 batches
-SELECTORS = ("question", "deviation", "first")
+DEFAULT_STAGING = 384 << 20  # bytes, in four buffers, so that a GiB takes 11 batches
+SELECTORS = ("question", "deviation", "first")  # the ways in which blending chooses the tokens to recompute
 EVICTIONS = ("adaptive", "lru")
+_MAX_PORT = 65_535
+_MAX_TEXT_CHARACTERS = 256
+
+Parser = Callable[[object], Any]
+
+
+# Parsers. Each raises a ValueError that says what to write.
 
 
 def parse_path(value: object) -> str:
+    """Return an absolute path on this machine. A URL is refused."""
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path.strip() or "\0" in path or "://" in path:
         raise ValueError("write a path on this machine")
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _socket_path(value: object) -> str:
-    if len(os.fsencode(path := parse_path(value))) > MAX_SOCKET_PATH:
+def _parse_socket_path(value: object) -> str:
+    path = parse_path(value)
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise ValueError(f"a socket's path may have at most {MAX_SOCKET_PATH} bytes; choose a shorter one")
     return path
 
 
-def _endpoint(value: object) -> str:
-    name, _, port = str(value).strip().lower().rpartition(":")
-    name = "127.0.0.1" if name in ("", "localhost") else name
-    if not port.isdecimal() or len(port) > 20 or int(port) > 65_535:
+def _parse_listen_endpoint(value: object) -> str:
+    """Return IP:PORT. The host is loopback if it is left out."""
+    host, _, port = str(value).strip().lower().rpartition(":")
+    if host in ("", "localhost"):
+        host = "127.0.0.1"
+    if not port.isdecimal() or len(port) > 20 or int(port) > _MAX_PORT:
         raise ValueError("write HOST:PORT, such as 127.0.0.1:8080")
-    ipaddress.ip_address(name.strip("[]"))
-    return f"{name}:{int(port)}"
+    ipaddress.ip_address(host.strip("[]"))  # raises ValueError for a host name
+    return f"{host}:{int(port)}"
 
 
-def _http(value: object) -> str:
-    return "off" if str(value).strip().lower() in ("off", "false", "no") else _endpoint(value)
+def _parse_http_endpoint(value: object) -> str:
+    """Return IP:PORT, or "off"."""
+    if str(value).strip().lower() in ("off", "false", "no"):
+        return "off"
+    return _parse_listen_endpoint(value)
 
 
-def _advertised(value: object) -> str:
-    found = re.fullmatch(r"([a-z0-9._-]{1,253}|\[[0-9a-f:.]+\])(?::(\d{1,5}))?", str(value).strip().lower())
-    if not found or int(found[2] or 0) > 65_535:
+def _parse_advertised_endpoint(value: object) -> str:
+    """Return HOST:PORT, where the host may be a name. The port is 0 if it is left out."""
+    pattern = r"(?P<host>[a-z0-9._-]{1,253}|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?"
+    match = re.fullmatch(pattern, str(value).strip().lower())
+    if not match or int(match["port"] or 0) > _MAX_PORT:
         raise ValueError("write HOST or HOST:PORT")
-    return f"{found[1]}:{int(found[2] or 0)}"
+    return f"{match['host']}:{int(match['port'] or 0)}"
 
 
-def _remote(value: object) -> str:
-    return " ".join(map(respelled, parse_urls(value).split()))
+def _parse_remote_urls(value: object) -> str:
+    """Return the URLs separated by spaces, with kvloom's schemes in place of LMCache's."""
+    return " ".join(convert_scheme(url) for url in parse_urls(value).split())
 
 
-def _directory(value: object) -> str:
-    if " " in (url := parse_urls(value)) or Url.parse(url).scheme not in REDIS_SCHEMES:
+def _parse_fleet_url(value: object) -> str:
+    urls = parse_urls(value)
+    if " " in urls or Url.parse(urls).scheme not in REDIS_SCHEMES:
         raise ValueError("write one URL of Redis or Valkey, such as redis://127.0.0.1:6379")
-    return url
+    return urls
 
 
-def _secret(value: object) -> str:
+def _parse_secret(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{16,1024}", value.strip()):
         raise ValueError("write 16 to 1024 ASCII characters with no blank, as from `openssl rand -hex 16`")
     return value.strip()
 
 
-def _name(value: object) -> str:
-    if not 0 < len(name := str(value).strip()) <= 256 or not name.isprintable():
-        raise ValueError("write a name of 1 to 256 characters")
+def _parse_node_name(value: object) -> str:
+    name = str(value).strip()
+    if not 0 < len(name) <= _MAX_TEXT_CHARACTERS or not name.isprintable():
+        raise ValueError(f"write a name of 1 to {_MAX_TEXT_CHARACTERS} characters")
     return name
 
 
-def _codec(value: object) -> str:
+def _parse_separator(value: object) -> str:
+    """Return the text unchanged: its spaces are a part of it."""
+    if not isinstance(value, str) or not 0 < len(value) <= _MAX_TEXT_CHARACTERS:
+        raise ValueError(f"write a text of 1 to {_MAX_TEXT_CHARACTERS} characters")
+    return value
+
+
+def _parse_codec(value: object) -> str:
     codec = parse_choice(value, "none", LOSSLESS, *LOSSY)
-    if codec != "none" and not importlib.util.find_spec("zstandard"):  # the lossy ones fall back on it
+    # The lossy codecs need the package too, as they fall back on the lossless one.
+    if codec != "none" and not importlib.util.find_spec("zstandard"):
         raise ValueError("a codec needs the package zstandard; run `pip install 'kvloom[zstd]'`")
     return codec
 
 
-def _separator(value: object) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= 256:
-        raise ValueError("write a text of 1 to 256 characters")
-    return value
+def _one_of(*choices: str) -> Parser:
+    return lambda value: parse_choice(value, *choices)
 
 
-def _setting(
-    default: object, parse: Callable[[object], object], about: str, daemon: bool = False, secret: bool = False
-) -> Any:
-    metadata = {"parse": parse, "about": about, "daemon": daemon, "secret": secret}
-    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+def _count_up_to(limit: int) -> Parser:
+    return lambda value: parse_count(value, limit)
 
 
-@dataclass(frozen=True, slots=True)
+# The settings
+
+
+class SettingSpec(TypedDict):
+    """All that is declared about a setting, besides its name and its default."""
+
+    parse: Parser
+    help: str
+    daemon: bool  # it configures the daemon, so a client of a running daemon cannot set it
+    secret: bool  # its value may contain a credential
+
+
+def _setting(default: object, parse: Parser, help: str, *, daemon: bool = False, secret: bool = False) -> Any:
+    spec = SettingSpec(parse=parse, help=help, daemon=daemon, secret=secret)
+    return dataclasses.field(default=default, repr=not secret, metadata={"spec": spec})
+
+
+def _daemon_setting(default: object, parse: Parser, help: str, *, secret: bool = False) -> Any:
+    return _setting(default, parse, help, daemon=True, secret=secret)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    address: str | None = _setting(None, _socket_path, "Socket of a running daemon to use.")
-    memory: int | None = _setting(None, parse_size, "RAM for KV, in total for the daemon.", daemon=True)
-    disk: str | None = _setting(None, parse_path, "Directory of the disk tier.", daemon=True)
-    disk_size: int = _setting(32 << 30, parse_size, "Most that the directory's records may take.", daemon=True)
-    eviction: str = _setting(EVICTIONS[0], lambda v: parse_choice(v, *EVICTIONS), "adaptive or lru.", daemon=True)
-    listen: str | None = _setting(None, _socket_path, "Socket on which the daemon serves.", daemon=True)
-    http: str | None = _setting(None, _http, "HOST:PORT for health and status, or off.", daemon=True)
-    pin_timeout: float = _setting(300.0, parse_seconds, "Seconds until a forgotten pin ends.", daemon=True)
-    chunk_size: int | None = _setting(None, lambda v: parse_count(v, MAX_CHUNK_SIZE), "Tokens in a chunk.")
+    """The parsed settings, with sizes in bytes and times in seconds. Get them from `load_settings`."""
+
+    # A client
+    address: str | None = _setting(None, _parse_socket_path, "Socket of a running daemon to connect to.")
+    chunk_size: int | None = _setting(None, _count_up_to(MAX_CHUNK_SIZE), "Tokens in a chunk, the unit of caching.")
     tail: bool = _setting(False, parse_switch, "Also cache a prompt's last, partial chunk.")
     save_generated: bool = _setting(True, parse_switch, "Also cache generated tokens, for a chat's next turn.")
-    layerwise: bool = _setting(False, parse_switch, "In vLLM, copy a layer at a time, beside the forward pass.")
-    timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it is a miss.")
-    threads: int | None = _setting(None, lambda v: parse_count(v, 256), "Threads that copy KV.")
-    blend: bool = _setting(False, parse_switch, "Reuse text at any position. Answers may differ.")
-    staging: int = _setting(DEFAULT_STAGING, parse_size, "GPU memory through which KV is copied.")
-    transfer: str = _setting(
-        "engine", lambda v: parse_choice(v, "engine", "server", "auto"), "Who copies KV: engine, server or auto."
-    )
-    blend_ratio: float = _setting(0.15, parse_share, "Share of the reused tokens that is recomputed.")
-    blend_selector: str = _setting(SELECTORS[0], lambda v: parse_choice(v, *SELECTORS), "How those are chosen.")
-    blend_check_layer: int = _setting(1, lambda v: parse_count(v, 1023), "Layer at which 'deviation' compares K.")
-    blend_separator: str | None = _setting(None, _separator, "Text that ends a reused span.")
-    blend_step: int = _setting(512, lambda v: parse_count(v, 1 << 20), "In vLLM, most tokens blended in one step.")
-    codec: str | None = _setting(None, _codec, "For the lower tiers: none, lossless, int8, fp8 or int4.")
-    always_load: bool = _setting(False, parse_switch, "Load a hit even if computing it would be faster.")
-    http_key: str | None = _setting(None, _secret, "Bearer key of the HTTP API.", daemon=True, secret=True)
-    remote: str | None = _setting(None, _remote, "URLs of shared tiers.", daemon=True, secret=True)
-    fleet: str | None = _setting(None, _directory, "URL of the fleet's directory.", daemon=True, secret=True)
-    fleet_listen: str | None = _setting(None, _endpoint, "HOST:PORT on which peers are served.", daemon=True)
-    fleet_advertise: str | None = _setting(None, _advertised, "HOST[:PORT] at which they reach that.", daemon=True)
-    fleet_name: str | None = _setting(None, _name, "This node's name, for routers.", daemon=True)
-    fleet_token: str | None = _setting(None, _secret, "Secret that all peers have.", daemon=True, secret=True)
-    fleet_tls: str | None = _setting(None, parse_path, "Directory of tls.crt, tls.key and ca.crt.", daemon=True)
-    fleet_blend: bool = _setting(False, parse_switch, "Match text across the fleet.", daemon=True)
-    blend_probe_stride: int = _setting(1, lambda v: parse_count(v, 1024), "Ask for every n-th anchor.", daemon=True)
-    state: str | None = _setting(None, parse_path, "File that keeps pins and quotas.", daemon=True)
-    ttl: float | None = _setting(None, parse_lifetime, "Time after which stored KV is removed, such as 12h.")
-    blend_clients: bool = _setting(False, parse_switch, "Turn 'blend' on in clients that do not set it.", daemon=True)
+    ttl: float | None = _setting(None, parse_lifetime, "Time after which stored KV expires, such as 12h.")
+    codec: str | None = _setting(None, _parse_codec, "Compression below RAM: none, lossless, int8, fp8 or int4.")
+    timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it counts as a miss.")
+    always_load: bool = _setting(False, parse_switch, "Load a hit even if a prefill would be faster.")
+
+    # How a client copies KV
+    layerwise: bool = _setting(False, parse_switch, "In vLLM, copy layer by layer, overlapped with the forward pass.")
+    threads: int | None = _setting(None, _count_up_to(256), "Number of threads that copy KV.")
+    staging: int = _setting(DEFAULT_STAGING, parse_size, "GPU memory for the buffers through which KV is copied.")
+    transfer: str = _setting("engine", _one_of("engine", "server", "auto"), "Who copies KV: engine, server or auto.")
+
+    # Blending in a client
+    blend: bool = _setting(False, parse_switch, "Reuse KV of text at any position (CacheBlend). Answers may differ.")
+    blend_ratio: float = _setting(0.15, parse_share, "Fraction of the reused tokens to recompute.")
+    blend_selector: str = _setting("question", _one_of(*SELECTORS), "How to choose the tokens to recompute.")
+    blend_check_layer: int = _setting(1, _count_up_to(1023), "Layer at which the selector 'deviation' compares K.")
+    blend_separator: str | None = _setting(None, _parse_separator, "Text that ends a reused segment.")
+    blend_step: int = _setting(512, _count_up_to(1 << 20), "In vLLM, the most tokens to blend in one step.")
+
+    # The daemon's tiers
+    memory: int | None = _daemon_setting(None, parse_size, "Total CPU RAM for the KV cache, such as 16GiB.")
+    disk: str | None = _daemon_setting(None, parse_path, "Directory of the disk tier.")
+    disk_size: int = _daemon_setting(32 << 30, parse_size, "Size limit of the disk tier.")
+    remote: str | None = _daemon_setting(None, _parse_remote_urls, "URLs of remote tiers, such as Redis.", secret=True)
+    eviction: str = _daemon_setting("adaptive", _one_of(*EVICTIONS), "Eviction policy: adaptive or lru.")
+    pin_timeout: float = _daemon_setting(300.0, parse_seconds, "Seconds after which a forgotten pin expires.")
+    state: str | None = _daemon_setting(None, parse_path, "File that keeps pins and quotas across restarts.")
+
+    # How the daemon serves
+    listen: str | None = _daemon_setting(None, _parse_socket_path, "Unix socket on which the daemon listens.")
+    http: str | None = _daemon_setting(None, _parse_http_endpoint, "HOST:PORT of the HTTP API and metrics, or off.")
+    http_key: str | None = _daemon_setting(None, _parse_secret, "Bearer key of the HTTP API.", secret=True)
+    blend_clients: bool = _daemon_setting(False, parse_switch, "Turn 'blend' on in clients that do not set it.")
+
+    # Several nodes
+    fleet: str | None = _daemon_setting(None, _parse_fleet_url, "Redis URL of the fleet's directory.", secret=True)
+    fleet_listen: str | None = _daemon_setting(None, _parse_listen_endpoint, "HOST:PORT on which to serve peers.")
+    fleet_advertise: str | None = _daemon_setting(None, _parse_advertised_endpoint, "HOST[:PORT] for peers to dial.")
+    fleet_name: str | None = _daemon_setting(None, _parse_node_name, "This node's name, for routers.")
+    fleet_token: str | None = _daemon_setting(None, _parse_secret, "Secret that all peers share.", secret=True)
+    fleet_tls: str | None = _daemon_setting(None, parse_path, "Directory with tls.crt, tls.key and ca.crt.")
+    fleet_blend: bool = _daemon_setting(False, parse_switch, "Find text to blend on the other nodes too.")
+    blend_probe_stride: int = _daemon_setting(1, _count_up_to(1024), "Ask the directory for only every n-th anchor.")
 
 
-FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}
+FIELDS: dict[str, SettingSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Settings)}
+DAEMON_SETTINGS = tuple(name for name, spec in FIELDS.items() if spec["daemon"])
+
+
+def normalize_name(written_name: str) -> str:
+    """Return a name as the code spells it: "Disk-Size" becomes "disk_size"."""
+    return written_name.strip().lower().replace("-", "_")
 
 
 def shown(settings: Settings) -> dict[str, Any]:
-    """Without credentials."""
+    """Return the settings as a dict that is safe to print, with each credential hidden."""
     values = dataclasses.asdict(settings)
-    for name in (name for name, field in FIELDS.items() if field["secret"] and values[name]):
-        is_url = FIELDS[name]["parse"] is not _secret
-        values[name] = " ".join(Url.parse(url).shown() for url in values[name].split()) if is_url else HIDDEN
+    for name, spec in FIELDS.items():
+        if not spec["secret"] or not values[name]:
+            continue
+        if spec["parse"] is _parse_secret:
+            values[name] = HIDDEN
+        else:
+            values[name] = " ".join(Url.parse(url).shown() for url in values[name].split())
     return values

@@ -1,4 +1,9 @@
-"""From the file, the variables and the arguments to one `Settings`."""
+"""Merges the file, the environment and the arguments into one `Settings`.
+
+Each source may use kvloom's own names, which are called *native* here, or LMCache's.
+
+Invariant: no error quotes a value that may be a credential.
+"""
 
 import functools
 import ipaddress
@@ -9,206 +14,315 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvloom.config.files import read_file
+from kvloom.config.files import read_settings_file
 from kvloom.config.lmcache import sources as lmcache
-from kvloom.config.lmcache.keys import KEYS
-from kvloom.config.lmcache.rules import Given, Level
-from kvloom.config.lmcache.safety import check_protection
+from kvloom.config.lmcache import tables as lmcache_tables
+from kvloom.config.lmcache.rules import LMCacheOption, Precedence
+from kvloom.config.lmcache.tiers import check_protection
 from kvloom.config.lmcache.translation import Translation
-from kvloom.config.settings import FIELDS, Settings, shown
+from kvloom.config.settings import FIELDS, Settings, normalize_name, shown
 from kvloom.core import host, shared_memory
-from kvloom.core.keys import LOSSY
+from kvloom.core.keys import DEFAULT_CHUNK_SIZE, LOSSY
 from kvloom.core.parsing import brief, did_you_mean, split_endpoint
 from kvloom.core.urls import HIDDEN
 
 log = logging.getLogger("kvloom")
 
-MAX_DEFAULT_MEMORY = 16 << 30
-PREFIX = "KVLOOM_"
-SECRETS = ("fleet_token", "http_key")
+MAX_DEFAULT_MEMORY = 16 << 30  # bytes
+_MAX_DEFAULT_THREADS = 8
+_MIB = 1 << 20
+_VARIABLE_PREFIX = "KVLOOM_"
+_CONFIG_FILE_VARIABLE = "KVLOOM_CONFIG"
+# Each endpoint on which a daemon listens, and the secret that it needs to listen beyond loopback.
+_SECRET_OF_ENDPOINT = {"http": "http_key", "fleet_listen": "fleet_token"}
 # Kubernetes sets these in every pod beside a Service whose name starts with "kvloom".
-_SERVICE_LINK = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
+_KUBERNETES_VARIABLE = re.compile(r"KVLOOM_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
 
 
-class Found(NamedTuple):
-    value: object
-    where: str
-    in_arguments: bool = False
-    written: str = ""  # its name there, unless `where` has it
+class _GivenSetting(NamedTuple):
+    """A setting's parsed value, and where the user gave it."""
+
+    value: Any
+    where: str  # for messages, such as "in the environment"
+    is_argument: bool = False  # it came as a keyword or a flag
+    written_name: str = ""  # as the user spelled it; empty if `where` includes it
 
     @property
-    def source(self) -> str:
-        return f"from {self.written!r} {self.where}" if self.written else self.where
+    def origin(self) -> str:
+        """The place and the name together, such as "from 'KVLOOM_BLEND' in the environment"."""
+        return f"from {self.written_name!r} {self.where}" if self.written_name else self.where
+
+
+_GivenSettings = dict[str, _GivenSetting]
 
 
 class Resolved(NamedTuple):
+    """The effective settings, and a note on each LMCache option that kvloom does not follow exactly."""
+
     settings: Settings
-    notes: list[str]  # on LMCache's names
+    notes: list[str]
 
 
 def load_settings(
-    given: Mapping[str, object],
+    arguments: Mapping[str, object],
     file: object = None,
-    serving: bool = False,
     *,
-    flags: Sequence[Given] = (),
-    defaults: Mapping[str, object] = {},
+    serving: bool = False,
+    lmcache_flags: Sequence[LMCacheOption] = (),
+    defaults: Mapping[str, object] | None = None,
 ) -> Settings:
-    """The effective settings. None means not given. With `serving`, `address` is the default for `listen`.
+    """Return the effective settings, or raise a ValueError that names the bad one and where it was given.
 
-    `flags` are LMCache's. A process logs each note once.
+    Each note on an LMCache option is logged, once in a process.
+
+    Args:
+        arguments: Keywords or flags. A value of None counts as not given.
+        file: The path of a settings file. It replaces the one in KVLOOM_CONFIG.
+        serving: Whether the settings are for a daemon. If so, 'address' is the default for 'listen'.
+        lmcache_flags: LMCache's flags from the command line.
+        defaults: Parsed values that replace the built-in defaults.
     """
-    settings, notes = resolve(given, file, serving, flags=flags, defaults=defaults)
+    settings, notes = resolve(arguments, file, serving=serving, lmcache_flags=lmcache_flags, defaults=defaults)
     for note in notes:
         _log_once(note)
     return settings
 
 
 def resolve(
-    given: Mapping[str, object],
+    arguments: Mapping[str, object],
     file: object = None,
-    serving: bool = False,
     *,
-    flags: Sequence[Given] = (),
-    defaults: Mapping[str, object] = {},
+    serving: bool = False,
+    lmcache_flags: Sequence[LMCacheOption] = (),
+    defaults: Mapping[str, object] | None = None,
 ) -> Resolved:
-    """As `load_settings`, but it returns the notes."""
-    found, translation = _gather(given, file, serving, flags)
-    values: dict[str, Any] = {**defaults, **{name: one.value for name, one in found.items()}}
+    """Return the same settings as `load_settings`, together with the notes, which it does not log."""
+    given, translation = _read_all_sources(arguments, file, serving=serving, lmcache_flags=lmcache_flags)
+    values: dict[str, Any] = dict(defaults or {})
+    values |= {name: setting.value for name, setting in given.items()}
+
     if values.get("blend"):
         values["tail"] = True  # most passages are shorter than a chunk
     if serving and "address" in values:
         values.setdefault("listen", values.pop("address"))
-    if "address" in values:  # the shell that started the daemon still has its secrets
-        values = {name: value for name, value in values.items() if name not in SECRETS or found[name].in_arguments}
-    if "address" not in values:
-        share = min(host.available_memory() // 4, shared_memory.largest_arena() // 2, MAX_DEFAULT_MEMORY)
-        values = {"memory": max(share >> 20, 1) << 20, "chunk_size": 256, **values}
-    elif clashes := [f"{name!r} ({found[name].where})" for name in values if FIELDS[name]["daemon"]]:
-        raise ValueError(
-            f"'address' ({found['address'].where}) names a running daemon, which has its own settings: "
-            f"give {' and '.join(clashes)} to `kvloom server`, or leave 'address' out"
-        )
-    _check_exposure(values)
-    check_protection(translation.given, values)
-    return Resolved(Settings(**{"threads": min(host.cores(), 8), **values}), translation.notes)
+    if "address" in values:
+        _drop_inherited_secrets(values, given)
+        _refuse_daemon_settings(values, given)
+    else:
+        values.setdefault("memory", _default_memory())
+        values.setdefault("chunk_size", DEFAULT_CHUNK_SIZE)
+    values.setdefault("threads", min(host.cores(), _MAX_DEFAULT_THREADS))
+
+    _refuse_open_endpoints(values)
+    check_protection(translation.options, values)
+    return Resolved(Settings(**values), translation.notes)
 
 
 def named_daemon() -> str | None:
-    """Return the socket that the variables or their files name, for a command that starts nothing."""
-    found, _ = _gather({}, None, serving=True, flags=(), starting=False)
-    named = found.get("listen") or found.get("address")
-    return str(named.value) if named else None
+    """Return the daemon's socket that the variables or their files name, or None.
 
-
-def warn_of_approximate_answers(settings: Settings, given: Mapping[str, object], file: object, daemon: str) -> None:
-    """Log where a client's blending or lossy codec comes from, unless it is from the client's own arguments.
-
-    `settings` are those in effect, which followed from `given`, `file` and the daemon at `daemon`.
+    It is for commands that start nothing, so it does not fail on a protective LMCache variable.
     """
-    found, _ = _gather(given, file, serving=False, flags=())
+    given, _ = _read_all_sources({}, None, serving=True, is_starting=False)
+    socket = given.get("listen") or given.get("address")
+    return str(socket.value) if socket else None
+
+
+def warn_of_approximate_answers(
+    settings: Settings, arguments: Mapping[str, object], file: object, daemon_address: str
+) -> None:
+    """Log a warning if blending or a lossy codec is on, unless the client's own arguments turned it on.
+
+    `settings` are those in effect, which followed from `arguments`, `file` and the daemon's own settings.
+    """
+    given, _ = _read_all_sources(arguments, file, serving=False)
     warning = "answers may differ from the model's own: %s (%s); for exact answers, give %s"
-    if settings.blend and "blend" not in found:
-        log.warning(warning, "blending is on", f"from 'blend_clients' of the daemon at {daemon}", "blend=false")
-    elif settings.blend and not found["blend"].in_arguments:
-        log.warning(warning, "blending is on", found["blend"].source, "blend=false")
-    if settings.codec in LOSSY and not found["codec"].in_arguments:
-        log.warning(warning, f"the codec {settings.codec} is lossy", found["codec"].source, "codec=none")
+    if settings.blend and "blend" not in given:
+        origin = f"from 'blend_clients' of the daemon at {daemon_address}"
+        log.warning(warning, "blending is on", origin, "blend=false")
+    elif settings.blend and not given["blend"].is_argument:
+        log.warning(warning, "blending is on", given["blend"].origin, "blend=false")
+    if settings.codec in LOSSY and not given["codec"].is_argument:
+        log.warning(warning, f"the codec {settings.codec} is lossy", given["codec"].origin, "codec=none")
 
 
-def has_credentials(given: Mapping[str, object]) -> bool:
-    ours, theirs = lmcache.split_keywords(given)
-    found = _parse([pair for pair in ours if pair[0] != "config"], "")
-    secrets: dict[str, Any] = {name: one.value for name, one in found.items() if FIELDS[name]["secret"]}
-    return HIDDEN in str(shown(Settings(**secrets))) or lmcache.has_credentials(theirs)
+def has_credentials(arguments: Mapping[str, object]) -> bool:
+    """Return whether any of these keywords contains a credential, under kvloom's names or LMCache's."""
+    native, lmcache_options = lmcache.split_keywords(arguments)
+    native.pop("config", None)  # the path of the file, which is no setting
+    given = _parse_native(native.items(), where="")
+    secrets = {name: setting.value for name, setting in given.items() if FIELDS[name]["secret"]}
+    if HIDDEN in str(shown(Settings(**secrets))):  # a URL without a login has nothing to hide
+        return True
+    return lmcache.has_credentials(lmcache_options)
 
 
 def ignore_users_settings() -> None:
-    """For commands that bring a cache of their own, and must not touch the user's."""
-    for name in [name for name in os.environ if name.upper().startswith((PREFIX, lmcache.PREFIX))]:
-        del os.environ[name]
+    """Remove all KVLOOM_ and LMCACHE_ variables, for a command that must run a cache apart from the user's."""
+    for name in list(os.environ):
+        if name.upper().startswith((_VARIABLE_PREFIX, lmcache_tables.VARIABLE_PREFIX)):
+            del os.environ[name]
 
 
-def _gather(
-    given: Mapping[str, object], file: object, serving: bool, flags: Sequence[Given], starting: bool = True
-) -> tuple[dict[str, Found], Translation]:
-    variables = {
-        name: (value if name.upper().endswith("SEPARATOR") else value.strip()) or None
-        for name, value in os.environ.items()
-        if name.upper().startswith(PREFIX) and not _SERVICE_LINK.fullmatch(name)
-    }
-    named_file = variables.pop(f"{PREFIX}CONFIG", None)
-    file = named_file if file is None else file
-    found, in_file = ({}, []) if file is None else _load_file(file, ambient=False)
-    found |= _parse(variables.items(), "in the environment", PREFIX)
-    keywords, in_arguments = lmcache.split_keywords(given)
-    found |= {name: one._replace(in_arguments=True) for name, one in _parse(keywords, "in the arguments").items()}
+# Reading the sources
 
-    # A program that has settings of ours may have LMCACHE_ variables for some other program's sake.
-    lenient = bool(found)
-    translation = Translation(FIELDS, serving, lenient, starting)
-    if (their_file := lmcache.named_file()) and in_file:
+
+def _read_all_sources(
+    arguments: Mapping[str, object],
+    file: object,
+    *,
+    serving: bool,
+    lmcache_flags: Sequence[LMCacheOption] = (),
+    is_starting: bool = True,
+) -> tuple[_GivenSettings, Translation]:
+    """Return each setting that any source gives, and the finished translation of LMCache's options."""
+    variables = _read_variables()
+    file_in_variable = variables.pop(_CONFIG_FILE_VARIABLE, None)
+    if file is None:
+        file = file_in_variable
+    native_arguments, connector_options = lmcache.split_keywords(arguments)
+
+    # The native settings, in order of rising precedence.
+    given: _GivenSettings = {}
+    file_options: list[LMCacheOption] = []
+    if file is not None:
+        given, file_options = _read_file(file, is_inherited=False)
+    given |= _parse_native(variables.items(), "in the environment", prefix=_VARIABLE_PREFIX)
+    given |= _parse_native(native_arguments.items(), "in the arguments", is_argument=True)
+
+    has_native_settings = bool(given)
+    translation = Translation(serving=serving, has_native_settings=has_native_settings, is_starting=is_starting)
+
+    lmcache_file = lmcache.config_file_path()
+    if lmcache_file and file_options:
         translation.notes.append(f"LMCACHE_CONFIG_FILE is not read, as {file} has LMCache's keys")
-    elif their_file:
+    elif lmcache_file:
         try:
-            beneath, in_file = _load_file(their_file, ambient=True)
-            found = beneath | found
+            native_in_lmcache_file, file_options = _read_file(lmcache_file, is_inherited=True)
+            given = native_in_lmcache_file | given
         except ValueError as error:
-            if starting or not lenient:  # it may ask for TLS, or for expiry
+            # The file may ask for TLS or for expiry, so nothing starts without it.
+            if is_starting or not has_native_settings:
                 raise ValueError(f"{error}; mend that file, or unset LMCACHE_CONFIG_FILE") from None
-    theirs = [*in_file, *lmcache.variables(), *in_arguments, *flags]
-    mapped = translation.run(theirs, ours={name: one.in_arguments for name, one in found.items()})
-    for name, (value, source) in mapped.items():
-        found[name] = Found(value, f"from {source}", in_arguments=source.level == Level.ARGUMENTS)
-    return found, translation
+
+    translated = translation.run(
+        [*file_options, *lmcache.options_from_environment(), *connector_options, *lmcache_flags],
+        native=list(given),
+        native_arguments=[name for name, setting in given.items() if setting.is_argument],
+    )
+    for result in translated:
+        is_argument = result.source.precedence == Precedence.ARGUMENTS
+        given[result.setting] = _GivenSetting(result.value, f"from {result.source}", is_argument=is_argument)
+    return given, translation
 
 
-def _load_file(file: object, ambient: bool) -> tuple[dict[str, Found], list[Given]]:
-    pairs, where = read_file(file), f"in {file}"
-    # A name that both have is LMCache's in a file of LMCache's, so that its variables beat it.
-    is_theirs = ambient or any(lmcache.is_key(name) and _name(name) not in FIELDS for name, _ in pairs)
-    theirs = [pair for pair in pairs if is_theirs and (lmcache.is_key(pair[0]) or _name(pair[0]) not in FIELDS)]
-    ours = _parse([pair for pair in pairs if pair not in theirs], where, others=KEYS)
-    return ours, [Given(_name(name), value, name, where, Level.FILE, ambient) for name, value in theirs]
+def _read_variables() -> dict[str, str | None]:
+    """Return the KVLOOM_ variables. An empty one has the value None."""
+    variables = {}
+    for name, value in os.environ.items():
+        if not name.upper().startswith(_VARIABLE_PREFIX) or _KUBERNETES_VARIABLE.fullmatch(name):
+            continue
+        if not name.upper().endswith("SEPARATOR"):  # the spaces around a separator are a part of it
+            value = value.strip()
+        variables[name] = value or None
+    return variables
 
 
-def _parse(
-    pairs: Iterable[tuple[str, object]], where: str, prefix: str = "", others: Iterable[str] = ()
-) -> dict[str, Found]:
-    found: dict[str, Found] = {}
-    for written, value in pairs:
-        name = _name(written)[len(prefix) :]
+def _read_file(file: object, *, is_inherited: bool) -> tuple[_GivenSettings, list[LMCacheOption]]:
+    """Return a file's native settings and its LMCache options. `is_inherited` means LMCACHE_CONFIG_FILE named it."""
+    pairs = read_settings_file(file)
+    where = f"in {file}"
+    names = [normalize_name(written_name) for written_name, _ in pairs]
+    is_lmcache_file = is_inherited or any(lmcache.is_file_key(name) and name not in FIELDS for name in names)
+
+    native_pairs = []
+    options = []
+    for name, (written_name, value) in zip(names, pairs, strict=True):
+        # In an LMCache file, a name that both programs have is LMCache's, so that LMCache's variables override it.
+        if is_lmcache_file and (lmcache.is_file_key(name) or name not in FIELDS):
+            options.append(LMCacheOption(name, value, written_name, where, Precedence.FILE, is_inherited=is_inherited))
+        else:
+            native_pairs.append((written_name, value))
+    return _parse_native(native_pairs, where, other_names=lmcache_tables.FILE_KEYS), options
+
+
+def _parse_native(
+    pairs: Iterable[tuple[str, object]],
+    where: str,
+    *,
+    prefix: str = "",
+    is_argument: bool = False,
+    other_names: Iterable[str] = (),
+) -> _GivenSettings:
+    """Parse one source's native settings, whose names all start with `prefix`.
+
+    `other_names` are also valid in that source, so the error for a typo may suggest one.
+    """
+    given: _GivenSettings = {}
+    for written_name, value in pairs:
+        name = normalize_name(written_name)[len(prefix) :]
         if name not in FIELDS:
-            hint = did_you_mean(name, FIELDS, others)
-            if prefix:
-                hint = re.sub(r"'(\w+)'", lambda near: repr(prefix + near[1].upper()), hint)
-            if lmcache.is_key(name):
-                hint = f"as LMCache's, write {lmcache.spelled(name, variable=bool(prefix))!r}; or {hint}"
-            raise ValueError(f"unknown setting {written[:100]!r} {where}; {hint}")
-        if name in found:
+            suggestion = _suggest_name(name, prefix, other_names)
+            raise ValueError(f"unknown setting {written_name[:100]!r} {where}; {suggestion}")
+        if name in given:
             raise ValueError(f"setting {name!r} is given twice {where}")
         try:
             if value is not None and value != []:
-                found[name] = Found(FIELDS[name]["parse"](value), where, written=written)
+                parsed = FIELDS[name]["parse"](value)
+                given[name] = _GivenSetting(parsed, where, is_argument=is_argument, written_name=written_name)
         except ValueError as error:
-            quoted = "" if FIELDS[name]["secret"] or "@" in str(value)[:4096] else f" {reprlib.repr(value)}"
-            raise ValueError(f"bad value{quoted} for {written!r} {where}: {brief(error)}") from None
-    return found
+            may_be_credential = FIELDS[name]["secret"] or "@" in str(value)[:4096]
+            subject = "bad value" if may_be_credential else f"bad value {reprlib.repr(value)}"
+            raise ValueError(f"{subject} for {written_name!r} {where}: {brief(error)}") from None
+    return given
 
 
-def _name(written: str) -> str:
-    return written.strip().lower().replace("-", "_")
+def _suggest_name(name: str, prefix: str, other_names: Iterable[str]) -> str:
+    """Return advice on an unknown name. With a prefix, the advice spells names as variables."""
+    suggestion = did_you_mean(name, FIELDS, other_names)
+    if prefix:
+        suggestion = re.sub(r"'(\w+)'", lambda quoted: repr(prefix + quoted[1].upper()), suggestion)
+    if not lmcache.is_file_key(name):
+        return suggestion
+    lmcache_name = lmcache.as_variable(name) if prefix else lmcache.as_connector_key(name)
+    return f"as LMCache's, write {lmcache_name!r}; or {suggestion}"
 
 
-def _check_exposure(values: Mapping[str, Any]) -> None:
-    for name, key in (("http", "http_key"), ("fleet_listen", "fleet_token")):
+# Defaults and checks
+
+
+def _default_memory() -> int:
+    """Return a quarter of the free RAM, within the limits, in whole MiB."""
+    size = min(host.available_memory() // 4, shared_memory.largest_arena() // 2, MAX_DEFAULT_MEMORY)
+    return max(size // _MIB, 1) * _MIB
+
+
+def _drop_inherited_secrets(values: dict[str, Any], given: _GivenSettings) -> None:
+    """Remove a daemon's secrets from a client's values: an engine may start in the shell that started its daemon."""
+    for name in _SECRET_OF_ENDPOINT.values():
+        if name in values and not given[name].is_argument:
+            del values[name]
+
+
+def _refuse_daemon_settings(values: Mapping[str, Any], given: _GivenSettings) -> None:
+    """Raise ValueError if a client of a running daemon has settings that only the daemon can have."""
+    conflicts = [f"{name!r} ({given[name].where})" for name in values if FIELDS[name]["daemon"]]
+    if conflicts:
+        raise ValueError(
+            f"'address' ({given['address'].where}) names a running daemon, which has its own settings: "
+            f"give {' and '.join(conflicts)} to `kvloom server`, or leave 'address' out"
+        )
+
+
+def _refuse_open_endpoints(values: Mapping[str, Any]) -> None:
+    """Raise ValueError if the daemon would listen beyond loopback without a secret."""
+    for name, secret_name in _SECRET_OF_ENDPOINT.items():
         endpoint = values.get(name, "off")
-        if (
-            endpoint != "off"
-            and key not in values
-            and not ipaddress.ip_address(split_endpoint(endpoint)[0]).is_loopback
-        ):
-            raise ValueError(f"{name!r} is {values[name]}, beyond loopback, so it needs {key!r}")
+        if endpoint == "off" or secret_name in values:
+            continue
+        ip, _ = split_endpoint(endpoint)
+        if not ipaddress.ip_address(ip).is_loopback:
+            raise ValueError(f"{name!r} is {endpoint}, beyond loopback, so it needs {secret_name!r}")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,13 +1,15 @@
+"""LMCache's per-request options."""
+
 import pytest
 
 from kvloom.config.lmcache.requests import translate
 
 
-def test_each_field_becomes_ours_and_others_pass():
-    theirs = {"lmcache.tag.user": "a", "lmcache.skip_save": True, "lmcache.ttl": 60, "max_offload_tokens": 5}
-    ours = translate(theirs | {"lmcache.hint.engine_computed_tokens": 3, "do_remote_decode": True})
-    wanted = {"kvloom.tag.user": "a", "kvloom.skip_save": True, "kvloom.ttl": 60, "kvloom.max_offload_tokens": 5}
-    assert ours == wanted | {"do_remote_decode": True, "max_offload_tokens": 5}
+def test_each_field_gets_kvlooms_name_and_others_pass():
+    params = {"lmcache.tag.user": "a", "lmcache.skip_save": True, "lmcache.ttl": 60, "max_offload_tokens": 5}
+    translated = translate(params | {"lmcache.hint.engine_computed_tokens": 3, "do_remote_decode": True})
+    expected = {"kvloom.tag.user": "a", "kvloom.skip_save": True, "kvloom.ttl": 60, "kvloom.max_offload_tokens": 5}
+    assert translated == expected | {"do_remote_decode": True, "max_offload_tokens": 5}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A name of LMCache's that protects KV or the API takes effect, or nothing starts: also beside settings of ours."""
+"""An LMCache option that protects KV or the API takes effect or stops the start, even beside kvloom's own settings."""
 
 import json
 
@@ -6,27 +6,19 @@ import pytest
 
 import kvloom
 from kvloom.config import load_settings, named_daemon
-from kvloom.config.lmcache.sources import flag
+from kvloom.config.lmcache.sources import option_from_flag
 
 from support import MODEL, kvloom_command
 
-OURS = {"memory": "8MiB"}
+NATIVE = {"memory": "8MiB"}  # beside this, an error in a variable that protects nothing is only a note
 KEY = "k" * 16
 VALKEY = {"REMOTE_URL": "valkey://cache", "RESP_PASSWORD": "s3cr3t"}
 
 
-@pytest.fixture
-def export(monkeypatch):
-    def export(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(f"LMCACHE_{name}", json.dumps(value) if isinstance(value, dict) else str(value))
-
-    return export
-
-
-def refusal(given=OURS, **options):
+def settings_error(arguments=NATIVE, **options):
+    """Return the error with which the settings are refused, and check that it quotes no secret."""
     with pytest.raises(ValueError) as error:
-        load_settings(given, **options)
+        load_settings(arguments, **options)
     assert "s3cr3t" not in str(error.value)
     return str(error.value)
 
@@ -34,18 +26,19 @@ def refusal(given=OURS, **options):
 def test_a_server_whose_key_file_cannot_be_read_does_not_start(export, tmp_path, socket_path):
     export(API_KEY_FILE=tmp_path / "key")
     done = kvloom_command("server", "--listen", socket_path, "--http", "127.0.0.1:0", "--memory", "8MiB", timeout=120)
-    assert done.returncode == 2 and "LMCACHE_API_KEY_FILE" in done.stderr
+    assert done.returncode == 2
+    assert "LMCACHE_API_KEY_FILE" in done.stderr
     (tmp_path / "key").write_text(f"{KEY}\n")
-    assert load_settings(OURS, serving=True).http_key == KEY
+    assert load_settings(NATIVE, serving=True).http_key == KEY
 
 
 def test_a_cache_that_must_not_save_does_not_start(export, cache):
     export(FORCE_SKIP_SAVE=1)
-    for settings in (OURS, {"address": cache.address}):
+    for settings in (NATIVE, {"address": cache.address}):
         with pytest.raises(ValueError, match=r"LMCACHE_FORCE_SKIP_SAVE.*kv_consumer"):
             kvloom.Cache(MODEL, **settings)
     export(FORCE_SKIP_SAVE=0)
-    assert load_settings(OURS).memory == 8 << 20
+    assert load_settings(NATIVE).memory == 8 << 20
 
 
 @pytest.mark.parametrize(
@@ -80,13 +73,13 @@ def test_a_cache_that_must_not_save_does_not_start(export, cache):
 )
 def test_a_protective_variable_that_cannot_be_followed_is_an_error(export, variables, cause):
     export(**variables)
-    assert cause in refusal()
+    assert cause in settings_error()
 
 
 @pytest.mark.parametrize("extra", [{"valkey_ttl_sec": 0}, {"lossless": True}, {"insecure": True}])
 def test_a_key_that_asks_for_no_protection_is_no_error(export, extra):
     export(**VALKEY, EXTRA_CONFIG=extra)
-    assert load_settings(OURS).remote == "valkey://:s3cr3t@cache"
+    assert load_settings(NATIVE).remote == "valkey://:s3cr3t@cache"
 
 
 @pytest.mark.parametrize(
@@ -101,14 +94,15 @@ def test_a_key_that_asks_for_no_protection_is_no_error(export, extra):
     ],
     ids=range(6),
 )
-def test_so_is_one_in_the_file_that_a_variable_names(export, tmp_path, content, cause):
-    (file := tmp_path / "lmcache.yaml").write_text(content)
+def test_a_protective_key_in_lmcaches_file_that_cannot_be_followed_is_an_error(export, tmp_path, content, cause):
+    file = tmp_path / "lmcache.yaml"
+    file.write_text(content)
     export(CONFIG_FILE=file, **VALKEY)
-    assert cause in refusal()
+    assert cause in settings_error()
 
 
 @pytest.mark.parametrize(
-    ("extra", "without", "with_it"),
+    ("extra", "weaker_url", "protected_url"),
     [
         ({"tls_enable": True}, "redis://:s3cr3t@a", "rediss://a"),
         ({"valkey_password": "s3cr3t"}, "rediss://a", "redis://:p@a"),
@@ -120,41 +114,47 @@ def test_so_is_one_in_the_file_that_a_variable_names(export, tmp_path, content, 
     ],
     ids=range(7),
 )
-def test_our_remote_wins_only_if_it_protects_as_much(export, extra, without, with_it):
+def test_our_remote_wins_only_if_it_protects_as_much(export, extra, weaker_url, protected_url):
     export(REMOTE_URL="valkey://cache", EXTRA_CONFIG=extra)
-    assert "would not apply to" in refusal({"remote": without})
-    assert load_settings({"remote": with_it}).remote == with_it
+    assert "would not apply to" in settings_error({"remote": weaker_url})
+    assert load_settings({"remote": protected_url}).remote == protected_url
 
 
-def test_what_can_be_followed_is(export):
+def test_protective_variables_take_effect(export):
     export(EXTRA_CONFIG={"tls_enable": True, "valkey_ttl_sec": 60, "ssl": False}, STORE_LOCATION="RemoteBackend")
     export(SAVE_DECODE_CACHE="false", API_KEY=KEY, **VALKEY)
-    settings = load_settings(OURS)
+    settings = load_settings(NATIVE)
     assert settings.remote == "valkeys://:s3cr3t@cache?ttl=60"
     assert (settings.save_generated, settings.http_key) == (False, KEY)
 
 
-def adapter(**fields):
-    return [flag("--l2-adapter", [json.dumps(fields)])]
+def l2_adapter_flag(**fields):
+    return [option_from_flag("--l2-adapter", [json.dumps(fields)])]
 
 
-def test_an_adapter_takes_the_environments_password(export):
+def test_an_l2_adapter_takes_the_environments_password(export):
     export(RESP_PASSWORD="s3cr3t")
-    assert load_settings(OURS, flags=adapter(type="resp", host="a", port=1)).remote == "redis://:s3cr3t@a:1"
+    assert (
+        load_settings(NATIVE, lmcache_flags=l2_adapter_flag(type="resp", host="a", port=1)).remote
+        == "redis://:s3cr3t@a:1"
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "asked", "harmless"),
     [("ttl_seconds", 60, 0), ("tls_enable", True, False), ("persist_enabled", False, True)],
 )
-def test_an_adapters_protective_key_is_never_only_a_note(name, asked, harmless):
-    assert name in refusal(flags=adapter(type="fs", base_path="/kv", **{name: asked}))
-    assert load_settings(OURS, flags=adapter(type="fs", base_path="/kv", **{name: harmless})).disk == "/kv"
+def test_an_l2_adapters_protective_key_is_never_only_a_note(name, asked, harmless):
+    assert name in settings_error(lmcache_flags=l2_adapter_flag(type="fs", base_path="/kv", **{name: asked}))
+    assert (
+        load_settings(NATIVE, lmcache_flags=l2_adapter_flag(type="fs", base_path="/kv", **{name: harmless})).disk
+        == "/kv"
+    )
 
 
-def test_nor_is_a_connectors_key_that_skips_tokens():
-    assert "max_offload_tokens" in refusal({"skip_last_n_tokens": 5})
-    assert load_settings(OURS | {"skip_last_n_tokens": 0}).memory == 8 << 20
+def test_a_connector_key_that_skips_tokens_is_never_only_a_note():
+    assert "max_offload_tokens" in settings_error({"skip_last_n_tokens": 5})
+    assert load_settings(NATIVE | {"skip_last_n_tokens": 0}).memory == 8 << 20
 
 
 def test_a_command_that_starts_nothing_still_finds_its_daemon(export, monkeypatch, cache):

@@ -30,23 +30,29 @@ extra_config:
   enable_sparse: true
   gpu_to_numa_mapping: {0: 0, 1: 1}
 """
-MEANT = {"chunk_size": 128, "memory": 4 * GB, "disk": "/kv/a", "disk_size": GB // 2, "blend": True}
-MEANT |= {"remote": "valkey://:s3cr3t@cache:6379", "blend_separator": " # # "}
-MEANT |= {"blend_ratio": 0.2, "blend_check_layer": 2}
+EQUIVALENT = {
+    "chunk_size": 128,
+    "memory": 4 * GB,
+    "disk": "/kv/a",
+    "disk_size": GB // 2,
+    "remote": "valkey://:s3cr3t@cache:6379",
+    "blend": True,
+    "blend_separator": " # # ",
+    "blend_ratio": 0.2,
+    "blend_check_layer": 2,
+}
 
 
 @pytest.fixture
-def saved(tmp_path):
-    def saved(content):
-        (file := tmp_path / "lmcache.yaml").write_bytes(content.encode())
+def write_file(tmp_path):
+    """Give a function that writes a config file, and returns its path."""
+
+    def write_file(content):
+        file = tmp_path / "lmcache.yaml"
+        file.write_bytes(content.encode())
         return str(file)
 
-    return saved
-
-
-@pytest.fixture
-def export(monkeypatch):
-    return lambda **variables: [monkeypatch.setenv(f"LMCACHE_{name}", value) for name, value in variables.items()]
+    return write_file
 
 
 @pytest.mark.parametrize(
@@ -59,43 +65,55 @@ def export(monkeypatch):
     ],
     ids=range(4),
 )
-def test_a_file_gives_our_equivalent_however_it_was_typed(saved, content):
-    assert load_settings({}, saved(content)) == load_settings(MEANT)
+def test_a_file_gives_our_equivalent_however_it_was_typed(write_file, content):
+    assert load_settings({}, write_file(content)) == load_settings(EQUIVALENT)
 
 
-def test_json_variables_and_connector_keys_read_as_the_file_does(saved, export):
-    keys = {"chunk_size": 128.0, "max_local_cpu_size": 4.0, "local_disk": "/kv/a", "max_local_disk_size": 0.5}
-    keys |= {"remote_url": "valkey://cache:6379", "extra_config": {"valkey_password": "s3cr3t"}}
-    keys |= {"enable_blending": True, "blend_special_str": " # # "}
-    keys |= {"blend_recompute_ratios": [0.2], "blend_check_layers": [2]}
-    meant = load_settings(MEANT)
-    assert load_settings({}, saved(json.dumps(keys, indent="\t"))) == meant
-    assert load_settings({f"lmcache.{name}": value for name, value in keys.items()}) == meant
+def test_json_variables_and_connector_keys_read_as_the_file_does(write_file, export):
+    keys = {
+        "chunk_size": 128.0,
+        "max_local_cpu_size": 4.0,
+        "local_disk": "/kv/a",
+        "max_local_disk_size": 0.5,
+        "remote_url": "valkey://cache:6379",
+        "extra_config": {"valkey_password": "s3cr3t"},
+        "enable_blending": True,
+        "blend_special_str": " # # ",
+        "blend_recompute_ratios": [0.2],
+        "blend_check_layers": [2],
+    }
+    expected = load_settings(EQUIVALENT)
+    assert load_settings({}, write_file(json.dumps(keys, indent="\t"))) == expected
+    assert load_settings({f"lmcache.{name}": value for name, value in keys.items()}) == expected
     export(**{name.upper(): value if isinstance(value, str) else json.dumps(value) for name, value in keys.items()})
-    assert load_settings({}) == meant
+    assert load_settings({}) == expected
 
 
-def test_what_is_not_followed_to_the_letter_is_noted_once_and_without_credentials(saved, caplog):
-    file = saved(FILE)
-    load_settings({}, file), load_settings({}, file)
+def test_what_is_not_followed_to_the_letter_is_noted_once_and_without_credentials(write_file, caplog):
+    file = write_file(FILE)
+    load_settings({}, file)
+    load_settings({}, file)
     noted = sorted(message.split("'")[2] for message in caplog.messages)
     extras = ["extra_config.enable_sparse", "extra_config.gpu_to_numa_mapping"]
     assert noted == [*extras, "local_cpu", "local_disk", "max_local_cpu_size", "use_layerwise"]
-    assert "not multiplied by the ranks" in caplog.text and "s3cr3t" not in caplog.text
+    assert "not multiplied by the ranks" in caplog.text
+    assert "s3cr3t" not in caplog.text
 
 
-def test_a_connector_key_beats_a_variable_which_beats_the_file(saved, export):
-    file = saved("chunk_size: 16\nlookup_timeout_ms: 1\nsave_unfull_chunk: true\nremote_url: redis://a")
+def test_a_connector_key_beats_a_variable_which_beats_the_file(write_file, export):
+    file = write_file("chunk_size: 16\nlookup_timeout_ms: 1\nsave_unfull_chunk: true\nremote_url: redis://a")
     export(CONFIG_FILE=file, CHUNK_SIZE="32", LOOKUP_TIMEOUT_MS="2", EXTRA_CONFIG='{"password": "p"}')
     settings = load_settings({"lmcache.lookup_timeout_ms": 3000})
     assert (settings.timeout, settings.chunk_size, settings.tail, settings.remote) == (3, 32, True, "redis://:p@a")
 
 
-def test_our_names_beat_lmcaches_at_the_same_level(saved, export, monkeypatch):
-    settings, notes = resolve({}, saved("memory: 1GiB\nmax_local_cpu_size: 2"))
-    assert settings.memory == GB and "'memory' is set" in notes[-1]
+def test_our_names_beat_lmcaches_at_the_same_level(write_file, export, monkeypatch):
+    settings, notes = resolve({}, write_file("memory: 1GiB\nmax_local_cpu_size: 2"))
+    assert settings.memory == GB
+    assert "'memory' is set" in notes[-1]
     assert load_settings({"lmcache.chunk_size": 16, "chunk_size": 32}).chunk_size == 32
-    export(CHUNK_SIZE="16"), monkeypatch.setenv("KVLOOM_CHUNK_SIZE", "32")
+    export(CHUNK_SIZE="16")
+    monkeypatch.setenv("KVLOOM_CHUNK_SIZE", "32")
     assert (load_settings({}).chunk_size, load_settings({"lmcache.chunk_size": 64}).chunk_size) == (32, 64)
 
 
@@ -120,9 +138,9 @@ def test_our_names_beat_lmcaches_at_the_same_level(saved, export, monkeypatch):
     ],
     ids=range(15),
 )
-def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(saved, content, cause):
+def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(write_file, content, cause):
     with pytest.raises(ValueError, match=cause):
-        load_settings({}, saved(content))
+        load_settings({}, write_file(content))
 
 
 def test_a_typo_in_a_key_or_a_variable_is_an_error_and_a_strangers_variable_a_note(export):
@@ -141,16 +159,17 @@ def test_a_typo_in_a_key_or_a_variable_is_an_error_and_a_strangers_variable_a_no
     "key",
     ["lookup_url", "distributed_url", "max_local_cache_size", "enable_nixl", "remote_server", "local_disk_type", "x"],
 )
-def test_a_key_of_an_older_release_or_a_fork_is_a_note(saved, key):
-    settings, notes = resolve({}, saved(f"chunk_size: 64\nsave_unfull_chunk: true\n{key}: 5"))
+def test_a_key_of_an_older_release_or_a_fork_is_a_note(write_file, key):
+    settings, notes = resolve({}, write_file(f"chunk_size: 64\nsave_unfull_chunk: true\n{key}: 5"))
     assert settings == load_settings({"chunk_size": 64, "tail": True, "memory": settings.memory})
-    assert len(notes) == 1 and f"'{key}' in " in notes[0]
+    assert len(notes) == 1
+    assert f"'{key}' in " in notes[0]
 
 
-def test_an_older_key_alone_shows_a_file_to_be_lmcaches_but_one_of_ours_takes_no_unknown_key(saved):
-    assert load_settings({}, saved("chunk_size: 64\npipelined_backend: false")).chunk_size == 64
+def test_an_older_key_alone_shows_a_file_to_be_lmcaches_but_one_of_ours_takes_no_unknown_key(write_file):
+    assert load_settings({}, write_file("chunk_size: 64\npipelined_backend: false")).chunk_size == 64
     with pytest.raises(ValueError, match="unknown setting 'colour'"):
-        load_settings({}, saved("chunk_size: 64\ncolour: red"))
+        load_settings({}, write_file("chunk_size: 64\ncolour: red"))
 
 
 @pytest.mark.parametrize(
@@ -179,19 +198,19 @@ def test_a_vendors_variable_that_shares_words_with_a_real_one_is_a_note(export, 
         ("enable_blneidng", "enable_blending"),
     ],
 )
-def test_a_near_typo_is_an_error_in_a_file_and_in_a_variable(saved, export, typo, meant):
+def test_a_near_typo_is_an_error_in_a_file_and_in_a_variable(write_file, export, typo, meant):
     with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
-        load_settings({}, saved(f"local_cpu: true\n{typo}: 1"))
+        load_settings({}, write_file(f"local_cpu: true\n{typo}: 1"))
     export(**{typo.upper(): "1"})
     with pytest.raises(ValueError, match=f"did you mean 'LMCACHE_{meant.upper()}'"):
         load_settings({})
 
 
-def test_a_disk_of_size_0_is_off_and_the_lookups_timeout_is_the_one_that_counts(saved):
+def test_a_disk_of_size_0_is_off_and_the_lookups_timeout_is_the_one_that_counts(write_file):
     content = (
         "local_disk: /a\nmax_local_disk_size: 0\nlookup_timeout_ms: 3000\nblocking_timeout_secs: 10\nenable_pd: no"
     )
-    settings, notes = resolve({}, saved(content))
+    settings, notes = resolve({}, write_file(content))
     assert (settings.disk, settings.timeout, len(notes)) == (None, 3, 3)
 
 
@@ -245,10 +264,11 @@ def test_variables_that_protect_nothing_fail_no_program_that_has_settings_of_our
     joined = cleanup.enter_context(kvloom.Cache(MODEL, address=own.address))
     assert engine.store(own, prompt(256)) == engine.load(joined, prompt(256)) == 256
     settings, notes = resolve({"tail": True})
-    assert (settings.memory or 0) <= host.available_memory() and len(notes) >= 2
+    assert (settings.memory or 0) <= host.available_memory()
+    assert len(notes) >= 2
 
 
-def test_nor_does_a_separator_among_them_make_it_load_a_tokenizer(export):
+def test_a_separator_in_a_variable_makes_no_program_with_settings_of_ours_load_a_tokenizer(export):
     export(BLEND_SPECIAL_STR=" # # ")
     assert (load_settings({}).blend_separator, load_settings({"tail": True}).blend_separator) == (" # # ", None)
 
@@ -273,5 +293,6 @@ def test_credentials_in_connector_keys_are_noticed_and_reach_no_error(keys):
     given = {f"lmcache.{name}": value for name, value in keys.items()}
     with pytest.raises(ValueError) as error:
         load_settings(given)
-    assert "s3cr3t" not in str(error.value) and has_credentials(given)
+    assert "s3cr3t" not in str(error.value)
+    assert has_credentials(given)
     assert not has_credentials({"lmcache.mp.host": "tcp://localhost", "lmcache.max_tokens_per_load": 1})

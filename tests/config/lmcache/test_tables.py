@@ -1,35 +1,51 @@
+"""The tables of LMCache's names, and the tables in the manual that are generated from them."""
+
 import re
 from pathlib import Path
 
 import pytest
 
 from kvloom.config import FIELDS, load_settings, resolve
-from kvloom.config.lmcache import flags, keys, stores
-from kvloom.config.lmcache.rules import MAPPED, PART, REFUSED, UNNEEDED, UNSUPPORTED
+from kvloom.config.lmcache import tables
+from kvloom.config.lmcache.rules import Support
 
+# By the heading in the manual: the table, and the prefix of its names that the manual leaves out.
 TABLES = {
-    "Keys": (keys.KEYS, ""),
-    "Keys of `extra_config`": (keys.EXTRA_KEYS, keys.EXTRA),
-    "Other variables": (keys.VARIABLES, ""),
-    "Connector keys": (keys.CONNECTOR_KEYS, ""),
-    "Flags of `server`": (flags.SERVER_FLAGS, ""),
-    "Flags of `coordinator`": (flags.COORDINATOR_FLAGS, flags.COORDINATOR),
-    "URL schemes": (stores.SCHEMES, ""),
-    "Types of `--l2-adapter`": (stores.ADAPTERS, ""),
-    "Keys of `--l2-adapter`": (stores.ADAPTER_KEYS, ""),
+    "Keys": (tables.FILE_KEYS, ""),
+    "Keys of `extra_config`": (tables.EXTRA_CONFIG_KEYS, tables.EXTRA_PREFIX),
+    "Other variables": (tables.VARIABLES, ""),
+    "Connector keys": (tables.CONNECTOR_KEYS, ""),
+    "Flags of `server`": (tables.SERVER_FLAGS, ""),
+    "Flags of `coordinator`": (tables.COORDINATOR_FLAGS, tables.COORDINATOR_PREFIX),
+    "URL schemes": (tables.URL_SCHEMES, ""),
+    "Types of `--l2-adapter`": (tables.L2_ADAPTER_TYPES, ""),
+    "Keys of `--l2-adapter`": (tables.L2_ADAPTER_KEYS, ""),
 }
+TRANSLATED = (Support.MAPPED, Support.PART)
+ONLY_NOTED = (Support.NOT_NEEDED, Support.UNSUPPORTED)
+
+
+def describe(rule):
+    """Return a rule as the manual's right-hand column has it."""
+    parts = []
+    if rule.support not in TRANSLATED:
+        parts.append(rule.support)
+    elif rule.setting:
+        parts.append(f"`{rule.setting}`")
+    if rule.text:
+        parts.append(re.sub(r"\B'([\w.]+)'\B", r"`\1`", rule.text))  # a 'quoted' name becomes `code`
+    description = ": ".join(parts)
+    return description[0].upper() + description[1:]
 
 
 def section(title):
-    """As the manual has it."""
+    """Return the manual's section for a table. Names with the same description share a row."""
     rules, prefix = TABLES[title]
-    rows = {}
+    names_by_description = {}
     for name, rule in rules.items():
-        lead = (rule.setting and f"`{rule.setting}`") if rule.verdict in (MAPPED, PART) else rule.verdict.capitalize()
-        says = ": ".join(filter(None, (lead, re.sub(r"\B'([\w.]+)'\B", r"`\1`", rule.text))))
-        rows.setdefault(says, []).append(f"`{name.removeprefix(prefix)}`")
-    lines = [f"| {', '.join(names)} | {says[0].upper()}{says[1:]} |" for says, names in rows.items()]
-    return "\n".join([f"### {title}", "", "| LMCache | kvloom |", "|---|---|", *lines, ""])
+        names_by_description.setdefault(describe(rule), []).append(f"`{name.removeprefix(prefix)}`")
+    rows = [f"| {', '.join(names)} | {description} |" for description, names in names_by_description.items()]
+    return "\n".join([f"### {title}", "", "| LMCache | kvloom |", "|---|---|", *rows, ""])
 
 
 @pytest.mark.parametrize("title", TABLES)
@@ -39,18 +55,26 @@ def test_the_manual_has_each_table_as_the_code_has_it(title):
 
 
 def test_every_name_maps_to_a_real_setting_or_says_why_not():
-    for rule in (rule for rules, _ in TABLES.values() for rule in rules.values()):
-        assert rule.setting in FIELDS if rule.setting else rule.text
+    for rules, _ in TABLES.values():
+        for rule in rules.values():
+            if rule.setting:
+                assert rule.setting in FIELDS
+            else:
+                assert rule.text
 
 
 def test_no_key_is_dropped_silently():
-    plain = load_settings({"memory": "1GiB"})
-    for name, rule in (keys.KEYS | keys.EXTRA_KEYS).items():
-        key, _, extra = name.replace("*", "x").partition(".")
+    without_key = load_settings({"memory": "1GiB"})
+    for name, rule in (tables.FILE_KEYS | tables.EXTRA_CONFIG_KEYS).items():
+        key, _, extra_key = name.replace("*", "x").partition(".")
+        value = {extra_key: "7"} if extra_key else "7"
         try:
-            settings, notes = resolve({"memory": "1GiB", f"lmcache.{key}": {extra: "7"} if extra else "7"})
+            settings, notes = resolve({"memory": "1GiB", f"lmcache.{key}": value})
         except ValueError as error:
-            assert rule.verdict in (MAPPED, PART) or (rule.verdict == REFUSED and rule.text in str(error))
-        else:
-            assert settings != plain or notes, name
-            assert rule.verdict not in (UNNEEDED, UNSUPPORTED) or f"is {rule.verdict}: {rule.text}" in notes[0]
+            if rule.support not in TRANSLATED:
+                assert rule.support == Support.REFUSED
+                assert rule.text in str(error)
+            continue
+        assert settings != without_key or notes, name
+        if rule.support in ONLY_NOTED:
+            assert f"is {rule.support}: {rule.text}" in notes[0]

@@ -1,215 +1,211 @@
-"""`kvloom bench`, `kvloom bench clients` and `kvloom bench eviction`.
+"""`kvloom bench` and its subcommands: their flags, and the benchmark that each one runs.
 
-`kvloom bench blend` and `kvloom bench matcher`.
-
-`kvloom bench fleet`, `kvloom bench directory` and `kvloom bench codecs`.
+A command imports its benchmark only when it runs, because most benchmarks need torch.
 """
 
-import importlib
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.table import Table
 
-from kvloom.cli.measuring import Results, check_picture, run
-from kvloom.cli.options import DEMO_MODEL, Json
+from kvloom.cli import measuring
+from kvloom.cli.measuring import generic_table, run_and_print
+from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, Json
 from kvloom.config import SELECTORS, ignore_users_settings, load_settings
 from kvloom.core.parsing import parse_choice
 
-if TYPE_CHECKING:
-    from kvloom.cli.bench.endpoint import Workload
+_DEFAULT_BLEND_SETTINGS = [
+    "first:0",  # only rotates K to its new positions, and recomputes nothing
+    *(f"{selector}:{ratio}" for selector in SELECTORS for ratio in (0.05, 0.15)),
+]
 
-_ROWS = {
-    "ram_to_pages": "RAM to pages",
-    "pages_to_ram": "Pages to RAM",
-    "disk_to_pages": "Disk (warm) to pages, verified",
-    "pages_to_disk": "Pages to disk",
-    "lookup": "Lookup, keys included",
-    "keys_32k": "Keys for 32k tokens",
-}
+bench_app = typer.Typer()
 
 
-def clients(
-    clients: Annotated[int, typer.Option(min=1, max=64, help="Processes that work at once.")] = 8,
-    tokens: Annotated[int, typer.Option(min=256, help="In each one's prompts, at 128 KiB a token.")] = 4096,
-    held: Annotated[int, typer.Option(min=1, help="Prompts of each that fill the daemon.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1)] = 7,
+def _endpoint_flag(help: str, min: int | None = None) -> object:
+    return typer.Option(help=help, min=min, rich_help_panel="With --url")
+
+
+@bench_app.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    tokens: Annotated[
+        int, typer.Option(min=256, help="Tokens of KV to copy, at 128 KiB each. With --url, tokens in a prompt.")
+    ] = 8192,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each copy; the best counts.")] = 15,
+    layout: Annotated[
+        str, typer.Option(help="Layout of the paged KV cache: token-major, head-major, packed or transposed.")
+    ] = "token-major",
+    directory: Annotated[Path | None, typer.Option("--dir", help="Directory for the disk tier.")] = None,
+    scaling: Annotated[bool, typer.Option(help="Instead, measure how costs grow at ten times the size.")] = False,
+    transfers: Annotated[bool, typer.Option(help="Instead, compare the 'transfer' modes engine and server.")] = False,
+    url: Annotated[str | None, _endpoint_flag("Instead, measure TTFT at this OpenAI-compatible endpoint.")] = None,
+    model: Annotated[str | None, _endpoint_flag("The served model name. By default, the first that it lists.")] = None,
+    workload: Annotated[str, _endpoint_flag("documents (asked about again), chat (growing) or unique.")] = "documents",
+    sessions: Annotated[int, _endpoint_flag("Number of documents or chats.", min=1)] = 4,
+    rounds: Annotated[int, _endpoint_flag("Requests in each session.", min=1)] = 3,
+    output_tokens: Annotated[int, _endpoint_flag("The most tokens in an answer.", min=1)] = 16,
+    concurrency: Annotated[int, _endpoint_flag("Requests in flight at once.", min=1)] = 1,
+    seed: Annotated[int, _endpoint_flag("Seed of the prompts. Change it to start with a cold cache.")] = 0,
+    reset_prefix_cache: Annotated[bool, _endpoint_flag("Reset vLLM's own prefix cache before each round.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure many clients on one daemon, or a large daemon, beside memcpy."""
-    from kvloom.cli.bench.clients import measure
+    """Measure KV copies, lookups and hashing against this machine's limits, or an engine's TTFT through its API."""
+    if context.invoked_subcommand:
+        return
+    if url is not None:
+        from kvloom.cli.bench import endpoint
 
-    run(lambda say: measure(clients, tokens, held, repeats, say), as_json)
-
-
-def eviction(entries: Annotated[int, typer.Option(min=10_000)] = 1_000_000, as_json: Json = False) -> None:
-    """Measure what each eviction policy costs an entry, in a full index and in one of a hundredth of its size."""
-    from kvloom.cli.bench.eviction import measure
-
-    run(lambda say: measure(entries, say), as_json)
-
-
-def run_bench(tokens: int, repeats: int, layout: str, directory: Path | None, as_json: bool) -> None:
-    from kvloom.cli.bench import core  # it needs torch, which a run against an endpoint does not
-
-    def table_of(results: Results) -> Table:
-        table = Table("Work", "kvloom", "Limit", "Ratio", "Median ratio", title=f"{tokens} tokens, {layout}")
-        for name, title in _ROWS.items():
-            row = results[name]
-            if "ms" in row:
-                table.add_row(title, f"{row['ms']:.2f} ms")
-            else:
-                limit = f"{row['limit_gb_per_s']:.1f} GB/s ({core.LIMIT_OF[name]})"
-                ratios = f"{row['of_limit']:.2f}", f"{row['median_of_limit']:.2f}"
-                table.add_row(title, f"{row['gb_per_s']:.1f} GB/s", limit, *ratios)
-        return table
-
-    run(lambda say: core.measure(tokens, repeats, layout, directory, say), as_json, table_of)
+        load = endpoint.Workload(
+            workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache
+        )
+        run_and_print(functools.partial(endpoint.measure, url, model, load), measuring.endpoint_table, as_json=as_json)
+    elif transfers:
+        _bench_transfers(tokens, repeats, layout, as_json=as_json)
+    elif scaling:
+        _bench_scaling(as_json=as_json)
+    else:
+        _bench_copies(tokens, repeats, layout, directory, as_json=as_json)
 
 
-def run_transfers(tokens: int, repeats: int, layout: str, as_json: bool) -> None:
+def _bench_copies(tokens: int, repeats: int, layout: str, directory: Path | None, *, as_json: bool) -> None:
+    from kvloom.cli.bench import core
+
+    measure = functools.partial(core.measure, tokens, repeats, layout, directory)
+    title = f"{tokens} tokens, {layout}"
+    make_table = functools.partial(measuring.copies_table, title=title, limit_names=core.LIMIT_OF)
+    run_and_print(measure, make_table, as_json=as_json)
+
+
+def _bench_transfers(tokens: int, repeats: int, layout: str, *, as_json: bool) -> None:
     from kvloom.cli.bench import core, transfers
 
     core.check_size(tokens, layout)
-    run(lambda say: transfers.measure(core.MODEL, tokens, repeats, layout, say), as_json, _transfers_table)
+    measure = functools.partial(transfers.measure, core.MODEL, tokens, repeats, layout)
+    run_and_print(measure, measuring.transfers_table, as_json=as_json)
 
 
-def run_scaling(as_json: bool) -> None:
-    from kvloom.cli.bench import scaling
+def _bench_scaling(*, as_json: bool) -> None:
+    from kvloom.cli.bench.scaling import measure
 
-    run(scaling.measure, as_json, _scaling_table)
-
-
-def run_endpoint(url: str, model: str | None, workload: "Workload", as_json: bool) -> None:
-    from kvloom.cli.bench import endpoint
-
-    run(lambda say: endpoint.measure(url, model, workload, say), as_json, _endpoint_table)
+    run_and_print(measure, measuring.scaling_table, as_json=as_json)
 
 
-def _transfers_table(results: Results) -> Table:
-    table = Table("Transfer", "Load, GB/s", "Store, GB/s", "Store of one chunk, ms", "Python slowed by stores")
-    for mode, row in results.items():
-        figures = row["load"]["gb_per_s"], row["store"]["gb_per_s"], row["store_one_chunk_ms"]
-        table.add_row(mode, *(f"{figure:.1f}" for figure in figures), f"{row['interpreter_slowdown']:.0%}")
-    return table
+@bench_app.command("clients")
+def bench_clients(
+    clients: Annotated[int, typer.Option(min=1, max=64, help="Client processes that work at once.")] = 8,
+    tokens: Annotated[int, typer.Option(min=256, help="Tokens in a prompt, at 128 KiB each.")] = 4096,
+    cached_prompts: Annotated[int, typer.Option("--held", min=1, help="Prompts that each client keeps cached.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 7,
+    as_json: Json = False,
+) -> None:
+    """Measure many clients on one daemon, or one large daemon, against memcpy."""
+    from kvloom.cli.bench.clients import measure
+
+    run_and_print(functools.partial(measure, clients, tokens, cached_prompts, repeats), generic_table, as_json=as_json)
 
 
-def _scaling_table(results: Results) -> Table:
-    table = Table("Size", "Store, ms", "Lookup, ms", "Retrieve, ms", "Daemon's own memory, MiB")
-    for unit, sizes in results.items():
-        for size, row in sizes.items():
-            table.add_row(f"{size:,} {unit}", *(f"{figure:.1f}" for figure in row.values()))
-    return table
+@bench_app.command("eviction")
+def bench_eviction(
+    entries: Annotated[int, typer.Option(min=10_000, help="Entries in the full index.")] = 1_000_000,
+    as_json: Json = False,
+) -> None:
+    """Measure each eviction policy's cost per entry, in a full index and in one a hundredth of its size."""
+    from kvloom.cli.bench.eviction import measure
+
+    run_and_print(functools.partial(measure, entries), generic_table, as_json=as_json)
 
 
-def _endpoint_table(results: Results) -> Table:
-    table = Table("", "Requests", "First token, ms", "p99, ms", "Prompt tokens/s", "Output tokens/s", "Hit rate")
-    for name in ("first_round", "later_rounds"):
-        if row := results.get(name):
-            *figures, hit_rate = row.values()
-            hits = "not reported" if hit_rate is None else f"{hit_rate:.1%}"
-            table.add_row(name.replace("_", " "), *(f"{round(figure, 1):g}" for figure in figures), hits)
-    return table
-
-
-_COLUMNS = {"kl": ("KL", ".4f"), "top1": ("Top-1", ".3f"), "f1": ("F1", ".2f"), "sooner": ("Times sooner", ".1f")}
-
-
-def blend(
+@bench_app.command("blend")
+def bench_blend(
     data: Annotated[Path, typer.Argument(help="Passages and questions, in SQuAD's JSON format.")],
     engine: Annotated[str, typer.Option(help="transformers or vllm.")] = "transformers",
-    model: Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")] = DEMO_MODEL,
-    prompts: Annotated[int, typer.Option(min=1, max=10_000)] = 32,
-    passages: Annotated[int, typer.Option(min=1, help="In a prompt; every other prompt has one more.")] = 5,
+    model: ChatModelFlag = DEMO_MODEL,
+    prompts: Annotated[int, typer.Option(min=1, max=10_000, help="Number of prompts.")] = 32,
+    passages: Annotated[int, typer.Option(min=1, help="Passages in a prompt; every other prompt has one more.")] = 5,
     setting: Annotated[
         list[str] | None, typer.Option(help="SELECTOR:RATIO; may be repeated. By default, each selector at 5% and 15%.")
     ] = None,
-    inside: Annotated[bool, typer.Option(help="First see the passages within another prompt, not alone.")] = False,
-    seed: int = 0,
-    plot: Annotated[Path | None, typer.Option(help="Draw the results into this .png, .svg or .pdf file.")] = None,
+    inside: Annotated[bool, typer.Option(help="Cache the passages as parts of another prompt, not alone.")] = False,
+    seed: Annotated[int, typer.Option(help="Seed of the prompts.")] = 0,
+    plot: Annotated[Path | None, typer.Option(help="Plot the results into this .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure the quality and the speed of blending, on prompts of shuffled passages."""
+    """Measure the answer quality and TTFT of blending, on RAG prompts of shuffled passages."""
     from kvloom.cli.bench import squad
 
+    # All that can fail quickly comes before the slow import and the long run.
     ignore_users_settings()
-    every = ["first:0", *(f"{selector}:{ratio}" for selector in SELECTORS for ratio in (0.05, 0.15))]
-    settings = list(dict.fromkeys(map(_setting, setting or every)))
-    engine, paragraphs = parse_choice(engine, "transformers", "vllm"), squad.read_paragraphs(data)
+    parsed_settings = [_parse_blend_setting(text) for text in setting or _DEFAULT_BLEND_SETTINGS]
+    unique_settings = list(dict.fromkeys(parsed_settings))
+    engine = parse_choice(engine, "transformers", "vllm")
+    paragraphs = squad.read_paragraphs(data)
     if plot:
-        check_picture(plot)
-    drawing = importlib.import_module("kvloom.cli.bench.blend_plot") if plot else None  # fails now, if it is to
-    from kvloom.cli.bench.blend import Workload, measure
+        measuring.check_picture(plot)
+        from kvloom.cli.bench import blend_plot  # fails here if matplotlib is missing
 
-    workload = Workload(prompts, passages, inside, seed)
-    report = run(lambda say: measure(engine, model, paragraphs, workload, settings, say), as_json, _table)
-    if drawing:
-        drawing.plot(report, plot)
+    from kvloom.cli.bench import blend
 
-
-def matcher(chunks: Annotated[int, typer.Option(min=1)] = 1 << 20, as_json: Json = False) -> None:
-    """Measure a query of 32,768 tokens against an index of many chunks."""
-    from kvloom.cli.bench.matcher import measure
-
-    run(lambda say: measure(chunks, say), as_json)
+    workload = blend.Workload(prompts, passages, inside, seed)
+    measure = functools.partial(blend.measure, engine, model, paragraphs, workload, unique_settings)
+    report = run_and_print(measure, measuring.blend_table, as_json=as_json)
+    if plot:
+        blend_plot.plot(report, plot)
 
 
-def _setting(text: str) -> tuple[str, float]:
+def _parse_blend_setting(text: str) -> tuple[str, float]:
+    """Return the selector and the ratio in "SELECTOR:RATIO". The ratio may be left out, for its default."""
     selector, _, ratio = text.partition(":")
     settings = load_settings({"blend_selector": selector, "blend_ratio": ratio or None})
     return settings.blend_selector, settings.blend_ratio
 
 
-def _table(report: dict[str, Any]) -> Table:
-    title = f"{report['prompts']} prompts of about {report['prompt_tokens']:.0f} tokens, with 95% intervals"
-    table = Table("Selector", "Ratio", *(heading for heading, _ in _COLUMNS.values()), "First token", title=title)
-    for row in report["results"]:
-        cells = [
-            "{:{form}}\n{:{form}} to {:{form}}".format(
-                *(row[name][part] for part in ("value", "low", "high")), form=form
-            )
-            for name, (_, form) in _COLUMNS.items()
-        ]
-        label = "rotation alone" if row["ratio"] == 0 else row["selector"]
-        table.add_row(
-            label, f"{row['ratio']:.0%}" if row["ratio"] else "", *cells, f"{row['first_token_ms']['value']:,.0f} ms"
-        )
-    return table
+@bench_app.command("matcher")
+def bench_matcher(
+    chunks: Annotated[int, typer.Option(min=1, help="Chunks in the index.")] = 1 << 20, as_json: Json = False
+) -> None:
+    """Measure a search for cached text in a prompt of 32,768 tokens, against an index of many chunks."""
+    from kvloom.cli.bench.matcher import measure
+
+    run_and_print(functools.partial(measure, chunks), generic_table, as_json=as_json)
 
 
-def fleet(
-    tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to move, at 128 KiB each.")] = 8192,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each; the best counts.")] = 7,
+@bench_app.command("fleet")
+def bench_fleet(
+    tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to transfer, at 128 KiB each.")] = 8192,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each transfer; the best counts.")] = 7,
     as_json: Json = False,
 ) -> None:
-    """Measure Redis and a peer beside raw TCP. It starts valkey-server or redis-server itself."""
+    """Measure KV transfer with Redis and with a peer, against raw TCP. Starts its own valkey-server or redis-server."""
     from kvloom.cli.bench.fleet import measure
 
-    run(lambda say: measure(tokens, repeats, say), as_json)
+    run_and_print(functools.partial(measure, tokens, repeats), generic_table, as_json=as_json)
 
 
-def directory(
-    nodes: Annotated[int, typer.Option(min=1, max=500)] = 100,
-    entries: Annotated[int, typer.Option(min=32, max=1 << 20, help="That each node holds.")] = 4096,
+@bench_app.command("directory")
+def bench_directory(
+    nodes: Annotated[int, typer.Option(min=1, max=500, help="Number of simulated nodes.")] = 100,
+    entries: Annotated[int, typer.Option(min=32, max=1 << 20, help="Entries on each node.")] = 4096,
     as_json: Json = False,
 ) -> None:
-    """Measure what simulated nodes cost the fleet's directory. It starts the server itself."""
+    """Measure the load of simulated nodes on the fleet's directory. Starts its own valkey-server or redis-server."""
     from kvloom.cli.bench.directory import measure
 
-    run(lambda say: measure(nodes, entries, say), as_json)
+    run_and_print(functools.partial(measure, nodes, entries), generic_table, as_json=as_json)
 
 
-def codecs(
+@bench_app.command("codecs")
+def bench_codecs(
     data: Annotated[Path, typer.Argument(help="Passages, in SQuAD's JSON format.")],
     model: Annotated[str, typer.Option(help="A model's name on Hugging Face, or its folder.")] = DEMO_MODEL,
-    prompts: Annotated[int, typer.Option(min=1, max=1000)] = 8,
+    prompts: Annotated[int, typer.Option(min=1, max=1000, help="Number of prompts.")] = 8,
     as_json: Json = False,
 ) -> None:
-    """Measure each codec's size, speed and error on a model's KV."""
+    """Measure each codec's compression ratio, speed and error on a model's KV cache."""
     from kvloom.cli.bench import squad
 
-    paragraphs = squad.read_paragraphs(data)
+    paragraphs = squad.read_paragraphs(data)  # a bad file fails before the slow import
     from kvloom.cli.bench.codecs import measure
 
-    run(lambda say: measure(model, paragraphs, prompts, say), as_json)
+    run_and_print(functools.partial(measure, model, paragraphs, prompts), generic_table, as_json=as_json)
