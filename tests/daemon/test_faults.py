@@ -184,7 +184,7 @@ def test_a_daemon_of_another_protocol_is_a_miss_with_a_warning(start_daemon, ope
     assert "run one kvloom release" in caplog.text
 
 
-@pytest.mark.parametrize("failing", ["writer.Writer._do", "index.Index.claim"])
+@pytest.mark.parametrize("failing", ["writer.TierWriter._run_job", "index.Index.begin_write"])
 def test_a_daemon_that_runs_out_of_memory_stops_and_its_clients_miss(start_python, socket_path, tmp_path, failing):
     daemon = start_python(f"""
         from kvloom.cli.main import main

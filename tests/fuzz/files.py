@@ -14,7 +14,7 @@ import yaml
 from kvloom.cli.simulate import formats, sweep
 from kvloom.config import load_settings
 from kvloom.core import record
-from kvloom.daemon.admin.state import Pinned, State, StateFile
+from kvloom.daemon.admin.state import PinRecord, State, StateFile
 from kvloom.store import codecs
 
 from fuzz.mutate import SECONDS, cap_memory, mutants
@@ -54,7 +54,7 @@ def traces():
 
 
 def state():
-    sample = msgspec.to_builtins(State(1, {"a": Pinned([b"key"], 9)}, {"disk": {"": 4096}}))
+    sample = msgspec.to_builtins(State(1, {"a": PinRecord([b"key"], 9)}, {"disk": {"": 4096}}))
     for _, data in mutants([json.loads(json.dumps(sample))]):
         yield data, lambda: StateFile(str(PATH)).read(), OSError
 

@@ -22,8 +22,8 @@ from kvloom.core import protocol
 from kvloom.core.record import BadRecord, Header
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import Directory, entry_set
-from kvloom.daemon.fleet.peers import Peers
+from kvloom.daemon.fleet.directory import FleetDirectory, entry_set
+from kvloom.daemon.fleet.peers import PeerBackend
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
 
@@ -116,8 +116,8 @@ def peer(stack, fleet):
     port, spoiler = services.free_port(), Spoiler(spoilt_frame)
     advertised = f"127.0.0.1:{Relay(stack, port, spoiler).port}"
     filled(stack, fleet=fleet, fleet_listen=f"127.0.0.1:{port}", fleet_advertise=advertised)
-    (node,) = (directory := Directory(Url.parse(fleet))).all_nodes()
-    peers = Peers(directory, msgspec.structs.replace(node, id=bytes(8)), peer_protocol.Trust())
+    (node,) = (directory := FleetDirectory(Url.parse(fleet))).all_nodes()
+    peers = PeerBackend(directory, msgspec.structs.replace(node, id=bytes(8)), peer_protocol.PeerTrust())
     tier, peer_protocol.SILENCE_SECONDS = RemoteTier(protocol.PEER, protocol.PEER, peers), PATIENCE
 
     def start_afresh():
@@ -134,20 +134,20 @@ def peer(stack, fleet):
 def valkey(stack, direct):
     spoiler = Spoiler(spoilt_resp)
     filled(stack, fleet=direct, remote=direct)
-    (node,) = (directory := Directory(Url.parse(direct))).all_nodes()
+    (node,) = (directory := FleetDirectory(Url.parse(direct))).all_nodes()
     # This user may not delete, or the first spoilt header would end the record.
     rules = "on", ">tests", "~*", "+@all", "-unlink", "-del", "-srem"
     directory.server.batch(lambda batch: batch.execute_command("ACL", "SETUSER", "reader", *rules))
     relay = Relay(stack, directory.server.hosts[0][1], spoiler)
     url = f"redis://reader:tests@127.0.0.1:{relay.port}?timeout={PATIENCE}"
-    (tier,), directory = open_tiers(url), Directory(Url.parse(url))
+    (tier,), directory = open_tiers(url), FleetDirectory(Url.parse(url))
     cases = [
         (reader_of(tier), 4),
         (lambda: all(tier.contains(KEYS)), 1),
-        (lambda: len(list(tier.labels(None))) == len(KEYS), 2),
-        (lambda: all(directory.holders([entry_set(key) for key in KEYS], 8)[0]), 2),
+        (lambda: len(list(tier.list_entries(None))) == len(KEYS), 2),
+        (lambda: all(directory.find_holders([entry_set(key) for key in KEYS], 8)[0]), 2),
         (lambda: bool(directory.all_nodes()), 2),
-        (lambda: all(directory.beat(node, [])), 1),
+        (lambda: all(directory.heartbeat(node, [])), 1),
     ]
     return run_cases(spoiler, cases)
 

@@ -19,7 +19,7 @@ from kvloom.core.record import Header
 from kvloom.core.urls import Url
 from kvloom.daemon.admin import commands
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import Directory
+from kvloom.daemon.fleet.directory import FleetDirectory
 
 import services
 from fuzz.mutate import CASES, SECONDS, cap_memory, framed, misframed, mutants, scrambled, spoilt_frame
@@ -192,9 +192,9 @@ def client_hello(trust):
 
 @pytest.mark.parametrize("token", [None, services.TOKEN])
 def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
-    fleet, trust = services.Valkey(cleanup, tmp_path).fresh_url(), peer_protocol.Trust.of(token, None)
+    fleet, trust = services.Valkey(cleanup, tmp_path).fresh_url(), peer_protocol.PeerTrust.from_settings(token, None)
     _, api = serve("--fleet", fleet, *(["--fleet-token", token] if token else []))
-    with contextlib.closing(Directory(Url.parse(fleet))) as directory:
+    with contextlib.closing(FleetDirectory(Url.parse(fleet))) as directory:
         (node,) = directory.all_nodes()
     fetch, proof = (
         protocol.frame(peer_protocol.Fetch(CHAIN.keys[0])),
@@ -203,7 +203,7 @@ def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
     for seed in range(CASES // 4):
         dice = random.Random(seed)
         with socket.create_connection((node.host, node.port)) as connected:
-            channel = peer_protocol.Channel(connected)
+            channel = peer_protocol.PeerChannel(connected)
             connected.settimeout(SECONDS)
             if seed % 3 == 0:
                 channel.greet_server(trust, node.id)
@@ -219,7 +219,7 @@ def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
     stats = api.send("GET", "/status")[1]
     assert stats["fleet_served"] == 0 and stats["fleet_refused"] >= CASES // 8
     with socket.create_connection((node.host, node.port)) as connected:
-        (channel := peer_protocol.Channel(connected)).greet_server(trust, node.id)
+        (channel := peer_protocol.PeerChannel(connected)).greet_server(trust, node.id)
         with channel.socket:
             assert len(answer_to(channel.socket, fetch)) > ENTRY
 
@@ -227,12 +227,12 @@ def test_a_peers_greeting_and_frame_lengths(token, serve, cleanup, tmp_path):
 def test_a_peers_messages_and_a_coordinators_bodies(serve, cleanup, tmp_path):
     fleet = services.Valkey(cleanup, tmp_path).fresh_url()
     serve("--fleet", fleet, "--fleet-blend")
-    with contextlib.closing(Directory(Url.parse(fleet))) as directory:
+    with contextlib.closing(FleetDirectory(Url.parse(fleet))) as directory:
         (node,) = directory.all_nodes()
     messages, answered = [peer_protocol.Describe(CHAIN.keys), peer_protocol.Fetch(CHAIN.keys[0]), MATCH], Counter()
     for _, body in mutants(plain(messages), msgspec.msgpack.encode, CASES // 2):
         with socket.create_connection((node.host, node.port)) as connected:
-            peer_protocol.Channel(connected).greet_server(peer_protocol.Trust(), node.id)
+            peer_protocol.PeerChannel(connected).greet_server(peer_protocol.PeerTrust(), node.id)
             connected.settimeout(SECONDS)
             connected.sendall(framed(body))
             answered[bool(connected.recv(1))] += 1

@@ -19,10 +19,10 @@ Matcher.match = match
 """
 
 _DEAF_TO_CLEARS = """
-from kvloom.daemon.admin.follower import Follower
+from kvloom.daemon.admin.clear_follower import ClearFollower
 async def acknowledge_only(follower, clear, stage, at_start):
     follower.mark_applied(clear, stage)
-Follower._start = acknowledge_only
+ClearFollower._start = acknowledge_only
 """
 
 BUGS = {

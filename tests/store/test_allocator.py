@@ -61,7 +61,7 @@ def test_entries_stay_in_few_extents_when_models_of_different_shapes_share_the_a
         index.touch(resident[dice.randrange(len(resident)) :][:10])
     extents = statistics.mean(len(entry.extents) // 2 for entry in index.entries.values())
     assert extents > 10 if control else extents <= 4
-    assert index.space.used > 0.96 * index.space.capacity
+    assert index.allocator.used > 0.96 * index.allocator.capacity
 
 
 def test_avoiding_fragments_frees_only_a_bounded_share_of_the_arena():
@@ -69,4 +69,4 @@ def test_avoiding_fragments_frees_only_a_bounded_share_of_the_arena():
     small = [add(index, TINY).header.key for _ in range(8192)]
     index.touch(small[::2])  # so no two holes will be neighbours
     assert len(add(index, LLAMA_8B).extents) // 2 == 256
-    assert index.space.used == index.space.capacity * 31 // 32
+    assert index.allocator.used == index.allocator.capacity * 31 // 32

@@ -7,7 +7,7 @@ import pytest
 
 from kvloom.config import load_settings
 from kvloom.store import adaptive
-from kvloom.store.eviction import Lru, make_policy
+from kvloom.store.eviction import LruPolicy, make_policy
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
 
@@ -82,8 +82,8 @@ def test_models_of_different_entry_sizes_keep_the_arena_full(open_cache):
 
 
 def test_the_default_policy_is_adaptive_and_lru_stays():
-    assert isinstance(make_policy(load_settings({}).eviction), adaptive.Adaptive)
-    assert isinstance(make_policy("lru"), Lru)
+    assert isinstance(make_policy(load_settings({}).eviction), adaptive.AdaptivePolicy)
+    assert isinstance(make_policy("lru"), LruPolicy)
 
 
 def churn(policy, steps, seed):
@@ -95,7 +95,7 @@ def churn(policy, steps, seed):
         if dice.random() < 0.05:
             chain = dice.choices([*chain, b"0 0", b"1 1"], k=4)
         if dice.random() < 0.8:
-            policy.requested(chain, dice.randrange(len(chain) + 1))
+            policy.record_request(chain, dice.randrange(len(chain) + 1))
         busy = set(dice.sample(sorted(held), dice.choice((0, 0, len(held) // 2, len(held)))))
         for key in chain:
             if key not in held and len(held) == 40:
@@ -117,15 +117,15 @@ def churn(policy, steps, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_victim_is_found_whenever_there_is_one_and_the_history_stays_bounded(seed, monkeypatch):
     monkeypatch.setattr(adaptive, "GHOSTS", 20)
-    policy = adaptive.Adaptive()
+    policy = adaptive.AdaptivePolicy()
     assert all(len(policy) <= 20 + 3 * 40 + 6 for _ in churn(policy, 4000, seed))
 
 
 def test_an_eviction_looks_at_a_sample_and_not_at_the_whole_cache():
-    policy, entries, calls = adaptive.Adaptive(), 10_000, itertools.count()
+    policy, entries, calls = adaptive.AdaptivePolicy(), 10_000, itertools.count()
     for n in range(entries + 200):
         sys.setprofile((lambda *_: next(calls)) if n >= entries else None)
-        policy.requested([key := b"%d" % n], 0)
+        policy.record_request([key := b"%d" % n], 0)
         if n >= entries:
             policy.discard(policy.victim(lambda _: True))
         policy.add(key)
@@ -134,9 +134,9 @@ def test_an_eviction_looks_at_a_sample_and_not_at_the_whole_cache():
 
 
 def test_a_policy_that_is_dropped_frees_its_keys():
-    policy, key = adaptive.Adaptive(), bytes(range(32))
+    policy, key = adaptive.AdaptivePolicy(), bytes(range(32))
     before, chain = sys.getrefcount(key), [b"head", key, b"tail"]
-    policy.requested(chain, 0)
+    policy.record_request(chain, 0)
     for one in chain:
         policy.add(one)
     assert sys.getrefcount(key) > before + 1

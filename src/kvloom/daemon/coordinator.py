@@ -16,8 +16,8 @@ from kvloom.config.lmcache.routes import directory_question
 from kvloom.core.parsing import brief, read_object
 from kvloom.core.threads import ThreadPool
 from kvloom.core.urls import Url
-from kvloom.daemon.fleet.directory import Directory
-from kvloom.daemon.fleet.routing import Question, Routing
+from kvloom.daemon.fleet.directory import FleetDirectory
+from kvloom.daemon.fleet.routing import RoutingQuery, RoutingService
 from kvloom.daemon.http import caller, refusal, serve_routes
 
 log = logging.getLogger("kvloom")
@@ -28,8 +28,8 @@ MAX_WAITING = 256  # requests; more are refused
 
 async def coordinate(settings: Settings, endpoint: str) -> None:
     """Until SIGTERM or SIGINT."""
-    directory, threads = Directory(Url.parse(settings.fleet or "")), ThreadPool("coordinator", THREADS)
-    routing, turns = Routing(directory, settings.blend_probe_stride), asyncio.Semaphore(MAX_WAITING)
+    directory, threads = FleetDirectory(Url.parse(settings.fleet or "")), ThreadPool("coordinator", THREADS)
+    routing, turns = RoutingService(directory, settings.blend_probe_stride), asyncio.Semaphore(MAX_WAITING)
 
     def route(answer: Callable[[bytes], dict[str, Any]]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
@@ -69,5 +69,5 @@ async def coordinate(settings: Settings, endpoint: str) -> None:
             await stopping.wait()
 
 
-def _read(body: bytes) -> Question:
-    return msgspec.convert(directory_question(read_object(body)), Question)
+def _read(body: bytes) -> RoutingQuery:
+    return msgspec.convert(directory_question(read_object(body)), RoutingQuery)

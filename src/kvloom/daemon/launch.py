@@ -1,4 +1,4 @@
-"""The three ways to run a server: as this process, on a thread of it, or as an engine's private daemon."""
+"""The three ways to run a daemon: as this process, on a thread of it, or as an engine's private daemon."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ import msgspec
 
 from kvloom.config import Settings
 from kvloom.core import host
-from kvloom.daemon.server import DRAIN_SECONDS, Server, is_listening
+from kvloom.daemon.server import DRAIN_SECONDS, Daemon, is_listening
 
 START_SECONDS = 30.0
 READY = "ready"
@@ -37,21 +37,21 @@ def serve(settings: Settings, ready: Callable[[], object] = lambda: None, privat
 
     async def main() -> None:
         # A private daemon's settings are those of one client, whose `ttl` must not apply to the others.
-        server = Server(settings, private, default_ttl=None if private else settings.ttl)
+        daemon = Daemon(settings, private=private, default_ttl=None if private else settings.ttl)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, server.stopping.set)
-        await server.run(ready)
+            asyncio.get_running_loop().add_signal_handler(number, daemon.stopping.set)
+        await daemon.run(ready)
 
     asyncio.run(main())
 
 
 class Embedded:
-    """A server on a thread of this process."""
+    """A daemon on a thread of this process."""
 
     def __init__(self, settings: Settings) -> None:
         self.address = settings.listen or str(host.runtime_directory() / f"{uuid.uuid4().hex[:16]}.sock")
         self._pid = os.getpid()
-        self._server = Server(dataclasses.replace(settings, listen=self.address))
+        self._daemon = Daemon(dataclasses.replace(settings, listen=self.address))
         started: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(target=self._run, args=(started,), name="kvloom-daemon", daemon=True)
         self._thread.start()
@@ -60,13 +60,13 @@ class Embedded:
     def stop(self, drain: bool) -> None:
         """Without `drain`, the disk is known to hang, and is not waited for again."""
         if self._pid == os.getpid() and self._thread.is_alive():  # a forked child has no say
-            self._server.drain_seconds = DRAIN_SECONDS if drain else 0
-            self._loop.call_soon_threadsafe(self._server.stopping.set)
+            self._daemon.drain_seconds = DRAIN_SECONDS if drain else 0
+            self._loop.call_soon_threadsafe(self._daemon.stopping.set)
             self._thread.join(DRAIN_SECONDS + 1)
 
     def _run(self, started: Future[asyncio.AbstractEventLoop]) -> None:
         try:
-            asyncio.run(self._server.run(lambda: started.set_result(asyncio.get_running_loop())))
+            asyncio.run(self._daemon.run(lambda: started.set_result(asyncio.get_running_loop())))
         except Exception as error:
             if started.done():
                 raise
@@ -125,6 +125,7 @@ def next_line(pipe: IO[bytes], seconds: float) -> str:
 
 @contextlib.contextmanager
 def _launch_lock() -> Iterator[None]:
+    """Let one process at a time start a private daemon. Not with filelock, which adds fork hooks to the engine."""
     fd = os.open(host.runtime_directory(), os.O_RDONLY)
     try:
         deadline = time.monotonic() + START_SECONDS

@@ -1,24 +1,29 @@
-"""Why a request's hit ended where it did.
-
-The requests that engines have reported: totals, latencies, and the most recent ones.
-"""
+"""What engines report to the daemon: their requests, each with the reason for its miss, their metrics and models."""
 
 import bisect
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvloom.core import protocol
+from kvloom.core.keys import fingerprints_of
 from kvloom.core.lineage import PromptSignature
-from kvloom.core.protocol import TOO_SLOW, MissReason, RequestReport
+from kvloom.core.protocol import TOO_SLOW, ClientMetrics, MissReason, ModelSpec, RequestReport
 from kvloom.core.request_ids import find_parts, split_sample
 from kvloom.daemon.admin.commands import UNSALTED
-from kvloom.store.miss_history import Opened, Past
+from kvloom.store.miss_history import MissHistory, StoredPrompt
 from kvloom.store.selection import Selection
 from kvloom.store.store import Store
+
+MAX_RECENT_REQUESTS = 1024
+MAX_RECENT_KEYS = 1 << 18  # of all recent requests together
+MAX_LABELS = 64  # of one counter; any more are counted as "other"
+MAX_MODELS = 64
+BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)  # seconds
+_TIMED_CALLS = ("lookup", "match", "load", "store")
+_LABELLED_COUNTERS = ("exact_tokens", "blended_tokens", "missed_tokens", "misses", "faults", "bypasses", "not_blended")
 
 MEANINGS = {
     "never_stored": "no prompt with these tokens was stored, as far back as the daemon remembers",
@@ -43,170 +48,262 @@ MEANINGS = {
 }
 
 
-def judge(store: Store, request: RequestReport) -> MissReason | None:
-    """None if all of it hit. It goes by what the store has now, so it must run before the request's own store."""
-    end, size, width = request.num_computed_tokens + sum(request.exact.values()), request.chunk_size, request.width
-    if end >= request.tokens - 1 and (end or not request.reason):  # an engine computes the last token, for its logits
-        return None
-    if request.reason:
-        name = request.reason.name
-        return MissReason(name, request.reason.detail or MEANINGS.get(name, ""))
-
-    def lacking(chunk: int) -> list[bytes]:
-        return [key for key in request.keys[chunk * width : (chunk + 1) * width] if not store.holds(key)]
-
-    chunk = end // size
-    chunk += bool(end % size and not lacking(chunk))  # the engine has rounded the hit down
-    if chunk * width >= len(request.keys):
-        return _reason("partial_chunk")
-    if not (keys := lacking(chunk)):
-        return _reason("not_loaded")
-    past = store.index.past
-    fate = next(filter(None, map(past.fates.get, keys)), None)
-    failing = [reader for reader in store.readers if reader.resting]
-    if failing and fate in (None, "evicted", "quota"):
-        return _reason("tier_down", "; ".join(f"{one.tier.name}: {one.trouble or 'it hangs'}" for one in failing))
-    if fate:
-        return _reason(fate)
-    if chunk == 0:
-        return _of_opening(past, request)
-    follows = past.next_tokens.get(request.keys[(chunk - 1) * width], 0) >= size
-    return _reason("diverged", at=chunk * size) if follows else _reason("never_stored")
-
-
-def _of_opening(past: Past, request: RequestReport) -> MissReason:
-    """Explain a miss at the first chunk by the stored prompts that open in the same way."""
-    twins = []  # how each prompt with the same first chunk differs
-    relatives = []  # and each with the same start, or the same second chunk
-    for opening in filter(None, map(PromptSignature.parse, (request.opening, request.salted_opening))):
-        own = Opened(opening, request.model, request.tenant)
-        twins += [_differences(own, one) for one in past.alike(opening.first) if one.opening.first == opening.first]
-        relatives += [_differences(own, one) for one in (*past.alike(opening.start), *past.alike(opening.second))]
-    if nearest := min(twins, key=len, default=None):
-        return _reason(nearest[0], " and ".join(f"also {name}" for name in nearest[1:]))
-    for differences in relatives:
-        if not differences:
-            return _reason("diverged")
-        if differences == ["other_chunk_size"]:
-            return _reason("other_chunk_size")
-    return _reason("never_stored")
-
-
-def _differences(own: Opened, other: Opened) -> list[str]:
-    differs = {
-        "other_dtype": own.opening.dtype != other.opening.dtype,  # first, as it changes some fingerprints too
-        "other_weights": own.model != other.model,
-        "other_adapter": own.opening.adapter != other.opening.adapter,
-        "other_salt": own.tenant != other.tenant,
-        "other_tags": own.opening.tags != other.opening.tags,
-        "other_chunk_size": own.opening.chunk_size != other.opening.chunk_size,
-    }
-    return [name for name, does in differs.items() if does]
-
-
-def _reason(name: str, more: str = "", at: int = 0) -> MissReason:
-    return MissReason(name, MEANINGS[name].format(at=at) + (more and f" ({more})"))
-
-
-MAX_RECENT, MAX_RECENT_KEYS = 1024, 1 << 18
-MAX_LABELS = 64  # of one count; any more are counted as "other"
-BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)  # seconds
-_LABELLED = ("exact_tokens", "blended_tokens", "missed_tokens", "misses", "faults", "bypasses", "not_blended")
-
-
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    request: protocol.RequestReport
+class RequestOutcome:
+    """A request, and why its hit ended where it did."""
+
+    request: RequestReport
     reason: MissReason | None
-    at: float = field(default_factory=time.time)
+    reported_at: float = field(default_factory=time.time)
 
     @property
-    def missed(self) -> int:
+    def missed_tokens(self) -> int:
+        """The tokens that the engine had to compute."""
         request = self.request
-        return max(
-            request.tokens - request.num_computed_tokens - sum(request.exact.values()) - sum(request.blended.values()),
-            0,
-        )
+        reused = request.num_computed_tokens + sum(request.exact.values()) + sum(request.blended.values())
+        return max(request.tokens - reused, 0)
 
-    def shown(self) -> dict[str, Any]:
-        request, (reason, detail) = (
-            self.request,
-            (self.reason.name, self.reason.detail) if self.reason else (None, None),
-        )
-        whose = {"model": request.model, "tenant": request.tenant or UNSALTED, "adapter": request.adapter or None}
-        counts = {"tokens": request.tokens, "engine_tokens": request.num_computed_tokens, "exact_tokens": request.exact}
-        counts |= {"blended_tokens": request.blended, "missed_tokens": self.missed, "chunk_size": request.chunk_size}
-        return {"request": request.name or None, "time": self.at, **whose, **counts, "reason": reason, "detail": detail}
+    def to_json(self) -> dict[str, Any]:
+        """Return the outcome as `kvloom explain` reports it."""
+        request = self.request
+        return {
+            "request": request.name or None,
+            "time": self.reported_at,
+            "model": request.model,
+            "tenant": request.tenant or UNSALTED,
+            "adapter": request.adapter or None,
+            "tokens": request.tokens,
+            "engine_tokens": request.num_computed_tokens,
+            "exact_tokens": request.exact,
+            "blended_tokens": request.blended,
+            "missed_tokens": self.missed_tokens,
+            "chunk_size": request.chunk_size,
+            "reason": self.reason.name if self.reason else None,
+            "detail": self.reason.detail if self.reason else None,
+        }
 
 
 @dataclass(slots=True)
-class Latency:
+class _LatencyHistogram:
+    """The number of calls in each of `BUCKETS` and beyond the last, and their total seconds.
+
+    This is no `prometheus_client.Histogram`: under PROMETHEUS_MULTIPROC_DIR, which a daemon inherits from its engine,
+    that keeps its values in the engine's files.
+    """
+
     counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
     seconds: float = 0.0
 
 
-class Traffic:
-    def __init__(self) -> None:
-        self.recent: deque[Outcome] = deque()
-        self._recent_keys = 0
-        self._numbers = itertools.count(1)
+class RequestLog:
+    """Totals and latencies of all requests that engines have reported, and the most recent requests."""
+
+    def __init__(self, store: Store) -> None:
+        self.recent: deque[RequestOutcome] = deque()  # oldest first
+        self._store = store
+        self._num_recent_keys = 0
+        self._default_names = itertools.count(1)
         self._totals = Counter(requests=0, prompt_tokens=0, engine_tokens=0)
         self._seconds_saved = 0.0
-        self._labelled = {name: Counter[str]() for name in _LABELLED}
-        self._latencies = {work: Latency() for work in ("lookup", "match", "load", "store")}
+        self._labelled_counters = {name: Counter[str]() for name in _LABELLED_COUNTERS}
+        self._latencies = {call: _LatencyHistogram() for call in _TIMED_CALLS}
 
-    def note(self, outcome: Outcome) -> None:
-        request = outcome.request
-        request.name = request.name or str(next(self._numbers))
+    def record_request(self, request: RequestReport) -> None:
+        """Find out why a request missed, count it, and keep it among the recent ones."""
+        outcome = RequestOutcome(request, miss_reason(self._store, request))
+        request.name = request.name or str(next(self._default_names))
         self._totals.update(requests=1, prompt_tokens=request.tokens, engine_tokens=request.num_computed_tokens)
         self._seconds_saved += request.seconds
-        self._count("exact_tokens", request.exact)
-        self._count("blended_tokens", request.blended)
+        self._add_counts("exact_tokens", request.exact)
+        self._add_counts("blended_tokens", request.blended)
         if outcome.reason:
-            self._count("missed_tokens", {outcome.reason.name: outcome.missed})
-            self._count("misses", {outcome.reason.name: 1})
+            self._add_counts("missed_tokens", {outcome.reason.name: outcome.missed_tokens})
+            self._add_counts("misses", {outcome.reason.name: 1})
+
         self.recent.append(outcome)
-        self._recent_keys += len(request.keys)
-        while len(self.recent) > MAX_RECENT or (self._recent_keys > MAX_RECENT_KEYS and len(self.recent) > 1):
-            self._recent_keys -= len(self.recent.popleft().request.keys)
+        self._num_recent_keys += len(request.keys)
+        while len(self.recent) > MAX_RECENT_REQUESTS or (
+            self._num_recent_keys > MAX_RECENT_KEYS and len(self.recent) > 1
+        ):
+            self._num_recent_keys -= len(self.recent.popleft().request.keys)
 
-    def tally(self, news: protocol.ClientMetrics) -> None:
-        for name in news.counts.keys() & self._labelled.keys():
-            self._count(name, news.counts[name])
-        for work, seconds in news.timings:
-            if latency := self._latencies.get(work):
-                latency.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
-                latency.seconds += seconds
+    def record_metrics(self, metrics: ClientMetrics) -> None:
+        """Add a client's counts and timings. Names that the daemon does not know are ignored."""
+        for name in metrics.counts.keys() & self._labelled_counters.keys():
+            self._add_counts(name, metrics.counts[name])
+        for call, seconds in metrics.timings:
+            if histogram := self._latencies.get(call):
+                histogram.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+                histogram.seconds += seconds
 
-    def find(self, name: str) -> list[Outcome]:
+    def find(self, name: str) -> list[RequestOutcome]:
         """Return a recent request by the id in its reply, or `last`: an outcome for each of its prompts."""
         recent = list(self.recent)
-        names = [one.request.name for one in recent]
-        asked = split_sample(names[-1])[1] if name == "last" and names else name
-        if positions := find_parts(asked, names):
-            return [recent[at] for at in positions]
-        raise ValueError(f"none of the last {len(recent)} requests is {name!r}; `kvloom explain` lists them")
+        names = [outcome.request.name for outcome in recent]
+        wanted = name
+        if name == "last" and names:
+            _, wanted = split_sample(names[-1])
+        positions = find_parts(wanted, names)
+        if not positions:
+            raise ValueError(f"none of the last {len(recent)} requests is {name!r}; `kvloom explain` lists them")
+        return [recent[position] for position in positions]
 
-    def forget(self, cleared: Selection) -> None:
+    def forget_prompts(self, cleared: Selection) -> None:
         """Drop the keys and digests of the requests whose prompts were cleared. Their counts stay."""
         for outcome in self.recent:
-            if cleared.covers_request(request := outcome.request):
-                self._recent_keys -= len(request.keys)
+            request = outcome.request
+            if cleared.covers_request(request):
+                self._num_recent_keys -= len(request.keys)
                 request.keys = []
                 request.digests = b""
-                request.opening = request.salted_opening = ""
+                request.opening = ""
+                request.salted_opening = ""
 
     def stats(self) -> dict[str, Any]:
-        latency = {work: {"counts": one.counts[:], "seconds": one.seconds} for work, one in self._latencies.items()}
-        labelled = {name: _wrapped(counts) for name, counts in self._labelled.items()}
-        return {**_wrapped(self._totals), **labelled, "prefill_seconds_saved": self._seconds_saved, "latency": latency}
+        """Return the `traffic` part of the daemon's statistics."""
+        stats: dict[str, Any] = _wrap_to_int64(self._totals)
+        for name, counts in self._labelled_counters.items():
+            stats[name] = _wrap_to_int64(counts)
+        stats["prefill_seconds_saved"] = self._seconds_saved
+        stats["latency"] = {
+            call: {"counts": list(histogram.counts), "seconds": histogram.seconds}
+            for call, histogram in self._latencies.items()
+        }
+        return stats
 
-    def _count(self, name: str, news: Mapping[str, int]) -> None:
-        counts = self._labelled[name]
-        for label, count in news.items():
-            counts[label if label in counts or len(counts) < MAX_LABELS else "other"] += count
+    def _add_counts(self, name: str, counts_by_label: Mapping[str, int]) -> None:
+        counter = self._labelled_counters[name]
+        for label, count in counts_by_label.items():
+            has_room = label in counter or len(counter) < MAX_LABELS
+            counter[label if has_room else "other"] += count
 
 
-def _wrapped(counts: Mapping[str, int]) -> dict[str, int]:
-    """One client's absurd counts must not make the totals too large for everyone's `Stats` message."""
+def _wrap_to_int64(counts: Mapping[str, int]) -> dict[str, int]:
+    """Wrap totals around, so that one client's absurd counts cannot break everyone's `Stats` message."""
     return {name: count % 2**63 for name, count in counts.items()}
+
+
+class ModelRegistry:
+    """The models that engines have used most recently, and their names for people."""
+
+    def __init__(self) -> None:
+        # The latest is last. The list is replaced and never changed, as the fleet's thread reads it.
+        self.specs: list[ModelSpec] = []
+        self.names: dict[str, str] = {}  # by fingerprint
+        self.on_new_model: Callable[[], object] = lambda: None
+        self._base_fingerprints: dict[str, str] = {}  # by each fingerprint that is derived from one
+
+    def add(self, spec: ModelSpec) -> None:
+        """Make a model the latest."""
+        is_new = spec not in self.specs
+        others = [known for known in self.specs if known != spec]
+        self.specs = [*others, spec][-MAX_MODELS:]
+        if is_new:
+            self.on_new_model()
+
+    def add_named(self, spec: ModelSpec, name: str) -> None:
+        """Make a model the latest, and give it `name` unless that is empty."""
+        self.add(spec)
+        if name:
+            self.names[spec.fingerprint] = name
+        fingerprints = {known.fingerprint for known in self.specs}
+        self.names = {fingerprint: self.names[fingerprint] for fingerprint in fingerprints & self.names.keys()}
+        self._base_fingerprints = {derived: base for base in fingerprints for derived in fingerprints_of(base)}
+
+    def name_of(self, fingerprint: str) -> str | None:
+        """Return the name of the model whose KV is stored under this fingerprint, if it has one."""
+        return self.names.get(self._base_fingerprints.get(fingerprint, fingerprint))
+
+    def to_json(self) -> list[dict[str, object]]:
+        """Return the `models` part of the daemon's statistics."""
+        return [
+            {"name": self.name_of(spec.fingerprint), "fingerprint": spec.fingerprint, "dtype": spec.dtype}
+            for spec in self.specs
+        ]
+
+
+def miss_reason(store: Store, request: RequestReport) -> MissReason | None:
+    """Return why a request's hit ended where it did, or None if all of it hit.
+
+    It goes by what the store contains now, so it must run before the request's own store.
+    """
+    hit_tokens = request.num_computed_tokens + sum(request.exact.values())
+    is_full_hit = hit_tokens >= request.tokens - 1  # an engine computes the last token, for its logits
+    if is_full_hit and (hit_tokens or not request.reason):
+        return None
+    if request.reason:  # the engine knows better
+        name = request.reason.name
+        return MissReason(name, request.reason.detail or MEANINGS.get(name, ""))
+
+    chunk, tokens_into_chunk = divmod(hit_tokens, request.chunk_size)
+    if tokens_into_chunk and not _missing_keys(store, request, chunk):  # the engine has rounded the hit down
+        chunk += 1
+    if chunk * request.width >= len(request.keys):
+        return _make_reason("partial_chunk")
+    missing_keys = _missing_keys(store, request, chunk)
+    if not missing_keys:
+        return _make_reason("not_loaded")
+
+    history = store.index.history
+    removal_reason = next(filter(None, map(history.removal_reason, missing_keys)), None)
+    failing = [reader for reader in store.readers if reader.is_unavailable]
+    if failing and removal_reason in (None, "evicted", "quota"):
+        errors = [f"{reader.tier.name}: {reader.last_error or 'it hangs'}" for reader in failing]
+        return _make_reason("tier_down", detail="; ".join(errors))
+    if removal_reason:
+        return _make_reason(removal_reason)
+    if chunk == 0:
+        return _first_chunk_miss_reason(history, request)
+    previous_key = request.keys[(chunk - 1) * request.width]
+    if history.successor_tokens(previous_key) >= request.chunk_size:
+        return _make_reason("diverged", at_token=chunk * request.chunk_size)
+    return _make_reason("never_stored")
+
+
+def _missing_keys(store: Store, request: RequestReport, chunk: int) -> list[bytes]:
+    """Return the keys of one chunk of a request that this machine does not contain."""
+    keys = request.keys[chunk * request.width : (chunk + 1) * request.width]
+    return [key for key in keys if not store.find_local_tier(key)]
+
+
+def _first_chunk_miss_reason(history: MissHistory, request: RequestReport) -> MissReason:
+    """Explain a miss at the first chunk by the stored prompts that start in the same way."""
+    same_first_chunk = []  # how each stored prompt with the same first chunk differs
+    similar = []  # how each with the same first tokens, or the same second chunk, differs
+    for signature in filter(None, map(PromptSignature.parse, (request.opening, request.salted_opening))):
+        requested = StoredPrompt(signature, request.model, request.tenant)
+        for stored in history.prompts_with(signature.first):
+            if stored.signature.first == signature.first:
+                same_first_chunk.append(_differences(requested, stored))
+        for stored in (*history.prompts_with(signature.start), *history.prompts_with(signature.second)):
+            similar.append(_differences(requested, stored))
+
+    fewest_differences = min(same_first_chunk, key=len, default=None)
+    if fewest_differences:
+        first, *others = fewest_differences
+        return _make_reason(first, detail=" and ".join(f"also {name}" for name in others))
+    for differences in similar:
+        if not differences:
+            return _make_reason("diverged")
+        if differences == ["other_chunk_size"]:
+            return _make_reason("other_chunk_size")
+    return _make_reason("never_stored")
+
+
+def _differences(requested: StoredPrompt, stored: StoredPrompt) -> list[str]:
+    """Return a miss reason for each thing but their tokens in which two prompts differ."""
+    differs = {
+        # The dtype is first, as it changes some fingerprints too.
+        "other_dtype": requested.signature.dtype != stored.signature.dtype,
+        "other_weights": requested.model != stored.model,
+        "other_adapter": requested.signature.adapter != stored.signature.adapter,
+        "other_salt": requested.tenant != stored.tenant,
+        "other_tags": requested.signature.tags != stored.signature.tags,
+        "other_chunk_size": requested.signature.chunk_size != stored.signature.chunk_size,
+    }
+    return [name for name, is_different in differs.items() if is_different]
+
+
+def _make_reason(name: str, *, detail: str = "", at_token: int = 0) -> MissReason:
+    meaning = MEANINGS[name].format(at=at_token)
+    return MissReason(name, f"{meaning} ({detail})" if detail else meaning)

@@ -1,4 +1,4 @@
-"""The daemon's life: build the store, listen, expire what clients forgot, and drain writes at the end."""
+"""The daemon's life: build the store, accept clients, expire what they forgot, and drain writes at the end."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,9 @@ from kvloom.core import host, protocol, threads, users
 from kvloom.core.host import Unavailable
 from kvloom.core.keys import LOSSLESS
 from kvloom.core.parsing import format_size
-from kvloom.daemon.admin.operator import Operator
+from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.admin.state import StateFile
+from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.daemon.session import Session
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
@@ -33,131 +34,166 @@ log = logging.getLogger("kvloom")
 DRAIN_SECONDS = 20.0  # under the 30 s that Kubernetes allows between SIGTERM and SIGKILL
 TICK_SECONDS = 0.1
 FIRST_CLIENT_SECONDS = 30.0  # how long a private daemon waits to be used
-LINGER_SECONDS = 1.0  # and then, for a client to come back
+LINGER_SECONDS = 1.0  # how long it waits after its last client, for one to come back
+ACCEPT_RETRY_SECONDS = 1.0  # after running out of file descriptors
+LISTEN_BACKLOG = 1024
+
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # of every daemon in this process
 
 
-class Server:
-    """`run` serves until `stopping` is set. A `private` server also stops after its last client."""
+class Daemon:
+    """Serves one store on a Unix socket, from `run` until `stopping` is set."""
 
-    def __init__(self, settings: Settings, private: bool = False, *, default_ttl: float | None = None) -> None:
-        """`default_ttl` is for the stores of clients that have no `ttl`."""
-        self._default_ttl = default_ttl
+    def __init__(self, settings: Settings, *, private: bool = False, default_ttl: float | None = None) -> None:
+        """A `private` daemon also stops after its last client. `default_ttl` is for clients that have no `ttl`."""
         self.stopping = asyncio.Event()
         self.drain_seconds = DRAIN_SECONDS
         self._settings = settings
-        self._private = private
+        self._is_private = private
+        self._default_ttl = default_ttl
         self._failure: BaseException | None = None
+        self._models = ModelRegistry()
         self._sessions: set[Session] = set()
-        self._greetings: set[asyncio.Task[Any]] = set()
-        self._started = time.monotonic()
+        self._connecting: set[asyncio.Task[Any]] = set()  # accepted clients whose sessions have not started yet
+        self._started_at = time.monotonic()
         self._needed_until = time.monotonic() + FIRST_CLIENT_SECONDS
 
-    async def run(self, ready: Callable[[], object]) -> None:
-        """Raises ValueError, before `ready`, if the settings cannot be met, and OSError if it cannot go on."""
+    async def run(self, on_ready: Callable[[], object]) -> None:
+        """Serve until stopped.
+
+        Raises ValueError, before `on_ready`, if the settings cannot be met, and OSError if the daemon cannot go on.
+        """
         settings = self._settings
         assert settings.listen and settings.memory, "the launcher and load_settings fill these in"
-        if settings.memory > (room := host.available_memory()):
-            # After a crash, engines keep the last arena mapped for a moment.
-            raise (Unavailable if settings.memory <= psutil.virtual_memory().total else ValueError)(
-                f"'memory' is {format_size(settings.memory)} ({settings.memory} bytes), but this machine or "
-                f"container has only {format_size(room)} ({room} bytes) left"
-            )
+        _check_memory(settings.memory)
         threads.on_critical_failure(self._fail)
+        loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.listen))
-            _sockets.add(listener)
-            unlisten = stack.enter_context(contextlib.ExitStack())
-            unlisten.callback(_unlink_own, settings.listen, os.stat(settings.listen).st_ino)
-            self._store = _open_store(settings, settings.memory, stack)
-            self._store.default_ttl = self._default_ttl
-            state = StateFile.of(settings.state, settings.disk)
-            self._operator = stack.enter_context(contextlib.closing(Operator(self._store, state, self._about)))
-            if settings.http and settings.http != "off":
-                from kvloom.daemon.http import serve_routes  # aiohttp is slow to import
-                from kvloom.daemon.routes import routes_of
+            _open_sockets.add(listener)
+            socket_file = stack.enter_context(contextlib.ExitStack())
+            socket_file.callback(_unlink_if_unchanged, settings.listen, os.stat(settings.listen).st_ino)
 
-                await stack.enter_async_context(
-                    serve_routes(settings.http, settings.http_key, routes_of(self._operator))
-                )
-            loop = asyncio.get_running_loop()
+            self._store = self._open_store(settings.memory, stack)
+            self._request_log = RequestLog(self._store)
+            state_file = StateFile.from_settings(settings.state, settings.disk)
+            self._admin = AdminService(self._store, self._request_log, self._models, state_file, self._own_stats)
+            stack.callback(self._admin.close)
+            await self._start_http(stack)
+
             loop.add_reader(listener, self._accept, listener)
             disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
             log.info("serving on %s with %s of RAM%s", settings.listen, format_size(settings.memory), disk)
-            ready()
-            await self._keep_house()
+            on_ready()
+            await self._tick_until_stopped()
+
             loop.remove_reader(listener)
-            unlisten.close()  # first, so that a successor can start during the drain
+            socket_file.close()  # first, so that a successor can start during the drain
             listener.close()
             await self._drain()
         if self._failure:
             raise OSError(f"the daemon stopped after {self._failure!r}")
 
-    def stats(self) -> dict[str, Any]:
-        return self._operator.stats()
+    def _open_store(self, memory: int, stack: contextlib.AsyncExitStack) -> Store:
+        """Open the tiers and the store, and join any fleet. `stack` closes them."""
+        settings = self._settings
+        disk = DiskTier(settings.disk, settings.disk_size) if settings.disk else None
+        remote_tiers: list[Tier] = []
+        member = None
+        with contextlib.ExitStack() as on_failure:
+            if settings.fleet:
+                with needing("'fleet'"):
+                    from kvloom.daemon.fleet.member import FleetMember
 
-    def _fail(self, error: BaseException) -> None:
-        self._failure, self.drain_seconds = self._failure or error, 0
-        self.stopping.set()
+                member = FleetMember(settings, self._models)
+                on_failure.callback(member.close)
+                remote_tiers.append(member.tier)
+            for tier in open_tiers(settings.remote):
+                on_failure.callback(tier.close)
+                remote_tiers.append(tier)
+            codec = LOSSLESS if settings.codec == LOSSLESS else ""  # only a client can choose a lossy one
+            store = Store(memory, disk, remote_tiers, codec, settings.eviction)
+            stack.callback(store.close)
+            on_failure.pop_all()
+        store.default_ttl = self._default_ttl
+        if member:
+            stack.callback(member.close)
+            member.join(store)
+        return store
 
-    def _about(self) -> dict[str, Any]:
-        about = {"version": kvloom.__version__, "pid": os.getpid(), "uptime": time.monotonic() - self._started}
-        settings = {name: value for name, value in shown(self._settings).items() if FIELDS[name]["daemon"]}
-        return about | {
-            "clients": len(self._sessions),
-            "settings": settings | {"chunk_size": self._settings.chunk_size},
-        }
+    async def _start_http(self, stack: contextlib.AsyncExitStack) -> None:
+        endpoint = self._settings.http
+        if not endpoint or endpoint == "off":
+            return
+        from kvloom.daemon.http import serve_routes  # aiohttp is slow to import
+        from kvloom.daemon.routes import make_routes
 
-    async def _keep_house(self) -> None:
+        await stack.enter_async_context(serve_routes(endpoint, self._settings.http_key, make_routes(self._admin)))
+
+    async def _tick_until_stopped(self) -> None:
         while not self.stopping.is_set():
             now = time.monotonic()
-            self._store.keep_house()
-            self._operator.keep_house()
+            self._store.tick()
             for session in self._sessions:
-                session.expire_pins(now - self._settings.pin_timeout)
+                session.expire_pins(pinned_before=now - self._settings.pin_timeout)
+            if self._sessions:
                 self._needed_until = now + LINGER_SECONDS
-            if self._private and now > self._needed_until:
+            if self._is_private and now > self._needed_until:
                 return
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), TICK_SECONDS)
 
     async def _drain(self) -> None:
+        """Disconnect the clients, and give the queued writes `drain_seconds` to finish."""
+        await asyncio.gather(*self._connecting, return_exceptions=True)
         # Clients may still be copying. Their slots stay theirs, as nothing is allocated from here on.
-        await asyncio.gather(*self._greetings, return_exceptions=True)
         self._store.freeze()
         for session in list(self._sessions):
             session.transport.abort()
-        if not await self._store.flushed(self._store.start_flush(), time.monotonic() + self.drain_seconds):
+        ticket = self._store.start_flush()
+        if not await self._store.wait_for_flush(ticket, time.monotonic() + self.drain_seconds):
             log.warning("stopped with writes undone")
         await asyncio.sleep(0)  # the aborted transports close their sockets
 
     def _accept(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
+        """Accept one client, send it `Hello` with the arena's descriptor, and start its session."""
         try:
             client, _ = listener.accept()
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # the waiting client would make the loop spin
+            if error.errno in (errno.EMFILE, errno.ENFILE):
                 log.warning("cannot accept a client: %s", error)
-                loop.remove_reader(listener)
-                loop.call_later(1, lambda: listener.fileno() < 0 or loop.add_reader(listener, self._accept, listener))
+                self._pause_accepting(listener)
             return
         try:
-            if not self._admits(users.unix_peer(client)):
+            if not self._admit(users.unix_peer(client)):
                 client.close()
                 return
             settings = self._settings
             hello = protocol.Hello(protocol.VERSION, chunk_size=settings.chunk_size or 0, blend=settings.blend_clients)
-            socket.send_fds(client, [protocol.frame(hello)], [self._store.fd])
-        except OSError:  # it only wanted to know that someone listens
+            socket.send_fds(client, [protocol.frame(hello)], [self._store.arena_fd])
+        except OSError:  # the client only wanted to know that someone listens
             client.close()
             return
-        _sockets.add(client)
+        _open_sockets.add(client)
         self._needed_until = time.monotonic() + LINGER_SECONDS
-        session = Session(self._store, self._operator.stats, self._sessions, self._operator)
-        self._greetings.add(task := loop.create_task(loop.connect_accepted_socket(lambda: session, client)))
-        task.add_done_callback(self._greetings.discard)
+        session = Session(self._store, self._request_log, self._models, self._admin, self._sessions)
+        task = asyncio.create_task(asyncio.get_running_loop().connect_accepted_socket(lambda: session, client))
+        self._connecting.add(task)
+        task.add_done_callback(self._connecting.discard)
 
-    def _admits(self, caller: users.Process) -> bool:
-        """Whether to serve `caller`. The socket's mode is not enough, as a chmod or a capability gets past it."""
+    def _pause_accepting(self, listener: socket.socket) -> None:
+        """Ignore the listener for a while, as a client that cannot be accepted would make the loop spin."""
+        loop = asyncio.get_running_loop()
+
+        def resume() -> None:
+            if listener.fileno() >= 0:  # it is still open
+                loop.add_reader(listener, self._accept, listener)
+
+        loop.remove_reader(listener)
+        loop.call_later(ACCEPT_RETRY_SECONDS, resume)
+
+    def _admit(self, caller: users.Process) -> bool:
+        """Return whether to serve `caller`. The socket's mode is not enough: a chmod or a capability gets past it."""
         if users.is_trusted(caller.uid):
             return True
         if not self._store.counters["refused_clients"]:
@@ -165,44 +201,47 @@ class Server:
         self._store.counters["refused_clients"] += 1
         return False
 
+    def _fail(self, error: BaseException) -> None:
+        """Stop without a drain, after a failure that the daemon cannot work past."""
+        self._failure = self._failure or error
+        self.drain_seconds = 0
+        self.stopping.set()
 
-def _open_store(settings: Settings, memory: int, stack: contextlib.AsyncExitStack) -> Store:
-    tiers: list[Tier] = [DiskTier(settings.disk, settings.disk_size)] if settings.disk else []
-    member = None
-    with contextlib.ExitStack() as on_failure:
-        if settings.fleet:
-            with needing("'fleet'"):
-                from kvloom.daemon.fleet.member import Member
-
-            tiers.append((member := on_failure.enter_context(contextlib.closing(Member(settings)))).tier)
-        tiers += (on_failure.enter_context(contextlib.closing(tier)) for tier in open_tiers(settings.remote))
-        codec = LOSSLESS if settings.codec == LOSSLESS else ""  # only a client can choose a lossy one
-        store = stack.enter_context(contextlib.closing(Store(memory, tiers, codec, settings.eviction)))
-        on_failure.pop_all()
-    if member:
-        stack.enter_context(contextlib.closing(member)).join(store)
-    return store
-
-
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_inherited_sockets() -> None:
-    # In a forked child they would keep clients waiting for an embedded server that has gone.
-    for inherited in list(_sockets):
-        inherited.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_sockets)
+    def _own_stats(self) -> dict[str, Any]:
+        """Return the statistics that only the daemon knows."""
+        settings = {name: value for name, value in shown(self._settings).items() if FIELDS[name]["daemon"]}
+        return {
+            "version": kvloom.__version__,
+            "pid": os.getpid(),
+            "uptime": time.monotonic() - self._started_at,
+            "clients": len(self._sessions),
+            "settings": settings | {"chunk_size": self._settings.chunk_size},
+        }
 
 
 def is_listening(path: str) -> bool:
+    """Return whether a daemon listens on this Unix socket, even if it is too busy to answer."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         return probe.connect_ex(path) not in (errno.ENOENT, errno.ECONNREFUSED, errno.ENOTDIR)
 
 
+def _check_memory(memory: int) -> None:
+    """Raise if an arena of `memory` bytes does not fit."""
+    available = host.available_memory()
+    if memory <= available:
+        return
+    message = (
+        f"'memory' is {format_size(memory)} ({memory} bytes), but this machine or "
+        f"container has only {format_size(available)} ({available} bytes) left"
+    )
+    if memory <= psutil.virtual_memory().total:
+        raise Unavailable(message)  # it may fit later: after a crash, engines keep the last arena mapped for a moment
+    raise ValueError(message)
+
+
 def _listen(path: str) -> socket.socket:
+    """Return a listening socket at `path`, or raise ValueError."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         if os.path.lexists(path):
@@ -214,7 +253,7 @@ def _listen(path: str) -> socket.socket:
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         listener.bind(path)
         os.chmod(path, 0o600)  # every client can read the whole arena
-        listener.listen(1024)
+        listener.listen(LISTEN_BACKLOG)
     except OSError as error:
         listener.close()
         raise ValueError(f"cannot listen on {path}: {error.strerror or error}") from None
@@ -222,7 +261,17 @@ def _listen(path: str) -> socket.socket:
     return listener
 
 
-def _unlink_own(path: str, inode: int) -> None:
+def _unlink_if_unchanged(path: str, inode: int) -> None:
+    """Remove the daemon's socket file, unless another daemon has put its own there."""
     with contextlib.suppress(OSError):
         if os.stat(path).st_ino == inode:
             os.unlink(path)
+
+
+def _close_inherited_sockets() -> None:
+    # In a forked child, they would keep clients waiting for an embedded daemon that has gone.
+    for inherited in list(_open_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)

@@ -1,181 +1,228 @@
-"""One client's connection, and its leases.
+"""One client's connection: it dispatches the client's requests, and owns its leases.
 
-Invariant: a copy lease ends only by the client's word, or when the client's end of the socket closes. So the
-daemon never hangs up on a client that it has given up on: it stops answering, and waits for the client to go.
+Invariant: the lease of a copy ends only when the client releases it, or when the client's end of the socket closes.
+So the daemon never hangs up on a client that it has dropped: it stops answering, and waits for the client to go.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any, cast
+from collections.abc import Coroutine
+from typing import cast
 
 import msgspec
 
 from kvloom.core import protocol, threads, users
 from kvloom.core.parsing import brief
-from kvloom.daemon.admin.operator import Operator
-from kvloom.store.store import Lease, Store
+from kvloom.daemon.admin.service import AdminService
+from kvloom.daemon.requests import ModelRegistry, RequestLog
+from kvloom.store.index import Lease
+from kvloom.store.store import Store
 
 log = logging.getLogger("kvloom")
 
+RECEIVE_BYTES = 1 << 16
+
 
 class Session(asyncio.BufferedProtocol):
+    """The daemon's end of one client's socket."""
+
     def __init__(
         self,
         store: Store,
-        stats: Callable[[], dict[str, Any]],
+        request_log: RequestLog,
+        models: ModelRegistry,
+        admin: AdminService,
         sessions: set["Session"],
-        operator: Operator | None = None,
     ) -> None:
-        """Without an `operator`, it refuses commands and keeps no reports."""
-        self._store, self._stats = store, stats
-        self._operator = operator
+        """The session is a member of `sessions` for as long as it is connected."""
+        self._store = store
+        self._request_log = request_log
+        self._models = models
+        self._admin = admin
         self._sessions = sessions
-        self._inbox = memoryview(bytearray(1 << 16))
-        self._buffer = bytearray()
-        self._leases: dict[int, Lease] = {}
-        self._pinned_at: dict[int, float] = {}  # the leases that only pin, oldest first
+        self._receive_buffer = memoryview(bytearray(RECEIVE_BYTES))
+        self._unparsed = bytearray()
+        self._leases: dict[int, Lease] = {}  # by the id of the request that opened each
+        self._pinned_at: dict[int, float] = {}  # for the leases of lookups, which only pin
         self._tasks: set[asyncio.Task[None]] = set()
-        self._deaf = False
-        self._dropped = store.dropped_writes
+        self._is_closed = False  # the client has gone, or has been dropped
+        self._dropped_writes_at_last_flush = store.dropped_writes
+
+    # Callbacks of asyncio
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Note who the client is, for the log of its commands."""
         self.transport = cast(asyncio.Transport, transport)
         self._caller = f"{users.unix_peer(transport.get_extra_info('socket'))} over the socket"
         self._sessions.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Release every lease of the client."""
         # A killed client sends no release: its closed socket is the only signal.
-        self._deaf = True
+        self._is_closed = True
         self._sessions.discard(self)
-        for lease in list(self._leases):
-            self._release(lease)
+        for lease_id in list(self._leases):
+            self._release(lease_id)
 
     def pause_writing(self) -> None:
-        self.transport.pause_reading()  # a client that reads no replies gets no more of them queued
+        """Take no more requests from a client that reads no replies."""
+        self.transport.pause_reading()
 
     def resume_writing(self) -> None:
+        """Take requests again."""
         self.transport.resume_reading()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._inbox  # or asyncio would map 256 KiB for every read
+        """Return the one receive buffer. Otherwise asyncio would map 256 KiB for every read."""
+        return self._receive_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._deaf:
+        """Handle each whole request that has arrived."""
+        if self._is_closed:
             return
-        self._buffer += self._inbox[:nbytes]
+        self._unparsed += self._receive_buffer[:nbytes]
         try:
-            for body in protocol.take_frames(self._buffer):
-                self._handle(protocol.decode_request(body))
+            for body in protocol.take_frames(self._unparsed):
+                self._dispatch(protocol.decode_request(body))
         except Exception as error:  # noqa: BLE001 (asyncio would close the socket, and so free the leases)
-            self._give_up(error)
+            self._drop_client(error)
 
-    def expire_pins(self, before: float) -> None:
-        for lease in [lease for lease, since in self._pinned_at.items() if since < before]:
-            self._release(lease)
-            self._store.counters["expired_pins"] += 1
+    # Requests
 
-    def _handle(self, request: protocol.Request) -> None:
-        """Leases open and close here, in the order of the requests. Only what may wait becomes a task."""
+    def _dispatch(self, request: protocol.Request) -> None:
+        """Handle one request. Leases open and close here, in order; only what may have to wait becomes a task."""
         match request:
             case protocol.Release():
-                self._release(request.id, request.commit)
+                self._release(request.id, commit=request.commit)
             case protocol.Lookup():
-                if request.tiers is None and all(found := self._store.in_memory(request.keys)):
-                    self._reply(protocol.Found(request.id, found))
-                else:
-                    self._later(self._locate(request))
-                self._open(request.id, request.keys)  # nothing else has run, and the client need not wait for this
-                self._pinned_at[request.id] = time.monotonic()
+                self._look_up(request)
             case protocol.Contains():
-                self._reply(protocol.Found(request.id, list(map(self._store.holds, request.keys))))
+                tiers = [self._store.find_local_tier(key) for key in request.keys]
+                self._reply(protocol.Found(request.id, tiers))
             case protocol.Reserve():
-                slots = self._store.reserve(self._open(request.id, request.keys), request.writes, request.tiers)
-                self._reply(protocol.Slots(request.id, slots))
-                if request.expires is not None:
-                    self._store.claim(request.keys, request.expires, request.tiers)
-                if request.card:
-                    self._store.note_model(request.card)
+                self._reserve(request)
             case protocol.Use():
-                self._store.index.requested(request.keys, min(request.hits, len(request.keys)))
+                self._store.index.record_request(request.keys, min(request.hits, len(request.keys)))
             case protocol.Claim():
-                self._store.claim(request.keys, request.expires)
+                self._store.extend_expiry(request.keys, request.expires)
             case protocol.Read():
-                self._later(self._read(request, self._open(request.id, [])))
+                lease = self._open_lease(request.id, chain=[])
+                self._start_task(self._read(request, lease))
             case protocol.Match():
-                self._later(self._match(request))
+                self._start_task(self._match(request))
             case protocol.Flush():
-                self._later(self._flush(request, request.ticket or self._store.start_flush()))
+                ticket = request.ticket or self._store.start_flush()
+                self._start_task(self._flush(request, ticket))
             case protocol.Status():
-                self._later(self._status(request))
-            case protocol.RequestReport() | protocol.ClientMetrics() | protocol.Retain() if self._operator:
-                self._operator.hear(request)
+                self._start_task(self._send_status(request))
+            case protocol.RequestReport():
+                self._request_log.record_request(request)
+            case protocol.ClientMetrics():
+                self._request_log.record_metrics(request)
+                for spec, name in request.models:
+                    self._models.add_named(spec, name)
+            case protocol.Retain():
+                self._admin.retain(request)
             case protocol.Command():
-                self._later(self._obey(request))
+                self._start_task(self._run_command(request))
 
-    async def _locate(self, request: protocol.Lookup) -> None:
+    def _look_up(self, request: protocol.Lookup) -> None:
+        """Answer at once if RAM has every key, and otherwise after asking the lower tiers. Pin the keys."""
+        if request.tiers is None and all(tiers := self._store.find_in_memory(request.keys)):
+            self._reply(protocol.Found(request.id, tiers))
+        else:
+            self._start_task(self._look_up_on_all_tiers(request))
+        # Pinning after the reply is safe, as nothing else has run since, and the client need not wait for it.
+        self._open_lease(request.id, request.keys)
+        self._pinned_at[request.id] = time.monotonic()
+
+    async def _look_up_on_all_tiers(self, request: protocol.Lookup) -> None:
         self._reply(await self._store.look_up(request))
 
     async def _read(self, request: protocol.Read, lease: Lease) -> None:
-        slots, lost = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
-        self._reply(protocol.Slots(request.id, slots, lost))
-        self._store.counters["loaded_bytes"] += 0 if request.ahead else sum(s.parts * s.part_bytes for s in slots)
+        result = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
+        self._reply(protocol.Slots(request.id, result.slots, lost=result.is_next_lost))
+        if not request.ahead:
+            self._store.counters["loaded_bytes"] += sum(slot.parts * slot.part_bytes for slot in result.slots)
+
+    def _reserve(self, request: protocol.Reserve) -> None:
+        lease = self._open_lease(request.id, request.keys)
+        self._reply(protocol.Slots(request.id, self._store.reserve(lease, request.writes, request.tiers)))
+        if request.expires is not None:
+            self._store.extend_expiry(request.keys, request.expires, request.tiers)
+        if request.card:
+            self._models.add(request.card)
 
     async def _match(self, request: protocol.Match) -> None:
         self._reply(protocol.Matched(request.id, await self._store.match(request)))
 
     async def _flush(self, request: protocol.Flush, ticket: int) -> None:
-        done = await self._store.flushed(ticket, time.monotonic() + request.wait)
-        dropped = self._store.dropped_writes
-        self._reply(protocol.Flushed(request.id, ticket, done, done and dropped == self._dropped, self._store.progress))
-        if done:
-            self._dropped = dropped
+        is_done = await self._store.wait_for_flush(ticket, time.monotonic() + request.wait)
+        dropped_writes = self._store.dropped_writes
+        is_complete = is_done and dropped_writes == self._dropped_writes_at_last_flush
+        progress = self._store.flush_progress
+        self._reply(protocol.Flushed(request.id, ticket, done=is_done, complete=is_complete, progress=progress))
+        if is_done:
+            self._dropped_writes_at_last_flush = dropped_writes
 
-    async def _status(self, request: protocol.Status) -> None:
-        await self._store.flushed(0, time.monotonic() + request.wait)  # the disk's use is unknown until scanned
-        self._reply(protocol.Stats(request.id, self._stats()))
+    async def _send_status(self, request: protocol.Status) -> None:
+        await self._store.wait_for_first_scan(time.monotonic() + request.wait)  # the disk's use is unknown until then
+        self._reply(protocol.Stats(request.id, self._admin.stats()))
 
-    async def _obey(self, request: protocol.Command) -> None:
+    async def _run_command(self, request: protocol.Command) -> None:
         try:
-            if not self._operator:
-                raise ValueError("this daemon takes no commands")
-            result = await self._operator.run(request.name, request.body, caller=self._caller)
+            result = await self._admin.run_command(request.name, request.body, caller=self._caller)
             self._reply(protocol.Answer(request.id, msgspec.json.encode(result)))
         except (ValueError, OSError) as error:
-            self._reply(protocol.Answer(request.id, b"", str(error) or repr(error), isinstance(error, ValueError)))
+            message = str(error) or repr(error)
+            self._reply(protocol.Answer(request.id, b"", error=message, bad_input=isinstance(error, ValueError)))
 
-    def _open(self, name: int, chain: list[bytes]) -> Lease:
-        if name in self._leases:
-            raise protocol.BadFrame(f"lease {name} is already open")
-        lease = self._leases[name] = self._store.lease(chain)
+    # Leases
+
+    def expire_pins(self, pinned_before: float) -> None:
+        """Release the lookups that the client has forgotten. The lease of a copy never expires."""
+        expired = [lease_id for lease_id, pinned_at in self._pinned_at.items() if pinned_at < pinned_before]
+        for lease_id in expired:
+            self._release(lease_id)
+            self._store.counters["expired_pins"] += 1
+
+    def _open_lease(self, lease_id: int, chain: list[bytes]) -> Lease:
+        if lease_id in self._leases:
+            raise protocol.BadFrame(f"lease {lease_id} is already open")
+        lease = self._store.open_lease(chain)
+        self._leases[lease_id] = lease
         return lease
 
-    def _release(self, name: int, commit: bool = False) -> None:
-        self._pinned_at.pop(name, None)
-        if lease := self._leases.pop(name, None):
-            self._store.release(lease, commit)
+    def _release(self, lease_id: int, *, commit: bool = False) -> None:
+        self._pinned_at.pop(lease_id, None)
+        if lease := self._leases.pop(lease_id, None):
+            self._store.release(lease, commit=commit)
+
+    # Replies and failures
 
     def _reply(self, reply: protocol.Reply) -> None:
-        if not self._deaf:
+        if not self._is_closed:
             self.transport.write(protocol.frame(reply))
 
-    def _later(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._finished)
+    def _start_task(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()):
-            self._give_up(error)
+            self._drop_client(error)
 
-    def _give_up(self, error: BaseException) -> None:
+    def _drop_client(self, error: BaseException) -> None:
+        """Stop serving the client, and signal that with an EOF. Its leases stay until it closes its end."""
         if isinstance(error, MemoryError):
             threads.stop_daemon(error)
-        bad_input = isinstance(error, protocol.BadFrame | msgspec.MsgspecError)
-        log.warning("dropped a client: %r", brief(error), exc_info=None if bad_input else error)
+        is_bad_input = isinstance(error, protocol.BadFrame | msgspec.MsgspecError)
+        log.warning("dropped a client: %r", brief(error), exc_info=None if is_bad_input else error)
         self._store.counters["dropped_clients"] += 1
-        self._buffer.clear()
-        if not self._deaf:
-            self._deaf = True
+        self._unparsed.clear()
+        if not self._is_closed:
+            self._is_closed = True
             self.transport.write_eof()

@@ -1,1 +1,4 @@
-"""Opaque entries in a shared arena and on lower tiers. Nothing here knows tensors or tokens."""
+"""The store: entries in RAM, the tiers below it, and eviction. It knows nothing of sockets, engines or torch.
+
+Start at `store.py`, which has the lookup, read and reserve paths.
+"""

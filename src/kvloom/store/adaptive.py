@@ -1,23 +1,15 @@
 """Evicts the key that is expected to bring the fewest hits, as far as it can afford to differ from LRU.
 
+`AdaptivePolicy` chooses the victims, by the values that `ReuseModel` learns. Its containers come last in the file.
+
 Invariants:
 - Only the end of a chain is chosen, so no tail outlives its head.
-- It trails LRU by at most ALLOWANCE of the keys requested. It follows what LRU would hold (the shadow). To evict one
-  of those keys can cost one hit, so that takes a credit, which comes back if LRU drops the key unused. A hit that
+- It trails LRU by at most ALLOWANCE of the keys requested. It follows what LRU would contain (the shadow). To evict
+  one of those keys can cost one hit, so that takes a credit, which comes back if LRU drops the key unused. A hit that
   LRU would have missed earns one. With no credit it evicts only what LRU has dropped, or would drop next.
-- Only `requested` teaches it. A key that no request has shown stays just as long as under LRU.
+- Only `record_request` teaches it. A key that no request has shown stays just as long as under LRU.
 
 The shadow counts entries, so the bound is exact only where they are of one size.
-
-How soon keys of each kind are requested again, learnt as requests come, and so what each is worth keeping.
-
-Time counts requested keys, and is read in ticks. A key's age is the time since its last request, whether or not it
-is in RAM: so what is learnt does not depend on what was evicted. The work of a tick is the same at any size.
-
-What the adaptive policy knows of each key, in containers that never stop to copy or scan all that they hold.
-
-The garbage collector does not see links, as its pass over millions would stop the daemon. So each container undoes
-its own cycles when it goes.
 """
 
 import itertools
@@ -31,382 +23,464 @@ from numpy.typing import NDArray
 
 ALLOWANCE = 0.0045
 GHOSTS = 65_536  # it remembers this many keys that are not in RAM, and two more for each that is
-SAMPLE = 48  # candidates from each pool
+SAMPLE_SIZE = 48  # candidates from each pool
 GRADES = 6  # of a count: 0, 1, 2 to 3, 4 to 7, 8 to 15, and more
+TABLE_SHARDS = 251  # a prime, since each dict goes by the low bits of the same hash
+
+WATCHED_TICKS = 1024  # for which a key's return is waited for
+TICKS_PER_FILL = 16  # in the time that it takes to request as many keys as RAM contains
+MIN_TICK_KEYS = 64
+REVALUE_TICKS = 4  # from one computation of the values to the next
+HALF_LIFE_TICKS = 512  # of evidence
+PRIOR_REQUESTS = 4  # a class's own evidence weighs as much as the others' once it has so many requests' returns
+_BAND_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age, in requested keys
+_BAND_WIDTHS = np.diff(_BAND_EDGES)
+_NUM_BANDS = len(_BAND_WIDTHS)
+
+Floats = NDArray[np.float64]
 
 
-def _kind(uses: int, fresh: int) -> int:
-    """By how often the key was requested before, and by how many keys of its request are new.
-
-    That tells a system prompt from a chat that goes on, and both from a long document that is read once.
-    """
-    return min(uses.bit_length(), GRADES - 1) * GRADES + min((fresh // 2).bit_length(), GRADES - 1)
-
-
-class Link(msgspec.Struct, eq=False, gc=False):
-    """A place in a `Queue`."""
+class _QueueLink(msgspec.Struct, eq=False, gc=False):
+    """A place in a `_LinkedQueue`."""
 
     key: bytes = b""
     older: Any = None
     younger: Any = None
 
 
-class Node(Link, eq=False, gc=False):
-    resident: bool = False
-    shadow: Link | None = None  # its place in LRU's order, if LRU would hold it
-    staked: bool = False  # it was evicted ahead of LRU, and has not been missed since
-    uses: int = 0  # requests
-    kind: int | None = None  # as of its last request
+class _KeyNode(_QueueLink, eq=False, gc=False):
+    """All that the policy knows of one key. It is queued among the residents or among the ghosts."""
+
+    is_resident: bool = False
+    shadow: _QueueLink | None = None  # its place in LRU's order, if LRU would contain it
+    took_credit: bool = False  # it was evicted ahead of LRU, and has not been missed since
+    num_requests: int = 0
+    key_class: int | None = None  # as of its last request
     tick: int = 0  # of that request
-    parent: "Node | None" = None
-    children: int = 0  # that are resident, or lead to one that is
-    pool: "Pool | None" = None
-    slot: int = 0  # in that pool
+    parent: "_KeyNode | None" = None
+    num_children: int = 0  # that are resident, or lead to one that is
+    pool: "_SamplePool | None" = None
+    pool_index: int = 0
 
 
-class Table:
-    """Nodes by key. One dict of millions would stop the daemon each time that it was rebuilt."""
+def _classify(num_requests: int, num_new_keys: int) -> int:
+    """Return a key's class, by how often it was requested before and by how many keys of its request are new.
 
-    def __init__(self) -> None:
-        self._shards: list[dict[bytes, Node]] = [{} for _ in range(SHARDS)]
-
-    def __getitem__(self, key: bytes) -> Node:
-        return self._shards[hash(key) % SHARDS][key]
-
-    def get(self, key: bytes) -> Node | None:
-        return self._shards[hash(key) % SHARDS].get(key)
-
-    def create(self, key: bytes) -> Node:
-        node = self._shards[hash(key) % SHARDS][key] = Node(key)
-        return node
-
-    def remove(self, key: bytes) -> None:
-        del self._shards[hash(key) % SHARDS][key]
-
-    def __del__(self) -> None:
-        for shard in self._shards:
-            for node in shard.values():
-                node.parent = node.pool = None
+    That tells a system prompt from a chat that goes on, and both from a long document that is read once.
+    """
+    use_grade = min(num_requests.bit_length(), GRADES - 1)
+    novelty_grade = min((num_new_keys // 2).bit_length(), GRADES - 1)
+    return use_grade * GRADES + novelty_grade
 
 
-class Queue:
-    """Links, from the oldest to the youngest."""
+class AdaptivePolicy:
+    """An `EvictionPolicy` that learns which classes of keys are requested again, and how soon."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self._end = Link()
-        self._end.older = self._end.younger = self._end
-
-    @property
-    def oldest(self) -> Any:
-        return self._end.younger
-
-    def push(self, link: Link) -> None:
-        end = self._end
-        link.older, link.younger = end.older, end
-        end.older.younger = link
-        end.older = link
-        self.size += 1
-
-    def remove(self, link: Link) -> None:
-        link.older.younger, link.younger.older = link.younger, link.older
-        link.older = link.younger = None
-        self.size -= 1
-
-    def renew(self, link: Link) -> None:
-        self.remove(link)
-        self.push(link)
-
-    def __del__(self) -> None:
-        while self.size:
-            self.remove(self.oldest)
-        self._end.older = self._end.younger = None
-
-
-class Pool:
-    """A set of nodes to sample from."""
-
-    def __init__(self) -> None:
-        self._nodes: list[Node] = []
-        self._turn = 0
-
-    def add(self, node: Node) -> None:
-        node.pool, node.slot = self, len(self._nodes)
-        self._nodes.append(node)
-
-    def remove(self, node: Node) -> None:
-        if (last := self._nodes.pop()) is not node:
-            self._nodes[node.slot], last.slot = last, node.slot
-        node.pool = None
-
-    def sample(self, most: int) -> list[Node]:
-        """Evenly spaced, and others each time."""
-        stride = len(self._nodes) // most + 1
-        self._turn += 1
-        return self._nodes[self._turn % stride :: stride]
-
-
-class Adaptive:
-    def __init__(self) -> None:
-        self._nodes = Table()
-        self._resident, self._ghosts, self._shadow = Queue(), Queue(), Queue()
-        self._early, self._overdue = Pool(), Pool()  # ends of chains, that LRU would hold and would not
-        self._reuse = Reuse(GRADES * GRADES)
+        self._nodes = _NodeTable()
+        self._residents = _LinkedQueue()
+        self._ghosts = _LinkedQueue()  # keys that are remembered, but not in RAM
+        self._shadow = _LinkedQueue()  # keys that LRU would contain
+        # The candidates for eviction are the ends of chains: those in the shadow, and those that LRU has dropped.
+        self._early_candidates = _SamplePool()
+        self._overdue_candidates = _SamplePool()
+        self._reuse = ReuseModel(GRADES * GRADES)
         self._credit = 0.0
-        self._victim: Node | None = None
-        self._next: Node | None = None  # the last victim's parent, which follows it if it is worth no more
-        self._bar = 0.0
+        self._victim: _KeyNode | None = None
+        self._victim_parent: _KeyNode | None = None  # follows the victim, if it is worth no more than the sampled one
+        self._sampled_value = 0.0
 
     def __len__(self) -> int:
-        """The keys that it knows of."""
-        return self._resident.size + self._ghosts.size
+        """Return the number of keys that it knows of."""
+        return self._residents.size + self._ghosts.size
 
     def add(self, key: bytes) -> None:
-        node = self._nodes.get(key) or self._create(key)
-        if not node.resident:
-            self._ghosts.remove(node)
-            self._resident.push(node)
-            node.resident, node.staked = True, False
-            if node.shadow is None:
-                self._enter_shadow(node)
-            if not node.children:
-                self._tell_ancestors(node, 1)
-            self._file(node)
-            self._trim(2)
+        """Note that a key is in RAM."""
+        node = self._nodes.get(key) or self._create_ghost(key)
+        if node.is_resident:
+            return
+        self._ghosts.remove(node)
+        self._residents.push(node)
+        node.is_resident = True
+        node.took_credit = False
+        if node.shadow is None:
+            self._enter_shadow(node)
+        if not node.num_children:
+            self._update_ancestors(node, 1)
+        self._update_pool(node)
+        self._trim(2)
 
     def discard(self, key: bytes) -> None:
-        if (node := self._nodes.get(key)) is None:
+        """Note that a key has left RAM, and charge a credit if it was evicted ahead of LRU."""
+        node = self._nodes.get(key)
+        if node is None:
             return
         if node is not self._victim:  # LRU would have lost it too
             self._leave_shadow(node)
         elif node.shadow:
-            node.staked = True
+            node.took_credit = True
             self._credit -= 1
         self._victim = None
-        if node.resident:
-            self._resident.remove(node)
+        if node.is_resident:
+            self._residents.remove(node)
             self._ghosts.push(node)
-            node.resident = False
-            self._file(node)
-            if not node.children:
-                self._tell_ancestors(node, -1)
+            node.is_resident = False
+            self._update_pool(node)
+            if not node.num_children:
+                self._update_ancestors(node, -1)
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        self._renew([node for key in chain if (node := self._nodes.get(key))])
+        """Mark a chain as used, without learning from that."""
+        self._mark_used([node for key in chain if (node := self._nodes.get(key))])
         self._trim(len(chain))
 
-    def requested(self, chain: Sequence[bytes], hit: int) -> None:
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Count the keys that have returned, and classify and link all of the chain."""
         if not chain:
             return
-        reuse, known = self._reuse, {key: self._nodes.get(key) for key in chain}
-        self._renew([node for node in known.values() if node])
-        nodes = [node or self._create(key) for key, node in known.items()]
-        for (kind, tick), keys in Counter((n.kind, n.tick) for n in nodes if n.uses and n.kind is not None).items():
-            reuse.stop_watching(kind, tick, keys, returned=True)
-        uses = [node.uses or int(at < hit) for at, node in enumerate(nodes)]  # a lower tier remembers for longer
-        fresh, parent = uses.count(0), None
-        kinds = [_kind(count, fresh) for count in uses]
-        for node, count, kind in zip(nodes, uses, kinds, strict=True):
-            node.uses, node.kind, node.tick = count + 1, kind, reuse.tick
+        reuse = self._reuse
+        known = {key: self._nodes.get(key) for key in chain}
+        self._mark_used([node for node in known.values() if node])
+        nodes = [node or self._create_ghost(key) for key, node in known.items()]
+        returns = Counter(
+            (node.key_class, node.tick) for node in nodes if node.num_requests and node.key_class is not None
+        )
+        for (key_class, tick), num_keys in returns.items():
+            reuse.stop_watching(key_class, tick, num_keys, has_returned=True)
+
+        # A key that hit was requested before, even if only a lower tier remembers that.
+        earlier_requests = [node.num_requests or int(depth < num_hits) for depth, node in enumerate(nodes)]
+        num_new_keys = earlier_requests.count(0)
+        classes = [_classify(count, num_new_keys) for count in earlier_requests]
+        parent = None
+        for node, count, key_class in zip(nodes, earlier_requests, classes, strict=True):
+            node.num_requests = count + 1
+            node.key_class = key_class
+            node.tick = reuse.tick
             if node.parent is not parent:
                 self._set_parent(node, parent)
-            if node.resident:
-                self._file(node)
+            if node.is_resident:
+                self._update_pool(node)
             elif count:
-                self._ghosts.renew(node)
+                self._ghosts.move_to_end(node)
             parent = node
-        for kind, keys in Counter(kinds).items():
-            reuse.watch(kind, keys)
-        reuse.advance(len(nodes), self._resident.size)
-        # Old winnings must not pay for a long run of losses.
-        self._credit = min(self._credit + ALLOWANCE * len(nodes), self._resident.size)
-        self._next = None
+        for key_class, num_keys in Counter(classes).items():
+            reuse.watch(key_class, num_keys)
+        reuse.advance(len(nodes), self._residents.size)
+
+        # The cap keeps old winnings from paying for a long run of losses.
+        self._credit = min(self._credit + ALLOWANCE * len(nodes), self._residents.size)
+        self._victim_parent = None
         self._trim(len(nodes))
 
-    def victim(self, evictable: Callable[[bytes], bool]) -> bytes | None:
-        self._victim = node = self._least_worth(evictable) or self._oldest(evictable)
-        return node.key if node else None
+    def victim(self, is_evictable: Callable[[bytes], bool]) -> bytes | None:
+        """Return the least valuable candidate that the credit allows, or else the oldest evictable key."""
+        self._victim = self._least_valuable(is_evictable) or self._oldest(is_evictable)
+        return self._victim.key if self._victim else None
 
-    def _least_worth(self, evictable: Callable[[bytes], bool]) -> Node | None:
-        pools = (self._overdue, self._early) if self._credit >= 1 else (self._overdue,)
-        node = self._next
-        if not (node and node.pool in pools and self._worth(node) <= self._bar and evictable(node.key)):
-            candidates = [node for pool in pools for node in pool.sample(SAMPLE)]
-            candidates.sort(key=lambda node: (self._worth(node), node.tick))
-            if (node := next((node for node in candidates if evictable(node.key)), None)) is None:
+    def _least_valuable(self, is_evictable: Callable[[bytes], bool]) -> _KeyNode | None:
+        """Go on up the last victim's chain if that is as good, and otherwise take the best of a new sample."""
+        pools = [self._overdue_candidates]
+        if self._credit >= 1:
+            pools.append(self._early_candidates)
+        node = self._victim_parent
+        if not (node and node.pool in pools and self._value(node) <= self._sampled_value and is_evictable(node.key)):
+            sample = [candidate for pool in pools for candidate in pool.sample(SAMPLE_SIZE)]
+            sample.sort(key=lambda candidate: (self._value(candidate), candidate.tick))
+            node = next((candidate for candidate in sample if is_evictable(candidate.key)), None)
+            if node is None:
                 return None
-            self._bar = self._worth(node)
-        self._next = node.parent
+            self._sampled_value = self._value(node)
+        self._victim_parent = node.parent
         return node
 
-    def _worth(self, node: Node) -> float:
-        return -1.0 if node.kind is None else self._reuse.worth(node.kind, node.tick)
+    def _value(self, node: _KeyNode) -> float:
+        return -1.0 if node.key_class is None else self._reuse.value(node.key_class, node.tick)
 
-    def _oldest(self, evictable: Callable[[bytes], bool]) -> Node | None:
-        """Those passed over are in use, so they count as young from now on."""
-        for _ in range(self._resident.size):
-            node: Node = self._resident.oldest
-            if evictable(node.key):
+    def _oldest(self, is_evictable: Callable[[bytes], bool]) -> _KeyNode | None:
+        """Return the oldest evictable key. Keys that are passed over are in use, so they become the youngest."""
+        for _ in range(self._residents.size):
+            node: _KeyNode = self._residents.oldest
+            if is_evictable(node.key):
                 return node
-            self._resident.renew(node)
+            self._residents.move_to_end(node)
             if node.shadow:
-                self._shadow.renew(node.shadow)
+                self._shadow.move_to_end(node.shadow)
         return None
 
-    def _renew(self, chain: list[Node]) -> None:
-        """To do it again changes nothing."""
+    def _mark_used(self, chain: list[_KeyNode]) -> None:
+        """Make a chain the youngest, and earn a credit for each hit that LRU would have missed. It is idempotent."""
         for parent, node in itertools.pairwise(chain):
-            if node.kind is None and parent.kind is not None:  # stored past the prompt's end, as an answer is
-                node.kind, node.tick = parent.kind, parent.tick
+            if node.key_class is None and parent.key_class is not None:  # stored past the prompt's end, as an answer is
+                node.key_class = parent.key_class
+                node.tick = parent.tick
                 self._set_parent(node, parent)
-                self._file(node)
+                self._update_pool(node)
         for node in reversed(chain):
             if node.shadow:
-                self._shadow.renew(node.shadow)
-                node.staked = False
-            elif node.resident:
+                self._shadow.move_to_end(node.shadow)
+                node.took_credit = False
+            elif node.is_resident:
                 self._credit += 1
                 self._enter_shadow(node)
-                self._file(node)
-            if node.resident:
-                self._resident.renew(node)
+                self._update_pool(node)
+            if node.is_resident:
+                self._residents.move_to_end(node)
 
-    def _create(self, key: bytes) -> Node:
-        self._ghosts.push(node := self._nodes.create(key))
+    def _create_ghost(self, key: bytes) -> _KeyNode:
+        node = self._nodes.create(key)
+        self._ghosts.push(node)
         return node
 
-    def _file(self, node: Node) -> None:
-        """Put it in the pool where it belongs now, if any."""
+    def _update_pool(self, node: _KeyNode) -> None:
+        """Put a node in the pool of candidates where it belongs now, if any."""
         pool = None
-        if node.resident and not node.children:
-            pool = self._overdue if node.shadow is None else None if node.kind is None else self._early
-        if pool is not node.pool:
-            if node.pool:
-                node.pool.remove(node)
-            if pool:
-                pool.add(node)
+        if node.is_resident and not node.num_children:
+            if node.shadow is None:
+                pool = self._overdue_candidates
+            elif node.key_class is not None:
+                pool = self._early_candidates
+        if pool is node.pool:
+            return
+        if node.pool:
+            node.pool.remove(node)
+        if pool:
+            pool.add(node)
 
-    def _tell_ancestors(self, node: Node, change: int) -> None:
-        """That it now leads to a resident key (1), or no longer does (-1). The news passes over gaps in a chain."""
+    def _update_ancestors(self, node: _KeyNode, change: int) -> None:
+        """Count that a node now leads to a resident key (1), or no longer does (-1), across any gap in its chain."""
         while parent := node.parent:
-            parent.children += change
-            if parent.resident or parent.children > max(change, 0):
-                self._file(parent)
+            parent.num_children += change
+            if parent.is_resident or parent.num_children > max(change, 0):  # nothing changes further up
+                self._update_pool(parent)
                 return
             node = parent
 
-    def _set_parent(self, node: Node, parent: Node | None) -> None:
-        if counted := node.resident or node.children:
-            self._tell_ancestors(node, -1)
+    def _set_parent(self, node: _KeyNode, parent: _KeyNode | None) -> None:
+        leads_to_resident = node.is_resident or node.num_children
+        if leads_to_resident:
+            self._update_ancestors(node, -1)
         node.parent = parent
-        if counted:
-            self._tell_ancestors(node, 1)
+        if leads_to_resident:
+            self._update_ancestors(node, 1)
 
-    def _enter_shadow(self, node: Node) -> None:
-        node.shadow = Link(node.key)
+    def _enter_shadow(self, node: _KeyNode) -> None:
+        node.shadow = _QueueLink(node.key)
         self._shadow.push(node.shadow)
 
-    def _leave_shadow(self, node: Node) -> None:
-        if node.shadow:
-            self._shadow.remove(node.shadow)
-            self._credit += node.staked
-            node.shadow, node.staked = None, False
-            self._file(node)
+    def _leave_shadow(self, node: _KeyNode) -> None:
+        if node.shadow is None:
+            return
+        self._shadow.remove(node.shadow)
+        if node.took_credit:  # LRU has dropped it unused, so evicting it early cost nothing
+            self._credit += 1
+        node.shadow = None
+        node.took_credit = False
+        self._update_pool(node)
 
-    def _trim(self, most: int) -> None:
-        """A few at a time, so that the call after a large clear is as short as any."""
-        for _ in range(min(most, self._shadow.size - self._resident.size)):
+    def _trim(self, limit: int) -> None:
+        """Shrink the shadow and the ghosts by at most `limit` each, so that a call after a large clear is short too."""
+        for _ in range(min(limit, self._shadow.size - self._residents.size)):
             self._leave_shadow(self._nodes[self._shadow.oldest.key])
-        for _ in range(min(most, self._ghosts.size - GHOSTS - 2 * self._resident.size)):
-            node: Node = self._ghosts.oldest
-            if node.uses and node.kind is not None:
-                self._reuse.stop_watching(node.kind, node.tick, 1, returned=False)
-            node.staked = False  # whether LRU hits it can no longer be seen
+        for _ in range(min(limit, self._ghosts.size - GHOSTS - 2 * self._residents.size)):
+            node: _KeyNode = self._ghosts.oldest
+            if node.num_requests and node.key_class is not None:
+                self._reuse.stop_watching(node.key_class, node.tick, 1, has_returned=False)
+            node.took_credit = False  # whether LRU hits it can no longer be seen, so the credit stays spent
             self._leave_shadow(node)
             self._set_parent(node, None)
             self._ghosts.remove(node)
             self._nodes.remove(node.key)
 
 
-TICKS = 1024  # a key is watched for this many
-TICKS_A_FILL = 16  # in the time that it takes to request as many keys as RAM holds
-SHORTEST_TICK = 64
-RANKING = 4  # ticks from one reckoning of worth to the next
-HALF_LIFE = 512  # of evidence, in ticks
-PRIOR = 4  # a kind's own evidence counts as much as all the others' once it has this many requests' worth of returns
-_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age
-_WIDTHS = np.diff(_EDGES)
-_BANDS = len(_WIDTHS)
+class ReuseModel:
+    """Learns how soon keys of each class are requested again, and so what each is worth keeping.
 
-Floats = NDArray[np.float64]
+    Time counts requested keys, and is read in ticks. A key's age is the time since its last request, whether or not it
+    is in RAM, so what is learnt does not depend on what was evicted. The work of a tick is the same at any size.
+    """
 
-
-class Reuse:
-    def __init__(self, kinds: int) -> None:
+    def __init__(self, num_classes: int) -> None:
         self.tick = 0
-        self._now = self._requests = 0
-        self._starts = np.zeros(TICKS)  # a tick's row is its number modulo TICKS
-        self._waiting = np.zeros((TICKS, kinds))  # keys that were last requested in that tick
-        self._band = [0] * TICKS  # that they are in
-        self._returns, self._exposure = np.zeros((2, _BANDS, kinds))
-        self._level = np.ones(kinds)  # each kind's rate of return, as a multiple of the common one
-        self._worth = [[0.0] * _BANDS] * kinds
+        self._now = 0
+        self._num_requests = 0
+        # These three have a row for each recent tick: its number modulo WATCHED_TICKS.
+        self._tick_starts = np.zeros(WATCHED_TICKS)
+        self._watched_keys = np.zeros((WATCHED_TICKS, num_classes))  # that were last requested in that tick
+        self._age_bands = [0] * WATCHED_TICKS  # that those keys are in now
+        self._returns = np.zeros((_NUM_BANDS, num_classes))
+        self._exposure = np.zeros((_NUM_BANDS, num_classes))  # the time that watched keys have spent in each band
+        self._relative_rates = np.ones(num_classes)  # each class's rate of return, as a multiple of the common one
+        self._values = [[0.0] * _NUM_BANDS] * num_classes
 
-    def worth(self, kind: int, tick: int) -> float:
-        """The hits that a key last requested in `tick` will bring for each unit of time in RAM."""
-        return self._worth[kind][self._band[tick % TICKS]] if self.tick - tick < TICKS else 0.0
+    def value(self, key_class: int, tick: int) -> float:
+        """Return the hits that a key last requested in `tick` will bring for each unit of time in RAM."""
+        if self.tick - tick >= WATCHED_TICKS:
+            return 0.0
+        return self._values[key_class][self._age_bands[tick % WATCHED_TICKS]]
 
-    def watch(self, kind: int, keys: int) -> None:
-        self._waiting[self.tick % TICKS, kind] += keys
+    def watch(self, key_class: int, num_keys: int) -> None:
+        """Start waiting for the return of keys that have just been requested."""
+        self._watched_keys[self.tick % WATCHED_TICKS, key_class] += num_keys
 
-    def stop_watching(self, kind: int, tick: int, keys: int, returned: bool) -> None:
-        if self.tick - tick < TICKS:
-            self._waiting[tick % TICKS, kind] -= keys
-            if returned:
-                self._returns[self._band[tick % TICKS], kind] += keys
+    def stop_watching(self, key_class: int, tick: int, num_keys: int, *, has_returned: bool) -> None:
+        """Stop waiting for keys last requested in `tick`, because they have returned or are being forgotten."""
+        if self.tick - tick >= WATCHED_TICKS:
+            return
+        row = tick % WATCHED_TICKS
+        self._watched_keys[row, key_class] -= num_keys
+        if has_returned:
+            self._returns[self._age_bands[row], key_class] += num_keys
 
-    def advance(self, keys: int, resident: int) -> None:
-        """By one request."""
-        self._now += keys
-        self._requests += 1
-        if (elapsed := self._now - self._starts[self.tick % TICKS]) >= max(SHORTEST_TICK, resident / TICKS_A_FILL):
-            self._expose(elapsed)
-            self.tick += 1
-            self._starts[self.tick % TICKS], self._waiting[self.tick % TICKS] = self._now, 0
-            bands = np.searchsorted(_EDGES, self._now - self._starts + elapsed / 2, "right") - 1
-            self._band = np.minimum(bands, _BANDS - 1).tolist()
-            if self.tick % RANKING == 0:
-                self._worth = _best_rates(self._hazards().T).tolist()
+    def advance(self, num_keys: int, num_resident: int) -> None:
+        """Move time on by one request of `num_keys`, and start a new tick if this one is long enough."""
+        self._now += num_keys
+        self._num_requests += 1
+        elapsed = self._now - self._tick_starts[self.tick % WATCHED_TICKS]
+        if elapsed < max(MIN_TICK_KEYS, num_resident / TICKS_PER_FILL):
+            return
+        self._add_exposure(elapsed)
+        self.tick += 1
+        row = self.tick % WATCHED_TICKS
+        self._tick_starts[row] = self._now
+        self._watched_keys[row] = 0
+        ages = self._now - self._tick_starts + elapsed / 2
+        bands = np.searchsorted(_BAND_EDGES, ages, "right") - 1
+        self._age_bands = np.minimum(bands, _NUM_BANDS - 1).tolist()
+        if self.tick % REVALUE_TICKS == 0:
+            self._values = _gittins_indices(self._estimate_hazards().T).tolist()
 
-    def _expose(self, elapsed: float) -> None:
-        rows = np.arange(self.tick, max(self.tick - TICKS, -1), -1) % TICKS  # the youngest first
-        bands = np.array(self._band)[rows]
-        firsts = np.flatnonzero(np.diff(bands, prepend=-1))
-        self._exposure[bands[firsts]] += elapsed * np.add.reduceat(self._waiting[rows], firsts)
-        self._exposure *= 0.5 ** (1 / HALF_LIFE)
-        self._returns *= 0.5 ** (1 / HALF_LIFE)
+    def _add_exposure(self, elapsed: float) -> None:
+        """Count one tick's waiting for every watched key, and let all evidence decay."""
+        rows = np.arange(self.tick, max(self.tick - WATCHED_TICKS, -1), -1) % WATCHED_TICKS  # the youngest first
+        bands = np.array(self._age_bands)[rows]
+        band_starts = np.flatnonzero(np.diff(bands, prepend=-1))
+        self._exposure[bands[band_starts]] += elapsed * np.add.reduceat(self._watched_keys[rows], band_starts)
+        decay = 0.5 ** (1 / HALF_LIFE_TICKS)
+        self._exposure *= decay
+        self._returns *= decay
 
-    def _hazards(self) -> Floats:
-        """[band, kind]: returns a unit of time. With little evidence, a kind's level times the band's common rate."""
-        returns, exposure, prior = self._returns, self._exposure, PRIOR * self._now / self._requests
-        common = (returns.sum(1) / (exposure @ self._level + 1) + 1e-15)[:, None]
-        expected = common * exposure
-        self._level = (returns.sum(0) + prior) / (expected.sum(0) + prior)
-        hazards: Floats = common * (returns + prior) / (expected + prior / self._level)
+    def _estimate_hazards(self) -> Floats:
+        """Return the returns per unit of time, as [band, class].
+
+        With little evidence, that is the class's relative rate times the band's common rate.
+        """
+        returns = self._returns
+        prior = PRIOR_REQUESTS * self._now / self._num_requests
+        common_rates = (returns.sum(1) / (self._exposure @ self._relative_rates + 1) + 1e-15)[:, None]
+        expected = common_rates * self._exposure
+        self._relative_rates = (returns.sum(0) + prior) / (expected.sum(0) + prior)
+        hazards: Floats = common_rates * (returns + prior) / (expected + prior / self._relative_rates)
         return hazards
 
 
-def _best_rates(hazards: Floats) -> Floats:
-    """[kind, band]: hits over time held, from that band to whichever later one makes it highest (Gittins's index)."""
-    decay = hazards * _WIDTHS
-    left = np.exp(-np.minimum(decay, 3))  # some always stay, so that the later bands do not round to nothing
-    hits = np.cumprod(left, 1) / left * -np.expm1(-decay)
-    held = hits / hazards
-    best, gain, cost = hazards.copy(), hits, held
-    for more in range(1, _BANDS):
-        gain, cost = gain[:, :-1] + hits[:, more:], cost[:, :-1] + held[:, more:]
-        np.maximum(best[:, :-more], gain / cost, out=best[:, :-more])
+def _gittins_indices(hazards: Floats) -> Floats:
+    """Return hits over time in RAM as [class, band], from that band to whichever later one makes it highest."""
+    decay = hazards * _BAND_WIDTHS
+    survival = np.exp(-np.minimum(decay, 3))  # some keys always stay, so that the later bands do not round to nothing
+    hits = np.cumprod(survival, 1) / survival * -np.expm1(-decay)
+    time_in_ram = hits / hazards
+    best = hazards.copy()
+    total_hits = hits
+    total_time = time_in_ram
+    for extra_bands in range(1, _NUM_BANDS):
+        total_hits = total_hits[:, :-1] + hits[:, extra_bands:]
+        total_time = total_time[:, :-1] + time_in_ram[:, extra_bands:]
+        np.maximum(best[:, :-extra_bands], total_hits / total_time, out=best[:, :-extra_bands])
     return best
 
 
-SHARDS = 251  # a prime, since each dict goes by the low bits of the same hash
+# These containers never stop to copy or scan all that they contain. The garbage collector does not see their nodes,
+# as its pass over millions would stop the daemon, so each container undoes its own cycles when it goes.
+
+
+class _NodeTable:
+    """Nodes by key, in shards. One dict of millions would stop the daemon each time that it was rebuilt."""
+
+    def __init__(self) -> None:
+        self._shards: list[dict[bytes, _KeyNode]] = [{} for _ in range(TABLE_SHARDS)]
+
+    def __getitem__(self, key: bytes) -> _KeyNode:
+        return self._shards[hash(key) % TABLE_SHARDS][key]
+
+    def get(self, key: bytes) -> _KeyNode | None:
+        return self._shards[hash(key) % TABLE_SHARDS].get(key)
+
+    def create(self, key: bytes) -> _KeyNode:
+        node = _KeyNode(key)
+        self._shards[hash(key) % TABLE_SHARDS][key] = node
+        return node
+
+    def remove(self, key: bytes) -> None:
+        del self._shards[hash(key) % TABLE_SHARDS][key]
+
+    def __del__(self) -> None:
+        for shard in self._shards:
+            for node in shard.values():
+                node.parent = None
+                node.pool = None
+
+
+class _LinkedQueue:
+    """A circular, doubly linked list, from the oldest link to the youngest."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._sentinel = _QueueLink()
+        self._sentinel.older = self._sentinel
+        self._sentinel.younger = self._sentinel
+
+    @property
+    def oldest(self) -> Any:
+        return self._sentinel.younger
+
+    def push(self, link: _QueueLink) -> None:
+        sentinel = self._sentinel
+        link.older = sentinel.older
+        link.younger = sentinel
+        sentinel.older.younger = link
+        sentinel.older = link
+        self.size += 1
+
+    def remove(self, link: _QueueLink) -> None:
+        link.older.younger = link.younger
+        link.younger.older = link.older
+        link.older = None
+        link.younger = None
+        self.size -= 1
+
+    def move_to_end(self, link: _QueueLink) -> None:
+        self.remove(link)
+        self.push(link)
+
+    def __del__(self) -> None:
+        while self.size:
+            self.remove(self.oldest)
+        self._sentinel.older = None
+        self._sentinel.younger = None
+
+
+class _SamplePool:
+    """A set of nodes to sample from."""
+
+    def __init__(self) -> None:
+        self._nodes: list[_KeyNode] = []
+        self._num_samples = 0
+
+    def add(self, node: _KeyNode) -> None:
+        node.pool = self
+        node.pool_index = len(self._nodes)
+        self._nodes.append(node)
+
+    def remove(self, node: _KeyNode) -> None:
+        last = self._nodes.pop()
+        if last is not node:
+            self._nodes[node.pool_index] = last
+            last.pool_index = node.pool_index
+        node.pool = None
+
+    def sample(self, limit: int) -> list[_KeyNode]:
+        """Return up to `limit` evenly spaced nodes, and others each time."""
+        stride = len(self._nodes) // limit + 1
+        self._num_samples += 1
+        return self._nodes[self._num_samples % stride :: stride]

@@ -1,85 +1,100 @@
-"""Space in the arena.
+"""Allocates space in the arena.
 
 An entry consists of equal parts (one head of one layer) that need not lie together. Each run of adjacent parts is an
 extent, and costs a GPU one DMA. If entries took whatever holes there are, models of different shapes would cut the
 arena ever finer. So the index evicts until an entry fits in `MAX_EXTENTS` holes, which lets small holes join their
-neighbours. It gives that up once `SPARE_SHARE` of the arena is free, so scattered small entries cannot cost more.
+neighbours. It stops once `SPARE_SHARE` of the arena is free, so scattered small entries cannot cost more than that.
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-ALIGNMENT = 64  # a cache line, which streaming stores write whole
+ALIGNMENT = 64  # bytes in a cache line, which streaming stores write whole
 MAX_EXTENTS = 4
 SPARE_SHARE = 1 / 32
+PIECE_BYTES = 2 << 20  # small enough to be copied and hashed while it is in the CPU's cache
 
 Extents = tuple[int, ...]  # an offset and a count of parts, then the next offset and count
 
 
 class Allocator:
+    """A best-fit allocator of offsets. It never touches the arena's bytes."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity - capacity % ALIGNMENT
         self.used = 0
         self._holes: list[tuple[int, int]] = []  # (size, offset), sorted
-        self._size_at: dict[int, int] = {}
-        self._ending_at: dict[int, int] = {}
-        self._add(0, self.capacity)
+        self._hole_size_by_offset: dict[int, int] = {}
+        self._hole_offset_by_end: dict[int, int] = {}
+        self._add_hole(0, self.capacity)
 
     def would_fragment(self, parts: int, part_bytes: int) -> bool:
-        """Whether the parts need more than `MAX_EXTENTS` holes while the arena is nearly full."""
+        """Return whether the parts need more than `MAX_EXTENTS` holes while the arena is nearly full."""
         if self.capacity - self.used >= parts * part_bytes + SPARE_SHARE * self.capacity:
             return False
-        return sum(size // part_bytes for size, _ in self._holes[-MAX_EXTENTS:]) < parts
+        largest_holes = self._holes[-MAX_EXTENTS:]
+        return sum(size // part_bytes for size, _ in largest_holes) < parts
 
     def allocate(self, parts: int, part_bytes: int) -> Extents | None:
-        """The tightest hole that takes all the parts, or else the largest holes."""
+        """Take the tightest hole that fits all parts, or else the largest holes. Return None if they do not fit."""
         if self.used + parts * part_bytes > self.capacity:
             return None
         extents: list[int] = []
-        unused = len(self._holes)
+        largest = len(self._holes) - 1  # of the holes that are not chosen yet
         while parts:
-            fit = bisect.bisect_left(self._holes, (parts * part_bytes, 0), hi=unused)
-            if not unused or self._holes[unused - 1][0] < part_bytes:
+            if largest < 0 or self._holes[largest][0] < part_bytes:
                 return None
-            unused -= 1
-            size, offset = self._holes[min(fit, unused)]
+            # This finds the largest hole if no smaller one fits all remaining parts.
+            chosen = bisect.bisect_left(self._holes, (parts * part_bytes, 0), hi=largest)
+            size, offset = self._holes[chosen]
             count = min(parts, size // part_bytes)
-            extents += offset, count
+            extents += (offset, count)
             parts -= count
+            largest -= 1
         for offset, length in spans(tuple(extents), part_bytes):
             taken = _aligned(length)
-            self._add(offset + taken, self._remove(offset) - taken)
+            hole_size = self._remove_hole(offset)
+            self._add_hole(offset + taken, hole_size - taken)
             self.used += taken
         return tuple(extents)
 
     def free(self, extents: Extents, part_bytes: int) -> None:
+        """Give extents back, and join each with the holes beside it."""
         for offset, length in spans(extents, part_bytes):
             size = _aligned(length)
             self.used -= size
-            if offset + size in self._size_at:
-                size += self._remove(offset + size)
-            if offset in self._ending_at:
-                offset = self._ending_at[offset]
-                size += self._remove(offset)
-            self._add(offset, size)
+            if offset + size in self._hole_size_by_offset:
+                size += self._remove_hole(offset + size)
+            if offset in self._hole_offset_by_end:
+                offset = self._hole_offset_by_end[offset]
+                size += self._remove_hole(offset)
+            self._add_hole(offset, size)
 
-    def _add(self, offset: int, size: int) -> None:
+    def _add_hole(self, offset: int, size: int) -> None:
         if size:
             bisect.insort(self._holes, (size, offset))
-            self._size_at[offset] = size
-            self._ending_at[offset + size] = offset
+            self._hole_size_by_offset[offset] = size
+            self._hole_offset_by_end[offset + size] = offset
 
-    def _remove(self, offset: int) -> int:
-        size = self._size_at.pop(offset)
-        del self._ending_at[offset + size]
+    def _remove_hole(self, offset: int) -> int:
+        """Remove the hole at `offset`, and return its size."""
+        size = self._hole_size_by_offset.pop(offset)
+        del self._hole_offset_by_end[offset + size]
         del self._holes[bisect.bisect_left(self._holes, (size, offset))]
         return size
 
 
 def spans(extents: Extents, part_bytes: int) -> Iterator[tuple[int, int]]:
-    """Each extent's offset and length in bytes."""
+    """Yield each extent's offset and length in bytes."""
     for offset, count in zip(extents[::2], extents[1::2], strict=True):
         yield offset, count * part_bytes
+
+
+def split_views(views: Sequence[memoryview], max_bytes: int = PIECE_BYTES) -> Iterator[memoryview]:
+    """Yield the bytes of an entry's extents in pieces of at most `max_bytes`, without copying them."""
+    for view in views:
+        for start in range(0, len(view), max_bytes):
+            yield view[start : start + max_bytes]
 
 
 def _aligned(length: int) -> int:

@@ -1,60 +1,227 @@
-"""Which key goes next. `Lru` takes the least recently used, and of one chain, the tail first.
+"""Decides what leaves a tier, and when: by eviction order, by a tenant's quota, or by expiry.
 
-A chunk is useless without those before it. Touching a chain from its tail to its head keeps every parent
-younger than its children, so no tree is needed.
+RAM and the disk tier each keep one `TierLedger`. The ledger only chooses keys; its owner removes them.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import heapq
+import math
+import sys
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, Self
 
-from kvloom.store.adaptive import Adaptive
+from kvloom.core.record import Header
+from kvloom.store.adaptive import AdaptivePolicy
+from kvloom.store.miss_history import MissHistory
+
+DEFAULT_TENANT = "default"  # among quotas, it stands for each salt that has no quota of its own
+EXPIRY_BATCH = 1024  # keys
+MIN_STALE_EXPIRIES = 1024  # outdated items that the expiry heap may always have
+
+KeyFilter = Callable[[bytes], bool]
 
 
-class Policy(Protocol):
+class EvictionPolicy(Protocol):
+    """The order in which keys are evicted."""
+
     def add(self, key: bytes) -> None:
-        """It may be there already."""
+        """Start tracking a key, which may be tracked already."""
 
     def discard(self, key: bytes) -> None:
-        """It follows `victim`, and any other removal. The key may be unknown."""
+        """Stop tracking a key, after `victim` or any other removal. The key may be unknown."""
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        """A lease on the chain has ended. One request has several."""
+        """Mark a chain as used. This is called at the end of each lease, so several times for one request."""
 
-    def requested(self, chain: Sequence[bytes], hit: int) -> None:
-        """Once for each request, before its store. Its first `hit` keys were on some tier, or in the engine."""
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Learn from one request, before its store. Its first `num_hits` keys were on some tier, or in the engine."""
 
-    def victim(self, evictable: Callable[[bytes], bool]) -> bytes | None: ...
-
-
-def make_policy(name: str) -> Policy:
-    return Adaptive() if name == "adaptive" else Lru()
+    def victim(self, is_evictable: KeyFilter) -> bytes | None:
+        """Return the key to evict next, or None if no key is evictable."""
 
 
-class Lru:
+def make_policy(name: str) -> EvictionPolicy:
+    """Return the policy that the setting `eviction` names."""
+    return AdaptivePolicy() if name == "adaptive" else LruPolicy()
+
+
+class LruPolicy:
+    """An `EvictionPolicy` that evicts the least recently used key, and of one chain, the tail first.
+
+    A chunk is useless without those before it. Touching a chain from its tail to its head keeps every parent
+    younger than its children, so no tree is needed.
+    """
+
     def __init__(self) -> None:
         self._order: OrderedDict[bytes, None] = OrderedDict()  # oldest first
 
     def add(self, key: bytes) -> None:
+        """Add a new key as the youngest."""
         self._order[key] = None
 
     def discard(self, key: bytes) -> None:
+        """Remove a key, if it is tracked."""
         self._order.pop(key, None)
 
     def touch(self, chain: Sequence[bytes]) -> None:
+        """Make a chain's keys the youngest, and its head the youngest of all."""
         order = self._order
         for key in reversed(chain):
             if key in order:
                 order.move_to_end(key)
 
-    def requested(self, chain: Sequence[bytes], hit: int) -> None:
-        pass
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Do nothing, as LRU needs only `touch`."""
 
-    def victim(self, evictable: Callable[[bytes], bool]) -> bytes | None:
-        """The oldest evictable key. Those passed over are in use, so they count as young from now on."""
+    def victim(self, is_evictable: KeyFilter) -> bytes | None:
+        """Return the oldest evictable key. Keys that are passed over are in use, so they become the youngest."""
         for _ in range(len(self._order)):
             key = next(iter(self._order))
-            if evictable(key):
+            if is_evictable(key):
                 return key
             self._order.move_to_end(key)
         return None
+
+
+def expires_later(expires: int, other: int) -> bool:
+    """Return whether `expires` is later than `other`. Both are in Unix time, and 0 means never."""
+    if not other:
+        return False
+    return not expires or expires > other
+
+
+class ExpiryQueue:
+    """Keys, ordered by the Unix time at which each is due."""
+
+    def __init__(self) -> None:
+        self._expiries: dict[bytes, int] = {}
+        self._heap: list[tuple[int, bytes]] = []  # also has stale items, for keys that have left or changed
+
+    def __len__(self) -> int:
+        return len(self._expiries)
+
+    def set(self, key: bytes, expires: int) -> None:
+        """Set when a key is due. 0 means never, and removes the key."""
+        if not expires:
+            self._expiries.pop(key, None)
+            return
+        if self._expiries.get(key) == expires:
+            return
+        self._expiries[key] = expires
+        heapq.heappush(self._heap, (expires, key))
+        if len(self._heap) > 2 * len(self._expiries) + MIN_STALE_EXPIRIES:
+            self._heap = sorted((due_at, queued_key) for queued_key, due_at in self._expiries.items())
+
+    @property
+    def may_have_due(self) -> bool:
+        """Whether some key may be due. A stale item can make this true."""
+        return bool(self._heap) and self._heap[0][0] <= time.time()
+
+    def pop_due(self, limit: int = EXPIRY_BATCH) -> list[bytes]:
+        """Remove and return up to `limit` keys that are due, the earliest first."""
+        due: list[bytes] = []
+        now = time.time()
+        while self._heap and self._heap[0][0] <= now and len(due) < limit:
+            expires, key = heapq.heappop(self._heap)
+            if self._expiries.get(key) == expires:
+                del self._expiries[key]
+                due.append(key)
+        return due
+
+
+def find_quota(quotas: Mapping[str, int], tenant: str) -> int | None:
+    """Return a tenant's quota in bytes, or None if it has none. The default does not apply to unsalted prompts."""
+    if tenant in quotas:
+        return quotas[tenant]
+    return quotas.get(DEFAULT_TENANT) if tenant else None
+
+
+class EntryInfo(NamedTuple):
+    """The part of a header that quotas, expiry, `kvloom list` and `kvloom clear` need. A disk keeps millions."""
+
+    model: str
+    tenant: str
+    tokens: int
+    size: int  # in bytes, on its tier
+    expires: int
+    position: int = 0
+    parent: bytes = b""
+    lineage: bytes = b""
+
+    @classmethod
+    def from_header(cls, header: Header, size: int) -> Self:
+        """Summarise an entry that takes `size` bytes."""
+        return cls(
+            model=sys.intern(header.model),
+            tenant=sys.intern(header.tenant),
+            tokens=header.tokens,
+            size=size,
+            expires=header.expires,
+            position=header.position,
+            parent=header.parent,
+            lineage=header.lineage,
+        )
+
+
+class TierLedger:
+    """One tier's eviction order, tenants' usage and expiries, kept in step. It is not thread-safe.
+
+    Bytes are charged apart from `add` and `remove`, as an entry takes room before it is visible and after it is not.
+    """
+
+    def __init__(self, policy: EvictionPolicy, history: MissHistory) -> None:
+        self.policy = policy
+        self.history = history
+        self.expiries = ExpiryQueue()
+        self.has_seen_expiry = False  # whether the tier has ever had an entry with a `ttl`
+        self.quotas: Mapping[str, int] = {}  # in bytes, by tenant
+        self.used_by_tenant: dict[str, int] = {}
+        self._order_by_tenant: defaultdict[str, LruPolicy] = defaultdict(LruPolicy)
+
+    def add(self, header: Header) -> None:
+        """Record that an entry has arrived. Its bytes must be charged already."""
+        self.policy.add(header.key)
+        self._order_by_tenant[header.tenant].add(header.key)
+        if header.expires:
+            self.expiries.set(header.key, header.expires)
+            self.has_seen_expiry = True
+        self.history.record_insert(header)
+
+    def remove(self, key: bytes, tenant: str | None, reason: str | None) -> None:
+        """Record that a key has left. `tenant` is None if it was never added; `reason` explains later misses."""
+        self.policy.discard(key)
+        self.expiries.set(key, 0)
+        if tenant is not None and tenant in self._order_by_tenant:
+            self._order_by_tenant[tenant].discard(key)
+        if reason:
+            self.history.record_removal(key, reason)
+
+    def touch(self, chain: Sequence[bytes], tenant: str | None) -> None:
+        """Mark a chain as used. `tenant` is None if the tier contains none of it."""
+        self.policy.touch(chain)
+        if tenant is not None and tenant in self._order_by_tenant:
+            self._order_by_tenant[tenant].touch(chain)
+
+    def charge(self, tenant: str, size: int) -> None:
+        """Add `size` bytes to a tenant's usage. A negative size gives them back."""
+        used = self.used_by_tenant.get(tenant, 0) + size
+        if used:
+            self.used_by_tenant[tenant] = used
+        else:
+            self.used_by_tenant.pop(tenant, None)
+            self._order_by_tenant.pop(tenant, None)
+
+    def quota(self, tenant: str) -> float:
+        """Return a tenant's quota in bytes, which is infinite if it has none."""
+        quota = find_quota(self.quotas, tenant)
+        return math.inf if quota is None else quota
+
+    def fits_quota(self, tenant: str, size: int) -> bool:
+        """Return whether a tenant may take `size` more bytes."""
+        return self.used_by_tenant.get(tenant, 0) + size <= self.quota(tenant)
+
+    def tenant_victim(self, tenant: str, is_evictable: KeyFilter) -> bytes | None:
+        """Return a tenant's oldest evictable key. A tenant at its quota makes room among its own entries."""
+        order = self._order_by_tenant.get(tenant)
+        return order.victim(is_evictable) if order else None

@@ -1,73 +1,104 @@
-"""What is in RAM. It does no I/O, and one thread owns it.
+"""The index of the entries in RAM. It does no I/O, and one thread owns it.
+
+A pin keeps a key from being evicted. A lease keeps an entry's bytes from being reused, even after its key has left.
 
 Invariants:
-- An entry's space is reused only when nobody holds the entry.
+- An entry's space is reused only when no lease is left on it.
 - An entry is visible only when all of its parts are committed, and is never written after that.
-- A part has one writer at a time. A second writer gets a draft of its own, and the first whole draft wins.
+- A part has one writer at a time. A second writer gets a partial entry of its own, and the first to be whole wins.
 """
 
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
+from kvloom.core.protocol import Slot
 from kvloom.core.record import Header
 from kvloom.store.allocator import Allocator, Extents
-from kvloom.store.eviction import make_policy
-from kvloom.store.expiries import Expiries, outlasts
-from kvloom.store.miss_history import Past
-from kvloom.store.shares import Shares
-
-Chooser = Callable[[Callable[[bytes], bool]], bytes | None]
+from kvloom.store.eviction import KeyFilter, TierLedger, expires_later, make_policy
+from kvloom.store.miss_history import MissHistory
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
+    """One chunk's KV for one kind of layer, in RAM."""
+
     header: Header
     extents: Extents
-    holds: int = 0  # copies that are reading or writing its bytes
-    backed: int = 0  # a bit for each lower tier that these very bytes came from, or went to
-    transient: bool = False  # it is in RAM only on its way to a lower tier
-    due: int = 0  # a bit for each lower tier that they are still to go to
-    cleared: bool = False  # a read or a write of it that is under way must leave nothing behind
+    lease_count: int = 0  # copies that are reading or writing its bytes
+    backed_by: int = 0  # a bit for each lower tier that these very bytes came from, or went to
+    pending_tiers: int = 0  # a bit for each lower tier that they are still to go to
+    is_transient: bool = False  # it is in RAM only on its way to a lower tier
+    is_cleared: bool = False  # a read or a write of it that is under way must leave nothing behind
+
+    def slot(self, granted: bytes = b"") -> Slot:
+        """Return where a client finds the entry in the arena. `granted` is a bitmap of the parts that it may write."""
+        return Slot(self.header.parts, self.header.part_bytes, self.extents, granted)
 
 
-class Draft(msgspec.Struct, eq=False):
-    """An entry that is being written, perhaps by several ranks. It keeps one hold on the entry."""
+class PartialEntry(msgspec.Struct, eq=False):
+    """An entry that is being written, perhaps by several ranks. It keeps one lease on the entry."""
 
     entry: Entry
-    written: int = 0  # bitmaps of parts
-    claimed: int = 0
-    changed: float = 0.0
+    committed_parts: int = 0  # a bitmap
+    granted_parts: int = 0  # a bitmap of the parts that some client is writing now
+    changed_at: float = 0.0
+
+
+class WriteGrant(NamedTuple):
+    """One client's right to write some parts of an entry."""
+
+    target: PartialEntry
+    parts: int  # a bitmap
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """All that one lookup, load or store has pinned, leased or reserved."""
+
+    pinned_chain: Sequence[bytes] = ()
+    entries: list[Entry] = field(default_factory=list)  # leased for reading
+    grants: list[WriteGrant] = field(default_factory=list)
+    keys_to_write: Sequence[bytes] = ()  # to the lower tiers, after a commit
+    tiers_to_write: Sequence[str] | None = None  # None is all of them
+    is_released: bool = False
+
+    def add_entry(self, entry: Entry) -> None:
+        """Keep an entry's bytes in place until this lease is released."""
+        entry.lease_count += 1
+        self.entries.append(entry)
 
 
 class Index:
+    """Maps keys to entries, and evicts entries to make room for new ones."""
+
     def __init__(self, capacity: int, counters: Counter[str], eviction: str = "lru") -> None:
-        self.space = Allocator(capacity)
+        self.allocator = Allocator(capacity)
+        self.history = MissHistory()
+        self.ledger = TierLedger(make_policy(eviction), self.history)
         self.entries: dict[bytes, Entry] = {}
-        self.drafts: dict[bytes, list[Draft]] = {}
-        self.pins: dict[bytes, int] = {}  # a pinned key stays on some tier
-        self.kept: dict[bytes, int] = {}  # these stay on disk, and may leave RAM
-        self.shares, self.past = Shares(), Past()
-        self.frozen = False
-        self.has_met_expiry = False
-        self.watchers: list[Callable[[bytes], object]] = []  # told of a key after it came or went
-        self._order = make_policy(eviction)
-        self._expiries = Expiries()
+        self.partial_entries: dict[bytes, list[PartialEntry]] = {}
+        self.pins: dict[bytes, int] = {}  # counts by key; a pinned key stays on some tier
+        self.disk_pins: dict[bytes, int] = {}  # these keys stay on disk, and may leave RAM
+        self.is_frozen = False  # once set, nothing more is allocated
+        self.watchers: list[Callable[[bytes], object]] = []  # called with a key after it has arrived or left
         self._counters = counters
 
-    def on_change(self, key: bytes) -> None:
-        for tell in self.watchers:
-            tell(key)
+    # Pins and uses
 
     def pin(self, chain: Sequence[bytes]) -> None:
+        """Keep a chain's keys from being evicted, including those that arrive later."""
         pins = self.pins
         for key in chain:
             pins[key] = pins.get(key, 0) + 1
 
     def unpin(self, chain: Sequence[bytes]) -> None:
+        """Undo one `pin` of the chain."""
         pins = self.pins
         for key in chain:
             if pins[key] == 1:
@@ -76,160 +107,208 @@ class Index:
                 pins[key] -= 1
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        self._order.touch(chain)
-        if entry := next(filter(None, map(self.entries.get, chain)), None):
-            self.shares.touch(entry.header.tenant, chain)
+        """Mark a chain as used."""
+        first_entry = next(filter(None, map(self.entries.get, chain)), None)
+        self.ledger.touch(chain, first_entry.header.tenant if first_entry else None)
 
-    def requested(self, chain: Sequence[bytes], hit: int) -> None:
-        self._order.requested(chain, hit)
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Tell the eviction policy of a request for `chain`, whose first `num_hits` keys were cached."""
+        self.ledger.policy.record_request(chain, num_hits)
 
-    def allocate(self, header: Header, reloadable: Callable[[bytes], bool] | None = None) -> Entry | None:
-        """An invisible entry with one hold, or None if eviction cannot make room.
+    # The life of an entry: allocate, publish, release, remove
 
-        As a last resort a load pushes out pinned entries that are `reloadable` from a lower tier. That is how a
-        hit larger than the arena streams through it.
+    def allocate(self, header: Header, is_reloadable: KeyFilter | None = None) -> Entry | None:
+        """Return an invisible entry with one lease on it, or None if eviction cannot make room.
+
+        As a last resort, a load evicts pinned entries that can be reloaded from a lower tier. That is how a hit
+        larger than the arena streams through it.
         """
-        if self.frozen:
+        if self.is_frozen:
             return None
-        if not self.trim(header.tenant, header.size, reloadable):
-            self.past.went(header.key, "quota")
+        if not self.enforce_quota(header.tenant, header.size, is_reloadable):
+            self.history.record_removal(header.key, "quota")
             return None
-        while header.size <= self.space.capacity and self.space.would_fragment(header.parts, header.part_bytes):
-            if not self._evict(self._order.victim, None, "evicted"):
-                break
-        while (extents := self.space.allocate(header.parts, header.part_bytes)) is None:
-            if header.size > self.space.capacity or not self._evict(self._order.victim, reloadable, "evicted"):
-                self.past.went(header.key, "no_room")
-                return None
-        self.shares.charge(header.tenant, header.size)
-        names = {name: sys.intern(getattr(header, name)) for name in ("model", "tenant", "form", "codec")}
-        return Entry(msgspec.structs.replace(header, **names), extents, holds=1)
-
-    def trim(self, tenant: str, size: int = 0, reloadable: Callable[[bytes], bool] | None = None) -> bool:
-        """Make room for `size` within the tenant's quota, as far as that can be done."""
-        if size > self.shares.quota(tenant):
-            return False
-        while not self.shares.fits(tenant, size):
-            if not self._evict(partial(self.shares.victim, tenant), reloadable, "quota"):
-                return False
-        return True
-
-    def release(self, entry: Entry) -> None:
-        """End one hold."""
-        entry.holds -= 1
-        if not entry.holds and self.entries.get(entry.header.key) is not entry:
-            self._free(entry)
+        extents = self._allocate_space(header, is_reloadable)
+        if extents is None:
+            self.history.record_removal(header.key, "no_room")
+            return None
+        self.ledger.charge(header.tenant, header.size)
+        if header.expires:
+            self.ledger.has_seen_expiry = True  # already now, as a partial entry's expiry can be extended too
+        header = msgspec.structs.replace(  # so that millions of entries share a few strings
+            header,
+            model=sys.intern(header.model),
+            tenant=sys.intern(header.tenant),
+            form=sys.intern(header.form),
+            codec=sys.intern(header.codec),
+        )
+        return Entry(header, extents, lease_count=1)
 
     def publish(self, entry: Entry) -> None:
         """Make a whole entry visible, unless its key already is."""
         key = entry.header.key
-        if key not in self.entries:
-            self.entries[key] = entry
-            self._order.add(key)
-            self.shares.add(entry.header.tenant, key)
-            self._expiries.set(key, entry.header.expires)
-            self.has_met_expiry |= bool(entry.header.expires)
-            self.past.came(entry.header)
-            self.on_change(key)
-            for draft in self.drafts.pop(key, ()):
-                self.release(draft.entry)
+        if key in self.entries:
+            return
+        self.entries[key] = entry
+        self.ledger.add(entry.header)
+        self.notify_watchers(key)
+        for partial_entry in self.partial_entries.pop(key, ()):
+            self.release(partial_entry.entry)
 
-    def extend(self, entry: Entry, expires: int) -> None:
-        """Keep an entry, whole or not, until at least `expires`."""
-        if outlasts(expires, entry.header.expires):
-            entry.header = msgspec.structs.replace(entry.header, expires=expires)
-            if self.entries.get(entry.header.key) is entry:
-                self._expiries.set(entry.header.key, expires)
+    def release(self, entry: Entry) -> None:
+        """End one lease on an entry. The last lease on an invisible entry frees its space."""
+        entry.lease_count -= 1
+        if not entry.lease_count and self.entries.get(entry.header.key) is not entry:
+            self._free(entry)
 
-    def remove(self, key: bytes, why: str | None = None) -> None:
-        self._order.discard(key)
-        self._expiries.set(key, 0)
-        if why:
-            self.past.went(key, why)
-        for draft in self.drafts.pop(key, ()):
-            self.release(draft.entry)
-        if entry := self.entries.pop(key, None):
-            self.shares.discard(entry.header.tenant, key)
-            if not entry.holds:
-                self._free(entry)
-        self.on_change(key)
+    def remove(self, key: bytes, reason: str | None = None) -> None:
+        """Remove a key's entry and partial entries. `reason` explains later misses."""
+        entry = self.entries.pop(key, None)
+        self.ledger.remove(key, entry.header.tenant if entry else None, reason)
+        for partial_entry in self.partial_entries.pop(key, ()):
+            self.release(partial_entry.entry)
+        if entry and not entry.lease_count:
+            self._free(entry)
+        self.notify_watchers(key)
 
-    def claim(self, header: Header, parts: int) -> tuple[Draft, int] | None:
-        """A draft to write into, and which of `parts` it lacks. `settle` must follow."""
-        for draft in self.drafts.get(header.key, ()):
-            if draft.entry.header.bare == header.bare and not draft.claimed & parts:
-                break
-        else:
-            if (entry := self.allocate(header)) is None:
-                return None
-            draft = Draft(entry)
-            self.drafts.setdefault(header.key, []).append(draft)
-            self._order.add(header.key)
-        granted = parts & ~draft.written
-        draft.claimed |= granted
-        draft.entry.holds += 1
-        return draft, granted
+    def notify_watchers(self, key: bytes) -> None:
+        """Tell the text matcher and the fleet that a key has arrived, left or changed."""
+        for watcher in self.watchers:
+            watcher(key)
 
-    def settle(self, draft: Draft, granted: int, commit: bool) -> None:
-        draft.claimed &= ~granted
-        draft.changed = time.monotonic()
+    # Writes by clients
+
+    def begin_write(self, header: Header, parts: int) -> WriteGrant | None:
+        """Grant those of `parts` that are not committed yet, or return None if there is no room.
+
+        `finish_write` must follow.
+        """
+        target = self._partial_entry_for(header, parts)
+        if target is None:
+            return None
+        granted = parts & ~target.committed_parts
+        target.granted_parts |= granted
+        target.entry.lease_count += 1
+        return WriteGrant(target, granted)
+
+    def finish_write(self, grant: WriteGrant, *, commit: bool) -> None:
+        """End a grant, and publish its entry if that is whole now."""
+        target, parts = grant
+        header = target.entry.header
+        target.granted_parts &= ~parts
+        target.changed_at = time.monotonic()
         if commit:
-            draft.written |= granted
-        if draft in self.drafts.get(draft.entry.header.key, ()):
-            if draft.written.bit_count() == draft.entry.header.parts:
-                self.publish(draft.entry)
-            elif not draft.written and not draft.claimed:
-                self._drop(draft)
-        self.release(draft.entry)
+            target.committed_parts |= parts
+        if target in self.partial_entries.get(header.key, ()):  # otherwise it was removed, or another one won
+            if target.committed_parts.bit_count() == header.parts:
+                self.publish(target.entry)
+            elif not target.committed_parts and not target.granted_parts:
+                self._drop_partial_entry(target)
+        self.release(target.entry)
+
+    # Quotas and expiry
+
+    def enforce_quota(self, tenant: str, size: int = 0, is_reloadable: KeyFilter | None = None) -> bool:
+        """Evict a tenant's entries until `size` more bytes fit in its quota. Return False if they cannot."""
+        if size > self.ledger.quota(tenant):
+            return False
+        while not self.ledger.fits_quota(tenant, size):
+            if not self._evict_one(partial(self.ledger.tenant_victim, tenant), is_reloadable, "quota"):
+                return False
+        return True
+
+    def extend_expiry(self, entry: Entry, expires: int) -> None:
+        """Keep an entry, whole or partial, until at least `expires`."""
+        if not expires_later(expires, entry.header.expires):
+            return
+        entry.header = msgspec.structs.replace(entry.header, expires=expires)
+        if self.entries.get(entry.header.key) is entry:
+            self.ledger.expiries.set(entry.header.key, expires)
 
     def expire(self) -> None:
         """Remove a batch of the entries that have expired. Not even a pin keeps one."""
-        for key in self._expiries.take_due():
+        for key in self.ledger.expiries.pop_due():
             self._remove_expired(key)
 
     def expire_among(self, keys: Iterable[bytes]) -> None:
         """Remove those of `keys` that have expired. A request starts with this, as `expire` may be far behind."""
-        if not self._expiries.any_due:
+        if not self.ledger.expiries.may_have_due:
             return
         for key in keys:
             entry = self.entries.get(key)
             if entry and entry.header.expired:
                 self._remove_expired(key)
 
-    def expire_drafts(self, before: float) -> None:
-        """Drop drafts whose other ranks never came, or did not come within the `ttl`."""
-        for draft in [draft for drafts in self.drafts.values() for draft in drafts]:
-            if draft.entry.holds == 1 and (draft.changed < before or draft.entry.header.expired):
-                self._drop(draft)
-                self.past.went(draft.entry.header.key, "incomplete")
+    def expire_partial_entries(self, changed_before: float) -> None:
+        """Drop the partial entries whose other ranks never came, or did not come within the `ttl`."""
+        partial_entries = [each for of_one_key in self.partial_entries.values() for each in of_one_key]
+        for partial_entry in partial_entries:
+            entry = partial_entry.entry
+            is_being_written = entry.lease_count > 1
+            if not is_being_written and (partial_entry.changed_at < changed_before or entry.header.expired):
+                self._drop_partial_entry(partial_entry)
+                self.history.record_removal(entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
+
+    def _allocate_space(self, header: Header, is_reloadable: KeyFilter | None) -> Extents | None:
+        """Evict until the entry fits, in few extents if that is cheap."""
+        if header.size > self.allocator.capacity:
+            return None
+        choose_victim = self.ledger.policy.victim
+        while self.allocator.would_fragment(header.parts, header.part_bytes):
+            if not self._evict_one(choose_victim, None, "evicted"):
+                break
+        while True:
+            extents = self.allocator.allocate(header.parts, header.part_bytes)
+            if extents is not None:
+                return extents
+            if not self._evict_one(choose_victim, is_reloadable, "evicted"):
+                return None
+
+    def _evict_one(
+        self, choose_victim: Callable[[KeyFilter], bytes | None], is_reloadable: KeyFilter | None, reason: str
+    ) -> bool:
+        """Evict an unpinned key, or else a reloadable one. Return False if there is neither."""
+        victim = choose_victim(lambda key: key not in self.pins and self._is_idle(key))
+        if victim is None and is_reloadable:
+            victim = choose_victim(lambda key: is_reloadable(key) and self._is_idle(key))
+        if victim is None:
+            return False
+        self.remove(victim, reason)
+        self._counters["evictions"] += 1
+        return True
+
+    def _is_idle(self, key: bytes) -> bool:
+        """Return whether no copy is reading or writing a key's bytes."""
+        if entry := self.entries.get(key):
+            return not entry.lease_count
+        return all(partial_entry.entry.lease_count == 1 for partial_entry in self.partial_entries[key])
+
+    def _free(self, entry: Entry) -> None:
+        self.allocator.free(entry.extents, entry.header.part_bytes)
+        self.ledger.charge(entry.header.tenant, -entry.header.size)
 
     def _remove_expired(self, key: bytes) -> None:
         self.remove(key, "expired")
         self._counters["expired_entries"] += 1
 
-    def _evict(self, choose: Chooser, reloadable: Callable[[bytes], bool] | None, why: str) -> bool:
-        victim = choose(lambda key: key not in self.pins and self._idle(key))
-        if victim is None and reloadable:
-            victim = choose(lambda key: reloadable(key) and self._idle(key))
-        if victim is not None:
-            self.remove(victim, why)
-            self._counters["evictions"] += 1
-        return victim is not None
+    def _partial_entry_for(self, header: Header, parts: int) -> PartialEntry | None:
+        """Return a partial entry of this shape in which nobody is writing `parts`, allocating one if need be."""
+        for partial_entry in self.partial_entries.get(header.key, ()):
+            if partial_entry.entry.header.bare == header.bare and not partial_entry.granted_parts & parts:
+                return partial_entry
+        entry = self.allocate(header)
+        if entry is None:
+            return None
+        partial_entry = PartialEntry(entry)
+        self.partial_entries.setdefault(header.key, []).append(partial_entry)
+        self.ledger.policy.add(header.key)  # it takes room, so it must be evictable
+        return partial_entry
 
-    def _free(self, entry: Entry) -> None:
-        self.space.free(entry.extents, entry.header.part_bytes)
-        self.shares.charge(entry.header.tenant, -entry.header.size)
-
-    def _drop(self, draft: Draft) -> None:
-        key = draft.entry.header.key
-        if self.drafts[key] == [draft]:
+    def _drop_partial_entry(self, partial_entry: PartialEntry) -> None:
+        key = partial_entry.entry.header.key
+        if self.partial_entries[key] == [partial_entry]:
             self.remove(key)
         else:
-            self.drafts[key].remove(draft)
-            self.release(draft.entry)
-
-    def _idle(self, key: bytes) -> bool:
-        if entry := self.entries.get(key):
-            return not entry.holds
-        return all(draft.entry.holds == 1 for draft in self.drafts[key])
+            self.partial_entries[key].remove(partial_entry)
+            self.release(partial_entry.entry)

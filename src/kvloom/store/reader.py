@@ -1,9 +1,7 @@
-"""Reads from one lower tier into the arena.
+"""Queries one lower tier, reads its records into the arena, and tracks its health and speed.
 
-Invariant: a load holds its entry until its thread is done, however long after the request gave up. So a late
+Invariant: a load leases its entry until its thread is done, however long after the request gave up. So a late
 read writes only into space that is still its own, and an entry becomes visible only once it is verified.
-
-How fast a tier has been loading of late, and so whether an engine would compute the same KV sooner.
 """
 
 import asyncio
@@ -11,202 +9,262 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import FIFOCache
 
 from kvloom.core import host, threads
 from kvloom.core.protocol import DISK, PrefillSpeed
 from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
-from kvloom.store.breaker import RETRY_SECONDS, Guard
+from kvloom.store.breaker import RETRY_SECONDS, CircuitBreaker
 from kvloom.store.index import Entry, Index
 from kvloom.store.tiers.base import Tier
 
 T = TypeVar("T")
+
 POLL_SECONDS = 0.1  # between checks, while a request waits, that the tier has not stalled
-OPENING_SECONDS = 3.0  # after the start, for which a request waits for a tier that is not open
+OPENING_SECONDS = 3.0  # after the daemon's start, for which a request waits for a tier that is not ready
 CHECK_SECONDS = 2.0  # between the round trips that show a remote tier's health
+DISK_QUERY_THREADS = 2
+REMOTE_QUERY_THREADS = 16
+MIN_READ_THREADS = 2
+MAX_READ_THREADS = 8
+
+HALF_LIFE_SECONDS = 2.0  # of a measurement of speed, once a newer one has come
+PROBE_SECONDS = 5.0  # between the loads that measure a tier which is being passed over
+# A close call between loading and prefill goes to the load, which leaves the engine free for other work.
+MARGIN_FACTOR = 1.25
+MARGIN_SECONDS = 0.25
+MAX_MEASURED_MODELS = 64
 
 
-class Reader:
-    """A remote tier that has failed is left alone until a check finds it back, so no request has to find out."""
+class TierReader:
+    """The read side of one lower tier, for the event loop. No method raises for a fault of the tier.
+
+    A remote tier that has failed is left alone until a health check reaches it, so no request has to find out.
+    """
 
     def __init__(
-        self, tier: Tier, index: Index, views: Callable[[Entry], list[memoryview]], counters: Counter[str], bit: int
+        self,
+        tier: Tier,
+        index: Index,
+        views_of: Callable[[Entry], list[memoryview]],
+        counters: Counter[str],
+        tier_bit: int,
     ) -> None:
         self.tier = tier
-        self.local, self.speed = tier.kind == DISK, Speed()
+        self.tier_bit = tier_bit  # in `Entry.backed_by` and `Entry.pending_tiers`
+        self.is_local = tier.kind == DISK
+        self.speed = LoadSpeed()
         self.on_recovery: Callable[[], object] = lambda: None
-        self.opened = asyncio.Event()  # it is not, while the tier may hold what was cleared in this daemon's absence
-        self.opened.set()
-        self._opens_by = time.monotonic() + OPENING_SECONDS
-        self.bit, self._index, self._views, self._counters = bit, index, views, counters
-        # Lookups have threads of their own, so they never queue behind a long load.
-        self._probes = Guard(f"{tier.name}_probe", 2 if self.local else 16, counters)
-        self._reads = Guard(f"{tier.name}_read", min(max(host.cores(), 2), 8), counters)
-        self._checks = None if self.local else threads.critical_task(self._check())
+        # This is unset while the tier may contain entries that were cleared in this daemon's absence.
+        self.ready = asyncio.Event()
+        self.ready.set()
+        self._ready_deadline = time.monotonic() + OPENING_SECONDS
+        self._index = index
+        self._views_of = views_of
+        self._counters = counters
+        # Queries have threads of their own, so that a lookup never queues behind a long load.
+        query_threads = DISK_QUERY_THREADS if self.is_local else REMOTE_QUERY_THREADS
+        read_threads = min(max(host.cores(), MIN_READ_THREADS), MAX_READ_THREADS)
+        self._queries = CircuitBreaker(f"{tier.name}_probe", query_threads, counters)
+        self._reads = CircuitBreaker(f"{tier.name}_read", read_threads, counters)
+        self._health_checks = None if self.is_local else threads.critical_task(self._check_health_forever())
 
     @property
-    def trouble(self) -> str | None:
-        return self._probes.trouble or self._reads.trouble or self.tier.trouble
+    def last_error(self) -> str | None:
+        """What is wrong with the tier, if anything."""
+        return self._queries.last_error or self._reads.last_error or self.tier.last_error
 
     @property
-    def resting(self) -> bool:
-        """It has just failed, or hangs."""
-        return self.down or not (self._probes.available and self._reads.available)
+    def is_down(self) -> bool:
+        """Whether this is a remote tier that has failed, and has passed no health check since."""
+        return not self.is_local and self._queries.last_error is not None
 
     @property
-    def down(self) -> bool:
-        return not self.local and self._probes.trouble is not None
+    def is_unavailable(self) -> bool:
+        """Whether the tier is down, has just failed, or hangs."""
+        return self.is_down or self._queries.is_open or self._reads.is_open
 
     async def contains(self, keys: Sequence[bytes], deadline: float) -> list[bool]:
-        found = await self.ask([partial(self.tier.contains, keys)], deadline)
-        return found[0] or [False] * len(keys)
+        """Return whether the tier contains each key. A tier that fails or is late contains none."""
+        (found,) = await self.run_queries([partial(self.tier.contains, keys)], deadline)
+        return found or [False] * len(keys)
 
     async def describe(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header]:
-        return {key: header for key, header in (await self.examine(keys, deadline)).items() if header}
+        """Return the headers of those keys that the tier is known to have good records of."""
+        answers = await self.query_headers(keys, deadline)
+        return {key: header for key, header in answers.items() if header}
 
-    async def examine(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header | None]:
-        """None where there is no good record. A key is left out if the tier failed, or was late."""
-        batches = [[key] for key in keys] if self.local else [keys]
-        answers = await self.ask([partial(self.tier.describe_all, batch) for batch in batches], deadline)
-        found: dict[bytes, Header | None] = {}
+    async def query_headers(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header | None]:
+        """Return each key's header, or None if it has no good record. A key is left out if the tier did not say."""
+        batches = [[key] for key in keys] if self.is_local else [keys]
+        answers = await self.run_queries([partial(self.tier.describe_all, batch) for batch in batches], deadline)
+        headers: dict[bytes, Header | None] = {}
         for batch, answer in zip(batches, answers, strict=True):
-            for key, one in zip(batch, answer or (), strict=False):
-                if isinstance(one, BadRecord):
-                    self._probes.count(one)
-                found[key] = one if isinstance(one, Header) else None
-        return found
+            if answer is None:
+                continue
+            for key, described in zip(batch, answer, strict=False):
+                if isinstance(described, BadRecord):
+                    self._queries.count_bad_record(described)
+                    headers[key] = None
+                else:
+                    headers[key] = described
+        return headers
+
+    async def run_queries(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
+        """Run blocking calls in parallel, and return their results, with None for each that failed or is late."""
+        if not self.ready.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ready.wait(), min(deadline, self._ready_deadline) - time.monotonic())
+        if self.is_unavailable or not self.ready.is_set():
+            self._counters[f"{self.tier.name}_skips"] += 1
+            return [None] * len(calls)
+        tasks = [asyncio.create_task(self._queries.run(call)) for call in calls]
+        await self.wait_for_tasks(tasks, deadline)
+        # Only a late task can be cancelled. That also takes its call out of the queue, if it has not started.
+        results = [None if task.cancel() else task.result() for task in tasks]
+        if any(result is not None for result in results):
+            self._queries.record_success()
+        return results
 
     async def load(self, entry: Entry) -> bool:
-        """Fill and publish an entry from `Index.allocate`. The caller holds it until this returns."""
-        with self.speed.busy():
-            if not (header := await self._reads.run(partial(self._read, entry.header, self._views(entry)))):
+        """Fill and publish an entry from `Index.allocate`. The caller must keep its lease until this returns."""
+        with self.speed.measuring():
+            header = await self._reads.run(partial(self._read_record, entry.header, self._views_of(entry)))
+            if header is None:
                 return False
-            self.speed.loaded(header.model, header.tokens)
-        self._reads.succeeded()
+            self.speed.record_load(header.model, header.tokens)
+        self._reads.record_success()
         self._counters[f"{self.tier.name}_reads"] += 1
         self._counters[f"{self.tier.name}_read_bytes"] += header.record_bytes
-        if entry.cleared or header.expired:
+        if entry.is_cleared or header.expired:
             return False
-        if header.text:
+        if header.text:  # a remote tier gives the token ids only with the whole record
             entry.header = header
-        entry.backed = self.bit
+        entry.backed_by = self.tier_bit
         self._index.publish(entry)
         return True
 
-    async def wait(self, tasks: Collection[asyncio.Task[Any]], deadline: float) -> None:
-        """Until the tasks are done, the deadline has passed, or the tier has stalled."""
-        while tasks := [task for task in tasks if not task.done()]:
-            left = deadline - time.monotonic()
-            if left <= 0 or self._probes.stalled or self._reads.stalled:
+    async def wait_for_tasks(self, tasks: Collection[asyncio.Task[Any]], deadline: float) -> None:
+        """Wait until the tasks are done, the deadline has passed, or the tier has stalled."""
+        while True:
+            tasks = [task for task in tasks if not task.done()]
+            if not tasks:
+                return
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0 or self._queries.is_stalled or self._reads.is_stalled:
                 self._counters[f"{self.tier.name}_timeouts"] += 1
                 return
-            await asyncio.wait(tasks, timeout=min(left, POLL_SECONDS))
-
-    async def ask(self, calls: Sequence[Callable[[], T]], deadline: float) -> list[T | None]:
-        """None for each that failed or is late."""
-        if not self.opened.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.opened.wait(), min(deadline, self._opens_by) - time.monotonic())
-        if self.resting or not self.opened.is_set():
-            self._counters[f"{self.tier.name}_skips"] += 1
-            return [None] * len(calls)
-        tasks = [asyncio.create_task(self._probes.run(call)) for call in calls]
-        await self.wait(tasks, deadline)
-        # Cancelling takes a call that has not started out of the queue.
-        results = [None if task.cancel() else task.result() for task in tasks]
-        if any(result is not None for result in results):
-            self._probes.succeeded()
-        return results
+            await asyncio.wait(tasks, timeout=min(seconds_left, POLL_SECONDS))
 
     def close(self) -> None:
-        if self._checks:
-            self._checks.cancel()
-        self._probes.close()
+        """Stop the health checks and the threads, and close the tier."""
+        if self._health_checks:
+            self._health_checks.cancel()
+        self._queries.close()
         self._reads.close()
         self.tier.close()
 
-    def _read(self, header: Header, into: list[memoryview]) -> Header | None:
-        if not self.local and self.resting:  # or each load in the queue would wait for its own timeout
+    def _read_record(self, header: Header, into: list[memoryview]) -> Header | None:
+        """Read and decode a record, on a worker thread. Return its header, or None if it is gone."""
+        if not self.is_local and self.is_unavailable:  # or each load in the queue would wait for its own timeout
             return None
-        stored = [np.empty(header.stored, np.uint8).data] if header.stored else into
-        if not (answer := self.tier.read(header, stored)):
-            return None
-        if header.stored:
-            codecs.decode(header, stored[0], into)
-        return answer if isinstance(answer, Header) else header
+        if not header.stored:  # it has no codec
+            return self.tier.read(header, into)
+        encoded = np.empty(header.stored, np.uint8).data
+        full_header = self.tier.read(header, [encoded])
+        if full_header is not None:
+            codecs.decode(header, encoded, into)
+        return full_header
 
-    def _answers(self) -> bool:
-        self.tier.check()
-        return True
+    async def _check_health_forever(self) -> None:
+        def check() -> bool:
+            self.tier.check()
+            return True
 
-    async def _check(self) -> None:
         while True:
-            was_down = self.down or self._reads.trouble
-            if await self._probes.run(self._answers):
-                self._probes.succeeded()
-                self._reads.succeeded()
-                if was_down:
+            was_failing = self.is_down or self._reads.last_error
+            if await self._queries.run(check):
+                self._queries.record_success()
+                self._reads.record_success()
+                if was_failing:
                     self.on_recovery()
+            # A tier that is down is checked again sooner.
             for _ in range(round(CHECK_SECONDS / RETRY_SECONDS)):
                 await asyncio.sleep(RETRY_SECONDS)
-                if self.down:
+                if self.is_down:
                     break
 
 
-HALF_LIFE_SECONDS = 2.0  # of a measurement, once a newer one has come
-PROBE_SECONDS = 5.0  # between the loads that measure a tier which is being passed over
-MARGIN, MARGIN_SECONDS = 1.25, 0.25  # a close call goes to the load, which leaves the engine free for other work
-MAX_MODELS = 64
+def max_useful_wait(num_entries: int, prefill: PrefillSpeed) -> float:
+    """Return the seconds after which the engine would have computed these entries itself."""
+    return MARGIN_FACTOR * num_entries * prefill.seconds + 2 * MARGIN_SECONDS
 
 
-def patience(entries: int, pace: PrefillSpeed) -> float:
-    """Seconds after which it no longer matters whether a tier has these."""
-    return MARGIN * entries * pace.seconds + 2 * MARGIN_SECONDS
+class _LoadTotals(NamedTuple):
+    """Decaying sums over one model's loads."""
+
+    tokens: float
+    seconds: float
+    updated_at: float
 
 
-class Speed:
-    """In tokens of entries, for each model, so that codecs and layouts need no arithmetic."""
+class LoadSpeed:
+    """How fast a tier has been loading lately, and so whether an engine would compute the same KV sooner.
+
+    It is measured in tokens of entries, for each model, so that codecs and layouts need no arithmetic.
+    """
 
     def __init__(self) -> None:
-        self._totals: dict[str, tuple[float, float, float]] = {}  # tokens, seconds, and when those were added to
-        self.passed_over = False  # at the last lookup that found something here
-        self._loads = 0
-        self._busy_since = self._probed = 0.0
+        self.was_too_slow = False  # at the last lookup that found something on the tier
+        self._totals: FIFOCache[str, _LoadTotals] = FIFOCache(MAX_MEASURED_MODELS)
+        self._running_loads = 0
+        self._busy_since = 0.0
+        self._measured_at = 0.0
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Around each load. Loads that overlap share their time."""
-        if not self._loads:
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Time one load. Loads that overlap share their time."""
+        if not self._running_loads:
             self._busy_since = time.monotonic()
-        self._loads += 1
+        self._running_loads += 1
         try:
             yield
         finally:
-            self._loads -= 1
+            self._running_loads -= 1
 
-    def loaded(self, model: str, tokens: int) -> None:
+    def record_load(self, model: str, tokens: int) -> None:
+        """Count an entry that has been loaded. Call this inside `measuring`."""
         now = time.monotonic()
-        old_tokens, old_seconds, then = self._totals.pop(model, (0, 0, now))
-        weight = 0.5 ** ((now - then) / HALF_LIFE_SECONDS)
-        self._totals[model] = weight * old_tokens + tokens, weight * old_seconds + now - self._busy_since, now
-        self._busy_since = self._probed = now
-        if len(self._totals) > MAX_MODELS:
-            del self._totals[next(iter(self._totals))]
+        old = self._totals.get(model) or _LoadTotals(tokens=0, seconds=0, updated_at=now)
+        weight = 0.5 ** ((now - old.updated_at) / HALF_LIFE_SECONDS)
+        self._totals[model] = _LoadTotals(
+            tokens=weight * old.tokens + tokens,
+            seconds=weight * old.seconds + now - self._busy_since,
+            updated_at=now,
+        )
+        self._busy_since = now
+        self._measured_at = now
 
-    def loses(self, entries: int, pace: PrefillSpeed) -> bool:
-        tokens, seconds, _ = self._totals.get(pace.model, (0, 0, 0))
-        loading = entries * pace.tokens * seconds / tokens if tokens else 0
-        if entries:
-            self.passed_over = loading > MARGIN * entries * pace.seconds + MARGIN_SECONDS
-        return bool(entries) and self.passed_over
+    def is_too_slow(self, num_entries: int, prefill: PrefillSpeed) -> bool:
+        """Return whether prefill clearly beats loading these entries, and remember that in `was_too_slow`."""
+        if not num_entries:
+            return False
+        totals = self._totals.get(prefill.model)
+        load_seconds = 0.0
+        if totals and totals.tokens:
+            load_seconds = num_entries * prefill.tokens * totals.seconds / totals.tokens
+        self.was_too_slow = load_seconds > MARGIN_FACTOR * num_entries * prefill.seconds + MARGIN_SECONDS
+        return self.was_too_slow
 
-    def take_probe(self) -> bool:
-        """Whether it is time to measure again."""
-        if due := not self._loads and time.monotonic() > self._probed + PROBE_SECONDS:
-            self._probed = time.monotonic()
-        return due
+    def should_measure_again(self) -> bool:
+        """Return True, at most once in `PROBE_SECONDS`, if the tier is idle and its last measurement is old."""
+        now = time.monotonic()
+        if self._running_loads or now <= self._measured_at + PROBE_SECONDS:
+            return False
+        self._measured_at = now
+        return True

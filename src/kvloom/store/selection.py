@@ -1,4 +1,6 @@
-"""Which entries a `list` or a `clear` means.
+"""Selects the entries that a `list` or a `clear` means.
+
+Daemons store these structs in the log of clears, so their field names are part of the format.
 
 Invariant: a selection names keys and tokens only by short digests, as daemons pass it on through shared tiers. Nobody
 can fetch KV by one, or confirm a guess at a prompt without its salt.
@@ -15,9 +17,12 @@ from kvloom.core.lineage import DIGEST_BYTES, Lineage, split_digests
 from kvloom.core.protocol import RequestReport
 from kvloom.core.record import UNKNOWN_TENANT
 
+SHORT_KEY_BYTES = 12
+CHAIN_HASH_BYTES = 32  # at the start of every key
 
-class Described(Protocol):
-    """What a selection reads of an entry's `Header` or `Label`."""
+
+class SelectableEntry(Protocol):
+    """The fields of a `Header` or an `EntryInfo` that a selection reads."""
 
     @property
     def model(self) -> str: ...
@@ -35,18 +40,20 @@ class Described(Protocol):
     def lineage(self) -> bytes: ...
 
 
-class Placed(Described, Protocol):
+class PositionedEntry(SelectableEntry, Protocol):
+    """An entry that also says at which token of its prompt it starts."""
+
     @property
     def position(self) -> int: ...
 
 
 class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
-    """What holds a prompt: its chunks, the tails that hang from them, and all that follows its last whole chunk.
+    """Identifies a prompt's entries: its chunks, their short tails, and all that follows its last whole chunk.
 
     Each set has digests of tokens, and the starts of keys for the entries that were stored without a lineage.
     """
 
-    tokens: int  # of the shortest, if it stands for several prompts
+    tokens: int  # in the prompt; in the shortest, if the trace stands for several
     chunks: frozenset[bytes]
     starts: frozenset[bytes]  # what its first chunk follows
     tips: frozenset[bytes]  # whatever follows one of these goes on from the prompt
@@ -54,43 +61,50 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
     keyed_models: frozenset[str]  # for which the keys were
     possible_models: frozenset[str] | None  # that may have stored it; None is any
 
-    def matches(self, key: bytes, entry: Described) -> bool:
-        parent = _digest(entry.parent)
-        if _digest(key) in self.chunks or parent in self.tips:
+    def matches(self, key: bytes, entry: SelectableEntry) -> bool:
+        """Return whether an entry is a part of the prompt, or goes on from it."""
+        parent = _key_digest(entry.parent)
+        if _key_digest(key) in self.chunks or parent in self.tips:
             return True
-        if (lineage := Lineage.unpack(entry.lineage)) is None:
-            return parent in self.chunks and entry.tokens not in self.chunk_sizes
+        lineage = Lineage.unpack(entry.lineage)
+        if lineage is None:
+            is_tail = entry.tokens not in self.chunk_sizes
+            return is_tail and parent in self.chunks
         if lineage.through in self.chunks or lineage.follows in self.tips:
             return True
         is_tail = entry.tokens < lineage.chunk_size
         return is_tail and (lineage.follows in self.chunks or lineage.follows in self.starts)
 
-    def cannot_judge(self, entry: Described) -> bool:
-        """Whether the entry may hold the prompt although it does not match."""
-        if not entry.tokens or (self.possible_models is not None and entry.model not in self.possible_models):
+    def is_undecidable(self, entry: SelectableEntry) -> bool:
+        """Return whether an entry that does not match may still belong to the prompt."""
+        if not entry.tokens:
+            return False
+        if self.possible_models is not None and entry.model not in self.possible_models:
             return False
         if lineage := Lineage.unpack(entry.lineage):
             return lineage.chunk_size not in self.chunk_sizes or self.tokens < min(TAIL_STEP, lineage.chunk_size)
         return entry.model not in self.keyed_models
 
-    def with_descendants(self, entries: Iterable[tuple[bytes, Described]]) -> Self:
+    def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
         """Return the trace with those of `entries` added that go on from the prompt, however far."""
-        children = defaultdict[bytes, bytearray](bytearray)  # a million lists would set off the garbage collector
+        # Each parent's children are packed digests, as a million lists would set off the garbage collector.
+        children = defaultdict[bytes, bytearray](bytearray)
         for key, entry in entries:
             lineage = Lineage.unpack(entry.lineage)
-            names = _digest(key) + (lineage.through if lineage else b"")
-            children[_digest(entry.parent)] += names
+            digests = _key_digest(key) + (lineage.through if lineage else b"")
+            children[_key_digest(entry.parent)] += digests
             if lineage:
-                children[lineage.follows] += names
+                children[lineage.follows] += digests
         tips = set(self.tips)
         unvisited = list(tips)
         while unvisited:
-            found = set(split_digests(bytes(children.pop(unvisited.pop(), b"")))) - tips
-            tips |= found
-            unvisited += found
+            packed_children = bytes(children.pop(unvisited.pop(), b""))
+            new_tips = set(split_digests(packed_children)) - tips
+            tips |= new_tips
+            unvisited += new_tips
         return msgspec.structs.replace(self, tips=frozenset(tips))
 
-    def with_orphans(self, entries: Mapping[bytes, Placed], unrelated: Container[bytes]) -> Self:
+    def with_orphans(self, entries: Mapping[bytes, PositionedEntry], unrelated: Container[bytes]) -> Self:
         """Return a trace that also matches the orphans among one tier's `entries`, and all that follows them.
 
         An orphan starts like the prompt and lies past its end, but its previous chunk is missing. So it may be a part
@@ -98,19 +112,21 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
         """
         present = key_digests(entries) | self.chunks
         present.update(lineage.through for entry in entries.values() if (lineage := Lineage.unpack(entry.lineage)))
-        missing: set[bytes] = set()
+        missing_parents: set[bytes] = set()
         for key, entry in entries.items():
-            parent = _digest(entry.parent)
-            if entry.position <= self.tokens or parent in present or key in unrelated or entry.parent in unrelated:
+            parent = _key_digest(entry.parent)
+            if entry.position <= self.tokens or parent in present:
+                continue
+            if key in unrelated or entry.parent in unrelated:
                 continue
             if lineage := Lineage.unpack(entry.lineage):
                 if lineage.start in self.starts and lineage.follows not in present:
-                    missing.add(parent)
+                    missing_parents.add(parent)
             elif entry.model in self.keyed_models:
-                missing.add(parent)
-        if missing <= self.tips:
+                missing_parents.add(parent)
+        if missing_parents <= self.tips:
             return self
-        return msgspec.structs.replace(self, tips=self.tips | missing).with_descendants(entries.items())
+        return msgspec.structs.replace(self, tips=self.tips | missing_parents).with_descendants(entries.items())
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,52 +137,60 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
     keys: frozenset[bytes] | None = None  # each as `short_key` gives it
     prompt: PromptTrace | None = None
 
-    def matches(self, key: bytes, entry: Described) -> bool:
+    def matches(self, key: bytes, entry: SelectableEntry) -> bool:
+        """Return whether an entry is selected."""
         if not self._in_scope(entry):
             return False
         if self.keys is not None and short_key(key) not in self.keys:
             return False
         return self.prompt is None or self.prompt.matches(key, entry)
 
-    def cannot_judge(self, entry: Described) -> bool:
-        return self.prompt is not None and self._in_scope(entry) and self.prompt.cannot_judge(entry)
+    def is_undecidable(self, entry: SelectableEntry) -> bool:
+        """Return whether an entry that does not match may still belong to the selected prompt."""
+        return self.prompt is not None and self._in_scope(entry) and self.prompt.is_undecidable(entry)
 
-    def with_descendants(self, entries: Iterable[tuple[bytes, Described]]) -> Self:
+    def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
+        """Return the selection with those of `entries` added that go on from its prompt."""
         if self.prompt is None:
             return self
         in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
         return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
 
-    def with_orphans(self, entries: Mapping[bytes, Placed], unrelated: Container[bytes]) -> Self:
+    def with_orphans(self, entries: Mapping[bytes, PositionedEntry], unrelated: Container[bytes]) -> Self:
+        """Return the selection with the orphans among one tier's `entries` added. See `PromptTrace.with_orphans`."""
         if self.prompt is None:
             return self
         in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
         return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope, unrelated))
 
     def covers_request(self, request: RequestReport) -> bool:
-        """Whether the whole of a request's prompt is selected."""
+        """Return whether the whole of a request's prompt is selected."""
         if self.keys is not None or not self._in_scope(request):
             return False
         return self.prompt is None or not self.prompt.tips.isdisjoint(split_digests(request.digests))
 
     def with_unknown_tenant(self) -> Self:
         """Return the selection with the blobs added that may be any tenant's."""
-        return self if self.tenants is None else msgspec.structs.replace(self, tenants=self.tenants | {UNKNOWN_TENANT})
+        if self.tenants is None:
+            return self
+        return msgspec.structs.replace(self, tenants=self.tenants | {UNKNOWN_TENANT})
 
-    def _in_scope(self, entry: Described | RequestReport) -> bool:
-        is_tenants = self.tenants is None or entry.tenant in self.tenants
-        return is_tenants and (self.models is None or entry.model in self.models)
+    def _in_scope(self, entry: SelectableEntry | RequestReport) -> bool:
+        """Return whether the entry's tenant and model are selected."""
+        if self.tenants is not None and entry.tenant not in self.tenants:
+            return False
+        return self.models is None or entry.model in self.models
 
 
 def short_key(key: bytes) -> bytes:
     """Return a key's start, and the byte of its kind of layer if it has one."""
-    return key[:12] + key[32:]
+    return key[:SHORT_KEY_BYTES] + key[CHAIN_HASH_BYTES:]
 
 
 def key_digests(keys: Iterable[bytes]) -> set[bytes]:
-    """Return the keys as a `PromptTrace` has them."""
-    return set(map(_digest, keys))
+    """Return the digests by which a `PromptTrace` names these keys."""
+    return set(map(_key_digest, keys))
 
 
-def _digest(key: bytes) -> bytes:
+def _key_digest(key: bytes) -> bytes:
     return key[:DIGEST_BYTES].ljust(DIGEST_BYTES, b"\0")

@@ -135,7 +135,7 @@ def serve_as_an_engine_does(memory, request, dice):
             index.touch([b"a tail that is not stored"])
 
     touch(keys)
-    index.requested(keys, found)
+    index.record_request(keys, found)
     index.pin(keys)
     for at in range(found, len(keys)):
         touch(keys[:at])
@@ -164,7 +164,7 @@ def test_no_tail_is_left_without_its_head(stored, shown):
     for request in trace_of(chats).requests:
         keys = request.keys[stored]
         parents |= {key: parent for parent, key in itertools.pairwise(keys)}
-        memory.index.requested(request.keys[shown], 0)
+        memory.index.record_request(request.keys[shown], 0)
         memory.store(keys, (header(key, 1) for key in keys))
         assert all(parents.get(key, key) in memory.index.entries for key in memory.index.entries)
 

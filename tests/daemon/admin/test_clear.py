@@ -21,7 +21,7 @@ from kvloom.cli.main import app
 from kvloom.core.keys import tenant_digest
 from kvloom.core.lineage import PromptDigests
 from kvloom.core.record import Header
-from kvloom.daemon.admin import clear_log, follower, roll_call, tier_ops
+from kvloom.daemon.admin import clear_broadcast, clear_follower, clear_log, tier_ops
 from kvloom.daemon.admin.sweeper import Sweeper
 from kvloom.store.matching.index import TextIndex
 from kvloom.store.tiers.disk import DiskTier
@@ -40,8 +40,8 @@ STORED = Path(__file__).parents[2] / "stored"
 
 @pytest.fixture(autouse=True)
 def quick_logs(monkeypatch):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(roll_call, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(clear_broadcast, "POLL_SECONDS", 0.02)
 
 
 @pytest.fixture(scope="module")
@@ -289,7 +289,6 @@ def test_ram_and_disk_do_not_wait_for_a_remote_tier(join, tmp_path, shared, admi
 
 
 def test_the_writes_for_a_tier_that_has_gone_down_do_not_wait_for_its_log(join, shared, monkeypatch):
-    cache = join(remote=shared)
     refreshes = []
 
     async def refresh(_):
@@ -298,9 +297,10 @@ def test_the_writes_for_a_tier_that_has_gone_down_do_not_wait_for_its_log(join, 
     def write(*_):
         raise OSError("it is down")
 
-    monkeypatch.setattr(follower.Follower, "refresh", refresh)
+    monkeypatch.setattr(clear_follower.ClearFollower, "refresh", refresh)
     monkeypatch.setattr(RemoteTier, "write", write)
     monkeypatch.setattr("kvloom.store.breaker.RETRY_SECONDS", 3)
+    cache = join(remote=shared)
     Engine().store(cache, prompt(20 * CHUNK))
     wait_until(lambda: cache.stats()["remote_dropped_writes"] == 20)
     assert 0 < len(refreshes) <= 8  # one for each write that was tried
@@ -312,7 +312,7 @@ def test_a_disk_that_cannot_be_scanned_is_named_and_keeps_the_clears_that_it_mis
     settings = {"disk": tmp_path / "own", "remote": shared}
     join(SECRET, OTHER, **settings).close()
     admin_of(open_cache(remote=shared)).clear(OTHER)
-    monkeypatch.setattr("kvloom.daemon.admin.clearing.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("kvloom.daemon.admin.clear_coordinator.RETRY_SECONDS", 0.1)
 
     def record_files(_):
         raise OSError("Input/output error")
@@ -463,7 +463,7 @@ def test_a_disk_with_a_long_scan_still_gets_the_clears_that_it_missed(
     with stuck(monkeypatch, DiskTier, "tidy"):
         with stuck(monkeypatch, RemoteTier, "read_note") if log_is_late else contextlib.nullcontext():
             back = open_cache(**settings)
-            time.sleep(follower.PATIENCE + 0.5 if log_is_late else 0)
+            time.sleep(clear_follower.PATIENCE + 0.5 if log_is_late else 0)
         time.sleep(1.5)
     wait_until(lambda: len(records(tmp_path / "own")) == 2)
     assert (hit(back, SECRET), hit(back, OTHER, tiers=["disk"])) == (0, 2 * CHUNK)
@@ -476,7 +476,7 @@ def test_a_disk_that_waits_for_its_scan_holds_up_no_other_tier(
     join(SECRET, OTHER, **settings).close()
     admin_of(open_cache(remote=shared)).clear(SECRET)
     monkeypatch.setattr("kvloom.store.reader.OPENING_SECONDS", 0.1)
-    monkeypatch.setattr(follower, "PATIENCE", 600)
+    monkeypatch.setattr(clear_follower, "PATIENCE", 600)
     with ThreadPoolExecutor() as pool, stuck(monkeypatch, DiskTier, "tidy"):
         back = open_cache(**settings)
         assert pool.submit(lambda: (hit(back, SECRET), hit(back, OTHER))).result(20) == (0, 2 * CHUNK)
@@ -517,7 +517,7 @@ def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(
     admin = admin_of(join(remote=shared))
     daemon.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(roll_call, "ANSWER_SECONDS", 0.2)
+        patch.setattr(clear_broadcast, "ANSWER_SECONDS", 0.2)
         ((place, why),) = admin.clear(SECRET)["failed"].items()
     daemon.process.send_signal(signal.SIGCONT)
     assert f"pid {daemon.process.pid}" in place and "does not answer" in why
@@ -533,8 +533,8 @@ def test_a_daemon_that_has_long_been_silent_is_named_until_it_is_forgotten(
     admin_of(open_cache(address=daemon.address, timeout=60)).clear(salt="nobody")
     admin = admin_of(join(remote=shared))
     monkeypatch.setattr(clear_log, "SILENT_SECONDS", 0)
-    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0)
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(clear_broadcast, "SILENT_ANSWER_SECONDS", 0)
+    monkeypatch.setattr(clear_broadcast, "ANSWER_SECONDS", 0.5)
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         assert "does not answer" in str(admin.clear(SECRET, forget_stopped=True)["failed"])  # it is seen to run
@@ -550,7 +550,7 @@ def test_a_daemon_that_has_long_been_silent_is_named_until_it_is_forgotten(
 def test_a_daemon_that_was_killed_before_a_reboot_can_be_forgotten_from_another_node(
     join, shared, tmp_path, admin_of, monkeypatch
 ):
-    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(clear_broadcast, "SILENT_ANSWER_SECONDS", 0.1)
     settings = {"disk": tmp_path / "own", "remote": shared}
     join(**settings).close()
     notes = tmp_path / "own/v1/notes"
@@ -577,16 +577,16 @@ def test_daemons_that_stop_at_the_same_moment_do_not_fail_the_next_clear(
 
     with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
         patch.setattr(RemoteTier, "write_note", write_together)
-        patch.setattr("kvloom.daemon.admin.clearing.LEAVE_SECONDS", 30)
+        patch.setattr("kvloom.daemon.admin.clear_coordinator.LEAVE_SECONDS", 30)
         list(pool.map(kvloom.Cache.close, stopping))
-    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(clear_broadcast, "SILENT_ANSWER_SECONDS", 0.1)
     assert not admin_of(open_cache(remote=shared)).clear(salt="a")["failed"]
 
 
 def test_a_daemon_that_was_cut_off_reads_the_log_before_it_writes(join, shared, tmp_path, admin_of, monkeypatch):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 600)
-    monkeypatch.setattr(follower, "FRESH_SECONDS", 0.01)
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 600)
+    monkeypatch.setattr(clear_follower, "FRESH_SECONDS", 0.01)
+    monkeypatch.setattr(clear_broadcast, "ANSWER_SECONDS", 0.1)
     absent = join(SECRET, remote=shared)
     time.sleep(0.3)  # for its last look at the log
     clearer = join(remote=shared)
@@ -627,17 +627,17 @@ def test_a_clear_reads_the_reports_of_many_daemons_at_once(join, shared, tmp_pat
         return read_note(tier, name)
 
     monkeypatch.setattr(RemoteTier, "read_note", read_together)
-    monkeypatch.setattr(roll_call, "SILENT_ANSWER_SECONDS", -1)
+    monkeypatch.setattr(clear_broadcast, "SILENT_ANSWER_SECONDS", -1)
     assert not admin.clear(salt="a")["failed"]
 
 
 @pytest.mark.parametrize(("daemons", "reads_per_second"), [(2, 20), (50, 100), (1000, 1000)])
 def test_a_large_fleet_reads_the_log_no_more_often_during_a_clear(monkeypatch, daemons, reads_per_second):
-    monkeypatch.setattr(follower, "POLL_SECONDS", 1.0)
+    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 1.0)
     board = clear_log.Board(id=bytes(8), daemons={number.to_bytes(8) for number in range(daemons)})
-    assert follower.poll_seconds(board) == 1
+    assert clear_follower.poll_seconds(board) == 1
     board.clears[bytes(8)] = clear_log.Logged(1, 0, clear_log.Stage.BEGUN)
-    assert daemons / follower.poll_seconds(board) == pytest.approx(reads_per_second)
+    assert daemons / clear_follower.poll_seconds(board) == pytest.approx(reads_per_second)
 
 
 def test_the_log_has_no_token_key_or_salt(join, shared, tmp_path, admin_of):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import kvloom
-from kvloom.store.breaker import alive
+from kvloom.store.breaker import heartbeat
 from kvloom.store.index import Index
 from kvloom.store.tiers.disk import DiskTier
 
@@ -153,7 +153,7 @@ def test_a_record_that_expires_while_it_is_read_is_a_miss(open_cache, engine, tm
     def slow_read(tier, header, into):
         found = read(tier, header, into)
         while header.expires and not header.expired:
-            alive()  # or the request would give the disk up as stalled
+            heartbeat()  # or the request would give the disk up as stalled
             time.sleep(0.01)
         return found
 

@@ -12,8 +12,8 @@ import kvloom
 from kvloom.core import record
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import Directory, entry_set
-from kvloom.daemon.fleet.trust import Trust
+from kvloom.daemon.fleet.directory import FleetDirectory, entry_set
+from kvloom.daemon.fleet.trust import PeerTrust
 
 import services
 from services import TOKEN
@@ -36,7 +36,9 @@ def unusable(cache):
 
 def holders(fleet, of=FOUR):
     """How many nodes the directory names for each chunk."""
-    found, _ = Directory(Url.parse(fleet)).holders([entry_set(key) for key in kvloom.chunk_keys(of, MODEL, CHUNK)])
+    found, _ = FleetDirectory(Url.parse(fleet)).find_holders(
+        [entry_set(key) for key in kvloom.chunk_keys(of, MODEL, CHUNK)]
+    )
     return list(map(len, found))
 
 
@@ -131,7 +133,7 @@ def test_a_client_that_skips_the_greeting_gets_nothing_and_harms_nobody(fleet, o
         peer_protocol.Describe([key] * 1000),
     ):
         with socket.create_connection(address) as connected, pytest.raises(OSError):
-            channel = peer_protocol.Channel(Trust.of(TOKEN, None).as_client.wrap_socket(connected))
+            channel = peer_protocol.PeerChannel(PeerTrust.from_settings(TOKEN, None).as_client.wrap_socket(connected))
             channel.receive(peer_protocol.Challenge)
             channel.send(first), channel.send(peer_protocol.Fetch(key))
             assert channel.receive(peer_protocol.Proof).digest == b""

@@ -9,8 +9,8 @@ import pytest
 import kvloom
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import Directory
-from kvloom.daemon.fleet.trust import Trust
+from kvloom.daemon.fleet.directory import FleetDirectory
+from kvloom.daemon.fleet.trust import PeerTrust
 
 import services
 from other_users import STRANGER, output_of, python_as
@@ -30,7 +30,7 @@ def serving(open_cache, **settings):
 
 
 def node_of(fleet):
-    with contextlib.closing(Directory(Url.parse(fleet))) as directory:
+    with contextlib.closing(FleetDirectory(Url.parse(fleet))) as directory:
         (node,) = directory.all_nodes()
     return node
 
@@ -83,10 +83,10 @@ def test_a_node_with_another_token_or_none_is_not_served(fleet, open_cache, engi
         with open_cache(fleet=fleet, fleet_token=token) as cache:
             assert engine.load(cache, FOUR) == 0 and "fleet_token" in cache.stats()["fleet"]["unusable"]["server"]
 
-    right, wrong = Trust.of(TOKEN, None), Trust.of(f"{TOKEN}2", None)
+    right, wrong = PeerTrust.from_settings(TOKEN, None), PeerTrust.from_settings(f"{TOKEN}2", None)
     wrong.as_client.load_verify_locations(cadata=right.certificate)  # so it is the server that must refuse
     with socket.create_connection((node.host, node.port)) as connected, pytest.raises(OSError):
-        peer_protocol.Channel(wrong.as_client.wrap_socket(connected)).receive(peer_protocol.Challenge)
+        peer_protocol.PeerChannel(wrong.as_client.wrap_socket(connected)).receive(peer_protocol.Challenge)
     assert server.stats()["fleet_served"] == 0
     assert engine.load(open_cache(fleet=fleet, fleet_token=TOKEN), FOUR) == 4 * CHUNK
 
@@ -97,22 +97,22 @@ def test_a_certificate_without_the_token_cannot_relay_a_greeting(behind, cleanup
     for folder in (ours, theirs):
         (folder / "ca.crt").write_bytes(authorities)
     settings = {"fleet_token": TOKEN, "fleet_tls": ours}
-    relay = Relay(cleanup, behind.port, tls=Trust.of(None, str(theirs)))
+    relay = Relay(cleanup, behind.port, tls=PeerTrust.from_settings(None, str(theirs)))
     behind(relay.port, **settings)
     assert engine.load(open_cache(fleet=fleet, **settings), FOUR) == 0
     assert b"Proof" in b"".join(relay.recording) and KEYS[0] not in b"".join(relay.recording)
-    relay.tls = Trust.of(None, str(ours))  # with the server's own key, it is the server
+    relay.tls = PeerTrust.from_settings(None, str(ours))  # with the server's own key, it is the server
     assert engine.load(open_cache(fleet=fleet, **settings), FOUR) == 4 * CHUNK
 
 
 FETCH = """
 import socket, sys
-from kvloom.daemon.fleet import protocol
-channel = protocol.Channel(socket.create_connection(("127.0.0.1", int(sys.argv[1]))))
+from kvloom.daemon.fleet import peer_protocol
+channel = peer_protocol.PeerChannel(socket.create_connection(("127.0.0.1", int(sys.argv[1]))))
 try:
-    channel.greet_server(protocol.Trust(), bytes.fromhex(sys.argv[2]))
-    channel.send(protocol.Fetch(bytes.fromhex(sys.argv[3])))
-    print(channel.receive(protocol.Sending).size)
+    channel.greet_server(peer_protocol.PeerTrust(), bytes.fromhex(sys.argv[2]))
+    channel.send(peer_protocol.Fetch(bytes.fromhex(sys.argv[3])))
+    print(channel.receive(peer_protocol.Sending).size)
 except OSError:
     print(0)
 """
@@ -128,11 +128,11 @@ def test_without_a_token_another_user_cannot_fetch_a_key_that_it_knows(fleet, op
 
 POSER = """
 import socket, sys
-from kvloom.daemon.fleet import protocol
+from kvloom.daemon.fleet import peer_protocol
 with socket.create_server(("127.0.0.1", 0)) as listener:
     print(listener.getsockname()[1])
     connected = listener.accept()[0]
-    protocol.Channel(connected).send(protocol.Challenge(bytes(16)))
+    peer_protocol.PeerChannel(connected).send(peer_protocol.Challenge(bytes(16)))
     connected.settimeout(60)
     print(len(connected.recv(4096)))
 """

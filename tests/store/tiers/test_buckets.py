@@ -13,7 +13,7 @@ import pytest
 
 from kvloom.core import record
 from kvloom.core.record import Header
-from kvloom.store.tiers import bound
+from kvloom.store.tiers import size_limit
 from kvloom.store.tiers.schemes import open_tiers
 
 from services import PASSWORD, backend_of, free_port
@@ -132,7 +132,7 @@ def test_a_bucket_stays_near_its_size_under_writes_without_a_pause(service, open
 
 
 def test_writes_stop_while_deletes_hang_and_the_figure_is_true(service, proxy, open_tier, monkeypatch):
-    monkeypatch.setattr(bound, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(size_limit, "WAIT_SECONDS", 0.1)
     proxy.deleting.clear()
     tier = open_tier(f"{(url := service('s3').fresh_url())}&size={5 * SIZE}&timeout=60&{proxy.option}")
     wait_until(lambda: tier.used == 0)

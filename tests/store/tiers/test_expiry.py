@@ -10,7 +10,7 @@ import pytest
 from kvloom.core import record
 from kvloom.core.record import Header
 from kvloom.core.urls import Url
-from kvloom.store.tiers import bound, reaper
+from kvloom.store.tiers import reaper, size_limit
 from kvloom.store.tiers.backend import Backend, Head, expiry_of
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.folder import FolderMarkers
@@ -172,8 +172,8 @@ def test_a_store_without_markers_is_seldom_searched_for_them(tmp_path, monkeypat
 
 
 def test_a_bounded_store_is_seldom_listed_while_nothing_changes(tmp_path, monkeypatch, cleanup):
-    monkeypatch.setattr(bound, "TICK_SECONDS", 0.001)
-    monkeypatch.setattr(bound, "time", clock := Clock())
+    monkeypatch.setattr(size_limit, "TICK_SECONDS", 0.001)
+    monkeypatch.setattr(size_limit, "time", clock := Clock())
     listings = count_calls(monkeypatch, SharedDirectory, "listing")
     tier = cleanup.enter_context(contextlib.closing(next(open_tiers(f"file://{tmp_path}?size=1MiB"))))
     wait_until(lambda: tier.used == 0)
@@ -182,7 +182,7 @@ def test_a_bounded_store_is_seldom_listed_while_nothing_changes(tmp_path, monkey
     backend_of(f"file://{tmp_path}").put((one := header(1, NEVER)).key, record.sealed(one, PAYLOAD))
     clock.advance(10)
     assert not listings
-    clock.advance(bound.QUIET_PAUSE)
+    clock.advance(size_limit.QUIET_PAUSE)
     assert (len(listings), tier.used) == (1, one.record_bytes)
     clock.advance(1)  # it has seen a change
     assert len(listings) == 2
@@ -217,7 +217,7 @@ def test_a_third_partys_store_loses_what_expires_and_keeps_notes(cleanup):
     tier.expire()
     wait_until(lambda: len(shelf.records) == 2)
     assert tier.read_note("log") == note and tier.read_note("other") is None
-    assert [key for key, _ in tier.labels(list(shelf.records))] == [kept.key]
+    assert [key for key, _ in tier.list_entries(list(shelf.records))] == [kept.key]
 
 
 def test_a_record_that_expires_while_it_is_written_is_removed_at_once(cleanup):
@@ -241,9 +241,9 @@ def test_a_writer_that_cannot_remove_an_expired_record_says_so_and_tries_again(c
     shelf.delete = refuse
     tier.write(header(1, in_seconds(1)), PAYLOAD, ())
     tier.expire()
-    wait_until(lambda: "cannot remove expired records" in (tier.trouble or ""))
+    wait_until(lambda: "cannot remove expired records" in (tier.last_error or ""))
     del shelf.delete
-    wait_until(lambda: not shelf.records and not tier.trouble)
+    wait_until(lambda: not shelf.records and not tier.last_error)
 
 
 def refuse(*_):
@@ -252,7 +252,7 @@ def refuse(*_):
 
 @pytest.mark.parametrize("kind", ["directory", "disk"])
 def test_the_markers_of_evicted_records_do_not_pile_up(kind, tmp_path, cleanup, monkeypatch):
-    monkeypatch.setattr(bound, "PRUNE_SECONDS", 0)
+    monkeypatch.setattr(size_limit, "PRUNE_SECONDS", 0)
     size = 3 * header(0, 0).record_bytes
     tier = DiskTier(str(tmp_path), size) if kind == "disk" else next(open_tiers(f"file://{tmp_path}?size={size}"))
     cleanup.callback(tier.close)
@@ -269,6 +269,6 @@ def test_notes_are_shared_replaced_and_never_listed(store):
     first.write_note("log", b"old")
     second.write_note("log", b"new")
     second.tidy(True, ())
-    assert first.read_note("log") == b"new" and not list(second.labels(None)) and not second.used
+    assert first.read_note("log") == b"new" and not list(second.list_entries(None)) and not second.used
     first.delete_note("log"), first.delete_note("log")
     assert second.read_note("log") is None

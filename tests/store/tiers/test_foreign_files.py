@@ -8,8 +8,7 @@ import pytest
 
 import kvloom
 from kvloom.core.record import HEADER_BYTES
-from kvloom.store.tiers.backend import path_of
-from kvloom.store.tiers.folder import temporary_name
+from kvloom.store.tiers.folder import record_path, temporary_name
 
 from services import backend_of
 from support import CHUNK, RECORD, Engine, hit, prompt, record_of, records, wait_until
@@ -49,15 +48,15 @@ def test_a_directory_keeps_other_files_and_loses_what_killed_daemons_left(tier, 
         plant(scratch / "project/data"),
         plant(scratch / hex_name() / hex_name()),
         plant(scratch / temporary_name() / "notes.txt"),
-        plant(directory / path_of(b"\xab" * 32), LOOKALIKE),
-        plant(directory / path_of(b"\xab" * 31 + b"\1") / "inside"),
+        plant(directory / record_path(b"\xab" * 32), LOOKALIKE),
+        plant(directory / record_path(b"\xab" * 31 + b"\1") / "inside"),
         plant(directory / "v1/00" / real.name, real.read_bytes()),
         plant(directory / "v1/expires/000000/000/notes.txt"),
         plant(tmp_path / "linked" / temporary_name()),
     ]
     foreign += [scratch / "empty", scratch / hex_name(), scratch / "pipe"]
     foreign[-3].mkdir(), foreign[-2].mkdir(), os.mkfifo(foreign[-1])
-    for link, target in ((scratch / temporary_name(), tmp_path / "linked"), (directory / path_of(b"\xab\2"), real)):
+    for link, target in ((scratch / temporary_name(), tmp_path / "linked"), (directory / record_path(b"\xab\2"), real)):
         link.symlink_to(target)
         foreign.append(link)
     folders = (scratch / temporary_name(), scratch / hex_name()) if tier == "disk" else (scratch, scratch)
@@ -79,7 +78,7 @@ def test_a_directory_keeps_other_files_and_loses_what_killed_daemons_left(tier, 
 def test_a_bucket_keeps_other_objects(service, open_cache):
     url = service("s3").fresh_url()
     store = backend_of(url)._store
-    foreign = [path_of(b"\xab" * 32), "v1/ab/model.safetensors", "v1/expires/0-notes", "notes.txt"]
+    foreign = [record_path(b"\xab" * 32), "v1/ab/model.safetensors", "v1/expires/0-notes", "notes.txt"]
     for path in foreign:
         obstore.put(store, path, LOOKALIKE)
     cache = open_cache(remote=f"{url}&size={4 * RECORD}")

@@ -90,7 +90,7 @@ def test_a_write_follows_a_slot_that_has_moved(cleanup, tmp_path):
 
 
 def test_a_record_too_large_for_one_put_goes_in_parts(service, monkeypatch):
-    monkeypatch.setattr("kvloom.store.tiers.objects.MAX_PUT_BYTES", 1 << 20)
+    monkeypatch.setattr("kvloom.store.tiers.object_store.MAX_PUT_BYTES", 1 << 20)
     (backend := backend_of(service("s3").fresh_url())).put(b"key", [memoryview(data := os.urandom(6 << 20))])
     with backend.open(b"key") as stream:
         assert stream.read() == data

@@ -13,9 +13,9 @@ from typing import Any
 from kvloom.cli.bench.harness import expect, timed
 from kvloom.cli.bench.valkey import own_server
 from kvloom.daemon.fleet.announcer import Announcer
-from kvloom.daemon.fleet.directory import DEFAULT_TTL, ID_BYTES, Directory, Kind, Node, entry_set
+from kvloom.daemon.fleet.directory import DEFAULT_TTL, ID_BYTES, FleetDirectory, FleetNode, NodeFormat, entry_set
 from kvloom.daemon.fleet.peers import CANDIDATES
-from kvloom.store.miss_history import Past
+from kvloom.store.miss_history import MissHistory
 
 CHAIN = 32  # chunks of a lookup: 8,192 tokens
 SHARED = 4  # of them, a system prompt that every node has
@@ -35,13 +35,13 @@ def measure(nodes: int, entries: int, say: Callable[[str], object]) -> dict[str,
 
         announcers = []
         for number in range(nodes):
-            node = Node(dice.randbytes(ID_BYTES), f"node-{number}", "127.0.0.1", 0, "", Kind(1, 1, 256))
+            node = FleetNode(dice.randbytes(ID_BYTES), f"node-{number}", "127.0.0.1", 0, "", NodeFormat(1, 1, 256))
             announcers.append(
-                Announcer(Directory(server.url), partial(_same, node), lambda key: True, counters, Past())
+                Announcer(FleetDirectory(server.url), partial(_same, node), lambda key: True, counters, MissHistory())
             )
             announcers[-1].start()
             stack.callback(announcers[-1].close)
-        futures.wait([announcer.settle() for announcer in announcers])
+        futures.wait([announcer.flush() for announcer in announcers])
         say("idle")
         start = used()
         time.sleep(DEFAULT_TTL)
@@ -49,14 +49,14 @@ def measure(nodes: int, entries: int, say: Callable[[str], object]) -> dict[str,
         say("announcing")
         for announcer, keys in zip(announcers, own, strict=True):
             for key in (*shared, *keys):
-                announcer.note(key)
-            announcer.settle().result()
+                announcer.announce(key)
+            announcer.flush().result()
         filled, total = used(), nodes * (SHARED + len(own[0]))
         say("lookups")
-        directory = stack.enter_context(contextlib.closing(Directory(server.url)))
+        directory = stack.enter_context(contextlib.closing(FleetDirectory(server.url)))
         chains = [[entry_set(key) for key in (*shared, *dice.choice(own)[: CHAIN - SHARED])] for _ in range(LOOKUPS)]
-        expect("lookup", (all(directory.holders(chains[0])[0]), counters["fleet_errors"]), (True, 0))
-        seconds = [timed(directory.holders, chain, CANDIDATES) for chain in chains]
+        expect("lookup", (all(directory.find_holders(chains[0])[0]), counters["fleet_errors"]), (True, 0))
+        seconds = [timed(directory.find_holders, chain, CANDIDATES) for chain in chains]
         asked = used()
     return {
         "nodes": nodes,
@@ -70,5 +70,5 @@ def measure(nodes: int, entries: int, say: Callable[[str], object]) -> dict[str,
     }
 
 
-def _same(node: Node) -> Node:
+def _same(node: FleetNode) -> FleetNode:
     return node

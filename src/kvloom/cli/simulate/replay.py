@@ -45,7 +45,7 @@ def header(
 def serve(memory: Memory, request: Request) -> int:
     """The tokens that it hits."""
     hit = memory.leading(request.keys)
-    memory.index.requested(request.keys, hit)
+    memory.index.record_request(request.keys, hit)
     memory.store(request.keys, map(header, request.keys[hit:], request.sizes[hit:]))
     return sum(request.sizes[:hit])
 

@@ -14,7 +14,14 @@ from kvloom.daemon.admin import commands
 
 log = logging.getLogger("kvloom.changes")
 
-_CHANGES = (commands.Clear, commands.Prefetch, commands.Move, commands.Pin, commands.Unpin, commands.Quota)
+_CHANGES = (
+    commands.ClearCommand,
+    commands.PrefetchCommand,
+    commands.MoveCommand,
+    commands.PinCommand,
+    commands.UnpinCommand,
+    commands.QuotaCommand,
+)
 _SHOWN = {
     *("all", "disk", "force", "forget_stopped", "keep", "memory", "model", "name", "request", "source", "tenant"),
     *("tier", "to", "ttl"),
@@ -22,11 +29,16 @@ _SHOWN = {
 _MAX_CHARACTERS = 256  # of one value
 
 
-def log_change(command: commands.Command, caller: str) -> None:
+def log_change(command: commands.AdminCommand, caller: str) -> None:
     """Log `command` if it changes the cache. Call it first, so that one which fails half way is logged too."""
     if isinstance(command, _CHANGES):
         # As a warning, since an engine or a private daemon shows nothing below that by default.
-        log.warning("%s asked for %s %s", caller, type(command).__name__.lower(), json.dumps(_summary(command)))
+        log.warning(
+            "%s asked for %s %s",
+            caller,
+            type(command).__name__.removesuffix("Command").lower(),
+            json.dumps(_summary(command)),
+        )
 
 
 def log_invalidation(entries: int, tenant: str) -> None:
@@ -34,7 +46,7 @@ def log_invalidation(entries: int, tenant: str) -> None:
     log.warning("an engine's cpu.invalidate asked to clear %d entries of the tenant %r", entries, shown)
 
 
-def _summary(command: commands.Command) -> dict[str, Any]:
+def _summary(command: commands.AdminCommand) -> dict[str, Any]:
     summary: dict[str, Any] = {}
     for name, value in msgspec.structs.asdict(command).items():
         if value is None or value is False or value in ([], {}):

@@ -2,9 +2,9 @@
 
 It is made of notes, as a place offers nothing but to read and replace them:
 
-- `clears`, the `Board`, lists the clears, the daemons and their disks. Each daemon reads it every second.
+- `clears`, the `ClearBoard`, lists the clears, the daemons and their disks. Each daemon reads it every second.
 - `clear-ID` says what one clear removes.
-- `daemon-ID` is one daemon's `Report` of the clears that it has applied. Only that daemon writes it.
+- `daemon-ID` is one daemon's `DaemonReport` of the clears that it has applied. Only that daemon writes it.
 
 Invariant: whoever reads the board writes back what it knows and the board lacks. So it needs no lock, and survives
 two writers at once or a server that loses it. Clears are ordered by number and never by time, as clocks differ.
@@ -26,7 +26,7 @@ import psutil
 
 from kvloom.core.threads import ThreadPool
 from kvloom.store.selection import Selection
-from kvloom.store.store import Notes
+from kvloom.store.tiers.base import NoteStore
 
 T = TypeVar("T")
 BOARD = "clears"
@@ -44,13 +44,13 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Time = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class Stage(enum.IntEnum):
+class ClearStage(enum.IntEnum):
     NONE = 0
     BEGUN = 1  # daemons drop their copies, and load no others, while the shared tiers are swept
     FINISHED = 2  # they look once more, and then load again
 
 
-class Clear(msgspec.Struct, frozen=True, kw_only=True):
+class ClearNotice(msgspec.Struct, frozen=True, kw_only=True):
     id: bytes
     selection: Selection
     force: bool
@@ -58,33 +58,33 @@ class Clear(msgspec.Struct, frozen=True, kw_only=True):
     places: frozenset[bytes]  # the ids of the boards whose places are seen to; a daemon passes it on to its others
 
 
-class Logged(msgspec.Struct, frozen=True, array_like=True):
+class LoggedClear(msgspec.Struct, frozen=True, array_like=True):
     number: Number
     at: Time
-    stage: Stage
+    stage: ClearStage
 
 
-class Disk(msgspec.Struct, frozen=True, array_like=True):
+class ListedDisk(msgspec.Struct, frozen=True, array_like=True):
     name: str
     seen: Time
 
 
-class Board(msgspec.Struct, kw_only=True):
+class ClearBoard(msgspec.Struct, kw_only=True):
     id: Id  # names the place, however each daemon spells its URL
     dropped: Number = 0  # the highest number of a clear that is no longer kept
-    clears: dict[Id, Logged] = {}
+    clears: dict[Id, LoggedClear] = {}
     daemons: set[Id] = set()
-    disks: dict[Id, Disk] = {}  # by the id of each one's own board
+    disks: dict[Id, ListedDisk] = {}  # by the id of each one's own board
 
 
-class Report(msgspec.Struct, kw_only=True):
+class DaemonReport(msgspec.Struct, kw_only=True):
     name: str
     machine: str
     pid: int
     disk: bytes = b""
     seen: float = 0.0
-    started: dict[bytes, Stage] = {}
-    applied: dict[bytes, Stage] = {}
+    started: dict[bytes, ClearStage] = {}
+    applied: dict[bytes, ClearStage] = {}
     left: dict[bytes, str] = {}  # what a clear could not remove
 
     @property
@@ -111,20 +111,20 @@ class Report(msgspec.Struct, kw_only=True):
             return False
 
 
-class Position(msgspec.Struct):
+class LogPosition(msgspec.Struct):
     """How far a disk has followed one log. It is kept on that disk."""
 
     number: Number  # every clear up to this one has been applied
-    applied: dict[bytes, Stage]
+    applied: dict[bytes, ClearStage]
 
 
 class ClearLog:
     """One daemon's view of the log. Its I/O has a thread of its own, and raises OSError."""
 
-    def __init__(self, name: str, notes: Notes, daemon: bytes, daemon_name: str) -> None:
+    def __init__(self, name: str, notes: NoteStore, daemon: bytes, daemon_name: str) -> None:
         self.name = name
-        self.board: Board | None = None  # as it was last read
-        self.report = Report(name=daemon_name, machine=_machine(), pid=os.getpid())
+        self.board: ClearBoard | None = None  # as it was last read
+        self.report = DaemonReport(name=daemon_name, machine=_machine(), pid=os.getpid())
         self.disk_name = ""
         self._notes = notes
         self._daemon = daemon
@@ -136,10 +136,10 @@ class ClearLog:
         self._next_write = 0.0
         self._has_listed_disk = False
 
-    async def sync(self, edit: Callable[[Board], object] | None = None) -> Board:
+    async def sync(self, edit: Callable[[ClearBoard], object] | None = None) -> ClearBoard:
         """Read the board, and write it if it lacks something. Only an `edit` that cannot be written is an error."""
         async with self._turn:
-            stored = await self._read(BOARD, Board)
+            stored = await self._read(BOARD, ClearBoard)
             self.board = board = self._merge(stored)
             if edit:
                 edit(board)
@@ -157,13 +157,13 @@ class ClearLog:
                     raise
             return board
 
-    async def publish(self, clear: Clear, stage: Stage) -> None:
+    async def publish(self, clear: ClearNotice, stage: ClearStage) -> None:
         """Put a clear on the board, or move it to a later stage."""
         dropped: list[bytes] = []
 
-        def add(board: Board) -> None:
+        def add(board: ClearBoard) -> None:
             number = max([board.dropped, *(logged.number for logged in board.clears.values())]) + 1
-            logged = board.clears.get(clear.id) or Logged(number, time.time(), stage)
+            logged = board.clears.get(clear.id) or LoggedClear(number, time.time(), stage)
             board.clears[clear.id] = msgspec.structs.replace(logged, stage=stage)
             dropped.extend(_trim(board))
 
@@ -175,16 +175,16 @@ class ClearLog:
     def finish_later(self, clear: bytes) -> None:
         """Have the next `sync` that succeeds say that a clear is over."""
         if self.board and (logged := self.board.clears.get(clear)):
-            self.board.clears[clear] = msgspec.structs.replace(logged, stage=Stage.FINISHED)
+            self.board.clears[clear] = msgspec.structs.replace(logged, stage=ClearStage.FINISHED)
 
-    async def read_clear(self, clear: bytes) -> Clear | None:
-        return await self._read(_clear_note(clear), Clear)
+    async def read_clear(self, clear: bytes) -> ClearNotice | None:
+        return await self._read(_clear_note(clear), ClearNotice)
 
-    async def read_reports(self, daemons: set[bytes]) -> dict[bytes, Report | None]:
+    async def read_reports(self, daemons: set[bytes]) -> dict[bytes, DaemonReport | None]:
         """Read several at once, as a bucket may have a thousand daemons."""
 
-        def read(daemon: bytes) -> tuple[bytes, Report | None]:
-            return daemon, _decode(self._notes.read_note(_report_note(daemon)), Report)
+        def read(daemon: bytes) -> tuple[bytes, DaemonReport | None]:
+            return daemon, _decode(self._notes.read_note(_report_note(daemon)), DaemonReport)
 
         return await self._call(lambda: dict(self._report_readers.map(read, daemons)))
 
@@ -194,20 +194,20 @@ class ClearLog:
         for daemon in daemons:
             await self._call(self._notes.delete_note, _report_note(daemon))
 
-    async def read_position(self, board: bytes) -> Position | None:
-        return await self._read(f"position-{board.hex()}", Position)
+    async def read_position(self, board: bytes) -> LogPosition | None:
+        return await self._read(f"position-{board.hex()}", LogPosition)
 
-    async def write_position(self, board: bytes, position: Position) -> None:
+    async def write_position(self, board: bytes, position: LogPosition) -> None:
         await self._write(f"position-{board.hex()}", position)
 
     def leave(self, unfinished: set[bytes]) -> Future[None]:
         """Take this daemon off the board, and end the clears that it had not finished. Its disk stays."""
 
         def leave() -> None:
-            if board := _decode(self._notes.read_note(BOARD), Board):
+            if board := _decode(self._notes.read_note(BOARD), ClearBoard):
                 board.daemons.discard(self._daemon)
                 for clear in unfinished & board.clears.keys():
-                    board.clears[clear] = msgspec.structs.replace(board.clears[clear], stage=Stage.FINISHED)
+                    board.clears[clear] = msgspec.structs.replace(board.clears[clear], stage=ClearStage.FINISHED)
                 self._notes.write_note(BOARD, msgspec.msgpack.encode(board))
             self._notes.delete_note(_report_note(self._daemon))
 
@@ -216,11 +216,11 @@ class ClearLog:
         self._report_readers.shutdown()
         return left
 
-    def _merge(self, stored: Board | None) -> Board:
+    def _merge(self, stored: ClearBoard | None) -> ClearBoard:
         """Return the stored board with all the clears that this daemon knows, and with this daemon and its disk."""
-        known = self.board or stored or Board(id=os.urandom(ID_BYTES))
+        known = self.board or stored or ClearBoard(id=os.urandom(ID_BYTES))
         stored = stored or known
-        board = Board(
+        board = ClearBoard(
             id=min(stored.id, known.id),
             dropped=max(stored.dropped, known.dropped),
             daemons=stored.daemons | {self._daemon},
@@ -234,13 +234,13 @@ class ClearLog:
             self._list_disk(board)
         return board
 
-    def _list_disk(self, board: Board) -> None:
+    def _list_disk(self, board: ClearBoard) -> None:
         if not self._has_listed_disk:  # a directory that was emptied has a new id
             board.disks = {one: disk for one, disk in board.disks.items() if disk.name != self.disk_name}
             self._has_listed_disk = True
         disk = board.disks.get(self.report.disk)
         if disk is None or time.time() - disk.seen > DISK_RENEW_SECONDS:
-            board.disks[self.report.disk] = Disk(self.disk_name, time.time())
+            board.disks[self.report.disk] = ListedDisk(self.disk_name, time.time())
 
     async def _write_report(self) -> None:
         news = msgspec.msgpack.encode(msgspec.structs.replace(self.report, seen=0.0))
@@ -260,13 +260,13 @@ class ClearLog:
         return await asyncio.wrap_future(self._thread.submit(call, *arguments))
 
 
-def _trim(board: Board) -> list[bytes]:
+def _trim(board: ClearBoard) -> list[bytes]:
     """Drop the oldest clears and disks from the board. Returns those clears."""
     too_old = time.time() - KEEP_SECONDS
     board.disks = {one: disk for one, disk in board.disks.items() if disk.seen > too_old}
     oldest_first = sorted(board.clears.values(), key=lambda logged: logged.number)
     for count, logged in enumerate(oldest_first[:-1]):
-        is_spent = logged.at < too_old and logged.stage == Stage.FINISHED
+        is_spent = logged.at < too_old and logged.stage == ClearStage.FINISHED
         if not is_spent and len(oldest_first) - count <= MAX_CLEARS:
             break
         board.dropped = logged.number

@@ -17,7 +17,7 @@ Tenant = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{32}|unsalted|default|u
 Count = Annotated[int, msgspec.Meta(ge=0, le=100_000)]
 
 
-class Command(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class AdminCommand(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
@@ -31,7 +31,7 @@ class MediaItem(msgspec.Struct, forbid_unknown_fields=True):
         return Media(bytes.fromhex(str(self.id)) if self.hex else self.id, self.offset, self.length)
 
 
-class Described(Command, kw_only=True):
+class PromptFields(AdminCommand, kw_only=True):
     """A prompt, by its `tokens` and all else that is in its keys."""
 
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)] | None = None
@@ -44,7 +44,7 @@ class Described(Command, kw_only=True):
         return Prompt(self.tokens or [], [item.media() for item in self.media], self.adapter, self.salt, self.tags)
 
 
-class Target(Described, kw_only=True):
+class Target(PromptFields, kw_only=True):
     """That, or a recent `request`."""
 
     request: Name | None = None
@@ -56,7 +56,7 @@ class Target(Described, kw_only=True):
         return self.tokens is not None or self.request is not None
 
 
-class Selection(Target, kw_only=True):
+class EntryFilter(Target, kw_only=True):
     """The entries that fit all that is given."""
 
     tier: Tier | None = None
@@ -64,53 +64,53 @@ class Selection(Target, kw_only=True):
     keys: list[str] | None = None  # in hex
 
 
-class Status(Command):
+class StatusCommand(AdminCommand):
     pass
 
 
-class Requests(Command, kw_only=True):
+class RequestsCommand(AdminCommand, kw_only=True):
     limit: Count = 20
 
 
-class Explain(Target):
+class ExplainCommand(Target):
     pass
 
 
-class List(Selection, kw_only=True):
+class ListCommand(EntryFilter, kw_only=True):
     limit: Count = 0  # entries to name one by one
 
 
-class Clear(Selection, kw_only=True):
+class ClearCommand(EntryFilter, kw_only=True):
     all: bool = False  # needed if nothing else is given
     force: bool = False  # pinned entries too
     forget_stopped: bool = False  # silent daemons, and the disks of stopped ones, are gone for good
 
 
-class Prefetch(Target):
+class PrefetchCommand(Target):
     pass
 
 
-class Move(Target, kw_only=True):
+class MoveCommand(Target, kw_only=True):
     to: Tier
     source: Tier | None = None  # by default, memory
     keep: bool = False  # the source's copy
 
 
-class Pin(Target, kw_only=True):
+class PinCommand(Target, kw_only=True):
     tier: Literal["memory", "disk"] = "memory"
     name: Name | None = None
     ttl: str | float | None = None
 
 
-class Unpin(Target, kw_only=True):
+class UnpinCommand(Target, kw_only=True):
     name: Name | None = None
 
 
-class Pins(Command):
+class PinsCommand(AdminCommand):
     pass
 
 
-class Quota(Command, kw_only=True):
+class QuotaCommand(AdminCommand, kw_only=True):
     """A size replaces that tier's quota, and "none" removes it."""
 
     salt: str | None = None
@@ -119,20 +119,29 @@ class Quota(Command, kw_only=True):
     disk: str | int | None = None
 
 
-class Quotas(Command):
+class QuotasCommand(AdminCommand):
     pass
 
 
-class Probe(Command):
+class ProbeCommand(AdminCommand):
     pass
 
 
-READING: tuple[type[Command], ...] = Status, Requests, List, Pins, Quotas
-_OTHERS: tuple[type[Command], ...] = Explain, Clear, Prefetch, Move, Pin, Unpin, Quota, Probe
-COMMANDS = {kind.__name__.lower(): kind for kind in READING + _OTHERS}
+READING: tuple[type[AdminCommand], ...] = StatusCommand, RequestsCommand, ListCommand, PinsCommand, QuotasCommand
+_OTHERS: tuple[type[AdminCommand], ...] = (
+    ExplainCommand,
+    ClearCommand,
+    PrefetchCommand,
+    MoveCommand,
+    PinCommand,
+    UnpinCommand,
+    QuotaCommand,
+    ProbeCommand,
+)
+COMMANDS = {kind.__name__.removesuffix("Command").lower(): kind for kind in READING + _OTHERS}
 
 
-def read_command(name: str, body: bytes | dict[str, Any]) -> Command:
+def read_command(name: str, body: bytes | dict[str, Any]) -> AdminCommand:
     """From JSON, or from plain values. A number or a truth may come as text, as it does in a query string."""
     if name not in COMMANDS:
         raise ValueError(f"unknown command {name[:40]!r}; {did_you_mean(name, COMMANDS)}")
@@ -146,7 +155,7 @@ def read_command(name: str, body: bytes | dict[str, Any]) -> Command:
         raise ValueError(f"bad {name} command: {brief(error)}") from None
 
 
-def tenant_of(command: Selection | Quota) -> str | None:
+def tenant_of(command: EntryFilter | QuotaCommand) -> str | None:
     """As records name it, if the command names one."""
     if command.salt is not None and command.tenant is not None:
         raise ValueError("give a salt or a tenant, not both")

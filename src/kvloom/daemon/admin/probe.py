@@ -21,13 +21,15 @@ def header_of(size: int, tenant: str) -> Header:
     return Header(os.urandom(32), os.urandom(32), 0, 0, MODEL, tenant, 1, 1, size, expires=int(time.time()) + LIFETIME)
 
 
-async def probe(store: Store, errands: TierOps) -> dict[str, Any]:
-    rows, keep = [], {**store.index.pins, **store.index.kept}
-    await errands.flush()
+async def probe(store: Store, tier_ops: TierOps) -> dict[str, Any]:
+    rows, keep = [], {**store.index.pins, **store.index.disk_pins}
+    await tier_ops.flush()
     for reader in store.readers:
         tier, started, error = reader.tier, time.monotonic(), None
         try:
-            await errands.run(reader, tier.check if tier.kind == protocol.PEER else partial(_round_trip, tier, keep))
+            await tier_ops.run_on_tier(
+                reader, tier.check if tier.kind == protocol.PEER else partial(_round_trip, tier, keep)
+            )
         except (OSError, BadRecord) as fault:
             error = str(fault)
         rows.append({"tier": tier.name, "seconds": time.monotonic() - started, "error": error})

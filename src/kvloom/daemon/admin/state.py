@@ -3,8 +3,10 @@
 Invariant: it is replaced whole, under a lock, and never if it could not be read or is another program's.
 """
 
+import asyncio
 import contextlib
 import fcntl
+import logging
 import os
 import tempfile
 import time
@@ -15,18 +17,21 @@ import msgspec
 
 from kvloom.core.parsing import brief, read_text_file
 from kvloom.core.record import Key, Name, Position
-from kvloom.store.tiers.backend import FOLDER
-from kvloom.store.tiers.folder import Folder
+from kvloom.core.threads import ThreadPool
+from kvloom.store.tiers.folder import VERSION_FOLDER, Folder
 
+log = logging.getLogger("kvloom")
+
+POLL_SECONDS = 1.0  # between looks at the file
 NAME = "state.json"
 MAX_BYTES = 64 << 20
-Place = Literal["memory", "disk"]
+PinTier = Literal["memory", "disk"]
 
 
-class Pinned(msgspec.Struct, frozen=True):
+class PinRecord(msgspec.Struct, frozen=True):
     keys: list[Key]
     entry_bytes: Position  # on average
-    tier: Place = "memory"
+    tier: PinTier = "memory"
     tokens: Position = 0
     model: Name = ""
     tenant: Name = ""
@@ -39,8 +44,8 @@ class Pinned(msgspec.Struct, frozen=True):
 
 class State(msgspec.Struct, frozen=True):
     version: Literal[1] = 1
-    pins: dict[Name, Pinned] = {}
-    quotas: dict[Place, dict[Name, Position]] = {}  # by tier and tenant
+    pins: dict[Name, PinRecord] = {}
+    quotas: dict[PinTier, dict[Name, Position]] = {}  # by tier and tenant
 
 
 class StateFile:
@@ -57,13 +62,13 @@ class StateFile:
         self._seen: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, state: str | None, disk: str | None) -> Self:
+    def from_settings(cls, state: str | None, disk: str | None) -> Self:
         """Return the file that the settings `state` and `disk` ask for."""
         if state or not disk:
             return cls(state)
-        file = cls(os.path.join(disk, NAME), spare=os.path.join(disk, FOLDER, NAME))
+        file = cls(os.path.join(disk, NAME), spare=os.path.join(disk, VERSION_FOLDER, NAME))
         file._disk = Folder(disk, private=True)
-        file._disk.require()
+        file._disk.ensure_exists()
         return file
 
     def read(self) -> State:
@@ -119,11 +124,56 @@ class StateFile:
     @contextlib.contextmanager
     def _locked(self, folder: str) -> Iterator[None]:
         if self._disk:
-            self._disk.require()  # or an absent volume would get a local folder in its place
+            self._disk.ensure_exists()  # or an absent volume would get a local folder in its place
         os.makedirs(folder, mode=0o700, exist_ok=True)
+        # Not with filelock, which would empty a file of this name that is another program's.
         with open(f"{self.path}.lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+class StateWatcher:
+    """Gives the event loop the state in a file: at once, and again whenever this daemon or another changes it."""
+
+    def __init__(self, file: StateFile, on_change: Callable[[State], object]) -> None:
+        self.last_error: str | None = None  # why the file cannot be read
+        self._file = file
+        self._on_change = on_change
+        self._state: State | None = None
+        self._thread = ThreadPool("state", 1).start()
+        with self._recording_errors():
+            self._update(file.read())
+        self._task = asyncio.create_task(self._poll_forever())
+
+    async def change(self, edit: Callable[[State], State]) -> None:
+        """Edit the file's state, and apply the result."""
+        self._update(await asyncio.wrap_future(self._thread.submit(self._file.change, edit)))
+
+    def close(self) -> None:
+        """Stop watching."""
+        self._task.cancel()
+        self._thread.shutdown()
+
+    def _update(self, state: State) -> None:
+        if state is not self._state:
+            self._state = state
+            self._on_change(state)
+
+    async def _poll_forever(self) -> None:
+        while self._file.path:
+            await asyncio.sleep(POLL_SECONDS)
+            with self._recording_errors():
+                self._update(await asyncio.wrap_future(self._thread.submit(self._file.read)))
+
+    @contextlib.contextmanager
+    def _recording_errors(self) -> Iterator[None]:
+        try:
+            yield
+            self.last_error = None
+        except OSError as error:
+            if not self.last_error:
+                log.warning("%s", error)
+            self.last_error = str(error)
 
 
 def _is_foreign(path: str) -> bool:

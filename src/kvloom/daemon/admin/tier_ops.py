@@ -8,9 +8,9 @@ from typing import ParamSpec, TypeVar
 
 from kvloom.core import protocol
 from kvloom.core.threads import ThreadPool
-from kvloom.store.reader import Reader
+from kvloom.store.reader import TierReader
 from kvloom.store.store import Store
-from kvloom.store.writer import Writer
+from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,22 +24,22 @@ class TierOps:
         self._threads = ThreadPool("operator", 8).start()
         self._compute_threads = ThreadPool("operator-compute", 4).start()  # no tier can hold these up
 
-    def tiers(self, kind: str | None) -> list[Reader]:
+    def readers_of(self, kind: str | None) -> list[TierReader]:
         """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""
         found = [one for one in self._store.readers if one.tier.kind != protocol.PEER and kind in (None, one.tier.kind)]
         if not found and kind not in (None, protocol.MEMORY):
             raise ValueError(f"this daemon has no {kind} tier")
         return found
 
-    def writer_of(self, reader: Reader) -> Writer:
+    def writer_of(self, reader: TierReader) -> TierWriter:
         return next(writer for writer in self._store.writers if writer.tier is reader.tier)
 
-    async def run(self, reader: Reader, call: Callable[[], T]) -> T:
-        if reader.resting:
-            raise OSError(reader.trouble or "it hangs")
+    async def run_on_tier(self, reader: TierReader, call: Callable[[], T]) -> T:
+        if reader.is_unavailable:
+            raise OSError(reader.last_error or "it hangs")
         return await asyncio.wrap_future(self._threads.submit(call))
 
-    async def compute(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def run_cpu_work(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Do work that is too long for the event loop."""
         return await asyncio.wrap_future(self._compute_threads.submit(call, *args, **kwargs))
 
@@ -50,25 +50,25 @@ class TierOps:
 
     async def flush(self) -> set[str]:
         """Queued writes land, and a shared directory is scanned. Returns the tiers that did not get so far."""
-        ticket, deadline = self._store.start_tidying(), time.monotonic() + PATIENCE
-        await self._store.flushed(ticket, deadline)
-        return {one.tier.name for one in self._store.writers if not await one.reach(ticket, deadline)}
+        ticket, deadline = self._store.start_scan(), time.monotonic() + PATIENCE
+        await self._store.wait_for_flush(ticket, deadline)
+        return {one.tier.name for one in self._store.writers if not await one.wait_for_ticket(ticket, deadline)}
 
     async def scan(self) -> bool:
         """Have the disk scanned again, behind its queued writes. False if that is late."""
-        return await self._reach_on_disk(self._store.start_tidying(), PATIENCE)
+        return await self._reach_on_disk(self._store.start_scan(), PATIENCE)
 
     async def await_first_scan(self, seconds: float = math.inf) -> bool:
         """Wait until the disk's records are known, which takes minutes on a large one. False if that is late."""
-        return await self._reach_on_disk(0, seconds)
+        return await self._reach_on_disk(FIRST_SCAN_TICKET, seconds)
 
     async def fetch(self, keys: Sequence[bytes]) -> None:
         """Into RAM, from the first on, as far as they fit together. It counts as a use."""
-        lease = self._store.lease(keys)
+        lease = self._store.open_lease(keys)
         try:
             for start in range(0, len(keys), BATCH):
                 batch = keys[start : start + BATCH]
-                if len((await self._store.read(lease, batch, time.monotonic() + PATIENCE))[0]) < len(batch):
+                if len((await self._store.read(lease, batch, time.monotonic() + PATIENCE)).slots) < len(batch):
                     break
         finally:
             self._store.release(lease)
@@ -78,11 +78,11 @@ class TierOps:
         if kind == protocol.MEMORY:
             await self.fetch(keys)
             return set(await self.locate(keys, kind))
-        self.tiers(kind)
+        self.readers_of(kind)
         there = await self.locate(keys, kind)
         rest = [key for key in keys if key not in there]
         while rest:
-            lease = self._store.lease()
+            lease = self._store.open_lease()
             try:
                 slots, _ = await self._store.read(lease, rest[:BATCH], time.monotonic() + PATIENCE)
                 self._store.write_behind(keys, rest[: len(slots)], [kind])
@@ -92,10 +92,10 @@ class TierOps:
             rest = rest[len(slots) :] if slots else []
         return set(await self.locate(keys, kind))
 
-    async def remove(self, keys: Sequence[bytes], reader: Reader | None, why: str | None) -> None:
+    async def remove(self, keys: Sequence[bytes], reader: TierReader | None, why: str | None) -> None:
         """From a lower tier, or with None from RAM."""
         if reader:
-            await self.run(reader, lambda: reader.tier.delete(keys, why))
+            await self.run_on_tier(reader, lambda: reader.tier.delete(keys, why))
             return
         for at, key in enumerate(keys):
             self._store.index.remove(key, why)
@@ -109,4 +109,4 @@ class TierOps:
     async def _reach_on_disk(self, ticket: int, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         disks = [writer for writer in self._store.writers if writer.tier.kind == protocol.DISK]
-        return all([await writer.reach(ticket, deadline) for writer in disks])
+        return all([await writer.wait_for_ticket(ticket, deadline) for writer in disks])

@@ -13,8 +13,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvloom.daemon.fleet.directory import HINT_SECONDS, Directory, Hint, Node, anchor_set, entry_set
-from kvloom.store.miss_history import Past
+from kvloom.daemon.fleet.directory import HINT_SECONDS, FleetDirectory, FleetNode, Hint, anchor_set, entry_set
+from kvloom.store.miss_history import MissHistory
 
 log = logging.getLogger("kvloom")
 
@@ -30,15 +30,15 @@ SAMPLES = 4  # hints that each beat looks for, to notice a cluster that has lost
 class Announcer:
     def __init__(
         self,
-        directory: Directory,
-        describe: Callable[[], Node],
+        directory: FleetDirectory,
+        describe: Callable[[], FleetNode],
         holds: Callable[[bytes], object],
         counters: Counter[str],
-        past: Past,
+        history: MissHistory,
     ) -> None:
-        self._past = past
-        self.trouble: str | None = None
-        self.kinds: list[Node] = []
+        self._history = history
+        self.last_error: str | None = None
+        self.kinds: list[FleetNode] = []
         self._directory, self._describe, self._holds, self._counters = directory, describe, holds, counters
         self._id = describe().id
         self._news: deque[tuple[bytes, bytes | None] | Future[None]] = deque()
@@ -57,18 +57,18 @@ class Announcer:
     def start(self) -> None:
         self._thread.start()
 
-    def note(self, key: bytes, anchors: bytes | None = None) -> None:
+    def announce(self, key: bytes, anchors: bytes | None = None) -> None:
         """From any thread, after the key came or went."""
         self._news.append((key, anchors))
 
-    def beat_soon(self) -> None:
+    def heartbeat_soon(self) -> None:
         self._next_beat = 0.0
 
-    def settle(self) -> Future[None]:
+    def flush(self) -> Future[None]:
         """It is done when all that was noted before has been told, or has failed to be."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        if self.trouble:
+        if self.last_error:
             done.set_result(None)
         else:
             self._news.append(done)
@@ -84,15 +84,15 @@ class Announcer:
             waiting = self._take_news()
             try:
                 self._tell()
-                if self.trouble:
+                if self.last_error:
                     log.info("the fleet's directory works again")
-                self.trouble, pause = None, 0 if self._to_refill else GATHER_SECONDS
+                self.last_error, pause = None, 0 if self._to_refill else GATHER_SECONDS
             except (OSError, MemoryError) as error:
                 cause = str(error).rpartition("caused error: ")[2] or repr(error)  # before that stands a binary key
-                if not self.trouble:
+                if not self.last_error:
                     log.warning("cannot announce to the fleet's directory, and will retry: %s", cause)
                 self._counters["fleet_errors"] += 1
-                self.trouble, pause, self._next_beat = f"{self._directory.url}: {cause}", RETRY_SECONDS, 0
+                self.last_error, pause, self._next_beat = f"{self._directory.url}: {cause}", RETRY_SECONDS, 0
             for done in waiting:
                 done.set_result(None)
         with contextlib.suppress(OSError):
@@ -119,9 +119,9 @@ class Announcer:
         self._beat_if_due()
         while gone := list(itertools.islice(self._to_withdraw, BATCH)):
             self._directory.change([hint for pair in gone for hint in self._hints(*pair)], ())
-            deleted = [pair for pair in gone if self._past.fates.get(pair[0]) in ("cleared", "expired")]
+            deleted = [pair for pair in gone if self._history.removal_reason(pair[0]) in ("cleared", "expired")]
             if deleted:  # asking removes the hints of dead nodes, such as this one before a restart
-                self._directory.holders([name for pair in deleted for name, _ in self._hints(*pair)])
+                self._directory.find_holders([name for pair in deleted for name, _ in self._hints(*pair)])
             for _ in gone:
                 self._to_withdraw.popleft()
             self._beat_if_due()
@@ -145,14 +145,14 @@ class Announcer:
         self._next_beat = now + self._directory.ttl / BEATS
         told = [key for key in self._samples if key in self._held and key not in self._to_add]
         hints = [(entry_set(key), self._id) for key in random.sample(told, min(len(told), SAMPLES))]
-        listed, whole = self._directory.beat(self._describe(), hints)
+        listed, whole = self._directory.heartbeat(self._describe(), hints)
         # A directory that is short of memory evicts hints all the time, so it gets a pause between refills.
         leaks = not whole and not self._to_refill and now > self._refilled + self._directory.ttl
         if not listed or leaks or now > self._next_refill:
             self._counters["fleet_refills"] += bool(self._refilled)
             self._to_refill = [key for key in self._held if key not in self._to_add]
             self._refilled, self._next_refill = now, now + HINT_SECONDS / 3
-        self.kinds = self._directory.one_of_each_kind()
+        self.kinds = self._directory.one_node_per_format()
 
     def _hints(self, key: bytes, anchors: bytes) -> list[Hint]:
         # An anchor's member names the chunk too, as other chunks of this node may have the same anchor.

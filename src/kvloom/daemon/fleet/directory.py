@@ -23,14 +23,14 @@ KNOWN_SECONDS = 1.0  # for which a node's record is not asked for again
 Hint = tuple[bytes, bytes]  # the name of a set, and a member that starts with a node's id
 
 
-class Kind(msgspec.Struct, frozen=True):
+class NodeFormat(msgspec.Struct, frozen=True):
     """Nodes can serve each other only if these are equal."""
 
     protocol: int
     schema: int
     chunk_size: int
 
-    def difference(self, other: "Kind") -> str | None:
+    def difference(self, other: "NodeFormat") -> str | None:
         """Of the other from this."""
         for name in self.__struct_fields__:
             if getattr(other, name) != getattr(self, name):
@@ -38,13 +38,13 @@ class Kind(msgspec.Struct, frozen=True):
         return None
 
 
-class Node(msgspec.Struct):
+class FleetNode(msgspec.Struct):
     id: bytes  # new at each start
     name: str
     host: str
     port: Annotated[int, msgspec.Meta(ge=0, le=65_535)]
     machine: str  # a node that listens on loopback can serve only those with the same
-    kind: Kind
+    kind: NodeFormat
     version: str = ""
     tls: bool = False
     blend: bool = False
@@ -61,7 +61,7 @@ def anchor_set(anchor: bytes) -> bytes:
     return b"a" + anchor
 
 
-class Directory:
+class FleetDirectory:
     """Its methods block, and raise OSError."""
 
     def __init__(self, url: Url) -> None:
@@ -69,9 +69,9 @@ class Directory:
         self.url, self.ttl = url, url.option("ttl", parse_lifetime) or DEFAULT_TTL
         self.server = valkey.Valkey(url)
         self._prefix = f"{self.server.prefix}:fleet:".encode()
-        self._known: dict[bytes, tuple[float, Node]] = {}
+        self._known: dict[bytes, tuple[float, FleetNode]] = {}
 
-    def beat(self, node: Node, hints: Sequence[Hint]) -> tuple[bool, bool]:
+    def heartbeat(self, node: FleetNode, hints: Sequence[Hint]) -> tuple[bool, bool]:
         """Whether the node was still listed, and whether `hints` all still are."""
         kind, life = msgspec.msgpack.encode(node.kind), round(1000 * self.ttl)
 
@@ -101,7 +101,9 @@ class Directory:
 
         self._batch(fill)
 
-    def holders(self, sets: Sequence[bytes], most: int | None = None) -> tuple[list[set[bytes]], dict[bytes, Node]]:
+    def find_holders(
+        self, sets: Sequence[bytes], most: int | None = None
+    ) -> tuple[list[set[bytes]], dict[bytes, FleetNode]]:
         """The ids of live nodes in each set, or in a random sample of it; and those nodes. It removes the dead."""
         names = [self._prefix + name for name in sets]
         found = self._batch(
@@ -116,7 +118,7 @@ class Directory:
                 self.change(dead, ())
         return [nodes.keys() & {member[:ID_BYTES] for member in members} for members in found], nodes
 
-    def nodes(self, ids: Collection[bytes]) -> dict[bytes, Node]:
+    def nodes(self, ids: Collection[bytes]) -> dict[bytes, FleetNode]:
         """Those that are alive."""
         now = time.monotonic()
         known = {name: pair for name, pair in self._known.items() if pair[0] > now}
@@ -125,10 +127,10 @@ class Directory:
         self._known = known
         return {name: known[name][1] for name in ids if name in known}
 
-    def all_nodes(self) -> list[Node]:
+    def all_nodes(self) -> list[FleetNode]:
         return self._roster(b"node")
 
-    def one_of_each_kind(self) -> list[Node]:
+    def one_node_per_format(self) -> list[FleetNode]:
         return self._roster(b"kind")
 
     def read_note(self, name: str) -> bytes | None:
@@ -151,7 +153,7 @@ class Directory:
     def _note(self, name: str) -> bytes:
         return self._prefix + b"note:" + name.encode()
 
-    def _roster(self, roster: bytes) -> list[Node]:
+    def _roster(self, roster: bytes) -> list[FleetNode]:
         (names,) = self._batch(lambda batch: batch.smembers(self._prefix + roster), list[bytes])
         alive = self._read(roster, list(names))
         if dead := [(roster, name) for name in names if name not in alive]:
@@ -159,12 +161,12 @@ class Directory:
                 self.change(dead, ())
         return sorted(alive.values(), key=lambda node: node.name)
 
-    def _read(self, roster: bytes, names: list[bytes]) -> dict[bytes, Node]:
+    def _read(self, roster: bytes, names: list[bytes]) -> dict[bytes, FleetNode]:
         records = self._batch(lambda b: [b.get(self._prefix + roster + b":" + name) for name in names], bytes | None)
         nodes = {}
         for name, raw in zip(names, records, strict=True):
             with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
-                nodes[name] = msgspec.msgpack.decode(raw or b"", type=Node)
+                nodes[name] = msgspec.msgpack.decode(raw or b"", type=FleetNode)
         return nodes
 
     def _batch(self, fill: Any, reply_type: Any = Any) -> list[Any]:

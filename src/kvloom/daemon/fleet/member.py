@@ -19,10 +19,11 @@ from kvloom.core.record import Header
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
 from kvloom.daemon.fleet.announcer import Announcer
-from kvloom.daemon.fleet.directory import ID_BYTES, Directory, Kind, Node
-from kvloom.daemon.fleet.peers import Peers
-from kvloom.daemon.fleet.server import PeerServer
-from kvloom.daemon.fleet.trust import Trust
+from kvloom.daemon.fleet.directory import ID_BYTES, FleetDirectory, FleetNode, NodeFormat
+from kvloom.daemon.fleet.peer_server import PeerServer
+from kvloom.daemon.fleet.peers import PeerBackend
+from kvloom.daemon.fleet.trust import PeerTrust
+from kvloom.daemon.requests import ModelRegistry
 from kvloom.store.store import Store
 from kvloom.store.tiers.remote import RemoteTier
 
@@ -32,13 +33,14 @@ DEFAULT_LISTEN = "127.0.0.1:0"
 _COUNTERS = ("fleet_announced", "fleet_refills", "fleet_errors", "fleet_served", "fleet_refused")
 
 
-class Member:
+class FleetMember:
     """The store is built with its `tier`, and then given to `join`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, models: ModelRegistry) -> None:
+        self._models = models
         self._settings, self._stack = settings, contextlib.ExitStack()
-        self._directory = Directory(Url.parse(settings.fleet or ""))
-        self._trust = Trust.of(settings.fleet_token, settings.fleet_tls)
+        self._directory = FleetDirectory(Url.parse(settings.fleet or ""))
+        self._trust = PeerTrust.from_settings(settings.fleet_token, settings.fleet_tls)
         self._listener = self._stack.enter_context(_listen(settings.fleet_listen or DEFAULT_LISTEN))
         host, port = self._listener.getsockname()[:2]
         if settings.fleet_advertise:
@@ -46,39 +48,38 @@ class Member:
             port = given or port
         elif ipaddress.ip_address(host).is_unspecified:
             host = _own_address(*self._directory.server.hosts[0], self._listener.family)
-        kind = Kind(peer_protocol.VERSION, keys.SCHEMA, settings.chunk_size or keys.DEFAULT_CHUNK_SIZE)
+        kind = NodeFormat(peer_protocol.VERSION, keys.SCHEMA, settings.chunk_size or keys.DEFAULT_CHUNK_SIZE)
         name, about = settings.fleet_name or f"{host}:{port}", (bool(self._trust.as_server), settings.fleet_blend)
-        self._node = Node(os.urandom(ID_BYTES), name, host, port, _machine(), kind, kvloom.__version__, *about)
-        self._peers = Peers(self._directory, self._node, self._trust)
+        self._node = FleetNode(os.urandom(ID_BYTES), name, host, port, _machine(), kind, kvloom.__version__, *about)
+        self._peers = PeerBackend(self._directory, self._node, self._trust)
         self.tier = RemoteTier(protocol.PEER, protocol.PEER, self._peers)
-        self.matches = settings.fleet_blend
+        self.shares_text = settings.fleet_blend
         self.notes = self._directory
 
     def join(self, store: Store) -> None:
         store.counters.update(dict.fromkeys(_COUNTERS, 0))
-        self._store = store
-        self._announcer = Announcer(self._directory, self._describe, store.holds, store.counters, store.index.past)
+        self._announcer = Announcer(
+            self._directory, self._describe, store.find_local_tier, store.counters, store.index.history
+        )
         self._stack.callback(PeerServer(self._listener, self._node.id, self._trust, store).close)
-        store.join(self, self._announcer.note, self._note_text)
+        store.join_fleet(self, self._announcer.announce, self._note_text)
+        self._models.on_new_model = self._announcer.heartbeat_soon
         self._announcer.start()
         self._stack.callback(self._announcer.close)
         log.info("serving peers on %s:%d, with the directory %s", self._node.host, self._node.port, self._directory.url)
 
     def match(self, request: protocol.Match) -> list[protocol.MatchedSegment]:
-        from kvloom.daemon.fleet import texts  # numba is slow to import
+        from kvloom.daemon.fleet import text_matching  # numba is slow to import
 
-        with self.tier.calling():
-            return texts.match(self._peers, request, self._settings.blend_probe_stride)
+        with self.tier.translating_errors():
+            return text_matching.match(self._peers, request, self._settings.blend_probe_stride)
 
-    def settle(self) -> Future[None]:
-        return self._announcer.settle()
-
-    def models_changed(self) -> None:
-        self._announcer.beat_soon()
+    def flush(self) -> Future[None]:
+        return self._announcer.flush()
 
     @property
-    def trouble(self) -> str | None:
-        return self._announcer.trouble
+    def last_error(self) -> str | None:
+        return self._announcer.last_error
 
     def stats(self) -> dict[str, Any]:
         misfits = {node.name: why for node in self._announcer.kinds if (why := self._node.kind.difference(node.kind))}
@@ -88,14 +89,16 @@ class Member:
     def close(self) -> None:
         self._stack.close()
 
-    def _describe(self) -> Node:
+    def _describe(self) -> FleetNode:
         entries = len(self._announcer) if hasattr(self, "_announcer") else 0
-        return msgspec.structs.replace(self._node, entries=entries, models=list(self._store.cards))
+        return msgspec.structs.replace(self._node, entries=entries, models=self._models.specs)
 
     def _note_text(self, header: Header) -> None:
-        from kvloom.daemon.fleet import texts
+        from kvloom.daemon.fleet import text_matching
 
-        self._announcer.note(header.key, b"".join({digest for _, digest in texts.anchors(header.scope, header.text)}))
+        self._announcer.announce(
+            header.key, b"".join({digest for _, digest in text_matching.anchors(header.scope, header.text)})
+        )
 
 
 def _listen(endpoint: str) -> socket.socket:

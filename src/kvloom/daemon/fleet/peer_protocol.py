@@ -15,7 +15,7 @@ import msgspec
 
 from kvloom.core import protocol, users
 from kvloom.core.record import Key
-from kvloom.daemon.fleet.trust import Trust
+from kvloom.daemon.fleet.trust import PeerTrust
 
 VERSION = 2
 SILENCE_SECONDS = 1.5  # after which a peer counts as gone: under the 2 s that would stall the tier for all peers
@@ -66,7 +66,7 @@ class Refused(ConnectionError):
     """The other end is not the node that was meant, or has another token."""
 
 
-class Channel:
+class PeerChannel:
     """Every failure is an OSError."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -74,7 +74,7 @@ class Channel:
         connected.settimeout(SILENCE_SECONDS)
         self.socket = connected
 
-    def greet_server(self, trust: Trust, node: bytes) -> None:
+    def greet_server(self, trust: PeerTrust, node: bytes) -> None:
         """Check that the other end is the fleet's node `node`, and prove to it that this one is of the fleet."""
         certificate = b""
         try:
@@ -93,7 +93,7 @@ class Channel:
         if not hmac.compare_digest(proof.digest, _digest(trust, b"server", transcript)):
             raise Refused("it has another 'fleet_token', or another node has its address now")
 
-    def greet_client(self, trust: Trust, node: bytes) -> None:
+    def greet_client(self, trust: PeerTrust, node: bytes) -> None:
         """Check that the other end is of the fleet and wants `node`, and prove to it that this is that node."""
         if trust.as_server:
             self.socket = trust.as_server.wrap_socket(self.socket, server_side=True)
@@ -139,6 +139,6 @@ class Channel:
         return data
 
 
-def _digest(trust: Trust, role: bytes, transcript: bytes) -> bytes:
+def _digest(trust: PeerTrust, role: bytes, transcript: bytes) -> bytes:
     """The transcript has the server's certificate, so a relay that shows its own cannot pass the greeting on."""
     return hmac.digest(trust.secret, b"kvloom peer %d " % VERSION + role + transcript, "sha256")

@@ -9,18 +9,19 @@ import random
 import socket
 import threading
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+from cachetools import FIFOCache
 
 from kvloom.core.threads import ThreadPool
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import Directory, Node, entry_set
-from kvloom.daemon.fleet.peer_protocol import Channel
-from kvloom.daemon.fleet.trust import Trust
-from kvloom.store.breaker import alive
+from kvloom.daemon.fleet.directory import FleetDirectory, FleetNode, entry_set
+from kvloom.daemon.fleet.peer_protocol import PeerChannel
+from kvloom.daemon.fleet.trust import PeerTrust
+from kvloom.store.breaker import heartbeat
 from kvloom.store.tiers.backend import Backend, Head, Stream
 
 CANDIDATES = 8  # holders of a key that are considered
@@ -30,16 +31,16 @@ MAX_SOURCES = 1 << 16
 KEEP_SECONDS = peer_protocol.IDLE_SECONDS / 3  # an idle connection
 
 
-class Peers(Backend):
-    def __init__(self, directory: Directory, own: Node, trust: Trust) -> None:
+class PeerBackend(Backend):
+    def __init__(self, directory: FleetDirectory, own: FleetNode, trust: PeerTrust) -> None:
         self.url = type(directory.url)(directory.url.scheme, directory.url.place, "", "", "", {})
         self.failures = 0
         self._directory, self._own, self._trust = directory, own, trust
         self._threads, self._checker = ThreadPool("peers", THREADS).start(), ThreadPool("peers-check", 4).start()
         self._lock = threading.Lock()
-        self._idle: defaultdict[bytes, list[tuple[float, Channel]]] = defaultdict(list)
-        self._sources: OrderedDict[bytes, Node] = OrderedDict()  # who last confirmed each key
-        self._unusable: dict[bytes, tuple[Node, str]] = {}
+        self._idle: defaultdict[bytes, list[tuple[float, PeerChannel]]] = defaultdict(list)
+        self._sources: FIFOCache[bytes, FleetNode] = FIFOCache(MAX_SOURCES)  # who last confirmed each key
+        self._unusable: dict[bytes, tuple[FleetNode, str]] = {}
         self._checking: set[bytes] = set()
 
     @property
@@ -47,10 +48,10 @@ class Peers(Backend):
         """By name, with the reason."""
         return {node.name: why for node, why in list(self._unusable.values())}
 
-    def holders(self, sets: Sequence[bytes]) -> tuple[list[set[bytes]], dict[bytes, Node]]:
+    def find_holders(self, sets: Sequence[bytes]) -> tuple[list[set[bytes]], dict[bytes, FleetNode]]:
         """As the directory's, less this node and those that it cannot use."""
-        found, nodes = self._directory.holders(sets, CANDIDATES)
-        alive()
+        found, nodes = self._directory.find_holders(sets, CANDIDATES)
+        heartbeat()
         for node in nodes.values():
             if node.id != self._own.id and (why := self._misfit(node)):
                 self._unusable[node.id] = node, why
@@ -58,7 +59,7 @@ class Peers(Backend):
         return [ids - useless for ids in found], nodes
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
-        holders, nodes = self.holders([entry_set(key) for key in keys])
+        holders, nodes = self.find_holders([entry_set(key) for key in keys])
         heads: list[Head | None] = [None] * len(keys)
         for _ in range(WAVES):
             # Few nodes are asked, as each key goes to the holder that has the most. Ties spread the load.
@@ -75,7 +76,7 @@ class Peers(Backend):
                 lambda question: self.ask(question[0], question[1], peer_protocol.Heads), questions
             )
             for (name, ats), answer in zip(shares.items(), answers, strict=True):
-                alive()
+                heartbeat()
                 for at, head in zip(ats, answer.heads if answer else (), strict=False):
                     if head:
                         heads[at], holders[at] = Head(*head), set()
@@ -84,7 +85,9 @@ class Peers(Backend):
 
     @contextlib.contextmanager
     def open(self, key: bytes) -> Iterator[Stream]:
-        if (node := self._sources.get(key)) is None or node.id in self._unusable:
+        with self._lock:
+            node = self._sources.get(key)
+        if node is None or node.id in self._unusable:
             raise FileNotFoundError
         try:
             with self._channel(node) as channel:
@@ -100,7 +103,7 @@ class Peers(Backend):
         if not size:
             raise FileNotFoundError
 
-    def ask(self, node: Node, request: msgspec.Struct, answer: Any) -> Any:
+    def ask(self, node: FleetNode, request: msgspec.Struct, answer: Any) -> Any:
         """None if the node fails."""
         with contextlib.suppress(OSError), self._channel(node) as channel:
             channel.send(request)
@@ -129,7 +132,7 @@ class Peers(Backend):
         self._threads.shutdown()
         self._checker.shutdown()
 
-    def _misfit(self, node: Node) -> str | None:
+    def _misfit(self, node: FleetNode) -> str | None:
         with contextlib.suppress(ValueError):  # a name
             if ipaddress.ip_address(node.host).is_loopback and node.machine != self._own.machine:
                 return "it listens on the loopback of another machine; set its 'fleet_listen'"
@@ -138,20 +141,17 @@ class Peers(Backend):
         # Chunk sizes need no comparing here: they are in the keys, and a client may choose its own.
         return self._own.kind.difference(msgspec.structs.replace(node.kind, chunk_size=self._own.kind.chunk_size))
 
-    def _try_again(self, node: Node) -> None:
+    def _try_again(self, node: FleetNode) -> None:
         if self.ask(node, peer_protocol.Describe([]), peer_protocol.Heads):
             self._unusable.pop(node.id, None)
         self._checking.discard(node.id)
 
-    def _remember(self, key: bytes, node: Node) -> None:
+    def _remember(self, key: bytes, node: FleetNode) -> None:
         with self._lock:
             self._sources[key] = node
-            self._sources.move_to_end(key)
-            if len(self._sources) > MAX_SOURCES:
-                self._sources.popitem(last=False)
 
     @contextlib.contextmanager
-    def _channel(self, node: Node) -> Iterator[Channel]:
+    def _channel(self, node: FleetNode) -> Iterator[PeerChannel]:
         with self._lock:
             since, channel = idle.pop() if (idle := self._idle.get(node.id)) else (0.0, None)
         try:
@@ -159,7 +159,7 @@ class Peers(Backend):
                 channel.socket.close()
                 channel = None
             if channel is None:
-                channel = Channel(socket.create_connection((node.host, node.port), peer_protocol.SILENCE_SECONDS))
+                channel = PeerChannel(socket.create_connection((node.host, node.port), peer_protocol.SILENCE_SECONDS))
                 channel.greet_server(self._trust, node.id)
             yield channel
         except BaseException as error:
@@ -185,7 +185,7 @@ class Peers(Backend):
 class _Record:
     """The next `left` bytes of a channel."""
 
-    def __init__(self, channel: Channel, size: int) -> None:
+    def __init__(self, channel: PeerChannel, size: int) -> None:
         self._channel, self.left = channel, size
 
     def readinto(self, buffer: memoryview, /) -> int:

@@ -22,14 +22,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 
 @dataclass(frozen=True, slots=True)
-class Trust:
+class PeerTrust:
     secret: bytes = field(default=b"", repr=False)  # that the greeting proves
     certificate: bytes = b""  # this node's, as DER
     as_server: ssl.SSLContext | None = None
     as_client: ssl.SSLContext | None = None
 
     @classmethod
-    def of(cls, token: str | None, folder: str | None) -> Self:
+    def from_settings(cls, token: str | None, folder: str | None) -> Self:
         """Build the trust that `fleet_token` and `fleet_tls` describe."""
         seed, secret = _stretch(token) if token else (b"", b"")
         if folder:

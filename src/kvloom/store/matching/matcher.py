@@ -21,7 +21,8 @@ from kvloom.core.threads import ThreadPool
 from kvloom.store.breaker import RETRY_SECONDS
 from kvloom.store.index import Index
 from kvloom.store.matching import SHORTEST
-from kvloom.store.reader import Reader
+from kvloom.store.reader import TierReader
+from kvloom.store.tiers.base import LocalTier
 
 if TYPE_CHECKING:
     from kvloom.store.matching.index import TextIndex
@@ -36,10 +37,17 @@ LONGEST_PAUSE = 60.0  # seconds between tries to read records that the disk fail
 
 
 class Matcher:
-    def __init__(self, index: Index, readers: Sequence[Reader], counters: Counter[str]) -> None:
-        self._index, self._readers, self._counters = index, readers, counters
+    def __init__(
+        self, index: Index, disk: LocalTier | None, readers: Sequence[TierReader], counters: Counter[str]
+    ) -> None:
+        """`readers` has the reader of `disk`, if there is one."""
+        self._index = index
+        self._disk = disk
+        self._readers = readers
+        self._counters = counters
+        self.is_started = False  # until then, `tick` and `flush` have nothing to do
         self.progress = 0
-        self.trouble: str | None = None  # it could not start
+        self.last_error: str | None = None  # it could not start
         self.on_text: Callable[[Header], object] = lambda _: None  # on its thread, for each chunk that it registers
         self._thread = ThreadPool("matcher", 1).start()
         self._texts: TextIndex | None = None
@@ -53,12 +61,13 @@ class Matcher:
         self._size = {"matcher_chunks": 0, "matcher_bytes": 0}
 
     def start(self) -> None:
-        if not self._started:
+        if not self.is_started:
+            self.is_started = True
             self._started = time.monotonic()
             self._index.watchers.append(self._note_memory)
             self._changed.extend((key, entry.header) for key, entry in self._index.entries.items() if entry.header.text)
-            for reader in self._readers:
-                reader.tier.watch(self._note_disk)
+            if self._disk:
+                self._disk.watch(self._note_disk)
 
     def tick(self) -> None:
         if self._unread and time.monotonic() >= self._retry_at:
@@ -69,9 +78,9 @@ class Matcher:
             if keys and ((task := self._tasks.get(work.__name__)) is None or task.done()):
                 self._tasks[work.__name__] = asyncio.create_task(work())
 
-    async def settle(self, deadline: float) -> bool:
+    async def flush(self, deadline: float) -> bool:
         """Wait until the index shows what was committed before now."""
-        for _ in range(0, len(self._changed) + 1, BATCH) if self._started else ():
+        for _ in range(0, len(self._changed) + 1, BATCH):
             if await self._on_thread(self._next_batch(), deadline) is None:
                 return time.monotonic() < deadline  # a failure is counted, and waiting will not mend it
         return True
@@ -131,20 +140,20 @@ class Matcher:
         while self._arrived:
             keys = [self._arrived.popleft() for _ in range(min(BATCH, len(self._arrived)))]
             for reader in self._readers:
-                if wanted := [key for key in keys if key not in self._index.entries and reader.tier.holds(key)]:
+                if wanted := [key for key in keys if key not in self._index.entries and self._held(key)]:
                     await self._read(reader, wanted)
             await asyncio.sleep(0)
 
-    async def _read(self, reader: Reader, keys: list[bytes]) -> None:
-        while reader.resting:
+    async def _read(self, reader: TierReader, keys: list[bytes]) -> None:
+        while reader.is_unavailable:
             await asyncio.sleep(RETRY_SECONDS)
-        answers = await reader.examine(keys, time.monotonic() + READ_SECONDS)
+        answers = await reader.query_headers(keys, time.monotonic() + READ_SECONDS)
         self._unread.update(key for key in keys if key not in answers)
         added = [header for key, header in answers.items() if header and self._held(key)]
         await self._on_thread(partial(self._apply, added, ()))
 
     def _held(self, key: bytes) -> bool:
-        return key in self._index.entries or any(reader.tier.holds(key) for reader in self._readers)
+        return key in self._index.entries or bool(self._disk and self._disk.is_indexed(key))
 
     async def _on_thread(self, work: Callable[["TextIndex"], T], deadline: float | None = None) -> T | None:
         """None if it failed or is late. Late work still runs."""
@@ -159,16 +168,18 @@ class Matcher:
             if self._texts is None:
                 from kvloom.store.matching.index import TextIndex  # numba is slow to import
 
-                self._texts, self.trouble = TextIndex(), None
+                self._texts, self.last_error = TextIndex(), None
             result = work(texts := self._texts)
             self._size = {"matcher_chunks": len(texts), "matcher_bytes": texts.nbytes}
             self.progress += 1
             return result
         except Exception as error:  # such as no memory. It costs matches, and never a store.
-            if not self.trouble:
+            if not self.last_error:
                 log.exception("the matcher failed")
             if self._texts is None:  # an import that failed half-way may never succeed in this process
-                self.trouble = self.trouble or f"it did not start ({error!r}), so nothing blends; restart the daemon"
+                self.last_error = (
+                    self.last_error or f"it did not start ({error!r}), so nothing blends; restart the daemon"
+                )
             self._counters["matcher_errors"] += 1
             return None
 

@@ -8,23 +8,17 @@ import contextlib
 import hashlib
 import io
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from kvloom.core import record
 from kvloom.core.urls import Url
+from kvloom.store.tiers.folder import is_record
 from kvloom.store.tiers.markers import Marker, Markers, MemoryMarkers
 
-SUFFIX = ".safetensors"
-FOLDER = f"v{record.VERSION}"
-NOTES = f"{FOLDER}/notes"
-MARKERS = f"{FOLDER}/expires"
 NO_KEY = bytes(32)
 _NOTE_KEY = b"note"
-_HEADER_LENGTH = (record.HEADER_BYTES - 8).to_bytes(8, "little")
-_RECORD_NAME = re.compile(rf"((?:[0-9a-f]{{2}})+){re.escape(SUFFIX)}")
 
 
 class Head(NamedTuple):
@@ -142,26 +136,6 @@ class Chunks(io.RawIOBase):
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
         return count
-
-
-def path_of(key: bytes) -> str:
-    """In a directory or a bucket."""
-    name = key.hex()
-    return f"{FOLDER}/{name[:2]}/{name}{SUFFIX}"
-
-
-def key_of(name: str) -> bytes | None:
-    """From a record's file name."""
-    return bytes.fromhex(found[1]) if (found := _RECORD_NAME.fullmatch(name)) else None
-
-
-def is_record(start: bytes, key: bytes | None = None) -> bool:
-    """Whether a file's first bytes are those of a record. Any one sign will do, as it may be damaged."""
-    if key and b'"key":"%s"' % key.hex().encode() in start:
-        return True
-    if key and len(key) == len(NO_KEY) and not any(start[: len(_HEADER_LENGTH)]):  # a power cut lost its header
-        return True
-    return start.startswith(_HEADER_LENGTH) and b'"xxh3":"' in start
 
 
 def expiry_of(start: bytes, key: bytes) -> int:

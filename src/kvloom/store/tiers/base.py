@@ -1,150 +1,128 @@
-"""What a lower tier does. Its methods block, run on several threads, and raise OSError when the tier fails."""
+"""What the store asks of a lower tier: `Tier` for every tier, and `LocalTier` for this machine's disk.
+
+Unless a method says otherwise, it blocks, runs on several threads at once, and raises OSError when the tier fails.
+To add a remote store, subclass `backend.Backend` instead, which is far smaller.
+"""
 
 import itertools
-import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 
 from kvloom.core.record import BadRecord, Header
-from kvloom.store.miss_history import Past
+from kvloom.store.eviction import EntryInfo, expires_later
+from kvloom.store.miss_history import MissHistory
 
 T = TypeVar("T")
-PIECE_BYTES = 2 << 20
 
 
-class Label(NamedTuple):
-    """What an operator asks about an entry."""
-
-    model: str
-    tenant: str
-    tokens: int
-    size: int
-    expires: int
-    position: int = 0
-    parent: bytes = b""
-    lineage: bytes = b""
-
-    @classmethod
-    def of(cls, header: Header, size: int) -> Self:
-        return cls(
-            model=sys.intern(header.model),
-            tenant=sys.intern(header.tenant),
-            tokens=header.tokens,
-            size=size,
-            expires=header.expires,
-            position=header.position,
-            parent=header.parent,
-            lineage=header.lineage,
-        )
-
-
-class Tier(Protocol):
-    name: str  # in statistics
-    kind: str  # in hits: one of `wire.TIERS`
-    past: Past  # the store's, to which it says what came and went
-
-    if TYPE_CHECKING:  # or a subclass could not assign to them
-
-        @property
-        def capacity(self) -> int | None:
-            """None where it is not known."""
-
-        @property
-        def used(self) -> int | None: ...
-
-    @property
-    def trouble(self) -> str | None:
-        """Of work that the tier does on its own."""
-
-    def capacity_for(self, tenant: str) -> float: ...
-
-    def used_by_tenant(self) -> Mapping[str, int]:
-        """It never blocks."""
-
-    def set_quotas(self, quotas: Mapping[str, int]) -> None:
-        """It never blocks. The next `tidy` applies them. Only this machine's tiers have any."""
-
-    def check(self) -> None:
-        """A round trip. Tiers that are not on this machine get one every few seconds."""
-
-    def contains(self, keys: Sequence[bytes]) -> list[bool]: ...
-
-    def holds(self, key: bytes) -> bool:
-        """Whether this machine is known to have `key` here. Unlike the rest, this never blocks."""
-
-    def watch(self, tell: Callable[[bytes, bool], object]) -> None:
-        """Tell of each key that it `holds` now, and later, from any thread, of each that comes (True) or goes."""
-
-    def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-        """None where there is no record. A bad or expired one is removed."""
-
-    def labels(self, keys: Iterable[bytes] | None) -> Iterable[tuple[bytes, Label]]:
-        """Of those keys' records, or of all, which can take minutes."""
-
-    def delete(self, keys: Sequence[bytes], why: str | None) -> None:
-        """`why` is the reason for later misses."""
-
-    def expire(self) -> None:
-        """Remove the records that are past their time, whoever wrote them. It is called every second."""
+class NoteStore(Protocol):
+    """A place that daemons share, for notes: small named files, which never expire and are not counted."""
 
     def read_note(self, name: str) -> bytes | None:
-        """Return a note, or None. Notes are small files beside the records, which never expire and are not counted."""
+        """Return a note, or None if there is none."""
 
     def write_note(self, name: str, data: bytes) -> None:
         """Store or replace a note, all or nothing. A name has up to 64 lower-case letters, digits and hyphens."""
 
     def delete_note(self, name: str) -> None:
-        """A note that is not there is no error."""
+        """Remove a note, if it is there."""
 
-    def read(self, header: Header, into: Sequence[memoryview]) -> Header | bool | None:
-        """Fill `into` with the verified payload, and return True, or the whole header if `header` may be a part of it.
 
-        False or None if the record is gone. A bad one is removed, and raises BadRecord.
+class Tier(NoteStore, Protocol):
+    """Records by key, below RAM."""
+
+    name: str  # in statistics
+    kind: str  # in hits: one of `protocol.TIERS`
+
+    @property
+    def capacity(self) -> int | None:
+        """The bound in bytes, or None if it is not known."""
+
+    @property
+    def used(self) -> int | None:
+        """The bytes in use, or None if they are not known."""
+
+    @property
+    def last_error(self) -> str | None:
+        """What is wrong with the work that the tier does on its own, if anything."""
+
+    def set_history(self, history: MissHistory) -> None:
+        """Report the records that arrive and leave to `history`. It never blocks."""
+
+    def capacity_for(self, tenant: str) -> float:
+        """Return the most bytes that one tenant's records can take. It never blocks."""
+
+    def check(self) -> None:
+        """Make one round trip. Tiers that are not on this machine get one every few seconds."""
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Return whether there is an unexpired record of each key."""
+
+    def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
+        """Return each record's header, or None where there is no record. A bad or expired record is removed."""
+
+    def list_entries(self, keys: Iterable[bytes] | None) -> Iterable[tuple[bytes, EntryInfo]]:
+        """Yield a summary of the records of these keys, or with None of all records, which can take minutes."""
+
+    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
+        """Fill `into` with the verified payload, and return the record's header with its token ids.
+
+        Return None if the record is gone or was replaced. A bad record is removed, and raises BadRecord.
         """
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
-        """Store or replace a record, all or nothing. False if only records in `keep` could make room.
+        """Store or replace a record, all or nothing. Return False if only evicting keys in `keep` could make room.
 
-        It keeps the later `expires` of the new record and the old one.
+        The record gets the later `expires` of its own and that of the record which it replaces.
         """
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Mark records as used, the first key most recently."""
 
-    def tidy(self, now: bool, keep: Container[bytes]) -> None:
-        """Catch up with what other processes did, and get within capacity. Without `now`, only if it is cheap."""
+    def delete(self, keys: Sequence[bytes], reason: str | None) -> None:
+        """Remove records. `reason` explains later misses."""
 
-    def close(self) -> None: ...
+    def expire(self) -> None:
+        """Remove the records that have expired, whoever wrote them. It is called every second."""
+
+    def close(self) -> None:
+        """Free the tier's threads and connections."""
 
 
-def with_longer_claim(header: Header, old: Header | BadRecord | None) -> Header:
+class LocalTier(Tier, Protocol):
+    """A tier on this machine, which also keeps an index of its records in memory. Only `tidy` of these blocks."""
+
+    @property
+    def has_seen_expiry(self) -> bool:
+        """Whether the index has ever had a record with a `ttl`."""
+
+    def is_indexed(self, key: bytes) -> bool:
+        """Return whether the tier is known to contain `key`. Another daemon's records are known after a scan."""
+
+    def watch(self, on_change: Callable[[bytes, bool], object]) -> None:
+        """Call `on_change` for each indexed key, and later on any thread for each that arrives (True) or leaves."""
+
+    def used_by_tenant(self) -> Mapping[str, int]:
+        """Return the bytes that each tenant's records take."""
+
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        """Set the tenants' quotas, in bytes. The next `tidy` with `force_scan` applies them."""
+
+    def tidy(self, force_scan: bool, keep: Container[bytes]) -> None:
+        """Catch up with other processes, and get within capacity. Without `force_scan`, only if that is cheap."""
+
+
+def with_later_expiry(header: Header, replaced: Header | BadRecord | None) -> Header:
     """Return `header` with the expiry of the record that it replaces, if that is later or never."""
-    if header.expires and isinstance(old, Header) and not 0 < old.expires <= header.expires:
-        return msgspec.structs.replace(header, expires=old.expires)
+    if isinstance(replaced, Header) and expires_later(replaced.expires, header.expires):
+        return msgspec.structs.replace(header, expires=replaced.expires)
     return header
 
 
-def one_by_one(describe: Callable[[bytes], Header | None], keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-    """`describe_all` for a tier that gains nothing by a batch."""
-    found: list[Header | BadRecord | None] = []
-    for key in keys:
-        try:
-            found.append(describe(key))
-        except BadRecord as error:
-            found.append(error)
-    return found
-
-
-def pieces(views: Sequence[memoryview], size: int = PIECE_BYTES) -> Iterator[memoryview]:
-    """Small enough to be read or written, and hashed, while they are in the CPU's cache."""
-    for view in views:
-        for start in range(0, len(view), size):
-            yield view[start : start + size]
-
-
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(itertools.islice(rest, size)):
+    """Yield `items` in lists of at most `size`."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
         yield batch

@@ -1,7 +1,7 @@
 """The disk tier: one record a file, at a path that follows from its key.
 
 Invariant: a file gets its name only when it is whole, and is verified on every read. So the files are the only
-truth. The accounting in memory serves bounds, expiry and listings alone, and a scan rebuilds it.
+truth. The index in memory serves bounds, expiry and listings alone, and a scan rebuilds it.
 """
 
 import contextlib
@@ -12,413 +12,495 @@ import os
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from kvloom.core import record
 from kvloom.core.host import Unavailable
 from kvloom.core.protocol import DISK
 from kvloom.core.record import HEADER_BYTES, BadRecord, Header
-from kvloom.store.breaker import alive
-from kvloom.store.eviction import Lru
-from kvloom.store.expiries import Expiries
-from kvloom.store.miss_history import Past
-from kvloom.store.shares import Shares
-from kvloom.store.tiers.backend import FOLDER, is_record, path_of
-from kvloom.store.tiers.backend import SUFFIX as SUFFIX
-from kvloom.store.tiers.base import PIECE_BYTES as PIECE_BYTES
-from kvloom.store.tiers.base import Label, one_by_one, pieces, with_longer_claim
-from kvloom.store.tiers.folder import FULL, UNREADABLE, Folder, first_bytes, suppress_gone
+from kvloom.store.allocator import split_views
+from kvloom.store.breaker import heartbeat
+from kvloom.store.eviction import EntryInfo, LruPolicy, TierLedger
+from kvloom.store.miss_history import MissHistory
+from kvloom.store.tiers.base import with_later_expiry
+from kvloom.store.tiers.folder import (
+    FULL_ERRNOS,
+    UNREADABLE_ERRNOS,
+    VERSION_FOLDER,
+    Folder,
+    ScratchFolder,
+    is_record,
+    read_first_bytes,
+    record_path,
+    suppress_gone,
+)
 from kvloom.store.tiers.markers import Marker
 from kvloom.store.tiers.mounts import NotMounted
-from kvloom.store.tiers.scratch import Scratch
 
-SCAN_PAUSE = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
+SCAN_PAUSE_FACTOR = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
 EXPIRE_SECONDS = 0.5  # of each second may go to removing expired records, as writes wait meanwhile
 MEASURE_SECONDS = 1.0  # that a file system gets to show the room of deleted files
-EVICT_WHEN_FULL = 0.05  # of the records, after a write that found no room although the volume showed some
+EVICT_SHARE_WHEN_FULL = 0.05  # of the records, after a write that found no room although the volume showed some
+
+
+class _ScannedRecord(NamedTuple):
+    used_at_ns: int
+    header: Header
+    size: int
 
 
 class DiskTier:
-    name = kind = DISK
+    """A `LocalTier` in a directory, which several daemons of one user may share."""
+
+    name = DISK
+    kind = DISK
 
     def __init__(self, directory: str, capacity: int) -> None:
+        """Raise ValueError if the directory cannot be used, and `Unavailable` if its volume is not mounted."""
         self.capacity = capacity
-        self.used = 0  # by records, and by those being written
-        self.past = Past()
+        self.used = 0  # bytes of the records, and of those being written
         self._folder = Folder(directory, private=True)
-        self._scratch = Scratch(self._folder)
+        self._scratch = ScratchFolder(self._folder)
         self._lock = threading.Lock()
-        self._labels: dict[bytes, Label] = {}
-        self._order = Lru()
-        self._shares = Shares()
-        self._expiries = Expiries()
-        self._scanned_at: int | None = None  # the scratch folders' last change, at the last scan made alone
-        self._next_scan = 0.0
-        self._writing = 0  # bytes of the writes that are running
-        self._room = math.inf  # on the volume, for further writes
-        self._measured_at = -math.inf
-        self._error: str | None = None
+        self._records: dict[bytes, EntryInfo] = {}
+        self._ledger = TierLedger(LruPolicy(), MissHistory())
         self._watchers: list[Callable[[bytes, bool], object]] = []
-        try:
-            self._folder.require()
-        except NotMounted as error:
-            raise Unavailable(f"cannot use {directory} for 'disk': {error}") from None
-        except OSError as error:
-            raise ValueError(f"cannot use {directory} for 'disk': {error.strerror}") from None
-        for path in filter(os.path.isdir, (directory, f"{directory}/{FOLDER}")):
-            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                raise ValueError(
-                    f"cannot use {directory} for 'disk': this user may not write {path}; "
-                    "to share a directory between users, give it as file:///PATH in 'remote'"
-                )
+        self._scanned_alone_at: int | None = None  # `daemons_changed_at`, if the last scan found no other daemon
+        self._next_scan_at = 0.0
+        self._bytes_in_flight = 0
+        self._free_bytes = math.inf  # on the volume, for further writes
+        self._free_bytes_measured_at = -math.inf
+        self._expiry_error: str | None = None
+        self._check_directory(directory)
+
+    # What the index knows. None of this blocks.
 
     @property
-    def trouble(self) -> str | None:
-        if self.used + self._room <= 0:
+    def last_error(self) -> str | None:
+        """Why the tier has no room at all, or cannot remove expired records."""
+        if self.used + self._free_bytes <= 0:
             return f"the volume of {self._folder.path} is full of other files"
-        return self._error
+        return self._expiry_error
 
-    def capacity_for(self, tenant: str) -> float:
-        return min(self.capacity, self._shares.quota(tenant), max(self.used + self._room, 0))
+    @property
+    def has_seen_expiry(self) -> bool:
+        """Whether the index has ever had a record with a `ttl`."""
+        return self._ledger.has_seen_expiry
 
-    def used_by_tenant(self) -> Mapping[str, int]:
-        return dict(self._shares.used)
+    def set_history(self, history: MissHistory) -> None:
+        """Report the records that arrive and leave to `history`."""
+        self._ledger.history = history
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
-        self._shares.quotas = quotas
+        """Set the tenants' quotas, in bytes."""
+        self._ledger.quotas = quotas
+
+    def used_by_tenant(self) -> Mapping[str, int]:
+        """Return the bytes that each tenant's records take."""
+        return dict(self._ledger.used_by_tenant)
+
+    def capacity_for(self, tenant: str) -> float:
+        """Return the least of the tier's size, the tenant's quota, and what the volume has room for."""
+        return min(self.capacity, self._ledger.quota(tenant), max(self.used + self._free_bytes, 0))
+
+    def is_indexed(self, key: bytes) -> bool:
+        """Return whether the index has `key`."""
+        return key in self._records
+
+    def list_entries(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, EntryInfo]]:
+        """Yield what the index has of these keys, or with None of all."""
+        for key in list(self._records if keys is None else keys):
+            if info := self._records.get(key):
+                yield key, info
+
+    def watch(self, on_change: Callable[[bytes, bool], object]) -> None:
+        """Call `on_change` for each indexed key, and later for each that arrives or leaves."""
+        # This takes no lock, as a hung disk may have it. A key that is reported twice does no harm.
+        self._watchers.append(on_change)
+        for key in list(self._records):
+            on_change(key, True)
+
+    # Reading
 
     def check(self) -> None:
-        self._folder.require()
+        """Raise OSError if the directory is unusable."""
+        self._folder.ensure_exists()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return [self._status(key) is not None and not self._is_expired(key) for key in keys]
-
-    def holds(self, key: bytes) -> bool:
-        return key in self._labels
-
-    def watch(self, tell: Callable[[bytes, bool], object]) -> None:
-        # Without the lock, which a hung disk may hold. A key that is told twice does no harm.
-        self._watchers.append(tell)
-        for key in list(self._labels):
-            tell(key, True)
+        """Return whether each key has a file, and is not known to have expired."""
+        return [self._stat(key) is not None and not self._has_expired(key) for key in keys]
 
     def describe(self, key: bytes) -> Header | None:
-        """None if there is no such record. A bad one is removed, and raises BadRecord."""
+        """Return a record's header, or None if there is no record. A bad one is removed, and raises BadRecord."""
         with suppress_gone():
-            with self._open(key) as fd:
-                header = _parse(fd, os.pread(fd, HEADER_BYTES, 0), key)
+            with self._open_record(key) as fd:
+                header = _parse_header(fd, os.pread(fd, HEADER_BYTES, 0), key)
             if not header.expired:
-                self._follow_rewrite(header)
+                self._update_expiry(header)
                 return header
             self.delete([key], "expired")
         return None
 
     def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-        return one_by_one(self.describe, keys)
-
-    def labels(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, Label]]:
-        labels = self._labels
-        return ((key, label) for key in list(labels if keys is None else keys) if (label := labels.get(key)))
-
-    def delete(self, keys: Sequence[bytes], why: str | None) -> None:
-        self._folder.check_mount()
+        """Return what `describe` returns or raises for each key."""
+        results: list[Header | BadRecord | None] = []
         for key in keys:
-            with self._lock:
-                self._delete(key, why)
+            try:
+                results.append(self.describe(key))
+            except BadRecord as error:
+                results.append(error)
+        return results
 
-    def expire(self) -> None:
-        try:
-            self._folder.check_mount()
-            with self._lock:
-                self._measure_room()
-            self._expire_due(time.monotonic() + EXPIRE_SECONDS)
-        except OSError as error:
-            self._error = str(error)
-        else:
-            self._error = None
-
-    def read_note(self, name: str) -> bytes | None:
-        return self._folder.read_note(name)
-
-    def write_note(self, name: str, data: bytes) -> None:
-        with self._lock:
-            scratch = self._scratch.own()
-        self._folder.write_note(name, data, scratch)
-
-    def delete_note(self, name: str) -> None:
-        self._folder.delete_note(name)
-
-    def read(self, header: Header, into: Sequence[memoryview]) -> bool:
-        with suppress_gone(), self._open(header.key) as fd:
-            raw = os.read(fd, HEADER_BYTES)
-            if _parse(fd, raw, header.key) != header:
-                return False  # it was replaced since `describe`
+    def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
+        """Fill `into` with the verified payload, and return the header. Return None if the record is gone."""
+        with suppress_gone(), self._open_record(header.key) as fd:
+            raw_header = os.read(fd, HEADER_BYTES)
+            if _parse_header(fd, raw_header, header.key) != header:
+                return None  # it was replaced since `describe`
             checksum = record.checksum()
-            for piece in pieces(into):
+            for piece in split_views(into):
                 if os.readv(fd, [piece]) != len(piece):
                     raise BadRecord("it ends early")
                 checksum.update(piece)
-            record.verify(raw, checksum)
+            record.verify(raw_header, checksum)
             with self._lock:  # it may be another daemon's, and not scanned yet
-                self._account(header, header.record_bytes)
-            return True
-        return False
+                self._add_to_index(header, header.record_bytes)
+            return header
+        return None
+
+    # Writing
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
+        """Store or replace a record, evicting others if need be. Return False if there is no room."""
         if header.expires:
             with contextlib.suppress(OSError, BadRecord):
-                old, _ = record.outline(first_bytes(self._path(header.key)), header.key)
-                header = with_longer_claim(header, old)
+                replaced, _ = record.outline(read_first_bytes(self._path(header.key)), header.key)
+                header = with_later_expiry(header, replaced)
         try:
-            return self._write(header, payload, keep)
+            return self._try_write(header, payload, keep)
         except OSError as error:
-            if error.errno not in FULL:
+            if error.errno not in FULL_ERRNOS:
                 raise
-            # Another program was faster, or the limit is a quota or the count of files.
+            # Another program was faster, or the limit is a file system's quota or its count of files.
             with self._lock:
-                self._room = min(self._room, -EVICT_WHEN_FULL * self.used)
-                self._measured_at = -math.inf
+                self._free_bytes = min(self._free_bytes, -EVICT_SHARE_WHEN_FULL * self.used)
+                self._free_bytes_measured_at = -math.inf
                 if not self._make_room(header.record_bytes, keep):
                     raise
-        return self._write(header, payload, keep)
+        return self._try_write(header, payload, keep)
 
     def touch(self, keys: Sequence[bytes]) -> None:
+        """Mark records as used, the first key most recently."""
         now = time.time_ns()
-        for age, key in enumerate(keys):  # the times carry the order over a restart
+        for age, key in enumerate(keys):  # the files' times carry the order over a restart
             with suppress_gone():
                 os.utime(self._path(key), ns=(now, now - age), follow_symlinks=False)
         with self._lock:
-            self._order.touch(keys)
             for key in reversed(keys):
-                if label := self._labels.get(key):
-                    self._shares.touch(label.tenant, [key])
+                if info := self._records.get(key):
+                    self._ledger.touch([key], info.tenant)
 
-    def tidy(self, now: bool, keep: Container[bytes]) -> None:
+    def delete(self, keys: Sequence[bytes], reason: str | None) -> None:
+        """Remove records. `reason` explains later misses."""
+        self._folder.check_mount()
+        for key in keys:
+            with self._lock:
+                self._delete_record(key, reason)
+
+    # Notes
+
+    def read_note(self, name: str) -> bytes | None:
+        """Return a note, or None if there is none."""
+        return self._folder.read_note(name)
+
+    def write_note(self, name: str, data: bytes) -> None:
+        """Store or replace a note, all or nothing."""
+        with self._lock:
+            scratch_folder = self._scratch.ensure_exists()
+        self._folder.write_note(name, data, scratch_folder)
+
+    def delete_note(self, name: str) -> None:
+        """Remove a note, if it is there."""
+        self._folder.delete_note(name)
+
+    # Upkeep
+
+    def expire(self) -> None:
+        """Remove expired records, for at most `EXPIRE_SECONDS`. A failure shows in `last_error`."""
+        try:
+            self._folder.check_mount()
+            with self._lock:
+                self._measure_free_bytes()
+            self._remove_due(time.monotonic() + EXPIRE_SECONDS)
+        except OSError as error:
+            self._expiry_error = str(error)
+        else:
+            self._expiry_error = None
+
+    def tidy(self, force_scan: bool, keep: Container[bytes]) -> None:
+        """Index what other daemons wrote, and evict down to the bounds. Without `force_scan`, only now and then."""
         self._folder.check_mount()
         with self._lock:
-            self._measure_room()
+            self._measure_free_bytes()
         started = time.monotonic()
-        if not now and started < self._next_scan:
+        if not force_scan and started < self._next_scan_at:
             return
         with self._lock:
-            shared = self._scratch.sweep()
-        changed = self._scratch.changed_at()
-        if shared or changed != self._scanned_at:  # another daemon writes here, or came and went
+            is_shared = self._scratch.remove_abandoned()
+        daemons_changed_at = self._scratch.daemons_changed_at()
+        if is_shared or daemons_changed_at != self._scanned_alone_at:  # another daemon writes here, or came and went
             self._scan()
-            self._scanned_at = None if shared else changed
-            self._next_scan = started + SCAN_PAUSE * (time.monotonic() - started)
+            self._scanned_alone_at = None if is_shared else daemons_changed_at
+            self._next_scan_at = started + SCAN_PAUSE_FACTOR * (time.monotonic() - started)
         with self._lock:
-            for tenant in list(self._shares.used) if now and self._shares.quotas else ():
-                self._trim(tenant, 0, keep)
+            if force_scan and self._ledger.quotas:
+                for tenant in list(self._ledger.used_by_tenant):
+                    self._enforce_quota(tenant, 0, keep)
             self._make_room(0, keep)
 
     def close(self) -> None:
+        """Remove this daemon's scratch folder."""
         self._scratch.close()
 
-    def _path(self, key: bytes) -> str:
-        return f"{self._folder.path}/{path_of(key)}"
-
-    def _write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
-        size = header.record_bytes
-        tenant = header.tenant
-        with self._lock:
-            scratch = self._scratch.own()
-            self._measure_room()
-            if size > self.capacity_for(tenant):
-                return False
-            if header.key in self._labels and not (self._fits(size) and self._shares.fits(tenant, size)):
-                self._delete(header.key, None)
-            if not (self._trim(tenant, size, keep) and self._make_room(size, keep)):
-                return False
-            self._charge(tenant, size)
-            self._writing += size
-            self._room -= size
-        written = False
+    def _check_directory(self, directory: str) -> None:
         try:
-            if header.expires:
-                self._folder.markers.add(Marker(header.expires, header.key))
-            with self._folder.replacing(path_of(header.key), scratch) as file:
-                _write_record(file, header, payload)
-            written = True
-        finally:
-            with self._lock:
-                if written:
-                    self._account(header, size)
-                self._charge(tenant, -size)
-                self._writing -= size
-        return True
+            self._folder.ensure_exists()
+        except NotMounted as error:
+            raise Unavailable(f"cannot use {directory} for 'disk': {error}") from None
+        except OSError as error:
+            raise ValueError(f"cannot use {directory} for 'disk': {error.strerror}") from None
+        for path in (directory, f"{directory}/{VERSION_FOLDER}"):
+            if os.path.isdir(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise ValueError(
+                    f"cannot use {directory} for 'disk': this user may not write {path}; "
+                    "to share a directory between users, give it as file:///PATH in 'remote'"
+                )
 
-    def _expire_due(self, deadline: float) -> None:
-        """Remove the due records that it has counted, and those that other daemons have marked."""
-        failed: dict[bytes, OSError] = {}
-        for marker in itertools.chain(self._counted_due(), self._folder.markers.due()):
-            try:
-                self._is_gone(marker.key)
-                self._folder.markers.remove([marker])
-            except OSError as error:
-                failed[marker.key] = error
-            alive()
-            if time.monotonic() > deadline:
-                break
-        with self._lock:
-            for key, label in self.labels(failed):
-                self._expiries.set(key, label.expires)
-        if failed:
-            raise OSError(f"cannot remove expired records: {next(iter(failed.values()))}")
+    def _path(self, key: bytes) -> str:
+        return f"{self._folder.path}/{record_path(key)}"
 
-    def _counted_due(self) -> Iterator[Marker]:
-        while True:
-            with self._lock:
-                due = list(self.labels(self._expiries.take_due(1)))
-            if not due:
-                return
-            yield from (Marker(label.expires, key) for key, label in due)
-
-    def _is_expired(self, key: bytes) -> bool:
-        label = self._labels.get(key)
-        return bool(label and 0 < label.expires <= time.time() and self._is_gone(key))
-
-    def _is_gone(self, key: bytes) -> bool:
-        """Remove a record if its own header has expired, as another daemon may have rewritten it for longer."""
-        with contextlib.suppress(BadRecord):
-            if self.describe(key):
-                return False
-        with self._lock:
-            if key in self._labels:
-                self._forget(key, "expired")
-        return True
-
-    def _follow_rewrite(self, header: Header) -> None:
-        label = self._labels.get(header.key)
-        if label and label.expires != header.expires:
-            with self._lock:
-                if header.key in self._labels:
-                    self._account(header, header.record_bytes)
-
-    def _tell(self, key: bytes, held: bool) -> None:
-        for tell in self._watchers:
-            tell(key, held)
-
-    def _status(self, key: bytes) -> os.stat_result | None:
+    def _stat(self, key: bytes) -> os.stat_result | None:
         with suppress_gone(), contextlib.suppress(NotADirectoryError):
             return os.stat(self._path(key))
         return None
 
     @contextlib.contextmanager
-    def _open(self, key: bytes) -> Iterator[int]:
-        """A record's descriptor. A record that proves bad is removed."""
+    def _open_record(self, key: bytes) -> Iterator[int]:
+        """Yield a record's file descriptor. A record that proves bad or unreadable is removed, and raises BadRecord."""
         try:
             with open(self._path(key), "rb", buffering=0) as file:
                 yield file.fileno()
         except (BadRecord, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in UNREADABLE:
+            if isinstance(error, OSError) and error.errno not in UNREADABLE_ERRNOS:
                 raise
             with self._lock:
-                self._delete(key, "damaged")  # if this fails too, it is the disk that is at fault
+                self._delete_record(key, "damaged")  # if this fails too, it is the disk that is at fault
             raise BadRecord(str(error)) from None
 
-    def _scan(self) -> None:
-        known = set(self._labels)
-        present = {key for key, _ in self._folder.record_files()}
-        new = sorted(filter(None, map(self._survey, present - known)), key=lambda found: (found[0], found[1].key))
+    def _try_write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
+        """Reserve room under the lock, write the file without it, and then index the record."""
+        size = header.record_bytes
         with self._lock:
-            for key in known - present:
-                self._forget(key, "evicted")  # by another daemon, or the user
-            for _, header, size in new:
-                if header.key not in self._labels:
-                    self._account(header, size)
+            scratch_folder = self._scratch.ensure_exists()
+            if not self._reserve_room(header, keep):
+                return False
+        try:
+            if header.expires:
+                self._folder.markers.add(Marker(header.expires, header.key))
+            with self._folder.write_atomically(record_path(header.key), scratch_folder) as file:
+                _write_record(file, header, payload)
+        except BaseException:
+            with self._lock:
+                self._end_reservation(header.tenant, size)
+            raise
+        with self._lock:
+            self._add_to_index(header, size)
+            self._end_reservation(header.tenant, size)
+        return True
 
-    def _survey(self, key: bytes) -> tuple[int, Header, int] | None:
-        """Return a record's time, header and size, or None for another's file. A bad one is left for a read."""
-        if (status := self._status(key)) is None:
+    def _remove_due(self, deadline: float) -> None:
+        """Remove the due records that the index has, and those that other daemons have marked."""
+        failures: dict[bytes, OSError] = {}
+        now = time.time()
+        marked = itertools.takewhile(lambda marker: marker.expires <= now, self._folder.markers)
+        for marker in itertools.chain(self._pop_due_from_index(), marked):
+            try:
+                self._remove_if_expired(marker.key)
+                self._folder.markers.remove([marker])
+            except OSError as error:
+                failures[marker.key] = error
+            heartbeat()
+            if time.monotonic() > deadline:
+                break
+        if failures:
+            with self._lock:
+                for key, info in self.list_entries(failures):  # so that they are tried again
+                    self._ledger.expiries.set(key, info.expires)
+            raise OSError(f"cannot remove expired records: {next(iter(failures.values()))}")
+
+    def _pop_due_from_index(self) -> Iterator[Marker]:
+        """Yield the due records one at a time, so that those which the caller does not get to stay queued."""
+        while True:
+            with self._lock:
+                due = list(self.list_entries(self._ledger.expiries.pop_due(limit=1)))
+            if not due:
+                return
+            ((key, info),) = due
+            yield Marker(info.expires, key)
+
+    def _has_expired(self, key: bytes) -> bool:
+        info = self._records.get(key)
+        return info is not None and 0 < info.expires <= time.time() and self._remove_if_expired(key)
+
+    def _remove_if_expired(self, key: bytes) -> bool:
+        """Return whether a record is gone now. Its own header decides, as another daemon may have renewed it."""
+        with contextlib.suppress(BadRecord):
+            if self.describe(key):
+                return False
+        with self._lock:
+            if key in self._records:
+                self._remove_from_index(key, "expired")
+        return True
+
+    def _update_expiry(self, header: Header) -> None:
+        """Index a record anew if another daemon has rewritten it with another expiry."""
+        info = self._records.get(header.key)
+        if info and info.expires != header.expires:
+            with self._lock:
+                if header.key in self._records:
+                    self._add_to_index(header, header.record_bytes)
+
+    def _scan(self) -> None:
+        """Bring the index in line with the files."""
+        indexed = set(self._records)
+        present = {key for key, _ in self._folder.record_files()}
+        new_records = list(filter(None, map(self._scan_file, present - indexed)))
+        new_records.sort(key=lambda scanned: (scanned.used_at_ns, scanned.header.key))
+        with self._lock:
+            for key in indexed - present:
+                self._remove_from_index(key, "evicted")  # by another daemon, or the user
+            for scanned in new_records:
+                if scanned.header.key not in self._records:
+                    self._add_to_index(scanned.header, scanned.size)
+
+    def _scan_file(self, key: bytes) -> _ScannedRecord | None:
+        """Describe a record, or return None for another program's file. A bad record is left for a read to remove."""
+        status = self._stat(key)
+        if status is None:
             return None
-        header = Header(key, key, 0, 0, "", "", 1, 1, 1)
-        with contextlib.suppress(OSError, BadRecord):
-            start = first_bytes(self._path(key))
+        try:
+            start = read_first_bytes(self._path(key))
             if not is_record(start, key):
                 return None
             header, _ = record.outline(start, key)
-        return status.st_mtime_ns, header, status.st_size
+        except (OSError, BadRecord):  # it takes room all the same
+            header = Header(key, parent=key, position=0, tokens=0, model="", tenant="", heads=1, layers=1, part_bytes=1)
+        return _ScannedRecord(status.st_mtime_ns, header, status.st_size)
 
-    # The rest runs under the lock.
+    # The remaining methods run under the lock.
 
-    def _account(self, header: Header, size: int) -> None:
-        key, label = header.key, Label.of(header, size)
-        if (known := self._labels.get(key)) == label:
+    def _reserve_room(self, header: Header, keep: Container[bytes]) -> bool:
+        """Evict until a record fits, and count its bytes as used. Return False if it cannot fit."""
+        size = header.record_bytes
+        tenant = header.tenant
+        self._measure_free_bytes()
+        if size > self.capacity_for(tenant):
+            return False
+        if header.key in self._records and not (self._fits(size) and self._ledger.fits_quota(tenant, size)):
+            self._delete_record(header.key, None)  # the record that it replaces goes before any other
+        if not (self._enforce_quota(tenant, size, keep) and self._make_room(size, keep)):
+            return False
+        self._charge(tenant, size)
+        self._bytes_in_flight += size
+        self._free_bytes -= size
+        return True
+
+    def _end_reservation(self, tenant: str, size: int) -> None:
+        self._charge(tenant, -size)
+        self._bytes_in_flight -= size
+
+    def _add_to_index(self, header: Header, size: int) -> None:
+        info = EntryInfo.from_header(header, size)
+        old_info = self._records.get(header.key)
+        if old_info == info:
             return
-        if known:
-            self._forget(key, None)
-        self._labels[key] = label
-        self._charge(label.tenant, size)
-        self._order.add(key)
-        self._shares.add(label.tenant, key)
-        self._expiries.set(key, label.expires)
-        self.past.came(header)
-        self._tell(key, True)
+        if old_info:
+            self._remove_from_index(header.key, None)
+        self._records[header.key] = info
+        self._charge(info.tenant, size)
+        self._ledger.add(header)
+        for on_change in self._watchers:
+            on_change(header.key, True)
 
-    def _forget(self, key: bytes, why: str | None) -> None:
-        if label := self._labels.pop(key, None):
-            self._shares.discard(label.tenant, key)
-            self._charge(label.tenant, -label.size)
-        self._order.discard(key)
-        self._expiries.set(key, 0)
-        if why:
-            self.past.went(key, why)
-        self._tell(key, False)
+    def _remove_from_index(self, key: bytes, reason: str | None) -> None:
+        info = self._records.pop(key, None)
+        self._ledger.remove(key, info.tenant if info else None, reason)
+        if info:
+            self._charge(info.tenant, -info.size)
+        for on_change in self._watchers:
+            on_change(key, False)
 
     def _charge(self, tenant: str, size: int) -> None:
         self.used += size
-        self._shares.charge(tenant, size)
+        self._ledger.charge(tenant, size)
 
-    def _measure_room(self) -> None:
-        room = self._folder.room() - self._writing
+    def _measure_free_bytes(self) -> None:
+        """Ask the volume for its room. A lower figure counts only now and then, as deletes are slow to show."""
+        free_bytes = self._folder.free_bytes() - self._bytes_in_flight
         now = time.monotonic()
-        if now > self._measured_at + MEASURE_SECONDS:
-            self._room = room
-            self._measured_at = now
+        if now > self._free_bytes_measured_at + MEASURE_SECONDS:
+            self._free_bytes = free_bytes
+            self._free_bytes_measured_at = now
         else:
-            self._room = max(self._room, room)
+            self._free_bytes = max(self._free_bytes, free_bytes)
 
     def _fits(self, size: int) -> bool:
-        return self.used + size <= self.capacity and size <= self._room
+        return self.used + size <= self.capacity and size <= self._free_bytes
 
-    def _delete(self, key: bytes, why: str | None) -> None:
+    def _delete_record(self, key: bytes, reason: str | None) -> None:
         with suppress_gone():
             try:
                 os.unlink(self._path(key))
             except IsADirectoryError:
                 os.rmdir(self._path(key))
-        if label := self._labels.get(key):
-            self._room += label.size
-            if label.expires:
-                with contextlib.suppress(OSError):  # it goes when it is due
-                    self._folder.markers.remove([Marker(label.expires, key)])
-        self._forget(key, why)
+        if info := self._records.get(key):
+            self._free_bytes += info.size
+            if info.expires:
+                with contextlib.suppress(OSError):  # a marker that stays is removed when it is due
+                    self._folder.markers.remove([Marker(info.expires, key)])
+        self._remove_from_index(key, reason)
 
-    def _trim(self, tenant: str, size: int, keep: Container[bytes]) -> bool:
-        while not self._shares.fits(tenant, size):
-            if (victim := self._shares.victim(tenant, lambda key: key not in keep)) is None:
+    def _enforce_quota(self, tenant: str, size: int, keep: Container[bytes]) -> bool:
+        """Evict a tenant's records until `size` more bytes fit in its quota. Return False if they cannot."""
+        while not self._ledger.fits_quota(tenant, size):
+            victim = self._ledger.tenant_victim(tenant, lambda key: key not in keep)
+            if victim is None:
                 return False
-            self._delete(victim, "quota")
+            self._delete_record(victim, "quota")
         return True
 
     def _make_room(self, size: int, keep: Container[bytes]) -> bool:
+        """Evict records until `size` more bytes fit in the tier and on its volume. Return False if they cannot."""
         while not self._fits(size):
-            if (victim := self._order.victim(lambda key: key not in keep)) is None:
+            victim = self._ledger.policy.victim(lambda key: key not in keep)
+            if victim is None:
                 return False
-            self._delete(victim, "evicted")
+            self._delete_record(victim, "evicted")
         return True
 
 
-def _parse(fd: int, raw: bytes, key: bytes) -> Header:
+def _parse_header(fd: int, raw_header: bytes, key: bytes) -> Header:
+    """Return an open record's header, with the token ids from the end of its file."""
     size = os.fstat(fd).st_size
-    return record.parse(raw, key, size, lambda count: os.pread(fd, count, size - count))
+    return record.parse(raw_header, key, size, lambda count: os.pread(fd, count, size - count))
 
 
 def _write_record(file: io.BufferedWriter, header: Header, payload: Sequence[memoryview]) -> None:
-    # No fsync: a record that a power cut tears fails its checksum, and is a miss.
+    """Write the payload and the token ids, and then the header, which has their checksum."""
+    # There is no fsync: a record that a power cut tears fails its checksum, and is a miss.
     checksum = record.checksum()
     file.seek(HEADER_BYTES)
-    for piece in pieces(payload):
+    for piece in split_views(payload):
         file.write(piece)
         checksum.update(piece)
     file.write(header.text)

@@ -28,7 +28,7 @@ SMALL_STORE = 1024  # records
 QUICK_SURVEY = 10.0  # seconds
 
 
-class Reaper:
+class ExpiryReaper:
     def __init__(
         self,
         name: str,
@@ -50,7 +50,7 @@ class Reaper:
         self._marker_seen_at = self._searched_at
 
     @property
-    def trouble(self) -> str | None:
+    def last_error(self) -> str | None:
         return self._error if self.has_written else None
 
     def start(self) -> None:

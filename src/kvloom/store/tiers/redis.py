@@ -14,9 +14,10 @@ from typing import Any
 
 from kvloom.core.parsing import parse_lifetime
 from kvloom.core.urls import Url
+from kvloom.store.allocator import split_views
 from kvloom.store.tiers import valkey
-from kvloom.store.tiers.backend import FOLDER, Backend, Head, Stream, expiry_of
-from kvloom.store.tiers.base import pieces as split
+from kvloom.store.tiers.backend import Backend, Head, Stream, expiry_of
+from kvloom.store.tiers.folder import VERSION_FOLDER
 from kvloom.store.tiers.markers import Markers
 
 DEFAULT_TTL = 86_400
@@ -56,7 +57,7 @@ class RedisBackend(Backend):
                 node.connection_pool.release(connection)
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
-        fields = {str(number): piece for number, piece in enumerate(split(pieces, PIECE_BYTES))}
+        fields = {str(number): piece for number, piece in enumerate(split_views(pieces, PIECE_BYTES))}
         expires = expiry_of(bytes(pieces[0]), key)
 
         def replace(batch: Any) -> None:
@@ -108,7 +109,7 @@ class RedisBackend(Backend):
         self._server.close()
 
     def _name(self, key: bytes) -> str:
-        return f"{self._server.prefix}:{FOLDER}:{key.hex()}"
+        return f"{self._server.prefix}:{VERSION_FOLDER}:{key.hex()}"
 
     def _note_name(self, name: str) -> str:
         return f"{self._server.prefix}:notes:{name}"

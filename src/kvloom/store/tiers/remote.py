@@ -6,32 +6,42 @@ Invariant: every error of the backend leaves here as an OSError, with no credent
 import contextlib
 import math
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from kvloom.core import record
 from kvloom.core.protocol import REMOTE
 from kvloom.core.record import HEADER_BYTES, BadRecord, Header
-from kvloom.store.breaker import alive
-from kvloom.store.miss_history import Past
+from kvloom.store.allocator import split_views
+from kvloom.store.breaker import heartbeat
+from kvloom.store.eviction import EntryInfo
+from kvloom.store.miss_history import MissHistory
 from kvloom.store.tiers.backend import UNREADABLE_HEAD, Backend, Head, Stream, expiry_of, is_note_key
-from kvloom.store.tiers.base import Label, batches, pieces, with_longer_claim
-from kvloom.store.tiers.bound import Bound
+from kvloom.store.tiers.base import batches, with_later_expiry
 from kvloom.store.tiers.markers import Marker
-from kvloom.store.tiers.reaper import Reaper
+from kvloom.store.tiers.reaper import ExpiryReaper
+from kvloom.store.tiers.size_limit import SizeLimiter
 
 BATCH = 256  # records of a listing that are described at once
 CLOCK_SKEW = 60.0  # seconds by which another node's clock may be ahead
 
 
 class RemoteTier:
+    """A `Tier` that is not on this machine: a remote store, or the peers."""
+
     def __init__(self, name: str, kind: str, backend: Backend) -> None:
         self.name = name
         self.kind = kind
-        self.past = Past()
+        self._history = MissHistory()
         self._backend = backend
         self._markers = backend.expiry_markers()
-        self._bound = Bound(name, backend, self._markers, self.calling)
-        self._reaper = Reaper(name, backend, self._markers, self.calling, lambda key: self.past.went(key, "expired"))
+        self._bound = SizeLimiter(name, backend, self._markers, self.translating_errors)
+        self._reaper = ExpiryReaper(
+            name,
+            backend,
+            self._markers,
+            self.translating_errors,
+            lambda key: self._history.record_removal(key, "expired"),
+        )
         self.capacity = self._bound.size
 
     @property
@@ -39,80 +49,76 @@ class RemoteTier:
         return self._bound.used
 
     @property
-    def trouble(self) -> str | None:
-        return self._bound.trouble or self._reaper.trouble
+    def last_error(self) -> str | None:
+        return self._bound.last_error or self._reaper.last_error
 
     def capacity_for(self, tenant: str) -> float:
         return self.capacity or math.inf
 
-    def used_by_tenant(self) -> Mapping[str, int]:
-        return {}
-
-    def set_quotas(self, quotas: Mapping[str, int]) -> None:
-        pass
+    def set_history(self, history: MissHistory) -> None:
+        self._history = history
 
     def check(self) -> None:
-        with self.calling():
+        with self.translating_errors():
             self._backend.check()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        with self.calling():
+        with self.translating_errors():
             heads = self._backend.heads(keys)
         return [head is not None and _can_hit(key, head) for key, head in zip(keys, heads, strict=True)]
 
-    def holds(self, key: bytes) -> bool:
-        return False
-
-    def watch(self, tell: Callable[[bytes, bool], object]) -> None:
-        pass
-
     def describe_all(self, keys: Sequence[bytes]) -> list[Header | BadRecord | None]:
-        with self.calling():
+        with self.translating_errors():
             found = [head and _outline(key, head) for key, head in zip(keys, self._backend.heads(keys), strict=True)]
         self._remove([key for key, one in zip(keys, found, strict=True) if isinstance(one, BadRecord)], "damaged")
         self._remove([one.key for one in found if isinstance(one, Header) and one.expired], "expired")
         return [None if isinstance(one, Header) and one.expired else one for one in found]
 
-    def labels(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, Label]]:
-        with self.calling():
+    def list_entries(self, keys: Iterable[bytes] | None) -> Iterator[tuple[bytes, EntryInfo]]:
+        with self.translating_errors():
             wanted = self._backend.keys() if keys is None else keys
             for batch in batches((key for key in wanted if not is_note_key(key)), BATCH):
                 for key, head in zip(batch, self._backend.heads(batch), strict=True):
                     if head and isinstance(header := _outline(key, head), Header):
-                        yield key, Label.of(header, head.size)
+                        yield key, EntryInfo.from_header(header, head.size)
                     elif head and head.is_record(key):
-                        yield key, Label("", "", 0, head.size, 0)
+                        yield key, EntryInfo("", "", 0, head.size, 0)
 
-    def delete(self, keys: Sequence[bytes], why: str | None) -> None:
+    def delete(self, keys: Sequence[bytes], reason: str | None) -> None:
         for start in range(0, len(keys), BATCH):
-            with self.calling():
+            with self.translating_errors():
                 self._backend.delete(keys[start : start + BATCH])
-        for key in keys if why else ():
-            self.past.went(key, why or "")
+        if reason:
+            for key in keys:
+                self._history.record_removal(key, reason)
 
     def expire(self) -> None:
         self._reaper.start()  # a store can be slow, so the work has a thread of its own
 
     def read_note(self, name: str) -> bytes | None:
-        with self.calling():
+        with self.translating_errors():
             return self._backend.read_note(name)
 
     def write_note(self, name: str, data: bytes) -> None:
-        with self.calling():
+        with self.translating_errors():
             self._backend.write_note(name, data)
 
     def delete_note(self, name: str) -> None:
-        with self.calling():
+        with self.translating_errors():
             self._backend.delete_note(name)
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         raw = memoryview(bytearray(HEADER_BYTES))
         try:
-            with self.calling(), contextlib.suppress(FileNotFoundError), self._backend.open(header.key) as stream:
+            with (
+                self.translating_errors(),
+                contextlib.suppress(FileNotFoundError),
+                self._backend.open(header.key) as stream,
+            ):
                 return _read_record(stream, bytes(_fill(stream, raw)), header, into)
         except BadRecord:
             if self.kind == REMOTE:
-                with self.calling():
+                with self.translating_errors():
                     (head,) = self._backend.heads([header.key])
                 if not head or head.start != raw[: len(head.start)]:
                     return None  # another node replaced it during the read
@@ -123,10 +129,10 @@ class RemoteTier:
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         if header.record_bytes > (self.capacity or math.inf):
             return False
-        with self.calling(), self._bound.writing(header.key, header.record_bytes):
+        with self.translating_errors(), self._bound.writing(header.key, header.record_bytes):
             if header.expires:
                 (head,) = self._backend.heads([header.key])
-                header = with_longer_claim(header, head and _outline(header.key, head))
+                header = with_later_expiry(header, head and _outline(header.key, head))
             self._mark(header)
             self._backend.put(header.key, record.sealed(header, payload))
             if header.expires < time.time() + CLOCK_SKEW:  # another node may have found the marker due, and no record
@@ -137,20 +143,17 @@ class RemoteTier:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._bound.touch(keys)
-        with contextlib.suppress(OSError), self.calling():  # `check` speaks for the tier's health
+        with contextlib.suppress(OSError), self.translating_errors():  # `check` speaks for the tier's health
             self._backend.touch(keys)
-
-    def tidy(self, now: bool, keep: Container[bytes]) -> None:
-        pass  # a listing can take minutes, so it has a thread of its own
 
     def close(self) -> None:
         self._bound.close()
         self._reaper.close()
-        with contextlib.suppress(OSError), self.calling():
+        with contextlib.suppress(OSError), self.translating_errors():
             self._backend.close()
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
         except BadRecord:
@@ -190,7 +193,7 @@ def _read_record(stream: Stream, raw: bytes, header: Header, into: Sequence[memo
     if found != header:
         return None  # it was replaced since `describe`
     checksum = record.checksum()
-    for piece in pieces(into, 512 << 10):
+    for piece in split_views(into, 512 << 10):
         checksum.update(_fill(stream, piece))
     text = bytes(_fill(stream, memoryview(bytearray(text_bytes))))
     record.verify(raw, checksum)
@@ -203,5 +206,5 @@ def _fill(stream: Stream, buffer: memoryview) -> memoryview:
         if not (count := stream.readinto(rest)):
             raise BadRecord("it ends early")
         rest = rest[count:]
-        alive()
+        heartbeat()
     return buffer

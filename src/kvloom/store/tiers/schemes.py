@@ -13,7 +13,7 @@ from kvloom.store.tiers.remote import RemoteTier
 GROUP = "kvloom.tiers"
 _BUILT_IN = {
     **dict.fromkeys(REDIS_SCHEMES, "kvloom.store.tiers.redis:RedisBackend"),
-    **dict.fromkeys(("s3", "gs", "az"), "kvloom.store.tiers.objects:ObjectBackend"),
+    **dict.fromkeys(("s3", "gs", "az"), "kvloom.store.tiers.object_store:ObjectBackend"),
     "file": "kvloom.store.tiers.shared:SharedDirectory",
 }
 _EXTRAS = {"redis": "redis", "obstore": "s3", "botocore": "s3", "zstandard": "zstd"}

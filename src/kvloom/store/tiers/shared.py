@@ -10,14 +10,22 @@ from concurrent.futures import wait
 from kvloom.core.record import HEADER_BYTES
 from kvloom.core.threads import ThreadPool
 from kvloom.core.urls import Url
-from kvloom.store.breaker import alive
-from kvloom.store.tiers.backend import FOLDER, UNREADABLE_HEAD, Backend, Head, Listed, Stream, path_of
-from kvloom.store.tiers.folder import UNREADABLE, Folder, entries, remove_unfinished, suppress_gone
+from kvloom.store.breaker import heartbeat
+from kvloom.store.tiers.backend import UNREADABLE_HEAD, Backend, Head, Listed, Stream
+from kvloom.store.tiers.folder import (
+    UNREADABLE_ERRNOS,
+    VERSION_FOLDER,
+    Folder,
+    list_folder,
+    record_path,
+    remove_unfinished,
+    suppress_gone,
+)
 from kvloom.store.tiers.markers import Markers
 
 AT_ONCE = 32  # files of one lookup or deletion, as each costs a network file system a round trip
 ABANDONED_SECONDS = 600  # a temporary file that is this old is a killed node's
-INCOMING = f"{FOLDER}/incoming"
+INCOMING = f"{VERSION_FOLDER}/incoming"
 
 
 class SharedDirectory(Backend):
@@ -32,11 +40,11 @@ class SharedDirectory(Backend):
         self._next_clearing = 0.0
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
-        self._folder.require()
+        self._folder.ensure_exists()
         heads = []
         for head in self._lookups.map(self._head, keys):
             heads.append(head)
-            alive()
+            heartbeat()
         return heads
 
     @contextlib.contextmanager
@@ -45,23 +53,23 @@ class SharedDirectory(Backend):
             with open(self._path(key), "rb", buffering=0) as file:
                 yield file
         except OSError as error:
-            if error.errno == errno.ESTALE or error.errno in UNREADABLE:
+            if error.errno == errno.ESTALE or error.errno in UNREADABLE_ERRNOS:
                 raise FileNotFoundError from None
             raise
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
-        with self._folder.replacing(path_of(key), INCOMING) as file:
+        with self._folder.write_atomically(record_path(key), INCOMING) as file:
             file.writelines(pieces)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._folder.require()
+        self._folder.ensure_exists()
         deletions = [self._deletions.submit(self._delete, key) for key in keys]
         wait(deletions)
         for deletion in deletions:
             deletion.result()
 
     def listing(self) -> Iterator[Listed]:
-        self._folder.require()
+        self._folder.ensure_exists()
         for key, entry in self._folder.record_files():
             with suppress_gone():
                 status = entry.stat(follow_symlinks=False)
@@ -77,16 +85,16 @@ class SharedDirectory(Backend):
                     os.utime(self._path(key), follow_symlinks=False)
 
     def check(self) -> None:
-        self._folder.require()
+        self._folder.ensure_exists()
         if time.monotonic() > self._next_clearing:
             self._next_clearing = time.monotonic() + ABANDONED_SECONDS
-            remove_unfinished(filter(_is_abandoned, entries(f"{self._folder.path}/{INCOMING}")))
+            remove_unfinished(filter(_is_abandoned, list_folder(f"{self._folder.path}/{INCOMING}")))
 
     def expiry_markers(self) -> Markers:
         return self._folder.markers
 
     def free_bytes(self) -> float:
-        return self._folder.room()
+        return self._folder.free_bytes()
 
     def read_note(self, name: str) -> bytes | None:
         return self._folder.read_note(name)
@@ -102,7 +110,7 @@ class SharedDirectory(Backend):
         self._deletions.shutdown()
 
     def _path(self, key: bytes) -> str:
-        return f"{self._folder.path}/{path_of(key)}"
+        return f"{self._folder.path}/{record_path(key)}"
 
     def _head(self, key: bytes) -> Head | None:
         for _ in range(2):  # a file whose handle is stale may have been replaced
@@ -112,7 +120,7 @@ class SharedDirectory(Backend):
             except FileNotFoundError:
                 break
             except OSError as error:
-                if error.errno in UNREADABLE and os.path.lexists(self._path(key)):
+                if error.errno in UNREADABLE_ERRNOS and os.path.lexists(self._path(key)):
                     return UNREADABLE_HEAD
                 if error.errno != errno.ESTALE:
                     raise

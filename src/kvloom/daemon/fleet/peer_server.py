@@ -18,12 +18,11 @@ from typing import Any, BinaryIO, TypeVar
 from kvloom.core import protocol, record, threads
 from kvloom.core.record import Header
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.peer_protocol import WAIT_SECONDS, Channel
-from kvloom.daemon.fleet.trust import Trust
-from kvloom.store.allocator import spans
-from kvloom.store.index import Entry
-from kvloom.store.store import Lease, Store
-from kvloom.store.tiers.base import pieces
+from kvloom.daemon.fleet.peer_protocol import WAIT_SECONDS, PeerChannel
+from kvloom.daemon.fleet.trust import PeerTrust
+from kvloom.store.allocator import spans, split_views
+from kvloom.store.index import Entry, Lease
+from kvloom.store.store import Store
 
 T = TypeVar("T")
 _ENDINGS = (
@@ -38,11 +37,11 @@ SEND_SECONDS = 10.0  # for which a peer that reads nothing may hold an entry
 
 
 class PeerServer:
-    def __init__(self, listener: socket.socket, node: bytes, trust: Trust, store: Store) -> None:
+    def __init__(self, listener: socket.socket, node: bytes, trust: PeerTrust, store: Store) -> None:
         self._listener, self._node, self._trust, self._store = listener, node, trust, store
         self._loop = asyncio.get_running_loop()
         self._lock, self._closed = threading.Lock(), False
-        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()  # one whose thread never began just goes
+        self._channels: weakref.WeakSet[PeerChannel] = weakref.WeakSet()  # one whose thread never began just goes
         self._accepting = threads.critical_task(self._accept())
 
     def close(self) -> None:
@@ -64,14 +63,14 @@ class PeerServer:
                     self._store.counters["fleet_refused"] += 1
                     connected.close()
                     continue
-                self._channels.add(channel := Channel(connected))
+                self._channels.add(channel := PeerChannel(connected))
                 # `Thread.start` would wait for the thread, and for ever if that finds no memory.
                 _thread.start_new_thread(self._serve, (channel,))
                 del channel, connected
             except (OSError, RuntimeError):  # out of descriptors or threads
                 await asyncio.sleep(0.1)
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, channel: PeerChannel) -> None:
         greeted = False
         try:
             channel.greet_client(self._trust, self._node)
@@ -88,7 +87,7 @@ class PeerServer:
                 self._channels.discard(channel)
             channel.socket.close()
 
-    def _answer(self, channel: Channel, request: peer_protocol.Request) -> None:
+    def _answer(self, channel: PeerChannel, request: peer_protocol.Request) -> None:
         match request:
             case peer_protocol.Describe():
                 headers = self._on_loop(self._store.describe(request.keys, time.monotonic() + WAIT_SECONDS))
@@ -97,7 +96,7 @@ class PeerServer:
                 )
             case protocol.Match():
                 request.wait = min(request.wait, WAIT_SECONDS)
-                channel.send(protocol.Matched(request.id, self._on_loop(self._store.match(request, local=True))))
+                channel.send(protocol.Matched(request.id, self._on_loop(self._store.match(request, local_only=True))))
             case peer_protocol.Fetch():
                 lease, entry = self._on_loop(self._hold(request.key))
                 try:
@@ -105,13 +104,13 @@ class PeerServer:
                 finally:
                     self._loop.call_soon_threadsafe(self._store.release, lease)
 
-    def _send(self, channel: Channel, entry: Entry) -> None:
-        head, *payload, text = record.sealed(header := entry.header.raw, self._store.views(entry))
+    def _send(self, channel: PeerChannel, entry: Entry) -> None:
+        head, *payload, text = record.sealed(header := entry.header.raw, self._store.views_of(entry))
         channel.send(peer_protocol.Sending(header.record_bytes))
         self._store.counters["fleet_served"] += 1
         channel.socket.sendall(head)
         if self._trust.as_server:
-            for piece in pieces(payload):
+            for piece in split_views(payload):
                 channel.socket.sendall(piece)
         else:  # the kernel sends from the arena's own pages
             with self._open_arena() as arena:
@@ -124,12 +123,12 @@ class PeerServer:
         with self._lock:  # or the store could close its descriptor, and another file get the number
             if self._closed:
                 raise ConnectionError("the daemon is stopping")
-            return os.fdopen(os.dup(self._store.fd), "rb", buffering=0)
+            return os.fdopen(os.dup(self._store.arena_fd), "rb", buffering=0)
 
     async def _hold(self, key: bytes) -> tuple[Lease, Entry | None]:
-        lease = self._store.lease()
-        slots, _ = await self._store.read(lease, [key], time.monotonic() + WAIT_SECONDS, local=True)
-        return lease, lease.held[0] if slots else None
+        lease = self._store.open_lease()
+        slots, _ = await self._store.read(lease, [key], time.monotonic() + WAIT_SECONDS, local_only=True)
+        return lease, lease.entries[0] if slots else None
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         try:

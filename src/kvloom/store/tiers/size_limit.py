@@ -9,9 +9,10 @@ import logging
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+
+from cachetools import FIFOCache
 
 from kvloom.core.parsing import parse_lifetime, parse_size
 from kvloom.store.tiers.backend import Backend, Listed, is_note_key
@@ -32,12 +33,12 @@ MAX_LAST_USES = 1 << 16  # that are remembered, for a store that knows only when
 PRUNE_SECONDS = 600.0  # between searches for the expiry markers of records that have gone
 
 
-class Bound:
+class SizeLimiter:
     def __init__(
         self, name: str, backend: Backend, markers: Markers | None, calling: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.size = backend.url.option("size", parse_size)
-        self.trouble: str | None = None
+        self.last_error: str | None = None
         self._lifetime = backend.url.option("ttl", parse_lifetime)
         self._name = name
         self._backend = backend
@@ -50,7 +51,7 @@ class Bound:
         self._writing = 0  # bytes of the writes that are running
         self._waiting = 0  # and of those that wait for room
         self._written: dict[bytes, int] | None = None  # sizes of the records written during a listing
-        self._last_uses: OrderedDict[bytes, float] = OrderedDict()
+        self._last_uses: FIFOCache[bytes, float] = FIFOCache(MAX_LAST_USES)
         self._foreign: set[tuple[bytes, int]] = set()  # the keys and sizes of files that only look like records
         self._orphans: set[Marker] = set()
         self._others_rate = 0.0  # bytes a second
@@ -72,7 +73,7 @@ class Bound:
         try:
             yield
             with self._changed:
-                self._note_use(key, time.time())
+                self._last_uses[key] = time.time()
                 self._active_at = time.monotonic()
                 if self._used is not None:
                     self._used += size
@@ -89,17 +90,11 @@ class Bound:
         now = time.time()
         with self._changed:
             for age in reversed(range(len(keys))):
-                self._note_use(keys[age], now - age / 1e6)
+                self._last_uses[keys[age]] = now - age / 1e6
 
     def close(self) -> None:
         self._closed = True
         self._wake.set()
-
-    def _note_use(self, key: bytes, when: float) -> None:
-        self._last_uses[key] = when
-        self._last_uses.move_to_end(key)
-        if len(self._last_uses) > MAX_LAST_USES:
-            self._last_uses.popitem(last=False)
 
     def _reserve(self, size: int) -> None:
         deadline = time.monotonic() + WAIT_SECONDS
@@ -111,7 +106,7 @@ class Bound:
                     self._writing += size
                     return
                 nothing_to_delete = self._used == 0 and not self._writing
-                if self.trouble or nothing_to_delete or time.monotonic() > deadline:
+                if self.last_error or nothing_to_delete or time.monotonic() > deadline:
                     raise OSError("it is over its size, and deletes lag" if over else "its volume is full")
                 self._waiting += size
                 self._wake.set()
@@ -126,11 +121,11 @@ class Bound:
                     if self._is_due():
                         if not self._sweep():
                             return
-                        self.trouble = None
+                        self.last_error = None
             except OSError as error:
-                if not (self.trouble or self._closed):
+                if not (self.last_error or self._closed):
                     log.warning("%s cannot be kept within its bound: %s", self._name, error)
-                self.trouble = str(error)
+                self.last_error = str(error)
                 time.sleep(min(LISTING_PAUSE * (time.monotonic() - started), 60) + TICK_SECONDS)
             self._wake.wait(TICK_SECONDS)
             self._wake.clear()
@@ -142,7 +137,7 @@ class Bound:
 
     def _is_due(self) -> bool:
         now = time.monotonic()
-        if self.trouble:
+        if self.last_error:
             return True
         quiet_until = self._listed_at + min(QUIET_SHARE * (self._listed_at - self._active_at), QUIET_PAUSE)
         if now >= max(self._next_listing, quiet_until) and (self.size or self._lifetime):

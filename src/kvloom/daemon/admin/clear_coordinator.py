@@ -11,7 +11,6 @@ Invariant: whatever is not known to be gone is named in the sweep's `left`. What
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import logging
 import os
 import socket
@@ -19,15 +18,15 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 from kvloom.core import threads
-from kvloom.daemon.admin.clear_log import ID_BYTES, Clear, ClearLog, Stage
-from kvloom.daemon.admin.follower import PATIENCE, Follower
+from kvloom.daemon.admin.clear_broadcast import ClearBroadcast
+from kvloom.daemon.admin.clear_follower import PATIENCE, ClearFollower
+from kvloom.daemon.admin.clear_log import ID_BYTES, ClearLog, ClearNotice, ClearStage
 from kvloom.daemon.admin.pins import PinTable
-from kvloom.daemon.admin.roll_call import RollCall
-from kvloom.daemon.admin.sweeper import Sweep, Sweeper
+from kvloom.daemon.admin.sweeper import ClearSweep, Sweeper
 from kvloom.daemon.admin.tier_ops import TierOps
-from kvloom.daemon.requests import Traffic
-from kvloom.store.store import Notes, Store
-from kvloom.store.tiers.base import Tier
+from kvloom.daemon.requests import RequestLog
+from kvloom.store.store import Store
+from kvloom.store.tiers.base import NoteStore
 
 log = logging.getLogger("kvloom.changes")
 T = TypeVar("T")
@@ -38,72 +37,72 @@ LEAVE_SECONDS = 1.0
 RETRY_SECONDS = 10.0  # after a disk has failed to apply a clear that it missed
 
 
-class Clearing:
+class ClearCoordinator:
     def __init__(
-        self, store: Store, errands: TierOps, holds: PinTable, traffic: Traffic, directory: str | None
+        self, store: Store, tier_ops: TierOps, pin_table: PinTable, request_log: RequestLog, directory: str | None
     ) -> None:
         """`directory` is that of the disk tier."""
-        self.sweeper = Sweeper(store, errands, holds)
+        self.sweeper = Sweeper(store, tier_ops, pin_table)
         self._store = store
-        self._errands = errands
-        self._traffic = traffic
+        self._tier_ops = tier_ops
+        self._request_log = request_log
         self._id = os.urandom(ID_BYTES)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._own: set[bytes] = set()  # the clears that this daemon has begun and not finished
-        self._applying: dict[tuple[bytes, Stage], asyncio.Task[str]] = {}
+        self._applying: dict[tuple[bytes, ClearStage], asyncio.Task[str]] = {}
 
-        places: dict[str, Notes] = {reader.tier.name: reader.tier for reader in errands.tiers(None)}
+        places: dict[str, NoteStore] = {reader.tier.name: reader.tier for reader in tier_ops.readers_of(None)}
         if store.fleet:
             places["fleet"] = store.fleet.notes
         host = socket.gethostname()
         logs = {name: ClearLog(name, notes, self._id, f"{host} (pid {os.getpid()})") for name, notes in places.items()}
         self._disk = next((logs[reader.tier.name] for reader in self.sweeper.disks), None)
-        self._followers = {name: Follower(one, self._disk, self) for name, one in logs.items()}
+        self._followers = {name: ClearFollower(one, self._disk, self) for name, one in logs.items()}
         for one in logs.values():
             one.disk_name = f"{host}:{directory}"
         for reader in self.sweeper.disks:
-            reader.opened.clear()
+            reader.ready.clear()
         for writer in store.writers:
-            writer.before_write = functools.partial(self._before_write, writer.tier)
+            writer.before_write = self._followers[writer.tier.name].refresh
         self._keep(threads.critical_task(self._follow()))
 
-    def start(self, sweep: Sweep, *, forget_stopped: bool) -> asyncio.Task[None]:
+    def start(self, sweep: ClearSweep, *, forget_stopped: bool) -> asyncio.Task[None]:
         """Start a clear. It goes on if its command runs out of time."""
         return self._spawn(self._clear(sweep, forget_stopped=forget_stopped))
 
-    async def clear_own_tiers(self, sweep: Sweep) -> None:
+    async def clear_own_tiers(self, sweep: ClearSweep) -> None:
         """Clear this daemon's tiers, and tell no other daemon."""
         clear = os.urandom(ID_BYTES)
         self._store.being_cleared[clear] = sweep.selection
         try:
-            await self.sweeper.sweep_machine(sweep)
+            await self.sweeper.sweep_local_tiers(sweep)
             await asyncio.gather(*(self.sweeper.sweep_remote(sweep, reader) for reader in self.sweeper.remotes))
         finally:
             del self._store.being_cleared[clear]
 
-    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[str]:
+    async def apply(self, clear: ClearNotice, stage: ClearStage) -> Awaitable[str]:
         """Start on another daemon's clear. It may come by several logs."""
-        sweep = Sweep(clear.selection, clear.force)
+        sweep = ClearSweep(clear.selection, clear.force)
         if (clear.id, stage) not in self._applying:
             self._store.being_cleared[clear.id] = clear.selection
             self._applying[clear.id, stage] = self._spawn(self._apply(clear, stage, sweep))
             asyncio.get_running_loop().call_later(ABANDONED_SECONDS, self._abandon, clear.id, stage)
         rest = self._applying[clear.id, stage]
         if not rest.done():  # before the caller lets another write go
-            await self.sweeper.sweep_memory(Sweep(clear.selection, clear.force))
+            await self.sweeper.sweep_memory(ClearSweep(clear.selection, clear.force))
         return asyncio.shield(rest)
 
-    async def apply_to_disk(self, clear: Clear) -> str:
+    async def apply_to_disk(self, clear: ClearNotice) -> str:
         log.warning("applying a clear that was made while this daemon was stopped")
         while True:
-            sweep = Sweep(clear.selection, clear.force)
+            sweep = ClearSweep(clear.selection, clear.force)
             await self.sweeper.sweep_disk(sweep, at_start=True)
             if not sweep.failed:
                 break
             log.warning("the disk is not used until it has been cleared: %s", _in_one_line(sweep))
-            self._store.start_tidying()
+            self._store.start_scan()
             await asyncio.sleep(RETRY_SECONDS)
-        await self._errands.compute(self._store.index.past.forget, sweep.selection.matches)
+        await self._tier_ops.run_cpu_work(self._store.index.history.forget_prompts, sweep.selection.matches)
         return _in_one_line(sweep)
 
     def close(self) -> None:
@@ -129,37 +128,31 @@ class Clearing:
         if not await disk_is_empty:
             await self._caught_up()
         for reader in self.sweeper.disks:
-            reader.opened.set()
+            reader.ready.set()
 
     async def _caught_up(self) -> None:
         for follower in self._followers.values():
-            await follower.has_opened.wait()
+            await follower.has_caught_up.wait()
 
     async def _disk_is_empty(self) -> bool:
-        if not await self._errands.await_first_scan(FIRST_SCAN_SECONDS):
+        if not await self._tier_ops.await_first_scan(FIRST_SCAN_SECONDS):
             return False
-        return not any(disk.tier.used or self._errands.writer_of(disk).tidy_failed for disk in self.sweeper.disks)
+        return not any(disk.tier.used or self._tier_ops.writer_of(disk).last_scan_failed for disk in self.sweeper.disks)
 
-    async def _before_write(self, tier: Tier) -> None:
-        for reader in self.sweeper.disks:
-            if reader.tier is tier:
-                await reader.opened.wait()
-        await self._followers[tier.name].refresh()
-
-    async def _apply(self, clear: Clear, stage: Stage, sweep: Sweep) -> str:
-        if stage == Stage.BEGUN:
+    async def _apply(self, clear: ClearNotice, stage: ClearStage, sweep: ClearSweep) -> str:
+        if stage == ClearStage.BEGUN:
             log.warning("another daemon that shares a tier or the fleet asked for a clear")
             await self._carry_out(sweep, done_by_others=clear.places, forget_stopped=clear.forget_stopped)
             for reader in self.sweeper.remotes:
                 await self.sweeper.await_writes(sweep, reader)
         else:
-            await self._errands.await_first_scan()  # nobody may be left to hear that it was too slow
-            await self.sweeper.sweep_machine(sweep)
+            await self._tier_ops.await_first_scan()  # nobody may be left to hear that it was too slow
+            await self.sweeper.sweep_local_tiers(sweep)
             self._store.being_cleared.pop(clear.id, None)
-            self._traffic.forget(sweep.selection)
+            self._request_log.forget_prompts(sweep.selection)
         return _in_one_line(sweep)
 
-    def _abandon(self, clear: bytes, stage: Stage) -> None:
+    def _abandon(self, clear: bytes, stage: ClearStage) -> None:
         self._applying.pop((clear, stage), None)
         self._store.being_cleared.pop(clear, None)
         for follower in self._followers.values():
@@ -167,28 +160,28 @@ class Clearing:
 
     # Leading a clear
 
-    async def _clear(self, sweep: Sweep, *, forget_stopped: bool) -> None:
+    async def _clear(self, sweep: ClearSweep, *, forget_stopped: bool) -> None:
         await self._carry_out(sweep, done_by_others=frozenset(), forget_stopped=forget_stopped)
-        if not sweep.left():  # or the command could not be given again for the same request
-            self._traffic.forget(sweep.selection)
+        if not sweep.leftovers():  # or the command could not be given again for the same request
+            self._request_log.forget_prompts(sweep.selection)
 
-    async def _carry_out(self, sweep: Sweep, *, done_by_others: frozenset[bytes], forget_stopped: bool) -> None:
+    async def _carry_out(self, sweep: ClearSweep, *, done_by_others: frozenset[bytes], forget_stopped: bool) -> None:
         """Clear this machine, and each shared place whose board is not among `done_by_others`."""
         clear_id = os.urandom(ID_BYTES)
         self._store.being_cleared[clear_id] = sweep.selection
         self._own.add(clear_id)
-        followers: list[Follower] = []
+        followers: list[ClearFollower] = []
         try:
-            await self.sweeper.sweep_machine(sweep)
+            await self.sweeper.sweep_local_tiers(sweep)
             await self._caught_up()
             boards = {one: one.log.board.id if one.log.board else None for one in self._followers.values()}
             followers = [follower for follower, board in boards.items() if board not in done_by_others]
             places = done_by_others | set(filter(None, boards.values()))
-            rolls = [RollCall(follower.log, self._id, places, sweep) for follower in followers]
+            rolls = [ClearBroadcast(follower.log, self._id, places, sweep) for follower in followers]
 
-            async def announce(stage: Stage) -> None:
+            async def announce(stage: ClearStage) -> None:
                 self._store.being_cleared[clear_id] = sweep.selection
-                clear = Clear(
+                clear = ClearNotice(
                     id=clear_id,
                     selection=sweep.selection,
                     force=sweep.force,
@@ -199,13 +192,13 @@ class Clearing:
                     follower.mark_applied(clear_id, stage)
                 await asyncio.gather(*(roll.announce(clear, stage) for roll in rolls))
 
-            await announce(Stage.BEGUN)
+            await announce(ClearStage.BEGUN)
             names = {follower.log.name for follower in followers}
             for reader in self.sweeper.remotes:
                 if reader.tier.name in names:
                     await self.sweeper.sweep_remote(sweep, reader)
-            await self.sweeper.sweep_machine(sweep)
-            await announce(Stage.FINISHED)
+            await self.sweeper.sweep_local_tiers(sweep)
+            await announce(ClearStage.FINISHED)
             for roll in rolls:
                 await roll.account_for_stopped(forget=forget_stopped)
             for follower in followers:
@@ -225,5 +218,5 @@ class Clearing:
         return task
 
 
-def _in_one_line(sweep: Sweep) -> str:
-    return "; ".join(f"{place}: {why}" for place, why in sweep.left().items())
+def _in_one_line(sweep: ClearSweep) -> str:
+    return "; ".join(f"{place}: {why}" for place, why in sweep.leftovers().items())

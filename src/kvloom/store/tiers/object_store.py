@@ -12,8 +12,9 @@ from obstore.store import ObjectStore, S3Store
 
 from kvloom.core.record import HEADER_BYTES
 from kvloom.core.urls import Url
-from kvloom.store.breaker import alive
-from kvloom.store.tiers.backend import FOLDER, MARKERS, NOTES, Backend, Chunks, Head, Listed, Stream, key_of, path_of
+from kvloom.store.breaker import heartbeat
+from kvloom.store.tiers.backend import Backend, Chunks, Head, Listed, Stream
+from kvloom.store.tiers.folder import MARKERS_FOLDER, NOTES_FOLDER, VERSION_FOLDER, parse_record_name, record_path
 from kvloom.store.tiers.markers import Marker, Markers
 from kvloom.store.tiers.object_clients import open_clients
 
@@ -28,23 +29,23 @@ class ObjectBackend(Backend):
         self._store, self._uploads = open_clients(url)
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
-        return _for_each(self._head, [path_of(key) for key in keys])
+        return _for_each(self._head, [record_path(key) for key in keys])
 
     @contextlib.contextmanager
     def open(self, key: bytes) -> Iterator[Stream]:
-        yield Chunks(obstore.get(self._store, path_of(key)).stream(min_chunk_size=256 << 10))
+        yield Chunks(obstore.get(self._store, record_path(key)).stream(min_chunk_size=256 << 10))
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
         whole = b"".join(pieces)
-        obstore.put(self._uploads, path_of(key), whole, use_multipart=len(whole) > MAX_PUT_BYTES)
+        obstore.put(self._uploads, record_path(key), whole, use_multipart=len(whole) > MAX_PUT_BYTES)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        _delete(self._store, [path_of(key) for key in keys])
+        _delete(self._store, [record_path(key) for key in keys])
 
     def listing(self) -> Iterator[Listed]:
-        for page in obstore.list(self._store, FOLDER, chunk_size=1000):
+        for page in obstore.list(self._store, VERSION_FOLDER, chunk_size=1000):
             for one in page:
-                if (key := key_of(one["path"].rpartition("/")[2])) and one["path"] == path_of(key):
+                if (key := parse_record_name(one["path"].rpartition("/")[2])) and one["path"] == record_path(key):
                     yield Listed(one["last_modified"].timestamp(), key, one["size"])
 
     def expiry_markers(self) -> Markers:
@@ -52,14 +53,14 @@ class ObjectBackend(Backend):
 
     def read_note(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
-            return bytes(obstore.get(self._store, f"{NOTES}/{name}").bytes())
+            return bytes(obstore.get(self._store, f"{NOTES_FOLDER}/{name}").bytes())
         return None
 
     def write_note(self, name: str, data: bytes) -> None:
-        obstore.put(self._uploads, f"{NOTES}/{name}", data, use_multipart=False)
+        obstore.put(self._uploads, f"{NOTES_FOLDER}/{name}", data, use_multipart=False)
 
     def delete_note(self, name: str) -> None:
-        _delete(self._store, [f"{NOTES}/{name}"])
+        _delete(self._store, [f"{NOTES_FOLDER}/{name}"])
 
     async def _head(self, path: str) -> Head | None:
         try:
@@ -97,14 +98,14 @@ class _BucketMarkers(Markers):
         self._store = store
 
     def add(self, marker: Marker) -> None:
-        obstore.put(self._store, f"{MARKERS}/{marker.name}", b"")
+        obstore.put(self._store, f"{MARKERS_FOLDER}/{marker.name}", b"")
 
     def remove(self, markers: Sequence[Marker]) -> None:
-        _delete(self._store, [f"{MARKERS}/{marker.name}" for marker in markers])
+        _delete(self._store, [f"{MARKERS_FOLDER}/{marker.name}" for marker in markers])
 
     def __iter__(self) -> Iterator[Marker]:
-        paths = (one["path"] for page in obstore.list(self._store, MARKERS, chunk_size=100) for one in page)
-        markers = filter(None, (Marker.parse(path.removeprefix(f"{MARKERS}/")) for path in paths))
+        paths = (one["path"] for page in obstore.list(self._store, MARKERS_FOLDER, chunk_size=100) for one in page)
+        markers = filter(None, (Marker.parse(path.removeprefix(f"{MARKERS_FOLDER}/")) for path in paths))
         # S3 Express lists in no order.
         is_express = isinstance(self._store, S3Store) and self._store.config.get("bucket", "").endswith("--x-s3")
         return iter(sorted(markers)) if is_express else markers
@@ -127,7 +128,7 @@ def _for_each(request: Callable[[str], Awaitable[T]], paths: Sequence[str]) -> l
     async def in_turn(path: str, turns: asyncio.Semaphore) -> T:
         async with turns:
             result = await request(path)
-        alive()
+        heartbeat()
         return result
 
     async def run_all() -> list[T | BaseException]:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, Protocol
 
 from kvloom.core import threads
-from kvloom.daemon.admin.clear_log import Board, Clear, ClearLog, Position, Stage
+from kvloom.daemon.admin.clear_log import ClearBoard, ClearLog, ClearNotice, ClearStage, LogPosition
 from kvloom.store.selection import Selection
 
 log = logging.getLogger("kvloom")
@@ -26,31 +26,31 @@ LOST_SECONDS = 120.0  # for which a clear's note is looked for, as a network fil
 
 
 class Applier(Protocol):
-    async def apply(self, clear: Clear, stage: Stage) -> Awaitable[str]:
+    async def apply(self, clear: ClearNotice, stage: ClearStage) -> Awaitable[str]:
         """Clear RAM, and return the rest of the work. Its result says what is left."""
 
-    async def apply_to_disk(self, clear: Clear) -> str:
+    async def apply_to_disk(self, clear: ClearNotice) -> str:
         """Clear a disk that has not been used yet. Returns what is left."""
 
 
-def poll_seconds(board: Board | None) -> float:
+def poll_seconds(board: ClearBoard | None) -> float:
     """Return the pause between one daemon's reads of a board."""
-    if board is None or all(logged.stage != Stage.BEGUN for logged in board.clears.values()):
+    if board is None or all(logged.stage != ClearStage.BEGUN for logged in board.clears.values()):
         return POLL_SECONDS
     return min(POLL_SECONDS, max(BUSY_POLL_SECONDS, len(board.daemons) / BUSY_READS_PER_SECOND))
 
 
-class Follower:
+class ClearFollower:
     def __init__(self, clear_log: ClearLog, disk: ClearLog | None, applier: Applier) -> None:
         """`disk` is the log of this daemon's disk, which also keeps its positions in the others."""
         self.log = clear_log
-        self.has_opened = asyncio.Event()  # the disk has been through the clears that it missed, or the log is down
+        self.has_caught_up = asyncio.Event()  # the disk has been through the clears that it missed, or the log is down
         self._disk = disk
         self._applier = applier
         self._report = clear_log.report
         self._number: int | None = None  # every clear up to this one has been started
-        self._saved: tuple[bytes, Position] | None = None
-        self._missed: list[Clear] = []  # what the disk must be through before it is used
+        self._saved: tuple[bytes, LogPosition] | None = None
+        self._missed: list[ClearNotice] = []  # what the disk must be through before it is used
         self._missing_since: dict[bytes, float] = {}
         self._read_at = -math.inf
         self._woken = asyncio.Event()
@@ -81,10 +81,10 @@ class Follower:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._polled.wait(), PATIENCE)
 
-    def mark_started(self, clear: bytes, stage: Stage) -> None:
+    def mark_started(self, clear: bytes, stage: ClearStage) -> None:
         self._report.started[clear] = max(stage, self._report.started.get(clear, stage))
 
-    def mark_applied(self, clear: bytes, stage: Stage, left: str = "") -> None:
+    def mark_applied(self, clear: bytes, stage: ClearStage, left: str = "") -> None:
         self.mark_started(clear, stage)
         self._report.applied[clear] = max(stage, self._report.applied.get(clear, stage))
         if left:
@@ -97,8 +97,8 @@ class Follower:
         if self._disk is None or board is None or self._number is None or self._missed:
             return
         applied = {one: stage for one, stage in self._report.applied.items() if one in board.clears}
-        open_ = [logged.number for one, logged in board.clears.items() if applied.get(one) != Stage.FINISHED]
-        position = Position(min([self._number, *(number - 1 for number in open_)]), applied)
+        open_ = [logged.number for one, logged in board.clears.items() if applied.get(one) != ClearStage.FINISHED]
+        position = LogPosition(min([self._number, *(number - 1 for number in open_)]), applied)
         if (board.id, position) != self._saved:
             with contextlib.suppress(OSError):
                 await asyncio.wait_for(self._disk.write_position(board.id, position), PATIENCE)
@@ -114,19 +114,19 @@ class Follower:
         if await disk_is_empty:
             self._number = board.dropped
             for one, logged in board.clears.items():
-                if logged.stage == Stage.FINISHED:
-                    self.mark_applied(one, Stage.FINISHED)
+                if logged.stage == ClearStage.FINISHED:
+                    self.mark_applied(one, ClearStage.FINISHED)
         await self._catch_up(board, at_start=True)
 
     async def _apply_missed(self) -> None:
         """Clear the disk beside the polls, as it has to be scanned first."""
         for clear in self._missed:
-            self.mark_applied(clear.id, Stage.FINISHED, await self._applier.apply_to_disk(clear))
+            self.mark_applied(clear.id, ClearStage.FINISHED, await self._applier.apply_to_disk(clear))
         self._missed.clear()
         await self.save_position()
-        self.has_opened.set()
+        self.has_caught_up.set()
 
-    async def _catch_up(self, board: Board, *, at_start: bool) -> None:
+    async def _catch_up(self, board: ClearBoard, *, at_start: bool) -> None:
         if self._disk and self._disk.board:
             self._report.disk = self._disk.board.id
         if self._number is None:
@@ -135,13 +135,13 @@ class Follower:
             log.warning("%s no longer says what was cleared while this daemon was away, so all goes", self.log.name)
             await self._clear_everything(b"dropped %d" % board.dropped, at_start=at_start)
         for one, logged in list(board.clears.items()):
-            if self._report.started.get(one, Stage.NONE) < logged.stage:
+            if self._report.started.get(one, ClearStage.NONE) < logged.stage:
                 await self._start(one, logged.stage, at_start=at_start)
         self._number = max([self._number, board.dropped, *(logged.number for logged in board.clears.values())])
         self._forget_dropped(board)
         await self.save_position()
 
-    async def _restore_position(self, board: Board) -> int:
+    async def _restore_position(self, board: ClearBoard) -> int:
         """Take over what the disk has applied. One that never met this log gets every clear that is in it."""
         position = None
         if self._disk:
@@ -150,11 +150,11 @@ class Follower:
         if position is None:
             return board.dropped
         for one, stage in position.applied.items():
-            if stage == Stage.FINISHED:
+            if stage == ClearStage.FINISHED:
                 self.mark_applied(one, stage)
         return position.number
 
-    async def _start(self, one: bytes, stage: Stage, *, at_start: bool) -> None:
+    async def _start(self, one: bytes, stage: ClearStage, *, at_start: bool) -> None:
         clear = await self.log.read_clear(one)
         if clear is None or clear.id != one:
             missing_for = time.monotonic() - self._missing_since.setdefault(one, time.monotonic())
@@ -162,7 +162,7 @@ class Follower:
                 return
             log.warning("%s has lost what a clear was to remove, so all goes", self.log.name)
             await self._clear_everything(one, at_start=at_start)
-        elif at_start and stage == Stage.FINISHED:
+        elif at_start and stage == ClearStage.FINISHED:
             self.mark_started(one, stage)
             self._missed.append(clear)
         else:
@@ -174,19 +174,19 @@ class Follower:
 
     async def _clear_everything(self, name: bytes, *, at_start: bool) -> None:
         """Stand in for a clear that is not known. Any doubt is a miss."""
-        clear = Clear(id=name, selection=Selection(), force=True, places=frozenset())
-        self.mark_started(name, Stage.FINISHED)
+        clear = ClearNotice(id=name, selection=Selection(), force=True, places=frozenset())
+        self.mark_started(name, ClearStage.FINISHED)
         if at_start:
             self._missed.append(clear)
         else:
-            rest = await self._applier.apply(clear, Stage.FINISHED)
-            self.mark_applied(name, Stage.FINISHED, await rest)
+            rest = await self._applier.apply(clear, ClearStage.FINISHED)
+            self.mark_applied(name, ClearStage.FINISHED, await rest)
 
-    async def _finish(self, one: bytes, stage: Stage, rest: Awaitable[str]) -> None:
+    async def _finish(self, one: bytes, stage: ClearStage, rest: Awaitable[str]) -> None:
         self.mark_applied(one, stage, await rest)
         await self.save_position()
 
-    def _forget_dropped(self, board: Board) -> None:
+    def _forget_dropped(self, board: ClearBoard) -> None:
         if len(self._report.started) > 2 * len(board.clears) + 64:
             for facts in (self._report.started, self._report.applied, self._report.left):
                 for one in facts.keys() - board.clears.keys():

@@ -9,8 +9,8 @@ import xxhash
 
 from kvloom.core import protocol
 from kvloom.daemon.fleet.directory import anchor_set
-from kvloom.daemon.fleet.peers import Peers
-from kvloom.store.breaker import alive
+from kvloom.daemon.fleet.peers import PeerBackend
+from kvloom.store.breaker import heartbeat
 from kvloom.store.matching.index import find_anchors
 from kvloom.store.matching.matcher import gaps_left
 
@@ -26,7 +26,7 @@ def anchors(scope: bytes, text: bytes, stride: int = 1) -> list[tuple[int, bytes
     return [(place, xxhash.xxh3_64_digest(scope + one.to_bytes(8, "little", signed=True))) for place, one in pairs]
 
 
-def match(peers: Peers, request: protocol.Match, stride: int) -> list[protocol.MatchedSegment]:
+def match(peers: PeerBackend, request: protocol.Match, stride: int) -> list[protocol.MatchedSegment]:
     """Each node is asked about what those before it left, and first the one with the most anchors there."""
     deadline, gaps, pieces = time.monotonic() + request.wait, request.gaps, list[protocol.MatchedSegment]()
     probes = [
@@ -35,7 +35,7 @@ def match(peers: Peers, request: protocol.Match, stride: int) -> list[protocol.M
         for gap in gaps
         for place, digest in anchors(scope, request.text[4 * gap.start : 4 * gap.end], stride)
     ]
-    holders, nodes = peers.holders([anchor_set(digest) for _, digest in probes])
+    holders, nodes = peers.find_holders([anchor_set(digest) for _, digest in probes])
     hits = [(place, ids) for (place, _), ids in zip(probes, holders, strict=True) if ids]
     for _ in range(MOST_NODES):
         votes = Counter(name for place, ids in hits if _within(gaps, place, place + 1) for name in ids)
@@ -43,7 +43,7 @@ def match(peers: Peers, request: protocol.Match, stride: int) -> list[protocol.M
             break
         ((best, _),) = votes.most_common(1)
         answer = peers.ask(nodes[best], msgspec.structs.replace(request, gaps=gaps, wait=wait), protocol.Matched)
-        alive()
+        heartbeat()
         found, end = list[protocol.MatchedSegment](), 0
         for piece in answer.pieces if answer else ():
             if end <= piece.start < piece.end and _within(gaps, piece.start, piece.end):

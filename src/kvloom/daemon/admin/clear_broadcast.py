@@ -5,8 +5,16 @@ import time
 from collections.abc import Iterable
 
 from kvloom.daemon.admin import tier_ops
-from kvloom.daemon.admin.clear_log import KEEP_SECONDS, Board, Clear, ClearLog, Disk, Report, Stage
-from kvloom.daemon.admin.sweeper import Sweep
+from kvloom.daemon.admin.clear_log import (
+    KEEP_SECONDS,
+    ClearBoard,
+    ClearLog,
+    ClearNotice,
+    ClearStage,
+    DaemonReport,
+    ListedDisk,
+)
+from kvloom.daemon.admin.sweeper import ClearSweep
 
 ANSWER_SECONDS = 10.0  # for a daemon to say that it has started on a clear
 SILENT_ANSWER_SECONDS = 3.0  # and for one whose last report is gone or old, as its clock may only be wrong
@@ -14,10 +22,10 @@ WORK_SECONDS = 180.0  # for it to finish
 POLL_SECONDS = 0.1
 
 
-class RollCall:
+class ClearBroadcast:
     """Whatever goes wrong is noted in the sweep, and never raised."""
 
-    def __init__(self, log: ClearLog, own: bytes, places: frozenset[bytes], sweep: Sweep) -> None:
+    def __init__(self, log: ClearLog, own: bytes, places: frozenset[bytes], sweep: ClearSweep) -> None:
         self._log = log
         self._sweep = sweep
         self._excused = {own}  # daemons that are not waited for
@@ -26,7 +34,7 @@ class RollCall:
         self._disks_seen_to = set(places)
         self._is_unreachable = False
 
-    async def announce(self, clear: Clear, stage: Stage) -> None:
+    async def announce(self, clear: ClearNotice, stage: ClearStage) -> None:
         if self._is_unreachable:
             return
         try:
@@ -43,7 +51,7 @@ class RollCall:
             return
         disks = {one: disk for one, disk in self._log.board.disks.items() if one not in self._disks_seen_to}
 
-        def remove_disks(board: Board) -> None:
+        def remove_disks(board: ClearBoard) -> None:
             for one in disks:
                 board.disks.pop(one, None)
 
@@ -59,7 +67,7 @@ class RollCall:
         except OSError as error:
             self._sweep.failed[f"daemons of {self._log.name}"] = f"those that stopped are still listed: {error}"
 
-    def _name_stopped(self, disks: Iterable[Disk]) -> None:
+    def _name_stopped(self, disks: Iterable[ListedDisk]) -> None:
         advice = "if it is gone for good, give --forget-stopped"
         for name in self._silent.values():
             why = "it has long been silent, and keeps its copies if it is only cut off or paused"
@@ -68,7 +76,7 @@ class RollCall:
             why = "its daemon is stopped, so it keeps any entries until that starts again"
             self._sweep.failed[f"disk {disk.name}"] = f"{why}; {advice}"
 
-    async def _wait_for_all(self, clear: bytes, stage: Stage) -> None:
+    async def _wait_for_all(self, clear: bytes, stage: ClearStage) -> None:
         started = time.monotonic()
         answered: set[bytes] = set()
         while True:
@@ -76,7 +84,7 @@ class RollCall:
             waited = time.monotonic() - started
             reports = await self._log.read_reports(board.daemons - answered - self._excused)
             for daemon, report in reports.items():
-                if report and report.applied.get(clear, Stage.NONE) >= stage:
+                if report and report.applied.get(clear, ClearStage.NONE) >= stage:
                     answered.add(daemon)
                     self._note_answer(report, clear)
                 else:
@@ -85,18 +93,20 @@ class RollCall:
                 return
             await asyncio.sleep(POLL_SECONDS)
 
-    def _note_answer(self, report: Report, clear: bytes) -> None:
+    def _note_answer(self, report: DaemonReport, clear: bytes) -> None:
         self._disks_seen_to.add(report.disk)
         if left := report.left.get(clear):
             self._sweep.failed[f"daemon {report.name}"] = left
 
-    def _give_up_if_late(self, daemon: bytes, report: Report | None, clear: bytes, stage: Stage, waited: float) -> None:
+    def _give_up_if_late(
+        self, daemon: bytes, report: DaemonReport | None, clear: bytes, stage: ClearStage, waited: float
+    ) -> None:
         if report is None:  # it has left, and another daemon wrote an older board; one that runs would report anew
             if waited > SILENT_ANSWER_SECONDS:
                 self._excused.add(daemon)
                 self._stopped.add(daemon)
             return
-        has_started = report.started.get(clear, Stage.NONE) >= stage
+        has_started = report.started.get(clear, ClearStage.NONE) >= stage
         if report.has_exited:
             self._excused.add(daemon)
             self._stopped.add(daemon)
