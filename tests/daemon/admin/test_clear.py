@@ -276,7 +276,7 @@ def test_the_text_index_wipes_the_tokens_that_leave_it():
 # What is under way
 
 
-@pytest.mark.parametrize("method", ["labels", "write_note"])
+@pytest.mark.parametrize("method", ["list_entries", "write_note"])
 def test_ram_and_disk_do_not_wait_for_a_remote_tier(join, tmp_path, shared, admin_of, monkeypatch, method):
     cache = join(SECRET, disk=tmp_path / "disk", remote=shared)
     with ThreadPoolExecutor() as pool:
@@ -554,7 +554,7 @@ def test_a_daemon_that_was_killed_before_a_reboot_can_be_forgotten_from_another_
     settings = {"disk": tmp_path / "own", "remote": shared}
     join(**settings).close()
     notes = tmp_path / "own/v1/notes"
-    report = clear_log.Report(name="node (pid 1)", machine="an earlier boot", pid=1, seen=time.time() - 600)
+    report = clear_log.DaemonReport(name="node (pid 1)", machine="an earlier boot", pid=1, seen=time.time() - 600)
     (notes / f"daemon-{bytes(clear_log.ID_BYTES).hex()}").write_bytes(msgspec.msgpack.encode(report))
     list_daemons(tmp_path / "own", 1)
     join(**settings)
@@ -610,7 +610,7 @@ def test_pinned_entries_are_an_error_unless_it_is_forced(join, shared, tmp_path,
 def list_daemons(folder, count):
     """Put daemons on the board of a tier's directory."""
     path = folder / "v1/notes/clears"
-    board = msgspec.msgpack.decode(path.read_bytes(), type=clear_log.Board)
+    board = msgspec.msgpack.decode(path.read_bytes(), type=clear_log.ClearBoard)
     board.daemons |= {number.to_bytes(clear_log.ID_BYTES) for number in range(count)}
     path.write_bytes(msgspec.msgpack.encode(board))
 
@@ -634,9 +634,9 @@ def test_a_clear_reads_the_reports_of_many_daemons_at_once(join, shared, tmp_pat
 @pytest.mark.parametrize(("daemons", "reads_per_second"), [(2, 20), (50, 100), (1000, 1000)])
 def test_a_large_fleet_reads_the_log_no_more_often_during_a_clear(monkeypatch, daemons, reads_per_second):
     monkeypatch.setattr(clear_follower, "POLL_SECONDS", 1.0)
-    board = clear_log.Board(id=bytes(8), daemons={number.to_bytes(8) for number in range(daemons)})
+    board = clear_log.ClearBoard(id=bytes(8), daemons={number.to_bytes(8) for number in range(daemons)})
     assert clear_follower.poll_seconds(board) == 1
-    board.clears[bytes(8)] = clear_log.Logged(1, 0, clear_log.Stage.BEGUN)
+    board.clears[bytes(8)] = clear_log.LoggedClear(1, 0, clear_log.ClearStage.BEGUN)
     assert daemons / clear_follower.poll_seconds(board) == pytest.approx(reads_per_second)
 
 

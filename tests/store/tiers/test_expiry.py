@@ -232,7 +232,7 @@ def test_markers_in_memory_forget_none_however_many():
     for number in range(70_000):
         markers.add(Marker(1, number.to_bytes(4)))
     markers.add(Marker(in_seconds(3600), b"later"))
-    assert len(list(markers.due())) == len(list(markers.due())) == 70_000
+    assert len(list(markers)) == len(list(markers)) == 70_000
 
 
 def test_a_writer_that_cannot_remove_an_expired_record_says_so_and_tries_again(cleanup, monkeypatch):
@@ -268,7 +268,8 @@ def test_notes_are_shared_replaced_and_never_listed(store):
     assert first.read_note("log") is None
     first.write_note("log", b"old")
     second.write_note("log", b"new")
-    second.tidy(True, ())
+    if isinstance(second, DiskTier):
+        second.tidy(force_scan=True, keep=())
     assert first.read_note("log") == b"new" and not list(second.list_entries(None)) and not second.used
     first.delete_note("log"), first.delete_note("log")
     assert second.read_note("log") is None

@@ -135,15 +135,15 @@ def test_a_shared_directory_that_two_threads_create_at_once_has_not_gone(tmp_pat
 
     def find_absent_and_be_overtaken(path):
         overtaking.undo()
-        folder.require()
+        folder.ensure_exists()
         return False
 
     with monkeypatch.context() as overtaking:
         overtaking.setattr(os.path, "lexists", find_absent_and_be_overtaken)
-        assert stat.S_ISDIR(folder.require().st_mode)
+        assert stat.S_ISDIR(folder.ensure_exists().st_mode)
     directory.rmdir()
     with pytest.raises(mounts.NotMounted, match="has gone"):
-        folder.require()
+        folder.ensure_exists()
 
 
 def test_an_empty_mount_point_of_fstab_is_refused(tmp_path, open_cache, monkeypatch):

@@ -126,7 +126,6 @@ class StateFile:
         if self._disk:
             self._disk.ensure_exists()  # or an absent volume would get a local folder in its place
         os.makedirs(folder, mode=0o700, exist_ok=True)
-        # Not with filelock, which would empty a file of this name that is another program's.
         with open(f"{self.path}.lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
