@@ -1,4 +1,5 @@
-# The daemon alone, with no torch. From the repository's root: docker build -f deploy/Dockerfile -t kvloom:0.1.0 .
+# An image of the kvloom daemon, without torch. Build it from the repository's root:
+#   docker build -f deploy/Dockerfile -t kvloom:0.1.0 .
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

@@ -1,4 +1,5 @@
-# One daemon on each node. docs/guides/deploy.md has the node's two directories, the secret, and an engine's side.
+# Runs one kvloom daemon on each node. docs/guides/deploy.md shows how to create the node's two directories
+# and the secret, and what to add to an engine's pod.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,7 +19,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext:
         runAsNonRoot: true
-        runAsUser: 10001  # and so do the engines, as the socket is its owner's alone
+        runAsUser: 10001  # the engines must run as this user too, because only its owner can use the socket
         runAsGroup: 10001
         seccompProfile:
           type: RuntimeDefault
@@ -32,14 +33,14 @@ spec:
             - --memory=16GiB
             - --disk=/var/cache/kvloom
             - --disk-size=100GiB
-            - --http=0.0.0.0:8080  # the kubelet and Prometheus come to the pod's address
+            - --http=0.0.0.0:8080  # the kubelet and Prometheus connect to the pod's address
           env:
             - name: KVLOOM_HTTP_KEY
               valueFrom:
                 secretKeyRef: {name: kvloom, key: http-key}
           ports:
             - {name: http, containerPort: 8080}
-          # Not /health: a daemon with a failing tier still serves, and a restart would only empty its RAM.
+          # The probes do not use /health: a daemon with a failing tier still serves, and a restart would only empty its RAM.
           startupProbe:
             httpGet: {path: /healthcheck, port: http}
             periodSeconds: 2
@@ -47,7 +48,7 @@ spec:
           livenessProbe:
             httpGet: {path: /healthcheck, port: http}
             timeoutSeconds: 5
-          resources:  # the limit counts all of --memory
+          resources:  # the memory limit must cover all of --memory, plus 1 to 2 GiB
             requests: {cpu: "2", memory: 18Gi}
             limits: {memory: 18Gi}
           securityContext:
@@ -60,7 +61,7 @@ spec:
             - {name: disk, mountPath: /var/cache/kvloom}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        # Not DirectoryOrCreate: the kubelet would make them root's.
+        # The directories must exist. With DirectoryOrCreate, the kubelet would create them with root as their owner.
         - name: socket
           hostPath: {path: /run/kvloom, type: Directory}
         - name: disk

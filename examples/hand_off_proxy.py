@@ -1,9 +1,10 @@
 #!/usr/bin/env python
-"""An OpenAI-compatible proxy that has one vLLM prefill each prompt, and another decode it.
+"""An OpenAI-compatible proxy for disaggregated prefill: one vLLM prefills each prompt, and another decodes it.
 
     examples/hand_off_proxy.py --prefill http://127.0.0.1:8100 --decode http://127.0.0.1:8200
 
-docs/reference/fleet.md says how to start the two engines. The proxy listens on loopback, and passes a bearer key on.
+docs/guides/several-nodes.md shows how to start the two engines. The proxy listens on loopback, and forwards the
+Authorization header.
 """
 
 import argparse
@@ -17,7 +18,10 @@ PREFILL_TIMEOUT = aiohttp.ClientTimeout(total=600, connect=5)
 
 
 async def prefill(session, url, body, headers):
-    """What the decoder needs to know. If the producer fails, that is nothing, and the decoder prefills."""
+    """Have the producer prefill the request, and return the `kv_transfer_params` to pass to the consumer.
+
+    If the producer fails, the result is empty, and the consumer does the prefill itself.
+    """
     params = (body.get("kv_transfer_params") or {}) | {"do_remote_decode": True}
     asked = {name: value for name, value in (body | ONE_TOKEN).items() if value is not None}
     try:
@@ -32,6 +36,7 @@ async def prefill(session, url, body, headers):
 
 
 async def make_app(producer, consumer):
+    """Return an app that sends each completion to the producer first, and then streams the consumer's reply."""
     session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(connect=5), connector=aiohttp.TCPConnector(limit=0))
 
     async def forward(request):

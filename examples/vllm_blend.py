@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Ask vLLM about the same passages in two orders. The second time, their KV is blended in place of a prefill.
+"""Ask vLLM about the same passages in two orders. The second request blends their cached KV, as CacheBlend does.
 
-With --disk, run it twice: the second run blends from the start.
+With --disk, run it twice: in the second run, even the first request reuses the passages.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def main() -> None:
             "kv_role": "kv_both",
             "kv_connector_extra_config": settings,
         },
-        # These suit a small machine with no GPU.
+        # The arguments below suit a small machine without a GPU.
         dtype="float32",
         enforce_eager=True,
         kv_cache_memory_bytes=512 << 20,
@@ -40,7 +40,7 @@ def main() -> None:
     head, end = chat.split("\0")
     for passages, question in ((PASSAGES, "What does assert do?"), (PASSAGES[::-1], "What is a lambda?")):
         parts = [head, *(part for passage in passages for part in (passage, args.separator or "\n\n")), question, end]
-        # Each part is tokenised alone, so a passage has the same tokens in any order.
+        # Each part is tokenised on its own, so that a passage has the same tokens in any order.
         tokens = [token for part in parts for token in tokenizer.encode(part, add_special_tokens=False)]
         start = time.perf_counter()
         (reply,) = llm.generate(
