@@ -4,12 +4,21 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 200
-# Weights this large make every token of the prompt count in the logits.
-SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.15}
-SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "initializer_range": 0.15,  # weights this large make every token of the prompt count in the logits
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20, "head_dim": 8}
 MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+# By model type, what its configuration needs besides `SIZES`.
 ARCHITECTURES = {
     "llama": {},
     "gpt2": {},
@@ -31,33 +40,39 @@ ARCHITECTURES = {
 
 
 def tiny(kind="llama", seed=0, **config):
+    """Return a model of this type. `config` replaces values of `SIZES`, and `...` leaves one out."""
     torch.manual_seed(seed)
     sizes = {name: value for name, value in (SIZES | config).items() if value is not ...}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
 
 
 def ids(length, seed=0):
-    """One row. Those of one seed are prefixes of each other."""
-    return torch.randint(3, VOCABULARY - 10, (1, 2000), generator=torch.Generator().manual_seed(seed))[:, :length]
+    """Return one row of token ids, with no special ones. The rows of one seed are prefixes of each other."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, VOCABULARY - 10, (1, 2000), generator=generator)[:, :length]
 
 
 def left_padded(*rows):
+    """Return the arguments of `generate` for a batch of these rows."""
     padded = torch.nn.utils.rnn.pad_sequence([row[0] for row in rows], batch_first=True, padding_side="left")
     return {"input_ids": padded, "attention_mask": (padded != 0).long()}
 
 
 def run(model, *args, **kwargs):
+    """Generate a few tokens with a fixed seed, and return them with their logits."""
     torch.manual_seed(1)
-    return model.generate(
-        *args, **{"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True} | kwargs
-    )
+    options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True} | kwargs
+    return model.generate(*args, **options)
 
 
 def check(cached, *args, **kwargs):
-    """The tokens reused. It checks that tokens and logits are those of the plain model."""
-    got = run(cached, *args, **kwargs)
-    wanted = run(cached.model, *args, **{name: value for name, value in kwargs.items() if name not in ("salt", "tags")})
-    torch.testing.assert_close(got.logits, wanted.logits, atol=2e-4, rtol=2e-4)
-    assert torch.equal(got.sequences, wanted.sequences)
-    assert not cached.stats()["faults"] and "error" not in cached.stats()["bypasses"], cached.last
+    """Assert that a `CachedModel` gives the plain model's tokens and logits, and return the tokens that it reused."""
+    plain_kwargs = {name: value for name, value in kwargs.items() if name not in ("salt", "tags")}
+    actual = run(cached, *args, **kwargs)
+    expected = run(cached.model, *args, **plain_kwargs)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=2e-4)
+    assert torch.equal(actual.sequences, expected.sequences)
+    stats = cached.stats()
+    assert not stats["faults"], cached.last
+    assert "error" not in stats["bypasses"], cached.last
     return cached.last.exact_tokens

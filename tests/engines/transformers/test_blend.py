@@ -1,3 +1,5 @@
+"""Blends through `CachedModel`: passages that were stored alone are reused in the middle of a prompt."""
+
 import logging
 from unittest import mock
 
@@ -13,18 +15,36 @@ from tiny import ARCHITECTURES, check, ids, left_padded, run, tiny
 from tiny_media import tokenizer
 
 PASSAGES = [ids(length, seed) for seed, length in enumerate((96, 112, 128), 1)]
-LEAD, GAP, QUESTION = ids(9, 7), ids(5, 8), ids(12, 9)
+LEAD = ids(9, seed=7)
+GAP = ids(5, seed=8)
+QUESTION = ids(12, seed=9)
 PROMPT = torch.cat([LEAD, PASSAGES[2], GAP, PASSAGES[0], PASSAGES[1], QUESTION], 1)
-REUSED = 336
+PASSAGE_TOKENS = 336
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
-MORE = {"phi": {}, "stablelm": {}, "olmo2": {}, "granite": {}, "cohere": {}, "starcoder2": {}, "glm4": {"head_dim": 16}}
-MORE |= {"smollm3": {"no_rope_layers": [1, 0]}, "gptj": {"rotary_dim": 4}, "mistral": {"rope_parameters": YARN}}
-CANNOT = ("gpt2", "opt", "bloom", "gpt_bigcode")
-BLENDING = [(kind, config) for kind, config in (*ARCHITECTURES.items(), *MORE.items()) if kind not in CANNOT]
+OTHER_ROPE_VARIANTS = {
+    "phi": {},
+    "stablelm": {},
+    "olmo2": {},
+    "granite": {},
+    "cohere": {},
+    "starcoder2": {},
+    "glm4": {"head_dim": 16},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "gptj": {"rotary_dim": 4},
+    "mistral": {"rope_parameters": YARN},
+}
+WITHOUT_ROPE = ("gpt2", "opt", "bloom", "gpt_bigcode")
+BLENDING = [
+    (kind, config)
+    for kind, config in (*ARCHITECTURES.items(), *OTHER_ROPE_VARIANTS.items())
+    if kind not in WITHOUT_ROPE
+]
 
 
 @pytest.fixture
 def warmed(wrap):
+    """Return a function that makes a blending `CachedModel`, and stores each passage in it."""
+
     def warmed(model=None, passages=PASSAGES, **settings):
         cached = wrap(model or tiny(), **{"blend": True, "chunk_size": 64, "timeout": 60} | settings)
         for passage in passages:
@@ -36,32 +56,35 @@ def warmed(wrap):
 
 
 def error(cached, prompt=PROMPT, **options):
-    """Of the first token's logits."""
-    return float((run(cached, prompt, **options).logits[0] - run(cached.model, prompt).logits[0]).abs().max())
+    """Return the largest difference in the first token's logits between a cached call and a plain one."""
+    actual = run(cached, prompt, **options).logits[0]
+    expected = run(cached.model, prompt).logits[0]
+    return float((actual - expected).abs().max())
 
 
 @pytest.mark.parametrize(("kind", "config"), BLENDING, ids=[kind for kind, _ in BLENDING])
 def test_an_architecture_blends_and_a_ratio_of_1_is_a_full_prefill(warmed, kind, config):
     cached = warmed(tiny(kind, **config), blend_ratio=1)
     assert error(cached) < 1e-4
-    assert (cached.last.blended_tokens, cached.last.recomputed_tokens, cached.last.not_blended) == (
-        REUSED,
-        REUSED,
-        None,
-    )
+    assert cached.last.blended_tokens == cached.last.recomputed_tokens == PASSAGE_TOKENS
+    assert cached.last.not_blended is None
     for selector in SELECTORS:
-        run(cached := warmed(cached.model, blend_selector=selector), PROMPT)
-        assert (cached.last.blended_tokens, cached.last.recomputed_tokens, cached.last.reason) == (REUSED, 50, None)
+        cached = warmed(cached.model, blend_selector=selector)
+        run(cached, PROMPT)
+        assert (cached.last.blended_tokens, cached.last.recomputed_tokens) == (PASSAGE_TOKENS, 50)
+        assert cached.last.reason is None
 
 
 @pytest.mark.parametrize(("kind", "config"), BLENDING, ids=[kind for kind, _ in BLENDING])
 def test_in_one_layer_rotation_alone_is_exact(warmed, kind, config):
-    one = {name: value[:1] for name, value in config.items() if isinstance(value, list)}
-    model = tiny(kind, **config | one, num_hidden_layers=1)
-    assert error(cached := warmed(model, blend_ratio=0)) < 2e-3 and cached.last.blended_tokens == REUSED
+    first_layer_only = {name: value[:1] for name, value in config.items() if isinstance(value, list)}
+    model = tiny(kind, **config | first_layer_only, num_hidden_layers=1)
+    cached = warmed(model, blend_ratio=0)
+    assert error(cached) < 2e-3
+    assert cached.last.blended_tokens == PASSAGE_TOKENS
 
 
-def test_without_rotation_it_is_not(warmed):
+def test_in_one_layer_a_blend_without_rotation_is_not_exact(warmed):
     cached = warmed(tiny(num_hidden_layers=1), blend_ratio=0)
     with mock.patch.object(rope.Rotation, "apply", lambda _, rows, tables: rows):
         assert error(cached) > 0.05
@@ -70,30 +93,34 @@ def test_without_rotation_it_is_not(warmed):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_measured_angles_hold_over_the_whole_context(warmed, dtype):
     model = tiny(head_dim=64, max_position_embeddings=1 << 17).to(dtype)
-    for rotation, on_values in warmed(model, [])._blender[1]._rotations:
+    checker = warmed(model, [])._checker
+    for rotation, on_values in checker.blender_for(checker.check(model))._rotations:
         drift = (rotation.angles[32:] - model.model.rotary_emb.inv_freq.double()) * (1 << 17)
-        assert on_values is None and drift.abs().max() < 0.05
+        assert on_values is None
+        assert drift.abs().max() < 0.05
 
 
-@pytest.mark.parametrize("kind", CANNOT)
+@pytest.mark.parametrize("kind", WITHOUT_ROPE)
 def test_a_model_that_fails_the_self_test_reuses_prefixes_and_says_why(warmed, kind):
     cached = warmed(tiny(kind, **ARCHITECTURES[kind]))
     assert [check(cached, PROMPT) for _ in range(2)] == [0, 352]
-    assert cached.last.not_blended.startswith(("positions", "model")) and cached.stats()["not_blended"]
+    assert cached.last.not_blended.startswith(("positions", "model"))
+    assert cached.stats()["not_blended"]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_the_question_chooses_the_tokens_that_it_attends_to(warmed, attention):
-    model, chosen = tiny(num_hidden_layers=1), []
+    model = tiny(num_hidden_layers=1)
     model.set_attn_implementation("eager")
     prompt = torch.cat([LEAD, *PASSAGES, QUESTION], 1)
     weights = model(prompt, output_attentions=True).attentions[0][0, :, -12:, 9:-12].square().sum((0, 1))
     weights /= torch.cat([torch.arange(passage.shape[1]) + 4 for passage in PASSAGES])
     model.set_attn_implementation(attention)
-    cached, plain = warmed(model), passes.Pass.run
-    with mock.patch.object(passes.Pass, "run", lambda one, *args: chosen.append(one.positions) or plain(one, *args)):
+    cached = warmed(model)
+    with mock.patch.object(passes.Pass, "run", autospec=True, side_effect=passes.Pass.run) as run_pass:
         run(cached, prompt)
-    assert chosen[-1][9:-11].tolist() == sorted((weights.topk(50).indices + 9).tolist())
+    last_pass = run_pass.call_args.args[0]
+    assert last_pass.positions[9:-11].tolist() == sorted((weights.topk(50).indices + 9).tolist())
 
 
 def test_recomputing_more_comes_closer(warmed):
@@ -103,28 +130,46 @@ def test_recomputing_more_comes_closer(warmed):
 
 @pytest.mark.parametrize("selector", SELECTORS)
 def test_no_mask_is_square_and_smaller_passes_change_nothing(warmed, monkeypatch, selector):
-    prompt, shapes = torch.cat([ids(100, 7), PROMPT], 1), []
+    prompt = torch.cat([ids(100, 7), PROMPT], 1)
     whole = run(warmed(blend_selector=selector), prompt).logits
-    cached, mask = warmed(blend_selector=selector), passes.Recompute.mask
+    cached = warmed(blend_selector=selector)
+    make_mask = passes.Recompute.mask
+    shapes = []
+
+    def record_mask(*args):
+        mask = make_mask(*args)
+        shapes.append(mask.shape)
+        return mask
+
     monkeypatch.setattr(blender, "MASK_CELLS", 16 * 450)
-    monkeypatch.setattr(passes.Recompute, "mask", lambda *args: shapes.append(mask(*args).shape) or mask(*args))
+    monkeypatch.setattr(passes.Recompute, "mask", record_mask)
     torch.testing.assert_close(run(cached, prompt).logits, whole, atol=1e-4, rtol=1e-4)
-    assert cached.last.blended_tokens and max(rows for rows, _ in shapes) <= 16
+    assert cached.last.blended_tokens
+    assert max(rows for rows, _ in shapes) <= 16
 
 
-@pytest.mark.parametrize("control", [False, True])
-def test_after_a_blend_an_exact_request_gives_the_cold_answer(warmed, control, unchecked_hits):
-    cached, store = warmed(), kvloom.Cache.store
-    as_exact = mock.patch.object(kvloom.Cache, "store", lambda *args, approximate_from, **more: store(*args, **more))
-    with as_exact if control else mock.MagicMock():
+def test_after_a_blend_an_exact_request_gives_the_cold_answer(warmed, unchecked_hits):
+    cached = warmed()
+    run(cached, PROMPT)
+    assert cached.last.blended_tokens
+    assert error(cached, exact=True) <= 1e-2
+    assert (check(cached, PROMPT), cached.last.blended_tokens) == (352, 0)
+
+
+def test_if_a_blend_were_stored_as_exact_an_exact_request_would_be_wrong(warmed, unchecked_hits):
+    cached = warmed()
+    store = kvloom.Cache.store
+    with mock.patch.object(kvloom.Cache, "store", lambda *args, approximate_from, **kwargs: store(*args, **kwargs)):
         run(cached, PROMPT)
-    assert cached.last.blended_tokens and (error(cached, exact=True) > 1e-2) == control
-    assert control or (check(cached, PROMPT), cached.last.blended_tokens) == (352, 0)
+    assert cached.last.blended_tokens
+    assert error(cached, exact=True) > 1e-2
 
 
 def test_a_passage_that_was_first_seen_in_a_blended_prompt_is_reused(warmed):
-    cached, new = warmed(), ids(150, 20)
-    run(cached, torch.cat([LEAD, PASSAGES[0], new, QUESTION], 1)), cached.flush()
+    cached = warmed()
+    new = ids(150, seed=20)
+    run(cached, torch.cat([LEAD, PASSAGES[0], new, QUESTION], 1))
+    cached.flush()
     run(cached, torch.cat([GAP, new, LEAD], 1))
     assert cached.last.blended_tokens >= 150
 
@@ -136,7 +181,8 @@ def test_another_salt_blends_nothing(warmed):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_only_the_gap_of_a_lost_chunk_is_recomputed_and_the_answer_is_exact(warmed, tmp_path, kind):
-    warmed(model := tiny(kind, **ARCHITECTURES[kind]), [PROMPT], disk=tmp_path).close()
+    model = tiny(kind, **ARCHITECTURES[kind])
+    warmed(model, [PROMPT], disk=tmp_path).close()
     cached = warmed(model, [], disk=tmp_path)
     next(path for path in tmp_path.rglob("*.safetensors") if b'"position":"64"' in path.read_bytes()).unlink()
     assert (check(cached, PROMPT), cached.last.blended_tokens) == (361 - 64, 0)
@@ -144,7 +190,9 @@ def test_only_the_gap_of_a_lost_chunk_is_recomputed_and_the_answer_is_exact(warm
 
 
 def test_a_warmed_passage_is_reused_to_its_last_token(warmed):
-    run(cached := warmed(passages=[ids(203, 23)]), torch.cat([LEAD, ids(203, 23), QUESTION], 1))
+    passage = ids(203, seed=23)
+    cached = warmed(passages=[passage])
+    run(cached, torch.cat([LEAD, passage, QUESTION], 1))
     assert cached.last.blended_tokens == 203
 
 
@@ -161,7 +209,8 @@ def test_a_match_that_is_not_worth_it_is_left(warmed):
 def test_rows_of_a_batch_blend_on_their_own(warmed):
     cached = warmed(blend_ratio=1)
     rows = PROMPT, torch.cat([PASSAGES[0], GAP], 1), ids(40, 22), torch.cat([GAP, PASSAGES[1], QUESTION], 1)
-    assert check(cached, **left_padded(*rows), num_beams=2) == 96 and cached.last.blended_tokens == REUSED + 112
+    assert check(cached, **left_padded(*rows), num_beams=2) == 96
+    assert cached.last.blended_tokens == PASSAGE_TOKENS + 112
 
 
 def test_a_separator_is_never_reused_and_the_log_gives_the_counts(warmed, caplog):
@@ -178,16 +227,18 @@ def test_a_fault_in_a_load_costs_only_a_recompute(warmed):
     cached = warmed()
     with mock.patch.object(rope.Rotation, "apply", side_effect=RuntimeError):
         assert error(cached) == 0
-    assert cached.last.reason.startswith("error") and not cached.stats()["leases"]
+    assert cached.last.reason.startswith("error")
+    assert not cached.stats()["leases"]
 
 
 @pytest.mark.gpu
 def test_on_a_gpus_path_a_blend_gives_what_it_does_on_a_cpu(warmed, request):
     wanted = run(warmed(), PROMPT).logits[0]
     request.getfixturevalue("runtime")
-    cached = warmed(tiny().to(device := request.config.option.device))
+    device = request.config.option.device
+    cached = warmed(tiny().to(device))
     torch.testing.assert_close(run(cached, PROMPT.to(device)).logits[0].cpu(), wanted, atol=1e-3, rtol=1e-3)
-    assert cached.last.blended_tokens == REUSED
+    assert cached.last.blended_tokens == PASSAGE_TOKENS
 
 
 @pytest.mark.parametrize("ttl", [None, 1])

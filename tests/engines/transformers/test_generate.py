@@ -1,3 +1,5 @@
+"""`generate` and `warm` give what the plain model gives, and a call that cannot be served says why."""
+
 import copy
 import time
 
@@ -9,7 +11,7 @@ from transformers import GenerationConfig
 import kvloom
 from kvloom.client.copy.copier import Copier
 from kvloom.engines.transformers import CachedModel
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT as CACHE
+from kvloom.engines.transformers.probe import CACHE_ARGUMENT
 from kvloom.store.tiers.disk import DiskTier
 
 from support import records, wait_until
@@ -30,9 +32,9 @@ def test_the_check_fails_when_loaded_kv_is_wrong(cached, monkeypatch):
     check(cached, ids(100))
     copy_right = Copier.run
 
-    def copy_wrong(self, transfer):
-        copy_right(self, transfer)
-        transfer.pages.values[1][0, 40] = 0  # one token of one layer
+    def copy_wrong(self, plan):
+        copy_right(self, plan)
+        plan.pages.values[1][0, 40] = 0  # one token of one layer
 
     monkeypatch.setattr(Copier, "run", copy_wrong)
     with pytest.raises(AssertionError, match="not close"):
@@ -53,7 +55,8 @@ def test_a_hit_is_not_computed_again_but_for_the_last_token(cached):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
 @pytest.mark.parametrize("tail", [False, True])
 def test_a_chats_next_turn_reuses_the_generated_tokens(wrap, kind, tail):
-    cached, chat = wrap(tiny(kind, **ARCHITECTURES[kind]), chunk_size=64, tail=tail), ids(50)
+    cached = wrap(tiny(kind, **ARCHITECTURES[kind]), chunk_size=64, tail=tail)
+    chat = ids(50)
     for turn in range(1, 4):
         answered = cached.generate(chat, max_new_tokens=300 if turn == 2 else 40, suppress_tokens=[0])
         chat = torch.cat([answered, ids(30, seed=turn)], 1)
@@ -61,10 +64,12 @@ def test_a_chats_next_turn_reuses_the_generated_tokens(wrap, kind, tail):
 
 
 def test_what_follows_an_end_token_is_not_stored(wrap):
-    cached, batch = wrap(tiny(), chunk_size=256, tail=True), left_padded(ids(40), ids(40, seed=1))
+    cached = wrap(tiny(), chunk_size=256, tail=True)
+    batch = left_padded(ids(40), ids(40, seed=1))
     end = int(cached.model.generate(ids(40), max_new_tokens=10)[0, -1])
     answered = cached.generate(**batch, max_new_tokens=40, eos_token_id=end)
-    assert answered[0, 50:].eq(0).all() and answered.shape[1] > 66
+    assert answered[0, 50:].eq(0).all()
+    assert answered.shape[1] > 66
     assert check(cached, torch.cat([answered[:1, :50], ids(30, seed=2)], 1)) == 48
 
 
@@ -81,7 +86,8 @@ def test_what_follows_an_end_token_is_not_stored(wrap):
     ids=str,
 )
 def test_each_way_to_decode_gives_what_it_gives_uncached(wrap, kind, options):
-    cached, batch = wrap(tiny(kind, **ARCHITECTURES[kind])), left_padded(ids(70), ids(50, seed=1))
+    cached = wrap(tiny(kind, **ARCHITECTURES[kind]))
+    batch = left_padded(ids(70), ids(50, seed=1))
     assert check(cached, **batch, **options, max_new_tokens=20) == 0
     assert check(cached, **batch, **options) >= 64 + 32
     longer = run(cached.model, ids(70), **options, max_new_tokens=20).sequences[-1:]
@@ -129,7 +135,7 @@ def test_the_returned_cache_can_be_used_further(cached):
     cached.warm(ids(64))
     first = run(cached, ids(70))
     chat = torch.cat([first.sequences, ids(5, seed=1)], 1)
-    resumed = run(cached.model, chat, **{CACHE: copy.deepcopy(getattr(first, CACHE))})
+    resumed = run(cached.model, chat, **{CACHE_ARGUMENT: copy.deepcopy(getattr(first, CACHE_ARGUMENT))})
     assert torch.equal(resumed.sequences, run(cached.model, chat).sequences)
 
 
@@ -143,12 +149,14 @@ def test_half_precision_and_inference_mode_are_served(wrap):
 
 def test_tenants_share_nothing(cached):
     cached.warm(ids(70), salt="A")
-    assert [check(cached, ids(70), **who) for who in ({"salt": "B"}, {}, {"salt": "A", "tags": {"a": "b"}})] == [0] * 3
+    for other_tenant in ({"salt": "B"}, {}, {"salt": "A", "tags": {"a": "b"}}):
+        assert check(cached, ids(70), **other_tenant) == 0
     assert check(cached, ids(70), salt="A") == 64
 
 
 def test_without_a_daemon_the_answer_is_the_same(socket_path):
-    with CachedModel(model := tiny(), address=socket_path) as cached:
+    model = tiny()
+    with CachedModel(model, address=socket_path) as cached:
         assert torch.equal(run(cached, ids(300)).sequences, run(model, ids(300)).sequences)
         assert cached.stats()["faults"]["unavailable"]
         assert cached.last.reason == "fault: the lookup failed (unavailable)"
@@ -176,7 +184,7 @@ def test_bad_input_raises_what_the_model_raises(cached):
         cached.warm(ids(40), slat="A")
 
 
-def holed(mask):
+def with_a_hole(mask):
     mask[:, 30] = 0
     return mask
 
@@ -184,7 +192,7 @@ def holed(mask):
 UNSERVED = {
     "inputs_embeds": lambda model: {"inputs_embeds": model.model.embed_tokens(ids(70, seed=1)).detach()},
     "position_ids": lambda _: {"position_ids": 2 * torch.arange(70)[None]},
-    "attention_mask": lambda _: {"attention_mask": holed(torch.ones_like(ids(70)))},
+    "attention_mask": lambda _: {"attention_mask": with_a_hole(torch.ones_like(ids(70)))},
     "output_hidden_states": lambda _: {"output_hidden_states": True},
     "cache_implementation": lambda _: {"cache_implementation": "static"},
     "use_cache": lambda _: {"use_cache": False},
@@ -196,14 +204,15 @@ UNSERVED = {
 def test_a_call_that_cannot_be_served_exactly_runs_uncached_with_a_reason(cached, name):
     cached.warm(ids(70))
     assert check(cached, ids(70), **UNSERVED[name](cached.model)) == 0
-    assert name in cached.last.reason and sum(cached.stats()["bypasses"].values()) == 1
+    assert name in cached.last.reason
+    assert sum(cached.stats()["bypasses"].values()) == 1
     assert (check(cached, ids(70)), cached.last.reason) == (64, None)
 
 
 def test_a_callers_own_cache_and_autocast_run_uncached(cached):
     cached.warm(ids(70))
-    run(cached, ids(70), **{CACHE: transformers.DynamicCache()})
-    assert CACHE in cached.last.reason
+    run(cached, ids(70), **{CACHE_ARGUMENT: transformers.DynamicCache()})
+    assert CACHE_ARGUMENT in cached.last.reason
     with torch.autocast("cpu"):
         assert check(cached, ids(70)) == 0
 
@@ -224,7 +233,8 @@ UNSERVED_MODELS = {
 def test_a_model_that_cannot_be_resumed_runs_uncached_with_a_reason(wrap, build):
     cached = wrap(build())
     assert check(cached, ids(70)) == check(cached, ids(70)) == cached.warm(ids(70)) == 0
-    assert cached.last.reason and not cached.stats()["entries"]
+    assert cached.last.reason
+    assert not cached.stats()["entries"]
 
 
 @pytest.mark.parametrize(
@@ -241,8 +251,8 @@ def test_a_model_that_cannot_be_resumed_runs_uncached_with_a_reason(wrap, build)
     ids=lambda rope: rope["rope_type"],
 )
 def test_rope_that_changes_with_length_is_served_only_below_its_threshold(wrap, rope):
-    most = 80 if rope["rope_type"] == "dynamic" else 320
-    cached = wrap(tiny(max_position_embeddings=most, rope_parameters={"rope_theta": 1e4, **rope}))
+    max_positions = 80 if rope["rope_type"] == "dynamic" else 320
+    cached = wrap(tiny(max_position_embeddings=max_positions, rope_parameters={"rope_theta": 1e4, **rope}))
     assert [check(cached, ids(50)) for _ in range(2)] == [0, 48]
     untouched = copy.deepcopy(cached.model)  # a long request changes the model's own frequencies
     torch.testing.assert_close(run(cached, ids(120)).logits, run(untouched, ids(120)).logits)
@@ -253,25 +263,34 @@ def test_rope_that_changes_with_length_is_served_only_below_its_threshold(wrap, 
 
 
 def test_an_exact_call_gets_no_lossy_kv(wrap, tmp_path):
-    with wrap(model := tiny(), codec="int4", disk=tmp_path) as first:
+    model = tiny()
+    with wrap(model, codec="int4", disk=tmp_path) as first:
         first.warm(ids(100))
     cached = wrap(model, codec="int4", disk=tmp_path)
     with pytest.raises(AssertionError, match="not close"):
         check(cached, ids(100))
     for reused in (0, 96):
-        torch.testing.assert_close(
-            run(cached, ids(100), exact=True).logits, run(model, ids(100)).logits, atol=2e-4, rtol=0
-        )
+        logits = run(cached, ids(100), exact=True).logits
+        torch.testing.assert_close(logits, run(model, ids(100)).logits, atol=2e-4, rtol=0)
         assert cached.last.exact_tokens == reused
 
 
 def test_a_hit_on_a_disk_that_is_slower_than_prefill_is_computed_and_says_so(wrap, tmp_path, monkeypatch):
-    with wrap(model := tiny(), disk=tmp_path) as first:
-        first.warm(ids(40, seed=1)), first.warm(ids(900, seed=2))
-    monkeypatch.setattr(DiskTier, "read", lambda *args, read=DiskTier.read: time.sleep(0.5) or read(*args))
+    model = tiny()
+    with wrap(model, disk=tmp_path) as first:
+        first.warm(ids(40, seed=1))
+        first.warm(ids(900, seed=2))
+    read = DiskTier.read
+
+    def read_slowly(*args):
+        time.sleep(0.5)
+        return read(*args)
+
+    monkeypatch.setattr(DiskTier, "read", read_slowly)
     cached = wrap(model, disk=tmp_path)
     assert [check(cached, prompt) for prompt in (ids(900), ids(40, seed=1), ids(900, seed=2))] == [0, 32, 0]
-    assert cached.last.reason.startswith("too_slow") and cached.stats()["disk_too_slow"]
+    assert cached.last.reason.startswith("too_slow")
+    assert cached.stats()["disk_too_slow"]
 
 
 def test_each_call_is_explained_once_and_a_ttl_expires_what_it_stored():
@@ -280,7 +299,7 @@ def test_each_call_is_explained_once_and_a_ttl_expires_what_it_stored():
         for options in ({}, {}, {"salt": "b", "ttl": 1}, {"use_cache": False}):
             cached.generate(ids(65), max_new_tokens=1, **options)
         assert cached.stats()["traffic"]["bypasses"] == {"arguments": 1}
-        reasons = [one["reason"] for one in admin.requests()["requests"]]
+        reasons = [request["reason"] for request in admin.requests()["requests"]]
         assert reasons == ["arguments", "other_salt", None, "never_stored"]
         wait_until(lambda: admin.explain(ids(65)[0], salt="b")["reason"] == "expired")
         assert admin.explain(ids(65)[0])["reason"] is None

@@ -1,15 +1,18 @@
+"""Prompts with images, for each family of models whose layout of images is known."""
+
 import copy
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from kvloom.engines.transformers.images import GEMMA_RESUMES_BEFORE_IMAGES, Images
+from kvloom.engines.transformers.images import GEMMA_RESUMES_BEFORE_IMAGES, RequestImages
 
 from tiny import SIZES, check, ids, left_padded
 
-IMAGE, START = 195, 194  # token ids
-TOKENS = 16  # of an image
+IMAGE = 195  # the token id that stands for a part of an image
+START = 194  # the token id before an image
+TOKENS_PER_IMAGE = 16
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.15}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
@@ -25,7 +28,7 @@ FAMILIES = {
         "text_config": SIZES
         | {"head_dim": 8, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
         "image_token_index": IMAGE,
-        "mm_tokens_per_image": TOKENS,
+        "mm_tokens_per_image": TOKENS_PER_IMAGE,
     },
     "qwen2_vl": QWEN | {"vision_config": QWEN_VISION | {"embed_dim": 16}},
     "qwen2_5_vl": QWEN
@@ -43,33 +46,45 @@ def cached(wrap, kind):
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **copy.deepcopy(FAMILIES[kind]))).eval()
     for weight in model.parameters():
-        weight.data.normal_(std=0.15) if weight.ndim > 1 else None  # some projections start as zeros
+        if weight.ndim > 1:  # some projections start as zeros
+            weight.data.normal_(std=0.15)
     model.generation_config.suppress_tokens = [IMAGE, 0]
     return wrap(model)
 
 
 def inputs(kind, *rows):
-    """A row lists runs of text by their length, and images by a letter."""
-    tokens, pictures = [], []
+    """Return a model's inputs for a batch. A row lists runs of text by their length, and images by a letter."""
+    tokens = []
+    pictures = []
     for row in rows:
-        image = torch.tensor([[START] + [IMAGE] * TOKENS])
-        tokens.append(torch.cat([image if isinstance(p, str) else ids(p, seed=n) for n, p in enumerate(row)], 1))
-        dice = [torch.Generator().manual_seed(ord(part)) for part in row if isinstance(part, str)]
-        pictures.append([torch.randn(3, 16, 16, generator=die) for die in dice])
+        row_tokens = []
+        row_pictures = []
+        for index, part in enumerate(row):
+            if isinstance(part, str):
+                row_tokens.append(torch.tensor([[START] + [IMAGE] * TOKENS_PER_IMAGE]))
+                row_pictures.append(torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(ord(part))))
+            else:
+                row_tokens.append(ids(part, seed=index))
+        tokens.append(torch.cat(row_tokens, 1))
+        pictures.append(row_pictures)
     batch = left_padded(*tokens)
     if not any(pictures):
         return batch
-    flags, pixels = (batch["input_ids"] == IMAGE).long(), torch.stack([p for row in pictures for p in row])
+    flags = (batch["input_ids"] == IMAGE).long()
+    pixels = torch.stack([picture for row in pictures for picture in row])
     if kind in ("idefics3", "smolvlm"):
         pixels = torch.nn.utils.rnn.pad_sequence(pixels.split(list(map(len, pictures))), batch_first=True)
         return batch | {"pixel_values": pixels, "pixel_attention_mask": torch.ones_like(pixels[:, :, 0]).bool()}
     if kind.startswith("qwen"):
         grids = torch.tensor([[1, 8, 8]] * len(pixels))
         return batch | {"pixel_values": pixels.view(-1, 12), "image_grid_thw": grids, "mm_token_type_ids": flags}
-    return batch | {"pixel_values": pixels} | ({"token_type_ids": flags} if kind == "gemma3" else {})
+    if kind == "gemma3":
+        return batch | {"pixel_values": pixels, "token_type_ids": flags}
+    return batch | {"pixel_values": pixels}
 
 
 def before_an_image(kind, tokens):
+    """Return the expected length of a hit that ends before an image, which an older Gemma 3 cannot resume from."""
     return tokens if kind != "gemma3" or GEMMA_RESUMES_BEFORE_IMAGES else 0
 
 
@@ -93,14 +108,14 @@ def test_each_row_of_a_batch_keeps_its_own_images(cached, kind):
 
 
 def test_without_media_identity_another_image_gets_the_first_ones_kv(cached, kind, monkeypatch):
-    monkeypatch.setattr(Images, "media", lambda *_: [])
+    monkeypatch.setattr(RequestImages, "media_of_row", lambda *_: [])
     check(cached, **inputs(kind, [40, "a", 40]))
     with pytest.raises(AssertionError, match="not close"):
         check(cached, **inputs(kind, [40, "b", 40]))
 
 
 def test_images_for_a_model_of_an_unlisted_family_run_uncached(cached, kind, monkeypatch):
-    monkeypatch.setattr("kvloom.engines.transformers.images._FAMILIES", {})
+    monkeypatch.setattr("kvloom.engines.transformers.images._LAYOUTS_BY_MODEL_TYPE", {})
     assert [check(cached, **inputs(kind, [40, "a", 40])) for _ in range(2)] == [0, 0]
     assert "pixel_values" in cached.last.reason
 

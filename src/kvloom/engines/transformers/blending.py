@@ -1,39 +1,57 @@
-"""A transformers model as the blend's `Forward`: its own, with positions, a mask and a cache that calls back."""
+"""Making a `Blender` for a transformers model, which is not changed for it.
 
-import inspect
+A blend's pass is a call of the model's own `forward` with explicit positions, an explicit mask, and a cache that hands
+each layer's KV to the pass. load.py runs the blends.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
-from kvloom.blend.passes import PagedKV, Pair, Pass, additive
+from kvloom.blend.passes import PagedKV, Pass, additive
 from kvloom.blend.plan import NotBlended
 from kvloom.blend.select import Question
-from kvloom.engines.transformers.buffers import Buffers
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT, TOLERANCE, Traits, prefill
-from kvloom.engines.transformers.request import longest_prompt
+from kvloom.engines.transformers.buffers import ROW_BLOCKS, Buffers, LayerKV
+from kvloom.engines.transformers.probe import (
+    CACHE_ARGUMENT,
+    forward_parameters,
+    prefill,
+    rounding_tolerance,
+    self_test_tokens,
+    self_test_vocabulary,
+)
+from kvloom.engines.transformers.request import max_cacheable_tokens
+from kvloom.engines.transformers.self_test import ModelTraits
 
-_SOFTMAX = (functional.softmax, torch.softmax, torch.Tensor.softmax)
-TOKENS = 24  # in the self-test
+_SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_SOFTMAX_FUNCTIONS = (functional.softmax, torch.softmax, torch.Tensor.softmax)
+_DEFAULT_MAX_POSITIONS = 1 << 17
+_TEST_PROMPT_TOKENS = 24
+_TEST_POSITIONS = (1, 2, 9, 15, 22, 23)  # the tokens of that prompt that the self-test computes again
 
 
-def make_blender(model: Any, traits: Traits) -> Blender:
-    """Raises `NotBlended` if the model fails the self-test."""
-    config, forward = model.config.get_text_config(decoder=True), _Forward(model, traits)
+def make_blender(model: PreTrainedModel, traits: ModelTraits) -> Blender:
+    """Measure the model's RoPE and return its blender, or raise `NotBlended` if it fails the blend's self-test."""
+    config = model.config.get_text_config(decoder=True)
     if len(set(traits.devices)) > 1:
         raise NotBlended("model", "its layers are on several devices")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise NotBlended("model", f"it has layers of {others.pop()}")
-    longest = min(longest_prompt(model), getattr(config, "max_position_embeddings", None) or 1 << 17)
-    vocabulary = min(model.get_input_embeddings().weight.shape[0], 61)
+    if unsupported := set(getattr(config, "layer_types", None) or ()) - _SUPPORTED_LAYER_TYPES:
+        raise NotBlended("model", f"it has layers of {unsupported.pop()}")
+
+    forward = _TransformersForward(model, traits)
+    max_positions = getattr(config, "max_position_embeddings", None) or _DEFAULT_MAX_POSITIONS
+    max_positions = min(max_positions, max_cacheable_tokens(model))
+    vocabulary = self_test_vocabulary(model)
+    device = traits.devices[0]
     try:
-        with torch.random.fork_rng([device for device in traits.devices[:1] if device.type == "cuda"]):
-            rotations = rope.measure(forward, traits.model.layers, longest, vocabulary, traits.devices[0])
-            _check_scattered_tokens(model, traits, forward, vocabulary)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            rotations = rope.measure(forward, traits.kv_shape.layers, max_positions, vocabulary, device)
+            _check_scattered_tokens(model, traits, forward)
     except NotBlended:
         raise
     except Exception as error:
@@ -41,68 +59,97 @@ def make_blender(model: Any, traits: Traits) -> Blender:
     return Blender(forward, rotations)
 
 
-def _check_scattered_tokens(model: Any, traits: Traits, forward: "_Forward", vocabulary: int) -> None:
-    """Computed again on their own, they must get the KV that they had, and show their attention."""
-    ids, buffers = (torch.arange(TOKENS) * 7 + 3) % vocabulary, Buffers.empty(traits.model, [0], TOKENS, traits.devices)
-    prefill(model, ids[None], torch.ones_like(ids[None]), buffers.as_cache(0))
-    kv, positions = PagedKV(buffers.pages(), [0]), torch.tensor([1, 2, 9, 15, 22, 23])
-    before = [side.clone() for side in kv.sides(kv.layers - 1)]
-    again = Question(scores := torch.zeros(TOKENS - 1, device=kv.device), positions, kv, TOKENS - 1, lambda _: None)
-    again.run(forward, ids[positions].to(kv.device))
-    for old, new in zip(before, kv.sides(kv.layers - 1), strict=True):
-        old, new = old[:, positions].float(), new[:, positions].float()
-        if not (old - new).norm() <= TOLERANCE[min(before[0].element_size(), 4)] * old.norm():
-            raise NotBlended("model", "tokens that are computed apart from their neighbours get other KV")
-    if not scores.sum() > 0:
-        raise NotBlended("model", "its attention cannot be watched; load it with attn_implementation 'sdpa' or 'eager'")
+class _TransformersForward:
+    """The blend's `Forward`: runs the model on the tokens of one pass."""
 
-
-class _Forward:
-    def __init__(self, model: Any, traits: Traits) -> None:
-        self._model, self._windows = model, set(traits.model.windows or ())
-        self._last_only = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+    def __init__(self, model: PreTrainedModel, traits: ModelTraits) -> None:
+        self._model = model
+        self._windows = set(traits.kv_shape.windows or ())
+        self._takes_logits_to_keep = "logits_to_keep" in forward_parameters(model)
 
     def __call__(self, tokens: torch.Tensor, attention: Pass) -> None:
-        masks = {
-            "sliding_attention" if window else "full_attention": additive(attention.mask(window), self._model.dtype)
-            for window in self._windows
+        masks = {}
+        for window in self._windows:
+            layer_type = "sliding_attention" if window else "full_attention"
+            masks[layer_type] = additive(attention.mask(window), self._model.dtype)[None, None]
+        inputs: dict[str, Any] = {
+            "input_ids": tokens[None],
+            "position_ids": attention.positions[None],
+            # Only a model with several types of layer takes a mask for each.
+            "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
+            "use_cache": True,
+            CACHE_ARGUMENT: _PassCache(attention),
         }
-        shaped = {kind: mask[None, None] for kind, mask in masks.items()}
-        inputs = {"input_ids": tokens[None], "position_ids": attention.positions[None], "use_cache": True}
-        inputs |= {"attention_mask": shaped if len(shaped) > 1 else shaped.popitem()[1]}
-        inputs |= {CACHE_ARGUMENT: _Callback(attention)} | ({"logits_to_keep": 1} if self._last_only else {})
+        if self._takes_logits_to_keep:
+            inputs["logits_to_keep"] = 1
         with torch.no_grad():
             self._model(**inputs)
 
 
-class _Callback(DynamicCache):
-    def __init__(self, attention: Pass) -> None:
+class _PassCache(DynamicCache):
+    """A cache that keeps nothing. It gives each layer's new KV to a pass, which returns the KV to attend to."""
+
+    def __init__(self, blend_pass: Pass) -> None:
         super().__init__()
-        self._attention = attention
-        self._watched = _watched(attention) if attention.watching else None
+        self._pass = blend_pass
+        self._key_class = _make_reporting_tensor_class(blend_pass) if blend_pass.watching else None
 
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Pair:
-        sides = self._attention.update(layer_idx, key_states[0].transpose(0, 1), value_states[0].transpose(0, 1))
-        keys, values = (side.transpose(0, 1)[None] for side in sides)
-        return keys.as_subclass(self._watched) if self._watched else keys, values
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> LayerKV:
+        # The model has [1, head, token, dim], and the pass has [token, head, dim].
+        keys, values = self._pass.update(layer_idx, key_states[0].transpose(0, 1), value_states[0].transpose(0, 1))
+        keys = keys.transpose(0, 1)[None]
+        values = values.transpose(0, 1)[None]
+        if self._key_class:
+            keys = keys.as_subclass(self._key_class)
+        return keys, values
 
 
-def _watched(attention: Pass) -> type[torch.Tensor]:
-    class Watched(torch.Tensor):
-        """Keys, and all that is made of them up to the attention weights. So the model need not be changed."""
+def _make_reporting_tensor_class(blend_pass: Pass) -> type[torch.Tensor]:
+    """Return a tensor class for keys, through which a pass sees the attention of a model that is not changed."""
+
+    class AttentionReportingTensor(torch.Tensor):
+        """Whatever is computed from one is one too, up to the softmax or SDPA call, which it reports."""
 
         @classmethod
-        def __torch_function__(cls, call: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if call is not functional.scaled_dot_product_attention and call not in _SOFTMAX:
-                return super().__torch_function__(call, types, args, kwargs)  # type: ignore[no-untyped-call]
+        def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is not functional.scaled_dot_product_attention and func not in _SOFTMAX_FUNCTIONS:
+                return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            kwargs = kwargs or {}
             with torch._C.DisableTorchFunctionSubclass():
-                result = call(*args, **(kwargs := kwargs or {}))
-                if call in _SOFTMAX:
-                    attention.note_weights(result[0, :, attention.asking])
+                result = func(*args, **kwargs)
+                if func in _SOFTMAX_FUNCTIONS:
+                    blend_pass.note_weights(result[0, :, blend_pass.asking])
                 else:
-                    queries, keys = (side[0].transpose(0, 1) for side in args[:2])
+                    queries = args[0][0].transpose(0, 1)
+                    keys = args[1][0].transpose(0, 1)
                     scale = kwargs.get("scale") or queries.shape[-1] ** -0.5
-                    attention.note_queries(queries, keys, scale, kwargs["attn_mask"][0, 0])
+                    blend_pass.note_queries(queries, keys, scale, kwargs["attn_mask"][0, 0])
             return result
 
-    return Watched
+    return AttentionReportingTensor
+
+
+def _check_scattered_tokens(model: PreTrainedModel, traits: ModelTraits, forward: _TransformersForward) -> None:
+    """Raise `NotBlended` unless tokens that are computed again on their own get the same KV, and show attention."""
+    token_ids = self_test_tokens(model, 0, _TEST_PROMPT_TOKENS)
+    buffers = Buffers.empty(traits.kv_shape, [0], _TEST_PROMPT_TOKENS, traits.devices)
+    prefill(model, token_ids[None], torch.ones_like(token_ids[None]), buffers.as_cache(0))
+    kv = PagedKV(buffers.pages(), ROW_BLOCKS)
+    last_layer = kv.layers - 1
+    prefilled = [side.clone() for side in kv.sides(last_layer)]
+
+    positions = torch.tensor(_TEST_POSITIONS)
+    question_start = _TEST_PROMPT_TOKENS - 1
+    scores = torch.zeros(question_start, device=kv.device)
+    question = Question(scores, positions, kv, question_start, lambda _layer: None)
+    question.run(forward, token_ids[positions].to(kv.device))
+
+    for prefilled_side, recomputed_side in zip(prefilled, kv.sides(last_layer), strict=True):
+        expected = prefilled_side[:, positions].float()
+        actual = recomputed_side[:, positions].float()
+        if not (expected - actual).norm() <= rounding_tolerance(buffers.dtype) * expected.norm():  # a NaN fails too
+            raise NotBlended("model", "tokens that are computed apart from their neighbours get other KV")
+    if not scores.sum() > 0:
+        raise NotBlended("model", "its attention cannot be watched; load it with attn_implementation 'sdpa' or 'eager'")

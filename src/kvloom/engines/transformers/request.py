@@ -1,4 +1,4 @@
-"""One call of `generate`, read as `generate` will read it. Whatever could change KV unseen is a bypass."""
+"""One call of `generate`, read as `generate` will read it. Whatever could change KV unseen raises `Bypass`."""
 
 import inspect
 import reprlib
@@ -7,101 +7,145 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.transformers.images import Images
+from kvloom.engines.transformers.images import RequestImages
+from kvloom.engines.transformers.probe import vocabulary_size
 
-_SIGNATURE = inspect.signature(GenerationMixin.generate)
-_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+_GENERATE_SIGNATURE = inspect.signature(GenerationMixin.generate)
+_SUPPORTED_MODES = (
+    GenerationMode.GREEDY_SEARCH,
+    GenerationMode.SAMPLE,
+    GenerationMode.BEAM_SEARCH,
+    GenerationMode.BEAM_SAMPLE,
+)
 # Each wants results for every prompt token, brings a cache of its own, or changes the prompt.
-_UNSERVED = (
-    *("assistant_model", "custom_generate", "synced_gpus", "cache_implementation", "prefill_chunk_size"),
-    *("output_attentions", "output_hidden_states", "token_healing"),
+_UNSUPPORTED_OPTIONS = (
+    "assistant_model",
+    "custom_generate",
+    "synced_gpus",
+    "cache_implementation",
+    "prefill_chunk_size",
+    "output_attentions",
+    "output_hidden_states",
+    "token_healing",
 )
 
 
-class Request:
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        named = _SIGNATURE.bind(model, *args, **kwargs).arguments
-        rest = named.pop("kwargs", {})
-        config, inputs = model._prepare_generation_config(named.get("generation_config"), **rest)
-        _check_options(model, config, named)
-        # What goes to `generate` unchanged, and then what is for the model itself.
-        self.options = {name: value for name, value in named.items() if name not in ("self", "inputs")}
-        self.options |= {name: value for name, value in rest.items() if name not in inputs or name == "tokenizer"}
-        inputs = {name: value for name, value in inputs.items() if value is not None and name != "tokenizer"}
-        self.ids = ids = inputs.pop("input_ids", None) if named.get("inputs") is None else named["inputs"]
-        if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
-            raise Bypass("arguments", "the prompt is not a batch of token ids")
-        self.width: int = ids.shape[1]
-        self.end_tokens = set(
-            torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).view(-1).tolist()
+class GenerateRequest:
+    """The arguments of one call, as the prompt, the model's other inputs, and the options of `generate` itself."""
+
+    def __init__(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        named_arguments = _GENERATE_SIGNATURE.bind(model, *args, **kwargs).arguments
+        other_arguments = named_arguments.pop("kwargs", {})
+        generator: Any = model  # only its subclasses have `GenerationMixin`
+        config, model_inputs = generator._prepare_generation_config(
+            named_arguments.get("generation_config"), **other_arguments
         )
-        if "attention_mask" not in inputs:
-            inputs["attention_mask"] = _implied_mask(ids, config.pad_token_id, self.end_tokens)
-        self.pads = _pads(ids, inputs["attention_mask"])
-        self.beams: int = config.num_beams
-        self.copies: int = max(config.num_beams, config.num_return_sequences)  # that generate makes of each row
-        self.images = Images(model, ids, inputs, self.copies)
-        self.max_columns = longest_prompt(model)
-        if self.width > self.max_columns:
+        _check_options(model, config, named_arguments)
+
+        # transformers leaves the tokenizer among the model's inputs, though only `generate` uses it.
+        model_inputs = {name: value for name, value in model_inputs.items() if name != "tokenizer"}
+        self.options = {name: value for name, value in named_arguments.items() if name not in ("self", "inputs")}
+        self.options |= {name: value for name, value in other_arguments.items() if name not in model_inputs}
+        model_inputs = {name: value for name, value in model_inputs.items() if value is not None}
+
+        token_ids = named_arguments.get("inputs")
+        if token_ids is None:
+            token_ids = model_inputs.pop("input_ids", None)
+        self.token_ids = _checked_token_ids(token_ids)
+        self.num_columns = self.token_ids.shape[1]  # the length of each row, with its padding
+        self.eos_token_ids = _eos_token_ids(config)
+        if "attention_mask" not in model_inputs:
+            model_inputs["attention_mask"] = _infer_mask(self.token_ids, config.pad_token_id, self.eos_token_ids)
+        self.pads = _count_padding(self.token_ids, model_inputs["attention_mask"])  # the columns before each row
+
+        self.num_beams: int = config.num_beams
+        self.copies_per_row: int = max(config.num_beams, config.num_return_sequences)  # that `generate` makes
+        self.images = RequestImages(model, self.token_ids, model_inputs, self.copies_per_row)
+        self.max_columns = max_cacheable_tokens(model)
+        if self.num_columns > self.max_columns:
             raise Bypass("rope", f"past {self.max_columns} tokens, this model's RoPE depends on the prompt's length")
 
-    def check_vocabulary(self, model: Any) -> None:
-        size = model.get_input_embeddings().weight.shape[0]
-        outside = set(self.ids[(self.ids < 0) | (self.ids >= size)].tolist())
-        if outside := outside - {getattr(model.config, "image_token_id", None)}:
-            raise ValueError(f"token id {min(outside)} is out of range: this model's ids run from 0 to {size - 1}")
+    def check_vocabulary(self, model: PreTrainedModel) -> None:
+        """Raise ValueError for a token id that has no embedding. The placeholder of an image needs none."""
+        size = vocabulary_size(model)
+        out_of_range = set(self.token_ids[(self.token_ids < 0) | (self.token_ids >= size)].tolist())
+        out_of_range.discard(getattr(model.config, "image_token_id", None))
+        if out_of_range:
+            raise ValueError(f"token id {min(out_of_range)} is out of range: this model's ids run from 0 to {size - 1}")
 
 
-def longest_prompt(model: Any) -> int:
-    """Past it, a token's KV depends on the prompt's length."""
-    return min(_rope_thresholds(model.config.get_text_config(decoder=True)), default=sys.maxsize) - 1
+def max_cacheable_tokens(model: PreTrainedModel) -> int:
+    """Return the length past which a token's KV depends on the length of the prompt."""
+    thresholds = _rope_thresholds(model.config.get_text_config(decoder=True))
+    return min(thresholds, default=sys.maxsize) - 1
 
 
-def as_batch(input_ids: Any) -> torch.Tensor:
+def as_token_batch(input_ids: Any) -> torch.Tensor:
+    """Return one row of token ids, or several, as a [row, column] tensor, or raise ValueError."""
     try:
-        ids: torch.Tensor | None = torch.atleast_2d(torch.as_tensor(input_ids))
+        token_ids: torch.Tensor | None = torch.atleast_2d(torch.as_tensor(input_ids))
     except (TypeError, ValueError, RuntimeError):
-        ids = None
-    if ids is None or ids.ndim != 2 or (ids.numel() and ids.is_floating_point()):
+        token_ids = None
+    # An empty list becomes a tensor of floats.
+    if token_ids is None or token_ids.ndim != 2 or (token_ids.numel() and token_ids.is_floating_point()):
         raise ValueError(f"input_ids must be token ids, in one row or several, not {reprlib.repr(input_ids)}")
-    return ids.long()
+    return token_ids.long()
 
 
-def _check_options(model: Any, config: Any, named: Mapping[str, Any]) -> None:
-    for name in _UNSERVED:
-        if named.get(name) or getattr(config, name, None):
+def _check_options(model: PreTrainedModel, config: GenerationConfig, named_arguments: Mapping[str, Any]) -> None:
+    for name in _UNSUPPORTED_OPTIONS:
+        if named_arguments.get(name) or getattr(config, name, None):
             raise Bypass("arguments", f"{name} is set")
     if config.use_cache is False:
         raise Bypass("arguments", "use_cache is off")
-    if (mode := config.get_generation_mode()) not in _MODES:
+    mode = config.get_generation_mode()
+    if mode not in _SUPPORTED_MODES:
         raise Bypass("arguments", f"{mode.value} is not supported")
     if torch.is_autocast_enabled(model.device.type):
         raise Bypass("autocast", "autocast changes the precision of KV; load the model in that dtype instead")
 
 
-def _implied_mask(ids: torch.Tensor, pad: Any, end_tokens: set[int]) -> torch.Tensor:
-    return torch.ones_like(ids) if pad is None or int(pad) in end_tokens else (ids != int(pad)).long()
+def _checked_token_ids(prompt: object) -> torch.Tensor:
+    if not isinstance(prompt, torch.Tensor) or prompt.ndim != 2 or prompt.is_floating_point() or not prompt.numel():
+        raise Bypass("arguments", "the prompt is not a batch of token ids")
+    return prompt
 
 
-def _pads(ids: torch.Tensor, mask: Any) -> list[int]:
-    if not isinstance(mask, torch.Tensor) or mask.shape != ids.shape:
+def _eos_token_ids(config: GenerationConfig) -> set[int]:
+    if config.eos_token_id is None:
+        return set()
+    return set(torch.as_tensor(config.eos_token_id).view(-1).tolist())
+
+
+def _infer_mask(token_ids: torch.Tensor, pad_token_id: int | torch.Tensor | None, eos_ids: set[int]) -> torch.Tensor:
+    """Return the attention mask that `generate` assumes when it is given none."""
+    if pad_token_id is None or int(pad_token_id) in eos_ids:
+        return torch.ones_like(token_ids)
+    return (token_ids != int(pad_token_id)).long()
+
+
+def _count_padding(token_ids: torch.Tensor, mask: object) -> list[int]:
+    """Return the columns of padding before each row. Raise `Bypass` if the mask hides anything else, or a whole row."""
+    if not isinstance(mask, torch.Tensor) or mask.shape != token_ids.shape:
         raise Bypass("padding", "attention_mask does not have the shape of the token ids")
-    pads = (mask == 0).sum(1).cpu()
-    if not (mask.cpu() == (torch.arange(ids.shape[1]) >= pads[:, None])).all() or pads.max() == ids.shape[1]:
+    num_columns = token_ids.shape[1]
+    pads = (mask == 0).sum(dim=1).cpu()
+    left_padded_mask = torch.arange(num_columns) >= pads[:, None]
+    if not (mask.cpu() == left_padded_mask).all() or pads.max() == num_columns:
         raise Bypass("padding", "attention_mask hides more than padding on the left")
     return pads.tolist()
 
 
-def _rope_thresholds(config: Any) -> Iterator[int]:
-    """The lengths from which dynamic NTK and LongRoPE change every token's keys."""
-    given = getattr(config, "rope_parameters", None) or {}
-    for rope in (given, *given.values()):  # one for the model, or one for each type of layer
-        kind = rope.get("rope_type", "") if isinstance(rope, Mapping) else ""
-        if "dynamic" in kind:
+def _rope_thresholds(config: PreTrainedConfig) -> Iterator[int]:
+    """Yield the lengths from which dynamic NTK and LongRoPE change every token's keys."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *parameters.values()):  # one for the model, or one for each type of layer
+        rope_type = rope.get("rope_type", "") if isinstance(rope, Mapping) else ""
+        if "dynamic" in rope_type:
             yield config.max_position_embeddings
-        elif kind == "longrope":
+        elif rope_type == "longrope":
             yield rope["original_max_position_embeddings"]

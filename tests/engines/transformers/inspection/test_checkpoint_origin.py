@@ -27,20 +27,22 @@ PROMPT = ids(70)
 
 
 @pytest.fixture
-def node(wrap, tmp_path, monkeypatch, tmp_path_factory):
-    """Wraps a model as on a machine that has noted nothing yet. All share one disk."""
+def wrap_on_new_node(wrap, tmp_path, monkeypatch, tmp_path_factory):
+    """Return a function that wraps a model as on a machine that knows no checkpoint yet. All share one disk."""
 
-    def node(model):
+    def wrap_on_new_node(model):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("home")))
         return wrap(model, disk=tmp_path / "kv")
 
-    return node
+    return wrap_on_new_node
 
 
 @pytest.fixture
-def stored_under(node):
+def stored_under(wrap_on_new_node):
+    """Return a function that returns the fingerprint under which a model stores its KV."""
+
     def stored_under(model):
-        with node(model) as cached:
+        with wrap_on_new_node(model) as cached:
             cached.warm(PROMPT)
             return kvloom.Admin(cached.client.address).requests()["requests"][0]["model"]
 
@@ -54,25 +56,27 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("stray", ["training_args.bin", "convert.py", "pytorch_model.bin", "model.fp16.safetensors"])
-def test_a_file_that_is_not_loaded_does_not_count(node, folder, tmp_path, stray):
-    with node(AutoModelForCausalLM.from_pretrained(folder)) as first:
+def test_a_file_that_is_not_loaded_does_not_count(wrap_on_new_node, folder, tmp_path, stray):
+    with wrap_on_new_node(AutoModelForCausalLM.from_pretrained(folder)) as first:
         first.warm(PROMPT)
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / stray).write_text("not weights")
-    assert check(node(AutoModelForCausalLM.from_pretrained(copy)), PROMPT) == 64
+    assert check(wrap_on_new_node(AutoModelForCausalLM.from_pretrained(copy)), PROMPT) == 64
 
 
-def test_what_the_first_release_stored_for_a_folder_with_a_stray_file_is_still_read(node, folder, monkeypatch):
+def test_what_the_first_release_stored_for_a_folder_with_a_stray_file_is_still_read(
+    wrap_on_new_node, folder, monkeypatch
+):
     (folder / "training_args.bin").write_text("not weights")
     digests = {
         name: sha256((folder / name).read_bytes()).digest() for name in ("model.safetensors", "training_args.bin")
     }
-    former = files_fingerprint(digests, json.loads((folder / "config.json").read_text()))
+    legacy = files_fingerprint(digests, json.loads((folder / "config.json").read_text()))
     with monkeypatch.context() as patch:
-        patch.setattr(cached_model, "checkpoint_names", lambda _: [former])
-        with node(AutoModelForCausalLM.from_pretrained(folder)) as first:
+        patch.setattr(cached_model, "known_checkpoint_fingerprints", lambda _: [legacy])
+        with wrap_on_new_node(AutoModelForCausalLM.from_pretrained(folder)) as first:
             first.warm(PROMPT)
-    assert check(node(AutoModelForCausalLM.from_pretrained(folder)), PROMPT) == 64
+    assert check(wrap_on_new_node(AutoModelForCausalLM.from_pretrained(folder)), PROMPT) == 64
 
 
 def test_shards_and_a_subfolder_are_known_by_their_own_files(stored_under, folder):
@@ -82,18 +86,20 @@ def test_shards_and_a_subfolder_are_known_by_their_own_files(stored_under, folde
     assert stored_under(in_subfolder) == checkpoint_fingerprint(folder / "other")
 
 
-def test_a_variant_is_not_taken_for_the_usual_files_and_hits_on_another_node(node, stored_under, folder):
+def test_a_variant_is_not_taken_for_the_usual_files_and_hits_on_another_node(wrap_on_new_node, stored_under, folder):
     tiny(seed=1).save_pretrained(folder, variant="tuned")
     usual = stored_under(AutoModelForCausalLM.from_pretrained(folder))
     assert stored_under(AutoModelForCausalLM.from_pretrained(folder, variant="tuned")) != usual
-    assert check(node(AutoModelForCausalLM.from_pretrained(folder, variant="tuned")), PROMPT) == 64
+    assert check(wrap_on_new_node(AutoModelForCausalLM.from_pretrained(folder, variant="tuned")), PROMPT) == 64
 
 
 def test_a_hub_model_is_known_by_the_commit_that_it_loaded_after_the_branch_has_moved(
     stored_under, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    repository, old, new = tmp_path / "hub/models--team--model", "1" * 40, "2" * 40
+    repository = tmp_path / "hub/models--team--model"
+    old = "1" * 40
+    new = "2" * 40
     for seed, commit in enumerate((old, new)):
         tiny(seed=seed).save_pretrained(repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -112,7 +118,7 @@ def test_a_checkpoint_that_was_edited_in_a_weight_after_the_load_is_not_the_mode
 
 
 def test_a_patch_that_acts_while_a_model_is_built_does_not_give_it_the_checkpoints_name(
-    node, stored_under, folder, monkeypatch
+    wrap_on_new_node, stored_under, folder, monkeypatch
 ):
     compute = LlamaRotaryEmbedding.compute_default_rope_parameters
 
@@ -123,7 +129,7 @@ def test_a_patch_that_acts_while_a_model_is_built_does_not_give_it_the_checkpoin
     with monkeypatch.context() as patch:
         patch.setattr(LlamaRotaryEmbedding, "compute_default_rope_parameters", staticmethod(stretched))
         assert stored_under(AutoModelForCausalLM.from_pretrained(folder)) != checkpoint_fingerprint(folder)
-    assert check(node(AutoModelForCausalLM.from_pretrained(folder)), PROMPT) == 0
+    assert check(wrap_on_new_node(AutoModelForCausalLM.from_pretrained(folder)), PROMPT) == 0
 
 
 def test_a_checkpoint_in_ram_that_is_edited_through_a_memory_map_misses(wrap, cleanup, tmp_path):
@@ -132,7 +138,8 @@ def test_a_checkpoint_in_ram_that_is_edited_through_a_memory_map_misses(wrap, cl
             return check(cached, PROMPT)
 
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-    (model := tiny(seed=30, intermediate_size=2048)).save_pretrained(folder)
+    model = tiny(seed=30, intermediate_size=2048)
+    model.save_pretrained(folder)
     weight = model.model.layers[0].self_attn.k_proj.weight.detach().numpy().tobytes()
     with (folder / "model.safetensors").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         start = mapped.find(weight)
@@ -155,22 +162,22 @@ class Shifted(LlamaForCausalLM):
 
 
 def test_remote_code_reads_what_the_first_release_stored_and_stores_under_its_code_and_state(
-    node, folder, tmp_path, monkeypatch
+    wrap_on_new_node, folder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     (folder / "shifted.py").write_text(REMOTE_CODE)
-    config = json.loads((folder / "config.json").read_text()) | {
-        "auto_map": {"AutoModelForCausalLM": "shifted.Shifted"}
-    }
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "shifted.Shifted"}
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-    with node(model) as first, monkeypatch.context() as patch:
-        views = first._views(first.client.settings, *first._inspect(model))
-        assert views.former[-1].model.fingerprint == checkpoint_fingerprint(folder)
-        patch.setattr(first, "_views", lambda *_: dataclasses.replace(views, usual=views.former[-1:], former=[]))
+    with wrap_on_new_node(model) as first, monkeypatch.context() as patch:
+        views = first._cache_views(first._checker.check(model), first.client.settings)
+        assert views.legacy[-1].model.fingerprint == checkpoint_fingerprint(folder)
+        first_release_views = dataclasses.replace(views, current=views.legacy[-1:], legacy=[])
+        patch.setattr(first, "_cache_views", lambda *_: first_release_views)
         first.warm(PROMPT)
-    cached = node(model)
+    cached = wrap_on_new_node(model)
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
     monkeypatch.setattr(sys.modules[type(model).__module__], "SHIFT", 1)
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (0, 0)

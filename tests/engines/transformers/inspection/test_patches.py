@@ -13,8 +13,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
-from kvloom.engines.transformers import attributes, code, functions, probe, values
-from kvloom.engines.transformers.fingerprint import Identifier
+from kvloom.engines.transformers import self_test
+from kvloom.engines.transformers.inspection import introspection
+from kvloom.engines.transformers.inspection.identity import ModelIdentifier
+from kvloom.engines.transformers.inspection.model_code import ModelCode
+from kvloom.engines.transformers.inspection.module_attributes import StockDifferences, StockModel
+from kvloom.engines.transformers.inspection.value_describer import ValueDescriber
 
 from tiny import ARCHITECTURES, check, ids, tiny
 
@@ -22,24 +26,26 @@ pytestmark = pytest.mark.usefixtures("unchecked_hits")
 PROMPT = ids(70)
 
 
-def twice(cached):
+def hits_of_two_calls(cached):
     return [check(cached, PROMPT) for _ in range(2)]
 
 
 def doubling_late_positions(function):
-    """A patch that borrows its target's name, and that no pass of a few tokens shows."""
+    """Return a patch that borrows its target's name, and that no pass of a few tokens shows."""
 
     @functools.wraps(function)
     def patched(*args, **kwargs):
         result = function(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) else result
-        (first[:, :, 40:60] if first.shape[1] < 20 < first.shape[2] else first[:, 40:60]).mul_(2)
+        has_heads_before_tokens = first.shape[1] < 20 < first.shape[2]
+        late_positions = first[:, :, 40:60] if has_heads_before_tokens else first[:, 40:60]
+        late_positions.mul_(2)
         return result
 
     return patched
 
 
-def replace(patch, owner, name):
+def double_late_positions_of(patch, owner, name):
     patch.setattr(owner, name, doubling_late_positions(getattr(owner, name)))
 
 
@@ -47,22 +53,22 @@ def rotate_nothing(x):
     return x
 
 
+def drop_causal_mask(**inputs):
+    masking_utils.create_causal_mask(**inputs)
+
+
 PATCHES = {
-    "helper": lambda patch: replace(patch, modeling_llama, "apply_rotary_pos_emb"),
-    "helper's helper": lambda patch: replace(patch, modeling_llama, "rotate_half"),
+    "helper": lambda patch: double_late_positions_of(patch, modeling_llama, "apply_rotary_pos_emb"),
+    "helper's helper": lambda patch: double_late_positions_of(patch, modeling_llama, "rotate_half"),
     "another model's helper": lambda patch: patch.setattr(modeling_llama, "rotate_half", modeling_cohere.rotate_half),
     "helper's code": lambda patch: patch.setattr(modeling_llama.rotate_half, "__code__", rotate_nothing.__code__),
-    "imported helper": lambda patch: patch.setattr(
-        modeling_llama,
-        "create_causal_mask",
-        lambda **inputs: masking_utils.create_causal_mask(**inputs) is None and None,
-    ),
-    "method": lambda patch: replace(patch, modeling_llama.LlamaMLP, "forward"),
+    "imported helper": lambda patch: patch.setattr(modeling_llama, "create_causal_mask", drop_causal_mask),
+    "method": lambda patch: double_late_positions_of(patch, modeling_llama.LlamaMLP, "forward"),
     "attention registry": lambda patch: patch.setitem(
         ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", doubling_late_positions(ALL_ATTENTION_FUNCTIONS["sdpa"])
     ),
-    "torch function": lambda patch: replace(patch, nn.functional, "scaled_dot_product_attention"),
-    "torch module": lambda patch: replace(patch, nn.Embedding, "forward"),
+    "torch function": lambda patch: double_late_positions_of(patch, nn.functional, "scaled_dot_product_attention"),
+    "torch module": lambda patch: double_late_positions_of(patch, nn.Embedding, "forward"),
 }
 SWAPS = {
     "function": lambda patch: patch.setattr(nn.functional, "silu", nn.functional.gelu),
@@ -78,9 +84,9 @@ def test_one_of_torchs_functions_in_the_place_of_another_before_wrapping_stores_
     with pytest.MonkeyPatch.context() as patch:
         apply(patch)
         with wrap(tiny(), disk=tmp_path) as swapped:
-            assert twice(swapped) == [0, 0]
+            assert hits_of_two_calls(swapped) == [0, 0]
             assert swapped.last.reason.startswith("patched")
-    assert twice(wrap(tiny(), disk=tmp_path)) == [0, 64]
+    assert hits_of_two_calls(wrap(tiny(), disk=tmp_path)) == [0, 64]
 
 
 @pytest.mark.parametrize("apply", PATCHES.values(), ids=PATCHES)
@@ -104,9 +110,9 @@ def test_a_plain_model_and_a_patched_one_take_turns_at_one_disk(wrap, tmp_path, 
                 return check(cached, PROMPT)
 
     assert [reused(patched) for patched in (True, False, True, False)] == [0, 0, 0, 64]
-    monkeypatch.setattr(code.ModelCode, "check", lambda *_: None)
-    monkeypatch.setattr(code.ModelCode, "is_published", True)
-    monkeypatch.setattr(values.Describer, "describe_own_code", lambda *_: [])
+    monkeypatch.setattr(ModelCode, "check_unpatched", lambda *_: None)
+    monkeypatch.setattr(ModelCode, "is_published", True)
+    monkeypatch.setattr(ValueDescriber, "describe_own_code", lambda *_: [])
     with pytest.raises(AssertionError, match="not close"):
         reused(patched=True)
 
@@ -121,25 +127,27 @@ def test_a_patch_that_the_forward_pass_cannot_reach_costs_no_hit(cached, monkeyp
 
 
 def test_the_code_is_found_once_and_not_on_every_call(cached):
-    found = cached._identifier._code
-    assert twice(cached) == [0, 64]
-    assert cached._identifier._code is found
+    found = cached._checker.identifier._code
+    assert hits_of_two_calls(cached) == [0, 64]
+    assert cached._checker.identifier._code is found
 
 
 def test_a_file_of_transformers_that_was_edited_gives_another_identity(wrap, tmp_path, monkeypatch):
-    with wrap(model := tiny(), disk=tmp_path) as plain:
+    model = tiny()
+    with wrap(model, disk=tmp_path) as plain:
         plain.warm(PROMPT)
-    released = functions._released_digests() | {"transformers/models/llama/modeling_llama.py": "other content"}
-    monkeypatch.setattr(functions, "_released_digests", lambda: released)
-    monkeypatch.setattr(functions, "_is_edited", functools.cache(functions._is_edited.__wrapped__))
-    assert twice(wrap(model, disk=tmp_path)) == [0, 64]
+    released = introspection._released_digests() | {"transformers/models/llama/modeling_llama.py": "other content"}
+    monkeypatch.setattr(introspection, "_released_digests", lambda: released)
+    with_empty_cache = functools.cache(introspection._differs_from_release.__wrapped__)
+    monkeypatch.setattr(introspection, "_differs_from_release", with_empty_cache)
+    assert hits_of_two_calls(wrap(model, disk=tmp_path)) == [0, 64]
 
 
 class Doubling(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        return (doubling_late_positions(function) if function is nn.functional.silu else function)(
-            *args, **kwargs or {}
-        )
+        if function is nn.functional.silu:
+            function = doubling_late_positions(function)
+        return function(*args, **kwargs or {})
 
 
 class AccelerateHook(accelerate.hooks.ModelHook):
@@ -171,7 +179,7 @@ def test_code_that_is_put_on_a_module_runs_uncached(wrap, apply):
     cached = wrap(tiny(hidden_act="gelu"))
     cached.warm(PROMPT)
     apply(cached.model)
-    assert twice(cached) == [0, 0]
+    assert hits_of_two_calls(cached) == [0, 0]
     assert cached.last.reason.startswith(("hooks", "patched"))
 
 
@@ -260,9 +268,9 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_whatever_a_module_of_ones_own_reads_is_part_of_the_identity(wrap, edit, monkeypatch):
     cached = wrap(biased())
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
     edit(cached.model.model.embed_tokens, monkeypatch)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
 
 
 class Switched(nn.Embedding):
@@ -279,19 +287,20 @@ def test_what_a_module_of_ones_own_reads_from_the_model_is_part_of_the_identity(
     model.model.embed_tokens = Switched(*model.model.embed_tokens.weight.shape)
     model.model.embed_tokens.models = [model]
     cached = wrap(model)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
     setattr(model, name, value)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
 
 
 @pytest.fixture
 def as_first_release(monkeypatch):
-    """Within it, a model has the fingerprint that it had in the first release, without code and other attributes."""
+    """Return a function that runs `work` with the first release's fingerprints, which omit code and attributes."""
 
     def as_first_release(work):
         with monkeypatch.context() as patch:
-            patch.setattr(values.Describer, "describe_own_code", lambda *_: [])
-            patch.setattr(attributes.StockModel, "compare", lambda *_: attributes.Differences({}, False, False))
+            patch.setattr(ValueDescriber, "describe_own_code", lambda *_: [])
+            no_differences = StockDifferences({}, has_edited_stock_module=False, has_custom_module=False)
+            patch.setattr(StockModel, "compare", lambda *_: no_differences)
             return work()
 
     return as_first_release
@@ -321,7 +330,7 @@ def test_a_module_that_steers_the_start_of_each_long_pass_runs_uncached(wrap, mo
     model = tiny()
     model.model.embed_tokens = SteersLongPasses(*model.model.embed_tokens.weight.shape)
     assert reused() == [0, 0]
-    monkeypatch.setattr(probe, "_check_long_passes", lambda *_: None)
+    monkeypatch.setattr(self_test, "_check_long_passes", lambda *_: None)
     with pytest.raises(AssertionError, match="not close"):
         reused()
 
@@ -352,11 +361,12 @@ def untrack_a_weight(model):
 
 
 def test_a_plain_tensor_on_a_stock_module_is_part_of_the_identity(wrap):
-    cached = wrap(model := tiny("gpt2"))
+    model = tiny("gpt2")
+    cached = wrap(model)
     untrack_a_weight(model)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
     model.transformer.h[0].mlp.c_fc.weight.mul_(2)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
 
 
 @dataclasses.dataclass(slots=True)
@@ -375,13 +385,13 @@ class Slotted:
 def test_an_ordinary_value_is_served(wrap, value):
     cached = wrap(biased())
     cached.model.model.embed_tokens.items.append(value)
-    assert twice(cached) == [0, 64]
+    assert hits_of_two_calls(cached) == [0, 64]
 
 
 def test_an_attribute_that_cannot_be_read_runs_uncached(wrap):
     cached = wrap(biased())
     cached.model.model.embed_tokens.items.append(iter([]))
-    assert twice(cached) == [0, 0]
+    assert hits_of_two_calls(cached) == [0, 0]
     assert "embed_tokens/items" in cached.last.reason
 
 
@@ -389,7 +399,8 @@ def test_an_attribute_that_cannot_be_read_runs_uncached(wrap):
 def test_a_stock_model_keeps_the_fingerprint_of_the_first_release(kind, as_first_release, tmp_path, cleanup):
     tiny(kind, **ARCHITECTURES[kind]).save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    cleanup.callback((identifier := Identifier()).close)
+    identifier = ModelIdentifier()
+    cleanup.callback(identifier.close)
     assert identifier.identify(model) == as_first_release(lambda: identifier.identify(model))
 
 

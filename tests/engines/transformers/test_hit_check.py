@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from kvloom.client.copy.copier import Copier
-from kvloom.engines.transformers import cached_model, reach
+from kvloom.engines.transformers import model_checks
+from kvloom.engines.transformers.inspection import patches
+from kvloom.engines.transformers.probe import CACHE_ARGUMENT
 
 from tiny import MIXED, check, ids, left_padded, run, tiny
 
@@ -16,47 +18,49 @@ PROMPT = ids(70)
 
 @contextlib.contextmanager
 def other_operator():
-    """An operator that computes something else and is not known for a patch, as in a faulty release of torch."""
+    """Make an operator compute something else without being seen as a patch, as in a faulty release of torch."""
     with (
         mock.patch.object(torch, "rsqrt", torch.reciprocal),
-        mock.patch.object(reach, "_is_other_operator", return_value=False),
+        mock.patch.object(patches, "_is_other_operator", return_value=False),
     ):
         yield
 
 
 @pytest.fixture
-def visit(wrap, tmp_path):
-    def visit(is_altered, *prompts, model=tiny, **settings):
-        with (
-            other_operator() if is_altered else contextlib.nullcontext(),
-            wrap(model(), disk=tmp_path, **settings) as one,
-        ):
-            return [check(one, **prompt) for prompt in prompts or [{"input_ids": PROMPT}] * 2], one.stats()["bypasses"]
+def run_at_disk(wrap, tmp_path):
+    """Return a function that runs calls on a new model at a shared disk, and returns their hits and its bypasses."""
 
-    return visit
+    def run_at_disk(is_altered, *calls, make_model=tiny):
+        calls = calls or [{"input_ids": PROMPT}, {"input_ids": PROMPT}]
+        operator = other_operator() if is_altered else contextlib.nullcontext()
+        with operator, wrap(make_model(), disk=tmp_path) as cached:
+            hits = [check(cached, **call) for call in calls]
+            return hits, cached.stats()["bypasses"]
+
+    return run_at_disk
 
 
 @pytest.mark.parametrize("is_first_altered", [True, False])
-def test_the_second_model_at_a_disk_rejects_the_first_ones_kv_and_then_hits_its_own(visit, is_first_altered):
-    assert visit(is_first_altered) == ([0, 64], {})
-    assert visit(not is_first_altered) == ([0, 64], {"other_kv": 1})
-    assert visit(is_first_altered) == visit(not is_first_altered) == ([64, 64], {})
+def test_the_second_model_at_a_disk_rejects_the_first_ones_kv_and_then_hits_its_own(run_at_disk, is_first_altered):
+    assert run_at_disk(is_first_altered) == ([0, 64], {})
+    assert run_at_disk(not is_first_altered) == ([0, 64], {"other_kv": 1})
+    assert run_at_disk(is_first_altered) == run_at_disk(not is_first_altered) == ([64, 64], {})
 
 
-def test_without_the_check_the_answer_would_be_wrong(visit, unchecked_hits):
-    visit(is_altered=True)
+def test_without_the_check_the_answer_would_be_wrong(run_at_disk, unchecked_hits):
+    run_at_disk(is_altered=True)
     with pytest.raises(AssertionError, match="not close"):
-        visit(is_altered=False)
+        run_at_disk(is_altered=False)
 
 
-def test_a_sliding_model_and_every_row_of_a_batch_are_checked(visit):
-    def model():
+def test_a_sliding_model_and_every_row_of_a_batch_are_checked(run_at_disk):
+    def make_model():
         return tiny("gemma2", **MIXED)
 
-    visit(False, {"input_ids": ids(300)}, model=model)
-    visit(True, {"input_ids": ids(200, seed=1)}, model=model)
+    run_at_disk(False, {"input_ids": ids(300)}, make_model=make_model)
+    run_at_disk(True, {"input_ids": ids(200, seed=1)}, make_model=make_model)
     batch = left_padded(ids(300), ids(250, seed=1))
-    assert visit(False, batch, model=model) == ([0], {"other_kv": 1})
+    assert run_at_disk(False, batch, make_model=make_model) == ([0], {"other_kv": 1})
 
 
 def test_the_exact_prefix_of_a_blend_is_checked(wrap, tmp_path):
@@ -72,10 +76,11 @@ def test_the_exact_prefix_of_a_blend_is_checked(wrap, tmp_path):
 @pytest.mark.parametrize("is_probed", [True, False])
 def test_a_model_that_no_longer_gives_its_recorded_kv_for_the_probe_stores_nothing(cached, is_probed, monkeypatch):
     if not is_probed:
-        monkeypatch.setattr(cached_model, "is_same_kv", lambda *_: True)
+        monkeypatch.setattr(model_checks, "is_same_kv", lambda *_: True)
     with other_operator():
         check(cached, PROMPT)
-    assert (cached.stats()["entries"], cached.stats()["bypasses"]) == ((0, {"patched": 1}) if is_probed else (4, {}))
+    assert cached.stats()["entries"] == (0 if is_probed else 4)
+    assert cached.stats()["bypasses"] == ({"patched": 1} if is_probed else {})
 
 
 @pytest.mark.parametrize(
@@ -85,15 +90,16 @@ def test_a_model_that_no_longer_gives_its_recorded_kv_for_the_probe_stores_nothi
 def test_kv_that_other_hardware_rounded_is_used_as_it_was_stored(wrap, monkeypatch, dtype, error, reused):
     cached = wrap(tiny().to(dtype))
     cached.warm(PROMPT)
-    copy_exactly, loaded = Copier.run, []
+    copy_exactly = Copier.run
+    loaded = []
 
-    def copy_with_error(self, transfer):
-        copy_exactly(self, transfer)
-        loaded.append(transfer.pages.values[1][0, :64].mul_(1 + error).clone())
+    def copy_with_error(self, plan):
+        copy_exactly(self, plan)
+        loaded.append(plan.pages.values[1][0, :64].mul_(1 + error).clone())
 
     monkeypatch.setattr(Copier, "run", copy_with_error)
     result = run(cached, PROMPT, skip_save=True)
-    values = getattr(result, cached_model.CACHE_ARGUMENT).layers[1].values[0, :, :64].transpose(0, 1)
+    values = getattr(result, CACHE_ARGUMENT).layers[1].values[0, :, :64].transpose(0, 1)
     assert (cached.last.exact_tokens, torch.equal(values, loaded[0])) == (reused, bool(reused))
 
 
@@ -102,9 +108,9 @@ def test_one_token_that_differs_does_not_reject_a_hit(cached, monkeypatch, token
     cached.warm(PROMPT)
     copy_exactly = Copier.run
 
-    def copy_with_error(self, transfer):
-        copy_exactly(self, transfer)
-        transfer.pages.values[1][0, 64 - tokens : 64].mul_(1.5)
+    def copy_with_error(self, plan):
+        copy_exactly(self, plan)
+        plan.pages.values[1][0, 64 - tokens : 64].mul_(1.5)
 
     monkeypatch.setattr(Copier, "run", copy_with_error)
     run(cached, PROMPT, skip_save=True)

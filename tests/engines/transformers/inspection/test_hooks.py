@@ -1,4 +1,4 @@
-"""Hooks that only look are served. Any other makes a call run uncached, wherever in the prompt it acts."""
+"""Read-only hooks are served. Any other makes a call run uncached, wherever in the prompt it acts."""
 
 import functools
 import threading
@@ -6,14 +6,14 @@ import threading
 import pytest
 import torch
 
-from kvloom.engines.transformers import hooks
-from kvloom.engines.transformers.observers import only_looks
+from kvloom.engines.transformers.inspection import hooks
+from kvloom.engines.transformers.inspection.hook_source import is_read_only_hook
 
 from tiny import check, ids
 
 pytestmark = pytest.mark.usefixtures("unchecked_hits")
 PROMPT = ids(70)
-RARE = int(PROMPT[0, 30])
+RARE_TOKEN = int(PROMPT[0, 30])
 
 
 def early_positions(_, args, output):
@@ -28,7 +28,7 @@ def late_positions(_, args, output):
 
 
 def one_token(_, args, output):
-    return output + (args[0] == RARE)[..., None] if RARE in args[0] else output
+    return output + (args[0] == RARE_TOKEN)[..., None] if RARE_TOKEN in args[0] else output
 
 
 def through_data(_, args, output):
@@ -47,7 +47,7 @@ def through_a_helper(_, args, output):
     shift(output)
 
 
-class PinCommands:
+class SteeringObject:
     def __call__(self, _, args, output):
         if output.shape[1] > 20:
             self.steer(output)
@@ -56,8 +56,15 @@ class PinCommands:
         torch.add(output, 1, out=output)
 
 
-UNSEEN_AFTER_A_HIT = [early_positions, late_positions, one_token, through_data, through_numpy, through_a_helper]
-UNSEEN_AFTER_A_HIT.append(PinCommands())
+UNSEEN_AFTER_A_HIT = [
+    early_positions,
+    late_positions,
+    one_token,
+    through_data,
+    through_numpy,
+    through_a_helper,
+    SteeringObject(),
+]
 
 
 @pytest.mark.parametrize("hook", UNSEEN_AFTER_A_HIT, ids=lambda hook: getattr(hook, "__name__", "an object"))
@@ -67,12 +74,14 @@ def test_a_hook_that_steers_only_tokens_which_a_hit_would_skip_runs_uncached(cac
         assert check(cached, PROMPT) == check(cached, ids(70, seed=1)) == 0
         assert cached.last.reason.startswith("hooks")
         with monkeypatch.context() as patch, pytest.raises(AssertionError, match="not close"):
-            patch.setattr(hooks, "only_looks", lambda _: True)
+            patch.setattr(hooks, "is_read_only_hook", lambda _: True)
             check(cached, PROMPT)
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
 
 
-class Collect:
+class Collector:
+    """A streamer, with a method that is a read-only hook."""
+
     def __init__(self):
         self.seen = []
 
@@ -86,26 +95,31 @@ class Collect:
         self.seen.append(output.norm().item())
 
 
+def add_in_place(_, args, output):
+    output.data.add_(1)
+
+
+def add_to_early_positions(_, args, output):
+    output[:, 20:40].add_(1)
+
+
 STEERING = {
     "output": lambda module: module.register_forward_hook(lambda _, args, output: output + 1),
-    "in place": lambda module: module.register_forward_hook(
-        lambda _, args, output: output.data.add_(1) is None or None
-    ),
-    "early positions": lambda module: module.register_forward_hook(
-        lambda _, args, output: output[:, 20:40].add_(1) is None or None
-    ),
+    "in place": lambda module: module.register_forward_hook(add_in_place),
+    "early positions": lambda module: module.register_forward_hook(add_to_early_positions),
     "input": lambda module: module.register_forward_pre_hook(lambda _, args: (args[0] * 2,)),
 }
 
 
 @pytest.mark.parametrize("steer", STEERING.values(), ids=STEERING)
-def test_a_hook_that_is_taken_to_look_but_steers_neither_loads_nor_stores(cached, steer, monkeypatch):
-    monkeypatch.setattr(hooks, "only_looks", lambda _: True)
+def test_a_hook_that_is_taken_for_read_only_but_steers_neither_loads_nor_stores(cached, steer, monkeypatch):
+    monkeypatch.setattr(hooks, "is_read_only_hook", lambda _: True)
     cached.warm(PROMPT)
     with steer(cached.model.model.layers[0].mlp):
         assert check(cached, PROMPT) == check(cached, ids(70, seed=1)) == 0
         assert cached.last.reason.startswith("hooks")
-        output = cached.generate(PROMPT, max_new_tokens=3, streamer=(streamer := Collect()))
+        streamer = Collector()
+        output = cached.generate(PROMPT, max_new_tokens=3, streamer=streamer)
         assert streamer.seen == output[0].tolist()
     assert (check(cached, PROMPT), check(cached, ids(70, seed=1))) == (64, 0)
 
@@ -123,11 +137,15 @@ def test_a_hook_that_is_added_during_a_call_keeps_it_from_storing(cached):
         return scores
 
     cached.generate(PROMPT, max_new_tokens=2, logits_processor=[add_hook])
-    assert cached.last.reason.startswith("hooks") and not cached.stats()["entries"]
+    assert cached.last.reason.startswith("hooks")
+    assert not cached.stats()["entries"]
 
 
-def test_the_usual_ways_to_look_are_told_from_ways_to_write():
-    seen, by_name, counts, calls = [], {}, [0], 0
+def test_the_usual_ways_to_read_are_told_from_ways_to_write():
+    seen = []
+    by_name = {}
+    counts = [0]
+    calls = 0
 
     def keeps(_, args, output):
         by_name["layer"] = (output[0] if isinstance(output, tuple) else output).detach().cpu()
@@ -163,17 +181,21 @@ def test_the_usual_ways_to_look_are_told_from_ways_to_write():
             output = output + 1
         return output
 
-    looking = [keeps, counts_tokens, functools.partial(named, "mlp"), Collect().hook, lambda *args: seen.append(args)]
+    reading = [keeps, counts_tokens, functools.partial(named, "mlp"), Collector().hook, lambda *args: seen.append(args)]
     writing = [replaces_an_argument, updates_arguments, edits_its_module, returns_a_default, works_in_place, rebinds]
     without_source = eval("lambda *args: None")
-    assert [hook for hook in looking if not only_looks(hook)] == []
-    assert [hook for hook in (*writing, without_source) if only_looks(hook)] == []
+    assert [hook for hook in reading if not is_read_only_hook(hook)] == []
+    assert [hook for hook in (*writing, without_source) if is_read_only_hook(hook)] == []
 
 
-def test_a_hook_that_looks_sees_the_callers_tokens_and_none_of_the_checks(wrap, cached):
+def test_a_read_only_hook_sees_the_callers_tokens_and_none_of_the_checks(wrap, cached):
     widths = []
+
+    def hook(_, args):
+        widths.append(args[0].shape[1])
+
     embedding = cached.model.model.embed_tokens
-    embedding.register_forward_pre_hook(hook := lambda _, args: widths.append(args[0].shape[1]))
+    embedding.register_forward_pre_hook(hook)
     second = wrap(cached.model)
     for _ in range(2):
         second.generate(PROMPT, max_new_tokens=2)

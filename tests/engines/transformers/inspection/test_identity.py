@@ -1,3 +1,5 @@
+"""A model and its PEFT adapters are known by their content in memory, so any change to them misses."""
+
 import copy
 import shutil
 
@@ -18,11 +20,15 @@ def attention(model):
     return model.model.layers[0].self_attn
 
 
+def transpose(weight):
+    weight.data = weight.data.T
+
+
 CHANGES = {
     "one weight, unversioned": lambda model: attention(model).k_proj.weight.data[3, 5].add_(1),
     "through numpy": lambda model: attention(model).v_proj.weight.detach().numpy().__imul__(2),
     "most of a weight": lambda model: attention(model).q_proj.weight.data[:, 1:].zero_(),
-    "transposed": lambda model: setattr(weight := attention(model).q_proj.weight, "data", weight.data.T),
+    "transposed": lambda model: transpose(attention(model).q_proj.weight),
     "state dict": lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
     "rope buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
     "attribute": lambda model: setattr(attention(model), "scaling", 1.0),
@@ -43,8 +49,8 @@ def test_a_model_changed_in_memory_misses_and_then_hits_as_itself(wrap, change):
 
 def test_with_a_stale_fingerprint_the_answer_would_be_wrong(cached, monkeypatch):
     cached.warm(PROMPT)
-    stale = cached._identifier.identify(cached.model)
-    monkeypatch.setattr(cached._identifier, "identify", lambda *_: stale)
+    stale = cached._checker.identifier.identify(cached.model)
+    monkeypatch.setattr(cached._checker.identifier, "identify", lambda *_: stale)
     CHANGES["one weight, unversioned"](cached.model)
     with pytest.raises(AssertionError, match="not close"):
         check(cached, PROMPT)
@@ -55,7 +61,8 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(wr
         with wrap(model, disk=tmp_path / "kv") as cached:
             return check(cached, PROMPT)
 
-    (built := tiny()).save_pretrained(tmp_path / "model")
+    built = tiny()
+    built.save_pretrained(tmp_path / "model")
     assert reused(AutoModelForCausalLM.from_pretrained(tmp_path / "model")) == 0
     shutil.copytree(tmp_path / "model", tmp_path / "copy")
     tiny(seed=1).save_pretrained(tmp_path / "model")
@@ -65,7 +72,8 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(wr
 
 
 def test_a_model_shares_kv_with_its_own_saved_copy_but_not_once_that_is_edited(wrap, tmp_path):
-    with wrap(built := tiny(seed=5), disk=tmp_path / "kv") as cached:
+    built = tiny(seed=5)
+    with wrap(built, disk=tmp_path / "kv") as cached:
         cached.warm(PROMPT)
     built.save_pretrained(tmp_path / "model")
     loaded, edited = (AutoModelForCausalLM.from_pretrained(tmp_path / "model") for _ in range(2))
@@ -78,7 +86,8 @@ def test_a_model_shares_kv_with_its_own_saved_copy_but_not_once_that_is_edited(w
 
 @pytest.mark.parametrize("back_again", [False, True])
 def test_weights_swapped_during_a_request_store_nothing(cached, back_again):
-    old, new = copy.deepcopy(cached.model.state_dict()), tiny(seed=1).state_dict()
+    old = copy.deepcopy(cached.model.state_dict())
+    new = tiny(seed=1).state_dict()
 
     class Swap(LogitsProcessor):
         def __call__(self, input_ids, scores):
@@ -86,7 +95,8 @@ def test_weights_swapped_during_a_request_store_nothing(cached, back_again):
             return scores
 
     cached.generate(PROMPT, max_new_tokens=30, logits_processor=[Swap()])
-    assert cached.last.reason.startswith("model_changed") and not cached.stats()["entries"]
+    assert cached.last.reason.startswith("model_changed")
+    assert not cached.stats()["entries"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -100,7 +110,8 @@ def test_the_checksum_for_tensors_on_a_device_sees_edits(dtype):
 
 
 def test_a_replaced_forward_method_and_unreadable_weights_run_uncached(wrap):
-    patched, quantised = tiny(), torch.ao.quantization.quantize_dynamic(tiny(), {torch.nn.Linear})
+    quantised = torch.ao.quantization.quantize_dynamic(tiny(), {torch.nn.Linear})
+    patched = tiny()
     patched.model.layers[0].mlp.forward = lambda x: x
     for model, reason in ((patched, "hooks"), (quantised, "weights")):
         cached = wrap(model)
@@ -121,29 +132,30 @@ def test_each_adapter_has_its_own_kv_by_content_and_the_base_model_keeps_its_own
     model.add_adapter("b", lora())
     cached = wrap(model.eval(), disk=tmp_path)
 
-    def twice():
+    def hits_of_two_calls():
         return [check(cached, PROMPT) for _ in range(2)]
 
-    assert twice() == [0, 64]
+    assert hits_of_two_calls() == [0, 64]
     model.set_adapter("b")
-    assert twice() == [0, 64]
+    assert hits_of_two_calls() == [0, 64]
     with model.disable_adapter():
-        assert twice() == [64, 64]
+        assert hits_of_two_calls() == [64, 64]
     model.base_model.set_adapter(["a", "b"])
-    assert twice() == [0, 64]
+    assert hits_of_two_calls() == [0, 64]
     weights = copy.deepcopy(peft.get_peft_model_state_dict(model, adapter_name="a"))
     peft.set_peft_model_state_dict(model, {name: 2 * weight for name, weight in weights.items()}, "a")
     model.set_adapter("a")
-    assert twice() == [0, 64]  # new weights under the old name
+    assert hits_of_two_calls() == [0, 64]  # new weights under the old name
     peft.set_peft_model_state_dict(model, weights, "b")
     model.set_adapter("b")
-    assert twice() == [64, 64]  # the old weights under another name
+    assert hits_of_two_calls() == [64, 64]  # the old weights under another name
     attention(model.get_base_model()).k_proj.set_scale("b", 0.5)
-    assert twice() == [0, 64]
+    assert hits_of_two_calls() == [0, 64]
     model.merge_adapter()
-    assert twice() == [0, 64]
+    assert hits_of_two_calls() == [0, 64]
     with model.disable_adapter():
-        assert check(cached, PROMPT) == 0 and cached.last.reason.startswith("adapter")
+        assert check(cached, PROMPT) == 0
+        assert cached.last.reason.startswith("adapter")
 
 
 ADAPTERS = {
