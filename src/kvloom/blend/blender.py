@@ -1,35 +1,40 @@
-"""A blend from start to end: load and rotate each layer, choose tokens, and recompute those with the new ones.
+"""A blend from start to end: load and rotate the matched KV, choose tokens, and recompute those with the new ones.
 
-Invariant: when `steps` ends, however it does, nothing is still writing to the pages.
+Invariant: when a blend's generator ends, however it does, nothing is still writing to the pages.
 """
 
 from collections.abc import Callable, Generator, Sequence
-from concurrent import futures
+from concurrent.futures import Future
 
 import torch
 
-from kvloom.blend import rope, select
-from kvloom.blend.loading import Loading
-from kvloom.blend.passes import Forward, PagedKV, PassRunner, where
+from kvloom.blend.loading import LayerLoader
+from kvloom.blend.passes import Forward, PagedKV, PassRunner, true_positions
 from kvloom.blend.plan import BlendPlan
+from kvloom.blend.rope import Rotations
+from kvloom.blend.select import SELECTORS
 from kvloom.client.leased import LeasedSegments
 from kvloom.client.pages import Pages
 from kvloom.core.threads import ThreadPool
 
-MASK_CELLS = 1 << 24  # tokens of a pass times the keys that they see; at 128k tokens, a pass has 128
+# The most tokens of a pass times the keys that they see. In a prompt of 128k tokens, that allows a pass 128 tokens.
+MASK_CELLS = 1 << 24
 
 
 class Blender:
-    """For one model. With several ranks, each has one, `total` sums over them, and all take their steps together."""
+    """Runs the blends of one model. With several ranks, each has a blender, and all take their steps together."""
 
     def __init__(
         self,
         forward: Forward,
-        rotations: rope.Rotations,
+        rotations: Rotations,
         total: Callable[[torch.Tensor], torch.Tensor] = lambda scores: scores,
     ) -> None:
-        self._forward, self._rotations, self._total = forward, rotations, total
-        self._loader = ThreadPool("blend", 1)
+        """The last argument sums the tokens' scores over the ranks, so that all ranks choose the same tokens."""
+        self._forward = forward
+        self._rotations = rotations
+        self._sum_over_ranks = total
+        self._loader_thread = ThreadPool("blend", 1)
 
     def steps(
         self,
@@ -39,26 +44,64 @@ class Blender:
         pages: Pages,
         blocks: Sequence[int],
         most: int = MASK_CELLS,
-        on_start: Callable[[futures.Future[None]], object] = lambda loaded: None,
+        on_start: Callable[[Future[None]], object] = lambda all_loaded: None,
     ) -> Generator[int, None, None]:
-        """Before each forward pass, it pauses and gives its tokens: at most `most`, or the question's.
+        """Blend the leased segments into the pages, one forward pass a step.
 
-        The first pause is for none. The layers have then begun to load, and `on_start` has had the end of that.
+        Before each pass it yields the number of tokens in that pass, so that the caller can spread the passes over
+        the engine's steps. Only the question's pass may have more than the caller's limit.
+
+        The first step yields 0. By then the layers have begun to load, and `on_start` has been given a future that
+        is done when the last has been loaded.
         """
-        kv, ids = PagedKV(pages, blocks), torch.tensor(tokens, device=pages.device)
-        new, moved = torch.arange(recipe.end) >= recipe.start, torch.zeros(recipe.end, dtype=torch.bool)
-        for piece in recipe.pieces:
-            new[piece.start : piece.end], moved[piece.start : piece.end] = False, not piece.exact
-        rows = max(min(most, MASK_CELLS // recipe.end), 1)
-        with Loading(recipe, held, kv, blocks, where(new), self._rotations, self._loader) as loading:
-            on_start(loading.loaded)
+        kv = PagedKV(pages, blocks)
+        token_ids = torch.tensor(tokens, device=pages.device)
+        is_new, is_blended = _classify_positions(recipe)
+        loader = LayerLoader(
+            recipe,
+            held,
+            kv,
+            blocks,
+            new_positions=true_positions(is_new),
+            rotations=self._rotations,
+            thread=self._loader_thread,
+        )
+        with loader:
+            on_start(loader.all_loaded)
             yield 0
-            work = PassRunner(self._forward, ids, kv, recipe.end, loading.ready, rows, new, moved)
-            scores = torch.zeros(recipe.end)
-            if recipe.must_choose:
-                scores = self._total((yield from select.SELECTORS[recipe.selector](recipe, work)))
-            ranked = where(moved)[scores[moved].argsort(descending=True, stable=True)]
-            yield from work.recompute(where(work.new.index_fill(0, ranked[: recipe.recomputed_tokens], True)))
+            runner = PassRunner(
+                forward=self._forward,
+                token_ids=token_ids,
+                kv=kv,
+                end=recipe.end,
+                wait_for_layer=loader.wait_for_layer,
+                max_pass_tokens=max(min(most, MASK_CELLS // recipe.end), 1),
+                is_new=is_new,
+                is_blended=is_blended,
+            )
+            chosen = yield from self._choose_tokens(recipe, runner)
+            must_compute = runner.is_new.index_fill(0, chosen, True)
+            yield from runner.recompute(true_positions(must_compute))
 
     def close(self) -> None:
-        self._loader.shutdown()
+        """Stop the thread that loads the layers."""
+        self._loader_thread.shutdown()
+
+    def _choose_tokens(self, plan: BlendPlan, runner: PassRunner) -> Generator[int, None, torch.Tensor]:
+        """Return the positions of the blended tokens to recompute, which are those with the highest scores."""
+        scores = torch.zeros(plan.end)
+        if plan.needs_scores:
+            own_scores = yield from SELECTORS[plan.selector](plan, runner)
+            scores = self._sum_over_ranks(own_scores)
+        ranking = scores[runner.is_blended].argsort(descending=True, stable=True)
+        return true_positions(runner.is_blended)[ranking[: plan.recomputed_tokens]]
+
+
+def _classify_positions(plan: BlendPlan) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return two masks over the positions up to the plan's end: of the new tokens, and of the blended ones."""
+    is_new = torch.arange(plan.end) >= plan.start
+    is_blended = torch.zeros(plan.end, dtype=torch.bool)
+    for segment in plan.pieces:
+        is_new[segment.start : segment.end] = False
+        is_blended[segment.start : segment.end] = not segment.exact
+    return is_new, is_blended

@@ -1,81 +1,123 @@
-"""Brings matched KV into the pages and rotates it, a layer ahead of the blend's first pass."""
+"""Loads the matched KV into the pages, and rotates it to its new positions.
+
+A thread does so layer by layer, while the blend's first forward pass computes the layers that have arrived. This is
+CacheBlend's pipelining of the load with the recompute.
+"""
 
 import functools
 from collections.abc import Sequence
 from concurrent import futures
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
-from kvloom.blend.passes import PagedKV, where
+from kvloom.blend.passes import PagedKV, PageIndex, true_positions
 from kvloom.blend.plan import BlendPlan
 from kvloom.blend.rope import Rotations
 from kvloom.client.copy import streams
 from kvloom.client.leased import LeasedSegments
+from kvloom.client.matches import Span
 from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
-ROTATED = 8192  # tokens at once
+ROTATION_BATCH_TOKENS = 8192  # so many are rotated at once
+_NOT_SHIFTED = -1
 
 
-class Loading:
-    """A failure is raised at the end of the `with` block, so that ranks stay in step."""
+class _RotationBatch(NamedTuple):
+    """Tokens that are rotated together."""
+
+    page_index: PageIndex
+    span_numbers: torch.Tensor  # [token]: which of the shifted spans it is in
+
+
+class LayerLoader:
+    """The load of one blend. It starts when it is made, and has ended when its `with` block has.
+
+    A failed load is raised only at the end of that block, so that all ranks run the same forward passes.
+    """
 
     def __init__(
         self,
-        recipe: BlendPlan,
-        held: LeasedSegments,
+        plan: BlendPlan,
+        segments: LeasedSegments,
         kv: PagedKV,
         blocks: Sequence[int],
-        gaps: torch.Tensor,
+        *,
+        new_positions: torch.Tensor,
         rotations: Rotations,
         thread: ThreadPool,
     ) -> None:
-        spans = [span for span in recipe.moved if span.shift]
-        self._shifts, which = torch.tensor([span.shift for span in spans]), torch.full((recipe.end,), -1)
-        for number, span in enumerate(spans):
-            which[span.start : span.end] = number
-        batches = where(which >= 0).split(ROTATED) if spans else ()
-        self._batches = [(kv.places(at.to(kv.device)), which[at].to(kv.device)) for at in batches]
-        self._kv, self._rotations, self._gaps = kv, rotations, kv.places(gaps.to(kv.device))
-        # On a CPU, torch on a second thread starts a second OpenMP team, which slows the small passes by a third.
-        on_thread = streams.has_streams(kv.device) or recipe.end > ROTATED
-        self._left = set() if on_thread else set(range(kv.layers))  # for the computing thread to rotate
-        self._copies = held.copy_layers(kv.pages, blocks)
-        jobs = (functools.partial(self._load, layer, on_thread) for layer in range(kv.layers))
-        self._loads = [thread.submit(streams.carry(kv.device, job)) for job in jobs]
-        self.loaded = self._loads[-1]
+        shifted_spans = [span for span in plan.moved if span.shift]
+        self._kv = kv
+        self._rotations = rotations
+        self._shifts = torch.tensor([span.shift for span in shifted_spans])
+        self._batches = _rotation_batches(shifted_spans, plan.end, kv)
+        self._new_tokens = kv.page_index(new_positions.to(kv.device))
 
-    def ready(self, layer: int) -> None:
-        """Returns when the layer's reused KV is in place."""
-        self._loads[layer].exception()
-        if layer in self._left:
-            self._left.remove(layer)
-            self._rotate(layer)
+        # On a CPU, torch on a second thread starts a second OpenMP team, which slows the small passes by a third. So
+        # there a short prompt is rotated by the thread that computes.
+        self._rotates_while_loading = streams.has_streams(kv.device) or plan.end > ROTATION_BATCH_TOKENS
+        self._layers_left_to_rotate = set() if self._rotates_while_loading else set(range(kv.layers))
+
+        self._layer_copies = segments.copy_layers(kv.pages, blocks)
+        self._layer_loads: list[futures.Future[None]] = []
+        for layer in range(kv.layers):
+            job = streams.carry(kv.device, functools.partial(self._load_layer, layer))
+            self._layer_loads.append(thread.submit(job))
+        self.all_loaded = self._layer_loads[-1]
+
+    def wait_for_layer(self, layer: int) -> None:
+        """Return when the layer's reused KV is in place and rotated, or its load has failed."""
+        self._layer_loads[layer].exception()  # waits as `result` does, but raises no failure
+        if layer in self._layers_left_to_rotate:
+            self._layers_left_to_rotate.remove(layer)
+            self._rotate_layer(layer)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            for layer, load in enumerate(() if error else self._loads):
-                load.result()
-                self.ready(layer)
+            if error_type is None:
+                for layer, load in enumerate(self._layer_loads):
+                    load.result()
+                    self.wait_for_layer(layer)
         finally:
-            wait_uninterruptibly(lambda: futures.wait([one for one in reversed(self._loads) if not one.cancel()]))
-            self._copies.close()
+            wait_uninterruptibly(self._stop_loads)
+            self._layer_copies.close()
+
+    def _stop_loads(self) -> None:
+        """Cancel the loads that have not begun, last first, and wait for the one that has."""
+        begun = [load for load in reversed(self._layer_loads) if not load.cancel()]
+        futures.wait(begun)
 
     @torch.inference_mode()
-    def _load(self, layer: int, rotate: bool) -> None:
-        next(self._copies)
-        if rotate:
-            self._rotate(layer)
+    def _load_layer(self, layer: int) -> None:
+        next(self._layer_copies)
+        if self._rotates_while_loading:
+            self._rotate_layer(layer)
             streams.settle(self._kv.device)
 
     @torch.inference_mode()
-    def _rotate(self, layer: int) -> None:
+    def _rotate_layer(self, layer: int) -> None:
+        """Rotate the layer's shifted tokens to their new positions, and zero the KV of the new tokens."""
         for side, rotation in zip(self._kv.sides(layer), self._rotations[layer], strict=True):
-            side[self._gaps] = 0  # they may be masked, but a NaN would get through a weight of 0
-            if rotation and self._batches:
-                tables = rotation.tables(self._shifts).to(self._kv.device)
-                for places, numbers in self._batches:
-                    side[places] = rotation.apply(side[places], tables[:, numbers])
+            side[self._new_tokens] = 0  # a pass may mask them, but a NaN would get through a weight of 0
+            if rotation is None or not self._batches:
+                continue
+            cos_sin = rotation.cos_sin(self._shifts).to(self._kv.device)
+            for page_index, span_numbers in self._batches:
+                side[page_index] = rotation.apply(side[page_index], cos_sin[:, span_numbers])
+
+
+def _rotation_batches(shifted_spans: list[Span], end: int, kv: PagedKV) -> list[_RotationBatch]:
+    """Divide the tokens of the spans, which lie before `end`, into batches."""
+    if not shifted_spans:
+        return []
+    span_numbers = torch.full((end,), _NOT_SHIFTED)
+    for number, span in enumerate(shifted_spans):
+        span_numbers[span.start : span.end] = number
+    return [
+        _RotationBatch(kv.page_index(positions.to(kv.device)), span_numbers[positions].to(kv.device))
+        for positions in true_positions(span_numbers != _NOT_SHIFTED).split(ROTATION_BATCH_TOKENS)
+    ]

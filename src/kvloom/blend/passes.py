@@ -1,4 +1,8 @@
-"""One forward pass of a model over some of a prompt's tokens. The engine runs it, and its attention calls back here.
+"""Forward passes over some of a prompt's tokens, which need not be neighbours.
+
+The engine runs its model, and each attention layer calls the pass back: it hands over the keys and values that it has
+computed, and is given those to attend to. So a pass can write some tokens' KV into the pages and attend to all the
+rest, which is CacheBlend's selective KV recompute.
 
 Keys and values are [token, head, dim] throughout. A mask has a row for each token of the pass, and never one for each
 token of the prompt.
@@ -14,83 +18,109 @@ import torch
 
 from kvloom.client.pages import Pages
 
-Pair = tuple[torch.Tensor, torch.Tensor]
-WEIGHTS = 1 << 24  # attention weights that are worked out at once
+Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values
+PageIndex = tuple[torch.Tensor, torch.Tensor]  # each token's block, and its offset in that block
+
+MAX_ATTENTION_WEIGHTS = 1 << 24  # so many are computed at once
 
 
-class Finished(Exception):
+class _StopForward(Exception):
     """Ends a forward pass whose remaining layers nobody needs."""
 
 
 class Forward(Protocol):
-    def __call__(self, tokens: torch.Tensor, attention: "Pass") -> None:
-        """Run the model on `tokens` at `attention.positions`."""
+    """What a connector supplies: its model's forward pass, with every attention layer calling back."""
+
+    def __call__(self, tokens: torch.Tensor, attention: "Pass", /) -> None:
+        """Run the model on `tokens` at `attention.positions`, under the pass's mask."""
 
 
 class PagedKV:
-    """One request's KV in an engine's pages."""
+    """One request's KV in an engine's pages, addressed by position."""
 
     def __init__(self, pages: Pages, blocks: Sequence[int]) -> None:
-        self.pages, self.device, self.layers = pages, pages.device, len(pages.keys)
-        self._blocks, self._first = torch.tensor(blocks, device=pages.device), blocks[0]
+        self.pages = pages
+        self.device = pages.device
+        self.layers = len(pages.keys)
+        self._blocks = torch.tensor(blocks, device=pages.device)
+        self._first_block = blocks[0]
 
-    def places(self, positions: torch.Tensor) -> Pair:
-        return self._blocks[positions // self.pages.block_size], positions % self.pages.block_size
+    def page_index(self, positions: torch.Tensor) -> PageIndex:
+        """Return the index of these positions in a layer's keys or values."""
+        block_size = self.pages.block_size
+        return self._blocks[positions // block_size], positions % block_size
 
     def sides(self, layer: int) -> list[torch.Tensor]:
-        return [views[layer] for views in self.pages.sides]
+        """Return the engine's keys and values of a layer, each as [block, token, head, dim]."""
+        return [layer_views[layer] for layer_views in self.pages.sides]
 
     def read(self, layer: int, end: int) -> list[torch.Tensor]:
-        count = -(-end // self.pages.block_size)
-        return [
-            side[self._first, :end] if count == 1 else side.index_select(0, self._blocks[:count]).flatten(0, 1)[:end]
-            for side in self.sides(layer)
-        ]
+        """Return a layer's keys and values of the positions before `end`. Within one block, they are not copied."""
+        num_blocks = -(-end // self.pages.block_size)
+        if num_blocks == 1:
+            return [side[self._first_block, :end] for side in self.sides(layer)]
+        return [side.index_select(0, self._blocks[:num_blocks]).flatten(0, 1)[:end] for side in self.sides(layer)]
 
 
 class Pass:
-    """As it is, each token sees itself and those before it in the pass, and nothing is kept."""
+    """One forward pass, as the model's attention layers see it.
 
-    watching = False  # the engine is to show it each layer's attention
-    asking = slice(None)  # of these tokens
+    In this base class, each token attends to itself and to those before it in the pass, and nothing is kept.
+    """
+
+    watching = False  # whether the engine must show the pass each layer's attention
+    asking = slice(None)  # the tokens of the pass whose attention it wants to see
 
     def __init__(self, positions: torch.Tensor) -> None:
-        self.positions = self.key_positions = positions
-        self.seen: dict[int, Pair] = {}
+        self.positions = positions  # in the prompt, of the pass's own tokens
+        self._key_positions = positions  # of the keys that they attend to
 
     def run(self, forward: Forward, tokens: torch.Tensor) -> None:
-        with contextlib.suppress(Finished):
+        """Run the model on the pass's tokens, for as many layers as the pass needs."""
+        with contextlib.suppress(_StopForward):
             forward(tokens, self)
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
-        """From the pass's own keys and values, those that it attends to."""
-        self.seen[layer] = keys.clone(), values.clone()
+        """Take the keys and values that a layer has computed for the pass's tokens, and return those to attend to."""
         return keys, values
 
     def mask(self, window: int | None = None) -> torch.Tensor:
-        """[token, key]: true where the token may look."""
-        rows, columns = self.positions[:, None], self.key_positions
-        return (columns <= rows) & (columns > rows - window) if window else columns <= rows
+        """Return [token, key], which is true where the token may attend to the key. `window` is a sliding layer's."""
+        query_positions = self.positions[:, None]
+        mask = self._key_positions <= query_positions
+        if window:
+            mask &= self._key_positions > query_positions - window
+        return mask
 
     def note_weights(self, weights: torch.Tensor) -> None:
-        """[head, token, key], for some of the heads and some of the `asking` tokens."""
+        """Take attention weights as [head, token, key], for some of the heads and some of the watched tokens."""
 
     def note_queries(self, queries: torch.Tensor, keys: torch.Tensor, scale: float, mask: torch.Tensor) -> None:
-        """For an engine whose attention does not show its weights. `mask` is added to the scores."""
-        queries, mask, shared = queries[self.asking], mask[self.asking], queries.shape[1] // keys.shape[1]
-        rows = max(WEIGHTS // (shared * len(keys)), 1)
-        heads = max(rows // len(queries), 1)
-        for row, head in itertools.product(range(0, len(queries), rows), range(0, keys.shape[1], heads)):
-            some = queries.unflatten(1, (-1, shared))[row : row + rows, head : head + heads].permute(1, 2, 0, 3)
-            scores = (some.float() * scale).flatten(1, 2) @ keys[:, head : head + heads].permute(1, 2, 0).float()
-            self.note_weights(scores.view(-1, some.shape[2], len(keys)).add_(mask[row : row + rows]).softmax(-1))
+        """Compute the watched tokens' attention weights, for an engine whose kernel does not show them.
+
+        `mask` is added to the scores.
+        """
+        num_keys, num_kv_heads = keys.shape[:2]
+        group_size = queries.shape[1] // num_kv_heads  # the query heads that share a KV head
+        queries = queries[self.asking].unflatten(1, (num_kv_heads, group_size))
+        mask = mask[self.asking]
+        num_tokens = len(queries)
+
+        tile_tokens = max(MAX_ATTENTION_WEIGHTS // (group_size * num_keys), 1)
+        tile_heads = max(tile_tokens // num_tokens, 1)
+        tiles = itertools.product(range(0, num_tokens, tile_tokens), range(0, num_kv_heads, tile_heads))
+        for first_token, first_head in tiles:
+            tokens = slice(first_token, first_token + tile_tokens)
+            heads = slice(first_head, first_head + tile_heads)
+            tile_queries = queries[tokens, heads].permute(1, 2, 0, 3)  # [KV head, group, token, dim]
+            tile_keys = keys[:, heads].permute(1, 2, 0)  # [KV head, dim, key]
+            scores = (tile_queries.float() * scale).flatten(1, 2) @ tile_keys.float()
+            scores = scores.view(-1, tile_queries.shape[2], num_keys)  # [head, token, key]
+            self.note_weights(scores.add_(mask[tokens]).softmax(-1))
 
 
 class Recompute(Pass):
-    """Tokens before `end` replace their KV in the pages. Later ones see those, but leave nothing behind.
-
-    `ready` returns when a layer's reused KV is in place. `known` hides positions that have no KV yet.
-    """
+    """A pass whose tokens attend to the KV in the pages, and replace their own there."""
 
     def __init__(
         self,
@@ -98,73 +128,96 @@ class Recompute(Pass):
         kv: PagedKV,
         end: int,
         ready: Callable[[int], object],
+        *,
         last_layer: int | None = None,
-        known: torch.Tensor | None = None,
+        has_kv: torch.Tensor | None = None,
     ) -> None:
+        """`positions` ascend. Tokens from `end` on attend like the others, but write nothing to the pages.
+
+        The callback returns when a layer's reused KV is in place. The pass stops after `last_layer`, and does not
+        attend to a position for which the mask `has_kv` is false.
+        """
         super().__init__(positions.to(kv.device))
-        self._kv, self._ready, self._known = kv, ready, known
-        self._kept, self._end = int((positions < end).sum()), min(int(positions[-1]) + 1, end)
-        self._places = kv.places(self.positions[: self._kept])
+        self._kv = kv
+        self._wait_for_layer = ready
         self._last_layer = kv.layers - 1 if last_layer is None else last_layer
-        self.key_positions = torch.cat([torch.arange(self._end, device=kv.device), self.positions[self._kept :]])
+        self._has_kv = has_kv
+        self._num_written = int((positions < end).sum())  # of the pass's tokens; they come first
+        self._written = kv.page_index(self.positions[: self._num_written])
+        self._num_paged_keys = min(int(positions[-1]) + 1, end)  # the keys that it reads from the pages
+        paged_positions = torch.arange(self._num_paged_keys, device=kv.device)
+        self._key_positions = torch.cat([paged_positions, self.positions[self._num_written :]])
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        """Write the layer's new keys and values into the pages, and return all that the pass's tokens attend to."""
         if layer > self._last_layer:
-            raise Finished
-        self._ready(layer)
-        self.compare(layer, keys, self._kv.sides(layer)[0], self._places)
-        for side, new in zip(self._kv.sides(layer), (keys, values), strict=True):
-            side[self._places] = new[: self._kept].to(side.dtype)
+            raise _StopForward
+        self._wait_for_layer(layer)
+        self._before_write(layer, keys)
+        for side, computed in zip(self._kv.sides(layer), (keys, values), strict=True):
+            side[self._written] = computed[: self._num_written].to(side.dtype)
         if layer == self._last_layer and not self.watching:
-            raise Finished
-        old_keys, old_values = self._kv.read(layer, self._end)
-        if self._kept == len(keys):
-            return old_keys, old_values
-        return _appended(old_keys, keys[self._kept :]), _appended(old_values, values[self._kept :])
+            raise _StopForward  # the last layer's attention changes no KV
 
-    def compare(self, layer: int, keys: torch.Tensor, stored: torch.Tensor, places: Pair) -> None:
-        """Before `keys` replace what is `stored` at their places."""
+        paged_keys, paged_values = self._kv.read(layer, self._num_paged_keys)
+        if self._num_written == len(keys):
+            return paged_keys, paged_values
+        unwritten = slice(self._num_written, None)
+        return _append_tokens(paged_keys, keys[unwritten]), _append_tokens(paged_values, values[unwritten])
 
     def mask(self, window: int | None = None) -> torch.Tensor:
+        """Return the causal mask, less the positions that have no KV yet."""
         mask = super().mask(window)
-        if self._known is not None:
-            mask[:, : self._end] &= self._known[: self._end]
+        if self._has_kv is not None:
+            mask[:, : self._num_paged_keys] &= self._has_kv[: self._num_paged_keys]
         return mask
+
+    def _before_write(self, layer: int, keys: torch.Tensor) -> None:
+        """Let a subclass see a layer's new keys while the pages still have the reused ones."""
 
 
 @dataclass(slots=True)
 class PassRunner:
-    """One blend's passes. Before each, they pause and give its tokens."""
+    """Runs the passes of one blend. Before each pass, it yields the number of tokens in it."""
 
     forward: Forward
-    tokens: torch.Tensor
+    token_ids: torch.Tensor  # of the whole prompt
     kv: PagedKV
-    end: int
-    ready: Callable[[int], object]
-    rows: int  # the most in a pass
-    new: torch.Tensor  # bool a position: it has no KV yet
-    moved: torch.Tensor  # its KV was computed after other text
+    end: int  # the position at which the blend ends
+    wait_for_layer: Callable[[int], object]  # returns when the layer's reused KV is in place
+    max_pass_tokens: int
+    is_new: torch.Tensor  # [position]: it has no KV yet
+    is_blended: torch.Tensor  # [position]: its KV was computed after other text
 
-    def run(self, one: Pass) -> Iterator[int]:
-        yield len(one.positions)
-        one.run(self.forward, self.tokens[one.positions])
+    def run(self, forward_pass: Pass) -> Iterator[int]:
+        """Run one pass."""
+        yield len(forward_pass.positions)
+        forward_pass.run(self.forward, self.token_ids[forward_pass.positions])
 
-    def split(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
-        return positions.tensor_split(-(-len(positions) // self.rows)) if len(positions) else ()
+    def split_into_passes(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Divide the positions evenly among as few passes as can take them."""
+        if not len(positions):
+            return ()
+        num_passes = -(-len(positions) // self.max_pass_tokens)
+        return positions.tensor_split(num_passes)
 
     def recompute(self, positions: torch.Tensor) -> Iterator[int]:
-        for some in self.split(positions):
-            yield from self.run(Recompute(some, self.kv, self.end, self.ready))
+        """Compute the KV of these positions in every layer, and write it into the pages."""
+        for pass_positions in self.split_into_passes(positions):
+            yield from self.run(Recompute(pass_positions, self.kv, self.end, self.wait_for_layer))
 
 
-def where(mask: torch.Tensor) -> torch.Tensor:
+def true_positions(mask: torch.Tensor) -> torch.Tensor:
+    """Return the positions at which the mask is true, in ascending order."""
     return mask.nonzero().flatten()
 
 
-def _appended(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """Head by head in memory, as attention reads it."""
-    return torch.cat([old.transpose(0, 1), new.transpose(0, 1).to(old.dtype)], 1).transpose(0, 1)
-
-
 def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a boolean mask in the form that is added to attention scores: 0 where true, and else the lowest value."""
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+
+
+def _append_tokens(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Join two runs of tokens. The result lies head by head in memory, as attention reads it."""
+    by_head = torch.cat([first.transpose(0, 1), second.transpose(0, 1).to(first.dtype)], 1)
+    return by_head.transpose(0, 1)

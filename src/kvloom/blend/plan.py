@@ -1,4 +1,7 @@
-"""What to do with a prompt's matches: blend them, just load them, or leave them to a plain prefill."""
+"""Decides what to do with a prompt's matches: blend them, leave them to an ordinary load, or to a prefill.
+
+Costs are counted in tokens of prefill, so no timing is needed.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -13,15 +16,17 @@ from kvloom.core.protocol import MatchedSegment, MissReason
 
 log = logging.getLogger("kvloom")
 
-# A prompt's last tokens stand for its question. The least are never reused, and at most the most are asked.
-LEAST_QUESTION, MOST_QUESTION = 8, 64
-# In tokens of prefill, by device: what one more forward pass costs. The figure for a GPU is an estimate.
-PASS_TOKENS = {"cpu": 16, "cuda": 256}
-MASK_COST = 0.15  # a token costs this much more under an explicit mask
+# A prompt's last tokens stand for its question.
+MIN_QUESTION_TOKENS = 8  # a blend never reuses these
+MAX_QUESTION_TOKENS = 64
+
+# What one more forward pass costs, by the type of device. The figure for a GPU is an estimate.
+PASS_COST_TOKENS = {"cpu": 16, "cuda": 256}
+MASK_COST_PER_TOKEN = 0.15  # a token costs this much more under an explicit attention mask
 
 
 class NotBlended(Exception):
-    """Only the exact prefix is reused. `miss_reason` says why."""
+    """Only the prompt's exact prefix is reused. `miss_reason` says why."""
 
     def __init__(self, name: str, detail: str) -> None:
         self.miss_reason = MissReason.of(name, detail)
@@ -30,101 +35,152 @@ class NotBlended(Exception):
 
 @dataclass(frozen=True)
 class BlendPlan:
-    """It takes an engine from `start` tokens of KV to `end`. The engine computes the rest of the prompt as usual."""
+    """A blend that takes an engine from `start` tokens of KV to `end`. The engine computes the rest as usual."""
 
-    pieces: list[MatchedSegment]
+    pieces: list[MatchedSegment]  # to reuse; sorted and disjoint
     start: int
-    length: int  # of the prompt
-    ratio: float
-    selector: str
-    check_layer: int
+    prompt_length: int
+    ratio: float  # the recompute ratio: the share of the blended tokens that is computed again
+    selector: str  # how those are chosen; see select.py
+    check_layer: int  # in which the selector "deviation" compares keys
 
     @property
     def reused_end(self) -> int:
+        """The position at which the last segment ends."""
         return self.pieces[-1].end
 
     @property
     def end(self) -> int:
-        """A short question costs less in a pass that runs anyway. The last token is left, for its logits."""
-        short = self.length - self.reused_end <= MOST_QUESTION
-        return self.length - 1 if short and self.recomputed_tokens else self.reused_end
+        """The position up to which the pages have KV after the blend."""
+        is_question_short = self.prompt_length - self.reused_end <= MAX_QUESTION_TOKENS
+        if is_question_short and self.recomputed_tokens:
+            # The question costs less in a pass that runs anyway. The engine needs the last token, for its logits.
+            return self.prompt_length - 1
+        return self.reused_end
 
     @cached_property
     def moved(self) -> list[Span]:
-        """The spans whose KV was computed after other text."""
+        """The spans of blended tokens, whose KV was computed after other text."""
         return [span for span in join_segments(self.pieces) if not span.exact]
 
     @property
     def approximate_from(self) -> int | None:
+        """The position of the first blended token, from which on all KV is approximate. None if there is none."""
         return self.moved[0].start if self.moved else None
 
     @property
     def exact_tokens(self) -> int:
-        return sum(piece.end - piece.start for piece in self.pieces if piece.exact)
+        """How many reused tokens have the KV that a prefill would give."""
+        return sum(segment.end - segment.start for segment in self.pieces if segment.exact)
 
     @property
     def blended_tokens(self) -> int:
+        """How many reused tokens have KV that was computed after other text."""
         return sum(span.end - span.start for span in self.moved)
 
     @property
     def recomputed_tokens(self) -> int:
+        """How many of the blended tokens are computed again."""
         return round(self.ratio * self.blended_tokens)
 
     @property
     def new_tokens(self) -> int:
+        """How many tokens between `start` and `end` are in no segment."""
         return self.end - self.start - self.exact_tokens - self.blended_tokens
 
     @property
     def question(self) -> range:
-        return range(max(self.reused_end, self.length - MOST_QUESTION), self.length)
+        """The positions of the prompt's last tokens, after all that is reused."""
+        return range(max(self.reused_end, self.prompt_length - MAX_QUESTION_TOKENS), self.prompt_length)
 
     @property
-    def must_choose(self) -> bool:
+    def needs_scores(self) -> bool:
+        """Whether a selector has to run, because some blended tokens are recomputed and some are not."""
         return 0 < self.recomputed_tokens < self.blended_tokens
 
     def report(self) -> None:
-        counts = self.length, self.exact_tokens, self.blended_tokens, self.recomputed_tokens
-        log.info("request: %d tokens, %d exact, %d blended, %d of those recomputed", *counts)
+        """Write the request's log line."""
+        log.info(
+            "request: %d tokens, %d exact, %d blended, %d of those recomputed",
+            self.prompt_length,
+            self.exact_tokens,
+            self.blended_tokens,
+            self.recomputed_tokens,
+        )
 
 
 def prepare(
     matches: Matches, start: int, length: int, layers: int, device: str, settings: Settings
 ) -> BlendPlan | None:
-    """`make_blend_plan`, with the matches brought into RAM only if they are to be used."""
-    if not make_blend_plan(matches.pieces, start, length, layers, device, settings):
+    """Plan the blend of a prompt whose first `start` tokens the engine has, and bring its segments into RAM.
+
+    Return None if an ordinary load gets as much. Raise `NotBlended` if a prefill would cost less.
+    """
+    plan = BlendPlan(
+        list(matches.pieces),
+        start=start,
+        prompt_length=length,
+        ratio=settings.blend_ratio,
+        selector=settings.blend_selector,
+        check_layer=min(settings.blend_check_layer, layers - 1),
+    )
+    if _decide(plan, layers, device) is None:
         return None
+    # Only segments that will be used are worth fetching. Some may not arrive, so the decision is made again.
     matches.prefetch()
-    return make_blend_plan(matches.pieces, start, length, layers, device, settings)
+    return _decide(replace(plan, pieces=list(matches.pieces)), layers, device)
 
 
-def make_blend_plan(
-    pieces: Sequence[MatchedSegment], start: int, length: int, layers: int, device: str, settings: Settings
-) -> BlendPlan | None:
-    """None if a plain load gets as much. Raises `NotBlended` if a prefill would cost less."""
-    check_layer = min(settings.blend_check_layer, layers - 1)
-    recipe = BlendPlan(list(pieces), start, length, settings.blend_ratio, settings.blend_selector, check_layer)
-    if recipe.moved:
-        recipe = replace(recipe, pieces=_before(pieces, length - LEAST_QUESTION))
-    if not recipe.pieces:
+def _decide(plan: BlendPlan, num_layers: int, device_type: str) -> BlendPlan | None:
+    """Return the plan to carry out, or None if an ordinary load gets as much. Raise `NotBlended` if it does not pay."""
+    if plan.moved:
+        plan = replace(plan, pieces=_cut_at(plan.pieces, plan.prompt_length - MIN_QUESTION_TOKENS))
+    if not plan.pieces:
         return None
-    if not (recipe.moved or recipe.new_tokens):
-        entry_end = recipe.pieces[-1].position + recipe.pieces[-1].tokens
-        return None if entry_end == recipe.end or entry_end == recipe.end + 1 == length else recipe
-    prefix = start
-    for piece in recipe.pieces:
-        prefix = piece.end if piece.exact and piece.start == prefix else prefix
-    saved = recipe.end - prefix - recipe.new_tokens - recipe.recomputed_tokens
-    a_pass = PASS_TOKENS.get(device, PASS_TOKENS["cuda"])
-    choosing = {
-        "question": a_pass + len(recipe.question),
-        "deviation": a_pass + (recipe.end - prefix) * check_layer / layers,
+    is_exact_prefix = not plan.moved and not plan.new_tokens
+    if is_exact_prefix:
+        # No pass is needed. But an ordinary load cannot stop within a chunk whose later tokens differ.
+        return None if _ends_with_whole_chunk(plan) else plan
+
+    saved_tokens = plan.end - _exact_prefix_end(plan) - plan.new_tokens - plan.recomputed_tokens
+    cost_tokens = _overhead_tokens(plan, num_layers, device_type)
+    # A ratio of 1 saves nothing. It is allowed so that a blend can be checked against a prefill.
+    if saved_tokens <= cost_tokens and plan.ratio < 1:
+        detail = f"blending would save {saved_tokens} tokens of prefill, and add work worth {cost_tokens:.0f}"
+        raise NotBlended("cost", detail)
+    return plan
+
+
+def _cut_at(segments: Sequence[MatchedSegment], end: int) -> list[MatchedSegment]:
+    """Return the parts of the segments that lie before `end`."""
+    return [msgspec.structs.replace(segment, end=min(segment.end, end)) for segment in segments if segment.start < end]
+
+
+def _ends_with_whole_chunk(plan: BlendPlan) -> bool:
+    """Return whether the plan uses all of its last chunk, or all of it but the prompt's last token."""
+    last_segment = plan.pieces[-1]
+    chunk_end = last_segment.position + last_segment.tokens
+    return chunk_end == plan.end or chunk_end == plan.end + 1 == plan.prompt_length
+
+
+def _exact_prefix_end(plan: BlendPlan) -> int:
+    """Return the position up to which the prompt is reused without a blend."""
+    end = plan.start
+    for segment in plan.pieces:
+        if segment.exact and segment.start == end:
+            end = segment.end
+    return end
+
+
+def _overhead_tokens(plan: BlendPlan, num_layers: int, device_type: str) -> float:
+    """Return the work that the blend adds, beside computing its new and its chosen tokens."""
+    pass_cost = PASS_COST_TOKENS.get(device_type, PASS_COST_TOKENS["cuda"])
+    recompute_cost = pass_cost + MASK_COST_PER_TOKEN * plan.new_tokens
+    if not plan.needs_scores:
+        return recompute_cost
+    cost_by_selector = {
+        "question": pass_cost + len(plan.question),
+        "deviation": pass_cost + (plan.end - _exact_prefix_end(plan)) * plan.check_layer / num_layers,
         "first": 0,
     }
-    cost = a_pass + MASK_COST * recipe.new_tokens + recipe.must_choose * choosing[recipe.selector]
-    if saved <= cost and recipe.ratio < 1:  # a ratio of 1 saves nothing, and is there to check the rest by
-        raise NotBlended("cost", f"blending would save {saved} tokens of prefill, and add work worth {cost:.0f}")
-    return recipe
-
-
-def _before(pieces: Sequence[MatchedSegment], end: int) -> list[MatchedSegment]:
-    return [msgspec.structs.replace(piece, end=min(piece.end, end)) for piece in pieces if piece.start < end]
+    return recompute_cost + cost_by_selector[plan.selector]

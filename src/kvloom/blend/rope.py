@@ -1,7 +1,8 @@
-"""How KV changes with position. It is measured on the model, so no architecture needs code of its own.
+"""Moves KV to another position, by the rotation that RoPE applies. This is CacheBlend's positional recovery.
 
-A token that attends only to itself has the same hidden states at any position. So its KV at two positions differs, in
-every layer, by just the rotation. Each angle is read from a shift of 1, and refined on ever longer shifts.
+The rotation is measured on the model, so no architecture needs code of its own. A token that attends only to itself
+has the same hidden states at any position. So its KV at two positions differs, in every layer, by just the rotation.
+Each angle is read from a shift of 1, and refined on ever longer shifts.
 """
 
 import math
@@ -10,86 +11,134 @@ from dataclasses import dataclass
 
 import torch
 
-from kvloom.blend.passes import Forward, Pass
+from kvloom.blend.passes import Forward, Pair, Pass
 from kvloom.blend.plan import NotBlended
 
-TOKENS = 4
-GROWTH = 16  # from one shift to the next. An angle's error, times this, must stay well under half a turn.
-CHECK_SHIFT = 37  # on which nothing is fitted
-TOLERANCE = {4: 0.02, 2: 0.1}  # the relative error that rounding can explain, by an element's bytes
+PROBE_TOKENS = 4  # that are computed at each position
+SHIFT_GROWTH = 16  # from one shift to the next. An angle's error, times this, must stay well under half a turn.
+HELD_OUT_SHIFT = 37  # no angle is fitted on it, so it tests the fit
+FASTEST_DIMS = 12  # among so many, a partial rotation's first pair is looked for
+
+# The relative error that rounding can explain.
+TOLERANCE_32_BIT = 0.02
+TOLERANCE_16_BIT = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
-    partner: torch.Tensor  # [dim]: the other of its pair, or itself
+    """How one layer's keys or values turn with position. Dimensions turn in pairs."""
+
+    partner: torch.Tensor  # [dim]: the other dimension of its pair, or itself if it does not turn
     angles: torch.Tensor  # [dim], float64: radians a position, of opposite signs in a pair
 
-    def tables(self, shifts: torch.Tensor) -> torch.Tensor:
-        """[cosine or sine, shift, 1, dim]"""
-        turns = shifts[:, None, None] * self.angles
-        return torch.stack([turns.cos(), turns.sin()]).float()
+    def cos_sin(self, shifts: torch.Tensor) -> torch.Tensor:
+        """Return the tables for moving tokens by each of `shifts` positions, as [cosine or sine, shift, 1, dim]."""
+        angles = shifts[:, None, None] * self.angles
+        return torch.stack([angles.cos(), angles.sin()]).float()
 
-    def apply(self, rows: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-        other = rows.gather(-1, self.partner.to(rows.device).expand_as(rows))
-        return torch.addcmul(rows * tables[0], other, tables[1]).to(rows.dtype)
+    def apply(self, vectors: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
+        """Return `vectors`, which are [token, head, dim], rotated by tables that have a shift for each token."""
+        cos, sin = cos_sin
+        partners = vectors.gather(-1, self.partner.to(vectors.device).expand_as(vectors))
+        return torch.addcmul(vectors * cos, partners, sin).to(vectors.dtype)
 
 
-Rotations = list[tuple[Rotation | None, ...]]  # of each layer's K and V; None where position plays no part
+Rotations = list[tuple[Rotation | None, ...]]  # of each layer's keys and values; None where position plays no part
 
 
-class _Alone(Pass):
+class _IsolatedPass(Pass):
+    """A pass in which each token attends only to itself. It keeps every layer's keys and values."""
+
+    def __init__(self, positions: torch.Tensor) -> None:
+        super().__init__(positions)
+        self.kv_by_layer: dict[int, Pair] = {}
+
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        self.kv_by_layer[layer] = (keys.clone(), values.clone())
+        return keys, values
+
     def mask(self, window: int | None = None) -> torch.Tensor:
         return torch.eye(len(self.positions), dtype=torch.bool, device=self.positions.device)
 
 
 def measure(forward: Forward, layers: int, longest: int, vocabulary: int, device: torch.device) -> Rotations:
-    """For prompts of up to `longest` tokens. Raises `NotBlended` if no rotation explains a layer."""
-    shifts = [*(GROWTH**n for n in range(math.ceil(math.log(max(longest - 1, 2), GROWTH)))), longest - 1]
-    positions = torch.tensor([0, *shifts, min(CHECK_SHIFT, longest - 1)])
-    tokens = (torch.arange(TOKENS) * 7 + 3) % vocabulary
-    alone = _Alone(positions.repeat_interleave(TOKENS).to(device))
-    alone.run(forward, tokens.repeat(len(positions)).to(device))
-    if sorted(alone.seen) != list(range(layers)):
+    """Measure every layer's rotation in one forward pass, over the model's whole context.
+
+    Raise `NotBlended` if no rotation explains a layer.
+    """
+    positions = _probe_positions(last_position=longest - 1)
+    token_ids = (torch.arange(PROBE_TOKENS) * 7 + 3) % vocabulary  # any few that differ
+    probe = _IsolatedPass(positions.repeat_interleave(PROBE_TOKENS).to(device))
+    probe.run(forward, token_ids.repeat(len(positions)).to(device))
+    if sorted(probe.kv_by_layer) != list(range(layers)):
         raise NotBlended("model", "not every layer keeps keys and values of its own")
-    return [tuple(_explain(side, positions, layer) for side in alone.seen[layer]) for layer in range(layers)]
+    return [
+        tuple(_find_rotation(side, positions, layer) for side in probe.kv_by_layer[layer]) for layer in range(layers)
+    ]
 
 
-def _explain(side: torch.Tensor, positions: torch.Tensor, layer: int) -> Rotation | None:
-    rows = side.cpu().double().reshape(len(positions), -1, side.shape[-1])  # [position, token and head, dim]
-    tolerance = TOLERANCE[min(max(side.element_size(), 2), 4)] * float(rows[0].norm())
+def _probe_positions(last_position: int) -> torch.Tensor:
+    """Return position 0, then the growing shifts on which the angles are fitted, and last the held-out shift."""
+    num_powers = math.ceil(math.log(max(last_position, 2), SHIFT_GROWTH))
+    powers = [SHIFT_GROWTH**exponent for exponent in range(num_powers)]
+    return torch.tensor([0, *powers, last_position, min(HELD_OUT_SHIFT, last_position)])
 
-    def error(got: torch.Tensor) -> float:
-        return float((got - rows).norm(dim=(1, 2)).max())
 
-    if error(rows[:1]) <= tolerance:
+def _find_rotation(side: torch.Tensor, positions: torch.Tensor, layer: int) -> Rotation | None:
+    """Return the rotation that explains a layer's keys or values at all `positions`, or None if they do not change."""
+    measured = side.cpu().double().reshape(len(positions), -1, side.shape[-1])  # [position, token and head, dim]
+    at_zero = measured[:1].expand_as(measured)
+    relative_tolerance = TOLERANCE_32_BIT if side.element_size() >= 4 else TOLERANCE_16_BIT
+    tolerance = relative_tolerance * float(measured[0].norm())
+
+    def worst_error(predicted: torch.Tensor) -> float:
+        return float((predicted - measured).norm(dim=(1, 2)).max())
+
+    if worst_error(at_zero) <= tolerance:
         return None
-    fits = (_fit(rows[:-1], positions[:-1], partner) for partner in _pairings(side.shape[-1], rows))
-    errors = {error(fit.apply(rows[:1].expand_as(rows), fit.tables(positions))): fit for fit in fits}
-    if not min(errors) <= tolerance:
+    rotations_by_error = {}
+    for partner in _possible_pairings(measured):
+        rotation = _fit_angles(measured[:-1], positions[:-1], partner)
+        predicted = rotation.apply(at_zero, rotation.cos_sin(positions))
+        rotations_by_error[worst_error(predicted)] = rotation
+    least_error = min(rotations_by_error)
+    if not least_error <= tolerance:  # so that a NaN fails too
         raise NotBlended("positions", f"in layer {layer}, they are not a rotation of the keys")
-    return errors[min(errors)]
+    return rotations_by_error[least_error]
 
 
-def _pairings(dim: int, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Neighbours; or the two halves of all dims, or of the first or the last few."""
-    same = torch.arange(dim)
-    yield (same ^ 1).clamp(max=dim - 1)
-    # Each half starts with its fastest pair, so it starts where a shift of 1 moves most.
-    moved = (rows[1] - rows[0]).norm(dim=0) / rows[0].norm(dim=0).clamp(min=1e-30)
-    likely = set(moved.topk(min(dim, 12)).indices.tolist())
-    for half in range(1, dim // 2 + 1):
-        for first in {0, dim - 2 * half}:
-            if 2 * half == dim or {first, first + half} <= likely:
-                partner = same.clone()
-                partner[first : first + 2 * half] = same[first : first + 2 * half].roll(half)
+def _possible_pairings(measured: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield each dimension's partner, for each way in which models pair them.
+
+    Neighbours pair up, as in GPT-J, or else two halves do, as in Llama. The halves may be of all dimensions, or of
+    only the first or the last few.
+    """
+    head_dim = measured.shape[-1]
+    dims = torch.arange(head_dim)
+    yield (dims ^ 1).clamp(max=head_dim - 1)
+
+    # Each half starts with its fastest pair, so it starts where a shift of 1 changes most.
+    change = (measured[1] - measured[0]).norm(dim=0) / measured[0].norm(dim=0).clamp(min=1e-30)
+    fastest_dims = set(change.topk(min(head_dim, FASTEST_DIMS)).indices.tolist())
+    for half in range(1, head_dim // 2 + 1):
+        rotary_dim = 2 * half
+        for first in {0, head_dim - rotary_dim}:
+            if rotary_dim == head_dim or {first, first + half} <= fastest_dims:
+                rotary = slice(first, first + rotary_dim)
+                partner = dims.clone()
+                partner[rotary] = dims[rotary].roll(half)
                 yield partner
 
 
-def _fit(rows: torch.Tensor, positions: torch.Tensor, partner: torch.Tensor) -> Rotation:
-    # A dim and its partner are a complex number, which a shift multiplies by exp(-i angle).
-    numbers = torch.complex(rows, rows[..., partner])
-    turns = (numbers[0] * numbers.conj()).sum(1).angle()
+def _fit_angles(measured: torch.Tensor, positions: torch.Tensor, partner: torch.Tensor) -> Rotation:
+    """Return the rotation with this pairing that takes the vectors from the first of `positions` to the others."""
+    # A dimension and its partner are a complex number, which each position multiplies by exp(-i angle).
+    numbers = torch.complex(measured, measured[..., partner])
+    phases = (numbers[0] * numbers.conj()).sum(1).angle()  # [position, dim], known only up to whole turns
     angles = torch.zeros(len(partner), dtype=torch.float64)
-    for shift, turn in zip(positions[1:].tolist(), turns[1:], strict=True):
-        angles += ((turn - shift * angles + math.pi) % math.tau - math.pi) / shift
-    return Rotation(partner, angles * (partner != torch.arange(len(partner))))
+    for shift, phase in zip(positions[1:].tolist(), phases[1:], strict=True):
+        # The angles so far give the whole turns. What is left over, between -pi and pi, corrects them.
+        residual = (phase - shift * angles + math.pi) % math.tau - math.pi
+        angles += residual / shift
+    has_partner = partner != torch.arange(len(partner))
+    return Rotation(partner, angles * has_partner)

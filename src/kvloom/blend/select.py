@@ -1,78 +1,117 @@
-"""Which of the reused tokens to recompute. Each selector gives every position a score, and the highest are chosen."""
+"""The selectors, which say which blended tokens are worth recomputing.
 
-from collections.abc import Generator
-from typing import Any
+A selector gives every position a score, and the blender recomputes the highest. It is a generator, which yields before
+each of its forward passes as `PassRunner` does.
+"""
+
+from collections.abc import Callable, Generator
 
 import torch
 
-from kvloom.blend.passes import Pair, PassRunner, Recompute, where
-from kvloom.blend.plan import MOST_QUESTION, BlendPlan
+from kvloom.blend.passes import PagedKV, PassRunner, Recompute, true_positions
+from kvloom.blend.plan import MAX_QUESTION_TOKENS, BlendPlan
 
-Scoring = Generator[int, None, torch.Tensor]  # it pauses as `PassRunner` does, and returns the scores
+Scoring = Generator[int, None, torch.Tensor]  # returns the scores by position, on the CPU
+Selector = Callable[[BlendPlan, PassRunner], Scoring]
+
+OFFSET_DAMPING = 4  # the question's score for a token is divided by this plus the token's offset in its span
 
 
 class Question(Recompute):
-    """Scores a token by the squares of the attention that the prompt's last tokens pay it, in all heads and layers.
+    """Adds to each position's score the squares of the attention that the question pays it, in all heads and layers.
 
-    Squares put a token that one head reads closely above one that all heads glance at.
+    The question is the pass's tokens from `end` on. Squares put a token that one head reads closely above one that
+    all heads glance at.
     """
 
     watching = True
 
-    def __init__(self, scores: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._scores, self.asking = scores, slice(self._kept, None)
+    def __init__(
+        self,
+        scores: torch.Tensor,
+        positions: torch.Tensor,
+        kv: PagedKV,
+        end: int,
+        ready: Callable[[int], object],
+        *,
+        has_kv: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__(positions, kv, end, ready, has_kv=has_kv)
+        self._scores = scores
+        self.asking = slice(self._num_written, None)
 
     def note_weights(self, weights: torch.Tensor) -> None:
-        self._scores[: self._end] += weights[:, :, : self._end].float().square().sum((0, 1))
+        """Add the squares of these attention weights to the scores."""
+        paged = slice(self._num_paged_keys)
+        self._scores[paged] += weights[:, :, paged].float().square().sum((0, 1))
 
 
-class Deviation(Recompute):
-    """Scores a token by how far its K moves when the layers up to the last of this pass are computed in full."""
+class _DeviationPass(Recompute):
+    """Computes its tokens up to the check layer, and scores each by how far its key there is from the reused one."""
 
-    def __init__(self, scores: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, scores: torch.Tensor, positions: torch.Tensor, runner: PassRunner, check_layer: int) -> None:
+        super().__init__(positions, runner.kv, runner.end, runner.wait_for_layer, last_layer=check_layer)
         self._scores = scores
 
-    def compare(self, layer: int, keys: torch.Tensor, stored: torch.Tensor, places: Pair) -> None:
+    def _before_write(self, layer: int, keys: torch.Tensor) -> None:
         if layer == self._last_layer:
-            self._scores[self.positions] = (keys.float() - stored[places].float()).square().sum((1, 2))
+            paged_keys = self._kv.sides(layer)[0]
+            deviation = keys.float() - paged_keys[self._written].float()
+            self._scores[self.positions] = deviation.square().sum((1, 2))
 
 
-def by_question(recipe: BlendPlan, work: PassRunner) -> Scoring:
-    """The question sees the text before the first span, and not the later gaps."""
-    lead, question = where(work.new[: recipe.approximate_from]), torch.tensor(recipe.question)
-    known = (~work.new).index_fill(0, lead, True).to(work.kv.device)
-    if len(lead) > min(MOST_QUESTION, work.rows - len(question)):  # too long to go along with the question
-        yield from work.recompute(lead)
-        work.new[lead], lead = False, lead[:0]
-    scores, asked = torch.zeros(recipe.end, device=work.kv.device), torch.cat([lead, question])
-    yield from work.run(Question(scores, asked, work.kv, recipe.reused_end, work.ready, known=known))
-    # A span's first tokens were computed with the least of the right context.
-    return scores.cpu() / (_offsets(recipe)[0] + 4)
+def score_by_question_attention(plan: BlendPlan, runner: PassRunner) -> Scoring:
+    """Score tokens by the attention that the prompt's last tokens pay them.
+
+    The question sees the new text that leads up to the first blended span, but not the new text between spans.
+    """
+    device = runner.kv.device
+    question = torch.tensor(plan.question)
+    lead_in = true_positions(runner.is_new[: plan.approximate_from])
+    has_kv = (~runner.is_new).index_fill(0, lead_in, True).to(device)
+    if len(lead_in) <= min(MAX_QUESTION_TOKENS, runner.max_pass_tokens - len(question)):
+        positions = torch.cat([lead_in, question])
+    else:  # the lead-in is too long to share the question's pass
+        yield from runner.recompute(lead_in)
+        runner.is_new[lead_in] = False
+        positions = question
+
+    scores = torch.zeros(plan.end, device=device)
+    yield from runner.run(Question(scores, positions, runner.kv, plan.reused_end, runner.wait_for_layer, has_kv=has_kv))
+    # A span's first tokens were computed with the least of the right context, so they count for more.
+    offsets, _ = _span_offsets_and_lengths(plan)
+    return scores.cpu() / (offsets + OFFSET_DAMPING)
 
 
-def by_deviation(recipe: BlendPlan, work: PassRunner) -> Scoring:
-    scores = torch.zeros(recipe.end, device=work.kv.device)
-    for some in work.split(where(work.new | work.moved)):
-        yield from work.run(Deviation(scores, some, work.kv, recipe.end, work.ready, recipe.check_layer))
+def score_by_kv_deviation(plan: BlendPlan, runner: PassRunner) -> Scoring:
+    """Score tokens by their keys' deviation in the check layer. The highest are CacheBlend's HKVD tokens."""
+    scores = torch.zeros(plan.end, device=runner.kv.device)
+    for positions in runner.split_into_passes(true_positions(runner.is_new | runner.is_blended)):
+        yield from runner.run(_DeviationPass(scores, positions, runner, plan.check_layer))
     return scores.cpu()
 
 
-def by_place(recipe: BlendPlan, work: PassRunner) -> Scoring:
-    """The same share from the start of each span. It takes no pass."""
-    yield from ()
-    offsets, lengths = _offsets(recipe)
+def score_by_offset_in_span(plan: BlendPlan, runner: PassRunner) -> Scoring:
+    """Score tokens so that the same share is chosen from the start of each span."""
+    yield from ()  # it takes no forward pass, but a selector is a generator
+    offsets, lengths = _span_offsets_and_lengths(plan)
     return -offsets / lengths
 
 
-def _offsets(recipe: BlendPlan) -> Pair:
-    """By position: its offset in its span, and that span's length."""
-    offsets, lengths = torch.zeros(recipe.end), torch.ones(recipe.end)
-    for span in recipe.moved:
-        offsets[span.start : span.end] = torch.arange(span.end - span.start)
-        lengths[span.start : span.end] = span.end - span.start
+def _span_offsets_and_lengths(plan: BlendPlan) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each position's offset in its blended span, and that span's length. Outside spans, they are 0 and 1."""
+    offsets = torch.zeros(plan.end)
+    lengths = torch.ones(plan.end)
+    for span in plan.moved:
+        length = span.end - span.start
+        offsets[span.start : span.end] = torch.arange(length)
+        lengths[span.start : span.end] = length
     return offsets, lengths
 
 
-SELECTORS = {"question": by_question, "deviation": by_deviation, "first": by_place}
+# By the value of the setting `blend_selector`. plan.py has the cost of each.
+SELECTORS: dict[str, Selector] = {
+    "question": score_by_question_attention,
+    "deviation": score_by_kv_deviation,
+    "first": score_by_offset_in_span,
+}

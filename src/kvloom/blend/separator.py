@@ -1,33 +1,41 @@
-"""`blend_separator`: text that is never reused, so that each segment between two is a span of its own."""
+"""The setting `blend_separator`: text that is never reused, so that each passage between two is a span of its own."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from kvloom.client.transfer import TOKEN_BYTES
 from kvloom.core.prompt import Prompt
 
 
 class Separator:
-    """`tokenizer` is one of transformers', or its name."""
+    """Finds the separator in prompts. With no text, it finds nothing."""
 
     def __init__(self, text: str | None, tokenizer: Any) -> None:
-        self._forms: set[bytes] = set()
+        """`tokenizer` is one of transformers', or its name. Raise ValueError if the text cannot be encoded."""
+        self._patterns: set[bytes] = set()  # the token ids that the text may become, packed as a prompt's are
         if text is None:
             return
         if tokenizer is None or isinstance(tokenizer, str):
             tokenizer = _load_tokenizer(tokenizer or "")
-        # Within a longer text, a blank at either end may join the next word or the last.
-        forms = (tokenizer.encode(form, add_special_tokens=False) for form in (text, text.rstrip(), text.strip()))
-        self._forms = {bytes(Prompt(ids).packed) for ids in forms if ids}
-        if not self._forms:
+        # Within a longer text, a blank at either end may become part of the neighbouring word's token.
+        for variant in (text, text.rstrip(), text.strip()):
+            if token_ids := tokenizer.encode(variant, add_special_tokens=False):
+                self._patterns.add(bytes(Prompt(token_ids).packed))
+        if not self._patterns:
             raise ValueError(f"'blend_separator' {text!r} has no tokens")
 
     def breaks(self, prompt: Prompt) -> Sequence[range]:
-        found, packed = [], bytes(prompt.packed) if self._forms else b""
-        for form in self._forms:
-            at = -1
-            while (at := packed.find(form, at + 1)) >= 0:
-                if not at % 4:
-                    found.append(range(at // 4, (at + len(form)) // 4))
+        """Return the positions of each separator in the prompt, in no order."""
+        if not self._patterns:
+            return []
+        token_bytes = bytes(prompt.packed)
+        found = []
+        for pattern in self._patterns:
+            offset = token_bytes.find(pattern)
+            while offset >= 0:
+                if offset % TOKEN_BYTES == 0:  # otherwise the bytes straddle other tokens
+                    found.append(range(offset // TOKEN_BYTES, (offset + len(pattern)) // TOKEN_BYTES))
+                offset = token_bytes.find(pattern, offset + 1)
         return found
 
 
