@@ -1,4 +1,8 @@
-"""How an adapter says that it cannot serve a request exactly."""
+"""How a connector says that a request runs uncached, and counts why.
+
+Whatever a connector cannot identify or serve exactly bypasses the cache: the engine computes it as if kvloom were not
+there.
+"""
 
 import logging
 from collections import Counter
@@ -15,23 +19,37 @@ class Bypass(Exception):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
-        self.miss_reason = MissReason.of(reason, detail)
+        self.miss_reason = MissReason.of(reason, detail)  # both, as they are reported to the daemon
+
+
+class Bypasses(Counter[str]):
+    """A connector's running count of bypasses, by reason."""
+
+    def count(self, bypass: Bypass) -> str:
+        """Count and log a bypass. The first of each reason is a warning."""
+        self[bypass.reason] += 1
+        level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
+        log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
+        return str(bypass.miss_reason)
+
+
+def as_bypass(error: Exception) -> Bypass:
+    """Return the bypass for an error that must not reach the engine. An unexpected one has the reason "error"."""
+    if isinstance(error, Bypass):
+        return error
+    return Bypass("error", repr(error))
+
+
+def no_identity(why: str) -> Bypass:
+    """Return the reason for the misses of an engine whose weights could not be identified."""
+    return Bypass("no_identity", f"{why}, so KV is reused only within this run of the engine")
 
 
 def shortfall(*hits: Hit) -> Bypass | None:
-    """Why lookups may have found less than is cached."""
+    """Return why these lookups may have found less than is cached, or None if they found all of it."""
     for hit in hits:
         if hit.fault:
             return Bypass("fault", f"the lookup failed ({hit.fault})")
         if hit.too_slow:
             return Bypass("too_slow", TOO_SLOW)
     return None
-
-
-class Bypasses(Counter[str]):
-    def count(self, bypass: Bypass) -> str:
-        """The first of each reason is a warning. Returns what to tell the caller."""
-        self[bypass.reason] += 1
-        level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
-        log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
-        return str(bypass.miss_reason)

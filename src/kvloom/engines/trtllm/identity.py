@@ -1,114 +1,133 @@
-"""Whose KV it is. A request is read at its lookup, since the scheduler's later output leaves all of this out."""
+"""The model's fingerprint: the files that the engine has loaded, its version, and the settings that change KV.
+
+TensorRT-LLM imports a connector only after it has loaded the weights. So only the files' times can show that they are
+still what was loaded. If they do not, the fingerprint is random, and KV is reused only within this run.
+"""
 
 import json
 import secrets
-from typing import Any
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from kvloom.checkpoint import Identity, Unidentified, file_digests
-from kvloom.core.fingerprint import fingerprint
-from kvloom.core.prompt import Media, Prompt
-from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import digest, specialise
-from kvloom.engines.trtllm.weights import identify_weights, model_folder, reads_own_files
+import psutil
 
-_SHAPE_KV = ("dtype", "attn_backend", "model_kwargs", "quant_config", "lora_config", "tensor_parallel_size")
-_SHAPE_MEDIA = ("video_pruning_rate", "multimodal_config")
-_MEDIA_WORDS = ("vision", "image", "video", "audio", "sound")
+from kvloom.checkpoint import Checkpoint, Identity, Unidentified, file_digests, find_folder
+from kvloom.engines.identity import imported_code, specialise
 
-
-def check_engine(args: Any) -> None:
-    unsupported = {
-        "pipeline or context parallelism": max(args.pipeline_parallel_size, args.context_parallel_size) > 1,
-        "attention data parallelism": args.enable_attention_dp,
-        "an engine without block reuse, which drops what is loaded": not args.kv_cache_config.enable_block_reuse,
-        "max_attention_window": args.kv_cache_config.max_attention_window,
-        "speculative decoding": args.speculative_config,
-        "sparse attention": getattr(args, "sparse_attention_config", None),
-        "NVFP4 KV, whose scales are in a pool of their own": "fp4" in str(args.kv_cache_config.dtype).lower(),
-        "weights that are not read from the model's own files": not reads_own_files(args),
-        "a worker extension, which may update the weights unseen": getattr(args, "ray_worker_extension_cls", None),
-    }
-    _refuse(unsupported)
+# Of the engine's arguments. Their names and values are hashed, so a change here loses all stored KV.
+_ARGS_THAT_CHANGE_KV = (
+    "dtype",
+    "attn_backend",
+    "model_kwargs",
+    "quant_config",
+    "lora_config",
+    "tensor_parallel_size",
+    "video_pruning_rate",
+    "multimodal_config",
+)
 
 
-def _refuse(unsupported: dict[str, object]) -> None:
-    for what, found in unsupported.items():
-        if found:
-            raise ValueError(f"kvloom does not support {what} in TensorRT-LLM; run without its connector")
+class ModelFolder(NamedTuple):
+    """Where the model's files are, and what its config.json says."""
+
+    path: Path
+    config: dict[str, Any]
+    text_config: dict[str, Any]  # the language model's part of it, with the engine's overrides
 
 
-class Identities:
-    """Of this rank's model, and of requests. With a `doubt`, the model's identity lasts only for this run."""
+class RankIdentity(NamedTuple):
+    """The model's identity, as far as one rank knows it."""
 
-    def __init__(self, args: Any, engine_version: str) -> None:
-        try:
-            folder = model_folder(args)
-            config = json.loads((folder / "config.json").read_bytes())
-        except (Unidentified, OSError) as error:
-            raise ValueError(f"kvloom needs the model's own config.json: {error}") from None
-        self.doubt = ""
-        try:
-            weights = identify_weights(args, folder)
-        except Unidentified as doubt:
-            self.doubt = str(doubt)
-            weights = Identity(secrets.token_hex(32))
-        settings = {name: getattr(args, name, None) for name in (*_SHAPE_KV, *_SHAPE_MEDIA)}
-        settings["tokens_per_block"] = args.kv_cache_config.tokens_per_block
-        settings |= {"kv": args.kv_cache_config.dtype, "files": file_digests(folder.glob("*processor_config.json"))}
-        settings["engine"] = ["trtllm", engine_version]
-        self.model = weights.map(lambda checkpoint: specialise(checkpoint, settings))
-        self._takes_media = any(word in name for name in config for word in _MEDIA_WORDS)
-        text = config | (config.get("text_config") or {}) | (getattr(args, "model_kwargs", None) or {})
-        slides = (text.get("sliding_window") and text.get("use_sliding_window", True)) or text.get(
-            "attention_chunk_size"
-        )
-        _refuse(
-            {
-                "sliding windows, whose blocks are taken back unannounced": slides,
-                "encoder-decoder models": text.get("is_encoder_decoder"),
-            }
-        )
-        self._vocabulary = text.get("vocab_size")
-        self.latent_width: int = (text.get("kv_lora_rank") or 0) + (text.get("qk_rope_head_dim") or 0)  # MLA's, a token
-        self._adapters: dict[int, str | None] = {}
-        self._adapter_paths: dict[int, str | None] = {}
-
-    def prompt(self, request: Any) -> Prompt:
-        """Raises `Bypass`."""
-        adapter, tokens = self._adapter(request), request.get_tokens(0)
-        if not hasattr(request, "cache_salt") and request.cache_salt_id is not None:
-            raise Bypass("salt", "this version of the engine passes on only 64 bits of a salt")
-        if request.position_ids is not None:
-            raise Bypass("positions", "the request gives its own positions")
-        if hashes := request.multimodal_hashes:
-            places = zip(hashes, request.multimodal_positions, request.multimodal_lengths, strict=True)
-            options = _processor_options(request)
-            media = [Media(f"{words} {options}", offset, length) for words, offset, length in places]
-        elif self._takes_media or not self._vocabulary or max(tokens) >= self._vocabulary:
-            raise Bypass("media", "the request may have media or embeddings, and has no hashes of them")
-        else:
-            media = []
-        return Prompt(tokens, media, adapter, getattr(request, "cache_salt", None))
-
-    def _adapter(self, request: Any) -> str | None:
-        """The engine knows an adapter by a number, and is sent its tensors only while it does not hold them."""
-        if (number := request.lora_task_id) is None:
-            return None
-        tensors = {"weights": request.lora_weights, "config": request.lora_config}
-        sent = None if request.lora_weights is None else fingerprint({k: digest(v) for k, v in tensors.items()}, {})
-        path = getattr(request, "py_lora_path", None)  # from which a rank reads an adapter that it has dropped
-        has_other_tensors = self._adapters.setdefault(number, sent) != sent and sent is not None
-        if self._adapter_paths.setdefault(number, path) != path or has_other_tensors:
-            self._adapters[number] = None  # for good: the engine's own caches now mix the two
-        if (adapter := self._adapters[number]) is None:
-            raise Bypass("adapter", f"adapter {number} first came without its tensors, or has had two sets of them")
-        return adapter
+    identity: Identity
+    error: str = ""  # why the weights could not be identified, in which case `identity` is random
 
 
-def _processor_options(request: Any) -> str:
-    """The engine's hash of a request's `mm_processor_kwargs`, which the hashes of its media leave out."""
-    if (processed := getattr(request, "py_multimodal_data", None)) is None:
-        return ""
-    if (options := processed.get("mm_processor_kwargs_hash")) is None:
-        raise Bypass("media", "the engine gives no hash of the request's mm_processor_kwargs")
-    return str(options)
+def find_model(llm_args: Any) -> ModelFolder:
+    """Return the folder that the engine loaded, or else the one that the model's name leads to now."""
+    try:
+        path = _loaded_folder(llm_args) or find_folder(str(llm_args.model), llm_args.revision)
+        config = json.loads((path / "config.json").read_bytes())
+    except (Unidentified, OSError) as error:
+        raise ValueError(f"kvloom needs the model's own config.json: {error}") from None
+    overrides = getattr(llm_args, "model_kwargs", None) or {}
+    return ModelFolder(path, config, text_config=config | (config.get("text_config") or {}) | overrides)
+
+
+def identify_model(llm_args: Any, folder: Path, engine_version: str) -> RankIdentity:
+    """Return the identity of the model as this rank runs it."""
+    error_text = ""
+    try:
+        weights = identify_weights(llm_args, folder)
+    except Unidentified as error:
+        error_text = str(error)
+        weights = Identity(secrets.token_hex(32))
+    settings = {name: getattr(llm_args, name, None) for name in _ARGS_THAT_CHANGE_KV}
+    settings["tokens_per_block"] = llm_args.kv_cache_config.tokens_per_block
+    settings["kv"] = llm_args.kv_cache_config.dtype
+    settings["files"] = file_digests(folder.glob("*processor_config.json"))
+    settings["engine"] = ["trtllm", engine_version]
+    return RankIdentity(weights.map(lambda fingerprint: specialise(fingerprint, settings)), error_text)
+
+
+def identify_weights(llm_args: Any, folder: Path) -> Identity:
+    """Return the identity of the folder's weights. Raise `Unidentified` unless they are as they were loaded."""
+    is_folder_certain = (
+        _loaded_folder(llm_args) is not None
+        or Path(llm_args.model).expanduser().is_dir()  # a local model
+        or folder.name == llm_args.revision  # a commit, and not a branch
+    )
+    if not is_folder_certain and len(list(folder.parent.iterdir())) > 1:  # the parent has the hub's snapshots
+        raise Unidentified(f"any downloaded revision of {llm_args.model} may be the one that was loaded; give a commit")
+    is_mistral = _checkpoint_format(llm_args) != "hf"
+    checkpoint = Checkpoint(
+        folder,
+        _weight_files(folder, consolidated=is_mistral),
+        others={"params.json": folder / "params.json"} if is_mistral else None,
+        loaded_after_ns=int(psutil.Process().create_time() * 1e9),
+    )
+    identity = checkpoint.identify(imported_code())
+    if is_mistral:
+        # The first release's fingerprint did not say which format was loaded, and the two formats order a key's
+        # dimensions differently. So what was stored under it must not be read.
+        return Identity(identity.fingerprint)
+    return identity
+
+
+def reads_own_files(llm_args: Any) -> bool:
+    """Return whether the engine's usual loader reads the weights, from the model's folder."""
+    checkpoint_format = _checkpoint_format(llm_args)
+    is_known_format = checkpoint_format == "hf" or checkpoint_format.startswith("mistral")
+    has_custom_loader = bool(getattr(llm_args, "checkpoint_loader", None))
+    return is_known_format and _option_name(llm_args.load_format) == "auto" and not has_custom_loader
+
+
+def _weight_files(folder: Path, *, consolidated: bool) -> list[Path]:
+    """Return the files that the engine reads: all of the first kind that there is, whatever an index says."""
+    safetensors = sorted(folder.glob("*.safetensors"))
+    preferred = [path for path in safetensors if ("consolidated" in path.name) == consolidated]
+    return preferred or safetensors or sorted(folder.glob("*.bin")) or sorted(folder.glob("*.pth"))
+
+
+def _loaded_folder(llm_args: Any) -> Path | None:
+    """Return the folder that the engine loaded, if it can be found.
+
+    The engine's arguments have only the model's name. But the function that is making the connector, on another
+    thread, has the folder in its variable `checkpoint_dir`.
+    """
+    for innermost_frame in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost_frame):
+            if "checkpoint_dir" in frame.f_code.co_varnames and frame.f_locals.get("llm_args") is llm_args:
+                folder = frame.f_locals.get("checkpoint_dir")
+                return Path(folder) if folder else None
+    return None
+
+
+def _checkpoint_format(llm_args: Any) -> str:
+    return _option_name(getattr(llm_args, "checkpoint_format", None) or "hf")
+
+
+def _option_name(option: object) -> str:
+    """Return an option in lower case, whether it is a string or a member of an enum."""
+    return str(getattr(option, "name", option)).lower()
