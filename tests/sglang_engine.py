@@ -19,24 +19,40 @@ import torch
 
 from vllm_engine import ENVIRONMENT
 
-OPTIONS = {"device": "cpu", "attention_backend": "torch_native", "dtype": "float32", "host": "127.0.0.1"}
-OPTIONS |= {"max_total_tokens": 2048, "context_length": 2048, "disable_overlap_schedule": True, "page_size": 64}
-OPTIONS |= {"enable_hierarchical_cache": True, "hicache_ratio": 4, "hicache_io_backend": "direct"}
-OPTIONS |= {"hicache_mem_layout": "layer_first", "hicache_storage_prefetch_policy": "wait_complete"}
-ON_A_CPU = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
+ENGINE_OPTIONS = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "dtype": "float32",
+    "host": "127.0.0.1",
+    "max_total_tokens": 2048,
+    "context_length": 2048,
+    "disable_overlap_schedule": True,
+    "page_size": 64,
+    "enable_hierarchical_cache": True,
+    "hicache_ratio": 4,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "layer_first",
+    "hicache_storage_prefetch_policy": "wait_complete",
+}
+CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
 BACKEND = {"backend_name": "kvloom", "module_path": "kvloom.engines.sglang", "class_name": "KVLoomStorage"}
 
 
 def run(model, settings, *steps, **options):
-    """A step is a request, or code to run beside `engine`. Returns each request's answer."""
+    """Take a new engine through the steps, and return the answer to each request.
+
+    A step is a request as a dict, or code as a string, which runs with `engine` and `os` defined. `settings` are
+    kvloom's, and `options` SGLang's. Code in the variable SGLANG_TEST_PATCH runs first in each of SGLang's processes.
+    """
     backend = {
         "hicache_storage_backend": "dynamic",
         "hicache_storage_backend_extra_config": json.dumps(BACKEND | settings),
     }
-    environment = os.environ | ENVIRONMENT | ON_A_CPU
+    engine_options = ENGINE_OPTIONS | backend | options | {"model_path": str(model)}
+    environment = os.environ | ENVIRONMENT | CPU_ENVIRONMENT
     with tempfile.NamedTemporaryFile("r") as answers:
-        order = json.dumps([OPTIONS | backend | options | {"model_path": str(model)}, steps, answers.name])
-        subprocess.run([sys.executable, __file__], input=order, text=True, env=environment, check=True, timeout=500)
+        job = json.dumps([engine_options, steps, answers.name])
+        subprocess.run([sys.executable, __file__], input=job, text=True, env=environment, check=True, timeout=500)
         return json.load(answers)
 
 
@@ -63,38 +79,52 @@ class _NoKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def without_a_gpu():
-    def nothing(*args, **kwargs):
+    """Stand in for SGLang's CUDA kernels, events and page-locked memory. Call it before SGLang is imported."""
+
+    def do_nothing(*args, **kwargs):
         pass
 
     def copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
         for source, target in zip(src_layers, dst_layers, strict=True):
             target[dst_indices] = source[src_indices]
 
+    class Event:
+        __init__ = record = wait = synchronize = do_nothing
+
+        def query(self):
+            return True
+
+        def elapsed_time(self, other):
+            return 0.0
+
     sys.meta_path.insert(0, _NoKernels())
     torch.ops.sgl_kernel = _NoKernels.Module("sgl_kernel")
-    events = dict.fromkeys(["__init__", "record", "wait", "synchronize"], nothing)
-    torch.cpu.Event = type("Event", (), events | {"query": lambda _: True, "elapsed_time": lambda *_: 0.0})
-    torch.cpu.Stream.synchronize = nothing
+    torch.cpu.Event = Event
+    torch.cpu.Stream.synchronize = do_nothing
     from sglang.srt.mem_cache.pool_host import common, mha, mla
-    from sglang.srt.models.deepseek_common import attention_backend_handler as latent
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handler
 
-    latent.AttentionBackendRegistry.register("torch_native", latent._dispatch_mla_subtype)  # the one form that it runs
+    # This is the one form of MLA that the CPU's backend runs.
+    handler.AttentionBackendRegistry.register("torch_native", handler._dispatch_mla_subtype)
     common.ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, *_, **__: torch.empty(shape, dtype=dtype)
-    for module, pool in ((mha, mha.MHATokenToKVPoolHost), (mla, mla.MLATokenToKVPoolHost)):
-        module.transfer_kv_direct, pool.pin_memory = copy_rows, property(lambda _: False, nothing)
+    for module, pool_class in ((mha, mha.MHATokenToKVPoolHost), (mla, mla.MLATokenToKVPoolHost)):
+        module.transfer_kv_direct = copy_rows
+        pool_class.pin_memory = property(lambda _: False, do_nothing)
 
 
 def without_pinned_memory():
-    """For SGLang's LoRA code, which asks for it on any device."""
+    """Ignore torch's `pin_memory`, for SGLang's LoRA code, which asks for it on any device."""
 
-    def unpinned(make):
-        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+    def unpinned(make_tensor):
+        return lambda *args, pin_memory=False, **kwargs: make_tensor(*args, **kwargs)
 
-    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.tensor = unpinned(torch.tensor)
+    torch.zeros = unpinned(torch.zeros)
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
-def _answer(engine, request):
+def _generate(engine, request):
+    """Return the answer to a request. Its "image" is the seed of a random one."""
     from PIL import Image
 
     if "image" in request:
@@ -103,28 +133,38 @@ def _answer(engine, request):
     sampling = {"max_new_tokens": 8, "temperature": 0, "ignore_eos": True}
     reply = engine.generate(**request, sampling_params=sampling, return_logprob=True)
     time.sleep(0.5)  # SGLang writes to its storage in the background, and has no call to wait for that
-    about = reply["meta_info"]
-    logprobs, tokens, _ = zip(*about["output_token_logprobs"], strict=True)
+    meta_info = reply["meta_info"]
+    logprobs, tokens, _ = zip(*meta_info["output_token_logprobs"], strict=True)
     return {
         "tokens": tokens,
         "logprobs": logprobs,
-        "loaded": (about.get("cached_tokens_details") or {}).get("storage", 0),
-        "notice": about.get("kvloom", [""])[0],
+        "loaded": (meta_info.get("cached_tokens_details") or {}).get("storage", 0),
+        "miss_reason": meta_info.get("kvloom", [""])[0],
     }
+
+
+def _run_job():
+    """The engine's process, which `run` starts."""
+    import sglang
+
+    options, steps, answers_path = json.load(sys.stdin)
+    engine = sglang.Engine(**options)
+    variables = {"engine": engine, "os": os}  # the steps' code shares them
+    answers = []
+    try:
+        for step in steps:
+            if isinstance(step, str):
+                exec(step, variables)
+            else:
+                answers.append(_generate(engine, step))
+    finally:
+        engine.shutdown()
+    with open(answers_path, "w") as file:
+        json.dump(answers, file)
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is each process that SGLang spawns
     without_a_gpu()
     exec(os.environ.get("SGLANG_TEST_PATCH", ""))
 if __name__ == "__main__":
-    import sglang
-
-    options, steps, path = json.load(sys.stdin)
-    engine, answers = sglang.Engine(**options), []
-    try:
-        for step in steps:
-            exec(step) if isinstance(step, str) else answers.append(_answer(engine, step))
-    finally:
-        engine.shutdown()
-    with open(path, "w") as file:
-        json.dump(answers, file)
+    _run_job()

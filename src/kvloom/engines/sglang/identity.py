@@ -1,124 +1,201 @@
-"""What SGLang's page hashes leave out. They cover tokens, media, salt and an adapter's id, and nothing of the model."""
+"""The model's fingerprint, which covers what SGLang's page hashes leave out.
+
+Those cover the tokens, media, salt and a LoRA adapter's id, and nothing of the model. If the model cannot be
+identified, its fingerprint is random, and KV is reused only within this run of the engine.
+
+The names and values that are hashed here are part of the stored format: a change to them loses all stored KV.
+"""
 
 import functools
 import logging
 import os
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kvloom.checkpoint import Identity, Unidentified, combine, file_digests, files_fingerprint
 from kvloom.core.file_digests import hub_blob
+from kvloom.engines.bypass import no_identity
 from kvloom.engines.identity import imported_code, of_ranks, specialise
-from kvloom.engines.sglang.configs import Config, find_config
-from kvloom.engines.sglang.loads import Load, current_load
+from kvloom.engines.sglang.model_config import ConfigInUse, find_config
+from kvloom.engines.sglang.model_load import ModelLoad, current_model_load
 
 log = logging.getLogger("kvloom")
 
-# The load formats in which `Load` sees all that is read. The loaders of the second kind list no files, but open them.
-_LISTED = ("auto", "safetensors", "pt", "mistral", "fastsafetensors", "instanttensor", "layered", "runai_streamer")
-_OPENED = ("sharded_state", "presharded", "gguf", "bitsandbytes")
-_OTHER_SOURCES = (
-    *("custom_weight_loader", "decrypted_config_file", "modelopt_checkpoint_restore_path"),
-    *("forward_hooks", "kt_weight_path"),
+_FINGERPRINT_BYTES = 32
+
+# The load formats in which `ModelLoad` sees all that is read.
+_FORMATS_THAT_LIST_FILES = (
+    "auto",
+    "safetensors",
+    "pt",
+    "mistral",
+    "fastsafetensors",
+    "instanttensor",
+    "layered",
+    "runai_streamer",
 )
-# Every model setting counts but these, so that one which is new to us makes a miss.
-_NOT_ABOUT_KV = (
-    *("model_path", "revision", "download_dir", "trust_remote_code", "quantization_param_path"),
-    *("weight_loader_", "weight_cache_", "engine_info_", "remote_instance_"),
+_FORMATS_THAT_ONLY_OPEN_FILES = ("sharded_state", "presharded", "gguf", "bitsandbytes")
+
+# With any of these server arguments, the model is more than its files.
+_ARGS_WITH_OTHER_SOURCES = (
+    "custom_weight_loader",
+    "decrypted_config_file",
+    "modelopt_checkpoint_restore_path",
+    "forward_hooks",
+    "kt_weight_path",
 )
-_ALSO = (
-    *("attention_backend", "prefill_attention_backend", "mamba_ssm_dtype", "mm_process_config"),
-    *("speculative_algorithm", "speculative_draft_model_quantization", "lora_target_modules"),
-    *("speculative_draft_kv_cache_dtype", "speculative_enable_w4a4_mxfp4_megamoe", "enable_w4a4_mxfp4_megamoe"),
-    *("enable_decoder_swa_bounded_replay", "enable_encoder_swa_bounded_replay", "prefill_kv_cache_dequant_dtype"),
-    *("enable_deepseek_v4_fp4_indexer", "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_quant_communications"),
-    *("dllm_algorithm", "enable_precise_embedding_interpolation"),
+
+# Every argument in SGLang's group "model" is hashed but those that start so. One that is new to us thus makes a miss.
+_MODEL_ARG_PREFIXES_TO_IGNORE = (
+    "model_path",
+    "revision",
+    "download_dir",
+    "trust_remote_code",
+    "quantization_param_path",
+    "weight_loader_",
+    "weight_cache_",
+    "engine_info_",
+    "remote_instance_",
+)
+_OTHER_ARGS_THAT_CHANGE_KV = (
+    "attention_backend",
+    "prefill_attention_backend",
+    "mamba_ssm_dtype",
+    "mm_process_config",
+    "speculative_algorithm",
+    "speculative_draft_model_quantization",
+    "lora_target_modules",
+    "speculative_draft_kv_cache_dtype",
+    "speculative_enable_w4a4_mxfp4_megamoe",
+    "enable_w4a4_mxfp4_megamoe",
+    "enable_decoder_swa_bounded_replay",
+    "enable_encoder_swa_bounded_replay",
+    "prefill_kv_cache_dequant_dtype",
+    "enable_deepseek_v4_fp4_indexer",
+    "enable_fp4_indexer",
+    "enable_dsa_fp4_indexer",
+    "enable_quant_communications",
+    "dllm_algorithm",
+    "enable_precise_embedding_interpolation",
 )
 
 
 @dataclass(frozen=True)
 class EngineIdentity:
+    """The identity of the model, as one rank or the whole engine runs it."""
+
     identity: Identity
-    doubt: str = ""  # why the identity lasts only for this run, if it does
+    error: str = ""  # why the model could not be identified, in which case `identity` lasts only for this run
 
 
 def engine_id() -> str:
-    """The same in each rank of a node, and new at each launch."""
+    """Return an id that is the same in each rank of a node, and new at each launch."""
     return os.environ["SGLANG_RUN_ID"]
 
 
 @functools.cache
 def engine_identity() -> EngineIdentity:
     """Identify the model that was loaded. Every rank must call it, as each one's KV depends on all their weights."""
-    try:
-        own = EngineIdentity(_identify(current_load()))
-    except Exception as error:  # noqa: BLE001 (the engine boundary)
-        doubt = str(error) if isinstance(error, Unidentified) else repr(error)
-        own = EngineIdentity(Identity(secrets.token_hex(32)), doubt)
-    ranks = _gather(own)
+    this_rank = _identify_this_rank()
+    ranks = _gather_from_ranks(this_rank)
     identity = combine(of_ranks, *(rank.identity for rank in ranks))
-    if doubt := own.doubt or max(rank.doubt for rank in ranks):
-        log.warning("%s, so KV is reused only within this run of the engine", doubt)
-        return EngineIdentity(Identity(identity.fingerprint), doubt)
+    if error := this_rank.error or max(rank.error for rank in ranks):
+        log.warning("%s", no_identity(error))
+        return EngineIdentity(Identity(identity.fingerprint), error)
     return EngineIdentity(identity)
 
 
-def _identify(load: Load) -> Identity:
-    from sglang.srt.runtime_context import get_model
+def _identify_this_rank() -> EngineIdentity:
+    try:
+        return EngineIdentity(_identify_load(current_model_load()))
+    except Exception as error:  # noqa: BLE001 (the engine boundary)
+        error_text = str(error) if isinstance(error, Unidentified) else repr(error)
+        return EngineIdentity(Identity(secrets.token_hex(_FINGERPRINT_BYTES)), error_text)
 
-    load.end()
-    settings = load.settings
-    elsewhere = any(map(settings.get, _OTHER_SOURCES)) or settings.get("weight_cache_mode") == "client"
-    formats = {settings["load_format"], settings["speculative_draft_load_format"] or "auto"}
-    if elsewhere or not formats.issubset(_LISTED + _OPENED):
-        raise Unidentified("the model is not just its own files")
+
+def _identify_load(load: ModelLoad) -> Identity:
+    """Return the identity of all that this rank has loaded, and of its settings. Raise `Unidentified`."""
+    load.finish()
+    _check_reads_only_files(load.server_args)
     code = imported_code()
-    loaded: dict[str, list[Identity]] = {}
-    for source in load.sources:
-        loaded.setdefault(source.name, []).append(source.weights.identify(code if source.config else None))
-    opened = [checkpoint.identify() for checkpoint in load.opened.values()]
+    identities_by_name: dict[str, list[Identity]] = {}
+    for weights in load.named_weights:
+        identity = weights.checkpoint.identify(code if weights.config else None)
+        identities_by_name.setdefault(weights.name, []).append(identity)
+    all_identities = [identity for identities in identities_by_name.values() for identity in identities]
+    all_identities += [checkpoint.identify() for checkpoint in load.opened_files.values()]
 
-    name = settings["model_path"]
-    if name in loaded:
-        config = next(source.config for source in load.sources if source.name == name and source.config)
-        model = loaded[name][0]
-    elif settings["load_format"] in _OPENED and opened:
-        config = find_config(settings, name, settings["revision"])
-        model = Identity(files_fingerprint(file_digests(config.files.values()) | code, config.values))
-    else:
-        raise Unidentified(f"none of SGLang's loaders was seen to read {name}")
-    drafts = loaded.get(settings["speculative_draft_model_path"], [])[-1:]
-    ids = sorted(load.adapters, key=load.adapters.__getitem__)
-    adapters = [loaded[load.adapters[one]][0] for one in ids]
+    model, config = _identify_main_model(load, identities_by_name, code)
+    drafts = identities_by_name.get(load.server_args["speculative_draft_model_path"], [])[-1:]  # one at most
+    adapter_paths = load.adapter_paths
+    adapter_ids = sorted(adapter_paths, key=lambda adapter_id: adapter_paths[adapter_id])
+    adapters = [identities_by_name[adapter_paths[adapter_id]][0] for adapter_id in adapter_ids]
+    with_roles = [model, *drafts, *adapters]
 
-    differences = {field: value for field, value in get_model()._fields.items() if not field.startswith(_NOT_ABOUT_KV)}
-    differences |= {field: settings.get(field) for field in _ALSO}
-    differences["engine"] = ["sglang", version("sglang")]
-    differences["files"] = sorted(_other_files(load, config).items())
+    settings = _settings_that_change_kv(load, config)
     # A page's hash has its adapter's id, which is made of a name and a path. An adapter that is loaded later has a
     # random one. With several, another launch may have the same adapters under each other's ids.
-    if len(ids) > 1:
-        differences["adapter ids"] = ids
-    every = {one.fingerprint for one in opened} | {one.fingerprint for some in loaded.values() for one in some}
-    if more := every - {one.fingerprint for one in (model, *drafts, *adapters)}:
-        differences["more weights"] = sorted(more)
+    if len(adapter_ids) > 1:
+        settings["adapter ids"] = adapter_ids
+    if without_roles := _fingerprints(all_identities) - _fingerprints(with_roles):
+        settings["more weights"] = sorted(without_roles)
 
-    def derive(checkpoint: str, *others: str) -> str:
-        roles = {"draft": others[0] if drafts else None, "adapters": others[len(drafts) :]}
-        return specialise(checkpoint, differences | roles)
+    def derive(model_fingerprint: str, *other_fingerprints: str) -> str:
+        draft_fingerprint = other_fingerprints[0] if drafts else None
+        adapter_fingerprints = other_fingerprints[len(drafts) :]
+        return specialise(model_fingerprint, settings | {"draft": draft_fingerprint, "adapters": adapter_fingerprints})
 
-    return combine(derive, model, *drafts, *adapters)
+    return combine(derive, *with_roles)
 
 
-def _other_files(load: Load, config: Config) -> dict[str, bytes]:
-    """The digests of the media processors' settings, and of any scales for KV."""
-    files = [*config.folder.glob("*processor_config.json")] if config.folder else []
-    if scales := load.settings["quantization_param_path"]:
-        files.append(Path(scales))
+def _check_reads_only_files(server_args: Mapping[str, Any]) -> None:
+    """Raise `Unidentified` if the engine may have weights that `ModelLoad` did not see."""
+    has_other_source = any(server_args.get(name) for name in _ARGS_WITH_OTHER_SOURCES)
+    is_weight_cache_client = server_args.get("weight_cache_mode") == "client"
+    load_formats = {server_args["load_format"], server_args["speculative_draft_load_format"] or "auto"}
+    are_formats_known = load_formats.issubset(_FORMATS_THAT_LIST_FILES + _FORMATS_THAT_ONLY_OPEN_FILES)
+    if has_other_source or is_weight_cache_client or not are_formats_known:
+        raise Unidentified("the model is not just its own files")
+
+
+def _identify_main_model(
+    load: ModelLoad, identities_by_name: Mapping[str, list[Identity]], code: dict[str, bytes]
+) -> tuple[Identity, ConfigInUse]:
+    """Return the identity and the configuration of the model that `--model-path` names."""
+    server_args = load.server_args
+    name = server_args["model_path"]
+    if name in identities_by_name:
+        config = next(weights.config for weights in load.named_weights if weights.name == name and weights.config)
+        return identities_by_name[name][0], config
+    if server_args["load_format"] in _FORMATS_THAT_ONLY_OPEN_FILES and load.opened_files:
+        # The weights are among the opened files, which the caller hashes as "more weights".
+        config = find_config(server_args, name, server_args["revision"])
+        return Identity(files_fingerprint(file_digests(config.other_files.values()) | code, config.values)), config
+    raise Unidentified(f"none of SGLang's loaders was seen to read {name}")
+
+
+def _settings_that_change_kv(load: ModelLoad, config: ConfigInUse) -> dict[str, Any]:
+    from sglang.srt.runtime_context import get_model
+
+    model_args = get_model()._fields
+    settings = {name: value for name, value in model_args.items() if not name.startswith(_MODEL_ARG_PREFIXES_TO_IGNORE)}
+    settings |= {name: load.server_args.get(name) for name in _OTHER_ARGS_THAT_CHANGE_KV}
+    settings["engine"] = ["sglang", version("sglang")]
+    settings["files"] = sorted(_digest_settings_files(load, config).items())
+    return settings
+
+
+def _digest_settings_files(load: ModelLoad, config: ConfigInUse) -> dict[str, bytes]:
+    """Return the digests of the media processors' settings, and of any scales for quantised KV."""
+    files = list(config.folder.glob("*processor_config.json")) if config.folder else []
+    if scales_file := load.server_args["quantization_param_path"]:
+        files.append(Path(scales_file))
     digests = file_digests(files)
     for file in files:
         if file.stat().st_mtime_ns > load.started_ns and not hub_blob(file):
@@ -126,19 +203,35 @@ def _other_files(load: Load, config: Config) -> dict[str, bytes]:
     return digests
 
 
-def _gather(own: EngineIdentity) -> list[EngineIdentity]:
-    """Return each rank's identity, in order."""
+def _fingerprints(identities: list[Identity]) -> set[str]:
+    return {identity.fingerprint for identity in identities}
+
+
+def _gather_from_ranks(this_rank: EngineIdentity) -> list[EngineIdentity]:
+    """Return each rank's identity, in the order of the ranks."""
     from sglang.srt.runtime_context import get_parallel
 
     world = get_parallel().world_group
-    if world.world_size == 1 or current_load().settings.get("ep_join_mode"):  # a rank that joins late starts alone
-        return [own]
-    names = own.identity.names
-    row = torch.tensor([bool(own.doubt), *bytes.fromhex(names[0] + names[-1])], dtype=torch.uint8)
+    if world.world_size == 1:
+        return [this_rank]
+    if current_model_load().server_args.get("ep_join_mode"):  # a rank that joins late starts alone
+        return [this_rank]
+    row = _pack_identity(this_rank)
     rows = [torch.empty_like(row) for _ in range(world.world_size)]
     torch.distributed.all_gather(rows, row, group=world.cpu_group)
-    ranks = []
-    for rank, data in enumerate(bytes(one.tolist()) for one in rows):
-        doubt = f"rank {rank} cannot identify its weights" if data[0] else ""
-        ranks.append(EngineIdentity(Identity(data[1:33].hex(), data[33:].hex()), doubt))
-    return ranks
+    return [_unpack_identity(row, rank) for rank, row in enumerate(rows)]
+
+
+def _pack_identity(rank_identity: EngineIdentity) -> torch.Tensor:
+    """Return a byte that says whether the rank has an error, and then its first and its last fingerprint."""
+    fingerprints = rank_identity.identity.names
+    has_error = bool(rank_identity.error)
+    return torch.tensor([has_error, *bytes.fromhex(fingerprints[0] + fingerprints[-1])], dtype=torch.uint8)
+
+
+def _unpack_identity(row: torch.Tensor, rank: int) -> EngineIdentity:
+    has_error, *fingerprint_bytes = row.tolist()
+    first = bytes(fingerprint_bytes[:_FINGERPRINT_BYTES]).hex()
+    last = bytes(fingerprint_bytes[_FINGERPRINT_BYTES:]).hex()
+    error = f"rank {rank} cannot identify its weights" if has_error else ""
+    return EngineIdentity(Identity(first, last), error)
