@@ -201,7 +201,7 @@ def test_a_request_with_several_prompts_spares_a_sibling_and_names_a_prompt_that
     engine.store(cache, sibling)
     for number, one in enumerate([ANSWERED, OTHER.head(shortest)]):
         engine.store(cache, one)
-        cache.notes.served(cache._chain(one), 0, {}, {}, f"job-{number}", "")
+        cache.notes.report_request(cache._chain(one), 0, {}, name=f"job-{number}")
     assert cache.flush()
     assert ("search" in admin_of(cache).clear(request="job")["failed"]) == (shortest < 16)
     assert entries(admin_of(cache)) == {"memory": 5, "disk": 5}
@@ -257,7 +257,7 @@ def test_the_matchers_tokens_and_the_fleets_anchors_go_also_from_before_a_restar
 def test_an_engines_invalidation_is_logged_without_its_salt_or_name(cache, engine, caplog):
     engine.store(cache, SECRET)
     cache.retain("a session", SECRET, 60)
-    cache.notes.invalidate("a session", "a")
+    cache.client.invalidate("a session", "a")
     wait_until(lambda: cache.stats()["entries"] == 0)
     (line,) = [record.getMessage() for record in caplog.records if record.name == "kvloom.changes"]
     assert line == f"an engine's cpu.invalidate asked to clear 2 entries of the tenant {tenant_digest('a')!r}"
