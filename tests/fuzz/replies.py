@@ -227,7 +227,7 @@ def daemon(stack, _):
         return call
 
     def reconnected():
-        wait_until(lambda: (connection := cache._client._connection) and not connection.fault)
+        wait_until(lambda: (connection := cache.client.link._connection) and not connection.fault)
 
     cases = [(load, 2), (lookup, 1), (match, 3), (store, 2), (greeting, 1), (cache.flush, 1), (cache.stats, 1)]
     outcomes = run_cases(spoiler, [(in_an_engine(case), count) for case, count in cases] + [(command, 2)], reconnected)
