@@ -198,7 +198,7 @@ def daemon(stack, _):
 
     def lookup():
         with cache.lookup(FOUR) as found:
-            assert 0 <= found.tokens <= len(FOUR) and sum(found.tiers_of(found.tokens).values()) <= len(FOUR)
+            assert 0 <= found.tokens <= len(FOUR) and sum(found.tiers.values()) <= len(FOUR)
             return found.tokens == len(FOUR)
 
     def match():
