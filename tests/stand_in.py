@@ -1,16 +1,17 @@
-"""`torch.cuda` and CUDA's driver for CPU tensors, as unkind as CUDA may be.
+"""A stand-in for `torch.cuda` and CUDA's driver, which sends CPU tensors down the GPU's path.
 
-What a stream is given runs only when something waits for it, and in a random order with all that no event orders.
-Outside any stream, operations run at once. Kernels run in Triton's interpreter.
+It is as unkind as CUDA may be. Work that is queued on a stream runs only when something waits for it, and in a random
+order with all work that no event orders. Outside any stream, operations run at once. Kernels run in Triton's
+interpreter.
 """
 
 import contextlib
 import ctypes
-import functools
 import random
 import threading
 from collections import Counter, deque
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -19,153 +20,232 @@ from kvloom.client.copy import streams
 from kvloom.client.copy.gpu import driver
 from kvloom.client.copy.gpu.triton_copy import TritonCopy
 
+SUCCESS = 0
+INVALID_VALUE = 1  # CUDA's error code
 
-class Stream:
+
+class WaitForStream(NamedTuple):
+    """An item of a stream's queue that blocks it until another stream has done so many items."""
+
+    stream: "FakeStream | None"
+    num_items: int
+
+
+class FakeStream:
+    """A queue whose items are each a function to call or a `WaitForStream`."""
+
     def __init__(self, runtime):
-        self.runtime, self.queue, self.given, self.done = runtime, deque(), 0, 0
-        self.cuda_stream = len(runtime.streams)
+        self.runtime = runtime
+        self.cuda_stream = len(runtime.streams)  # the handle is its index there
+        self.queue = deque()
+        self.num_queued = 0
+        self.num_done = 0
 
-    def put(self, work):
-        with self.runtime.lock:
-            self.queue.append(work)
-            self.given += 1
+    def put(self, item):
+        with self.runtime.mutex:
+            self.queue.append(item)
+            self.num_queued += 1
 
     def wait_event(self, event):
-        self.put((event.stream, event.count))
+        self.put(WaitForStream(event.stream, event.num_items))
 
     def synchronize(self):
-        self.runtime.reach(self, self.given)
+        self.runtime.run_until(self, self.num_queued)
+
+    def step(self):
+        """Do the next item. If that waits for another stream, do an item of that stream instead."""
+        if not self.queue:
+            return
+        item = self.queue[0]
+        if callable(item):
+            item()
+        elif item.stream and item.stream.num_done < item.num_items:
+            item.stream.step()
+            return
+        self.queue.popleft()
+        self.num_done += 1
 
 
-class Event:
+class FakeEvent:
+    """A place in a stream's queue. One that was recorded outside any stream has passed already."""
+
     def __init__(self, runtime):
-        self.runtime, self.stream, self.count = runtime, None, 0
+        self.runtime = runtime
+        self.stream = None
+        self.num_items = 0
 
     def record(self, stream=None):
-        self.stream = stream or getattr(self.runtime.current, "stream", None)
-        self.count = self.stream.given if self.stream else 0
+        self.stream = stream or self.runtime.thread.stream
+        self.num_items = self.stream.num_queued if self.stream else 0
 
     def synchronize(self):
-        self.runtime.reach(self.stream, self.count)
+        self.runtime.run_until(self.stream, self.num_items)
 
 
-class Deferred(TorchDispatchMode):
+class DeferWrites(TorchDispatchMode):
+    """Queues torch's in-place operations on the current stream, instead of running them."""
+
     def __init__(self, runtime):
         super().__init__()
         self.runtime = runtime
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs, stream, name = kwargs or {}, self.runtime.current.stream, operation.overloadpacket.__name__
+        kwargs = kwargs or {}
+        stream = self.runtime.thread.stream
+        name = operation.overloadpacket.__name__
         if not operation._schema.is_mutable or name == "set_":
-            if not (operation.is_view or name == "set_" or "empty" in name):
-                stream.synchronize()  # it reads, and its result is needed now
+            reads_memory = not (operation.is_view or name == "set_" or "empty" in name)
+            if reads_memory:
+                stream.synchronize()  # its result is needed now
             return operation(*args, **kwargs)
+
         self.runtime.launches[name] += 1
-        for tensor in args[:2] if name == "copy_" else ():
-            assert self.runtime.is_one_dma(tensor.data_ptr(), tensor.nbytes), "a copy spans two registrations"
+        if name == "copy_":
+            for tensor in args[:2]:
+                assert self.runtime.is_one_dma(tensor.data_ptr(), tensor.nbytes), "a copy spans two registrations"
         stream.put(lambda: operation(*args, **kwargs))
         return kwargs.get("out", args[0])
 
 
-def words_at(address, count):
+def read_words(address, count):
     return list((ctypes.c_int64 * count).from_address(address))
 
 
-def c_function(method, arguments):
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * arguments)(method)
+def as_c_function(function, num_arguments):
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * num_arguments)(function)
 
 
-class Driver(driver.Driver):
-    """The driver's functions, with their C signatures. They put their work on the stand-in's streams."""
+class FakeDriver(driver.Driver):
+    """The driver's functions, with their C signatures. They queue their work on the stand-in's streams."""
 
-    def __init__(self, runtime, batches):
-        self.runtime = runtime
-        self.kernels = []
+    def __init__(self, runtime, *, has_triton=True, has_batched_copies=True):
+        self._runtime = runtime
+        self._has_triton = has_triton
+        self._kernels = []  # a kernel's handle is its index here
         library = SimpleNamespace(
-            cuLaunchKernel=c_function(self._launch, 11),
-            cuMemcpyHtoDAsync_v2=c_function(self._copy, 4),
-            cuMemcpyDtoHAsync_v2=c_function(self._copy, 4),
-            cuThreadExchangeStreamCaptureMode=lambda mode: 0,
+            cuLaunchKernel=as_c_function(self._launch, 11),
+            cuMemcpyHtoDAsync_v2=as_c_function(self._copy, 4),
+            cuMemcpyDtoHAsync_v2=as_c_function(self._copy, 4),
+            cuThreadExchangeStreamCaptureMode=lambda mode: SUCCESS,
         )
-        if batches:
-            library.cuMemcpyBatchAsync = c_function(self._copy_batch, 9)
-        super().__init__(library, driver.CUDA, None)
+        if has_batched_copies:
+            library.cuMemcpyBatchAsync = as_c_function(self._copy_batch, 9)
+        super().__init__(library, driver.CUDA, target=None)
 
     def load(self, spec):
+        if not self._has_triton:
+            raise ModuleNotFoundError("No module named 'triton'")
         from triton.runtime.interpreter import InterpretedFunction
 
         from kvloom.client.copy.gpu.triton_kernels import KERNELS
 
         function = KERNELS[spec.name]
-        arguments = len(function.arg_names) - len(spec.constants)
-        self.kernels.append((InterpretedFunction(function.fn), arguments, spec.constants))
-        return driver.Kernel(len(self.kernels) - 1, 128, 0)
+        num_arguments = len(function.arg_names) - len(spec.constants)
+        self._kernels.append((InterpretedFunction(function.fn), num_arguments, spec.constants))
+        return driver.LoadedKernel(handle=len(self._kernels) - 1, threads_per_block=128, shared_memory_bytes=0)
 
     def _launch(self, handle, x, y, z, _threads_x, _threads_y, _threads_z, _shared, stream, parameters, _extra):
-        kernel, count, constants = self.kernels[handle]
-        arguments = [words_at(address, 1)[0] for address in words_at(parameters, count)]
-        return self._put("kernel", stream, lambda: kernel[x, y, z](*arguments, **constants))
+        kernel, num_arguments, constants = self._kernels[handle]
+        arguments = [read_words(address, 1)[0] for address in read_words(parameters, num_arguments)]
+        return self._queue("kernel", stream, lambda: kernel[x, y, z](*arguments, **constants))
 
     def _copy(self, target, source, size, stream):
-        return self._put_copies(stream, [(target, source, size)])
+        return self._queue_copies(stream, [(target, source, size)])
 
-    def _copy_batch(self, targets, sources, sizes, count, _attributes, _firsts, _attribute_count, _failed, stream):
-        runs = zip(*(words_at(array, count) for array in (targets, sources, sizes)), strict=True)
-        return self._put_copies(stream, list(runs))
+    def _copy_batch(self, targets, sources, sizes, count, _attributes, _starts, _num_attributes, _failed, stream):
+        runs = zip(read_words(targets, count), read_words(sources, count), read_words(sizes, count), strict=True)
+        return self._queue_copies(stream, list(runs))
 
-    def _put_copies(self, stream, runs):
-        if not all(end and self.runtime.is_one_dma(end, size) for *ends, size in runs for end in ends):
-            return 1
-        return self._put("dma", stream, lambda: [ctypes.memmove(*run) for run in runs])
+    def _queue_copies(self, stream, runs):
+        for target, source, size in runs:
+            for address in (target, source):
+                if not address or not self._runtime.is_one_dma(address, size):
+                    return INVALID_VALUE
 
-    def _put(self, kind, stream, work):
-        self.runtime.launches[kind] += 1
-        self.runtime.streams[stream].put(work)
-        return 0
+        def copy():
+            for target, source, size in runs:
+                ctypes.memmove(target, source, size)
+
+        return self._queue("dma", stream, copy)
+
+    def _queue(self, kind, stream, work):
+        self._runtime.launches[kind] += 1
+        self._runtime.streams[stream].put(work)
+        return SUCCESS
+
+
+class _ThreadState(threading.local):
+    stream = None  # the current one
 
 
 class StandIn:
-    """Without `triton` it is a machine that lacks it, and without `batches` one whose driver is before CUDA 12.8."""
+    """Stands in for the module `torch.cuda`.
+
+    Without `triton`, it is a machine that lacks Triton. Without `batches`, its driver is older than CUDA 12.8.
+    """
 
     def __init__(self, triton=True, batches=True):
-        self.driver = Driver(self, batches)
-        if not triton:
-            self.driver.load = functools.partial(_no_module, "triton")
-        self.lock, self.current, self.streams = threading.RLock(), threading.local(), []
-        self.launches, self.pinned, self.pin_error = Counter(), {}, 0
+        self.driver = FakeDriver(self, has_triton=triton, has_batched_copies=batches)
+        self.mutex = threading.RLock()
+        self.thread = _ThreadState()
+        self.streams = []
+        self.launches = Counter()  # by "kernel", "dma", or the name of torch's operation
+        self.pinned = {}  # the size of each page-locked range, by its address
+        self.page_lock_error = SUCCESS  # what an attempt to page-lock returns
         self.free_bytes = 1 << 30
         self.eagerness = 0.1  # the chance that a stream which nobody waits for gets a turn
-        self._dice = random.Random(0)
+        self._random = random.Random(0)
 
     def install(self, monkeypatch):
-        """Send CPU tensors down the GPU's path."""
+        """Send CPU tensors down the GPU's path, and return this stand-in."""
         monkeypatch.setitem(streams.RUNTIMES, "cpu", self)
         monkeypatch.setitem(driver.DRIVERS, "cpu", lambda device: self.driver)
         return self
 
+    def run_until(self, stream, num_items):
+        """Run queued work until `stream` has done so many items. Other streams get few turns, so they stay late."""
+        with self.mutex, _disable_current_modes(), torch.inference_mode():
+            while stream and stream.num_done < num_items:
+                if self._random.random() >= self.eagerness:
+                    stream.step()
+                else:
+                    self._random.choice(self.streams).step()
+
+    def is_one_dma(self, start, size):
+        """Return whether these bytes cross no edge of a page-locked range, as CUDA requires of a copy."""
+        end = start + size
+        for address, length in list(self.pinned.items()):
+            if start < address < end or start < address + length < end:
+                return False
+        return True
+
+    # The interface of `torch.cuda`
+
     def Stream(self, device=None, priority=0):
-        with self.lock:
-            self.streams.append(stream := Stream(self))
+        with self.mutex:
+            stream = FakeStream(self)
+            self.streams.append(stream)
         return stream
 
-    def current_stream(self, device=None):
-        """Outside any stream, the caller itself waits."""
-        return getattr(self.current, "stream", None) or SimpleNamespace(wait_event=Event.synchronize)
-
     def Event(self, blocking=False):
-        return Event(self)
+        return FakeEvent(self)
+
+    def current_stream(self, device=None):
+        """Outside any stream, operations run at once, so it is the caller that waits for an event."""
+        return self.thread.stream or SimpleNamespace(wait_event=FakeEvent.synchronize)
 
     def device(self, device):
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def stream(self, stream):
-        before, self.current.stream = getattr(self.current, "stream", None), stream
+        outer_stream = self.thread.stream
+        self.thread.stream = stream
         try:
-            with contextlib.nullcontext() if before else Deferred(self):
+            with contextlib.nullcontext() if outer_stream else DeferWrites(self):
                 yield
         finally:
-            self.current.stream = before
+            self.thread.stream = outer_stream
 
     def synchronize(self):
         for stream in self.streams:
@@ -175,65 +255,42 @@ class StandIn:
         return self.free_bytes, 80 << 30
 
     def empty_cache(self):
-        """Host memory goes back by itself."""
+        """Do nothing: host memory is given back by itself."""
 
     def _sleep(self, cycles):
-        """All work is late here."""
+        """Do nothing: all work is late here."""
 
     def cudart(self):
         def register(address, size, flags):
-            return self.pin_error or self.pinned.update({address: size}) or 0
+            if not self.page_lock_error:
+                self.pinned[address] = size
+            return self.page_lock_error
 
         return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.pinned.pop)
 
-    def is_one_dma(self, start, size):
-        edges = [edge for address, length in list(self.pinned.items()) for edge in (address, address + length)]
-        return not any(start < edge < start + size for edge in edges)
-
-    def reach(self, stream, count):
-        with self.lock, _disable_current_modes(), torch.inference_mode():
-            while stream and stream.done < count:
-                # Mostly what is waited for, so that the rest stays late.
-                self._advance(stream if self._dice.random() >= self.eagerness else self._dice.choice(self.streams))
-
-    def _advance(self, stream):
-        if not stream.queue:
-            return
-        if callable(work := stream.queue[0]):
-            work()
-        elif work[0] and work[0].done < work[1]:
-            self._advance(work[0])
-            return
-        stream.queue.popleft()
-        stream.done += 1
-
-
-def _no_module(name, *_):
-    raise ModuleNotFoundError(f"No module named {name!r}")
-
 
 class CountingRuntime(StandIn):
-    """It takes the calls and runs nothing, so it serves at any size."""
+    """A stand-in that counts the driver's calls and runs none, so it serves at any size."""
 
     def __init__(self):
         super().__init__()
-        self.driver = _CountingDriver(self, batches=True)
+        self.driver = _CountingDriver(self)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(TritonCopy, "check", lambda *_: None)
+        monkeypatch.setattr(TritonCopy, "run_self_test", lambda *_: None)
         return super().install(monkeypatch)
 
-    def reach(self, stream, count):
-        """There is nothing to wait for."""
+    def run_until(self, stream, num_items):
+        """Do nothing: there is no work to wait for."""
 
 
-class _CountingDriver(Driver):
+class _CountingDriver(FakeDriver):
     def _launch(self, *_):
-        self.runtime.launches["kernel"] += 1
-        return 0
+        self._runtime.launches["kernel"] += 1
+        return SUCCESS
 
     def _copy(self, *_):
-        self.runtime.launches["dma"] += 1
-        return 0
+        self._runtime.launches["dma"] += 1
+        return SUCCESS
 
     _copy_batch = _copy

@@ -13,7 +13,44 @@ from pathlib import Path
 CHECKS = ["start", "host_cost", "copies", "first_token", "decode", "copier", "transformers", "blend", "tests"]
 
 
-def attempt(check, rig):
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="gpu_check", description=__doc__)
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"all by default: {', '.join(CHECKS)}")
+    parser.add_argument("--report", type=Path, default=Path("gpu-check.json"))
+    without_gpu = parser.add_mutually_exclusive_group()
+    without_gpu.add_argument(
+        "--rehearse", dest="mode", action="store_const", const="rehearsal", help="run at a small size on CPU tensors"
+    )
+    without_gpu.add_argument(
+        "--no-gpu",
+        dest="mode",
+        action="store_const",
+        const="counting",
+        help="run host_cost on a driver that only counts",
+    )
+    parser.set_defaults(mode="gpu")
+    args = parser.parse_args()
+
+    if not args.checks:
+        args.checks = ["host_cost"] if args.mode == "counting" else CHECKS
+    for name in args.checks:
+        if name not in CHECKS:
+            parser.error(f"there is no check {name!r}; choose from {', '.join(CHECKS)}")
+    if args.mode == "counting" and args.checks != ["host_cost"]:
+        parser.error("--no-gpu runs host_cost alone")
+    return args
+
+
+def has_gpu():
+    if not find_spec("torch"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def run_check(check, rig):
+    """Return the check's result with its duration, or its traceback if it raises."""
     started = time.monotonic()
     try:
         result = check(rig)
@@ -22,44 +59,36 @@ def attempt(check, rig):
     return result | {"seconds": round(time.monotonic() - started, 1)}
 
 
-def rounded(value):
+def round_floats(value):
+    """Round each float in nested dictionaries to four significant digits."""
     if isinstance(value, dict):
-        return {name: rounded(item) for name, item in value.items()}
+        return {name: round_floats(item) for name, item in value.items()}
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="gpu_check", description=__doc__)
-    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"all by default: {', '.join(CHECKS)}")
-    parser.add_argument("--report", type=Path, default=Path("gpu-check.json"))
-    without_gpu = parser.add_mutually_exclusive_group()
-    without_gpu.add_argument("--rehearse", action="store_true", help="run at a small size on CPU tensors")
-    without_gpu.add_argument("--no-gpu", action="store_true", help="run host_cost on a driver that only counts")
-    args = parser.parse_args()
-    names = args.checks or (["host_cost"] if args.no_gpu else CHECKS)
-    if unknown := [name for name in names if name not in CHECKS]:
-        parser.error(f"there is no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
-    if args.no_gpu and names != ["host_cost"]:
-        parser.error("--no-gpu runs host_cost alone")
-    mode = "rehearsal" if args.rehearse else "counting" if args.no_gpu else "gpu"
-    if mode == "gpu" and not (find_spec("torch") and __import__("torch").cuda.is_available()):
+    args = parse_arguments()
+    if args.mode == "gpu" and not has_gpu():
         print(f"Skipped: {sys.executable} has no torch that sees a CUDA device. `make gpu-rehearsal` needs none.")
         return 0
+
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # These need torch, so they are imported only now.
     from gpu_check import copies, models, tests
     from gpu_check.rig import Rig
 
     checks = tests.CHECKS | copies.CHECKS | models.CHECKS
-    with contextlib.closing(Rig(mode)) as rig:
-        report = {"ok": True, "unfinished": list(names), "machine": rig.describe()}
-        for name in names:
-            report[name] = rounded(attempt(checks[name], rig))
-            report["ok"] &= report[name]["ok"]
+    with contextlib.closing(Rig(args.mode)) as rig:
+        report = {"ok": True, "unfinished": list(args.checks), "machine": rig.describe_machine()}
+        for name in args.checks:
+            result = round_floats(run_check(checks[name], rig))
+            report[name] = result
+            report["ok"] &= result["ok"]
             report["unfinished"].remove(name)
             args.report.write_text(json.dumps(report, indent=2) + "\n")
-            print(name, json.dumps(report[name]), flush=True)
+            print(name, json.dumps(result), flush=True)
     print(f"The report is in {args.report}.")
-    return int(not report["ok"])
+    return 0 if report["ok"] else 1
 
 
 if __name__ == "__main__":

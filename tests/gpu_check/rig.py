@@ -18,10 +18,16 @@ from kvloom.core.model import UNIDENTIFIED
 from stand_in import CountingRuntime, StandIn
 
 STALL_SECONDS = 10
+STAND_INS = {"counting": CountingRuntime, "rehearsal": StandIn}  # by mode
 
 
 class Rig:
-    """`mode` is "gpu", "counting" (full sizes, and nothing is copied) or "rehearsal" (which judges no speed)."""
+    """The setting of one run of the checks. `mode` is one of:
+
+    gpu         full sizes, on a real GPU
+    counting    full sizes, on a driver that only counts its calls and copies nothing
+    rehearsal   small sizes, on the stand-in for CUDA; no target of speed applies
+    """
 
     def __init__(self, mode):
         ignore_users_settings()
@@ -30,18 +36,18 @@ class Rig:
         self.device = torch.device("cuda:0" if mode == "gpu" else "cpu")
         self.tokens = 32_768 if self.full_size else 128
         self.repeats = 7 if self.full_size else 1
-        self.memory = 12 << 30 if self.full_size else 8 << 20
+        self.arena_bytes = 12 << 30 if self.full_size else 8 << 20
         self.settings = {} if self.full_size else {"chunk_size": 64}
-        self._stack = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self.runtime = torch.cuda
         if mode != "gpu":
-            patch = self._stack.enter_context(pytest.MonkeyPatch.context())
-            self.runtime = (CountingRuntime() if mode == "counting" else StandIn()).install(patch)
+            monkeypatch = self._cleanup.enter_context(pytest.MonkeyPatch.context())
+            self.runtime = STAND_INS[mode]().install(monkeypatch)
 
     @functools.cached_property
     def daemon(self):
         """A cache that has not touched the device. Others join its daemon."""
-        return self._stack.enter_context(served_cache(UNIDENTIFIED, self.memory, **self.settings))
+        return self._cleanup.enter_context(served_cache(UNIDENTIFIED, self.arena_bytes, **self.settings))
 
     @functools.cached_property
     def cache(self):
@@ -51,35 +57,40 @@ class Rig:
         self.wait_until_locked(self.daemon)
         return self.daemon
 
-    def wait_until_locked(self, cache, meanwhile=lambda: time.sleep(0.02)):
-        """Return once the cache has page-locked its arena. It raises if that stops making progress."""
-        locked, progressed = 0, time.monotonic()
-        while locked < self.memory:
-            meanwhile()
-            if (now := cache.stats()["page_locked_bytes"]) > locked:
-                locked, progressed = now, time.monotonic()
-            elif time.monotonic() - progressed > STALL_SECONDS:
-                raise TimeoutError(f"page-locking stopped after {locked} bytes")
+    def wait_until_locked(self, cache, between_polls=lambda: time.sleep(0.02)):
+        """Return once the cache has page-locked its arena. Raise TimeoutError if that stops making progress."""
+        locked_bytes = 0
+        last_progress = time.monotonic()
+        while locked_bytes < self.arena_bytes:
+            between_polls()
+            locked_now = cache.stats()["page_locked_bytes"]
+            if locked_now > locked_bytes:
+                locked_bytes = locked_now
+                last_progress = time.monotonic()
+            elif time.monotonic() - last_progress > STALL_SECONDS:
+                raise TimeoutError(f"page-locking stopped after {locked_bytes} bytes")
 
-    def join(self, **settings):
+    def open_client(self, **settings):
+        """Return a new cache on the shared daemon. It has its own mapping of the arena, not yet page-locked."""
         return kvloom.Cache(UNIDENTIFIED, address=self.daemon.address, timeout=60, **self.settings, **settings)
 
     def meets(self, target_is_met):
+        """Return whether a target of speed passes. In a rehearsal, every one does."""
         return bool(target_is_met) or not self.full_size
 
-    def describe(self):
-        installed = {one.name: one.version for one in metadata.distributions()}
+    def describe_machine(self):
+        installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
         device = torch.cuda.get_device_name() if self.mode == "gpu" else f"none: {self.mode}"
         versions = {name: installed.get(name) for name in ("torch", "triton", "transformers")}
         return {"device": device, "python": platform.python_version(), **versions}
 
     def close(self):
-        self._stack.close()
+        self._cleanup.close()
 
 
 @contextlib.contextmanager
 def repeating(work):
-    """Run `work` again and again on another thread. The list that it yields gets the seconds of each run."""
+    """Run `work` again and again on another thread. Yield a list that gets the seconds of each run."""
     stop = threading.Event()
     seconds = []
 
@@ -99,6 +110,6 @@ def repeating(work):
         thread.join()
 
 
-def busy_python():
-    """A thread that never gives up the GIL by itself, as an engine's scheduler does not."""
+def busy_python_thread():
+    """Run a thread that never gives up the GIL by itself, like an engine's scheduler."""
     return repeating(lambda: sum(number for number in range(10_000)))

@@ -1,4 +1,4 @@
-"""The tests that are marked `gpu`, with their pages on the device."""
+"""The check `tests`: it runs the tests that are marked `gpu`, with their pages on the device."""
 
 import subprocess
 import sys
@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 from kvloom.core import host
 
 ROOT = Path(__file__).resolve().parents[2]
-FILES = [
+MAX_WORKERS = 8
+TEST_PATHS = [
     "tests/client/test_cache.py",
     "tests/client/test_match.py",
     "tests/client/test_pages.py",
@@ -21,18 +22,20 @@ FILES = [
 ]
 
 
-def tests(rig):
+def run_gpu_tests(rig):
+    """Run pytest, and return the counts of its results with the names of the tests that failed."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not on_cpu", f"--device={rig.device}"]
+    command += ["--timeout=120", "--maxfail=20"]
     if find_spec("xdist"):
-        command.append(f"--numprocesses={min(host.cores(), 8)}")
+        command.append(f"--numprocesses={min(host.cores(), MAX_WORKERS)}")
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
-        status = subprocess.run(
-            [*command, "--timeout=120", "--maxfail=20", f"--junitxml={results.name}", *FILES], cwd=ROOT
-        ).returncode
+        process = subprocess.run([*command, f"--junitxml={results.name}", *TEST_PATHS], cwd=ROOT)
         cases = list(ElementTree.parse(results.name).iter("testcase"))
-    failed = [case.get("name") for case in cases if any(part.tag in ("failure", "error") for part in case)]
-    skipped = sum(case.find("skipped") is not None for case in cases)
-    return {"ok": status == 0, "passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
+
+    failed = [case.get("name") for case in cases if any(child.tag in ("failure", "error") for child in case)]
+    num_skipped = sum(case.find("skipped") is not None for case in cases)
+    num_passed = len(cases) - len(failed) - num_skipped
+    return {"ok": process.returncode == 0, "passed": num_passed, "skipped": num_skipped, "failed": failed}
 
 
-CHECKS = {"tests": tests}
+CHECKS = {"tests": run_gpu_tests}

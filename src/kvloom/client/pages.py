@@ -1,6 +1,9 @@
-"""An engine's KV pool, as strided views. The layout is declared by the strides, never guessed from a shape."""
+"""`Pages`: an engine's paged KV cache as strided views, and the checks of what a caller says about it.
 
-import itertools
+The strides declare the layout, so it is never guessed from a shape. The copy kernels check nothing, and rely on the
+checks here for every address in the engine's memory.
+"""
+
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
@@ -18,13 +21,18 @@ from kvloom.core.prompt import MAX_TOKENS
 AXES = "[block, token, head, dim]"
 MAX_BLOCK_IDS = MAX_TOKENS
 
+LayerViews = tuple[torch.Tensor, ...]  # the keys or the values, with one view for each layer
+
 
 class Pages:
-    """One view a layer, each [block, token, head, dim] with any strides. `values` is None for MLA.
+    """An engine's KV cache: one view a layer, each [block, token, head, dim] with any strides.
+
+    `values` is None for MLA.
 
     A rank that has a share of the model gives the numbers of its first head and its first layer. If its layers are
-    not in a row, it lists their numbers instead. If its layers follow several block tables, `groups` gives the number
-    of each one's table, and a copy takes the list of tables as its `blocks`.
+    not consecutive, it lists their numbers in `layers` instead. If its layers follow several block tables, as in
+    vLLM's KV cache groups, `groups` gives the number of each layer's table, and a copy takes the list of tables as its
+    `blocks`.
 
     With `tokens_per_block`, a block is opaque: it stands for so many tokens, however many rows its view has, and only
     whole blocks are copied.
@@ -40,74 +48,63 @@ class Pages:
         groups: Sequence[int] | None = None,
         tokens_per_block: int | None = None,
     ) -> None:
-        self.keys = _views("keys", keys)
-        self.values = None if values is None else _views("values", values)
+        self.keys = _checked_views("keys", keys)
+        self.values = None if values is None else _checked_views("values", values)
         self.first_head = whole_number("first_head", first_head)
         self.first_layer = whole_number("first_layer", first_layer)
-        numbers = range(self.first_layer, self.first_layer + len(self.keys)) if layers is None else layers
-        numbers = bounded_list("layers", numbers, MAX_LAYERS)
-        self.layers = [whole_number("a layer's number", number) for number in numbers]
-        if not len(set(self.layers)) == len(self.layers) == len(self.keys):
-            raise ValueError(f"layers must give each of the {len(self.keys)} views a number of its own")
-        self.groups = None if groups is None else _group_numbers(groups)
-        if self.groups is not None and len(self.groups) != len(self.keys):
-            raise ValueError(f"groups must have one number for each of the {len(self.keys)} layers")
+
+        num_layers = len(self.keys)
+        if layers is None:
+            layers = range(self.first_layer, self.first_layer + num_layers)
+        self.layers = _checked_layers(layers, num_layers)
+        self.groups = None if groups is None else _checked_groups(groups, num_layers)
+
         self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
         self.opaque = tokens_per_block is not None
-        self.tokens_per_block = (
-            self.block_size if tokens_per_block is None else whole_number("tokens_per_block", tokens_per_block, 1)
-        )
+        self.tokens_per_block = self.block_size
+        if tokens_per_block is not None:
+            self.tokens_per_block = whole_number("tokens_per_block", tokens_per_block, 1)
         self.device = self.keys[0].device
-        # Of one head at one layer: K and V together.
+        # The bytes of one token for one head of one layer, K and V together.
         self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
-        if self.values is None:
-            return
-        if len(self.values) != len(self.keys):
-            raise ValueError(f"the pages have {len(self.keys)} layers of keys but {len(self.values)} of values")
-        key, value = self.keys[0], self.values[0]
-        if key.shape[:3] != value.shape[:3] or (key.dtype, key.device) != (value.dtype, value.device):
-            raise ValueError(f"the keys are {_describe(key)} but the values are {_describe(value)}")
+        if self.values is not None:
+            _check_values_match_keys(self.keys, self.values)
 
     @property
-    def sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
+    def sides(self) -> tuple[LayerViews, ...]:
+        """The views of K, and then those of V if there are any. A side is one of the two."""
         return (self.keys,) if self.values is None else (self.keys, self.values)
 
     def rows(self, tokens: int) -> int:
-        """Return how many rows of the views' second axis hold so many tokens."""
+        """Return how many rows of the views' token axis stand for `tokens`. They differ only in opaque blocks."""
         if not self.opaque:
             return tokens
-        blocks, rest = divmod(tokens, self.tokens_per_block)
-        if rest:
+        num_blocks, remainder = divmod(tokens, self.tokens_per_block)
+        if remainder:
             raise ValueError(f"token {tokens} is inside an opaque block of {self.tokens_per_block} tokens")
-        return blocks * self.block_size
-
-    def addresses(self, layers: Sequence[int]) -> NDArray[np.int64]:
-        """[layer, K or V, 7]: each view's address, its four strides in bytes, its dim, and its group."""
-        chosen = [self._index_of[layer] for layer in layers]
-        table: NDArray[np.int64] = self._geometry[chosen]
-        for side, views in enumerate(self.sides):  # not kept, as sharing a CPU's pages moves them
-            table[:, side, 0] = [views[index].data_ptr() for index in chosen]
-        return table
+        return num_blocks * self.block_size
 
     def group_of(self, layer: int) -> int:
-        return self.groups[self._index_of[layer]] if self.groups else 0
+        """Return the number of the block table that a layer follows."""
+        return self.groups[self._view_index[layer]] if self.groups else 0
 
-    @cached_property
-    def _index_of(self) -> dict[int, int]:
-        return {layer: index for index, layer in enumerate(self.layers)}
+    def view_table(self, layers: Sequence[int]) -> NDArray[np.int64]:
+        """Return the views of `layers` as the copy kernels take them: an array of [layer, side, 7].
 
-    @cached_property
-    def _geometry(self) -> NDArray[np.int64]:
-        rows = [
-            [(0, *view.stride(), view.shape[3], self.group_of(layer)) for view in views]
-            for layer, *views in zip(self.layers, *self.sides, strict=True)
-        ]
-        table = np.array(rows, np.int64)
-        table[:, :, 1:5] *= self.keys[0].element_size()
+        The columns are the view's address, its strides in bytes for a block, a token, a head and an element, the size
+        of its last axis, and its group.
+        """
+        indices = [self._view_index[layer] for layer in layers]
+        table: NDArray[np.int64] = self._view_table_without_addresses[indices]
+        # The addresses are read each time, because sharing CPU pages with the copy process moves them.
+        for side, views in enumerate(self.sides):
+            table[:, side, 0] = [views[index].data_ptr() for index in indices]
         return table
 
     def check_fits(self, model: Model) -> None:
-        if (dtype := str(self.keys[0].dtype).removeprefix("torch.")) != model.dtype_name:
+        """Raise ValueError unless these pages can contain the model's KV, or a rank's share of it."""
+        dtype = str(self.keys[0].dtype).removeprefix("torch.")
+        if dtype != model.dtype_name:
             raise ValueError(f"the pages' dtype is {dtype}, but the model's is {model.dtype_name}")
         for views, dim in zip(self.sides, (model.head_dim, model.value_dim), strict=False):
             if views[0].shape[3] != dim:
@@ -125,63 +122,136 @@ class Pages:
                 f"{model.layers} layers"
             )
 
-    def block_table(self, blocks: Any, start: int, end: int, writing: bool) -> NDArray[np.int64]:
-        """Return `blocks` as a new array of [group, block], checked for a copy of the tokens from `start` to `end`."""
-        first = start // self.tokens_per_block
-        needed = -(-end // self.tokens_per_block)
+    def block_table(self, blocks: object, start: int, end: int, *, writing: bool) -> NDArray[np.int64]:
+        """Return a caller's `blocks` as a new array of [group, block], or raise ValueError.
+
+        They are checked for a copy of the tokens from `start` to `end`, which is a load if it is `writing`.
+        """
+        first_block = start // self.tokens_per_block
         if self.groups is None:
-            tables = self._checked_table(blocks, first, needed, end)[None]
-        elif isinstance(blocks, Sized) and isinstance(blocks, Iterable) and len(blocks) == max(self.groups) + 1:
-            tables = np.array([self._checked_table(table, first, needed, end) for table in blocks])
+            tables = self._checked_block_ids(blocks, first_block, end)[np.newaxis]
         else:
-            raise ValueError(f"blocks must have a table for each of the {max(self.groups) + 1} groups")
+            num_groups = max(self.groups) + 1
+            if not (isinstance(blocks, Sized) and isinstance(blocks, Iterable) and len(blocks) == num_groups):
+                raise ValueError(f"blocks must have a table for each of the {num_groups} groups")
+            tables = np.array([self._checked_block_ids(table, first_block, end) for table in blocks])
         if writing:
-            self._check_writes(tables[:, first:] if start < end else tables[:, :0])
+            written = tables[:, first_block:] if start < end else tables[:, :0]
+            self._check_no_double_write(written)
         return tables
 
-    def _check_writes(self, tables: NDArray[np.int64]) -> None:
-        """Refuse a load that would write twice to one place. Groups may share memory, but then no block."""
-        for table in [tables.ravel()] if self._groups_share_memory else tables:
-            if len(set(table.tolist())) < len(table):
-                ((block, _),) = Counter(table.tolist()).most_common(1)
-                raise ValueError(f"block id {block} is given twice; one block would get two KVs")
+    def _checked_block_ids(self, blocks: object, first_block: int, num_tokens: int) -> NDArray[np.int64]:
+        """Return one group's ids for `num_tokens`. Those before `first_block` are not used, so they are not checked."""
+        table = _as_flat_array(blocks)
+        if table is None or table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+            raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
+        used_ids = table[first_block:].tolist()
+        if used_ids and not 0 <= min(used_ids) <= max(used_ids) < self.block_count:
+            is_out_of_range = (table[first_block:] < 0) | (table[first_block:] >= self.block_count)
+            index = first_block + np.flatnonzero(is_out_of_range)[0]
+            raise ValueError(
+                f"block id {table[index]} (blocks[{index}]) is out of range: "
+                f"the pages have blocks 0 to {self.block_count - 1}"
+            )
+        num_blocks = -(-num_tokens // self.tokens_per_block)
+        if len(table) < num_blocks:
+            raise ValueError(
+                f"{num_tokens} tokens need {num_blocks} blocks of {self.tokens_per_block}, but {len(table)} were given"
+            )
+        return table[:num_blocks].astype(np.int64)
+
+    def _check_no_double_write(self, tables: NDArray[np.int64]) -> None:
+        """Refuse a load that would write twice to one place. Groups that share memory must share no block id."""
+        if self._groups_share_memory:
+            tables = tables.reshape(1, tables.size)
+        for block_ids in tables.tolist():
+            if len(set(block_ids)) < len(block_ids):
+                repeated_id, _ = Counter(block_ids).most_common(1)[0]
+                raise ValueError(f"block id {repeated_id} is given twice; one block would get two KVs")
 
     @cached_property
     def _groups_share_memory(self) -> bool:
-        """Raises if two views of one group do."""
-        groups = self.groups or itertools.repeat(0)
-        places = {(view.data_ptr(), group) for side in self.sides for view, group in zip(side, groups, strict=False)}
-        if len(places) < len(self.sides) * len(self.keys):
+        """Whether views of different groups are the same memory. It raises ValueError if two of one group are."""
+        places = set()
+        for views in self.sides:
+            for layer, view in zip(self.layers, views, strict=True):
+                places.add((view.data_ptr(), self.group_of(layer)))
+        if len(places) < len(self.sides) * len(self.layers):
             raise ValueError("two of the pages' views are the same memory, so a load would write one over the other")
-        return len({address for address, _ in places}) < len(places)
+        addresses = {address for address, _ in places}
+        return len(addresses) < len(places)
 
-    def _checked_table(self, blocks: Any, first: int, needed: int, end: int) -> NDArray[np.int64]:
-        """The ids before `first` are not used, so they are not checked."""
-        table = _as_array(blocks)
-        if table is None or table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
-            raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
-        ids = table[first:].tolist()
-        if ids and not 0 <= min(ids) <= max(ids) < self.block_count:
-            bad = first + np.flatnonzero((table[first:] < 0) | (table[first:] >= self.block_count))
+    @cached_property
+    def _view_index(self) -> dict[int, int]:
+        """Each layer's index in `keys` and `values`."""
+        return {layer: index for index, layer in enumerate(self.layers)}
+
+    @cached_property
+    def _view_table_without_addresses(self) -> NDArray[np.int64]:
+        rows = []
+        for layer, *views in zip(self.layers, *self.sides, strict=True):
+            rows.append([(0, *view.stride(), view.shape[3], self.group_of(layer)) for view in views])
+        table = np.array(rows, np.int64)
+        table[:, :, 1:5] *= self.keys[0].element_size()  # torch's strides count elements
+        return table
+
+
+def _checked_views(name: str, tensors: Iterable[torch.Tensor]) -> LayerViews:
+    """Return the views of one side, or raise ValueError."""
+    views: LayerViews = ()
+    if isinstance(tensors, Iterable):
+        views = tuple(bounded_list(f"layers of {name}", tensors, MAX_LAYERS))
+    if not views:
+        raise ValueError(f"{name} must have one tensor for each layer")
+    first = views[0]
+    for index, view in enumerate(views):
+        if not isinstance(view, torch.Tensor) or view.ndim != 4 or not view.numel():
+            raise ValueError(f"{name}[{index}] must be a non-empty tensor of {AXES}, not {_describe(view)}")
+        if view.device.type not in ("cpu", "cuda") or view.layout != torch.strided or view.is_neg() or view.is_conj():
             raise ValueError(
-                f"block id {table[bad[0]]} (blocks[{bad[0]}]) is out of range: "
-                f"the pages have blocks 0 to {self.block_count - 1}"
+                f"{name}[{index}] must be a plain tensor on the CPU or a CUDA device; it is on {view.device}"
             )
-        if len(table) < needed:
-            size = self.tokens_per_block
-            raise ValueError(f"{end} tokens need {needed} blocks of {size}, but {len(table)} were given")
-        return table[:needed].astype(np.int64)
+        if (view.shape, view.dtype, view.device) != (first.shape, first.dtype, first.device):
+            raise ValueError(f"{name}[{index}] is {_describe(view)} but {name}[0] is {_describe(first)}")
+        if _overlaps_itself(view):
+            raise ValueError(f"{name}[{index}] overlaps itself: its strides are {view.stride()}")
+    return views
 
 
-def _as_array(blocks: Any) -> NDArray[Any] | None:
-    """Return `blocks` as an array, or None if they are nested, as those could expand past any limit."""
+def _check_values_match_keys(keys: LayerViews, values: LayerViews) -> None:
+    """Raise ValueError unless the values differ from the keys in nothing but their last axis and their strides."""
+    if len(values) != len(keys):
+        raise ValueError(f"the pages have {len(keys)} layers of keys but {len(values)} of values")
+    key = keys[0]
+    value = values[0]
+    if (key.shape[:3], key.dtype, key.device) != (value.shape[:3], value.dtype, value.device):
+        raise ValueError(f"the keys are {_describe(key)} but the values are {_describe(value)}")
+
+
+def _checked_layers(layers: Iterable[int], num_views: int) -> list[int]:
+    numbers = [whole_number("a layer's number", layer) for layer in bounded_list("layers", layers, MAX_LAYERS)]
+    if len(numbers) != num_views or len(set(numbers)) != num_views:
+        raise ValueError(f"layers must give each of the {num_views} views a number of its own")
+    return numbers
+
+
+def _checked_groups(groups: Iterable[int], num_layers: int) -> list[int]:
+    group_list = bounded_list("groups", groups, MAX_LAYERS)
+    numbers = [whole_number("a layer's group", group, 0, MAX_LAYERS - 1) for group in group_list]
+    if len(numbers) != num_layers:
+        raise ValueError(f"groups must have one number for each of the {num_layers} layers")
+    return numbers
+
+
+def _as_flat_array(blocks: object) -> NDArray[Any] | None:
+    """Return `blocks` as an array, or None if they are nested, as nested ones could expand past any limit."""
     if getattr(blocks, "ndim", 1) != 1:
         return None
     check_length("block ids", blocks, MAX_BLOCK_IDS)
     if isinstance(blocks, torch.Tensor):
         return np.asarray(blocks.tolist())
-    first = blocks[0] if isinstance(blocks, Sequence) and blocks else None
-    if isinstance(first, Sized) and getattr(first, "ndim", 1) > 0:
+    first_item = blocks[0] if isinstance(blocks, Sequence) and blocks else None
+    if isinstance(first_item, Sized) and getattr(first_item, "ndim", 1) > 0:
         return None
     try:
         return np.asarray(blocks)
@@ -189,35 +259,13 @@ def _as_array(blocks: Any) -> NDArray[Any] | None:
         return None
 
 
-def _group_numbers(groups: Iterable[int]) -> list[int]:
-    listed = bounded_list("groups", groups, MAX_LAYERS)
-    return [whole_number("a layer's group", group, 0, MAX_LAYERS - 1) for group in listed]
-
-
-def _views(name: str, given: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    views = tuple(bounded_list(f"layers of {name}", given, MAX_LAYERS)) if isinstance(given, Iterable) else ()
-    if not views:
-        raise ValueError(f"{name} must hold one tensor for each layer")
-    for layer, view in enumerate(views):
-        if not isinstance(view, torch.Tensor) or view.ndim != 4 or not view.numel():
-            raise ValueError(f"{name}[{layer}] must be a non-empty tensor of {AXES}, not {_describe(view)}")
-        if view.device.type not in ("cpu", "cuda") or view.layout != torch.strided or view.is_neg() or view.is_conj():
-            raise ValueError(
-                f"{name}[{layer}] must be a plain tensor on the CPU or a CUDA device; it is on {view.device}"
-            )
-        if (view.shape, view.dtype, view.device) != (views[0].shape, views[0].dtype, views[0].device):
-            raise ValueError(f"{name}[{layer}] is {_describe(view)} but {name}[0] is {_describe(views[0])}")
-        if _overlaps(view.shape, view.stride()):
-            raise ValueError(f"{name}[{layer}] overlaps itself: its strides are {view.stride()}")
-    return views
-
-
-def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < reach:
+def _overlaps_itself(view: torch.Tensor) -> bool:
+    """Return whether one of the view's axes steps into the memory that the axes of smaller strides cover."""
+    covered_elements = 1
+    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+        if size > 1 and stride < covered_elements:
             return True
-        reach += stride * (size - 1)
+        covered_elements += stride * (size - 1)
     return False
 
 

@@ -1,121 +1,143 @@
-"""Copies between an engine's pages and slots of the arena: on threads, or through a GPU's staging buffers.
+"""`Copier` runs a `CopyPlan`: on threads for pages on a CPU, and through staging buffers for pages on a GPU.
 
-Invariant: no copy is still running when `run` or `by_layer` ends, as its lease is about to end.
+Invariant: no copy is still running when `run` or `by_layer` ends, because its lease is about to end.
 """
 
 import contextlib
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent import futures
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvloom.client.copy import cpu, streams
-from kvloom.client.copy.gpu.page_lock import PageLock, page_lock
+from kvloom.client.copy.gpu.page_lock import PageLock, start_page_lock
 from kvloom.client.copy.gpu.staging import QueuedCopy, Staging, open_staging
-from kvloom.client.copy.plan import CopyPlan, compile_addressing
-from kvloom.client.copy.streams import has_streams
+from kvloom.client.copy.plan import CopyPlan, compile_part_addresses
 from kvloom.client.rpc import CacheFault
 from kvloom.config import DEFAULT_STAGING
 from kvloom.core.shared_memory import SharedMemory
 from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
-BYTES_PER_THREAD = 2 << 20  # less than this is copied sooner than a thread wakes
-LAYERS_TOGETHER = 4  # in a GPU's load by layer, as short runs move slower than the bus could
+MIN_BYTES_PER_THREAD = 2 << 20  # less than this is copied sooner than a thread wakes
 
 
 class Copier:
-    def __init__(self, threads: int, staging: int = DEFAULT_STAGING) -> None:
-        self._helpers = ThreadPool("copy", threads - 1)
-        self._staging_bytes = staging
+    """The copy threads and the staging buffers of one client. Threads may share it."""
+
+    def __init__(self, threads: int, staging_bytes: int = DEFAULT_STAGING) -> None:
+        """Compile the CPU's kernels now, so that no request waits for that. `threads` includes the caller's own."""
+        self._helper_threads = ThreadPool("copy", threads - 1)
+        self._staging_bytes = staging_bytes
         self._stagings: dict[torch.device, Staging] = {}
-        compile_addressing()
-        # An empty copy compiles the kernels now, so that no request waits for them.
-        table = np.zeros((1, 1, 7), np.int64)
-        cpu.copy(table[:0], table[0], table + 1, table[0], 1, 1, False, np.zeros(1, np.int64))
-        self.copy_runs(np.zeros((0, 3), np.int64))
+        compile_part_addresses()
+        cpu.compile_kernels()
 
     def prepare(self, device: torch.device) -> None:
         """On a GPU, take the staging buffers and compile the kernels."""
-        if has_streams(device):
-            self._staging(device)
+        self._staging_for(device)
 
     def lock_arena(self, arena: SharedMemory) -> PageLock | None:
-        """Start to page-lock the arena in the background, if this copier serves a GPU."""
-        device = next(iter(list(self._stagings)), None)
-        return None if device is None else page_lock(arena, device)
+        """Start to page-lock the arena in the background. Return None if this copier has not used a GPU."""
+        devices = list(self._stagings)  # a snapshot, as another thread may add one
+        return start_page_lock(arena, devices[0]) if devices else None
 
-    def queue(self, transfer: CopyPlan) -> QueuedCopy:
-        """Queue a GPU's copy behind the current stream. The caller waits for it before the lease ends."""
-        _check_owner(transfer)
-        device = transfer.pages.device
-        return self._staging(device).queue(transfer, transfer.pages.layers, streams.mark(device))
-
-    def run(self, transfer: CopyPlan) -> None:
+    def run(self, plan: CopyPlan) -> None:
         """Copy all layers."""
-        list(self._copy(transfer, [transfer.pages.layers]))
+        _check_not_forked(plan)
+        staging = self._staging_for(plan.pages.device)
+        if staging is None:
+            self._on_threads(plan, plan.pages.layers)
+        else:
+            staging.run(plan, plan.pages.layers)
 
-    def by_layer(self, transfer: CopyPlan) -> Generator[None, None, None]:
-        """Pauses after each layer but the last."""
-        layers = transfer.pages.layers
-        step = LAYERS_TOGETHER if has_streams(transfer.pages.device) and not transfer.storing else 1
-        with contextlib.closing(
-            self._copy(transfer, [layers[n : n + step] for n in range(0, len(layers), step)])
-        ) as done:
-            for group in done:
-                for _ in set(group) - {layers[-1]}:
+    def by_layer(self, plan: CopyPlan) -> Generator[None, None, None]:
+        """Copy the layers in order, and yield after each but the last."""
+        _check_not_forked(plan)
+        last_layer = plan.pages.layers[-1]
+        with contextlib.closing(self._copy_each_layer(plan)) as copied_layers:
+            for layer in copied_layers:
+                if layer != last_layer:
                     yield
-                    _check_owner(transfer)
+                    _check_not_forked(plan)
+
+    def queue(self, plan: CopyPlan) -> QueuedCopy:
+        """Queue a GPU's copy behind the current stream. The caller must wait for it before the lease ends."""
+        _check_not_forked(plan)
+        device = plan.pages.device
+        staging = self._staging_for(device)
+        assert staging is not None
+        return staging.queue(plan, plan.pages.layers, streams.mark(device))
 
     def copy_runs(self, runs: NDArray[np.int64]) -> None:
-        """Each row is a target, a source and a size, in this process's memory."""
-        self._share(cpu.copy_runs, (runs,), len(runs), int(runs[:, 2].sum()))
+        """Copy ranges of this process's memory. Each row of `runs` is a target address, a source address and a size."""
+        self._run_kernel(partial(cpu.copy_runs, runs), num_jobs=len(runs), num_bytes=int(runs[:, 2].sum()))
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        """End the threads, and let go of the staging buffers."""
+        self._helper_threads.shutdown()
         self._stagings = {}
 
-    def _copy(self, transfer: CopyPlan, groups: list[list[int]]) -> Generator[Sequence[int], None, None]:
-        _check_owner(transfer)
-        if has_streams(device := transfer.pages.device):
-            yield from self._staging(device).run(transfer, groups)
-            return
-        for group in groups:
-            self._on_threads(transfer, group)
-            yield group
-
-    def _staging(self, device: torch.device) -> Staging:
-        staging = self._stagings.get(device) or open_staging(device, self._staging_bytes)
-        self._stagings[device] = staging
+    def _staging_for(self, device: torch.device) -> Staging | None:
+        """Return a GPU's staging buffers, which the first call takes, or None for a CPU."""
+        if device.type not in streams.RUNTIMES:
+            return None
+        staging = self._stagings.get(device)
+        if staging is None:
+            staging = open_staging(device, self._staging_bytes)
+            self._stagings[device] = staging
         return staging
 
-    def _on_threads(self, transfer: CopyPlan, layers: list[int]) -> None:
-        pages = transfer.pages
-        for plan in transfer.plans_for(layers):
-            views = pages.addresses(plan.layers)
-            tokens = int((plan.spans[:, 3] - plan.spans[:, 2]).sum())
-            size = tokens * len(views) * pages.heads * pages.token_bytes
-            item = pages.keys[0].element_size()
-            arguments = (plan.parts, plan.spans, views, transfer.blocks, pages.block_size, item, transfer.storing)
-            self._share(cpu.copy, arguments, len(plan.parts) * len(views), size)
+    def _copy_each_layer(self, plan: CopyPlan) -> Generator[int, None, None]:
+        """Yield each layer once it has been copied."""
+        staging = self._staging_for(plan.pages.device)
+        if staging is None:
+            for layer in plan.pages.layers:
+                self._on_threads(plan, [layer])
+                yield layer
+        elif plan.storing:
+            yield from staging.store_by_layer(plan)
+        else:
+            yield from staging.load_by_layer(plan)
 
-    def _share(self, kernel: Callable[..., None], arguments: tuple[Any, ...], jobs: int, size: int) -> None:
-        """Threads take jobs as they get to them, so one that starts late or runs slowly delays nobody."""
-        arguments += (np.zeros(1, np.int64),)  # the count of jobs taken
-        running: list[futures.Future[None]] = []
+    def _on_threads(self, plan: CopyPlan, layers: list[int]) -> None:
+        """Copy `layers` of pages that are on the CPU."""
+        pages = plan.pages
+        for kind in plan.kinds_for(layers):
+            kernel = partial(
+                cpu.copy_entries,
+                parts=kind.parts,
+                spans=kind.spans,
+                views=pages.view_table(kind.layers),
+                blocks=plan.blocks,
+                block_size=pages.block_size,
+                itemsize=pages.keys[0].element_size(),
+                storing=plan.storing,
+            )
+            num_bytes = kind.num_tokens * len(kind.layers) * pages.heads * pages.token_bytes
+            self._run_kernel(kernel, num_jobs=len(kind.parts) * len(kind.layers), num_bytes=num_bytes)
+
+    def _run_kernel(self, kernel: Callable[[cpu.JobCounter], None], *, num_jobs: int, num_bytes: int) -> None:
+        """Run a kernel on this thread, and on as many helper threads as its work is worth.
+
+        Each thread takes the next job when it is free, so a thread that starts late or runs slowly delays no other.
+        """
+        job_counter = cpu.new_job_counter()
+        num_helpers = min(self._helper_threads.count, num_jobs - 1, num_bytes // MIN_BYTES_PER_THREAD - 1)
+        helpers: list[futures.Future[None]] = []
         try:
-            for _ in range(min(self._helpers.count, jobs - 1, size // BYTES_PER_THREAD - 1)):
-                running.append(self._helpers.submit(kernel, *arguments))
-            kernel(*arguments)
+            for _ in range(num_helpers):
+                helpers.append(self._helper_threads.submit(kernel, job_counter))
+            kernel(job_counter)
         finally:
-            wait_uninterruptibly(lambda: futures.wait(running))
-        for helper in running:
+            wait_uninterruptibly(lambda: futures.wait(helpers))
+        for helper in helpers:
             helper.result()
 
 
-def _check_owner(transfer: CopyPlan) -> None:
-    if transfer.pid != os.getpid():
+def _check_not_forked(plan: CopyPlan) -> None:
+    if plan.pid != os.getpid():
         raise CacheFault("forked", "the lease belongs to the parent process")

@@ -1,19 +1,23 @@
-"""The copy between pages and entries, compiled by numba. It checks nothing: `copier.py` vouches for it.
+"""The CPU's copy kernels, compiled by numba. They check nothing: pages.py and plan.py have checked every address.
 
-An entry's part is one head at one layer: K as [token, dim], then V. Pages have any strides. Strides here are
-in bytes.
+A copy is cut into jobs, each one layer of one entry, which threads take from a shared counter. A job runs in whichever
+of two orders is faster for the pages' strides: `_copy_by_token` or `_copy_by_head`. Both go through the job's tokens in
+slices that each lie within one block.
+
+A row is one token's K or V for one head. All strides here are in bytes. simd.py says what streaming is.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvloom.client.copy.simd import (
-    LINE,
+    LINE_BYTES,
     TILE_BYTES,
-    count_up,
     fence,
-    move_bytes,
+    fetch_and_increment,
+    memcpy,
     prefetch_line,
     stream_four_tiles,
     stream_line,
@@ -23,343 +27,449 @@ from kvloom.client.copy.simd import (
 from kvloom.core.jit import compiled, inlined
 
 T = TypeVar("T")
+IntArray = NDArray[np.int64]
+JobCounter = NDArray[np.int64]  # its one element is the number of jobs that threads have taken
 
-STREAMS = 8  # heads copied in turn: several streams keep more reads in flight than one, by about 15%
-RUN = 128  # the most tokens in one step, so that a transposed head stays in the core's cache
-ADDRESS, BLOCK_STEP, TOKEN_STEP, HEAD_STEP, DIM_STEP, DIM, GROUP = range(7)  # the columns of a view
+INTERLEAVED_HEADS = 8  # copying several heads in turn keeps more reads in flight, and is about 15% faster than one
+MAX_SLICE_TOKENS = 128  # so that a transposed head stays in the core's cache
+MAX_TILE_ITEMSIZE = 8
+
+# The columns of a view, as `Pages.view_table` gives them.
+ADDRESS, BLOCK_STRIDE, TOKEN_STRIDE, HEAD_STRIDE, DIM_STRIDE, DIM, GROUP = range(7)
 
 
-class Job(NamedTuple):
-    """One layer of one entry."""
+class LayerJob(NamedTuple):
+    """The copy of one layer of one entry."""
 
-    parts: Any  # [head]
-    views: Any  # [K or V, 7]
-    blocks: Any
+    parts: IntArray  # [head]: each part's address, or 0 for one that a store must not write
+    views: IntArray  # [side, 7]: the layer's K, and then any V
+    blocks: IntArray  # the layer's block table
     block_size: int
-    first: int  # the entry's first position
-    length: int  # in tokens
-    start: int  # the positions to copy from and to
+    entry_start: int  # the entry's first position
+    entry_tokens: int
+    start: int  # the positions from `start` up to `stop` are copied
     stop: int
-    item: int  # the bytes of an element
+    itemsize: int
     storing: bool
-    scratch: int
+    scratch: int  # the address of this thread's memory for one transposed slice
 
 
-class Step(NamedTuple):
-    """Some tokens of one block."""
+class BlockSlice(NamedTuple):
+    """Consecutive tokens within one block."""
 
-    position: int
-    tokens: int
+    position: int  # of the first token, in the prompt
+    num_tokens: int
     block: int
-    next_block: int
+    next_block: int  # in the block table; it is prefetched
 
 
-class Matrix(NamedTuple):
+class StridedMatrix(NamedTuple):
+    """A matrix whose rows are each contiguous."""
+
     address: int
-    row_step: int
+    row_stride: int
 
 
-@compiled
-def _stream(target: int, source: int, count: int, ahead: int) -> None:
-    """Unless `ahead` is 0, the source that far on is fetched meanwhile."""
-    start = min(-target & (LINE - 1), count)
-    end = count - ((count - start) & (LINE - 1))
-    if start:
-        move_bytes(target, source, start)
-    for at in range(start, end, LINE):
-        if ahead:
-            prefetch_line(source + at + ahead)
-        stream_line(target + at, source + at)
-    if end < count:
-        move_bytes(target + end, source + end, count - end)
+# The entry points. Each thread of a copy calls one with the same arguments.
 
 
-@inlined
-def _stream_lines(target: int, source: int, count: int) -> None:
-    """For whole, aligned lines. It is a tenth faster than `_stream` on short rows, for having no tests."""
-    for line in range(count // LINE):
-        stream_line(target + line * LINE, source + line * LINE)
+def new_job_counter() -> JobCounter:
+    """Return the counter through which the threads of one copy share its jobs."""
+    return np.zeros(1, np.int64)
 
 
-@compiled
-def _transpose(target: Matrix, source: Matrix, rows: int, columns: int, item: int, ahead: int, scratch: int) -> None:
-    """The source has `rows` x `columns` elements. As many bytes, from `ahead` bytes after it, are fetched meanwhile."""
-    size = rows * item  # of a target row
-    contiguous = target.row_step == size
-    whole_lines = not (size | target.row_step) % LINE
-    half_lines = contiguous and size == LINE // 2
-    if not (whole_lines or half_lines) or target.address % LINE or columns * item % TILE_BYTES:
-        _transpose_in_cache(Matrix(scratch, size), source, rows, columns, item)
-        to_next_source = source.address + ahead - scratch
-        runs, run_size = (1, columns * size) if contiguous else (columns, size)
-        for run in range(runs):
-            _stream(target.address + run * target.row_step, scratch + run * size, run_size, to_next_source)
-        return
-    side = TILE_BYTES // item
-    band = (4 if whole_lines else 2) * side
-    to_fetch = source.address + ahead
-    for column in range(0, columns, side):
-        for row in range(0, rows, band):
-            for _ in range(band * TILE_BYTES // LINE):
-                prefetch_line(to_fetch)
-                to_fetch += LINE
-            into = target.address + column * target.row_step + row * item
-            out_of = source.address + row * source.row_step + column * item
-            if whole_lines:
-                stream_four_tiles(into, target.row_step, out_of, source.row_step, item)
-            else:
-                stream_two_tiles(into, target.row_step, out_of, source.row_step, item)
-
-
-@compiled
-def _transpose_in_cache(target: Matrix, source: Matrix, rows: int, columns: int, item: int) -> None:
-    """For any size and alignment. What whole tiles leave is copied one by one."""
-    side = TILE_BYTES // item
-    tiled_rows = rows - rows % side
-    tiled_columns = columns - columns % side
-    for row in range(0, tiled_rows, side):
-        for column in range(0, tiled_columns, side):
-            into = target.address + column * target.row_step + row * item
-            out_of = source.address + row * source.row_step + column * item
-            transpose_tile(into, target.row_step, out_of, source.row_step, item)
-    for row in range(rows):
-        for column in range(tiled_columns if row < tiled_rows else 0, columns):
-            into = target.address + column * target.row_step + row * item
-            move_bytes(into, source.address + row * source.row_step + column * item, item)
-
-
-@inlined
-def _has_rows(view: Any, item: int) -> bool:
-    """Whether one token's elements of one head are contiguous."""
-    return bool(view[DIM_STEP] == item or view[DIM] == 1)
-
-
-@inlined
-def _has_whole_lines(view: Any, item: int) -> bool:
-    """Whether the view has rows, and each starts and ends at a line."""
-    offsets = view[ADDRESS] | view[BLOCK_STEP] | view[TOKEN_STEP] | view[HEAD_STEP] | view[DIM] * item
-    return _has_rows(view, item) and not offsets & (LINE - 1)
-
-
-@compiled
-def _is_packed(job: Job) -> bool:
-    """Whether each token's V follows its K, in whole lines."""
-    keys = job.views[0]
-    values = job.views[-1]
-    for axis in (BLOCK_STEP, TOKEN_STEP, HEAD_STEP):
-        if keys[axis] != values[axis]:
-            return False
-    follows = values[ADDRESS] == keys[ADDRESS] + keys[DIM] * job.item
-    return follows and _has_whole_lines(keys, job.item) and _has_whole_lines(values, job.item)
-
-
-@inlined
-def _step_at(job: Job, position: int) -> Step:
-    index = position // job.block_size
-    tokens = min((index + 1) * job.block_size - position, job.stop - position, RUN)
-    return Step(position, tokens, job.blocks[index], job.blocks[min(index + 1, len(job.blocks) - 1)])
-
-
-@inlined
-def _offset_in_part(job: Job, step: Step, side: int) -> int:
-    keys_before = side * job.length * job.views[0, DIM]
-    return int(keys_before + (step.position - job.first) * job.views[side, DIM]) * job.item
-
-
-@inlined
-def _address_in_pages(job: Job, step: Step, side: int) -> int:
-    """The address of the step's first token, at the first head."""
-    view = job.views[side]
-    return int(view[ADDRESS] + step.block * view[BLOCK_STEP] + step.position % job.block_size * view[TOKEN_STEP])
-
-
-@compiled
-def _copy_by_token(job: Job) -> None:
-    """For pages that have rows. It takes several heads in turn."""
-    for side in range(len(job.views)):
-        position = job.start
-        while position < job.stop:
-            step = _step_at(job, position)
-            _copy_rows(job, step, side)
-            position += step.tokens
-
-
-@compiled
-def _copy_rows(job: Job, step: Step, side: int) -> None:
-    """K or V of all heads, for one step."""
-    parts = job.parts
-    view = job.views[side]
-    offset = _offset_in_part(job, step, side)
-    page = _address_in_pages(job, step, side)
-    token_step = view[TOKEN_STEP]
-    head_step = view[HEAD_STEP]
-    row = view[DIM] * job.item
-    tokens = step.tokens
-    if token_step == row and not tokens % 2:  # two tokens a turn is the fastest when a head's are contiguous
-        row *= 2
-        token_step *= 2
-        tokens //= 2
-    loads_whole_lines = not job.storing and _has_whole_lines(view, job.item)
-    # The CPU foresees the reads of an entry, but not the jump to the next block.
-    ahead = (step.next_block - step.block) * view[BLOCK_STEP] if job.storing else 0
-    for first in range(0, len(parts), STREAMS):
-        last = min(first + STREAMS, len(parts))
-        for token in range(tokens):
-            in_part = offset + token * row
-            in_page = page + token * token_step
-            if loads_whole_lines:
-                for head in range(first, last):
-                    _stream_lines(in_page + head * head_step, parts[head] + in_part, row)
-                continue
-            for head in range(first, last):
-                if parts[head]:
-                    target, source = _ends(job, parts[head] + in_part, in_page + head * head_step)
-                    _stream(target, source, row, ahead)
-
-
-@inlined
-def _ends(job: Job, of_entry: T, of_page: T) -> tuple[T, T]:
-    """Return the target's and the source's."""
-    return (of_entry, of_page) if job.storing else (of_page, of_entry)
-
-
-@compiled
-def _copy_by_head(job: Job) -> None:
-    """For any pages. It follows the source: a store takes all heads of a block, and a load all blocks of a head."""
-    heads = len(job.parts)
-    together = heads if job.storing else 1
-    packed = _is_packed(job)
-    for first in range(0, heads, together):
-        position = job.start
-        while position < job.stop:
-            step = _step_at(job, position)
-            position += step.tokens
-            for head in range(first, first + together):
-                if not job.parts[head]:
-                    continue
-                if packed:
-                    _copy_packed_head(job, step, head)
-                    continue
-                for side in range(len(job.views)):
-                    _copy_head(job, step, head, side)
-
-
-@inlined
-def _to_next_source(job: Job, step: Step, head: int, side: int) -> int:
-    """The bytes from this head's source to the one that `_copy_by_head` reads next."""
-    view = job.views[side]
-    if not job.storing:
-        return int(step.tokens * view[DIM] * job.item)
-    if head + 1 < len(job.parts):
-        return int(view[HEAD_STEP])
-    return int((step.next_block - step.block) * view[BLOCK_STEP] - head * view[HEAD_STEP])
-
-
-@inlined
-def _copy_packed_head(job: Job, step: Step, head: int) -> None:
-    """K and V together, so that the page is taken in its own order."""
-    page = _address_in_pages(job, step, 0) + head * job.views[0, HEAD_STEP]
-    keys = job.parts[head] + _offset_in_part(job, step, 0)
-    values = job.parts[head] + _offset_in_part(job, step, 1)
-    key_row = job.views[0, DIM] * job.item
-    value_row = job.views[1, DIM] * job.item
-    token_step = job.views[0, TOKEN_STEP]
-    ahead = _to_next_source(job, step, head, 0)
-    for token in range(step.tokens):
-        in_page = page + token * token_step
-        if job.storing:
-            _stream(keys + token * key_row, in_page, key_row, ahead)
-            _stream(values + token * value_row, in_page + key_row, value_row, ahead)
-        else:
-            _stream_lines(in_page, keys + token * key_row, key_row)
-            _stream_lines(in_page + key_row, values + token * value_row, value_row)
-
-
-@inlined
-def _copy_head(job: Job, step: Step, head: int, side: int) -> None:
-    """K or V of one head, for one step."""
-    view = job.views[side]
-    in_entry = job.parts[head] + _offset_in_part(job, step, side)
-    page = _address_in_pages(job, step, side) + head * view[HEAD_STEP]
-    ahead = _to_next_source(job, step, head, side)
-    item = job.item
-    tokens = step.tokens
-    token_step = view[TOKEN_STEP]
-    dim_step = view[DIM_STEP]
-    dim = view[DIM]
-    row = dim * item
-    if _has_rows(view, item):
-        runs, size = (1, tokens * row) if token_step == row else (tokens, row)
-        for run in range(runs):
-            target, source = _ends(job, in_entry + run * row, page + run * token_step)
-            _stream(target, source, size, ahead)
-    elif token_step == item and item <= 8:
-        into, out_of = _ends(job, Matrix(in_entry, row), Matrix(page, dim_step))
-        columns, rows = _ends(job, tokens, dim)
-        _transpose(into, out_of, rows, columns, item, ahead, job.scratch)
-    else:
-        for token in range(tokens):
-            for element in range(dim):
-                in_page = page + token * token_step + element * dim_step
-                target, source = _ends(job, in_entry + token * row + element * item, in_page)
-                move_bytes(target, source, item)
-
-
-@inlined
-def _is_faster_by_token(job: Job) -> bool:
-    """Whether the pages keep a token's heads together, or a load can write long, whole lines of several heads."""
-    faster = len(job.parts) > 1
-    for view in job.views:
-        token_major = _has_rows(view, job.item) and view[HEAD_STEP] < view[TOKEN_STEP]
-        head_major = _has_whole_lines(view, job.item) and view[TOKEN_STEP] == view[DIM] * job.item
-        faster &= token_major or (head_major and not job.storing)
-    return faster
-
-
-def copy(
-    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: Any
+def copy_entries(
+    job_counter: JobCounter,
+    *,
+    parts: IntArray,
+    spans: IntArray,
+    views: IntArray,
+    blocks: IntArray,
+    block_size: int,
+    itemsize: int,
+    storing: bool,
 ) -> None:
-    """Do jobs until none is left. A job is one layer of one entry, and `taken` counts them for all threads.
+    """Copy between entries and pages until no job is left.
 
-    parts: [entry, layer, head], each part's address, or 0 for one that a store is to leave alone
-    spans: [entry, 4], the entry's first position and token count, and the positions to copy from and to
-    views: [layer, K or V, 7], the address, the steps of a block, token, head and dim, the size of dim, and the group
-    blocks: [group, block], the block tables
+    `parts` and `spans` are those of a `KindPlan`, `views` comes from `Pages.view_table`, and `blocks` is
+    [group, block].
     """
-    scratch = np.empty(RUN * item * views[0, :, DIM].max(), np.uint8)
-    _copy(parts, spans, views, blocks, block_size, item, storing, taken.ctypes.data, scratch.ctypes.data)
+    scratch = np.empty(MAX_SLICE_TOKENS * itemsize * views[0, :, DIM].max(), np.uint8)
+    counter_address = job_counter.ctypes.data
+    _copy_entries(parts, spans, views, blocks, block_size, itemsize, storing, counter_address, scratch.ctypes.data)
+
+
+def copy_runs(runs: IntArray, job_counter: JobCounter) -> None:
+    """Copy ranges of bytes until none is left. Each row of `runs` is a job: a target, a source and a size."""
+    _copy_runs(runs, job_counter.ctypes.data)
+
+
+def compile_kernels() -> None:
+    """Compile both entry points, by running each with no job."""
+    copy_entries(
+        new_job_counter(),
+        parts=np.zeros((0, 1, 1), np.int64),
+        spans=np.zeros((0, 4), np.int64),
+        views=np.ones((1, 1, 7), np.int64),
+        blocks=np.zeros((1, 1), np.int64),
+        block_size=1,
+        itemsize=1,
+        storing=False,
+    )
+    copy_runs(np.zeros((0, 3), np.int64), new_job_counter())
 
 
 @compiled
-def _copy(
-    parts: Any, spans: Any, views: Any, blocks: Any, block_size: int, item: int, storing: bool, taken: int, scratch: int
+def _copy_entries(
+    parts: IntArray,
+    spans: IntArray,
+    views: IntArray,
+    blocks: IntArray,
+    block_size: int,
+    itemsize: int,
+    storing: bool,
+    counter_address: int,
+    scratch: int,
 ) -> None:
-    layers = len(views)
-    number = count_up(taken)
-    while number < len(parts) * layers:
-        entry = number // layers
-        layer = number % layers
-        first, length, start, stop = spans[entry]
-        sides = views[layer]
-        table = blocks[sides[0, GROUP]]
-        job = Job(parts[entry, layer], sides, table, block_size, first, length, start, stop, item, storing, scratch)
+    num_layers = len(views)
+    job_number = fetch_and_increment(counter_address)
+    while job_number < len(parts) * num_layers:
+        entry = job_number // num_layers
+        layer = job_number % num_layers
+        entry_start, entry_tokens, start, stop = spans[entry]
+        layer_views = views[layer]
+        block_table = blocks[layer_views[0, GROUP]]
+        job = LayerJob(
+            parts=parts[entry, layer],
+            views=layer_views,
+            blocks=block_table,
+            block_size=block_size,
+            entry_start=entry_start,
+            entry_tokens=entry_tokens,
+            start=start,
+            stop=stop,
+            itemsize=itemsize,
+            storing=storing,
+            scratch=scratch,
+        )
         if _is_faster_by_token(job):
             _copy_by_token(job)
         else:
             _copy_by_head(job)
-        number = count_up(taken)
+        job_number = fetch_and_increment(counter_address)
     fence()
-
-
-def copy_runs(runs: Any, taken: Any) -> None:
-    """runs: [run, 3], a target, a source and a size. Each is a job, as in `copy`."""
-    _copy_runs(runs, taken.ctypes.data)
 
 
 @compiled
-def _copy_runs(runs: Any, taken: int) -> None:
-    job = count_up(taken)
-    while job < len(runs):
-        _stream(runs[job, 0], runs[job, 1], runs[job, 2], 0)
-        job = count_up(taken)
+def _copy_runs(runs: IntArray, counter_address: int) -> None:
+    run = fetch_and_increment(counter_address)
+    while run < len(runs):
+        _stream_bytes(runs[run, 0], runs[run, 1], runs[run, 2], 0)
+        run = fetch_and_increment(counter_address)
     fence()
+
+
+# What the strides say about the layout
+
+
+@inlined
+def _is_faster_by_token(job: LayerJob) -> bool:
+    """Return whether the pages keep a token's heads together, or a load can write whole lines of several heads."""
+    is_faster = len(job.parts) > 1
+    for view in job.views:
+        is_token_major = _has_contiguous_rows(view, job.itemsize) and view[HEAD_STRIDE] < view[TOKEN_STRIDE]
+        is_head_major = _has_aligned_rows(view, job.itemsize) and view[TOKEN_STRIDE] == view[DIM] * job.itemsize
+        is_faster &= is_token_major or (is_head_major and not job.storing)
+    return is_faster
+
+
+@inlined
+def _has_contiguous_rows(view: IntArray, itemsize: int) -> bool:
+    return bool(view[DIM_STRIDE] == itemsize or view[DIM] == 1)
+
+
+@inlined
+def _has_aligned_rows(view: IntArray, itemsize: int) -> bool:
+    """Return whether every row is contiguous, and is made of whole cache lines."""
+    offset_bits = view[ADDRESS] | view[BLOCK_STRIDE] | view[TOKEN_STRIDE] | view[HEAD_STRIDE] | view[DIM] * itemsize
+    return _has_contiguous_rows(view, itemsize) and not offset_bits & (LINE_BYTES - 1)
+
+
+@compiled
+def _is_packed(job: LayerJob) -> bool:
+    """Return whether each token's V directly follows its K in the pages, and both are whole cache lines."""
+    keys = job.views[0]
+    values = job.views[-1]
+    for column in (BLOCK_STRIDE, TOKEN_STRIDE, HEAD_STRIDE):
+        if keys[column] != values[column]:
+            return False
+    values_follow_keys = values[ADDRESS] == keys[ADDRESS] + keys[DIM] * job.itemsize
+    return values_follow_keys and _has_aligned_rows(keys, job.itemsize) and _has_aligned_rows(values, job.itemsize)
+
+
+# Addresses
+
+
+@inlined
+def _slice_at(job: LayerJob, position: int) -> BlockSlice:
+    """Return the longest slice that starts at `position`."""
+    index = position // job.block_size
+    num_tokens = min((index + 1) * job.block_size - position, job.stop - position, MAX_SLICE_TOKENS)
+    return BlockSlice(position, num_tokens, job.blocks[index], job.blocks[min(index + 1, len(job.blocks) - 1)])
+
+
+@inlined
+def _offset_in_part(job: LayerJob, tokens: BlockSlice, side: int) -> int:
+    """Return the offset in bytes of the slice's first row, within any part of the entry."""
+    side_start = side * job.entry_tokens * job.views[0, DIM]
+    return int(side_start + (tokens.position - job.entry_start) * job.views[side, DIM]) * job.itemsize
+
+
+@inlined
+def _address_in_pages(job: LayerJob, tokens: BlockSlice, side: int) -> int:
+    """Return the address of the slice's first row, for the first head."""
+    view = job.views[side]
+    block_address = view[ADDRESS] + tokens.block * view[BLOCK_STRIDE]
+    return int(block_address + tokens.position % job.block_size * view[TOKEN_STRIDE])
+
+
+@inlined
+def _target_and_source(job: LayerJob, in_entry: T, in_pages: T) -> tuple[T, T]:
+    """Return the two as (target, source), by the direction of the copy."""
+    return (in_entry, in_pages) if job.storing else (in_pages, in_entry)
+
+
+# The order by token
+
+
+@compiled
+def _copy_by_token(job: LayerJob) -> None:
+    """Copy each token for several heads before the next token. The pages' rows must be contiguous."""
+    for side in range(len(job.views)):
+        position = job.start
+        while position < job.stop:
+            tokens = _slice_at(job, position)
+            _copy_all_heads(job, tokens, side)
+            position += tokens.num_tokens
+
+
+@compiled
+def _copy_all_heads(job: LayerJob, tokens: BlockSlice, side: int) -> None:
+    """Copy one slice of K or V, for all heads."""
+    parts = job.parts
+    view = job.views[side]
+    part_offset = _offset_in_part(job, tokens, side)
+    page_address = _address_in_pages(job, tokens, side)
+    row_stride = view[TOKEN_STRIDE]
+    head_stride = view[HEAD_STRIDE]
+    row_bytes = view[DIM] * job.itemsize
+    num_rows = tokens.num_tokens
+    if row_stride == row_bytes and not num_rows % 2:
+        # A head's rows are adjacent. Taking two as one is then the fastest.
+        row_bytes *= 2
+        row_stride *= 2
+        num_rows //= 2
+    is_aligned_load = not job.storing and _has_aligned_rows(view, job.itemsize)
+    # The CPU's own prefetcher foresees the reads of an entry, but not the jump to the next block.
+    prefetch_offset = (tokens.next_block - tokens.block) * view[BLOCK_STRIDE] if job.storing else 0
+
+    for first_head in range(0, len(parts), INTERLEAVED_HEADS):
+        end_head = min(first_head + INTERLEAVED_HEADS, len(parts))
+        for row in range(num_rows):
+            in_part = part_offset + row * row_bytes
+            in_pages = page_address + row * row_stride
+            if is_aligned_load:
+                for head in range(first_head, end_head):
+                    _stream_lines(in_pages + head * head_stride, parts[head] + in_part, row_bytes)
+                continue
+            for head in range(first_head, end_head):
+                if parts[head]:
+                    target, source = _target_and_source(job, parts[head] + in_part, in_pages + head * head_stride)
+                    _stream_bytes(target, source, row_bytes, prefetch_offset)
+
+
+# The order by head
+
+
+@compiled
+def _copy_by_head(job: LayerJob) -> None:
+    """Copy one head's slice at a time, for any strides.
+
+    It reads the source in order: a store takes all heads of a block, and a load takes all blocks of a head.
+    """
+    num_heads = len(job.parts)
+    heads_per_pass = num_heads if job.storing else 1
+    is_packed = _is_packed(job)
+    for first_head in range(0, num_heads, heads_per_pass):
+        position = job.start
+        while position < job.stop:
+            tokens = _slice_at(job, position)
+            position += tokens.num_tokens
+            for head in range(first_head, first_head + heads_per_pass):
+                if not job.parts[head]:
+                    continue
+                if is_packed:
+                    _copy_packed_head(job, tokens, head)
+                    continue
+                for side in range(len(job.views)):
+                    _copy_head(job, tokens, head, side)
+
+
+@inlined
+def _offset_to_next_source(job: LayerJob, tokens: BlockSlice, head: int, side: int) -> int:
+    """Return the bytes from this head's source to the source that `_copy_by_head` reads next."""
+    view = job.views[side]
+    if not job.storing:
+        return int(tokens.num_tokens * view[DIM] * job.itemsize)
+    if head + 1 < len(job.parts):
+        return int(view[HEAD_STRIDE])
+    return int((tokens.next_block - tokens.block) * view[BLOCK_STRIDE] - head * view[HEAD_STRIDE])
+
+
+@inlined
+def _copy_packed_head(job: LayerJob, tokens: BlockSlice, head: int) -> None:
+    """Copy one slice of one head with K and V together, so that the page is read or written in its own order."""
+    page_address = _address_in_pages(job, tokens, 0) + head * job.views[0, HEAD_STRIDE]
+    keys = job.parts[head] + _offset_in_part(job, tokens, 0)
+    values = job.parts[head] + _offset_in_part(job, tokens, 1)
+    key_bytes = job.views[0, DIM] * job.itemsize
+    value_bytes = job.views[1, DIM] * job.itemsize
+    token_stride = job.views[0, TOKEN_STRIDE]
+    prefetch_offset = _offset_to_next_source(job, tokens, head, 0)
+    for token in range(tokens.num_tokens):
+        in_pages = page_address + token * token_stride
+        if job.storing:
+            _stream_bytes(keys + token * key_bytes, in_pages, key_bytes, prefetch_offset)
+            _stream_bytes(values + token * value_bytes, in_pages + key_bytes, value_bytes, prefetch_offset)
+        else:
+            _stream_lines(in_pages, keys + token * key_bytes, key_bytes)
+            _stream_lines(in_pages + key_bytes, values + token * value_bytes, value_bytes)
+
+
+@inlined
+def _copy_head(job: LayerJob, tokens: BlockSlice, head: int, side: int) -> None:
+    """Copy one slice of K or V for one head: by rows, by a transpose, or else element by element."""
+    view = job.views[side]
+    entry_address = job.parts[head] + _offset_in_part(job, tokens, side)
+    page_address = _address_in_pages(job, tokens, side) + head * view[HEAD_STRIDE]
+    prefetch_offset = _offset_to_next_source(job, tokens, head, side)
+    itemsize = job.itemsize
+    num_tokens = tokens.num_tokens
+    token_stride = view[TOKEN_STRIDE]
+    dim_stride = view[DIM_STRIDE]
+    dim = view[DIM]
+    row_bytes = dim * itemsize
+
+    if _has_contiguous_rows(view, itemsize):
+        # Rows that are adjacent in the pages make a single run.
+        num_runs, run_bytes = (1, num_tokens * row_bytes) if token_stride == row_bytes else (num_tokens, row_bytes)
+        for run in range(num_runs):
+            target, source = _target_and_source(job, entry_address + run * row_bytes, page_address + run * token_stride)
+            _stream_bytes(target, source, run_bytes, prefetch_offset)
+    elif token_stride == itemsize and itemsize <= MAX_TILE_ITEMSIZE:
+        # The page is [dim, token], and the entry is [token, dim].
+        entry_matrix = StridedMatrix(entry_address, row_bytes)
+        page_matrix = StridedMatrix(page_address, dim_stride)
+        target_matrix, source_matrix = _target_and_source(job, entry_matrix, page_matrix)
+        target_rows, source_rows = _target_and_source(job, num_tokens, dim)
+        _transpose(target_matrix, source_matrix, source_rows, target_rows, itemsize, prefetch_offset, job.scratch)
+    else:
+        for token in range(num_tokens):
+            for element in range(dim):
+                in_pages = page_address + token * token_stride + element * dim_stride
+                in_entry = entry_address + token * row_bytes + element * itemsize
+                target, source = _target_and_source(job, in_entry, in_pages)
+                memcpy(target, source, itemsize)
+
+
+# Moving bytes
+
+
+@compiled
+def _stream_bytes(target: int, source: int, num_bytes: int, prefetch_offset: int) -> None:
+    """Copy bytes of any alignment, and stream the whole cache lines among them.
+
+    Unless `prefetch_offset` is 0, it also prefetches the bytes that lie so far after the source.
+    """
+    lines_start = min(-target & (LINE_BYTES - 1), num_bytes)
+    lines_end = num_bytes - ((num_bytes - lines_start) & (LINE_BYTES - 1))
+    if lines_start:
+        memcpy(target, source, lines_start)
+    for offset in range(lines_start, lines_end, LINE_BYTES):
+        if prefetch_offset:
+            prefetch_line(source + offset + prefetch_offset)
+        stream_line(target + offset, source + offset)
+    if lines_end < num_bytes:
+        memcpy(target + lines_end, source + lines_end, num_bytes - lines_end)
+
+
+@inlined
+def _stream_lines(target: int, source: int, num_bytes: int) -> None:
+    """Stream whole, aligned cache lines. With no branches, it is a tenth faster than `_stream_bytes` on short rows."""
+    for line in range(num_bytes // LINE_BYTES):
+        stream_line(target + line * LINE_BYTES, source + line * LINE_BYTES)
+
+
+@compiled
+def _transpose(
+    target: StridedMatrix,
+    source: StridedMatrix,
+    rows: int,
+    columns: int,
+    itemsize: int,
+    prefetch_offset: int,
+    scratch: int,
+) -> None:
+    """Stream the transpose of a source of `rows` x `columns` elements.
+
+    It also prefetches as many bytes as it copies, from `prefetch_offset` bytes after the source.
+    """
+    target_row_bytes = rows * itemsize
+    is_contiguous = target.row_stride == target_row_bytes
+    has_whole_lines = not (target_row_bytes | target.row_stride) % LINE_BYTES
+    has_half_lines = is_contiguous and target_row_bytes == LINE_BYTES // 2
+
+    if not (has_whole_lines or has_half_lines) or target.address % LINE_BYTES or columns * itemsize % TILE_BYTES:
+        # Tiles would not fill the target's cache lines. So transpose into the scratch memory, and stream from there.
+        _transpose_in_cache(StridedMatrix(scratch, target_row_bytes), source, rows, columns, itemsize)
+        scratch_to_next_source = source.address + prefetch_offset - scratch
+        num_runs, run_bytes = (1, columns * target_row_bytes) if is_contiguous else (columns, target_row_bytes)
+        for run in range(num_runs):
+            run_target = target.address + run * target.row_stride
+            _stream_bytes(run_target, scratch + run * target_row_bytes, run_bytes, scratch_to_next_source)
+        return
+
+    tile_length = TILE_BYTES // itemsize
+    rows_per_step = (4 if has_whole_lines else 2) * tile_length
+    next_prefetch = source.address + prefetch_offset
+    for column in range(0, columns, tile_length):
+        for row in range(0, rows, rows_per_step):
+            for _ in range(rows_per_step * TILE_BYTES // LINE_BYTES):
+                prefetch_line(next_prefetch)
+                next_prefetch += LINE_BYTES
+            in_target = target.address + column * target.row_stride + row * itemsize
+            in_source = source.address + row * source.row_stride + column * itemsize
+            if has_whole_lines:
+                stream_four_tiles(in_target, target.row_stride, in_source, source.row_stride, itemsize)
+            else:
+                stream_two_tiles(in_target, target.row_stride, in_source, source.row_stride, itemsize)
+
+
+@compiled
+def _transpose_in_cache(target: StridedMatrix, source: StridedMatrix, rows: int, columns: int, itemsize: int) -> None:
+    """Transpose with ordinary stores, for any size and alignment."""
+    tile_length = TILE_BYTES // itemsize
+    tiled_rows = rows - rows % tile_length
+    tiled_columns = columns - columns % tile_length
+    for row in range(0, tiled_rows, tile_length):
+        for column in range(0, tiled_columns, tile_length):
+            in_target = target.address + column * target.row_stride + row * itemsize
+            in_source = source.address + row * source.row_stride + column * itemsize
+            transpose_tile(in_target, target.row_stride, in_source, source.row_stride, itemsize)
+
+    # The elements that no whole tile covers.
+    for row in range(rows):
+        for column in range(tiled_columns if row < tiled_rows else 0, columns):
+            in_target = target.address + column * target.row_stride + row * itemsize
+            in_source = source.address + row * source.row_stride + column * itemsize
+            memcpy(in_target, in_source, itemsize)

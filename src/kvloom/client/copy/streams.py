@@ -1,85 +1,138 @@
-"""A GPU's streams, as far as kvloom needs them.
+"""A GPU's streams and events, as far as kvloom needs them.
 
-A copy runs after all that the calling thread has queued on its current stream, and has ended when the call returns.
-Events are the only ordering: nothing waits for the whole device.
-
-A lane: a stream with a staging buffer of its own. The stream keeps the buffer's uses in order.
+A copy runs after all that the calling thread has queued on its current stream. Events are the only ordering: nothing
+waits for the whole device.
 """
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
 T = TypeVar("T")
 
-# By device type: `torch.cuda`, or something with its interface. Tests put a stand-in here for the CPU.
-RUNTIMES: dict[str, Any] = {"cuda": torch.cuda}
-_relays = threading.local()
+
+class GpuStream(Protocol):
+    """What kvloom uses of a `torch.cuda.Stream`."""
+
+    cuda_stream: int  # the driver's handle
+
+    def wait_event(self, event: "GpuEvent") -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class GpuEvent(Protocol):
+    """What kvloom uses of a `torch.cuda.Event`."""
+
+    def record(self, stream: GpuStream | None = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class GpuRuntime(Protocol):
+    """What kvloom uses of the module `torch.cuda`."""
+
+    def Stream(self, device: torch.device, priority: int = 0) -> GpuStream: ...
+
+    def Event(self, *, blocking: bool) -> GpuEvent: ...
+
+    def device(self, device: torch.device) -> contextlib.AbstractContextManager[object]: ...
+
+    def stream(self, stream: GpuStream) -> contextlib.AbstractContextManager[object]: ...
+
+    def mem_get_info(self, device: torch.device) -> tuple[int, int]: ...
+
+    def empty_cache(self) -> None: ...
+
+    def cudart(self) -> Any: ...
+
+
+# By device type. Tests add a stand-in for "cpu", which sends CPU tensors down the GPU's path.
+RUNTIMES: dict[str, GpuRuntime] = {"cuda": cast(GpuRuntime, torch.cuda)}
+
+
+class _ThreadStreams(threading.local):
+    """The streams on which one thread runs the jobs that other threads have wrapped for it."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[tuple[GpuRuntime, torch.device], GpuStream] = {}
+
+
+_thread_streams = _ThreadStreams()
 
 
 def has_streams(device: torch.device) -> bool:
+    """Return whether the device is a GPU, whose work is queued on streams."""
     return device.type in RUNTIMES
 
 
-def mark(device: torch.device) -> Any:
-    """An event behind all that the current stream has been given. A thread that waits for it sleeps."""
+def mark(device: torch.device) -> GpuEvent:
+    """Return an event behind all that is queued on the current stream. A thread that waits for it does not spin."""
     runtime = RUNTIMES[device.type]
     with runtime.device(device):
-        (event := runtime.Event(blocking=True)).record()
+        event = runtime.Event(blocking=True)
+        event.record()
     return event
 
 
 def settle(device: torch.device) -> None:
-    """Wait for the current stream."""
+    """Wait for all that is queued on the current stream. On a CPU, it does nothing."""
     if has_streams(device):
         mark(device).synchronize()
 
 
 @contextlib.contextmanager
-def on(device: torch.device, stream: Any) -> Iterator[None]:
-    # Without the first, leaving the second would start a context on GPU 0, the current one in a new thread.
-    with RUNTIMES[device.type].device(device), RUNTIMES[device.type].stream(stream):
+def on(device: torch.device, stream: GpuStream) -> Iterator[None]:
+    """Make `stream` the current stream within the block."""
+    runtime = RUNTIMES[device.type]
+    # The device is set too. A new thread's current device is GPU 0, and leaving the stream would start a context there.
+    with runtime.device(device), runtime.stream(stream):
         yield
 
 
-def carry(device: torch.device, job: Callable[[], T], after: Any = None) -> Callable[[], T]:
-    """Wrap a job for another thread, whose current stream is then behind the event `after`.
+def carry(device: torch.device, job: Callable[[], T], after: GpuEvent | None = None) -> Callable[[], T]:
+    """Wrap a job for another thread, so that the job's GPU work runs after the event `after`.
 
-    By default, that is behind all that this thread has queued.
+    By default, it runs after all that the calling thread has queued so far. On a CPU, the job is returned as it is.
     """
     if not has_streams(device):
         return job
     runtime = RUNTIMES[device.type]
-    queued = after or mark(device)
+    event = after or mark(device)
 
-    def carried() -> T:
-        relays = vars(_relays).setdefault("streams", {})
-        if (runtime, device) not in relays:
-            relays[runtime, device] = runtime.Stream(device)
-        with on(device, relay := relays[runtime, device]):
-            relay.wait_event(queued)
+    def run_after_event() -> T:
+        stream = _thread_streams.by_device.get((runtime, device))
+        if stream is None:
+            stream = runtime.Stream(device)
+            _thread_streams.by_device[runtime, device] = stream
+        with on(device, stream):
+            stream.wait_event(event)
             return job()
 
-    return carried
+    return run_after_event
 
 
 class Lane:
+    """A stream with a buffer of its own in GPU memory. The stream keeps the uses of the buffer in order."""
+
     def __init__(self, device: torch.device, size: int, priority: int) -> None:
+        """Allocate `size` bytes. As in CUDA, a lower `priority` goes first."""
         self._device = device
         self.stream = RUNTIMES[device.type].Stream(device, priority)
         self._allocate(size)
 
     def grow(self, size: int) -> None:
-        """Make the buffer hold at least `size` bytes. That may lose what it holds."""
+        """Make the buffer at least `size` bytes long. Its contents may be lost."""
         if self.size < size:
             self.stream.synchronize()
             self._allocate(size)
 
     def _allocate(self, size: int) -> None:
-        with on(self._device, self.stream):  # torch reuses freed memory in the order of the stream that got it
+        # torch reuses freed memory in the order of the stream that allocated it, so that must be this stream.
+        with on(self._device, self.stream):
             self.buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         self.address: int = self.buffer.data_ptr()
         self.size: int = size

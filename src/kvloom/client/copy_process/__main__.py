@@ -1,25 +1,35 @@
-"""A copier. It listens at the path that it is given, and ends when its engine closes its stdin, or dies."""
+"""The copy process's entry point. Its one argument is the path of the socket to listen at.
+
+It ends when its stdin closes, which happens when the engine closes that pipe or dies.
+"""
 
 import logging
 import os
 import socket
 import sys
 import threading
+from typing import NoReturn
 
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy_process.server import Server
 from kvloom.core import host
 from kvloom.daemon.launch import READY
 
-if __name__ == "__main__":
+
+def main(socket_path: str) -> NoReturn:
+    """Serve the engine's commands until it goes away."""
     logging.basicConfig(format="kvloom copier: %(message)s")
     host.keep_memory_out_of_core_dumps()
-    Copier(1)  # loads the kernel
-    listener = socket.create_server(sys.argv[1], family=socket.AF_UNIX)
+    Copier(threads=1)  # loads the kernels, so that no command waits for that
+    listener = socket.create_server(socket_path, family=socket.AF_UNIX)
     try:
         threading.Thread(target=Server().serve, args=(listener,), daemon=True).start()
         print(READY, flush=True)
         sys.stdin.read()
     finally:
-        os.unlink(sys.argv[1])
-        os._exit(0)  # with copies still running, nothing may be torn down first
+        os.unlink(socket_path)
+        os._exit(0)  # copies may still be running, so the interpreter must not tear anything down first
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,6 +1,6 @@
-"""An engine process's copier: it is started on demand, and killed if it falls silent.
+"""The engine's handle on its copy process, which is started on demand, and killed if it falls silent.
 
-Invariant: when a call ends, the copier has said that it is done with the pages, or it is dead.
+Invariant: when a call ends, the copy process has said that it is done with the pages, or it is dead.
 """
 
 import contextlib
@@ -17,105 +17,135 @@ from kvloom.core import host, users
 from kvloom.core.protocol import Channel
 from kvloom.daemon.launch import READY, next_line, start_module
 
-START_SECONDS = 120.0
-STUCK_SECONDS = 120.0  # the most between two replies, even from a copier that shows life
-RESTART_SECONDS = 5.0  # the least between two starts
+START_SECONDS = 120.0  # the longest that a start may take
+STUCK_SECONDS = 120.0  # the longest wait for a reply, even from a process that answers pings
+MIN_RESTART_SECONDS = 5.0  # between two starts
 
 
 class CopyProcess:
+    """One copy process. It starts in the background, and `is_ready` says when it takes commands."""
+
     def __init__(self) -> None:
-        self.started = time.monotonic()
-        self._path = host.runtime_directory() / f"copier-{uuid.uuid4().hex[:16]}.sock"
-        self._process = start_module("kvloom.client.copy_process", str(self._path))
+        self.start_time = time.monotonic()
+        self._socket_path = host.runtime_directory() / f"copier-{uuid.uuid4().hex[:16]}.sock"
+        self._process = start_module("kvloom.client.copy_process", str(self._socket_path))
         self.pid = self._process.pid
-        self._said = threading.Event()
-        self._ready = self._dead = False
-        threading.Thread(target=self._await_start, name="kvloom-copier", daemon=True).start()
+        self._start_ended = threading.Event()
+        self._has_started = False
+        self._is_abandoned = False
+        threading.Thread(target=self._wait_for_start, name="kvloom-copier", daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        return not self._dead and self._process.returncode is None
+        """Whether it is starting or running, and belongs to this process."""
+        return not self._is_abandoned and self._process.returncode is None
 
-    def is_ready(self, wait: bool) -> bool:
-        return self._said.wait(None if wait else 0) and self._ready and self.alive
+    def is_ready(self, *, wait: bool) -> bool:
+        """Return whether it takes commands. With `wait`, first wait for its start to succeed or fail."""
+        if wait:
+            self._start_ended.wait()
+        return self._has_started and self.alive
 
     def call(self, command: CopyCommand, timeout: float) -> Generator[CopyReply, None, None]:
-        """Each of the command's replies. While it works, the copier must show life within each `timeout`."""
+        """Send a command, and yield each of its replies. Closing the generator ends a layer-by-layer copy.
+
+        While the process works, it must answer a ping within each `timeout`. If it does not, or is lost in any other
+        way, it is killed, and this raises a `CacheFault`.
+        """
         reply = CopyReply(done=False)
         try:
-            with self._connect(timeout) as connected:
-                (channel := Channel(connected, CopyReply)).send(command)
+            with self._connect(timeout) as connection:
+                channel = Channel(connection, CopyReply)
+                channel.send(command)
+                reply = self._receive_reply(channel, timeout)
                 try:
-                    while not (reply := self._receive_reply(channel, timeout)).done:
+                    while not reply.done:
                         yield reply
                         channel.send(NextLayer())
+                        reply = self._receive_reply(channel, timeout)
                 except GeneratorExit:
                     if self.alive:
-                        connected.shutdown(socket.SHUT_WR)
+                        connection.shutdown(socket.SHUT_WR)  # tells the process to drop the copy
                         reply = self._receive_reply(channel, timeout)
                     return
         except OSError as error:
             raise CacheFault("copier", f"lost the copier process: {error}") from None
         finally:
-            if not reply.done:
+            if not reply.done:  # it might still write to the pages
                 self.kill()
         yield reply
 
     def kill(self) -> None:
-        if not self._dead:
-            self._process.kill()
-            self._process.wait()
-            self._path.unlink(missing_ok=True)
-            self.abandon()
+        """Kill the process, and wait until it has gone."""
+        if self._is_abandoned:
+            return
+        self._process.kill()
+        self._process.wait()
+        self._socket_path.unlink(missing_ok=True)
+        self.abandon()
 
     def abandon(self) -> None:
-        """Also in a forked child, whose copy of the pipe would keep the copier alive after its engine."""
-        self._dead = True
+        """Stop using the process, and close this end of its stdin.
+
+        A forked child must do so, as its copy of that pipe would keep the process alive after the engine.
+        """
+        self._is_abandoned = True
         assert self._process.stdin
         self._process.stdin.close()
 
-    def _await_start(self) -> None:
+    def _wait_for_start(self) -> None:
         assert self._process.stdout
         with self._process.stdout as pipe:
-            self._ready = next_line(pipe, START_SECONDS) == READY
-        if not self._ready:
+            self._has_started = next_line(pipe, START_SECONDS) == READY
+        if not self._has_started:
             self.kill()
-        self._said.set()
+        self._start_ended.set()
 
     def _connect(self, timeout: float) -> socket.socket:
-        return users.connect_unix(str(self._path), timeout / 2)
+        # Half of the timeout is for a reply, and the other half for the ping that follows if none has come.
+        return users.connect_unix(str(self._socket_path), timeout / 2)
 
     def _receive_reply(self, channel: Channel, timeout: float) -> CopyReply:
+        """Wait for the next reply, for as long as the process answers pings and is not stuck."""
         deadline = time.monotonic() + max(timeout, STUCK_SECONDS)
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 reply: CopyReply = channel.receive()
                 return reply
-            with self._connect(timeout) as connected:
-                (probe := Channel(connected, CopyReply)).send(Detach())
-                probe.receive()
+            self._ping(timeout)
         raise TimeoutError("its copy is stuck")
 
+    def _ping(self, timeout: float) -> None:
+        """Raise OSError unless the process answers a command that does nothing."""
+        with self._connect(timeout) as connection:
+            Channel(connection, CopyReply).ask(Detach())
 
-_lock = threading.Lock()
-_current: list[CopyProcess] = []
+
+_current: list[CopyProcess] = []  # the first copy process of this process, and then its latest replacement
+_current_mutex = threading.Lock()
 
 
 def current() -> tuple[CopyProcess, bool]:
-    """This process's copier, and whether it is the first. A dead one is replaced."""
-    with _lock:
-        if not _current or not (_current[-1].alive or time.monotonic() < _current[-1].started + RESTART_SECONDS):
-            for dead in _current[-1:]:
-                dead.kill()
+    """Return this process's copy process, and whether that is its first.
+
+    The first call starts one. A dead one is replaced, though no sooner than MIN_RESTART_SECONDS after it started.
+    """
+    with _current_mutex:
+        if not _current:
+            _current.append(CopyProcess())
+            return _current[0], True
+        latest = _current[-1]
+        if not latest.alive and time.monotonic() >= latest.start_time + MIN_RESTART_SECONDS:
+            latest.kill()  # removes its socket, and closes its pipe
             _current[1:] = [CopyProcess()]
         return _current[-1], len(_current) == 1
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
+def _abandon_after_fork() -> None:
+    global _current_mutex
+    _current_mutex = threading.Lock()  # another thread may have had it at the fork
     while _current:
         _current.pop().abandon()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_abandon_after_fork)

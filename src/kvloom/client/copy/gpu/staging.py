@@ -1,7 +1,8 @@
-"""A device's staging buffers, and the order of a copy against the engine's work.
+"""A GPU's staging buffers, and the order of a copy against the engine's work.
 
-DMA moves whole parts between the arena and a staging buffer, and a kernel moves them between there and the pages. Loads
-and stores each have two lanes, so that one lane's DMA runs beside the other's kernel.
+DMA moves whole parts between the arena and a staging buffer, and a kernel moves them between that buffer and the pages.
+Each buffer has a stream of its own, and the pair is a `Lane`. Loads and stores each have two lanes, so that one lane's
+DMA runs beside the other's kernel.
 
 Invariant: a `QueuedCopy` is waited for before its lease ends.
 """
@@ -10,128 +11,155 @@ import logging
 import threading
 import weakref
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from kvloom.client.copy import streams
 from kvloom.client.copy.gpu.driver import open_driver
-from kvloom.client.copy.gpu.page_lock import page_lock
+from kvloom.client.copy.gpu.page_lock import start_page_lock
 from kvloom.client.copy.gpu.torch_copy import TorchCopy
 from kvloom.client.copy.gpu.triton_copy import TritonCopy
 from kvloom.client.copy.plan import CopyPlan
-from kvloom.client.copy.streams import Lane
+from kvloom.client.copy.streams import GpuEvent, GpuRuntime, Lane
 from kvloom.core.threads import wait_uninterruptibly
 
 log = logging.getLogger("kvloom")
 
-LANES = 2  # in each direction
+LANES_PER_DIRECTION = 2
+LOAD_PRIORITY = -1  # a request waits for a load, so its kernels go before those of a forward pass
+STORE_PRIORITY = 0
+LAYERS_PER_GROUP = 4  # of a load by layer; the runs of a single layer are too short to fill the bus
 
-_stagings: weakref.WeakValueDictionary[tuple[Any, torch.device, int], "Staging"] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_stagings: weakref.WeakValueDictionary[tuple[GpuRuntime, torch.device, int], "Staging"] = weakref.WeakValueDictionary()
+_stagings_mutex = threading.Lock()
 
 
 def open_staging(device: torch.device, size: int) -> "Staging":
-    """The process's staging of that size on a device. The first call takes the memory and compiles the kernels."""
-    key = streams.RUNTIMES[device.type], device, size
-    with _opening:
-        staging = _stagings.get(key) or Staging(device, size)
-        _stagings[key] = staging
+    """Return this process's `Staging` of `size` bytes on a device. The first call takes the memory, and compiles."""
+    key = (streams.RUNTIMES[device.type], device, size)
+    with _stagings_mutex:
+        staging = _stagings.get(key)
+        if staging is None:
+            staging = Staging(device, size)
+            _stagings[key] = staging
         return staging
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class QueuedCopy:
-    """A copy that the GPU has been given. `event` is behind it."""
+    """A copy that has been queued on the GPU, and may still be running."""
 
-    event: Any = None
-    keep: list[object] = field(default_factory=list)  # host memory that it reads
+    event: GpuEvent  # it is behind all of the copy
+    keep_alive: list[object]  # the host memory that the copy reads
 
     def wait(self) -> None:
+        """Block until the copy has ended. Ctrl-C waits for that too."""
         wait_uninterruptibly(self.event.synchronize)
 
 
-@dataclass(slots=True)
-class _Direction:
-    lanes: list[Lane]
-    lock: threading.Lock = field(default_factory=threading.Lock)
+class _LaneSet:
+    """The lanes of one direction. One thread at a time may queue work on them."""
+
+    def __init__(self, device: torch.device, lane_bytes: int, priority: int) -> None:
+        self.lanes = [Lane(device, lane_bytes, priority) for _ in range(LANES_PER_DIRECTION)]
+        self.mutex = threading.Lock()
 
 
 class Staging:
-    """Threads may share it."""
+    """One GPU's staging buffers, and the copies that pass through them. Threads may share it."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self.device = device
         self._runtime = streams.RUNTIMES[device.type]
-        lane_bytes = size // (2 * LANES)
-        # A request waits for a load, so its kernels go before those of a forward pass.
-        self._loads = _Direction([Lane(device, lane_bytes, priority=-1) for _ in range(LANES)])
-        self._stores = _Direction([Lane(device, lane_bytes, priority=0) for _ in range(LANES)])
-        self._copy = self._choose_copy()
+        lane_bytes = size // (2 * LANES_PER_DIRECTION)
+        self._load_lanes = _LaneSet(device, lane_bytes, LOAD_PRIORITY)
+        self._store_lanes = _LaneSet(device, lane_bytes, STORE_PRIORITY)
+        self._backend = self._choose_backend()
 
     @property
     def uses_triton(self) -> bool:
-        return isinstance(self._copy, TritonCopy)
+        """False if copies have fallen back to torch."""
+        return isinstance(self._backend, TritonCopy)
 
-    def queue(self, transfer: CopyPlan, layers: Sequence[int], after: Any) -> QueuedCopy:
-        """Queue a copy of `layers` behind the event `after`. If that fails, nothing of it is left running."""
-        direction = self._stores if transfer.storing else self._loads
-        locked = page_lock(transfer.arena, self.device).locked
-        if locked.end < locked.start + transfer.arena.size:
-            # A copy of unlocked memory waits inside the driver, where it can hold up the engine's own calls.
+    def run(self, plan: CopyPlan, layers: Sequence[int]) -> None:
+        """Copy `layers` after all that is queued on the current stream, and wait for the copy to end."""
+        queued = self.queue(plan, layers, streams.mark(self.device))
+        try:
+            queued.wait()
+        except BaseException:
+            queued.wait()  # an interrupt may have come before the first wait began
+            raise
+
+    def store_by_layer(self, plan: CopyPlan) -> Generator[int, None, None]:
+        """Yield each layer once it is stored. None is queued ahead, as the engine computes it between the steps."""
+        for layer in plan.pages.layers:
+            self.run(plan, [layer])
+            yield layer
+
+    def load_by_layer(self, plan: CopyPlan) -> Generator[int, None, None]:
+        """Yield each layer once it is loaded. Layers move in groups, and the next group is always queued ahead."""
+        layers = plan.pages.layers
+        groups = [layers[start : start + LAYERS_PER_GROUP] for start in range(0, len(layers), LAYERS_PER_GROUP)]
+        # One event serves all groups, so that none waits for the forward pass that runs between the steps.
+        after = streams.mark(self.device)
+        queued: list[QueuedCopy] = []
+        num_ended = 0
+        try:
+            for index, group in enumerate(groups):
+                while len(queued) <= index + 1 and len(queued) < len(groups):
+                    queued.append(self.queue(plan, groups[len(queued)], after))
+                queued[index].wait()
+                num_ended += 1
+                yield from group
+        finally:
+            if num_ended < len(queued):
+                queued[-1].wait()  # it is behind all the earlier ones
+
+    def queue(self, plan: CopyPlan, layers: Sequence[int], after: GpuEvent) -> QueuedCopy:
+        """Queue the copy of `layers` behind the event `after`. If that fails, none of the copy is left running."""
+        lane_set = self._store_lanes if plan.storing else self._load_lanes
+        lanes = lane_set.lanes
+        locked = start_page_lock(plan.arena, self.device).locked_range
+        if locked.end < locked.start + plan.arena.size:
+            # A copy of memory that is not page-locked waits inside the driver, where it can block the engine's calls.
             after.synchronize()
-        queued = QueuedCopy()
-        with direction.lock, self._runtime.device(self.device):
+
+        keep_alive: list[object] = []
+        with lane_set.mutex, self._runtime.device(self.device):
             try:
-                for lane in direction.lanes:
+                for lane in lanes:
                     lane.stream.wait_event(after)
-                for plan in transfer.plans_for(layers):
-                    arguments = direction.lanes, transfer.pages, transfer.blocks, plan, locked, queued.keep
-                    self._copy.queue(*arguments, storing=transfer.storing)
-                queued.event = self._join(direction.lanes)
+                for kind in plan.kinds_for(layers):
+                    self._backend.queue(lanes, plan.pages, plan.blocks, kind, locked, keep_alive, storing=plan.storing)
+                queued = QueuedCopy(self._record_event_behind(lanes), keep_alive)
             except BaseException:
-                for lane in direction.lanes:
+                for lane in lanes:
                     wait_uninterruptibly(lane.stream.synchronize)
                 raise
         return queued
 
-    def run(self, transfer: CopyPlan, groups: Sequence[Sequence[int]]) -> Generator[Sequence[int], None, None]:
-        """Yield each group of layers once it is copied. A load is then already at the next."""
-        ahead = 0 if transfer.storing else 1
-        after = None
-        queued: list[QueuedCopy] = []
-        done = 0
-        try:
-            for group in groups:
-                if transfer.storing or after is None:  # the caller computes a store's layers between the steps
-                    after = streams.mark(self.device)
-                for layers in groups[len(queued) : done + 1 + ahead]:
-                    queued.append(self.queue(transfer, layers, after))
-                queued[done].wait()
-                done += 1
-                yield group
-        finally:
-            if done < len(queued):
-                queued[-1].wait()
-
-    def _join(self, lanes: Sequence[Lane]) -> Any:
+    def _record_event_behind(self, lanes: Sequence[Lane]) -> GpuEvent:
         """Return one event that is behind the work of all lanes."""
-        event = None
-        for lane in reversed(lanes):
-            if event is not None:
-                lane.stream.wait_event(event)
-            event = self._runtime.Event(blocking=True)
-            event.record(lane.stream)
+        event = self._record_event(lanes[-1])
+        for lane in reversed(lanes[:-1]):
+            lane.stream.wait_event(event)
+            event = self._record_event(lane)
         return event
 
-    def _choose_copy(self) -> TritonCopy | TorchCopy:
+    def _record_event(self, lane: Lane) -> GpuEvent:
+        event = self._runtime.Event(blocking=True)
+        event.record(lane.stream)
+        return event
+
+    def _choose_backend(self) -> TritonCopy | TorchCopy:
+        """Return the Triton backend if it compiles and passes its self-test, or else torch's."""
         try:
             with self._runtime.device(self.device):
-                self._loads.lanes[0].stream.synchronize()  # binds the device's context to this thread
-                copy = TritonCopy(open_driver(self.device))
-                copy.check(self.device)
-                return copy
+                self._load_lanes.lanes[0].stream.synchronize()  # binds the device's context to this thread
+                backend = TritonCopy(open_driver(self.device))
+                backend.run_self_test(self.device)
+                return backend
         except Exception as error:  # noqa: BLE001 (whatever Triton or the driver lacks, torch can still copy)
             log.warning("cannot use the Triton kernel (%r), so copies go through torch and take more CPU", error)
             return TorchCopy()
