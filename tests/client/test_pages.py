@@ -1,3 +1,5 @@
+"""`Pages`: ranks that each have a share of the KV, and the layouts and block tables that are refused."""
+
 import pytest
 import torch
 
@@ -9,34 +11,44 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("route")]
 
 
 def views(*shape, layers=3, dtype=torch.float32, device="cpu"):
+    """Return one tensor for each layer. By default, they fit the tests' model."""
     return [torch.zeros(shape or (16, 8, 4, 8), dtype=dtype, device=device) for _ in range(layers)]
 
 
-def share(engine, heads=slice(0, 4), layers=slice(0, 3)):
-    keys, values = ([view[:, :, heads] for view in side[layers]] for side in engine.pages.sides)
+def rank_pages(engine, heads=slice(0, 4), layers=slice(0, 3)):
+    """Return the engine's pages as a rank with only these heads and layers has them."""
+    keys = [view[:, :, heads] for view in engine.pages.keys[layers]]
+    values = [view[:, :, heads] for view in engine.pages.values[layers]]
     return kvloom.Pages(keys, values, first_head=heads.start, first_layer=layers.start)
 
 
+# The heads and layers of two ranks of tensor parallelism, times two of pipeline parallelism.
 RANKS = [(heads, layers) for heads in (slice(0, 2), slice(2, 4)) for layers in (slice(0, 1), slice(1, 3))]
 
 
 def test_ranks_write_their_shares_and_the_entry_shows_only_when_it_is_whole(cache, open_cache, engine):
-    engine.compute(request := prompt(2 * CHUNK))
-    stored = [open_cache(address=cache.address).store(request, share(engine, *rank), engine.blocks) for rank in RANKS]
+    request = prompt(2 * CHUNK)
+    engine.compute(request)
+    stored = []
+    for heads, layers in RANKS:
+        rank_cache = open_cache(address=cache.address)
+        stored.append(rank_cache.store(request, rank_pages(engine, heads, layers), engine.blocks))
     assert stored == [0, 0, 0, 2 * CHUNK]
     assert engine.load(cache, request) == 2 * CHUNK
 
 
 def test_ranks_read_their_shares_of_what_one_process_wrote(cache, engine):
-    engine.store(cache, request := prompt(2 * CHUNK))
+    request = prompt(2 * CHUNK)
+    engine.store(cache, request)
     engine.wipe()
-    masks = [cache.retrieve(request, share(engine, *rank), engine.blocks) for rank in RANKS]
+    masks = [cache.retrieve(request, rank_pages(engine, heads, layers), engine.blocks) for heads, layers in RANKS]
     assert [engine.check(request, mask) for mask in masks] == [2 * CHUNK] * 4
 
 
 def test_the_first_commit_of_a_head_wins(cache, engine):
-    engine.compute(request := prompt(CHUNK))
-    cache.store(request, share(engine, slice(0, 2)), engine.blocks)
+    request = prompt(CHUNK)
+    engine.compute(request)
+    cache.store(request, rank_pages(engine, heads=slice(0, 2)), engine.blocks)
     for view in engine.pages.keys:
         view[:, :, :2] = 5
     assert cache.store(request, engine.pages, engine.blocks) == CHUNK
@@ -44,7 +56,7 @@ def test_the_first_commit_of_a_head_wins(cache, engine):
 
 
 def test_an_entry_whose_other_ranks_never_come_expires(cache, engine, monkeypatch):
-    cache.store(prompt(CHUNK), share(engine, slice(0, 2)), engine.blocks)
+    cache.store(prompt(CHUNK), rank_pages(engine, heads=slice(0, 2)), engine.blocks)
     assert cache.stats()["memory_bytes"]
     monkeypatch.setattr("kvloom.store.store.DRAFT_SECONDS", 0)
     wait_until(lambda: not cache.stats()["memory_bytes"])
@@ -97,5 +109,6 @@ def test_pages_and_blocks_that_do_not_fit_are_refused_before_any_byte_moves(cach
 def test_a_load_into_one_block_twice_is_refused(cache):
     with pytest.raises(ValueError, match="given twice"):
         cache.retrieve(prompt(CHUNK), Engine().pages, [0, 1, 1, 2])
+    keys = views()
     with pytest.raises(ValueError, match="same memory"):
-        cache.retrieve(prompt(CHUNK), kvloom.Pages(same := views(), same), range(4))
+        cache.retrieve(prompt(CHUNK), kvloom.Pages(keys, values=keys), range(4))
