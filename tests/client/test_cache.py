@@ -14,6 +14,7 @@ from kvloom.client.copy import streams
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy_process.messages import EncodedRequest
 from kvloom.client.rpc import CacheFault
+from kvloom.client.transfer import LoadResult
 
 from support import CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, record_of, true_kv
 
@@ -257,6 +258,18 @@ def test_a_fault_while_a_copy_by_layer_is_given_up_is_counted(cache, engine, mon
     next(steps)
     steps.close()
     assert cache.faults == {"copier": 1}
+
+
+def test_a_fault_between_two_layers_of_a_load_is_a_short_load(cache, engine, monkeypatch):
+    def fails_after_one_layer(_, request):
+        yield LoadResult(end=CHUNK, hit_end=CHUNK, tiers={"memory": CHUNK})
+        raise CacheFault("copier", "it died")
+
+    monkeypatch.setattr("kvloom.client.transfer.LocalTransfers.load_layers", fails_after_one_layer)
+    monkeypatch.setattr("kvloom.client.copy_process.transfers.CopyProcessTransfers.load_layers", fails_after_one_layer)
+    steps = cache.retrieve_layers(prompt(CHUNK), engine.pages, engine.blocks)
+    assert [int(step.mask.sum()) for step in steps] == [CHUNK, 0, 0]
+    assert cache.faults == {"copier": 1, "short_load": 1}
 
 
 def test_a_closed_cache_misses(cache, engine):

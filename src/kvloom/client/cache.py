@@ -11,7 +11,7 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -185,13 +185,7 @@ class Cache:
     ) -> Generator[LoadedLayer, None, None]:
         """`retrieve`, one layer a step. All of the hit is in RAM at once, so it ends where RAM does."""
         request = self._load_request(prompt, pages, blocks, skip, limit)
-        return self._step_through_layers(
-            pages,
-            lambda transfers: transfers.load_layers(request),
-            nothing=LoadResult(end=skip, hit_end=0),
-            make_step=lambda layer, result: LoadedLayer(layer, _mask(prompt, skip, result.end)),
-            on_end=partial(self._report_load, request),
-        )
+        return self._load_layers(request)
 
     def store(
         self,
@@ -223,9 +217,7 @@ class Cache:
     ) -> Generator[StoredLayer, None, None]:
         """`store`, one layer a step. The last step commits; a generator that is dropped before it stores nothing."""
         request, options = self._store_request(prompt, pages, blocks, skip, tiers)
-        return self._step_through_layers(
-            pages, lambda transfers: transfers.store_layers(request, options), nothing=0, make_step=StoredLayer
-        )
+        return self._store_layers(request, options)
 
     def queue_store(
         self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, approximate_from: int | None = None
@@ -517,38 +509,47 @@ class Cache:
             return client.copy_process
         return client.local_transfers
 
-    def _step_through_layers(
-        self,
-        pages: Pages,
-        start_copy: Callable[[Transfers], Generator[T, None, None]],
-        *,
-        nothing: T,
-        make_step: Callable[[int, T], Any],
-        on_end: Callable[[T], object] | None = None,
-    ) -> Generator[Any, None, None]:
-        """Run a layer-by-layer copy, and yield a step for every layer, whether it was copied or not.
+    # In both of these, every layer gets its step, whether it was copied or not. The last comes once the copy has ended.
 
-        After a fault, the layers that are left get the result `nothing`. The last comes when the copy has ended.
-        """
-        layers = deque(pages.layers)
-        result = nothing
+    def _load_layers(self, request: CopyRequest) -> Generator[LoadedLayer, None, None]:
+        prompt = request.chain.prompt
+        start = request.span.start
+        layers = deque(request.pages.layers)
+        result = LoadResult(end=start, hit_end=0)
         try:
-            results = start_copy(self._transfers_for(pages))
-            try:
+            with self._closing(self._transfers_for(request.pages).load_layers(request)) as results:
                 for result in results:
                     if len(layers) > 1:
-                        yield make_step(layers.popleft(), result)
-            finally:
-                with self._link.counting_faults():  # a fault raised here would undo the caller's `close`
-                    results.close()
+                        yield LoadedLayer(layers.popleft(), _mask(prompt, start, result.end))
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self._link.count_fault(error)
-            result = nothing
+            result = LoadResult(end=start, hit_end=result.hit_end)
         finally:
-            if on_end:
-                on_end(result)
+            self._report_load(request, result)
         for layer in layers:
-            yield make_step(layer, result)
+            yield LoadedLayer(layer, _mask(prompt, start, result.end))
+
+    def _store_layers(self, request: CopyRequest, options: StoreOptions) -> Generator[StoredLayer, None, None]:
+        layers = deque(request.pages.layers)
+        num_cached = 0
+        try:
+            with self._closing(self._transfers_for(request.pages).store_layers(request, options)) as results:
+                for num_cached in results:
+                    if len(layers) > 1:
+                        yield StoredLayer(layers.popleft(), num_cached)
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self._link.count_fault(error)
+        for layer in layers:
+            yield StoredLayer(layer, num_cached)
+
+    @contextlib.contextmanager
+    def _closing(self, results: Generator[T, None, None]) -> Iterator[Generator[T, None, None]]:
+        """`contextlib.closing` that counts a fault while closing. Raised, it would undo the caller's own `close`."""
+        try:
+            yield results
+        finally:
+            with self._link.counting_faults():
+                results.close()
 
 
 def override_settings(settings: Settings, **changes: object) -> Settings:

@@ -78,27 +78,25 @@ class CopyProcessTransfers:
 
     def load(self, request: CopyRequest) -> LoadResult:
         """As `LocalTransfers.load`."""
-        (reply,) = self._run(request.pages, LoadCommand(self._encode(request)))
+        (reply,) = self._run(request)
         assert reply.loaded is not None
         return reply.loaded
 
     def load_layers(self, request: CopyRequest) -> Generator[LoadResult, None, None]:
         """As `LocalTransfers.load_layers`."""
-        command = LoadCommand(self._encode(request), by_layer=True)
-        with contextlib.closing(self._run(request.pages, command)) as replies:
+        with contextlib.closing(self._run(request, by_layer=True)) as replies:
             for reply in replies:
                 assert reply.loaded is not None
                 yield reply.loaded
 
     def store(self, request: CopyRequest, options: StoreOptions) -> int:
         """As `LocalTransfers.store`."""
-        (reply,) = self._run(request.pages, StoreCommand(self._encode(request), options))
+        (reply,) = self._run(request, options)
         return reply.stored_tokens
 
     def store_layers(self, request: CopyRequest, options: StoreOptions) -> Generator[int, None, None]:
         """As `LocalTransfers.store_layers`."""
-        command = StoreCommand(self._encode(request), options, by_layer=True)
-        with contextlib.closing(self._run(request.pages, command)) as replies:
+        with contextlib.closing(self._run(request, options, by_layer=True)) as replies:
             for reply in replies:
                 yield reply.stored_tokens
                 if not reply.done:
@@ -114,15 +112,16 @@ class CopyProcessTransfers:
                 self._call(copy_process, Detach(pages_ids + self._dropped_pages_ids, self._client_id))
         self._copy_process = None
 
-    def _encode(self, request: CopyRequest) -> EncodedRequest:
-        pages_id = self._attachments[request.pages].pages_id
-        assert pages_id is not None
-        return EncodedRequest.of(pages_id, request)
-
-    def _run(self, pages: Pages, command: LoadCommand | StoreCommand) -> Generator[CopyReply, None, None]:
-        """Yield each reply to a copy, and raise its failure."""
-        copy_process = self._attachments[pages].copy_process
-        streams.settle(pages.device)  # the copy process's streams know nothing of the engine's
+    def _run(
+        self, request: CopyRequest, options: StoreOptions | None = None, *, by_layer: bool = False
+    ) -> Generator[CopyReply, None, None]:
+        """Send a load, or with `options` a store. Yield each reply, and raise its failure."""
+        attachment = self._attachments[request.pages]
+        assert attachment.pages_id is not None
+        copy_process = attachment.copy_process
+        encoded = EncodedRequest.of(attachment.pages_id, request)
+        command = LoadCommand(encoded, by_layer) if options is None else StoreCommand(encoded, options, by_layer)
+        streams.settle(request.pages.device)  # the copy process's streams know nothing of the engine's
         with contextlib.closing(copy_process.call(command, self._settings.timeout)) as replies:
             for reply in replies:
                 self._link.faults.update(reply.faults)
