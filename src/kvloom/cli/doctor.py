@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import logging
 import os
 import platform
 import shutil
@@ -198,9 +199,22 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
             fleet_advertise=None,
             fleet_name=None,
         )
+        stack.enter_context(_without_audit_log())
         daemon = Embedded(trial_settings)
         stack.callback(daemon.stop, drain=False)
         yield from _check_tiers(Admin(daemon.address))
+
+
+@contextlib.contextmanager
+def _without_audit_log() -> Iterator[None]:
+    """Keep a daemon in this process from logging admin commands. A trial daemon gets only the doctor's own."""
+    audit_log = logging.getLogger("kvloom.changes")
+    was_disabled = audit_log.disabled
+    audit_log.disabled = True
+    try:
+        yield
+    finally:
+        audit_log.disabled = was_disabled
 
 
 def _check_planned_memory(wanted_bytes: int) -> Finding:

@@ -151,9 +151,15 @@ class Daemon:
         for session in list(self._sessions):
             session.transport.abort()
         ticket = self._store.start_flush()
-        if not await self._store.wait_for_flush(ticket, time.monotonic() + self.drain_seconds):
+        is_flushed = await self._store.wait_for_flush(ticket, time.monotonic() + self.drain_seconds)
+        # A flush that is given no time is late even if it has nothing to write.
+        if not is_flushed and (self.drain_seconds > 0 or self._has_unwritten_entries()):
             log.warning("stopped with writes undone")
         await asyncio.sleep(0)  # the aborted transports close their sockets
+
+    def _has_unwritten_entries(self) -> bool:
+        """Return whether any entry in RAM is still queued for a lower tier."""
+        return any(entry.pending_tiers for entry in self._store.index.entries.values())
 
     def _accept(self, listener: socket.socket) -> None:
         """Accept one client, send it `Hello` with the arena's descriptor, and start its session."""
