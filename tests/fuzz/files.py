@@ -1,4 +1,7 @@
-"""`python -m fuzz.files KIND FOLDER` reads many bad files of one kind, and prints how many it took and refused."""
+"""`python -m fuzz.files KIND FOLDER` reads many bad files of one kind, and prints how many it took and refused.
+
+Each kind has a generator of cases: a file's bytes, a call that reads the file, and the error with which it may refuse.
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ from kvloom.core import record
 from kvloom.daemon.admin.state import PinRecord, State, StateFile
 from kvloom.store import codecs
 
-from fuzz.mutate import SECONDS, cap_memory, mutants
+from fuzz.mutate import CASE_SECONDS, cap_memory, encode_json, mutants
 
 PATH = Path(sys.argv[2], "input")
 SETTINGS = [
@@ -38,63 +41,74 @@ TRACES = [
 ]
 
 
-def settings():
-    for encode in (json.dumps, lambda value: yaml.dump(value, Dumper=yaml.CSafeDumper)):
-        for _, data in mutants(SETTINGS, lambda value, encode=encode: encode(value).encode()):
+def settings_cases():
+    def encode_yaml(value):
+        return yaml.dump(value, Dumper=yaml.CSafeDumper).encode()
+
+    for encode in (encode_json, encode_yaml):
+        for _, data in mutants(SETTINGS, encode):
             yield data, lambda: load_settings({}, PATH), ValueError
 
 
-def traces():
-    def lines(rows):
-        return "\n".join(map(json.dumps, rows if isinstance(rows, list) else [rows])).encode()
+def trace_cases():
+    def encode_lines(value):
+        rows = value if isinstance(value, list) else [value]
+        return b"\n".join(encode_json(row) for row in rows)
 
     PATH.with_name("1_sys_prompt.jsonl").write_text('{"sys_prompt_id": 1, "token_length": 9}')
-    for _, data in mutants(TRACES, lines):
+    for _, data in mutants(TRACES, encode_lines):
         yield data, lambda: sweep.measure(formats.read_trace(PATH), 4096, "adaptive", 1), ValueError
 
 
-def state():
+def state_cases():
     sample = msgspec.to_builtins(State(1, {"a": PinRecord([b"key"], 9)}, {"disk": {"": 4096}}))
     for _, data in mutants([json.loads(json.dumps(sample))]):
         yield data, lambda: StateFile(str(PATH)).read(), OSError
 
 
-def records():
-    """Past the checksum too, as if a faulty writer had sealed them."""
-    plain = record.Header(b"key", b"parent", 0, 64, "model", "", 2, 2, 4096, b"scope", bytes(256), "float16:16:16")
-    kv = [np.linspace(0, 1, plain.size // 2, dtype=np.float16).view(np.uint8).data]
-    samples = []
+def record_cases():
+    """The checksum is not verified, as a faulty writer would have given a bad record a right one."""
+    raw_header = record.Header(b"key", b"parent", 0, 64, "model", "", 2, 2, 4096, b"scope", bytes(256), "float16:16:16")
+    kv = [np.linspace(0, 1, raw_header.size // 2, dtype=np.float16).view(np.uint8).data]
+    samples = []  # each is the JSON of a header block, and the bytes after that block
     for codec in ("none", "lossless", "int8", "fp8", "int4"):
-        head, *rest = record.sealed(*codecs.encode(plain, kv, codec))
-        samples.append([json.loads(bytes(head[8:])), b"".join(rest)])
+        header_block, *rest = record.sealed(*codecs.encode(raw_header, kv, codec))
+        samples.append([json.loads(bytes(header_block[8:])), b"".join(rest)])
 
     def encode(value):
-        head, rest = [*value, None, None][:2] if isinstance(value, list) else (value, b"")
-        rest = rest if isinstance(rest, bytes) else b""
-        return bytes(8) + json.dumps(head, default=repr).encode().ljust(4088) + rest
+        # A mutation may have left the sample any number of items, or replaced all of it.
+        items = value if isinstance(value, list) else [value]
+        document, rest = [*items, None, None][:2]
+        if not isinstance(rest, bytes):
+            rest = b""
+        return bytes(8) + json.dumps(document, default=repr).encode().ljust(record.HEADER_BYTES - 8) + rest
 
     def read():
         data = PATH.read_bytes()
-        header = record.parse(data[:4096], b"key", len(data), lambda count: data[-count:])
+        header = record.parse(data[: record.HEADER_BYTES], b"key", len(data), lambda count: data[-count:])
         if header.stored and header.size < 1 << 26:  # a daemon decodes only what fits its arena
-            codecs.decode(header, memoryview(data[4096:][: header.stored]), [memoryview(bytearray(header.size))])
+            encoded = data[record.HEADER_BYTES :][: header.stored]
+            codecs.decode(header, memoryview(encoded), [memoryview(bytearray(header.size))])
 
     for _, data in mutants(samples, encode):
         yield data, read, record.BadRecord
 
 
+CASES_BY_KIND = {"settings": settings_cases, "traces": trace_cases, "state": state_cases, "records": record_cases}
+
+
 def main():
-    import kvloom.store.matching.index  # noqa: F401 (numba maps much)
+    import kvloom.store.matching.index  # noqa: F401 (numba maps much memory, so it must come before the cap)
 
     cap_memory(os.getpid())
     outcomes = Counter()
-    for data, read, refusal in globals()[sys.argv[1]]():
-        PATH.write_bytes(data)  # after a failure, this is the case
-        signal.alarm(SECONDS)
+    for data, read, allowed_error in CASES_BY_KIND[sys.argv[1]]():
+        PATH.write_bytes(data)  # after a failure, the file shows the case
+        signal.alarm(CASE_SECONDS)
         try:
             read()
             outcomes["taken"] += 1
-        except refusal as error:
+        except allowed_error as error:
             assert 0 < len(str(error)) < 2000, str(error)[:300]
             outcomes["refused"] += 1
     print(json.dumps(outcomes))

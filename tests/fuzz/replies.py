@@ -1,10 +1,11 @@
-"""Spoils what real servers answer, on its way to kvloom's clients of them. Its own memory is capped.
+"""Corrupts the replies of a real server on their way to kvloom's client of it, in a process with capped memory.
 
-python -m fuzz.replies KIND VALKEY_URL prints how many cases ended each way.
+`python -m fuzz.replies KIND VALKEY_URL` prints how many cases ended each way.
 """
 
 import contextlib
 import faulthandler
+import itertools
 import json
 import logging
 import os
@@ -14,6 +15,8 @@ import socket
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,186 +27,217 @@ from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
 from kvloom.daemon.fleet.directory import FleetDirectory, entry_set
 from kvloom.daemon.fleet.peers import PeerBackend
+from kvloom.daemon.fleet.trust import PeerTrust
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
 
 import services
-from fuzz.mutate import CASES, SECONDS, cap_memory, spoilt_frame, spoilt_resp
+from fuzz.mutate import CASE_SECONDS, CASES, cap_memory, mutate_frame, mutate_resp
 from relay import Relay
 from support import MODEL, UNTOUCHED, Engine, prompt, wait_until
 
 CHUNK = 128  # long enough for text to be matched
-FOUR = prompt(4 * CHUNK)
-KEYS = kvloom.chunk_keys(FOUR, MODEL, CHUNK)
-PATIENCE = 0.1  # seconds for which a client waits for the rest of a reply that was cut
+FOUR_CHUNKS = prompt(4 * CHUNK)
+KEYS = kvloom.chunk_keys(FOUR_CHUNKS, MODEL, CHUNK)
+TIMEOUT_SECONDS = 0.1  # for which a client waits for the rest of a reply that was cut
 
 
-class Spoiler:
-    """Spoils one of the next few replies, and passes all others."""
+class Case(NamedTuple):
+    call: Callable[[], object]  # returns whether it got its answer
+    num_replies: int  # that the call takes
 
-    def __init__(self, spoil):
-        self._spoil, self._left = spoil, -1
 
-    def arm(self, seed, among):
-        self._dice = random.Random(seed)
-        self._left = self._dice.randrange(among)
+class Corrupter:
+    """A filter of replies. Once armed, it mutates one of the next few, and it passes all others."""
+
+    def __init__(self, mutate):
+        self._mutate = mutate
+        self._replies_to_pass = -1  # negative while it is not armed
+
+    def arm(self, seed, num_replies):
+        self._rng = random.Random(seed)
+        self._replies_to_pass = self._rng.randrange(num_replies)
 
     def disarm(self):
-        self._left = -1
+        self._replies_to_pass = -1
 
     def __call__(self, data):
-        self._left -= 1
-        return self._spoil(data, self._dice) if self._left == -1 else data
+        is_target = self._replies_to_pass == 0
+        self._replies_to_pass -= 1
+        return self._mutate(data, self._rng) if is_target else data
 
 
-def run_cases(spoiler, cases, before=lambda: None):
-    """Each of `cases` is a call that says whether it got its answer, and how many replies it takes."""
+def run_cases(corrupter, cases, before_each=lambda: None):
+    """Run the cases in turn, each with one bad reply, and count the outcomes. All must work before and afterwards."""
 
-    def taken(case):
-        before()
+    def succeeds(case):
+        before_each()
         try:
-            return case()
+            return case.call()
         except (OSError, BadRecord):
             return False
 
-    def all_work():
-        spoiler.disarm()
-        for number, (case, _) in enumerate(cases):
-            with contextlib.suppress(AssertionError):
-                wait_until(lambda case=case: taken(case), 10)
-                continue
-            assert case(), f"case {number} fails unspoilt"  # or raises with the cause
+    def check_all_with_good_replies():
+        for number, case in enumerate(cases):
+            try:
+                wait_until(lambda case=case: succeeds(case), 10)
+            except AssertionError:
+                assert case.call(), f"case {number} fails with good replies"  # or it raises the cause
 
-    all_work()
+    check_all_with_good_replies()
     cap_memory(os.getpid())
     outcomes = Counter()
     for seed in range(CASES // 10):
-        faulthandler.dump_traceback_later(SECONDS, exit=True)
-        case, replies = cases[seed % len(cases)]
-        spoiler.arm(seed, replies)
-        outcomes["taken" if taken(case) else "refused"] += 1
-        spoiler.disarm()
+        faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
+        case = cases[seed % len(cases)]
+        corrupter.arm(seed, case.num_replies)
+        outcomes["taken" if succeeds(case) else "refused"] += 1
+        corrupter.disarm()
     faulthandler.cancel_dump_traceback_later()
-    all_work()
+    check_all_with_good_replies()
     return outcomes
 
 
-def filled(stack, **settings):
+def open_filled_cache(stack, **settings):
     cache = stack.enter_context(kvloom.Cache(MODEL, memory="8MiB", chunk_size=CHUNK, **settings))
-    Engine().store(cache, FOUR)
+    Engine().store(cache, FOUR_CHUNKS)
     assert cache.flush()
     return cache
 
 
-def reader_of(tier):
-    """A case that reads a record. If it gets one, every byte is that of the first, unspoilt read."""
-    first = []
+def make_record_reader(tier):
+    """Return a call that reads one record. Whenever it gets one, every byte must be that of its first read."""
+    first_payload = None
 
     def read():
+        nonlocal first_payload
         (header,) = tier.describe_all(KEYS[:1])
         if not isinstance(header, Header) or header.size > 1 << 20:  # a daemon finds no room for that
             return False
-        if not tier.read(header, [memoryview(payload := bytearray(header.size))]):
+        payload = bytearray(header.size)
+        if not tier.read(header, [memoryview(payload)]):
             return False
-        first.append(payload)
-        assert payload == first[0]
+        if first_payload is None:
+            first_payload = payload
+        assert payload == first_payload
         return True
 
     return read
 
 
-def peer(stack, fleet):
-    port, spoiler = services.free_port(), Spoiler(spoilt_frame)
-    advertised = f"127.0.0.1:{Relay(stack, port, spoiler).port}"
-    filled(stack, fleet=fleet, fleet_listen=f"127.0.0.1:{port}", fleet_advertise=advertised)
-    (node,) = (directory := FleetDirectory(Url.parse(fleet))).all_nodes()
-    peers = PeerBackend(directory, msgspec.structs.replace(node, id=bytes(8)), peer_protocol.PeerTrust())
-    tier, peer_protocol.SILENCE_SECONDS = RemoteTier(protocol.PEER, protocol.PEER, peers), PATIENCE
+def fuzz_peer(stack, fleet):
+    corrupter = Corrupter(mutate_frame)
+    port = services.free_port()
+    relay = Relay(stack, port, corrupter)
+    open_filled_cache(stack, fleet=fleet, fleet_listen=f"127.0.0.1:{port}", fleet_advertise=f"127.0.0.1:{relay.port}")
+    directory = FleetDirectory(Url.parse(fleet))
+    (node,) = directory.all_nodes()
+    own_node = msgspec.structs.replace(node, id=bytes(8))
+    peers = PeerBackend(directory, own_node, PeerTrust())
+    tier = RemoteTier(protocol.PEER, protocol.PEER, peers)
+    peer_protocol.SILENCE_SECONDS = TIMEOUT_SECONDS
 
     def start_afresh():
         peers._unusable.clear()
-        peers._hang_up(float("inf"))  # so that each case has a greeting
+        peers._idle_channels.close_all()  # so that each case has a handshake
 
-    def match():
-        return peers.ask(node, protocol.Match(1, [], b"", [], 0), protocol.Matched)
-
-    cases = [(reader_of(tier), 6), (reader_of(tier), 4), (lambda: all(tier.contains(KEYS)), 3), (match, 3)]
-    return run_cases(spoiler, cases, start_afresh)
-
-
-def valkey(stack, direct):
-    spoiler = Spoiler(spoilt_resp)
-    filled(stack, fleet=direct, remote=direct)
-    (node,) = (directory := FleetDirectory(Url.parse(direct))).all_nodes()
-    # This user may not delete, or the first spoilt header would end the record.
-    rules = "on", ">tests", "~*", "+@all", "-unlink", "-del", "-srem"
-    directory.server.batch(lambda batch: batch.execute_command("ACL", "SETUSER", "reader", *rules))
-    relay = Relay(stack, directory.server.hosts[0][1], spoiler)
-    url = f"redis://reader:tests@127.0.0.1:{relay.port}?timeout={PATIENCE}"
-    (tier,), directory = open_tiers(url), FleetDirectory(Url.parse(url))
     cases = [
-        (reader_of(tier), 4),
-        (lambda: all(tier.contains(KEYS)), 1),
-        (lambda: len(list(tier.list_entries(None))) == len(KEYS), 2),
-        (lambda: all(directory.find_holders([entry_set(key) for key in KEYS], 8)[0]), 2),
-        (lambda: bool(directory.all_nodes()), 2),
-        (lambda: all(directory.heartbeat(node, [])), 1),
+        Case(make_record_reader(tier), 6),
+        Case(make_record_reader(tier), 4),
+        Case(lambda: all(tier.contains(KEYS)), 3),
+        Case(lambda: peers.ask(node, protocol.Match(1, [], b"", [], 0), protocol.Matched), 3),
     ]
-    return run_cases(spoiler, cases)
+    return run_cases(corrupter, cases, start_afresh)
 
 
-def relay_daemon(listener, address, spoiler):
-    """Passes frames and the arena's descriptor. It hangs up where a client would wait for its timeout."""
+def fuzz_valkey(stack, direct_url):
+    corrupter = Corrupter(mutate_resp)
+    open_filled_cache(stack, fleet=direct_url, remote=direct_url)
+    direct = FleetDirectory(Url.parse(direct_url))
+    (node,) = direct.all_nodes()
+    # This user may not delete, or the first corrupted header would remove the record.
+    rules = ["on", ">tests", "~*", "+@all", "-unlink", "-del", "-srem"]
+    direct.server.batch(lambda pipeline: pipeline.execute_command("ACL", "SETUSER", "reader", *rules))
+    _, port = direct.server.hosts[0]
+    relay = Relay(stack, port, corrupter)
+    relayed_url = f"redis://reader:tests@127.0.0.1:{relay.port}?timeout={TIMEOUT_SECONDS}"
+    (tier,) = open_tiers(relayed_url)
+    directory = FleetDirectory(Url.parse(relayed_url))
+    cases = [
+        Case(make_record_reader(tier), 4),
+        Case(lambda: all(tier.contains(KEYS)), 1),
+        Case(lambda: len(list(tier.list_entries(None))) == len(KEYS), 2),
+        Case(lambda: all(directory.find_holders([entry_set(key) for key in KEYS], sample_size=8).node_ids), 2),
+        Case(lambda: bool(directory.all_nodes()), 2),
+        Case(lambda: all(directory.heartbeat(node, [])), 1),
+    ]
+    return run_cases(corrupter, cases)
 
-    def pass_on(client):
+
+def relay_daemon(listener, address, corrupter):
+    """Pass frames and the arena's descriptor. Hang up wherever a client would wait for its timeout."""
+
+    def serve_client(client):
         with client, socket.socket(socket.AF_UNIX) as daemon, contextlib.suppress(OSError):
             daemon.connect(address)
-            while select.select([client, daemon], [], [])[0]:
-                if select.select([client], [], [], 0)[0]:
-                    if not (data := client.recv(1 << 20)):
+            while True:
+                readable, _, _ = select.select([client, daemon], [], [])
+                if client in readable:
+                    request = client.recv(1 << 20)
+                    if not request:
                         return
-                    daemon.sendall(data)
+                    daemon.sendall(request)
                     continue
-                data, fds, _, _ = socket.recv_fds(daemon, 1 << 20, 1)
-                socket.send_fds(client, [sent := spoiler(data)], fds)
+                reply, fds, _, _ = socket.recv_fds(daemon, 1 << 20, 1)
+                sent = corrupter(reply)
+                socket.send_fds(client, [sent], fds)
                 for fd in fds:
                     os.close(fd)
-                if not data or (sent != data and not fds and id_of(sent) != id_of(data)):
+                is_reply_lost = sent != reply and not fds and reply_id(sent) != reply_id(reply)
+                if not reply or is_reply_lost:
                     return
 
     while True:
-        threading.Thread(target=pass_on, args=(listener.accept()[0],), daemon=True).start()
+        client, _ = listener.accept()
+        threading.Thread(target=serve_client, args=(client,), daemon=True).start()
 
 
-def id_of(data):
-    with contextlib.suppress(ValueError, StopIteration, msgspec.MsgspecError, RecursionError):
+def reply_id(data):
+    """Return the id of the first reply in `data`, or None if that is unreadable."""
+    try:
         return protocol.decode_reply(next(protocol.take_frames(bytearray(data)))).id
+    except (ValueError, StopIteration, msgspec.MsgspecError, RecursionError):
+        return None
 
 
-def daemon(stack, _):
+def fuzz_daemon(stack, _):
     """A daemon is trusted with the KV's bytes. But no reply may raise in an engine, or move KV outside its prompt."""
-    real, spoiler, engine = filled(stack, blend=True), Spoiler(spoilt_frame), Engine()
-    kvloom.Admin(real.address).pin(FOUR)
-    listener = socket.create_server(address := f"{real.address}.relay", family=socket.AF_UNIX)
+    corrupter = Corrupter(mutate_frame)
+    real_address = open_filled_cache(stack, blend=True).address
+    kvloom.Admin(real_address).pin(FOUR_CHUNKS)
+    address = f"{real_address}.relay"
+    listener = socket.create_server(address, family=socket.AF_UNIX)
     stack.callback(os.unlink, address)
-    threading.Thread(target=relay_daemon, args=(listener, real.address, spoiler), daemon=True).start()
+    threading.Thread(target=relay_daemon, args=(listener, real_address, corrupter), daemon=True).start()
     cache = stack.enter_context(kvloom.Cache(MODEL, address=address, blend=True, chunk_size=CHUNK))
-    moved, seeds = kvloom.Prompt([1, *FOUR.tokens]), iter(range(1, 1 << 30))
+    engine = Engine()
+    shifted_prompt = kvloom.Prompt([1, *FOUR_CHUNKS.tokens])
+    seeds = itertools.count(1)
 
     def load():
         engine.wipe()
-        count = int(cache.retrieve(FOUR, engine.pages, engine.blocks).sum())
-        assert (engine.read()[:, :, len(FOUR) :] == UNTOUCHED).all()
-        return count == len(FOUR)
+        count = int(cache.retrieve(FOUR_CHUNKS, engine.pages, engine.blocks).sum())
+        assert (engine.read()[:, :, len(FOUR_CHUNKS) :] == UNTOUCHED).all()
+        return count == len(FOUR_CHUNKS)
 
     def lookup():
-        with cache.lookup(FOUR) as found:
-            assert 0 <= found.tokens <= len(FOUR) and sum(found.tiers.values()) <= len(FOUR)
-            return found.tokens == len(FOUR)
+        with cache.lookup(FOUR_CHUNKS) as found:
+            assert 0 <= found.tokens <= len(FOUR_CHUNKS) and sum(found.tiers.values()) <= len(FOUR_CHUNKS)
+            return found.tokens == len(FOUR_CHUNKS)
 
     def match():
-        spans = cache.match(moved)
-        assert all(0 <= span.start < span.end <= len(moved) for span in spans)
+        spans = cache.match(shifted_prompt)
+        assert all(0 <= span.start < span.end <= len(shifted_prompt) for span in spans)
         return bool(spans)
 
     def store():
@@ -213,30 +247,45 @@ def daemon(stack, _):
         with contextlib.suppress(ValueError):
             return "pins" in kvloom.Admin(address).pins()
 
-    def greeting():
-        with kvloom.Cache(MODEL, address=address) as new, new.lookup(FOUR) as found:
-            return found.tokens == len(FOUR)
+    def connect():
+        with kvloom.Cache(MODEL, address=address) as new_cache, new_cache.lookup(FOUR_CHUNKS) as found:
+            return found.tokens == len(FOUR_CHUNKS)
 
-    def in_an_engine(case):
-        def call():
+    def as_an_engine(call):
+        """Return a call for which an OSError is a failure of the test, as an engine must never see one."""
+
+        def checked_call():
             try:
-                return case()
+                return call()
             except OSError as error:
                 raise AssertionError("a fault reached the engine") from error
 
-        return call
+        return checked_call
 
-    def reconnected():
-        wait_until(lambda: (connection := cache.client.link._connection) and not connection.fault)
+    def is_connected():
+        connection = cache.client.link._connection
+        return connection and not connection.fault
 
-    cases = [(load, 2), (lookup, 1), (match, 3), (store, 2), (greeting, 1), (cache.flush, 1), (cache.stats, 1)]
-    outcomes = run_cases(spoiler, [(in_an_engine(case), count) for case, count in cases] + [(command, 2)], reconnected)
+    cases = [
+        Case(as_an_engine(load), 2),
+        Case(as_an_engine(lookup), 1),
+        Case(as_an_engine(match), 3),
+        Case(as_an_engine(store), 2),
+        Case(as_an_engine(connect), 1),
+        Case(as_an_engine(cache.flush), 1),
+        Case(as_an_engine(cache.stats), 1),
+        Case(command, 2),
+    ]
+    outcomes = run_cases(corrupter, cases, before_each=lambda: wait_until(is_connected))
     assert "error" not in cache.faults, "a reply was taken for a bug"
     return outcomes
 
 
+FUZZERS = {"daemon": fuzz_daemon, "peer": fuzz_peer, "valkey": fuzz_valkey}
+
 if __name__ == "__main__":
     faulthandler.enable()
     logging.getLogger("kvloom").setLevel(logging.ERROR)
+    kind, valkey_url = sys.argv[1:]
     with contextlib.ExitStack() as stack:
-        print(json.dumps({"daemon": daemon, "peer": peer, "valkey": valkey}[sys.argv[1]](stack, sys.argv[2])))
+        print(json.dumps(FUZZERS[kind](stack, valkey_url)))

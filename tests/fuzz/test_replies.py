@@ -1,3 +1,5 @@
+"""Runs `fuzz.replies` for each kind of server, in a process of its own, as that caps its memory."""
+
 import json
 import subprocess
 import sys
@@ -12,6 +14,6 @@ import services
 def test_a_bad_reply_is_taken_or_refused_within_the_caps_and_the_next_good_one_works(server, cleanup, tmp_path):
     url = "" if server == "daemon" else services.Valkey(cleanup, tmp_path).url
     command = [sys.executable, "-m", "fuzz.replies", server, url]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert not done.returncode, done.stderr[-6000:]
-    assert json.loads(done.stdout).keys() == {"taken", "refused"}
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert json.loads(result.stdout).keys() == {"taken", "refused"}

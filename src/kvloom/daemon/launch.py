@@ -1,4 +1,9 @@
-"""The three ways to run a daemon: as this process, on a thread of it, or as an engine's private daemon."""
+"""The three ways to run a daemon.
+
+- As this process: `kvloom server`, which several engines can share.
+- Embedded, on a thread of this process: for a `Cache` with neither `address` nor `engine_id`.
+- Private, as a child process that all the processes of one engine share. It stops after its last client.
+"""
 
 import asyncio
 import contextlib
@@ -23,50 +28,61 @@ from kvloom.config import Settings
 from kvloom.core import host
 from kvloom.daemon.server import DRAIN_SECONDS, Daemon, is_listening
 
-START_SECONDS = 30.0
-READY = "ready"
+READY = "ready"  # the line that a child process prints once it serves
+START_SECONDS = 30.0  # the longest wait for a private daemon to start
+LOCK_POLL_SECONDS = 0.02
 
 
-def serve(settings: Settings, ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
-    """Be the daemon, until SIGTERM or SIGINT."""
+def serve(settings: Settings, *, on_ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
+    """Run a daemon as this process, until SIGTERM or SIGINT."""
     host.keep_memory_out_of_core_dumps()
-    if not (private or settings.state or settings.disk):
-        folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        name = sha256(os.fsencode(settings.listen or "")).hexdigest()[:16]
-        settings = dataclasses.replace(settings, state=os.path.join(os.path.abspath(folder), "kvloom", f"{name}.json"))
+    if not (private or settings.state or settings.disk):  # with a disk tier, the state file is there by default
+        settings = dataclasses.replace(settings, state=_default_state_path(settings.listen or ""))
+    # A private daemon's settings are those of one client, whose `ttl` must not apply to the others.
+    default_ttl = None if private else settings.ttl
 
-    async def main() -> None:
-        # A private daemon's settings are those of one client, whose `ttl` must not apply to the others.
-        daemon = Daemon(settings, private=private, default_ttl=None if private else settings.ttl)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, daemon.stopping.set)
-        await daemon.run(ready)
+    async def run() -> None:
+        daemon = Daemon(settings, private=private, default_ttl=default_ttl)
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, daemon.stopping.set)
+        await daemon.run(on_ready)
 
-    asyncio.run(main())
+    asyncio.run(run())
+
+
+def _default_state_path(socket_path: str) -> str:
+    """Return the file in the user's state folder that keeps the pins and quotas of the daemon on `socket_path`."""
+    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    name = sha256(os.fsencode(socket_path)).hexdigest()[:16]
+    return os.path.join(os.path.abspath(state_home), "kvloom", f"{name}.json")
 
 
 class Embedded:
-    """A daemon on a thread of this process."""
+    """A daemon on a thread of this process. It serves on `address` as soon as it has been built."""
 
     def __init__(self, settings: Settings) -> None:
         self.address = settings.listen or str(host.runtime_directory() / f"{uuid.uuid4().hex[:16]}.sock")
-        self._pid = os.getpid()
+        self._owner_pid = os.getpid()
         self._daemon = Daemon(dataclasses.replace(settings, listen=self.address))
         started: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(target=self._run, args=(started,), name="kvloom-daemon", daemon=True)
         self._thread.start()
         self._loop = started.result()
 
-    def stop(self, drain: bool) -> None:
-        """Without `drain`, the disk is known to hang, and is not waited for again."""
-        if self._pid == os.getpid() and self._thread.is_alive():  # a forked child has no say
-            self._daemon.drain_seconds = DRAIN_SECONDS if drain else 0
-            self._loop.call_soon_threadsafe(self._daemon.stopping.set)
-            self._thread.join(DRAIN_SECONDS + 1)
+    def stop(self, *, drain: bool) -> None:
+        """Stop the daemon. With `drain`, its queued writes get time to finish; leave that out if a tier hangs."""
+        if self._owner_pid != os.getpid():  # a forked child must not stop its parent's daemon
+            return
+        if not self._thread.is_alive():
+            return
+        self._daemon.drain_seconds = DRAIN_SECONDS if drain else 0
+        self._loop.call_soon_threadsafe(self._daemon.stopping.set)
+        self._thread.join(DRAIN_SECONDS + 1)
 
     def _run(self, started: Future[asyncio.AbstractEventLoop]) -> None:
+        """Run the daemon. `started` gets its event loop once it serves, or the error that kept it from starting."""
         try:
-            asyncio.run(self._daemon.run(lambda: started.set_result(asyncio.get_running_loop())))
+            asyncio.run(self._daemon.run(on_ready=lambda: started.set_result(asyncio.get_running_loop())))
         except Exception as error:
             if started.done():
                 raise
@@ -74,7 +90,7 @@ class Embedded:
 
 
 class Private:
-    """The daemon of one engine. All of the engine's processes name the same `engine_id`, and one starts it."""
+    """The daemon of one engine. Each of the engine's processes derives its address from the same `engine_id`."""
 
     def __init__(self, settings: Settings, engine_id: str) -> None:
         name = sha256(engine_id.encode(errors="surrogatepass")).hexdigest()[:24]
@@ -82,45 +98,54 @@ class Private:
         self._settings = dataclasses.replace(settings, listen=self.address)
 
     def ensure(self) -> None:
-        """ValueError if the daemon refuses its settings; OSError if it cannot be started."""
-        if not is_listening(self.address):
-            with _launch_lock():
-                if not is_listening(self.address):
-                    self._spawn()
+        """Start the daemon unless it is running.
+
+        Raises ValueError if the daemon refuses its settings, and OSError if it cannot be started.
+        """
+        if is_listening(self.address):
+            return
+        with _launch_lock():
+            if not is_listening(self.address):  # another process may have started it meanwhile
+                self._spawn()
 
     def _spawn(self) -> None:
-        daemon = start_module("kvloom.daemon")
-        assert daemon.stdin and daemon.stdout
-        with daemon.stdout:
-            with daemon.stdin:
-                daemon.stdin.write(msgspec.json.encode(self._settings))
-            answer = next_line(daemon.stdout, START_SECONDS)
+        """Start `__main__` of this package, send it the settings, and wait for its answer."""
+        process = start_module("kvloom.daemon")
+        assert process.stdin and process.stdout
+        with process.stdout:
+            with process.stdin:
+                process.stdin.write(msgspec.json.encode(self._settings))
+            answer = next_line(process.stdout, START_SECONDS)
         if not answer:
-            daemon.kill()
+            process.kill()
             raise OSError("the private daemon did not start")
         if answer != READY:
             raise ValueError(answer)
 
 
 def start_module(name: str, *arguments: str) -> subprocess.Popen[bytes]:
-    # By exec, as a fork would carry the engine's threads and memory. In a session of its own, so that the
+    """Run `python -m name` with this process's import path, and with pipes for its stdin and stdout."""
+    import_path = os.pathsep.join(folder for folder in sys.path if folder)
+    # A new interpreter, as a fork would carry the engine's threads and memory. In a session of its own, so that the
     # terminal's Ctrl-C reaches only the engine, which then has its writes flushed.
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", name, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        env={**os.environ, "PYTHONPATH": import_path},
         start_new_session=True,
     )
-    threading.Thread(target=process.wait, name="kvloom-reaper", daemon=True).start()
+    threading.Thread(target=process.wait, name="kvloom-reaper", daemon=True).start()  # or it would stay a zombie
     return process
 
 
 def next_line(pipe: IO[bytes], seconds: float) -> str:
-    """Empty if none comes in time."""
-    answered = select.poll()
-    answered.register(pipe, select.POLLIN)
-    return pipe.readline().decode().strip() if answered.poll(seconds * 1000) else ""
+    """Return the pipe's next line, stripped, or an empty string if none comes within `seconds`."""
+    readable = select.poll()
+    readable.register(pipe, select.POLLIN)
+    if not readable.poll(seconds * 1000):
+        return ""
+    return pipe.readline().decode().strip()
 
 
 @contextlib.contextmanager
@@ -128,16 +153,20 @@ def _launch_lock() -> Iterator[None]:
     """Let one process at a time start a private daemon. Not with filelock, which adds fork hooks to the engine."""
     fd = os.open(host.runtime_directory(), os.O_RDONLY)
     try:
-        deadline = time.monotonic() + START_SECONDS
-        while True:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
+        _wait_for_lock(fd, deadline=time.monotonic() + START_SECONDS)
         yield
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # a child forked in the meantime shares the lock
+        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough, as a child forked in the meantime shares the lock
         os.close(fd)
+
+
+def _wait_for_lock(fd: int, deadline: float) -> None:
+    """Lock `fd` exclusively, or raise BlockingIOError at the deadline."""
+    while True:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(LOCK_POLL_SECONDS)

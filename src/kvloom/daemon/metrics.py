@@ -1,26 +1,27 @@
-"""The daemon's statistics as Prometheus metrics."""
+"""Renders the daemon's statistics as Prometheus metrics, for `GET /metrics`. Each name gets the prefix `kvloom_`."""
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvloom.core.protocol import MEMORY, PEER, TIERS
 from kvloom.daemon.requests import BUCKETS
 
-CONTENT_TYPE = CONTENT_TYPE_LATEST
-_COUNTERS = {
+# Each of these tables gives the help texts of metrics that are named after their statistics.
+_TRAFFIC_COUNTERS = {
     "requests": "Requests that engines reported.",
-    "prompt_tokens": "Their prompts' tokens.",
-    "engine_tokens": "Of those, the tokens that the engine's own cache held.",
-    "prefill_seconds_saved": "What the exact hits would have taken to compute, at the engine's measured speed.",
-    "loaded_bytes": "KV that engines were given.",
-    "stored_bytes": "KV that engines stored.",
-    "evictions": "Entries pushed out of RAM.",
+    "prompt_tokens": "Prompt tokens of the reported requests.",
+    "engine_tokens": "Prompt tokens that hit in the engine's own prefix cache.",
+    "prefill_seconds_saved": "Time that the exact hits would have taken to compute, at the engine's measured speed.",
+}
+_STORE_COUNTERS = {
+    "loaded_bytes": "Bytes of KV that engines loaded.",
+    "stored_bytes": "Bytes of KV that engines stored.",
+    "evictions": "Entries evicted from RAM.",
     "unstored_entries": "Entries for which a store found no room.",
     "expired_entries": "Entries that left RAM at the end of their ttl.",
     "corrupt_records": "Damaged records that were removed.",
@@ -29,73 +30,116 @@ _GAUGES = {
     "healthy": "1 if no tier is failing.",
     "entries": "Entries in RAM.",
     "leases": "Open lookups and copies.",
-    "clients": "Connections.",
+    "clients": "Connections to the daemon's socket.",
 }
-_BY_REASON = {
+_COUNTERS_BY_REASON = {
     "misses": "Requests that did not hit in full.",
-    "missed_tokens": "Their tokens that were computed.",
+    "missed_tokens": "Prompt tokens that missed, and were computed.",
     "bypasses": "Requests that an engine could not cache in full.",
     "not_blended": "Requests that reused only their exact prefix, with blend on.",
     "faults": "Faults that clients turned into misses.",
 }
+_HIT_KINDS = ("exact", "blended")
 _TIER_FAULTS = ("read_errors", "write_errors", "timeouts", "skips", "dropped_writes")
-Samples = Mapping[Any, float | None]  # by a tuple of labels
 
 
-def exposition(stats: dict[str, Any]) -> bytes:
-    (registry := CollectorRegistry()).register(_Snapshot(stats))
+def render_metrics(stats: Mapping[str, Any]) -> bytes:
+    """Return the daemon's statistics in Prometheus's text format."""
+    registry = CollectorRegistry()
+    registry.register(_StatsCollector(stats))
     return generate_latest(registry)
 
 
-@dataclass(eq=False)
-class _Snapshot(Collector):
-    stats: dict[str, Any]
+class _StatsCollector(Collector):
+    """Presents one reading of the statistics to `prometheus_client`."""
+
+    def __init__(self, stats: Mapping[str, Any]) -> None:
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
-        stats, traffic = self.stats, self.stats["traffic"]
-        for name, about in _COUNTERS.items():
-            yield _counter(name, about, (), {(): (stats | traffic)[name]})
-        for name, about in _GAUGES.items():
-            yield _gauge(name, about, (), {(): stats[name]})
-        for name, about in _BY_REASON.items():
-            yield _counter(name, about, ("reason",), {(reason,): count for reason, count in traffic[name].items()})
-        hits = {(tier, kind): traffic[f"{kind}_tokens"].get(tier, 0) for tier in TIERS for kind in ("exact", "blended")}
-        yield _counter("hit_tokens", "Prompt tokens that kvloom supplied.", ("tier", "kind"), hits)
-        yield from self._tiers()
-        latency = HistogramMetricFamily("kvloom_latency_seconds", "Calls, as engines timed them.", labels=["work"])
-        for work, one in traffic["latency"].items():
-            buckets = zip([*map(str, BUCKETS), "+Inf"], itertools.accumulate(one["counts"]), strict=True)
-            latency.add_metric([work], list(buckets), one["seconds"])
-        yield latency
-
-    def _tiers(self) -> Iterator[Metric]:
-        stats, lower = self.stats, self.stats["tiers"]
-
-        def each(name: str, tiers: list[str]) -> Samples:
-            return {(tier,): stats.get(name.format(tier)) for tier in tiers}
-
-        own = [MEMORY, *(tier for tier in lower if tier != PEER)]
-        yield _gauge("tier_bytes", "In use, where that is known.", ("tier",), each("{}_bytes", own))
-        yield _gauge("tier_capacity_bytes", "The bound, where there is one.", ("tier",), each("{}_capacity", own))
-        yield _gauge("tier_pinned_bytes", "Held by pins.", ("tier",), each("pinned_{}_bytes", own))
-        up = {(tier,): tier not in stats["trouble"] for tier in (MEMORY, *lower)}
-        yield _gauge("tier_up", "0 while it fails.", ("tier",), up)
-        yield _counter("tier_read_bytes", "Of records that were read.", ("tier",), each("{}_read_bytes", lower))
-        yield _counter("tier_written_bytes", "Of records written.", ("tier",), each("{}_written_bytes", lower))
-        faults = {(tier, kind): stats[f"{tier}_{kind}"] for tier in lower for kind in _TIER_FAULTS}
-        yield _counter("tier_faults", "What went wrong on a lower tier.", ("tier", "kind"), faults)
+        """Yield every metric."""
+        traffic = self._stats["traffic"]
+        yield from _unlabelled_metrics(self._stats)
+        yield from _counters_by_reason(traffic)
+        yield _hit_tokens(traffic)
+        yield from _tier_metrics(self._stats)
+        yield _tier_faults(self._stats)
+        yield _latency_histogram(traffic)
 
 
-def _counter(name: str, about: str, labels: tuple[str, ...], samples: Samples) -> Metric:
-    return _filled(CounterMetricFamily(f"kvloom_{name}", about, labels=labels), samples)
+def _unlabelled_metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
+    for name, help_text in _TRAFFIC_COUNTERS.items():
+        yield CounterMetricFamily(f"kvloom_{name}", help_text, value=stats["traffic"][name])
+    for name, help_text in _STORE_COUNTERS.items():
+        yield CounterMetricFamily(f"kvloom_{name}", help_text, value=stats[name])
+    for name, help_text in _GAUGES.items():
+        yield GaugeMetricFamily(f"kvloom_{name}", help_text, value=stats[name])
 
 
-def _gauge(name: str, about: str, labels: tuple[str, ...], samples: Samples) -> Metric:
-    return _filled(GaugeMetricFamily(f"kvloom_{name}", about, labels=labels), samples)
+def _counters_by_reason(traffic: Mapping[str, Any]) -> Iterator[Metric]:
+    for name, help_text in _COUNTERS_BY_REASON.items():
+        counter = CounterMetricFamily(f"kvloom_{name}", help_text, labels=["reason"])
+        for reason, count in traffic[name].items():
+            counter.add_metric([reason], count)
+        yield counter
 
 
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Samples) -> Metric:
-    for labels, value in samples.items():
+def _hit_tokens(traffic: Mapping[str, Any]) -> Metric:
+    counter = CounterMetricFamily("kvloom_hit_tokens", "Prompt tokens that kvloom supplied.", labels=["tier", "kind"])
+    for tier in TIERS:
+        for kind in _HIT_KINDS:
+            counter.add_metric([tier, kind], traffic[f"{kind}_tokens"].get(tier, 0))
+    return counter
+
+
+def _tier_metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:
+    """Yield the metrics whose only label is the tier."""
+    lower_tiers = stats["tiers"]
+    writable_tiers = [MEMORY, *(tier for tier in lower_tiers if tier != PEER)]
+
+    used = {tier: stats.get(f"{tier}_bytes") for tier in writable_tiers}
+    yield _by_tier(GaugeMetricFamily, "tier_bytes", "Bytes in use, where that is known.", used)
+    capacity = {tier: stats.get(f"{tier}_capacity") for tier in writable_tiers}
+    yield _by_tier(GaugeMetricFamily, "tier_capacity_bytes", "The tier's size limit, where it has one.", capacity)
+    pinned = {tier: stats.get(f"pinned_{tier}_bytes") for tier in writable_tiers}
+    yield _by_tier(GaugeMetricFamily, "tier_pinned_bytes", "Bytes that are pinned.", pinned)
+    is_up = {tier: tier not in stats["trouble"] for tier in (MEMORY, *lower_tiers)}
+    yield _by_tier(GaugeMetricFamily, "tier_up", "0 while the tier is failing, and otherwise 1.", is_up)
+    read = {tier: stats.get(f"{tier}_read_bytes") for tier in lower_tiers}
+    yield _by_tier(CounterMetricFamily, "tier_read_bytes", "Bytes of records read from the tier.", read)
+    written = {tier: stats.get(f"{tier}_written_bytes") for tier in lower_tiers}
+    yield _by_tier(CounterMetricFamily, "tier_written_bytes", "Bytes of records written to the tier.", written)
+
+
+def _by_tier(
+    family: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    help_text: str,
+    values: Mapping[str, float | None],
+) -> Metric:
+    """Return a metric with a sample for each tier whose value is known."""
+    metric = family(f"kvloom_{name}", help_text, labels=["tier"])
+    for tier, value in values.items():
         if value is not None:
-            family.add_metric(labels, value)
-    return family
+            metric.add_metric([tier], value)
+    return metric
+
+
+def _tier_faults(stats: Mapping[str, Any]) -> Metric:
+    counter = CounterMetricFamily("kvloom_tier_faults", "Faults of the tiers below RAM.", labels=["tier", "kind"])
+    for tier in stats["tiers"]:
+        for kind in _TIER_FAULTS:
+            counter.add_metric([tier, kind], stats[f"{tier}_{kind}"])
+    return counter
+
+
+def _latency_histogram(traffic: Mapping[str, Any]) -> Metric:
+    histogram = HistogramMetricFamily(
+        "kvloom_latency_seconds", "Duration of calls to the cache, as engines timed them.", labels=["work"]
+    )
+    upper_bounds = [*map(str, BUCKETS), "+Inf"]
+    for call, latency in traffic["latency"].items():
+        cumulative_counts = itertools.accumulate(latency["counts"])
+        buckets = list(zip(upper_bounds, cumulative_counts, strict=True))
+        histogram.add_metric([call], buckets, sum_value=latency["seconds"])
+    return histogram

@@ -1,60 +1,89 @@
-"""The daemon's HTTP API: `POST /NAME` for each command, `GET /NAME` for those that only read, and the metrics."""
+"""The daemon's HTTP API: health, statistics, metrics, the admin commands, and the routes of `lmcache server`.
 
-import functools
+Each admin command is `POST /NAME`, with its fields in a JSON body. One that only reads is also `GET /NAME`, with its
+fields in the query.
+"""
+
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvloom.config.lmcache.routes import ACCEPTED, Routes
 from kvloom.core.parsing import brief
-from kvloom.daemon import metrics
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.service import AdminService, TooManyCommands
-from kvloom.daemon.http import caller, refusal
+from kvloom.daemon.http import current_caller, error_response
+from kvloom.daemon.metrics import render_metrics
 
 
 def make_routes(admin: AdminService) -> list[web.RouteDef]:
-    async def run(name: str, body: bytes | dict[str, Any]) -> dict[str, Any]:
-        who = caller.get()
-        assert who, "no command has an open route"
-        return await admin.run_command(name, body, caller=who)
-
-    async def run_requested(name: str, request: web.Request) -> dict[str, Any]:
-        if request.method == "POST" and request.query:
-            raise ValueError("give a command's fields in a JSON body, not in the query")
-        return await run(name, await request.read() if request.method == "POST" else dict(request.query))
-
-    async def health(_: web.Request) -> web.Response:
-        stats = admin.stats()
-        # A tier's error can name a bucket, a directory or a record's key.
-        trouble = stats["trouble"] if caller.get() else dict.fromkeys(stats["trouble"], "it fails")
-        body = {"healthy": stats["healthy"], "trouble": trouble}
-        return web.json_response(body, status=200 if stats["healthy"] else 503)
-
-    async def status(_: web.Request) -> web.Response:
-        return web.json_response(admin.stats())
-
-    async def scrape(_: web.Request) -> web.Response:
-        return web.Response(body=metrics.exposition(admin.stats()), headers={"Content-Type": metrics.CONTENT_TYPE})
-
-    reading = [name for name, kind in commands.COMMANDS.items() if kind in commands.READING and name != "status"]
-    table = [("POST", f"/{name}", functools.partial(run_requested, name)) for name in commands.COMMANDS]
-    table += [("GET", f"/{name}", functools.partial(run_requested, name)) for name in reading]
-    answering = [web.route(method, path, _as_json(answer)) for method, path, answer in table]
-    answering += [web.route(method, path, _as_json(answer)) for method, path, answer in Routes(run).table]
-    return [web.get("/health", health), web.get("/status", status), web.get("/metrics", scrape), *answering]
+    """Return all of the daemon's routes."""
+    routes = [
+        web.get("/health", partial(_get_health, admin)),
+        web.get("/status", partial(_get_status, admin)),
+        web.get("/metrics", partial(_get_metrics, admin)),
+    ]
+    for name, command_type in commands.COMMANDS.items():
+        handler = _make_json_handler(partial(_run_requested_command, admin, name))
+        routes.append(web.post(f"/{name}", handler))
+        if command_type in commands.READING and name != "status":  # that one has its GET above
+            routes.append(web.route("GET", f"/{name}", handler))
+    lmcache_routes = Routes(partial(_run_command, admin))
+    for method, path, answer in lmcache_routes.table:
+        routes.append(web.route(method, path, _make_json_handler(answer)))
+    return routes
 
 
-def _as_json(answer: Callable[[web.Request], Awaitable[Any]]) -> Callable[[web.Request], Awaitable[web.Response]]:
+async def _get_health(admin: AdminService, request: web.Request) -> web.Response:
+    stats = admin.stats()
+    last_errors = stats["trouble"]
+    if not current_caller.get():  # a tier's error can name a bucket, a directory or a record's key
+        last_errors = dict.fromkeys(last_errors, "it fails")
+    status = 200 if stats["healthy"] else 503
+    return web.json_response({"healthy": stats["healthy"], "trouble": last_errors}, status=status)
+
+
+async def _get_status(admin: AdminService, request: web.Request) -> web.Response:
+    return web.json_response(admin.stats())
+
+
+async def _get_metrics(admin: AdminService, request: web.Request) -> web.Response:
+    return web.Response(body=render_metrics(admin.stats()), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def _run_requested_command(admin: AdminService, name: str, request: web.Request) -> dict[str, Any]:
+    """Run a command with the fields in a GET's query or a POST's body."""
+    if request.method != "POST":
+        return await _run_command(admin, name, dict(request.query))
+    if request.query:
+        raise ValueError("give a command's fields in a JSON body, not in the query")
+    return await _run_command(admin, name, await request.read())
+
+
+async def _run_command(admin: AdminService, name: str, fields: bytes | dict[str, Any]) -> dict[str, Any]:
+    caller = current_caller.get()
+    assert caller, "no command has an open route"
+    return await admin.run_command(name, fields, caller=caller)
+
+
+def _make_json_handler(answer: Callable[[web.Request], Awaitable[Any]]) -> Handler:
+    """Return a handler that replies with the result of `answer` as JSON, and turns its errors into statuses."""
+
     async def handle(request: web.Request) -> web.Response:
         try:
             result = await answer(request)
         except ValueError as error:
-            return refusal(400, brief(error))
+            return error_response(400, brief(error))
+        except TooManyCommands as error:
+            return error_response(429, str(error))
         except OSError as error:
-            return refusal(429 if isinstance(error, TooManyCommands) else 503, str(error))
-        failed = isinstance(result, dict) and result.get("failed")
-        return web.json_response(result, status=503 if failed else 202 if request.path in ACCEPTED else 200)
+            return error_response(503, str(error))
+        if isinstance(result, dict) and result.get("failed"):  # the command ran, but a part of it failed
+            return web.json_response(result, status=503)
+        return web.json_response(result, status=202 if request.path in ACCEPTED else 200)
 
     return handle

@@ -15,16 +15,19 @@ import services
 from support import CHUNK, Engine, prompt, wait_until
 
 HUB = "10.77.0.1"
+DIRECTORY_PORT = 7000
+REMOTE_TIER_PORT = 7001
+RECOVERY_SECONDS = 60
 
 
-def ip(line):
-    subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
 
 
 @pytest.fixture
-def spaces(cleanup):
-    """The names of a hub, with a bridge, and of two nodes on it. None has a way out."""
-    hub, *nodes = names = [f"kvloom-{uuid.uuid4().hex[:8]}" for _ in range(3)]
+def namespaces(cleanup):
+    """The names of a hub with a bridge, and of two nodes on that bridge. None has a way out."""
+    names = [f"kvloom-{uuid.uuid4().hex[:8]}" for _ in range(3)]
     try:
         for name in names:
             ip(f"netns add {name}")
@@ -32,8 +35,10 @@ def spaces(cleanup):
             ip(f"-n {name} link set lo up")
     except (OSError, subprocess.CalledProcessError):
         services.missing("needs iproute2, and the right to make network namespaces")
-    for line in ("link add hub type bridge", f"address add {HUB}/24 dev hub", "link set hub up"):
-        ip(f"-n {hub} {line}")
+    hub, *nodes = names
+    ip(f"-n {hub} link add hub type bridge")
+    ip(f"-n {hub} address add {HUB}/24 dev hub")
+    ip(f"-n {hub} link set hub up")
     for number, node in enumerate(nodes):
         ip(f"-n {hub} link add to{number} type veth peer name eth0 netns {node}")
         ip(f"-n {hub} link set to{number} master hub up")
@@ -42,81 +47,116 @@ def spaces(cleanup):
     return names
 
 
-def test_faults_fail_no_request_give_no_wrong_byte_and_heal_unaided(spaces, cleanup, open_cache, socket_path, tmp_path):
-    def start(space, command, ready):
-        return services.Process(cleanup, ["ip", "netns", "exec", space, *command], lambda: is_listening(ready))
+def test_faults_fail_no_request_give_no_wrong_byte_and_heal_unaided(
+    namespaces, cleanup, open_cache, socket_path, tmp_path
+):
+    hub, *nodes = namespaces
+    seeds = itertools.count(100)
+    stop_traffic = threading.Event()
+
+    def start_in(namespace, command, unix_socket):
+        return services.Process(
+            cleanup, ["ip", "netns", "exec", namespace, *command], lambda: is_listening(unix_socket)
+        )
 
     def start_redis(port):
-        flags = "--bind", HUB, "--port", port, "--requirepass", "tests", "--save", "", "--dir", tmp_path
-        command = [services.program("valkey-server", "redis-server"), *flags, "--unixsocket", f"{socket_path}{port}"]
-        return start(spaces[0], command, f"{socket_path}{port}")
+        unix_socket = f"{socket_path}{port}"
+        command = [services.program("valkey-server", "redis-server"), "--bind", HUB, "--port", port]
+        command += ["--requirepass", "tests", "--save", "", "--dir", tmp_path, "--unixsocket", unix_socket]
+        return start_in(hub, command, unix_socket)
 
     def start_node(number):
+        """Return the node's daemon, and a cache that uses it."""
+        address = f"{socket_path}{number}"
         flags = [
-            "--listen",
-            address := f"{socket_path}{number}",
+            f"--listen={address}",
             "--http=off",
             "--memory=2MiB",
             f"--chunk-size={CHUNK}",
+            f"--disk={tmp_path}/{number}",
+            f"--remote=redis://:tests@{HUB}:{REMOTE_TIER_PORT}",
+            f"--fleet=redis://:tests@{HUB}:{DIRECTORY_PORT}?ttl=3s",
+            "--fleet-listen=0.0.0.0:7100",
+            f"--fleet-token={services.TOKEN}",
         ]
-        flags += [f"--fleet=redis://:tests@{HUB}:7000?ttl=3s", f"--remote=redis://:tests@{HUB}:7001"]
-        flags += ["--fleet-listen=0.0.0.0:7100", f"--fleet-token={services.TOKEN}", f"--disk={tmp_path}/{number}"]
-        daemon = start(spaces[1 + number], [sys.executable, "-m", "kvloom", "server", *flags], address)
+        daemon = start_in(nodes[number], [sys.executable, "-m", "kvloom", "server", *flags], address)
         return daemon, open_cache(address=address)
 
-    directory, store, (peer, writer), (_, reader) = start_redis(7000), start_redis(7001), *map(start_node, range(2))
-    seeds, done = itertools.count(100), threading.Event()
+    directory = start_redis(DIRECTORY_PORT)
+    remote_tier = start_redis(REMOTE_TIER_PORT)
+    writers_daemon, writer = start_node(0)
+    _, reader = start_node(1)
 
-    def stored(tier):
-        Engine().store(writer, one := prompt(4 * CHUNK, next(seeds)), tiers=[tier])
+    def store_new_prompt(tier):
+        new_prompt = prompt(4 * CHUNK, next(seeds))
+        Engine().store(writer, new_prompt, tiers=[tier])
         writer.flush()
-        return one
+        return new_prompt
 
-    def loads(one):
-        return Engine().load(reader, one) == len(one)  # which checks every byte
+    def can_load(stored_prompt):
+        return Engine().load(reader, stored_prompt) == len(stored_prompt)  # which checks every byte
 
-    def healed(*kept):
-        wait_until(lambda: writer.stats()["healthy"] and reader.stats()["healthy"], 60)
-        wait_until(lambda: loads(stored("disk")) and loads(stored("remote")) and all(map(loads, kept)), 60)
+    def wait_for_recovery(*earlier_prompts):
+        def all_tiers_work():
+            new_prompts_load = can_load(store_new_prompt("disk")) and can_load(store_new_prompt("remote"))
+            return new_prompts_load and all(map(can_load, earlier_prompts))
 
-    def traffic(prompts):
-        """More than the reader's RAM holds, so that fetches are under way when a fault comes."""
-        engine, counts = Engine(), []
-        for one in itertools.takewhile(lambda _: not done.wait(0.01), itertools.cycle(prompts)):
-            counts.append(engine.load(reader, one))
-        return counts
+        wait_until(lambda: writer.stats()["healthy"] and reader.stats()["healthy"], RECOVERY_SECONDS)
+        wait_until(all_tiers_work, RECOVERY_SECONDS)
 
-    healed()
+    def load_until_stopped(prompts):
+        """Load the prompts in turn, and return the tokens of each load."""
+        engine = Engine()
+        loaded_tokens = []
+        turns = itertools.cycle(prompts)
+        while not stop_traffic.wait(0.01):
+            loaded_tokens.append(engine.load(reader, next(turns)))
+        return loaded_tokens
+
+    wait_for_recovery()
+    # These do not all fit in the reader's RAM, so fetches are under way when a fault comes.
+    background_prompts = [store_new_prompt(tier) for tier in ("disk", "remote") * 15]
     with ThreadPoolExecutor(1) as pool:
-        requests = pool.submit(traffic, [stored(tier) for tier in ("disk", "remote") * 15])
+        traffic = pool.submit(load_until_stopped, background_prompts)
         try:
-            on_peer, in_redis = stored("disk"), stored("remote")
-            ip(f"-n {spaces[0]} link set to0 nomaster")  # a partition: the writer's packets vanish
-            assert not loads(on_peer) and loads(in_redis)
+            # A partition: the writer's packets vanish.
+            on_peer = store_new_prompt("disk")
+            in_redis = store_new_prompt("remote")
+            ip(f"-n {hub} link set to0 nomaster")
+            assert not can_load(on_peer)
+            assert can_load(in_redis)
             wait_until(lambda: {"fleet", "remote"} <= set(writer.stats()["trouble"]))
-            meanwhile = stored("disk")
-            ip(f"-n {spaces[0]} link set to0 master hub")
-            healed(on_peer, meanwhile)
+            stored_meanwhile = store_new_prompt("disk")
+            ip(f"-n {hub} link set to0 master hub")
+            wait_for_recovery(on_peer, stored_meanwhile)
 
-            on_peer = stored("disk")
-            peer.kill()
-            assert not loads(on_peer)
-            peer.start()
-            healed(on_peer)
+            # The peer is killed.
+            on_peer = store_new_prompt("disk")
+            writers_daemon.kill()
+            assert not can_load(on_peer)
+            writers_daemon.start()
+            wait_for_recovery(on_peer)
 
-            on_peer, in_redis = stored("disk"), stored("remote")
-            store.pause()
-            assert not loads(in_redis) and loads(on_peer)
+            # The remote tier hangs.
+            on_peer = store_new_prompt("disk")
+            in_redis = store_new_prompt("remote")
+            remote_tier.pause()
+            assert not can_load(in_redis)
+            assert can_load(on_peer)
             wait_until(lambda: "remote" in reader.stats()["trouble"])
-            store.resume()
-            healed(in_redis)
+            remote_tier.resume()
+            wait_for_recovery(in_redis)
 
-            on_peer, in_redis = stored("disk"), stored("remote")
+            # The directory is killed, and comes back empty.
+            on_peer = store_new_prompt("disk")
+            in_redis = store_new_prompt("remote")
             directory.kill()
-            assert not loads(on_peer) and loads(in_redis)
-            directory.start()  # empty
-            healed(on_peer)
+            assert not can_load(on_peer)
+            assert can_load(in_redis)
+            directory.start()
+            wait_for_recovery(on_peer)
         finally:
-            done.set()
-        assert 4 * CHUNK in requests.result() and 0 in requests.result()
-    assert reader.stats()["corrupt_records"] == 0 and "error" not in reader.faults
+            stop_traffic.set()
+        assert {0, 4 * CHUNK} <= set(traffic.result())
+    assert reader.stats()["corrupt_records"] == 0
+    assert "error" not in reader.faults

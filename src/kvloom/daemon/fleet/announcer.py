@@ -1,6 +1,10 @@
-"""Keeps the directory in step with what this node holds, on a thread of its own.
+"""Keeps the directory's hints in step with what this node contains, and sends its heartbeats, on a thread of its own.
 
-Invariant: a key is judged by its presence after the change that named it, so the last word on it is the true one.
+The store only says which keys have changed. The announcer then looks whether the node contains each, and adds or
+withdraws its hints. When the directory may have lost hints, it announces every key again: a refill.
+
+Invariant: a key is looked at after each change to it, so its last announcement is true, in whatever order the threads
+reported the changes.
 """
 
 import contextlib
@@ -13,148 +17,221 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvloom.daemon.fleet.directory import HINT_SECONDS, FleetDirectory, FleetNode, Hint, anchor_set, entry_set
+import msgspec
+
+from kvloom.daemon.fleet.directory import HINT_TTL_SECONDS, FleetDirectory, FleetNode, Hint, anchor_set, entry_set
 from kvloom.store.miss_history import MissHistory
 
 log = logging.getLogger("kvloom")
 
 ANCHOR_BYTES = 8
-BATCH = 256  # keys
-BEATS = 5  # in a node's lifetime
-GATHER_SECONDS = 0.02
+BATCH_KEYS = 256  # in one round trip
+HEARTBEATS_PER_TTL = 5
+GATHER_SECONDS = 0.02  # between updates, so that changes go in batches
 RETRY_SECONDS = 0.5
+CLOSE_SECONDS = 1.0  # the longest wait for the thread to unlist the node
+REFILL_SECONDS = HINT_TTL_SECONDS / 3  # between the refills that keep hints from expiring
 MAX_WITHDRAWALS = 1 << 18  # that wait for the directory; older ones are left to expire
-SAMPLES = 4  # hints that each beat looks for, to notice a cluster that has lost one shard
+# Each heartbeat looks for the hints of a few recent keys, to notice a cluster that has lost one shard.
+MAX_SAMPLE_KEYS = 64
+SAMPLES_KEPT_PER_BATCH = 16
+SAMPLES_CHECKED_PER_HEARTBEAT = 4
+
+_KeyAndAnchors = tuple[bytes, bytes]  # the anchors of the key's chunk are joined, and may be none
 
 
 class Announcer:
+    """One node's writer of the directory. Any thread may call its public methods."""
+
     def __init__(
         self,
         directory: FleetDirectory,
-        describe: Callable[[], FleetNode],
-        holds: Callable[[bytes], object],
+        describe_node: Callable[[], FleetNode],
+        contains: Callable[[bytes], object],
         counters: Counter[str],
         history: MissHistory,
     ) -> None:
-        self._history = history
+        """`contains` says whether the node has a key now, and `history` says why one has left."""
         self.last_error: str | None = None
-        self.kinds: list[FleetNode] = []
-        self._directory, self._describe, self._holds, self._counters = directory, describe, holds, counters
-        self._id = describe().id
-        self._news: deque[tuple[bytes, bytes | None] | Future[None]] = deque()
-        self._held: dict[bytes, bytes] = {}  # each key's anchors
-        self._to_add: dict[bytes, None] = {}
-        self._to_refill: list[bytes] = []
-        self._to_withdraw: deque[tuple[bytes, bytes]] = deque(maxlen=MAX_WITHDRAWALS)
-        self._samples: deque[bytes] = deque(maxlen=64)
-        self._next_beat = self._next_refill = self._refilled = 0.0
-        self._stop = threading.Event()
+        self.node_per_format: list[FleetNode] = []  # in the whole fleet, as of the last heartbeat
+        self._directory = directory
+        self._describe_node = describe_node
+        self._contains = contains
+        self._counters = counters
+        self._history = history
+        self._node_id = describe_node().id
+        self._inbox: deque[_KeyAndAnchors | Future[None]] = deque()  # changes and flushes, in order
+        self._next_heartbeat_at = 0.0
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvloom-announcer", daemon=True)
 
-    def __len__(self) -> int:
-        return len(self._held)
+        # Only the announcer's thread uses the rest.
+        self._anchors_by_key: dict[bytes, bytes] = {}  # for every key that the node contains
+        self._to_add: dict[bytes, None] = {}  # an ordered set
+        self._to_withdraw: deque[_KeyAndAnchors] = deque(maxlen=MAX_WITHDRAWALS)
+        self._to_refill: list[bytes] = []
+        self._sample_keys: deque[bytes] = deque(maxlen=MAX_SAMPLE_KEYS)
+        self._last_refill_at = 0.0
+        self._next_refill_at = 0.0
 
     def start(self) -> None:
+        """Start the thread, which lists the node at once."""
         self._thread.start()
 
-    def announce(self, key: bytes, anchors: bytes | None = None) -> None:
-        """From any thread, after the key came or went."""
-        self._news.append((key, anchors))
+    def announce(self, key: bytes, anchors: bytes = b"") -> None:
+        """Report that a key has arrived or left, or report the joined anchors of its chunk."""
+        self._inbox.append((key, anchors))
 
     def heartbeat_soon(self) -> None:
-        self._next_beat = 0.0
+        """Bring the next heartbeat forward, as the node's description has changed."""
+        self._next_heartbeat_at = 0.0
 
     def flush(self) -> Future[None]:
-        """It is done when all that was noted before has been told, or has failed to be."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
+        """Return a future that is done once every earlier change has reached the directory, or has failed to."""
+        flushed: Future[None] = Future()
+        flushed.set_running_or_notify_cancel()  # so that no waiter can cancel it
         if self.last_error:
-            done.set_result(None)
+            flushed.set_result(None)
         else:
-            self._news.append(done)
-        return done
+            self._inbox.append(flushed)
+        return flushed
 
     def close(self) -> None:
-        self._stop.set()
-        self._thread.join(1)
+        """Stop the thread, which unlists the node and closes the directory."""
+        self._stopping.set()
+        self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
         pause = 0.0
-        while not self._stop.wait(pause):
-            waiting = self._take_news()
+        while not self._stopping.wait(pause):
+            flushes = self._read_inbox()
             try:
-                self._tell()
+                self._update_directory()
+            except (OSError, MemoryError) as error:
+                self._record_failure(error)
+                pause = RETRY_SECONDS
+            else:
                 if self.last_error:
                     log.info("the fleet's directory works again")
-                self.last_error, pause = None, 0 if self._to_refill else GATHER_SECONDS
-            except (OSError, MemoryError) as error:
-                cause = str(error).rpartition("caused error: ")[2] or repr(error)  # before that stands a binary key
-                if not self.last_error:
-                    log.warning("cannot announce to the fleet's directory, and will retry: %s", cause)
-                self._counters["fleet_errors"] += 1
-                self.last_error, pause, self._next_beat = f"{self._directory.url}: {cause}", RETRY_SECONDS, 0
-            for done in waiting:
-                done.set_result(None)
+                self.last_error = None
+                pause = 0 if self._to_refill else GATHER_SECONDS
+            for flushed in flushes:
+                flushed.set_result(None)
         with contextlib.suppress(OSError):
-            self._directory.leave(self._id)
+            self._directory.remove_node(self._node_id)
         self._directory.close()
 
-    def _take_news(self) -> list[Future[None]]:
-        waiting = []
-        for news in [self._news.popleft() for _ in range(len(self._news))]:
-            if isinstance(news, Future):
-                waiting.append(news)
-                continue
-            key, anchors = news
-            if not self._holds(key):
-                self._to_add.pop(key, None)
-                if key in self._held:
-                    self._to_withdraw.append((key, self._held.pop(key)))
-            elif key not in self._held or (anchors and not self._held[key]):
-                self._held[key], self._to_add[key] = anchors or b"", None
-        return waiting
+    def _record_failure(self, error: BaseException) -> None:
+        # Before these words, redis-py quotes the failed command, which has a binary key.
+        _, _, cause = str(error).rpartition("caused error: ")
+        cause = cause or repr(error)
+        if not self.last_error:
+            log.warning("cannot announce to the fleet's directory, and will retry: %s", cause)
+        self._counters["fleet_errors"] += 1
+        self.last_error = f"{self._directory.url}: {cause}"
+        self.heartbeat_soon()  # it will show whether the directory has lost anything
 
-    def _tell(self) -> None:
-        """All that is new, and one batch of a refill. Withdrawals go first, as a key may have come back."""
-        self._beat_if_due()
-        while gone := list(itertools.islice(self._to_withdraw, BATCH)):
-            self._directory.change([hint for pair in gone for hint in self._hints(*pair)], ())
-            deleted = [pair for pair in gone if self._history.removal_reason(pair[0]) in ("cleared", "expired")]
-            if deleted:  # asking removes the hints of dead nodes, such as this one before a restart
-                self._directory.find_holders([name for pair in deleted for name, _ in self._hints(*pair)])
-            for _ in gone:
-                self._to_withdraw.popleft()
-            self._beat_if_due()
-        while keys := list(itertools.islice(self._to_add, BATCH)):
-            self._add(keys)
+    # From changes to queued hints
+
+    def _read_inbox(self) -> list[Future[None]]:
+        """Queue the hints of the changes that have been reported. Return the flushes that wait for them."""
+        flushes = []
+        for _ in range(len(self._inbox)):
+            message = self._inbox.popleft()
+            if isinstance(message, Future):
+                flushes.append(message)
+            else:
+                self._queue_change(*message)
+        return flushes
+
+    def _queue_change(self, key: bytes, anchors: bytes) -> None:
+        known_anchors = self._anchors_by_key.get(key)
+        if not self._contains(key):
+            self._to_add.pop(key, None)
+            if known_anchors is not None:
+                self._to_withdraw.append((key, known_anchors))
+                del self._anchors_by_key[key]
+        elif known_anchors is None or (anchors and not known_anchors):
+            self._anchors_by_key[key] = anchors
+            self._to_add[key] = None
+
+    # From queued hints to the directory
+
+    def _update_directory(self) -> None:
+        """Send every queued change, and one batch of any refill. A batch leaves its queue only once it is sent."""
+        self._heartbeat_if_due()
+        while self._to_withdraw:  # first, as a key may have come back since
+            self._withdraw_batch()
+            self._heartbeat_if_due()
+        while self._to_add:
+            keys = list(itertools.islice(self._to_add, BATCH_KEYS))
+            self._add_hints(keys)
             for key in keys:
                 del self._to_add[key]
-            self._beat_if_due()
+            self._heartbeat_if_due()
         if self._to_refill:
-            self._add([key for key in self._to_refill[-BATCH:] if key in self._held])
-            del self._to_refill[-BATCH:]
+            self._add_hints([key for key in self._to_refill[-BATCH_KEYS:] if key in self._anchors_by_key])
+            del self._to_refill[-BATCH_KEYS:]
 
-    def _add(self, keys: list[bytes]) -> None:
-        self._directory.change((), [hint for key in keys for hint in self._hints(key, self._held[key])])
-        self._samples.extend(random.sample(keys, min(len(keys), 16)))
+    def _withdraw_batch(self) -> None:
+        batch = list(itertools.islice(self._to_withdraw, BATCH_KEYS))
+        self._directory.remove_hints([hint for key, anchors in batch for hint in self._hints_of(key, anchors)])
+
+        # What was cleared or has expired should leave no trace. Looking its sets up removes the hints of dead nodes,
+        # such as those of this daemon before a restart.
+        sets_to_purge = []
+        for key, anchors in batch:
+            if self._history.removal_reason(key) in ("cleared", "expired"):
+                sets_to_purge += [set_name for set_name, _ in self._hints_of(key, anchors)]
+        if sets_to_purge:
+            self._directory.find_holders(sets_to_purge)
+
+        for _ in batch:
+            self._to_withdraw.popleft()
+
+    def _add_hints(self, keys: list[bytes]) -> None:
+        self._directory.add_hints([hint for key in keys for hint in self._hints_of(key, self._anchors_by_key[key])])
+        self._sample_keys.extend(_sample_up_to(keys, SAMPLES_KEPT_PER_BATCH))
         self._counters["fleet_announced"] += len(keys)
 
-    def _beat_if_due(self) -> None:
-        if (now := time.monotonic()) < self._next_beat:
-            return
-        self._next_beat = now + self._directory.ttl / BEATS
-        told = [key for key in self._samples if key in self._held and key not in self._to_add]
-        hints = [(entry_set(key), self._id) for key in random.sample(told, min(len(told), SAMPLES))]
-        listed, whole = self._directory.heartbeat(self._describe(), hints)
-        # A directory that is short of memory evicts hints all the time, so it gets a pause between refills.
-        leaks = not whole and not self._to_refill and now > self._refilled + self._directory.ttl
-        if not listed or leaks or now > self._next_refill:
-            self._counters["fleet_refills"] += bool(self._refilled)
-            self._to_refill = [key for key in self._held if key not in self._to_add]
-            self._refilled, self._next_refill = now, now + HINT_SECONDS / 3
-        self.kinds = self._directory.one_node_per_format()
+    def _hints_of(self, key: bytes, anchors: bytes) -> list[Hint]:
+        """Return the hint of an entry, and one for each anchor of its chunk."""
+        hints = [(entry_set(key), self._node_id)]
+        for start in range(0, len(anchors), ANCHOR_BYTES):
+            # The member names the chunk too, as other chunks of this node may have the same anchor.
+            hints.append((anchor_set(anchors[start : start + ANCHOR_BYTES]), self._node_id + key[:4]))
+        return hints
 
-    def _hints(self, key: bytes, anchors: bytes) -> list[Hint]:
-        # An anchor's member names the chunk too, as other chunks of this node may have the same anchor.
-        each = (anchors[at : at + ANCHOR_BYTES] for at in range(0, len(anchors), ANCHOR_BYTES))
-        return [(entry_set(key), self._id), *((anchor_set(anchor), self._id + key[:4]) for anchor in each)]
+    # Heartbeats and refills
+
+    def _heartbeat_if_due(self) -> None:
+        """Keep the node listed, and start a refill if the directory has lost hints or they are getting old."""
+        now = time.monotonic()
+        if now < self._next_heartbeat_at:
+            return
+        node_ttl = self._directory.node_ttl
+        self._next_heartbeat_at = now + node_ttl / HEARTBEATS_PER_TTL
+        node = msgspec.structs.replace(self._describe_node(), entries=len(self._anchors_by_key))
+        result = self._directory.heartbeat(node, self._choose_sample_hints())
+
+        # A directory that is short of memory evicts hints all the time, so it gets a pause between refills.
+        has_paused = not self._to_refill and now > self._last_refill_at + node_ttl
+        if not result.had_node or (not result.had_all_hints and has_paused) or now > self._next_refill_at:
+            self._start_refill(now)
+        self.node_per_format = self._directory.one_node_per_format()
+
+    def _choose_sample_hints(self) -> list[Hint]:
+        """Return a few hints that the directory should have."""
+        announced = [key for key in self._sample_keys if key in self._anchors_by_key and key not in self._to_add]
+        return [(entry_set(key), self._node_id) for key in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
+
+    def _start_refill(self, now: float) -> None:
+        if self._last_refill_at:  # the one at the first heartbeat is not counted
+            self._counters["fleet_refills"] += 1
+        self._to_refill = [key for key in self._anchors_by_key if key not in self._to_add]
+        self._last_refill_at = now
+        self._next_refill_at = now + REFILL_SECONDS
+
+
+def _sample_up_to(keys: list[bytes], count: int) -> list[bytes]:
+    return random.sample(keys, min(len(keys), count))

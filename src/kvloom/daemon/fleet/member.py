@@ -1,4 +1,4 @@
-"""A daemon's part in the fleet: its tier of peers, its own server for them, and its announcements."""
+"""One daemon's membership of a fleet: the tier that loads from peers, the server for them, and the announcer."""
 
 import contextlib
 import ipaddress
@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
 from kvloom.daemon.fleet.announcer import Announcer
 from kvloom.daemon.fleet.directory import ID_BYTES, FleetDirectory, FleetNode, NodeFormat
-from kvloom.daemon.fleet.peer_server import PeerServer
+from kvloom.daemon.fleet.peer_server import MAX_CONNECTIONS, PeerServer
 from kvloom.daemon.fleet.peers import PeerBackend
 from kvloom.daemon.fleet.trust import PeerTrust
 from kvloom.daemon.requests import ModelRegistry
@@ -29,99 +30,136 @@ from kvloom.store.tiers.remote import RemoteTier
 
 log = logging.getLogger("kvloom")
 
-DEFAULT_LISTEN = "127.0.0.1:0"
+DEFAULT_LISTEN = "127.0.0.1:0"  # any free port, for the daemons of one machine
 _COUNTERS = ("fleet_announced", "fleet_refills", "fleet_errors", "fleet_served", "fleet_refused")
 
 
 class FleetMember:
-    """The store is built with its `tier`, and then given to `join`."""
+    """The store's `Fleet`. Build the member first, then the store with the member's `tier`, and then call `join`."""
 
     def __init__(self, settings: Settings, models: ModelRegistry) -> None:
+        self._settings = settings
         self._models = models
-        self._settings, self._stack = settings, contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self._directory = FleetDirectory(Url.parse(settings.fleet or ""))
         self._trust = PeerTrust.from_settings(settings.fleet_token, settings.fleet_tls)
-        self._listener = self._stack.enter_context(_listen(settings.fleet_listen or DEFAULT_LISTEN))
-        host, port = self._listener.getsockname()[:2]
-        if settings.fleet_advertise:
-            host, given = split_endpoint(settings.fleet_advertise)
-            port = given or port
-        elif ipaddress.ip_address(host).is_unspecified:
-            host = _own_address(*self._directory.server.hosts[0], self._listener.family)
-        kind = NodeFormat(peer_protocol.VERSION, keys.SCHEMA, settings.chunk_size or keys.DEFAULT_CHUNK_SIZE)
-        name, about = settings.fleet_name or f"{host}:{port}", (bool(self._trust.as_server), settings.fleet_blend)
-        self._node = FleetNode(os.urandom(ID_BYTES), name, host, port, _machine(), kind, kvloom.__version__, *about)
+        self._listener = self._cleanup.enter_context(_listen(settings.fleet_listen or DEFAULT_LISTEN))
+        self._node = self._make_node()
         self._peers = PeerBackend(self._directory, self._node, self._trust)
         self.tier = RemoteTier(protocol.PEER, protocol.PEER, self._peers)
         self.shares_text = settings.fleet_blend
         self.notes = self._directory
 
     def join(self, store: Store) -> None:
+        """Start to serve the store to peers, and to announce what it contains."""
         store.counters.update(dict.fromkeys(_COUNTERS, 0))
         self._announcer = Announcer(
-            self._directory, self._describe, store.find_local_tier, store.counters, store.index.history
+            self._directory, self._describe_node, store.find_local_tier, store.counters, store.index.history
         )
-        self._stack.callback(PeerServer(self._listener, self._node.id, self._trust, store).close)
-        store.join_fleet(self, self._announcer.announce, self._note_text)
+        server = PeerServer(self._listener, self._node.id, self._trust, store)
+        self._cleanup.callback(server.close)
+        store.join_fleet(self, on_change=self._announcer.announce, on_text=self._announce_anchors)
         self._models.on_new_model = self._announcer.heartbeat_soon
         self._announcer.start()
-        self._stack.callback(self._announcer.close)
+        self._cleanup.callback(self._announcer.close)
         log.info("serving peers on %s:%d, with the directory %s", self._node.host, self._node.port, self._directory.url)
 
     def match(self, request: protocol.Match) -> list[protocol.MatchedSegment]:
-        from kvloom.daemon.fleet import text_matching  # numba is slow to import
+        """Return the segments of a prompt that other nodes have. It blocks."""
+        from kvloom.daemon.fleet.text_matching import match_on_peers  # numba is slow to import
 
         with self.tier.translating_errors():
-            return text_matching.match(self._peers, request, self._settings.blend_probe_stride)
+            return match_on_peers(self._peers, request, self._settings.blend_probe_stride)
 
     def flush(self) -> Future[None]:
+        """Return a future that is done once the directory shows what the store contains now."""
         return self._announcer.flush()
 
     @property
     def last_error(self) -> str | None:
+        """What is wrong with the directory, if anything."""
         return self._announcer.last_error
 
     def stats(self) -> dict[str, Any]:
-        misfits = {node.name: why for node in self._announcer.kinds if (why := self._node.kind.difference(node.kind))}
-        own = {"name": self._node.name, "address": f"{self._node.host}:{self._node.port}"}
-        return {"fleet": own | {"unusable": misfits | self._peers.unusable}, "peer_failures": self._peers.failures}
+        """Return the fleet's part of the daemon's statistics."""
+        incompatible = {}
+        for node in self._announcer.node_per_format:
+            if mismatch := self._node.kind.describe_mismatch(node.kind):
+                incompatible[node.name] = mismatch
+        return {
+            "fleet": {
+                "name": self._node.name,
+                "address": f"{self._node.host}:{self._node.port}",
+                "unusable": incompatible | self._peers.unusable_reasons,
+            },
+            "peer_failures": self._peers.num_failures,
+        }
 
     def close(self) -> None:
-        self._stack.close()
+        """Leave the fleet, and stop serving peers. The store closes `tier`."""
+        self._cleanup.close()
 
-    def _describe(self) -> FleetNode:
-        entries = len(self._announcer) if hasattr(self, "_announcer") else 0
-        return msgspec.structs.replace(self._node, entries=entries, models=self._models.specs)
-
-    def _note_text(self, header: Header) -> None:
-        from kvloom.daemon.fleet import text_matching
-
-        self._announcer.announce(
-            header.key, b"".join({digest for _, digest in text_matching.anchors(header.scope, header.text)})
+    def _make_node(self) -> FleetNode:
+        """Return the part of this node's description that never changes."""
+        settings = self._settings
+        host, port = self._advertised_address()
+        chunk_size = settings.chunk_size or keys.DEFAULT_CHUNK_SIZE
+        return FleetNode(
+            id=os.urandom(ID_BYTES),
+            name=settings.fleet_name or f"{host}:{port}",
+            host=host,
+            port=port,
+            machine=_loopback_id(),
+            kind=NodeFormat(protocol=peer_protocol.VERSION, schema=keys.SCHEMA, chunk_size=chunk_size),
+            version=kvloom.__version__,
+            tls=self._trust.uses_tls,
+            blend=settings.fleet_blend,
         )
+
+    def _advertised_address(self) -> tuple[str, int]:
+        """Return the host and port that peers should connect to."""
+        host, port = self._listener.getsockname()[:2]
+        if self._settings.fleet_advertise:
+            advertised_host, advertised_port = split_endpoint(self._settings.fleet_advertise)
+            return advertised_host, advertised_port or port
+        if ipaddress.ip_address(host).is_unspecified:  # it listens on every interface
+            return _own_address_towards(self._directory.server.hosts[0], self._listener.family), port
+        return host, port
+
+    def _describe_node(self) -> FleetNode:
+        return msgspec.structs.replace(self._node, models=self._models.specs)
+
+    def _announce_anchors(self, header: Header) -> None:
+        from kvloom.daemon.fleet.text_matching import compute_anchors  # numba is slow to import
+
+        digests = {digest for _, digest in compute_anchors(header.scope, header.text)}
+        self._announcer.announce(header.key, anchors=b"".join(digests))
 
 
 def _listen(endpoint: str) -> socket.socket:
     host, port = split_endpoint(endpoint)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=512
-        )
+        return socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
     except OSError as error:
         raise Unavailable(f"cannot serve peers on {endpoint} ({error.strerror}); set 'fleet_listen'") from None
 
 
-def _own_address(host: str, port: int, family: socket.AddressFamily) -> str:
-    """That of the interface which leads to `host`. No packet is sent."""
+def _own_address_towards(destination: tuple[str, int], family: socket.AddressFamily) -> str:
+    """Return the address of the interface that leads to `destination`. Failing that, or for loopback, the host name."""
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, port))
-        if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
-            return str(own)
+        probe.connect(destination)  # for UDP, this only picks a route, and sends no packet
+        address: str = probe.getsockname()[0]
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
     return socket.gethostname()
 
 
-def _machine() -> str:
-    """Equal for processes that share a loopback interface."""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}:{os.stat('/proc/self/ns/net').st_ino}"
-    return socket.gethostname()
+def _loopback_id() -> str:
+    """Return a string that is equal for the processes that share a loopback interface."""
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        network_namespace = os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        return socket.gethostname()
+    return f"{boot_id}:{network_namespace}"

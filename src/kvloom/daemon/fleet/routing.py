@@ -1,97 +1,152 @@
-"""What a router asks of the directory: who is there, and who holds how much of a prompt. It keeps no state."""
+"""KV-aware routing: tells a router which nodes there are, and how much of a prompt each has cached.
+
+The answers come from the directory's hints alone. No node is asked to confirm them.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
 
 from kvloom.core import keys
-from kvloom.core.keys import entry_keys
-from kvloom.core.model import Model
+from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import ModelSpec
 from kvloom.daemon.admin.commands import MAX_TOKENS, PromptFields
-from kvloom.daemon.fleet.directory import KNOWN_SECONDS, FleetDirectory, FleetNode, anchor_set, entry_set
+from kvloom.daemon.fleet.directory import NODE_CACHE_SECONDS, FleetDirectory, FleetNode, anchor_set, entry_set
 from kvloom.store.matching import RUN, WINDOW
 
-MAX_KEYS = 1 << 16  # of one question, over all models
+MAX_KEYS = 1 << 16  # of one query, over all models
+
+Instance = dict[str, Any]  # one item of `instances` in a reply's JSON
 
 
 class RoutingQuery(PromptFields, kw_only=True):
+    """The body of a router's lookup."""
+
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_TOKENS)]
-    model: str | None = None  # a fingerprint; by default, each that a node has
-    stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    model: str | None = None  # a fingerprint; by default, every model that a node has
+    stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None  # in place of `blend_probe_stride`
 
 
 class RoutingService:
-    """Its methods block. They raise OSError for the directory, and ValueError for the question."""
+    """Answers routers. Its methods block, and raise OSError if the directory fails and ValueError for a bad query."""
 
-    def __init__(self, directory: FleetDirectory, stride: int) -> None:
-        self._directory, self._stride = directory, stride
-        self._cards: tuple[float, list[ModelSpec]] = 0.0, []
+    def __init__(self, directory: FleetDirectory, default_stride: int) -> None:
+        self._directory = directory
+        self._default_stride = default_stride
+        self._model_specs: list[ModelSpec] = []  # of all nodes
+        self._model_specs_fresh_until = 0.0
 
-    def instances(self) -> list[dict[str, Any]]:
-        return [
-            _named(node)
-            | {"version": node.version, "entries": node.entries, "tls": node.tls, "blend": node.blend}
-            | msgspec.structs.asdict(node.kind)
-            | {"models": [msgspec.structs.asdict(card) for card in node.models]}
-            for node in self._directory.all_nodes()
-        ]
+    def list_instances(self) -> list[Instance]:
+        """Return the description of every live node."""
+        return [_describe_node(node) for node in self._directory.all_nodes()]
 
-    def lookup(self, question: RoutingQuery) -> list[dict[str, Any]]:
-        """Each node's leading run of whole chunks."""
-        prompt, rows, models = question.prompt(), [], list(self._models(question))
-        if sum(len(prompt) // card.chunk_size * len(model.kinds) for card, model in models) > MAX_KEYS:
+    def look_up_prefix(self, query: RoutingQuery) -> list[Instance]:
+        """Return the nodes that have a prefix of the prompt, with its length in tokens, the longest first."""
+        prompt = query.prompt()
+        specs = self._find_model_specs(query.model)
+        num_keys = sum(len(prompt) // spec.chunk_size * len(spec.model().kinds) for spec in specs)
+        if num_keys > MAX_KEYS:
             raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")
-        for card, model in models:
-            chain = entry_keys(keys.chunk_keys(prompt, model, card.chunk_size), model)
-            holders, nodes = self._directory.find_holders([entry_set(key) for key in chain])
-            for name in holders[0] if holders else ():
-                run = next((at for at, ids in enumerate(holders) if name not in ids), len(holders))
-                rows.append(_row(nodes[name], card, run // len(model.kinds) * card.chunk_size))
-        return _best_first(rows)
+        hits = []
+        for spec in specs:
+            hits += self._find_prefix_hits(prompt, spec)
+        return _best_first(hits)
 
-    def blend_lookup(self, question: RoutingQuery) -> list[dict[str, Any]]:
-        """Where each node's text is, as far as anchors show it."""
-        from kvloom.daemon.fleet import text_matching  # numba is slow to import
+    def look_up_segments(self, query: RoutingQuery) -> list[Instance]:
+        """Return the nodes that have text from anywhere in the prompt, with its spans as far as anchors show them."""
+        prompt = query.prompt()
+        stride = query.stride or self._default_stride
+        hits = []
+        for spec in self._find_model_specs(query.model):
+            hits += self._find_segment_hits(prompt, spec, stride)
+        return _best_first(hits)
 
-        prompt, rows, stride = question.prompt(), [], question.stride or self._stride
-        for card, model in self._models(question):
-            scopes = [keys.root_key(prompt, one, card.chunk_size) for one in (model, keys.approximate_model(model))]
-            probes = sorted(
-                pair for scope in scopes for pair in text_matching.anchors(scope, bytes(prompt.packed), stride)
-            )
-            holders, nodes = self._directory.find_holders([anchor_set(digest) for _, digest in probes])
-            spans = defaultdict[bytes, list[list[int]]](list)
-            for (place, _), ids in zip(probes, holders, strict=True):
-                for own in (spans[name] for name in ids):
-                    if own and place - own[-1][1] <= 2 * RUN * stride:  # a chunk's end can cost an anchor
-                        own[-1][1] = place + WINDOW
-                    else:
-                        own.append([place, place + WINDOW])
-            for name, own in spans.items():
-                rows.append(_row(nodes[name], card, sum(end - start for start, end in own)) | {"spans": own})
-        return _best_first(rows)
+    def _find_prefix_hits(self, prompt: Prompt, spec: ModelSpec) -> list[Instance]:
+        """Return each node's leading run of whole chunks, for one model."""
+        model = spec.model()
+        entry_keys = keys.entry_keys(keys.chunk_keys(prompt, model, spec.chunk_size), model)
+        holders = self._directory.find_holders([entry_set(key) for key in entry_keys])
+        if not holders.node_ids:
+            return []
+        hits = []
+        for node_id in holders.node_ids[0]:
+            num_entries = _count_leading_sets_with(node_id, holders.node_ids)
+            num_chunks = num_entries // len(model.kinds)
+            hits.append(_describe_hit(holders.nodes[node_id], spec, num_chunks * spec.chunk_size))
+        return hits
 
-    def _models(self, question: RoutingQuery) -> Iterator[tuple[ModelSpec, Model]]:
-        until, cards = self._cards
-        if time.monotonic() > until or not cards:
-            cards = list(dict.fromkeys(card for node in self._directory.all_nodes() for card in node.models))
-            self._cards = time.monotonic() + KNOWN_SECONDS, cards
-        for card in cards:
-            if question.model in (None, card.fingerprint):
-                yield card, card.model()
+    def _find_segment_hits(self, prompt: Prompt, spec: ModelSpec, stride: int) -> list[Instance]:
+        """Return the spans of the prompt whose anchors each node has, for one model."""
+        from kvloom.daemon.fleet.text_matching import compute_anchors  # numba is slow to import
+
+        exact_model = spec.model()
+        anchors = []
+        for model in (exact_model, keys.approximate_model(exact_model)):
+            scope = keys.root_key(prompt, model, spec.chunk_size)
+            anchors += compute_anchors(scope, bytes(prompt.packed), stride)
+        anchors.sort()
+        holders = self._directory.find_holders([anchor_set(digest) for _, digest in anchors])
+
+        positions_by_node = defaultdict[bytes, list[int]](list)
+        for (position, _), node_ids in zip(anchors, holders.node_ids, strict=True):
+            for node_id in node_ids:
+                positions_by_node[node_id].append(position)
+        hits = []
+        for node_id, positions in positions_by_node.items():
+            spans = _join_into_spans(positions, stride)
+            num_tokens = sum(end - start for start, end in spans)
+            hits.append(_describe_hit(holders.nodes[node_id], spec, num_tokens) | {"spans": spans})
+        return hits
+
+    def _find_model_specs(self, fingerprint: str | None) -> list[ModelSpec]:
+        """Return the specs with this fingerprint that any node has. With None, return all."""
+        specs = self._model_specs
+        if not specs or time.monotonic() > self._model_specs_fresh_until:
+            specs = list(dict.fromkeys(spec for node in self._directory.all_nodes() for spec in node.models))
+            self._model_specs = specs
+            self._model_specs_fresh_until = time.monotonic() + NODE_CACHE_SECONDS
+        return [spec for spec in specs if fingerprint in (None, spec.fingerprint)]
 
 
-def _named(node: FleetNode) -> dict[str, Any]:
-    return {"name": node.name, "host": node.host, "port": node.port}
+def _count_leading_sets_with(node_id: bytes, sets: list[set[bytes]]) -> int:
+    for count, node_ids in enumerate(sets):
+        if node_id not in node_ids:
+            return count
+    return len(sets)
 
 
-def _row(node: FleetNode, card: ModelSpec, tokens: int) -> dict[str, Any]:
-    return _named(node) | {"model": card.fingerprint, "tokens": tokens}
+def _join_into_spans(anchor_positions: list[int], stride: int) -> list[tuple[int, int]]:
+    """Return the start and end of each run of anchors that are close enough to be from one passage."""
+    max_gap = 2 * RUN * stride  # twice the longest step between anchors, as a chunk's end can cost one
+    spans: list[tuple[int, int]] = []
+    for position in anchor_positions:
+        start = position
+        if spans and position - spans[-1][1] <= max_gap:
+            start, _ = spans.pop()
+        spans.append((start, position + WINDOW))
+    return spans
 
 
-def _best_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted((row for row in rows if row["tokens"]), key=lambda row: (-row["tokens"], row["name"]))
+def _describe_node(node: FleetNode) -> Instance:
+    return {
+        "name": node.name,
+        "host": node.host,
+        "port": node.port,
+        "version": node.version,
+        "entries": node.entries,
+        "tls": node.tls,
+        "blend": node.blend,
+        **msgspec.structs.asdict(node.kind),
+        "models": [msgspec.structs.asdict(spec) for spec in node.models],
+    }
+
+
+def _describe_hit(node: FleetNode, spec: ModelSpec, num_tokens: int) -> Instance:
+    return {"name": node.name, "host": node.host, "port": node.port, "model": spec.fingerprint, "tokens": num_tokens}
+
+
+def _best_first(hits: list[Instance]) -> list[Instance]:
+    """Drop the hits of no tokens, and sort the rest by most tokens and then by name."""
+    return sorted((hit for hit in hits if hit["tokens"]), key=lambda hit: (-hit["tokens"], hit["name"]))

@@ -1,5 +1,10 @@
-"""Matching text across the fleet. The directory maps anchors to nodes, and the nodes compare the tokens."""
+"""Finds a prompt's segments on other nodes, for blend.
 
+An anchor is the digest of a short window of tokens. The windows are chosen by their content, so a passage has the same
+anchors wherever it stands. The directory maps anchors to nodes, and those nodes then compare the tokens themselves.
+"""
+
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -14,45 +19,82 @@ from kvloom.store.breaker import heartbeat
 from kvloom.store.matching.index import find_anchors
 from kvloom.store.matching.matcher import gaps_left
 
-MOST_NODES = 8  # that one prompt is shown to
-MOST_PROBES = 8192  # for a longer prompt, the stride grows
+MAX_NODES_ASKED = 8  # about one prompt
+MAX_ANCHORS = 8192  # of one text; for a longer one, the stride grows
+_TOKEN_BYTES = 4
+
+Anchor = tuple[int, bytes]  # its position in tokens, and its digest
 
 
-def anchors(scope: bytes, text: bytes, stride: int = 1) -> list[tuple[int, bytes]]:
-    """Positions and digests. The scope is in each, so tenants do not even share a hint."""
-    places, hashes = find_anchors(text)
-    stride = max(stride, -(-len(places) // MOST_PROBES))
-    pairs = zip(places[::stride], hashes[::stride], strict=True)
-    return [(place, xxhash.xxh3_64_digest(scope + one.to_bytes(8, "little", signed=True))) for place, one in pairs]
-
-
-def match(peers: PeerBackend, request: protocol.Match, stride: int) -> list[protocol.MatchedSegment]:
-    """Each node is asked about what those before it left, and first the one with the most anchors there."""
-    deadline, gaps, pieces = time.monotonic() + request.wait, request.gaps, list[protocol.MatchedSegment]()
-    probes = [
-        (gap.start + place, digest)
-        for scope in request.scopes
-        for gap in gaps
-        for place, digest in anchors(scope, request.text[4 * gap.start : 4 * gap.end], stride)
+def compute_anchors(scope: bytes, token_bytes: bytes, stride: int = 1) -> list[Anchor]:
+    """Return every `stride`-th anchor of a text. Each digest covers `scope`, so tenants do not even share a hint."""
+    positions, hashes = find_anchors(token_bytes)
+    stride = max(stride, math.ceil(len(positions) / MAX_ANCHORS))
+    return [
+        (position, xxhash.xxh3_64_digest(scope + window_hash.to_bytes(8, "little", signed=True)))
+        for position, window_hash in zip(positions[::stride], hashes[::stride], strict=True)
     ]
-    holders, nodes = peers.find_holders([anchor_set(digest) for _, digest in probes])
-    hits = [(place, ids) for (place, _), ids in zip(probes, holders, strict=True) if ids]
-    for _ in range(MOST_NODES):
-        votes = Counter(name for place, ids in hits if _within(gaps, place, place + 1) for name in ids)
-        if not votes or (wait := deadline - time.monotonic()) <= 0:
+
+
+def match_on_peers(peers: PeerBackend, request: protocol.Match, stride: int) -> list[protocol.MatchedSegment]:
+    """Return the segments that other nodes have in the request's gaps. It blocks.
+
+    The node with the most anchors in the gaps is asked first, and each later one about the gaps that are left.
+    """
+    deadline = time.monotonic() + request.wait
+    anchors = _compute_anchors_in_gaps(request, stride)
+    holders = peers.find_holders([anchor_set(digest) for _, digest in anchors])
+    known_anchors = [
+        (position, node_ids) for (position, _), node_ids in zip(anchors, holders.node_ids, strict=True) if node_ids
+    ]
+
+    gaps = request.gaps
+    segments = []
+    asked: set[bytes] = set()
+    while len(asked) < MAX_NODES_ASKED:
+        num_anchors_by_node = Counter(
+            node_id
+            for position, node_ids in known_anchors
+            if _is_in_one_gap(gaps, position, position + 1)
+            for node_id in node_ids - asked
+        )
+        seconds_left = deadline - time.monotonic()
+        if not num_anchors_by_node or seconds_left <= 0:
             break
-        ((best, _),) = votes.most_common(1)
-        answer = peers.ask(nodes[best], msgspec.structs.replace(request, gaps=gaps, wait=wait), protocol.Matched)
+        node_id, _ = num_anchors_by_node.most_common(1)[0]
+        asked.add(node_id)
+        request_for_rest = msgspec.structs.replace(request, gaps=gaps, wait=seconds_left)
+        reply = peers.ask(holders.nodes[node_id], request_for_rest, protocol.Matched)
         heartbeat()
-        found, end = list[protocol.MatchedSegment](), 0
-        for piece in answer.pieces if answer else ():
-            if end <= piece.start < piece.end and _within(gaps, piece.start, piece.end):
-                found.append(piece)
-                end = piece.end
-        pieces += found
-        gaps, hits = gaps_left(gaps, found), [(place, ids - {best}) for place, ids in hits]
-    return pieces
+        if reply:
+            new_segments = _keep_valid_segments(reply.pieces, gaps)
+            segments += new_segments
+            gaps = gaps_left(gaps, new_segments)
+    return segments
 
 
-def _within(gaps: Sequence[protocol.Gap], start: int, end: int) -> bool:
+def _compute_anchors_in_gaps(request: protocol.Match, stride: int) -> list[Anchor]:
+    """Return the anchors of each gap under each scope, with their positions in the whole prompt."""
+    anchors = []
+    for scope in request.scopes:
+        for gap in request.gaps:
+            token_bytes = request.text[_TOKEN_BYTES * gap.start : _TOKEN_BYTES * gap.end]
+            anchors += [(gap.start + offset, digest) for offset, digest in compute_anchors(scope, token_bytes, stride)]
+    return anchors
+
+
+def _keep_valid_segments(
+    segments: Sequence[protocol.MatchedSegment], gaps: Sequence[protocol.Gap]
+) -> list[protocol.MatchedSegment]:
+    """Drop those of a peer's segments that are empty, overlap an earlier one, or lie outside the gaps."""
+    valid = []
+    previous_end = 0
+    for segment in segments:
+        if previous_end <= segment.start < segment.end and _is_in_one_gap(gaps, segment.start, segment.end):
+            valid.append(segment)
+            previous_end = segment.end
+    return valid
+
+
+def _is_in_one_gap(gaps: Sequence[protocol.Gap], start: int, end: int) -> bool:
     return any(gap.start <= start and end <= gap.end for gap in gaps)
