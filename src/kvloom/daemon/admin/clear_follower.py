@@ -1,6 +1,8 @@
-"""Applies the clears in one log that other daemons have made, and those that the disk missed while its daemon was down.
+"""The follower's side of one log: poll it, apply other daemons' clears, and apply those that the disk has missed.
 
-Invariant: a clear counts as applied, in the report and on the disk, only when its sweep has ended.
+If the log no longer says what a clear was to remove, the follower removes everything: a miss is better than a leak.
+
+Invariant: a clear counts as applied, in the daemon's report and on its disk, only when its sweep has ended.
 """
 
 import asyncio
@@ -19,180 +21,213 @@ log = logging.getLogger("kvloom")
 
 POLL_SECONDS = 1.0
 BUSY_POLL_SECONDS = 0.1  # while a clear is under way
-BUSY_READS_PER_SECOND = 100  # of all daemons together, past which they do not poll faster
-FRESH_SECONDS = 3.0  # after which the log has to be read again before anything is written to its place
-PATIENCE = 2.0  # seconds that the disk, or a write, waits for a log that is slow
-LOST_SECONDS = 120.0  # for which a clear's note is looked for, as a network file system may show it late
+BUSY_READS_PER_SECOND = 100  # of all daemons together; they do not speed up beyond this
+FRESH_SECONDS = 3.0  # after this, the log must be read again before anything is written to its place
+LOG_TIMEOUT_SECONDS = 2.0  # how long the disk's opening, or a write, waits for a slow log
+LOST_NOTICE_SECONDS = 120.0  # how long a clear's notice is looked for, as a network file system may show it late
+SPARE_REPORTED_CLEARS = 64  # that a report may name beyond twice the board's, before it is pruned
 
 
-class Applier(Protocol):
-    async def apply(self, clear: ClearNotice, stage: ClearStage) -> Awaitable[str]:
-        """Clear RAM, and return the rest of the work. Its result says what is left."""
+class ClearApplier(Protocol):
+    """What a follower needs of the `ClearCoordinator`."""
 
-    async def apply_to_disk(self, clear: ClearNotice) -> str:
-        """Clear a disk that has not been used yet. Returns what is left."""
+    async def start_applying(self, notice: ClearNotice, stage: ClearStage) -> Awaitable[str]:
+        """Clear RAM, and return the rest of the work. The result of that work says what is left."""
+
+    async def apply_missed(self, notice: ClearNotice) -> str:
+        """Clear a disk that has not been used yet, and return what is left."""
 
 
 def poll_seconds(board: ClearBoard | None) -> float:
     """Return the pause between one daemon's reads of a board."""
     if board is None or all(logged.stage != ClearStage.BEGUN for logged in board.clears.values()):
         return POLL_SECONDS
-    return min(POLL_SECONDS, max(BUSY_POLL_SECONDS, len(board.daemons) / BUSY_READS_PER_SECOND))
+    busy_seconds = max(BUSY_POLL_SECONDS, len(board.daemons) / BUSY_READS_PER_SECOND)
+    return min(POLL_SECONDS, busy_seconds)
 
 
 class ClearFollower:
-    def __init__(self, clear_log: ClearLog, disk: ClearLog | None, applier: Applier) -> None:
-        """`disk` is the log of this daemon's disk, which also keeps its positions in the others."""
+    """Keeps this daemon up to date with the clears in one log."""
+
+    def __init__(self, clear_log: ClearLog, disk_log: ClearLog | None, applier: ClearApplier) -> None:
+        """`disk_log` is the log of this daemon's disk, which also stores the disk's positions in the other logs."""
         self.log = clear_log
-        self.has_caught_up = asyncio.Event()  # the disk has been through the clears that it missed, or the log is down
-        self._disk = disk
+        self.has_caught_up = asyncio.Event()  # the disk has applied the clears that it missed, or the log is down
+        self._disk_log = disk_log
         self._applier = applier
         self._report = clear_log.report
-        self._number: int | None = None  # every clear up to this one has been started
-        self._saved: tuple[bytes, LogPosition] | None = None
-        self._missed: list[ClearNotice] = []  # what the disk must be through before it is used
-        self._missing_since: dict[bytes, float] = {}
-        self._read_at = -math.inf
-        self._woken = asyncio.Event()
-        self._polled = asyncio.Event()
+        self._started_through: int | None = None  # every clear up to this number has been started
+        self._saved_position: tuple[bytes, LogPosition] | None = None  # with the id of its board
+        self._missed: list[ClearNotice] = []  # the disk must apply these before it is used
+        self._notice_missing_since: dict[bytes, float] = {}  # by the clear's id
+        self._last_poll_at = -math.inf  # when the last successful poll began
+        self._poll_requested = asyncio.Event()
+        self._poll_ended = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def follow(self, disk_is_empty: Awaitable[bool]) -> None:
-        with contextlib.suppress(OSError):  # and so is a timeout
-            await self._open(disk_is_empty)
-        self._spawn(self._apply_missed())
+    async def follow(self, is_disk_empty: Awaitable[bool]) -> None:
+        """Find the clears that the disk has missed, and then poll the log until cancelled."""
+        with contextlib.suppress(OSError):  # this includes a timeout
+            await self._find_missed(is_disk_empty)
+        self._start_task(self._apply_missed())
         while True:
-            self._woken.clear()
-            started = time.monotonic()
-            with contextlib.suppress(OSError):  # the tier's own checks speak for its health
-                await self._catch_up(await self.log.sync(), at_start=False)
-                self._read_at = started
-            self._polled.set()
+            self._poll_requested.clear()
+            started_at = time.monotonic()
+            with contextlib.suppress(OSError):  # the tier's own checks report its health
+                board = await self.log.sync()
+                await self._catch_up(board, at_startup=False)
+                self._last_poll_at = started_at
+            self._poll_ended.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), poll_seconds(self.log.board))
+                await asyncio.wait_for(self._poll_requested.wait(), poll_seconds(self.log.board))
 
     async def refresh(self) -> None:
-        """Read the log, unless that was just done. A daemon that was paused or cut off may have missed a clear."""
-        for _ in range(2):  # a read that is under way may be from before the pause
-            if time.monotonic() - self._read_at < FRESH_SECONDS:
+        """Poll the log now, unless that was just done.
+
+        The place's writer calls this before each write, as a daemon that was paused or cut off may have missed a clear.
+        """
+        for _ in range(2):  # a poll that is under way may be from before the pause
+            if time.monotonic() - self._last_poll_at < FRESH_SECONDS:
                 return
-            self._polled.clear()
-            self._woken.set()
+            self._poll_ended.clear()
+            self._poll_requested.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._polled.wait(), PATIENCE)
+                await asyncio.wait_for(self._poll_ended.wait(), LOG_TIMEOUT_SECONDS)
 
-    def mark_started(self, clear: bytes, stage: ClearStage) -> None:
-        self._report.started[clear] = max(stage, self._report.started.get(clear, stage))
-
-    def mark_applied(self, clear: bytes, stage: ClearStage, left: str = "") -> None:
-        self.mark_started(clear, stage)
-        self._report.applied[clear] = max(stage, self._report.applied.get(clear, stage))
-        if left:
-            self._report.left[clear] = left
-        self._woken.set()
+    def mark_applied(self, clear_id: bytes, stage: ClearStage, leftovers: str = "") -> None:
+        """Put in this daemon's report that it has applied a stage of a clear, and have the report written soon."""
+        self._mark_started(clear_id, stage)
+        self._report.applied[clear_id] = max(stage, self._report.applied.get(clear_id, stage))
+        if leftovers:
+            self._report.left[clear_id] = leftovers
+        self._poll_requested.set()
 
     async def save_position(self) -> None:
-        """Note on the disk which clears it has been through. If that fails, they are applied again at a restart."""
+        """Store on the disk which clears it has applied. If that fails, they are applied again after a restart."""
         board = self.log.board
-        if self._disk is None or board is None or self._number is None or self._missed:
+        if self._disk_log is None or board is None or self._started_through is None or self._missed:
             return
-        applied = {one: stage for one, stage in self._report.applied.items() if one in board.clears}
-        open_ = [logged.number for one, logged in board.clears.items() if applied.get(one) != ClearStage.FINISHED]
-        position = LogPosition(min([self._number, *(number - 1 for number in open_)]), applied)
-        if (board.id, position) != self._saved:
-            with contextlib.suppress(OSError):
-                await asyncio.wait_for(self._disk.write_position(board.id, position), PATIENCE)
-                self._saved = board.id, position
+        applied = {clear_id: stage for clear_id, stage in self._report.applied.items() if clear_id in board.clears}
+        applied_through = self._started_through
+        for clear_id, logged in board.clears.items():
+            if applied.get(clear_id) != ClearStage.FINISHED:
+                applied_through = min(applied_through, logged.number - 1)
+        position = LogPosition(applied_through, applied)
+        if (board.id, position) == self._saved_position:
+            return
+        with contextlib.suppress(OSError):
+            await asyncio.wait_for(self._disk_log.write_position(board.id, position), LOG_TIMEOUT_SECONDS)
+            self._saved_position = (board.id, position)
 
     def close(self) -> None:
+        """Stop waiting for the clears that are being applied."""
         for task in self._tasks:
             task.cancel()
 
-    async def _open(self, disk_is_empty: Awaitable[bool]) -> None:
-        """Find what the disk has missed, if the log can be read in time. Nothing has been loaded from it yet."""
-        board = await asyncio.wait_for(self.log.sync(), PATIENCE)
-        if await disk_is_empty:
-            self._number = board.dropped
-            for one, logged in board.clears.items():
+    # Startup
+
+    async def _find_missed(self, is_disk_empty: Awaitable[bool]) -> None:
+        """Find the clears that the disk has missed, if the log can be read in time. Nothing has been loaded yet."""
+        board = await asyncio.wait_for(self.log.sync(), LOG_TIMEOUT_SECONDS)
+        if await is_disk_empty:  # so the finished clears have nothing to remove
+            self._started_through = board.dropped
+            for clear_id, logged in board.clears.items():
                 if logged.stage == ClearStage.FINISHED:
-                    self.mark_applied(one, ClearStage.FINISHED)
-        await self._catch_up(board, at_start=True)
+                    self.mark_applied(clear_id, ClearStage.FINISHED)
+        await self._catch_up(board, at_startup=True)
 
     async def _apply_missed(self) -> None:
-        """Clear the disk beside the polls, as it has to be scanned first."""
-        for clear in self._missed:
-            self.mark_applied(clear.id, ClearStage.FINISHED, await self._applier.apply_to_disk(clear))
+        """Apply the missed clears to the disk. This runs beside the polls, as the disk has to be scanned first."""
+        for notice in self._missed:
+            leftovers = await self._applier.apply_missed(notice)
+            self.mark_applied(notice.id, ClearStage.FINISHED, leftovers)
         self._missed.clear()
         await self.save_position()
         self.has_caught_up.set()
 
-    async def _catch_up(self, board: ClearBoard, *, at_start: bool) -> None:
-        if self._disk and self._disk.board:
-            self._report.disk = self._disk.board.id
-        if self._number is None:
-            self._number = await self._restore_position(board)
-        if board.dropped > self._number:
-            log.warning("%s no longer says what was cleared while this daemon was away, so all goes", self.log.name)
-            await self._clear_everything(b"dropped %d" % board.dropped, at_start=at_start)
-        for one, logged in list(board.clears.items()):
-            if self._report.started.get(one, ClearStage.NONE) < logged.stage:
-                await self._start(one, logged.stage, at_start=at_start)
-        self._number = max([self._number, board.dropped, *(logged.number for logged in board.clears.values())])
-        self._forget_dropped(board)
-        await self.save_position()
-
     async def _restore_position(self, board: ClearBoard) -> int:
-        """Take over what the disk has applied. One that never met this log gets every clear that is in it."""
+        """Report the clears that the disk has applied already, and return the number up to which it has applied all.
+
+        A disk that has no position in this log gets every clear that is still on the board.
+        """
         position = None
-        if self._disk:
+        if self._disk_log:
             with contextlib.suppress(OSError):
-                position = await asyncio.wait_for(self._disk.read_position(board.id), PATIENCE)
+                position = await asyncio.wait_for(self._disk_log.read_position(board.id), LOG_TIMEOUT_SECONDS)
         if position is None:
             return board.dropped
-        for one, stage in position.applied.items():
+        for clear_id, stage in position.applied.items():
             if stage == ClearStage.FINISHED:
-                self.mark_applied(one, stage)
+                self.mark_applied(clear_id, stage)
         return position.number
 
-    async def _start(self, one: bytes, stage: ClearStage, *, at_start: bool) -> None:
-        clear = await self.log.read_clear(one)
-        if clear is None or clear.id != one:
-            missing_for = time.monotonic() - self._missing_since.setdefault(one, time.monotonic())
-            if missing_for < LOST_SECONDS and not at_start:
-                return
-            log.warning("%s has lost what a clear was to remove, so all goes", self.log.name)
-            await self._clear_everything(one, at_start=at_start)
-        elif at_start and stage == ClearStage.FINISHED:
-            self.mark_started(one, stage)
-            self._missed.append(clear)
-        else:
-            self.mark_started(one, stage)
-            self._woken.set()
-            rest = await self._applier.apply(clear, stage)
-            self._spawn(self._finish(one, stage, rest))
-        self._missing_since.pop(one, None)
+    # Each poll
 
-    async def _clear_everything(self, name: bytes, *, at_start: bool) -> None:
-        """Stand in for a clear that is not known. Any doubt is a miss."""
-        clear = ClearNotice(id=name, selection=Selection(), force=True, places=frozenset())
-        self.mark_started(name, ClearStage.FINISHED)
-        if at_start:
-            self._missed.append(clear)
-        else:
-            rest = await self._applier.apply(clear, ClearStage.FINISHED)
-            self.mark_applied(name, ClearStage.FINISHED, await rest)
-
-    async def _finish(self, one: bytes, stage: ClearStage, rest: Awaitable[str]) -> None:
-        self.mark_applied(one, stage, await rest)
+    async def _catch_up(self, board: ClearBoard, *, at_startup: bool) -> None:
+        """Start on each clear of the board that is new, or has reached a new stage."""
+        if self._disk_log and self._disk_log.board:
+            self._report.disk = self._disk_log.board.id
+        if self._started_through is None:
+            self._started_through = await self._restore_position(board)
+        if board.dropped > self._started_through:
+            log.warning("%s no longer says what was cleared while this daemon was away, so all goes", self.log.name)
+            await self._clear_everything(b"dropped %d" % board.dropped, at_startup=at_startup)
+        for clear_id, logged in list(board.clears.items()):
+            if not self._report.has_started(clear_id, logged.stage):
+                await self._start(clear_id, logged.stage, at_start=at_startup)
+        self._started_through = max(self._started_through, board.last_number)
+        self._prune_report(board)
         await self.save_position()
 
-    def _forget_dropped(self, board: ClearBoard) -> None:
-        if len(self._report.started) > 2 * len(board.clears) + 64:
-            for facts in (self._report.started, self._report.applied, self._report.left):
-                for one in facts.keys() - board.clears.keys():
-                    del facts[one]
+    async def _start(self, clear_id: bytes, stage: ClearStage, *, at_start: bool) -> None:
+        """Read what a clear removes, and start to apply it. A notice that is missing is tried again at each poll."""
+        notice = await self.log.read_notice(clear_id)
+        if notice is None or notice.id != clear_id:
+            now = time.monotonic()
+            missing_since = self._notice_missing_since.setdefault(clear_id, now)
+            if now - missing_since < LOST_NOTICE_SECONDS and not at_start:
+                return
+            log.warning("%s has lost what a clear was to remove, so all goes", self.log.name)
+            await self._clear_everything(clear_id, at_startup=at_start)
+        elif at_start and stage == ClearStage.FINISHED:
+            self._mark_started(clear_id, stage)
+            self._missed.append(notice)
+        else:
+            self._mark_started(clear_id, stage)
+            self._poll_requested.set()  # the next poll writes the report, which tells the leader to wait longer
+            remaining_work = await self._applier.start_applying(notice, stage)
+            self._start_task(self._report_when_done(clear_id, stage, remaining_work))
+        self._notice_missing_since.pop(clear_id, None)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _clear_everything(self, clear_id: bytes, *, at_startup: bool) -> None:
+        """Remove every entry of this machine, in place of a clear whose selection is not known."""
+        notice = ClearNotice(id=clear_id, selection=Selection(), force=True, places=frozenset())
+        self._mark_started(clear_id, ClearStage.FINISHED)
+        if at_startup:
+            self._missed.append(notice)
+            return
+        remaining_work = await self._applier.start_applying(notice, ClearStage.FINISHED)
+        leftovers = await remaining_work
+        self.mark_applied(clear_id, ClearStage.FINISHED, leftovers)
+
+    async def _report_when_done(self, clear_id: bytes, stage: ClearStage, work: Awaitable[str]) -> None:
+        leftovers = await work
+        self.mark_applied(clear_id, stage, leftovers)
+        await self.save_position()
+
+    def _mark_started(self, clear_id: bytes, stage: ClearStage) -> None:
+        self._report.started[clear_id] = max(stage, self._report.started.get(clear_id, stage))
+
+    def _prune_report(self, board: ClearBoard) -> None:
+        """Remove the clears that have left the board from this daemon's report, once there are many."""
+        report = self._report
+        if len(report.started) <= 2 * len(board.clears) + SPARE_REPORTED_CLEARS:
+            return
+        for by_clear in (report.started, report.applied, report.left):
+            for clear_id in by_clear.keys() - board.clears.keys():
+                del by_clear[clear_id]
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = threads.critical_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

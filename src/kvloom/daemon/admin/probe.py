@@ -1,45 +1,67 @@
-"""A real round trip on each tier, for `kvloom doctor`."""
+"""The command `probe`, which `kvloom doctor` sends: write, read and delete a real record on each lower tier."""
 
 import os
 import time
+from collections.abc import Container
 from functools import partial
-from typing import Any
 
 from kvloom.core import protocol
 from kvloom.core.record import BadRecord, Header
+from kvloom.daemon.admin.commands import CommandResult
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 
-MODEL = "kvloom doctor"
-TENANTS = "", "0" * 32  # no salt, or one that nobody has, as either may have a quota of 0
+PROBE_MODEL = "kvloom doctor"
+TENANTS = ("", "0" * 32)  # no salt, and a salt that nobody has, as either may have a quota of 0
 PROBE_BYTES = 4096
-LIFETIME = 600  # seconds, of a record that could not be deleted
+PROBE_KEY_BYTES = 32
+PROBE_TTL_SECONDS = 600  # for a record that could not be deleted
 
 
 def header_of(size: int, tenant: str) -> Header:
-    return Header(os.urandom(32), os.urandom(32), 0, 0, MODEL, tenant, 1, 1, size, expires=int(time.time()) + LIFETIME)
+    """Return the header of a test record with `size` bytes of payload and a random key."""
+    return Header(
+        key=os.urandom(PROBE_KEY_BYTES),
+        parent=os.urandom(PROBE_KEY_BYTES),
+        position=0,
+        tokens=0,
+        model=PROBE_MODEL,
+        tenant=tenant,
+        heads=1,
+        layers=1,
+        part_bytes=size,
+        expires=int(time.time()) + PROBE_TTL_SECONDS,
+    )
 
 
-async def probe(store: Store, tier_ops: TierOps) -> dict[str, Any]:
-    rows, keep = [], {**store.index.pins, **store.index.disk_pins}
+async def probe_tiers(store: Store, tier_ops: TierOps) -> CommandResult:
+    """Test each lower tier, and return its time and any error."""
+    pinned_keys = store.index.pins.keys() | store.index.disk_pins.keys()
     await tier_ops.flush()
+    rows = []
     for reader in store.readers:
-        tier, started, error = reader.tier, time.monotonic(), None
+        tier = reader.tier
+        started_at = time.monotonic()
+        message = None
         try:
-            await tier_ops.run_on_tier(
-                reader, tier.check if tier.kind == protocol.PEER else partial(_round_trip, tier, keep)
-            )
-        except (OSError, BadRecord) as fault:
-            error = str(fault)
-        rows.append({"tier": tier.name, "seconds": time.monotonic() - started, "error": error})
+            if tier.kind == protocol.PEER:  # peers are only read
+                await tier_ops.run_on_tier(reader, tier.check)
+            else:
+                await tier_ops.run_on_tier(reader, partial(_write_and_read_back, tier, pinned_keys))
+        except (OSError, BadRecord) as error:
+            message = str(error)
+        rows.append({"tier": tier.name, "seconds": time.monotonic() - started_at, "error": message})
     return {"tiers": rows}
 
 
-def _round_trip(tier: Tier, keep: dict[bytes, int]) -> None:
-    header = header_of(PROBE_BYTES, max(TENANTS, key=tier.capacity_for))
-    sent, received = os.urandom(PROBE_BYTES), bytearray(PROBE_BYTES)
-    if not tier.write(header, [memoryview(sent)], keep):
+def _write_and_read_back(tier: Tier, pinned_keys: Container[bytes]) -> None:
+    """Raise OSError unless the tier returns a record as it was written. No pinned key is evicted for it."""
+    tenant = max(TENANTS, key=tier.capacity_for)
+    header = header_of(PROBE_BYTES, tenant)
+    sent = os.urandom(PROBE_BYTES)
+    received = bytearray(PROBE_BYTES)
+    if not tier.write(header, [memoryview(sent)], pinned_keys):
         raise OSError("its size, pins or quotas leave no room for a record")
     try:
         if not tier.read(header, [memoryview(received)]) or received != sent:

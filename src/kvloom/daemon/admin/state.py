@@ -1,6 +1,9 @@
-"""The file that keeps pins and quotas. Daemons that share a disk tier share it, and so honour each other's pins.
+"""The state file, which keeps pins and quotas across restarts.
 
-Invariant: it is replaced whole, under a lock, and never if it could not be read or is another program's.
+Daemons that share a disk tier share the file, and so honour each other's pins. The structs are stored in it as JSON,
+so their field names are part of the format.
+
+Invariant: the file is replaced whole and under a lock, and never if it could not be read or is another program's.
 """
 
 import asyncio
@@ -11,7 +14,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -22,13 +25,18 @@ from kvloom.store.tiers.folder import VERSION_FOLDER, Folder
 
 log = logging.getLogger("kvloom")
 
-POLL_SECONDS = 1.0  # between looks at the file
-NAME = "state.json"
-MAX_BYTES = 64 << 20
-PinTier = Literal["memory", "disk"]
+POLL_SECONDS = 1.0  # between checks for another daemon's changes
+FILE_NAME = "state.json"
+MAX_FILE_BYTES = 64 << 20
+MAX_PINS = 10_000
+MAX_QUOTAS = 10_000
+
+PinTier = Literal["memory", "disk"]  # the tiers that have pins and quotas
 
 
 class PinRecord(msgspec.Struct, frozen=True):
+    """One pin: the keys that it keeps on a tier, and what `kvloom pins` shows about it."""
+
     keys: list[Key]
     entry_bytes: Position  # on average
     tier: PinTier = "memory"
@@ -38,101 +46,125 @@ class PinRecord(msgspec.Struct, frozen=True):
     expires: Annotated[float, msgspec.Meta(ge=0)] = 0  # in Unix time; 0 is never
 
     @property
-    def expired(self) -> bool:
+    def is_expired(self) -> bool:
+        """Whether the pin has a `ttl` that has passed."""
         return 0 < self.expires <= time.time()
 
 
 class State(msgspec.Struct, frozen=True):
+    """The contents of the state file."""
+
     version: Literal[1] = 1
-    pins: dict[Name, PinRecord] = {}
-    quotas: dict[PinTier, dict[Name, Position]] = {}  # by tier and tenant
+    pins: dict[Name, PinRecord] = {}  # by name
+    quotas: dict[PinTier, dict[Name, Position]] = {}  # bytes, by tier and tenant
+
+    def unexpired_pins(self) -> dict[str, PinRecord]:
+        """Return the pins that still apply, by name."""
+        return {name: pin for name, pin in self.pins.items() if not pin.is_expired}
+
+
+class _FileStamp(NamedTuple):
+    """What changes whenever the file is replaced or edited."""
+
+    inode: int
+    mtime_ns: int
+
+
+_STALE_STAMP = _FileStamp(0, 0)  # no file has it, so the next `read` loads the file, or writes it if there is none
 
 
 class StateFile:
-    """Its methods block, and raise OSError. Without a path, it keeps the state in memory.
+    """Reads and replaces the state file. Its methods block, and raise OSError."""
 
-    `spare` is used instead of `path` once another program has a file there.
-    """
-
-    def __init__(self, path: str | None, spare: str | None = None) -> None:
+    def __init__(self, path: str | None, spare_path: str | None = None) -> None:
+        """Without a `path`, the state is kept in memory. `spare_path` is used if another program has a file there."""
         self.path = path
-        self._spare = spare
-        self._disk: Folder | None = None  # if the file is in the disk tier's directory
+        self._spare_path = spare_path
+        self._disk_folder: Folder | None = None  # if the file is in the disk tier's directory
         self._state = State()
-        self._seen: tuple[int, int] | None = None
+        self._last_stamp: _FileStamp | None = None  # of the file that `_state` was read from or written to
 
     @classmethod
     def from_settings(cls, state: str | None, disk: str | None) -> Self:
         """Return the file that the settings `state` and `disk` ask for."""
         if state or not disk:
             return cls(state)
-        file = cls(os.path.join(disk, NAME), spare=os.path.join(disk, VERSION_FOLDER, NAME))
-        file._disk = Folder(disk, private=True)
-        file._disk.ensure_exists()
+        file = cls(os.path.join(disk, FILE_NAME), spare_path=os.path.join(disk, VERSION_FOLDER, FILE_NAME))
+        file._disk_folder = Folder(disk, private=True)
+        file._disk_folder.ensure_exists()
         return file
 
     def read(self) -> State:
-        """The same object while nothing has changed. A file that was deleted is written again."""
-        self._make_way()
-        if self.path and (stamp := self._stamp()) != self._seen:
-            if stamp is None:
-                return self.change(lambda state: state)
-            self._load(self.path)
+        """Return the state, as the same object while the file is unchanged. A deleted file is written again."""
+        if not self.path:
+            return self._state
+        self._switch_to_spare_if_needed()
+        stamp = _stamp_of(self.path)
+        if stamp == self._last_stamp:
+            return self._state
+        if stamp is None:
+            return self.change(lambda state: state)
+        self._load(self.path)
         return self._state
 
     def change(self, edit: Callable[[State], State]) -> State:
+        """Apply `edit` to the latest state, write the result without its expired pins, and return it."""
         if not self.path:
             self._state = edit(self._state)
             return self._state
-        self._make_way()
-        with self._locked(os.path.dirname(self.path)):
-            if self._stamp() not in (None, self._seen):
+        self._switch_to_spare_if_needed()
+        with self._locked(self.path):
+            if self._was_changed_by_others(self.path):
                 self._load(self.path)
             state = edit(self._state)
-            state = msgspec.structs.replace(state, pins={n: pin for n, pin in state.pins.items() if not pin.expired})
-            if len(data := msgspec.json.encode(state)) > MAX_BYTES:
-                raise ValueError(f"the pins would take over {MAX_BYTES} bytes in {self.path}; unpin some")
-            _replace(self.path, data)
-            self._state, self._seen = state, self._stamp()
+            state = msgspec.structs.replace(state, pins=state.unexpired_pins())
+            data = msgspec.json.encode(state)
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"the pins would take over {MAX_FILE_BYTES} bytes in {self.path}; unpin some")
+            _write_atomically(self.path, data)
+            self._last_stamp = _stamp_of(self.path)
+            self._state = state
         return state
 
-    def _make_way(self) -> None:
-        """Move to the spare path for good, if it is in use or another program's file is at the usual one."""
-        if not (self.path and self._spare):
+    def _was_changed_by_others(self, path: str) -> bool:
+        """Return whether there is a file, and it is not the one that was last read or written."""
+        return _stamp_of(path) not in (None, self._last_stamp)
+
+    def _switch_to_spare_if_needed(self) -> None:
+        """Use the spare path from now on, if it is in use already or another program's file is at the usual one."""
+        if not self.path or not self._spare_path:
             return
-        changed = self._stamp() not in (None, self._seen)
-        if os.path.exists(self._spare) or (changed and _is_foreign(self.path)):
-            self.path = self._spare
-            self._spare = None
-            self._seen = None if self._state == State() else (0, 0)  # what is known so far is written there
+        was_changed = self._was_changed_by_others(self.path)
+        if os.path.exists(self._spare_path) or (was_changed and _is_foreign(self.path)):
+            self.path = self._spare_path
+            self._spare_path = None
+            # The pins and quotas that are known so far must be written to the new path.
+            self._last_stamp = None if self._state == State() else _STALE_STAMP
 
     def _load(self, path: str) -> None:
-        stamp = self._stamp()
+        stamp = _stamp_of(path)  # before the read, so that a change during it is noticed later
         if _is_foreign(path):
             raise OSError(f"{path} is not a file of kvloom's pins and quotas; give 'state' another path")
         try:
-            self._state, self._seen = msgspec.json.decode(read_text_file(path, MAX_BYTES), type=State), stamp
+            self._state = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES), type=State)
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             advice = "mend or remove it, or give 'state' another path"
             raise OSError(f"cannot read pins and quotas from {path} ({brief(error)}); {advice}") from None
-
-    def _stamp(self) -> tuple[int, int] | None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return (status := os.stat(self.path or "")).st_ino, status.st_mtime_ns
-        return None
+        self._last_stamp = stamp
 
     @contextlib.contextmanager
-    def _locked(self, folder: str) -> Iterator[None]:
-        if self._disk:
-            self._disk.ensure_exists()  # or an absent volume would get a local folder in its place
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        with open(f"{self.path}.lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    def _locked(self, path: str) -> Iterator[None]:
+        """Keep other daemons from changing the file."""
+        if self._disk_folder:
+            self._disk_folder.ensure_exists()  # or a volume that is not mounted would get a local folder in its place
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        with open(f"{path}.lock", "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock_file:
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
             yield
 
 
 class StateWatcher:
-    """Gives the event loop the state in a file: at once, and again whenever this daemon or another changes it."""
+    """The event loop's access to the state file. It calls `on_change` whenever this daemon or another changes it."""
 
     def __init__(self, file: StateFile, on_change: Callable[[State], object]) -> None:
         self.last_error: str | None = None  # why the file cannot be read
@@ -140,20 +172,34 @@ class StateWatcher:
         self._on_change = on_change
         self._state: State | None = None
         self._thread = ThreadPool("state", 1).start()
+        self._poll_task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Read the file and call `on_change` before this returns, and then poll the file."""
         with self._recording_errors():
-            self._update(file.read())
-        self._task = asyncio.create_task(self._poll_forever())
+            self._notify_if_changed(self._file.read())
+        self._poll_task = asyncio.create_task(self._poll_forever())
 
     async def change(self, edit: Callable[[State], State]) -> None:
-        """Edit the file's state, and apply the result."""
-        self._update(await asyncio.wrap_future(self._thread.submit(self._file.change, edit)))
+        """Edit the file's state, and call `on_change`. Raise ValueError if it would have too many pins or quotas."""
+
+        def edit_within_limits(state: State) -> State:
+            state = edit(state)
+            num_quotas = sum(len(by_tenant) for by_tenant in state.quotas.values())
+            if len(state.pins) > MAX_PINS or num_quotas > MAX_QUOTAS:
+                raise ValueError(f"there can be {MAX_PINS} pins and {MAX_QUOTAS} quotas at most")
+            return state
+
+        state = await asyncio.wrap_future(self._thread.submit(self._file.change, edit_within_limits))
+        self._notify_if_changed(state)
 
     def close(self) -> None:
-        """Stop watching."""
-        self._task.cancel()
+        """Stop polling."""
+        if self._poll_task:
+            self._poll_task.cancel()
         self._thread.shutdown()
 
-    def _update(self, state: State) -> None:
+    def _notify_if_changed(self, state: State) -> None:
         if state is not self._state:
             self._state = state
             self._on_change(state)
@@ -162,10 +208,12 @@ class StateWatcher:
         while self._file.path:
             await asyncio.sleep(POLL_SECONDS)
             with self._recording_errors():
-                self._update(await asyncio.wrap_future(self._thread.submit(self._file.read)))
+                state = await asyncio.wrap_future(self._thread.submit(self._file.read))
+                self._notify_if_changed(state)
 
     @contextlib.contextmanager
     def _recording_errors(self) -> Iterator[None]:
+        """Keep an OSError in `last_error` instead of raising it. Only the first of a series is logged."""
         try:
             yield
             self.last_error = None
@@ -175,27 +223,38 @@ class StateWatcher:
             self.last_error = str(error)
 
 
-def _is_foreign(path: str) -> bool:
-    """Return whether a file is another program's. One that is not JSON may be kvloom's, damaged."""
+def _stamp_of(path: str) -> _FileStamp | None:
+    """Return a file's stamp, or None if there is no such file."""
     try:
-        fields = msgspec.json.decode(read_text_file(path, MAX_BYTES))
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _FileStamp(status.st_ino, status.st_mtime_ns)
+
+
+def _is_foreign(path: str) -> bool:
+    """Return whether a file is another program's. One that is not JSON may be kvloom's own, damaged."""
+    try:
+        fields = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES))
     except IsADirectoryError:
         return True
     except (ValueError, msgspec.MsgspecError, RecursionError):
         return False
     if not isinstance(fields, dict):
         return True
-    return not (fields.keys() & {"pins", "quotas"}) or bool(fields.keys() - set(State.__struct_fields__))
+    if "pins" not in fields and "quotas" not in fields:
+        return True
+    return any(name not in State.__struct_fields__ for name in fields)
 
 
-def _replace(path: str, data: bytes) -> None:
-    fd, temporary = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".kvloom-state-")
+def _write_atomically(path: str, data: bytes) -> None:
+    fd, temporary_path = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".kvloom-state-")
     try:
         with open(fd, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(fd)
-        os.replace(temporary, path)
+        os.replace(temporary_path, path)
     except OSError:
-        os.unlink(temporary)
+        os.unlink(temporary_path)
         raise

@@ -1,112 +1,164 @@
-"""An operator's work on the tiers. It has threads of its own, so a long listing neither trips nor delays a tier."""
+"""The slow work of admin commands on the tiers: listing, copying, deleting, and waiting for scans.
+
+It has threads of its own, so that a long listing neither delays a tier's reads nor opens its circuit breaker.
+"""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
 from kvloom.core import protocol
 from kvloom.core.threads import ThreadPool
+from kvloom.store.eviction import EntryInfo
 from kvloom.store.reader import TierReader
 from kvloom.store.store import Store
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
-PATIENCE = 60.0  # seconds, for one batch of entries
-BATCH = 16  # entries that are held in RAM at once
+
+TIER_TIMEOUT_SECONDS = 60.0  # for one wait on a tier, such as a batch of entries or a flush
+BATCH_ENTRIES = 16  # that are read at once, and that a copy leases at once
+KEYS_PER_TURN = 1024  # that are removed before the event loop gets a turn
+TIER_THREADS = 8
+CPU_THREADS = 4
+TIER_IS_BEHIND = "it is behind with its writes or its scan, so some entries were not seen"
+
+# By key. A list of a million pairs would keep the garbage collector busy.
+Listing = dict[bytes, EntryInfo]
 
 
 class TierOps:
+    """Operations on this daemon's tiers. A tier's `kind` is "memory", "disk" or "remote"."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._threads = ThreadPool("operator", 8).start()
-        self._compute_threads = ThreadPool("operator-compute", 4).start()  # no tier can hold these up
+        self._tier_threads = ThreadPool("admin-tiers", TIER_THREADS).start()
+        self._cpu_threads = ThreadPool("admin-cpu", CPU_THREADS).start()  # a tier that hangs cannot block these
+        self.disks = [reader for reader in self.readers_of(None) if reader.is_local]  # one at most
+        self.remotes = [reader for reader in self.readers_of(None) if not reader.is_local]
+
+    def close(self) -> None:
+        """Stop the threads."""
+        self._tier_threads.shutdown()
+        self._cpu_threads.shutdown()
+
+    # Tiers and threads
 
     def readers_of(self, kind: str | None) -> list[TierReader]:
-        """The lower tiers of that kind, or all. Peers are other daemons', and none of this one's business."""
-        found = [one for one in self._store.readers if one.tier.kind != protocol.PEER and kind in (None, one.tier.kind)]
-        if not found and kind not in (None, protocol.MEMORY):
+        """Return the readers of the lower tiers of one kind, or with None of all. Raise ValueError if there is none.
+
+        "memory" has no reader, and is no error. Peers are left out, as their entries are other daemons'.
+        """
+        readers = [reader for reader in self._store.readers if reader.tier.kind != protocol.PEER]
+        if kind is None:
+            return readers
+        readers = [reader for reader in readers if reader.tier.kind == kind]
+        if not readers and kind != protocol.MEMORY:
             raise ValueError(f"this daemon has no {kind} tier")
-        return found
+        return readers
 
     def writer_of(self, reader: TierReader) -> TierWriter:
+        """Return the writer of a reader's tier."""
         return next(writer for writer in self._store.writers if writer.tier is reader.tier)
 
     async def run_on_tier(self, reader: TierReader, call: Callable[[], T]) -> T:
+        """Run a blocking call of a tier on a thread. Raise OSError at once if the tier is down."""
         if reader.is_unavailable:
             raise OSError(reader.last_error or "it hangs")
-        return await asyncio.wrap_future(self._threads.submit(call))
+        return await asyncio.wrap_future(self._tier_threads.submit(call))
 
     async def run_cpu_work(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Do work that is too long for the event loop."""
-        return await asyncio.wrap_future(self._compute_threads.submit(call, *args, **kwargs))
+        """Run a computation that is too long for the event loop on a thread."""
+        return await asyncio.wrap_future(self._cpu_threads.submit(call, *args, **kwargs))
+
+    # Finding entries
 
     async def locate(self, keys: Sequence[bytes], kind: str | None = None) -> dict[bytes, str]:
-        """The fastest tier of each key that is there, or that is on tiers of that kind."""
-        found = await self._store.look_up(protocol.Lookup(0, list(keys), [kind] if kind else None, PATIENCE))
+        """Return the fastest kind of tier for each key that is cached. With `kind`, look only at those tiers."""
+        kinds = [kind] if kind else None
+        found = await self._store.look_up(protocol.Lookup(0, list(keys), tiers=kinds, wait=TIER_TIMEOUT_SECONDS))
         return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
 
+    async def list_entries(self, reader: TierReader, keys: Iterable[bytes] | None) -> Listing:
+        """Return a lower tier's records of these keys, or with None all of its records."""
+        return await self.run_on_tier(reader, lambda: dict(reader.tier.list_entries(keys)))
+
+    # Waiting for writes and scans
+
     async def flush(self) -> set[str]:
-        """Queued writes land, and a shared directory is scanned. Returns the tiers that did not get so far."""
-        ticket, deadline = self._store.start_scan(), time.monotonic() + PATIENCE
+        """Wait for the queued writes and a new scan of the disk. Return the names of the tiers that are late."""
+        ticket = self._store.start_scan()
+        deadline = time.monotonic() + TIER_TIMEOUT_SECONDS
         await self._store.wait_for_flush(ticket, deadline)
-        return {one.tier.name for one in self._store.writers if not await one.wait_for_ticket(ticket, deadline)}
+        late_tiers = set()
+        for writer in self._store.writers:
+            if not await writer.wait_for_ticket(ticket, deadline):
+                late_tiers.add(writer.tier.name)
+        return late_tiers
 
-    async def scan(self) -> bool:
-        """Have the disk scanned again, behind its queued writes. False if that is late."""
-        return await self._reach_on_disk(self._store.start_scan(), PATIENCE)
+    async def rescan_disk(self) -> bool:
+        """Have the disk scanned again, after its queued writes. Return False if that is late."""
+        return await self._wait_for_disk(self._store.start_scan(), TIER_TIMEOUT_SECONDS)
 
-    async def await_first_scan(self, seconds: float = math.inf) -> bool:
-        """Wait until the disk's records are known, which takes minutes on a large one. False if that is late."""
-        return await self._reach_on_disk(FIRST_SCAN_TICKET, seconds)
+    async def wait_for_first_scan(self, seconds: float = math.inf) -> bool:
+        """Wait until the disk's records are known, which takes minutes on a large one. Return False if that is late."""
+        return await self._wait_for_disk(FIRST_SCAN_TICKET, seconds)
 
-    async def fetch(self, keys: Sequence[bytes]) -> None:
-        """Into RAM, from the first on, as far as they fit together. It counts as a use."""
+    async def _wait_for_disk(self, ticket: int, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        writers = [writer for writer in self._store.writers if writer.tier.kind == protocol.DISK]
+        return all([await writer.wait_for_ticket(ticket, deadline) for writer in writers])
+
+    # Copying and removing entries
+
+    async def load_into_memory(self, keys: Sequence[bytes]) -> None:
+        """Load as many leading keys as fit in RAM together. This updates the eviction order."""
         lease = self._store.open_lease(keys)
         try:
-            for start in range(0, len(keys), BATCH):
-                batch = keys[start : start + BATCH]
-                if len((await self._store.read(lease, batch, time.monotonic() + PATIENCE)).slots) < len(batch):
+            for start in range(0, len(keys), BATCH_ENTRIES):
+                batch = keys[start : start + BATCH_ENTRIES]
+                result = await self._store.read(lease, batch, time.monotonic() + TIER_TIMEOUT_SECONDS)
+                if len(result.slots) < len(batch):
                     break
         finally:
             self._store.release(lease)
 
-    async def copy(self, keys: Sequence[bytes], kind: str) -> set[bytes]:
-        """To the tiers of that kind, through RAM. Returns the keys that are there afterwards."""
+    async def copy_to(self, keys: Sequence[bytes], kind: str) -> set[bytes]:
+        """Copy entries to the tiers of one kind, through RAM. Return the keys that are there afterwards."""
         if kind == protocol.MEMORY:
-            await self.fetch(keys)
-            return set(await self.locate(keys, kind))
-        self.readers_of(kind)
-        there = await self.locate(keys, kind)
-        rest = [key for key in keys if key not in there]
-        while rest:
+            await self.load_into_memory(keys)
+        else:
+            await self._copy_to_lower_tiers(keys, kind)
+        return set(await self.locate(keys, kind))
+
+    async def _copy_to_lower_tiers(self, keys: Sequence[bytes], kind: str) -> None:
+        self.readers_of(kind)  # raises if the daemon has no such tier
+        already_there = await self.locate(keys, kind)
+        remaining = [key for key in keys if key not in already_there]
+        while remaining:
             lease = self._store.open_lease()
             try:
-                slots, _ = await self._store.read(lease, rest[:BATCH], time.monotonic() + PATIENCE)
-                self._store.write_behind(keys, rest[: len(slots)], [kind])
+                deadline = time.monotonic() + TIER_TIMEOUT_SECONDS
+                result = await self._store.read(lease, remaining[:BATCH_ENTRIES], deadline)
+                num_loaded = len(result.slots)
+                self._store.write_behind(keys, remaining[:num_loaded], [kind])
                 await self.flush()
             finally:
                 self._store.release(lease)
-            rest = rest[len(slots) :] if slots else []
-        return set(await self.locate(keys, kind))
+            if not num_loaded:
+                return
+            remaining = remaining[num_loaded:]
 
-    async def remove(self, keys: Sequence[bytes], reader: TierReader | None, why: str | None) -> None:
-        """From a lower tier, or with None from RAM."""
-        if reader:
-            await self.run_on_tier(reader, lambda: reader.tier.delete(keys, why))
-            return
-        for at, key in enumerate(keys):
-            self._store.index.remove(key, why)
-            if at % 1024 == 1023:
+    async def delete_records(self, reader: TierReader, keys: Sequence[bytes], reason: str) -> None:
+        """Delete records from a lower tier. `reason` explains later misses."""
+        await self.run_on_tier(reader, lambda: reader.tier.delete(keys, reason))
+
+    async def remove_from_memory(self, keys: Sequence[bytes], reason: str) -> None:
+        """Remove entries from RAM. `reason` explains later misses."""
+        for count, key in enumerate(keys, 1):
+            self._store.index.remove(key, reason)
+            if count % KEYS_PER_TURN == 0:
                 await asyncio.sleep(0)
-
-    def close(self) -> None:
-        self._threads.shutdown()
-        self._compute_threads.shutdown()
-
-    async def _reach_on_disk(self, ticket: int, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        disks = [writer for writer in self._store.writers if writer.tier.kind == protocol.DISK]
-        return all([await writer.wait_for_ticket(ticket, deadline) for writer in disks])
