@@ -2,16 +2,18 @@
 
 import pytest
 
+from kvloom.daemon.admin import state
+
 from support import wait_until
 
-FOREIGN = ['{"trainer_step": 7}', "{}", '{"version": 1}', '{"pins": {}, "board": "a"}', "[1, 2]"]
+FOREIGN_CONTENTS = ['{"trainer_step": 7}', "{}", '{"version": 1}', '{"pins": {}, "board": "a"}', "[1, 2]"]
 
 
 def tenants(admin):
-    return [one["tenant"] for one in admin.quotas()["tenants"]]
+    return [row["tenant"] for row in admin.quotas()["tenants"]]
 
 
-@pytest.mark.parametrize("content", FOREIGN)
+@pytest.mark.parametrize("content", FOREIGN_CONTENTS)
 def test_another_programs_files_are_left_alone_and_quotas_still_last(open_cache, admin_of, tmp_path, content):
     theirs = [tmp_path / name for name in ("state.json", "state.json.new", "state.json.lock")]
     for file in theirs:
@@ -25,18 +27,21 @@ def test_another_programs_files_are_left_alone_and_quotas_still_last(open_cache,
     assert "default" in tenants(admin_of(open_cache(disk=tmp_path)))
 
 
-def test_a_file_that_another_program_writes_later_is_left_alone_too(open_cache, admin_of, tmp_path):
+def test_a_file_that_another_program_writes_later_is_left_alone_too(open_cache, admin_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "POLL_SECONDS", 0.05)
     admin_of(open_cache(disk=tmp_path)).quota(tenant="default", memory="1MiB")
-    assert "quotas" in (file := tmp_path / "state.json").read_text()
-    (tmp_path / "theirs").write_text(FOREIGN[0])
+    file = tmp_path / "state.json"
+    assert "quotas" in file.read_text()
+    (tmp_path / "theirs").write_text(FOREIGN_CONTENTS[0])
     (tmp_path / "theirs").replace(file)
     wait_until((tmp_path / "v1/state.json").exists)
     assert "default" in tenants(admin_of(open_cache(disk=tmp_path)))
-    assert file.read_text() == FOREIGN[0]
+    assert file.read_text() == FOREIGN_CONTENTS[0]
 
 
 def test_a_state_setting_that_names_another_programs_file_is_an_error(open_cache, admin_of, tmp_path):
-    (file := tmp_path / "theirs.json").write_text(FOREIGN[0])
+    file = tmp_path / "theirs.json"
+    file.write_text(FOREIGN_CONTENTS[0])
     with pytest.raises(OSError, match="not a file of kvloom's"):
         admin_of(open_cache(state=file)).quota(tenant="default", memory="1MiB")
-    assert file.read_text() == FOREIGN[0]
+    assert file.read_text() == FOREIGN_CONTENTS[0]

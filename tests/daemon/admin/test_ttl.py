@@ -1,4 +1,4 @@
-"""KV goes when the last claim on it ends, and not before."""
+"""KV expires at the latest time that any store or claim has asked for, and not before."""
 
 import json
 import math
@@ -13,7 +13,8 @@ from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, ENTRY, Engine, hit, prompt, record_of, records, wait_until
 
-PREFIX, LONG = prompt(2 * CHUNK), prompt(4 * CHUNK)
+PREFIX = prompt(2 * CHUNK)
+LONG = prompt(4 * CHUNK)
 HOUR = 3600
 
 
@@ -33,6 +34,7 @@ def hours_left(admin):
 
 
 def with_hours(cache, hours):
+    """Return the cache with a `ttl` of so many hours, or with None unchanged."""
     return cache if hours is None else cache.with_settings(ttl=hours * HOUR)
 
 
@@ -40,29 +42,43 @@ def with_hours(cache, hours):
 @pytest.mark.parametrize("order", ["short first", "long first"])
 @pytest.mark.parametrize("between", ["nothing", "restart", "another daemon"])
 def test_a_prefix_gets_the_later_expiry_on_every_tier(open_cache, engine, tiers, admin_of, between, order, longer):
-    steps = [(LONG, 1), (PREFIX, longer)][:: 1 if order == "short first" else -1]
+    stores = [(LONG, 1), (PREFIX, longer)]
+    if order == "long first":
+        stores.reverse()
+    (first_prompt, first_hours), (second_prompt, second_hours) = stores
     cache = open_cache(**tiers)
-    engine.store(with_hours(cache, steps[0][1]), steps[0][0])
-    cache.close() if between == "restart" else cache.flush()
-    cache = cache if between == "nothing" else open_cache(**tiers)
-    engine.store(with_hours(cache, steps[1][1]), steps[1][0])
+    engine.store(with_hours(cache, first_hours), first_prompt)
+    if between == "restart":
+        cache.close()
+    else:
+        cache.flush()
+    if between != "nothing":
+        cache = open_cache(**tiers)
+    engine.store(with_hours(cache, second_hours), second_prompt)
     assert cache.flush()
     left = hours_left(admin_of(cache))
-    assert left["disk"] == left["remote"] == [1, 1, longer, longer] and left["memory"].count(longer) == 2
+    assert left["disk"] == left["remote"] == [1, 1, longer, longer]
+    assert left["memory"].count(longer) == 2
 
 
 @pytest.mark.parametrize("only_on", ["memory", "disk", "remote"])
-@pytest.mark.parametrize("how", ["claim", "store"])
-def test_a_request_that_only_hits_claims_what_it_hit(open_cache, engine, tiers, admin_of, only_on, how):
-    engine.store(with_hours(cache := open_cache(**tiers), 1), LONG, tiers=[only_on])
+@pytest.mark.parametrize("call", ["claim", "store"])
+def test_a_request_that_only_hits_claims_what_it_hit(open_cache, engine, tiers, admin_of, only_on, call):
+    cache = open_cache(**tiers)
+    engine.store(with_hours(cache, 1), LONG, tiers=[only_on])
     cache.flush()
-    cache.claim(PREFIX) if how == "claim" else engine.store(cache, PREFIX, skip=2 * CHUNK)
+    if call == "claim":
+        cache.claim(PREFIX)
+    else:
+        engine.store(cache, PREFIX, skip=2 * CHUNK)
     wait_until(lambda: hours_left(admin_of(cache))[only_on] == [1, 1, None, None])
 
 
 def test_a_lookup_a_load_and_a_move_claim_nothing(open_cache, engine, tiers, admin_of):
-    engine.store(with_hours(cache := open_cache(**tiers), 1), PREFIX, tiers=["disk"])
-    assert cache.flush() and hit(cache, PREFIX) == engine.load(cache, PREFIX) == 2 * CHUNK
+    cache = open_cache(**tiers)
+    engine.store(with_hours(cache, 1), PREFIX, tiers=["disk"])
+    assert cache.flush()
+    assert hit(cache, PREFIX) == engine.load(cache, PREFIX) == 2 * CHUNK
     admin_of(cache).move(PREFIX, to="remote", keep=True)
     assert hours_left(admin_of(cache)) == {"memory": [1, 1], "disk": [1, 1], "remote": [1, 1]}
 
@@ -70,18 +86,22 @@ def test_a_lookup_a_load_and_a_move_claim_nothing(open_cache, engine, tiers, adm
 def test_a_rank_without_a_ttl_keeps_the_entry_that_another_began(cache, engine, admin_of):
     engine.compute(PREFIX)
     for first, hours in ((0, 1), (2, None)):
-        share = kvloom.Pages(*([view[:, :, first : first + 2] for view in side] for side in engine.pages.sides), first)
-        with_hours(cache, hours).store(PREFIX, share, engine.blocks)
+        two_heads = ([view[:, :, first : first + 2] for view in side] for side in engine.pages.sides)
+        rank_pages = kvloom.Pages(*two_heads, first)
+        with_hours(cache, hours).store(PREFIX, rank_pages, engine.blocks)
     assert hours_left(admin_of(cache)) == {"memory": [None, None]}
 
 
 def test_what_has_only_a_ttl_leaves_every_daemon_and_the_rest_stays(open_cache, engine, tiers, tmp_path):
     first = open_cache(**tiers, blend=True)
     second = open_cache(**tiers | {"disk": tmp_path / "second"}, blend=True)
-    first.match(LONG), second.match(LONG)  # their matchers start
-    engine.store(first.with_settings(ttl=4), LONG), first.flush()
+    for cache in (first, second):
+        cache.match(LONG)  # this starts its text matcher
+    engine.store(first.with_settings(ttl=4), LONG)
+    first.flush()
     assert engine.load(second, LONG) == 4 * CHUNK
-    second.claim(PREFIX), second.flush()
+    second.claim(PREFIX)
+    second.flush()
 
     def kept(cache):
         return cache.stats()["entries"], cache.stats()["matcher_chunks"]
@@ -94,7 +114,8 @@ def test_a_record_is_not_written_again_for_every_request_but_before_its_time(ope
     def expiry():
         return int(json.loads(record_of(tmp_path, PREFIX, 0).read_bytes()[8:4096])["__metadata__"]["expires"])
 
-    engine.store((cache := open_cache(disk=tmp_path)).with_settings(ttl=1000), PREFIX)
+    cache = open_cache(disk=tmp_path)
+    engine.store(cache.with_settings(ttl=1000), PREFIX)
     cache.flush()
     before = expiry()
     for ttl in range(1100, 1900, 100):
@@ -109,7 +130,8 @@ def test_a_record_is_not_written_again_for_every_request_but_before_its_time(ope
 
 def test_a_claim_that_waits_is_written_when_the_daemon_stops(open_cache, engine, tmp_path, admin_of):
     with open_cache(disk=tmp_path) as cache:
-        engine.store(with_hours(cache, 4), PREFIX), cache.flush()
+        engine.store(with_hours(cache, 4), PREFIX)
+        cache.flush()
         with_hours(cache, 6).claim(PREFIX)
     assert hours_left(admin_of(open_cache(disk=tmp_path))) == {"disk": [6, 6]}
 
@@ -119,7 +141,8 @@ def test_a_servers_ttl_is_for_the_clients_that_have_none(start_daemon, open_cach
         patch.setenv("KVLOOM_TTL", "2h")
         daemon = start_daemon()
     cache = open_cache(address=daemon.address, timeout=60)
-    Engine().store(cache, PREFIX), Engine().store(with_hours(cache, 1), prompt(CHUNK, seed=1))
+    Engine().store(cache, PREFIX)
+    Engine().store(with_hours(cache, 1), prompt(CHUNK, seed=1))
     assert hours_left(admin_of(cache)) == {"memory": [1, 2, 2]}
 
 
@@ -132,8 +155,8 @@ def no_sweep(monkeypatch):
 def test_no_request_gets_or_revives_what_has_expired_before_the_sweep_comes(cache, engine, no_sweep):
     looked_up, loaded, claimed, stored = (prompt(2 * CHUNK, seed) for seed in range(1, 5))
     engine.store(with_hours(cache, 1), PREFIX)
-    for one in (looked_up, loaded, claimed, stored):
-        engine.store(cache.with_settings(ttl=1), one)
+    for each in (looked_up, loaded, claimed, stored):
+        engine.store(cache.with_settings(ttl=1), each)
     expired_at = math.ceil(time.time() + 1)
     wait_until(lambda: time.time() >= expired_at)
     before = cache.stats()
