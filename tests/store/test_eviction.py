@@ -1,3 +1,5 @@
+"""What RAM evicts and what it must keep, and the eviction policies on their own."""
+
 import dataclasses
 import itertools
 import random
@@ -20,7 +22,7 @@ def test_a_chain_loses_its_tail_first(open_cache, engine):
     assert cache.stats()["evictions"] == 2
 
 
-def test_a_lookup_keeps_the_whole_chain_young_even_what_the_engine_holds(open_cache, engine):
+def test_a_lookup_keeps_the_whole_chain_young_even_what_the_engine_has(open_cache, engine):
     cache = open_cache(memory=4 * ENTRY)
     old, young, new = (prompt(2 * CHUNK, seed) for seed in range(3))
     engine.store(cache, old)
@@ -36,8 +38,10 @@ def test_a_store_takes_what_fits_and_never_evicts_its_own_head(open_cache, engin
     assert cache.stats()["unstored_entries"] == 7
 
 
-def test_a_pin_holds_until_its_block_ends_and_a_store_does_not_wait_for_it(open_cache, engine):
-    cache, pinned, other = open_cache(memory=2 * ENTRY), prompt(2 * CHUNK), prompt(2 * CHUNK, seed=1)
+def test_a_pin_lasts_until_its_block_ends_and_a_store_does_not_wait_for_it(open_cache, engine):
+    cache = open_cache(memory=2 * ENTRY)
+    pinned = prompt(2 * CHUNK)
+    other = prompt(2 * CHUNK, seed=1)
     engine.store(cache, pinned)
     with cache.lookup(pinned):
         assert engine.store(cache, other) == 0
@@ -54,7 +58,9 @@ def test_a_lookup_pins_nothing_past_its_limit(open_cache, engine):
 
 
 def test_a_forgotten_pin_expires_but_a_copys_lease_never_does(open_cache, engine):
-    cache, first, other = open_cache(memory=ENTRY, pin_timeout=0.05), prompt(CHUNK), prompt(CHUNK, seed=1)
+    cache = open_cache(memory=ENTRY, pin_timeout=0.05)
+    first = prompt(CHUNK)
+    other = prompt(CHUNK, seed=1)
     engine.store(cache, first)
     engine.wipe()
     layers = cache.retrieve_layers(first, engine.pages, engine.blocks)
@@ -78,7 +84,8 @@ def test_models_of_different_entry_sizes_keep_the_arena_full(open_cache):
         cache, engine = users[turn * 7 % 11 % 4]
         request = prompt((turn % 4 + 1) * CHUNK, turn)
         assert engine.store(cache, request) == engine.load(cache, request) == len(request)
-        assert turn < 40 or cache.stats()["memory_bytes"] > 0.8 * 40 * ENTRY
+        if turn >= 40:  # the arena has filled
+            assert cache.stats()["memory_bytes"] > 0.8 * 40 * ENTRY
 
 
 def test_the_default_policy_is_adaptive_and_lru_stays():
@@ -87,31 +94,37 @@ def test_the_default_policy_is_adaptive_and_lru_stays():
 
 
 def churn(policy, steps, seed):
-    """Any call at any time, with keys in use, clears and chains that contradict each other. Yields what is held."""
-    dice, held = random.Random(seed), set()
+    """Call a policy at random, with busy keys, clears, and chains that contradict each other. Yield after each step."""
+    rng = random.Random(seed)
+    cached = set()
     for _ in range(steps):
-        name = dice.randrange(dice.choice((5, 50, 5000)))
-        chain = [b"%d %d" % (name, n) for n in range(dice.randrange(6))]
-        if dice.random() < 0.05:
-            chain = dice.choices([*chain, b"0 0", b"1 1"], k=4)
-        if dice.random() < 0.8:
-            policy.record_request(chain, dice.randrange(len(chain) + 1))
-        busy = set(dice.sample(sorted(held), dice.choice((0, 0, len(held) // 2, len(held)))))
+        name = rng.randrange(rng.choice((5, 50, 5000)))
+        chain = [b"%d %d" % (name, n) for n in range(rng.randrange(6))]
+        if rng.random() < 0.05:
+            chain = rng.choices([*chain, b"0 0", b"1 1"], k=4)
+        if rng.random() < 0.8:
+            policy.record_request(chain, rng.randrange(len(chain) + 1))
+        busy = set(rng.sample(sorted(cached), rng.choice((0, 0, len(cached) // 2, len(cached)))))
         for key in chain:
-            if key not in held and len(held) == 40:
+            if key not in cached and len(cached) == 40:
                 victim = policy.victim(lambda key, busy=busy: key not in busy)
-                assert victim in (held - busy or {None})
+                assert victim in (cached - busy or {None})
                 if victim is None:
                     break
                 policy.discard(victim)
-                held.remove(victim)
+                cached.remove(victim)
             policy.add(key)
-            held.add(key)
+            cached.add(key)
         policy.touch(chain)
-        for key in [*chain[:2], b"unknown"] if dice.random() < 0.1 else sorted(held) * (dice.random() < 0.002):
+        cleared = []
+        if rng.random() < 0.1:
+            cleared = [*chain[:2], b"unknown"]
+        elif rng.random() < 0.002:
+            cleared = sorted(cached)
+        for key in cleared:
             policy.discard(key)
-            held.discard(key)
-        yield held
+            cached.discard(key)
+        yield cached
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -122,10 +135,14 @@ def test_a_victim_is_found_whenever_there_is_one_and_the_history_stays_bounded(s
 
 
 def test_an_eviction_looks_at_a_sample_and_not_at_the_whole_cache():
-    policy, entries, calls = adaptive.AdaptivePolicy(), 10_000, itertools.count()
+    policy = adaptive.AdaptivePolicy()
+    entries = 10_000
+    calls = itertools.count()
     for n in range(entries + 200):
-        sys.setprofile((lambda *_: next(calls)) if n >= entries else None)
-        policy.record_request([key := b"%d" % n], 0)
+        if n == entries:  # the cache is full, so count function calls from here on
+            sys.setprofile(lambda *_: next(calls))
+        key = b"%d" % n
+        policy.record_request([key], 0)
         if n >= entries:
             policy.discard(policy.victim(lambda _: True))
         policy.add(key)
@@ -134,11 +151,13 @@ def test_an_eviction_looks_at_a_sample_and_not_at_the_whole_cache():
 
 
 def test_a_policy_that_is_dropped_frees_its_keys():
-    policy, key = adaptive.AdaptivePolicy(), bytes(range(32))
-    before, chain = sys.getrefcount(key), [b"head", key, b"tail"]
+    policy = adaptive.AdaptivePolicy()
+    key = bytes(range(32))
+    before = sys.getrefcount(key)
+    chain = [b"head", key, b"tail"]
     policy.record_request(chain, 0)
-    for one in chain:
-        policy.add(one)
+    for link in chain:
+        policy.add(link)
     assert sys.getrefcount(key) > before + 1
     del policy, chain
     assert sys.getrefcount(key) == before

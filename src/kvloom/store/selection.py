@@ -1,5 +1,9 @@
 """Selects the entries that a `list` or a `clear` means.
 
+A `Selection` filters by tenant, model, key or prompt. A prompt's entries cannot simply be looked up by key: each model
+has other keys, and the entries of the *answer* follow from tokens that the caller does not know. So a `PromptTrace`
+recognises entries by their headers' `Lineage`, which has digests of tokens alone, and grows along their parent links.
+
 Daemons store these structs in the log of clears, so their field names are part of the format.
 
 Invariant: a selection names keys and tokens only by short digests, as daemons pass it on through shared tiers. Nobody
@@ -48,21 +52,22 @@ class PositionedEntry(SelectableEntry, Protocol):
 
 
 class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
-    """Identifies a prompt's entries: its chunks, their short tails, and all that follows its last whole chunk.
+    """Identifies a prompt's entries: its chunks, the tails after them, and all that follows its last whole chunk.
 
-    Each set has digests of tokens, and the starts of keys for the entries that were stored without a lineage.
+    A *tail* is an entry that is shorter than a chunk. `chunks`, `starts` and `tips` each have two kinds of digest:
+    those of tokens, as in a `Lineage`, and the first bytes of keys, for the entries that were stored without one.
     """
 
-    tokens: int  # in the prompt; in the shortest, if the trace stands for several
-    chunks: frozenset[bytes]
-    starts: frozenset[bytes]  # what its first chunk follows
-    tips: frozenset[bytes]  # whatever follows one of these goes on from the prompt
-    chunk_sizes: frozenset[int]  # for which the digests were worked out
-    keyed_models: frozenset[str]  # for which the keys were
-    possible_models: frozenset[str] | None  # that may have stored it; None is any
+    tokens: int  # the prompt's length; the shortest's, if the trace stands for several
+    chunks: frozenset[bytes]  # the digests of the prompt up to the end of each of its chunks
+    starts: frozenset[bytes]  # the digests that its first chunk follows
+    tips: frozenset[bytes]  # an entry that follows any of these digests continues the prompt
+    chunk_sizes: frozenset[int]  # the chunk sizes for which the digests of tokens were computed
+    keyed_models: frozenset[str]  # the models for which the keys were computed
+    possible_models: frozenset[str] | None  # the models that may have stored the prompt; None is any
 
     def matches(self, key: bytes, entry: SelectableEntry) -> bool:
-        """Return whether an entry is a part of the prompt, or goes on from it."""
+        """Return whether an entry is a part of the prompt, or continues it."""
         parent = _key_digest(entry.parent)
         if _key_digest(key) in self.chunks or parent in self.tips:
             return True
@@ -77,24 +82,28 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_undecidable(self, entry: SelectableEntry) -> bool:
         """Return whether an entry that does not match may still belong to the prompt."""
-        if not entry.tokens:
+        if not entry.tokens:  # such as a damaged record
             return False
         if self.possible_models is not None and entry.model not in self.possible_models:
             return False
-        if lineage := Lineage.unpack(entry.lineage):
-            return lineage.chunk_size not in self.chunk_sizes or self.tokens < min(TAIL_STEP, lineage.chunk_size)
-        return entry.model not in self.keyed_models
+        lineage = Lineage.unpack(entry.lineage)
+        if lineage is None:  # only its key can identify it
+            return entry.model not in self.keyed_models
+        is_shorter_than_any_entry = self.tokens < min(TAIL_STEP, lineage.chunk_size)
+        return is_shorter_than_any_entry or lineage.chunk_size not in self.chunk_sizes
 
     def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
-        """Return the trace with those of `entries` added that go on from the prompt, however far."""
+        """Return a trace that also matches those `entries` which continue the prompt, at any depth."""
         # Each parent's children are packed digests, as a million lists would set off the garbage collector.
         children = defaultdict[bytes, bytearray](bytearray)
         for key, entry in entries:
             lineage = Lineage.unpack(entry.lineage)
-            digests = _key_digest(key) + (lineage.through if lineage else b"")
-            children[_key_digest(entry.parent)] += digests
+            digests = _key_digest(key)
             if lineage:
+                digests += lineage.through
                 children[lineage.follows] += digests
+            children[_key_digest(entry.parent)] += digests
+
         tips = set(self.tips)
         unvisited = list(tips)
         while unvisited:
@@ -111,7 +120,10 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
         of the answer, unless another tier has shown its key or that chunk's to be `unrelated`.
         """
         present = key_digests(entries) | self.chunks
-        present.update(lineage.through for entry in entries.values() if (lineage := Lineage.unpack(entry.lineage)))
+        for entry in entries.values():
+            if lineage := Lineage.unpack(entry.lineage):
+                present.add(lineage.through)
+
         missing_parents: set[bytes] = set()
         for key, entry in entries.items():
             parent = _key_digest(entry.parent)
@@ -119,10 +131,12 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
                 continue
             if key in unrelated or entry.parent in unrelated:
                 continue
-            if lineage := Lineage.unpack(entry.lineage):
-                if lineage.start in self.starts and lineage.follows not in present:
-                    missing_parents.add(parent)
-            elif entry.model in self.keyed_models:
+            lineage = Lineage.unpack(entry.lineage)
+            if lineage:
+                is_orphan = lineage.start in self.starts and lineage.follows not in present
+            else:  # nothing shows how its prompt starts
+                is_orphan = entry.model in self.keyed_models
+            if is_orphan:
                 missing_parents.add(parent)
         if missing_parents <= self.tips:
             return self
@@ -150,14 +164,14 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         return self.prompt is not None and self._in_scope(entry) and self.prompt.is_undecidable(entry)
 
     def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
-        """Return the selection with those of `entries` added that go on from its prompt."""
+        """Return a selection that also matches those `entries` which continue its prompt."""
         if self.prompt is None:
             return self
         in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
         return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
 
     def with_orphans(self, entries: Mapping[bytes, PositionedEntry], unrelated: Container[bytes]) -> Self:
-        """Return the selection with the orphans among one tier's `entries` added. See `PromptTrace.with_orphans`."""
+        """Return a selection that also matches the orphans among one tier's `entries`, as `PromptTrace` has them."""
         if self.prompt is None:
             return self
         in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
@@ -167,10 +181,12 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         """Return whether the whole of a request's prompt is selected."""
         if self.keys is not None or not self._in_scope(request):
             return False
-        return self.prompt is None or not self.prompt.tips.isdisjoint(split_digests(request.digests))
+        if self.prompt is None:
+            return True
+        return not self.prompt.tips.isdisjoint(split_digests(request.digests))
 
     def with_unknown_tenant(self) -> Self:
-        """Return the selection with the blobs added that may be any tenant's."""
+        """Return a selection that also matches the blobs whose tenant is not known, as they may be anybody's."""
         if self.tenants is None:
             return self
         return msgspec.structs.replace(self, tenants=self.tenants | {UNKNOWN_TENANT})

@@ -20,20 +20,20 @@ from services import PASSWORD, backend_of, free_port
 from support import CHUNK, Engine, prompt, wait_until
 
 PAYLOAD = [memoryview(b"some KV.")]
-SIZE = 4096 + 8
+RECORD_BYTES = 4096 + 8
 
 
-def header(number):
+def make_header(number):
     return Header(number.to_bytes(32, "little"), bytes(32), 0, 1, "model", "", 1, 1, 8)
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """An HTTP proxy to one server on loopback. It notes each request, and holds deletes while `deleting` is clear."""
+    """An HTTP proxy to one server on loopback. It records requests, and delays deletes while `deleting` is clear."""
 
     request_queue_size = 512
 
     def __init__(self, target):
-        super().__init__(("127.0.0.1", 0), Forwarding)
+        super().__init__(("127.0.0.1", 0), ForwardingHandler)
         self.target = target
         self.requests = []
         self.deleting = threading.Event()
@@ -41,10 +41,10 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.option = f"proxy_url=http://127.0.0.1:{self.server_port}"
 
     def deletes(self):
-        return [one for one in self.requests if one.is_delete]
+        return [request for request in self.requests if request.is_delete]
 
 
-class Forwarding(http.server.BaseHTTPRequestHandler):
+class ForwardingHandler(http.server.BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)
@@ -67,7 +67,7 @@ class Forwarding(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture(autouse=True)
-def no_users_cloud(monkeypatch, tmp_path):
+def hide_users_aws_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -89,7 +89,7 @@ def open_tier(cleanup):
     return lambda url: cleanup.enter_context(contextlib.closing(next(open_tiers(url))))
 
 
-def count(url):
+def count_records(url):
     return len(list(backend_of(url).listing()))
 
 
@@ -98,58 +98,63 @@ def without_keys(url):
 
 
 def round_trip(cache):
-    Engine().store(cache, one := prompt(CHUNK), tiers=["remote"])
-    return cache.flush() and Engine().load(cache, one) == CHUNK
+    request = prompt(CHUNK)
+    Engine().store(cache, request, tiers=["remote"])
+    return cache.flush() and Engine().load(cache, request) == CHUNK
 
 
 def test_what_other_nodes_wrote_is_counted_in_full_and_deleted_in_one_request(service, proxy, open_tier):
-    backend = backend_of(url := service("s3").fresh_url())
+    url = service("s3").fresh_url()
+    backend = backend_of(url)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda one: backend.put(one.key, record.sealed(one, PAYLOAD)), map(header, range(60))))
+        headers = map(make_header, range(60))
+        list(pool.map(lambda header: backend.put(header.key, record.sealed(header, PAYLOAD)), headers))
     proxy.deleting.clear()
-    tier = open_tier(f"{url}&size={10 * SIZE}&timeout=60&{proxy.option}")
+    tier = open_tier(f"{url}&size={10 * RECORD_BYTES}&timeout=60&{proxy.option}")
     wait_until(proxy.deletes)
-    assert tier.used == 60 * SIZE
+    assert tier.used == 60 * RECORD_BYTES
     proxy.deleting.set()
-    wait_until(lambda: tier.used == 10 * SIZE)
-    assert (count(url), len(proxy.deletes())) == (10, 1)
+    wait_until(lambda: tier.used == 10 * RECORD_BYTES)
+    assert (count_records(url), len(proxy.deletes())) == (10, 1)
 
 
 def test_a_bucket_stays_near_its_size_under_writes_without_a_pause(service, open_tier):
-    tier = open_tier(f"{(url := service('s3').fresh_url())}&size={40 * SIZE}&timeout=60")
+    url = service("s3").fresh_url()
+    tier = open_tier(f"{url}&size={40 * RECORD_BYTES}&timeout=60")
     wait_until(lambda: tier.used == 0)
     sizes = []
 
     def write(number):
-        assert tier.write(header(number), PAYLOAD, ())
+        assert tier.write(make_header(number), PAYLOAD, ())
         if number % 25 == 0:
-            sizes.append(count(url))
+            sizes.append(count_records(url))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(300)))
     assert 40 <= max(sizes) <= 60
-    wait_until(lambda: tier.used == 40 * SIZE and count(url) == 40)
+    wait_until(lambda: tier.used == 40 * RECORD_BYTES and count_records(url) == 40)
 
 
 def test_writes_stop_while_deletes_hang_and_the_figure_is_true(service, proxy, open_tier, monkeypatch):
-    monkeypatch.setattr(size_limit, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(size_limit, "MAX_BLOCK_SECONDS", 0.1)
     proxy.deleting.clear()
-    tier = open_tier(f"{(url := service('s3').fresh_url())}&size={5 * SIZE}&timeout=60&{proxy.option}")
+    url = service("s3").fresh_url()
+    tier = open_tier(f"{url}&size={5 * RECORD_BYTES}&timeout=60&{proxy.option}")
     wait_until(lambda: tier.used == 0)
     with pytest.raises(OSError, match="over its size"):
         for number in range(30):
-            tier.write(header(number), PAYLOAD, ())
-    assert tier.used == count(url) * SIZE == 6 * SIZE
+            tier.write(make_header(number), PAYLOAD, ())
+    assert tier.used == count_records(url) * RECORD_BYTES == 6 * RECORD_BYTES
     proxy.deleting.set()
-    wait_until(lambda: tier.used == 5 * SIZE)
-    assert tier.write(header(99), PAYLOAD, ())
+    wait_until(lambda: tier.used == 5 * RECORD_BYTES)
+    assert tier.write(make_header(99), PAYLOAD, ())
 
 
 @pytest.mark.parametrize("prefix", ["", "aws_"])
 def test_options_of_the_http_client_take_effect(prefix, service, proxy, open_cache):
     options = f"{prefix}allow_http=true&{prefix}{proxy.option}&user_agent=tests&connect_timeout=9s"
     assert round_trip(open_cache(remote=f"{service('s3').fresh_url()}&{options}"))
-    assert {one.headers["User-Agent"] for one in proxy.requests} == {"tests"}
+    assert {request.headers["User-Agent"] for request in proxy.requests} == {"tests"}
 
 
 @pytest.mark.parametrize(
@@ -177,21 +182,21 @@ def test_a_proxy_that_is_down_is_named_without_its_password(service, open_tier):
     assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize("how", ["variable", "option", "default", "process"])
-def test_a_profiles_keys_sign_every_request(how, service, proxy, open_cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", ["variable", "option", "default", "process"])
+def test_a_profiles_keys_sign_every_request(source, service, proxy, open_cache, tmp_path, monkeypatch):
     url = f"{without_keys(service('s3').fresh_url())}&{proxy.option}"
-    if how == "process":
+    if source == "process":
         keys = {"Version": 1, "AccessKeyId": "dummy-key", "SecretAccessKey": PASSWORD}
         (tmp_path / "keys.py").write_text(f"import json; print(json.dumps({keys}))")
         (tmp_path / "config").write_text(f"[profile team]\ncredential_process = {sys.executable} {tmp_path}/keys.py\n")
     else:
-        section = "default" if how == "default" else "team"
+        section = "default" if source == "default" else "team"
         lines = f"[{section}]\naws_access_key_id = dummy-key\naws_secret_access_key = {PASSWORD}\n"
         (tmp_path / "credentials").write_text(lines)
-    if how in ("variable", "process"):
+    if source in ("variable", "process"):
         monkeypatch.setenv("AWS_PROFILE", "team")
-    assert round_trip(open_cache(remote=f"{url}&profile=team" if how == "option" else url))
-    assert all("Credential=dummy-key/" in one.headers.get("Authorization", "") for one in proxy.requests)
+    assert round_trip(open_cache(remote=f"{url}&profile=team" if source == "option" else url))
+    assert all("Credential=dummy-key/" in request.headers.get("Authorization", "") for request in proxy.requests)
 
 
 def test_a_profile_without_keys_sends_nothing_and_says_so(service, proxy, open_cache, tmp_path, monkeypatch):

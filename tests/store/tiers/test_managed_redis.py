@@ -15,7 +15,7 @@ LONG = prompt(12 * CHUNK)
 
 @pytest.fixture(scope="module")
 def managed(tmp_path_factory):
-    """Its certificate is for `localhost`, and its nodes announce themselves as 127.0.0.1."""
+    """Yield a TLS cluster. Its certificate is for `localhost`, and its nodes announce themselves as 127.0.0.1."""
     folder = tmp_path_factory.mktemp("managed")
     with contextlib.ExitStack() as stack:
         yield services.Cluster(stack, folder, tls=services.write_certificates(folder / "tls", "localhost"))
@@ -37,8 +37,10 @@ def fill(cache):
 
 
 def test_a_tls_cluster_that_announces_addresses_is_verified_by_the_name_in_its_url(managed, open_cache, engine):
-    assert fill(cache := open_cache(remote=by_name(managed.fresh_url())))
-    assert engine.load(cache, LONG) == 12 * CHUNK and cache.stats()["healthy"]
+    cache = open_cache(remote=by_name(managed.fresh_url()))
+    assert fill(cache)
+    assert engine.load(cache, LONG) == 12 * CHUNK
+    assert cache.stats()["healthy"]
 
 
 @pytest.mark.parametrize("scheme", ["rediss", "rediss+cluster"])
@@ -53,7 +55,8 @@ def test_a_tls_master_that_a_sentinel_names_by_address_is_verified_likewise(clea
     lines = [f"sentinel monitor main 127.0.0.1 {master.port} 1", f'sentinel auth-pass main "{services.PASSWORD}"']
     sentinel = services.Valkey(cleanup, tmp_path, "--sentinel", config=lines, tls=tls)
     url = by_name(sentinel.url).replace("rediss", "rediss+sentinel").replace("?", "/main?")
-    assert fill(cache := open_cache(remote=f"{url}&sentinel_password={QUOTED_PASSWORD}"))
+    cache = open_cache(remote=f"{url}&sentinel_password={QUOTED_PASSWORD}")
+    assert fill(cache)
     assert engine.load(cache, LONG) == 12 * CHUNK
 
 
@@ -71,16 +74,18 @@ def test_a_node_that_announces_an_address_where_nothing_listens_is_named(managed
 def test_a_user_without_dangerous_commands_has_a_tier_and_a_fleet(kind, service, open_cache, engine):
     server = service(kind)
     url = as_limited_user(server.fresh_url(), getattr(server, "servers", [server]))
-    assert fill(cache := open_cache(remote=url, ttl=600))
+    cache = open_cache(remote=url, ttl=600)
+    assert fill(cache)
     assert engine.load(cache, LONG) == 12 * CHUNK
     cleared = kvloom.Admin(cache.address).clear(all=True)
     assert (cleared["cleared"]["remote"]["entries"], cleared["failed"]) == (12, {})
 
     fleet = {"fleet": as_limited_user(server.fresh_url(), []), "fleet_token": services.TOKEN}
-    holder, asker = open_cache(**fleet), open_cache(**fleet)
-    engine.store(holder, LONG)
-    wait_until(lambda: hit(asker, LONG) == 12 * CHUNK)
-    assert all(one.stats()["healthy"] for one in (cache, holder, asker))
+    storing_node = open_cache(**fleet)
+    loading_node = open_cache(**fleet)
+    engine.store(storing_node, LONG)
+    wait_until(lambda: hit(loading_node, LONG) == 12 * CHUNK)
+    assert all(node.stats()["healthy"] for node in (cache, storing_node, loading_node))
 
 
 def test_a_database_is_refused_on_a_cluster_and_used_on_one_server(service, own_redis, open_cache):

@@ -21,12 +21,12 @@ from kvloom.store.tiers.folder import Folder
 import services
 from support import CHUNK, RECORD, hit, prompt, record_of, records, wait_until
 
-FOUR = prompt(4 * CHUNK)
+FOUR_CHUNKS = prompt(4 * CHUNK)
 GROUP = 3000
-BOTH = pytest.mark.parametrize("tier", ["disk", "remote"])
+BOTH_TIERS = pytest.mark.parametrize("tier", ["disk", "remote"])
 
 # Forks a child for each user, after the imports, as other users may not be able to read this Python.
-USERS = """
+THREE_USERS_PROGRAM = """
 import encodings.idna, os, sys, time
 from kvloom.core.record import Header
 from kvloom.store.tiers.schemes import open_tiers
@@ -35,7 +35,7 @@ import kvloom.store.tiers.shared
 directory, group = sys.argv[1], int(sys.argv[2])
 expires = int(time.time()) + 3600
 headers = [Header(bytes([7, n]) * 16, bytes(32), 0, 1, "model", "", 1, 1, 8, expires=expires) for n in range(2)]
-list(open_tiers(None)), next(open_tiers(f"file://{directory}-unused")).close()
+next(open_tiers(f"file://{directory}-unused")).close()  # imports the rest
 
 def first(tier):
     tier.write(headers[0], [memoryview(b"by first")], ())
@@ -43,7 +43,9 @@ def first(tier):
     os.utime(f"{directory}/v1/07/{headers[0].key.hex()}.safetensors", (0, 0))
 
 def second(tier):
-    assert tier.read(headers[0], [memoryview(data := bytearray(8))]) and data == b"by first"
+    data = bytearray(8)
+    assert tier.read(headers[0], [memoryview(data)])
+    assert data == b"by first"
     tier.touch([headers[0].key])
     assert os.stat(f"{directory}/v1/07/{headers[0].key.hex()}.safetensors").st_mtime > 0
     tier.write(headers[1], [memoryview(b"by other")], ())
@@ -55,10 +57,14 @@ def stranger(tier):
     assert tier.read(headers[1], [memoryview(bytearray(8))])
 
 for user, groups, work in ((10001, [group], first), (10002, [group], second), (10003, [], stranger)):
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         try:
             tier = next(open_tiers(f"file://{directory}"))
-            os.setgroups(groups), os.setgid(user), os.setuid(user), os.umask(0o077)
+            os.setgroups(groups)
+            os.setgid(user)
+            os.setuid(user)
+            os.umask(0o077)
             work(tier)
             os._exit(0)
         except BaseException as error:
@@ -72,8 +78,9 @@ def settings(tier, directory):
     return {"disk": directory} if tier == "disk" else {"remote": f"file://{directory}"}
 
 
-def write(cache, engine, tier, of=FOUR):
-    engine.store(cache, of, tiers=[tier])
+def write(cache, engine, tier, request=FOUR_CHUNKS):
+    """Store a prompt on one tier, and return whether every write succeeded."""
+    engine.store(cache, request, tiers=[tier])
     return cache.flush()
 
 
@@ -88,7 +95,9 @@ def test_two_users_of_a_group_share_a_directory_under_any_umask_and_a_stranger_r
     volume = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))  # other users cannot reach pytest's
     os.chown(volume, 0, GROUP)
     volume.chmod(mode)
-    run = subprocess.run([sys.executable, "-c", USERS, volume / "kv", str(GROUP)], capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", THREE_USERS_PROGRAM, volume / "kv", str(GROUP)], capture_output=True, text=True
+    )
     assert run.stdout.split() == ["True", "True", "False"], run.stderr
     assert [path.stat().st_uid for path in records(volume)] == [10002]
     assert not any(path.stat().st_mode & stat.S_IRWXO for path in volume.rglob("*"))
@@ -97,7 +106,8 @@ def test_two_users_of_a_group_share_a_directory_under_any_umask_and_a_stranger_r
 def test_a_directory_that_its_group_may_not_write_follows_the_umask(tmp_path, open_cache, engine, cleanup):
     cleanup.callback(os.umask, os.umask(0o077))
     assert write(open_cache(remote=f"file://{tmp_path}/kv"), engine, "remote")
-    assert records(tmp_path) and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
+    assert records(tmp_path)
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
 def test_a_disk_is_created_with_its_parents_but_not_behind_a_dangling_link(tmp_path, open_cache, engine):
@@ -105,21 +115,24 @@ def test_a_disk_is_created_with_its_parents_but_not_behind_a_dangling_link(tmp_p
     with pytest.raises(ValueError, match="cannot use"):
         open_cache(disk=tmp_path / "link/kv")
     assert not (tmp_path / "volume").exists()
-    assert write(open_cache(disk=tmp_path / ".cache/app/kv"), engine, "disk") and len(records(tmp_path)) == 4
+    assert write(open_cache(disk=tmp_path / ".cache/app/kv"), engine, "disk")
+    assert len(records(tmp_path)) == 4
 
 
 @pytest.mark.parametrize(("kind", "created"), [("nfs4", True), ("ext4", False)])
 def test_a_shared_directory_is_created_with_its_parents_only_on_a_network_volume(
     kind, created, tmp_path, open_cache, engine, monkeypatch
 ):
-    (volume := tmp_path / "volume").mkdir()
-    (table := tmp_path / "mounts").write_text(f"{Path(mounts.MOUNTS).read_text()}server:/ {volume} {kind} rw 0 0\n")
+    volume = tmp_path / "volume"
+    volume.mkdir()
+    table = tmp_path / "mounts"
+    table.write_text(f"{Path(mounts.MOUNTS).read_text()}server:/ {volume} {kind} rw 0 0\n")
     monkeypatch.setattr(mounts, "MOUNTS", table)
     assert write(open_cache(remote=f"file://{volume}/team/model/kv"), engine, "remote") == created
     assert any(volume.iterdir()) == created
 
 
-def test_a_shared_directory_below_a_missing_folder_is_in_trouble_until_that_appears(tmp_path, open_cache, engine):
+def test_a_shared_directory_below_a_missing_folder_reports_an_error_until_that_appears(tmp_path, open_cache, engine):
     cache = open_cache(remote=f"file://{tmp_path}/volume/kv")
     assert not write(cache, engine, "remote")
     wait_until(lambda: "mount" in cache.stats()["trouble"].get("remote", ""))
@@ -147,13 +160,15 @@ def test_a_shared_directory_that_two_threads_create_at_once_has_not_gone(tmp_pat
 
 
 def test_an_empty_mount_point_of_fstab_is_refused(tmp_path, open_cache, monkeypatch):
-    (point := tmp_path / "a volume").mkdir()
-    (fstab := tmp_path / "fstab").write_text(f"# a comment\nserver:/export {tmp_path}/a\\040volume nfs nofail 0 0\n")
+    mount_point = tmp_path / "a volume"
+    mount_point.mkdir()
+    fstab = tmp_path / "fstab"
+    fstab.write_text(f"# a comment\nserver:/export {tmp_path}/a\\040volume nfs nofail 0 0\n")
     monkeypatch.setattr(mounts, "FSTAB", fstab)
-    for directory in (point, point / "kv"):
+    for directory in (mount_point, mount_point / "kv"):
         with pytest.raises(Unavailable, match="a volume is not mounted"):
             open_cache(disk=directory)
-    assert not any(point.iterdir())
+    assert not any(mount_point.iterdir())
     open_cache(disk=tmp_path / "a volume 2")
 
 
@@ -170,11 +185,16 @@ def test_a_volume_that_is_unmounted_gets_no_local_stand_in_and_is_used_again_onc
 ):
     for name in ("device", "point"):
         (tmp_path / name).mkdir()
-    point = tmp_path / "point"
+    mount_point = tmp_path / "point"
     volume = namespace.tmpfs(tmp_path / "device")
-    namespace.run("mount", "--bind", tmp_path / "device", point)
+    namespace.run("mount", "--bind", tmp_path / "device", mount_point)
     command = [*namespace.enter, sys.executable, "-m", "kvloom", "server", f"--listen={socket_path}", "--http=off"]
-    command += ["--memory=8MiB", f"--chunk-size={CHUNK}", f"--disk={point}/disk", f"--remote=file://{point}/shared"]
+    command += [
+        "--memory=8MiB",
+        f"--chunk-size={CHUNK}",
+        f"--disk={mount_point}/disk",
+        f"--remote=file://{mount_point}/shared",
+    ]
     services.Process(cleanup, command, lambda: is_listening(socket_path))
     cache = open_cache(address=socket_path)
     admin = kvloom.Admin(socket_path)
@@ -185,14 +205,14 @@ def test_a_volume_that_is_unmounted_gets_no_local_stand_in_and_is_used_again_onc
         return cache.flush()
 
     assert write_both(0)
-    namespace.run("umount", "--lazy", point)
+    namespace.run("umount", "--lazy", mount_point)
     assert not write_both(1)
-    wait_until(lambda: all("is not mounted" in cache.stats()["trouble"].get(one, "") for one in ("disk", "remote")))
+    wait_until(lambda: all("is not mounted" in cache.stats()["trouble"].get(tier, "") for tier in ("disk", "remote")))
     with pytest.raises(OSError, match="is not mounted"):
         admin.quota(salt="b", disk="1MiB")
-    assert not any(point.iterdir())
+    assert not any(mount_point.iterdir())
 
-    namespace.run("mount", "--bind", tmp_path / "device", point)
+    namespace.run("mount", "--bind", tmp_path / "device", mount_point)
     wait_until(lambda: write_both(2) and cache.stats()["healthy"])
     assert [hit(cache, prompt(CHUNK), tiers=[tier]) for tier in ("disk", "remote")] == [CHUNK, CHUNK]
 
@@ -202,19 +222,30 @@ def test_a_volume_that_is_unmounted_gets_no_local_stand_in_and_is_used_again_onc
     assert len(records(volume / "disk")) == len(records(volume / "shared")) == 1
 
 
-@BOTH
+@BOTH_TIERS
 @pytest.mark.parametrize("call", ["open", "read"])
 def test_a_stale_handle_of_one_file_is_one_miss(tier, call, tmp_path, open_cache, engine, monkeypatch):
     cache = open_cache(**settings(tier, tmp_path))
     other = prompt(2 * CHUNK, seed=1)
-    assert write(cache, engine, tier) and write(cache, engine, tier, other)
-    stale = str(record_of(tmp_path, FOUR, 2))
+    assert write(cache, engine, tier)
+    assert write(cache, engine, tier, other)
+    stale = str(record_of(tmp_path, FOUR_CHUNKS, 2))
 
     def fail(*_):
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
     def for_one_file(real):
-        return lambda path, *args, **options: fail() if path == stale else real(path, *args, **options)
+        def call_or_fail(path, *args, **options):
+            if path == stale:
+                fail()
+            return real(path, *args, **options)
+
+        return call_or_fail
+
+    def readv_with_stale_reads(fd, buffers, real=os.readv):
+        if path_of(fd) == stale:
+            fail()
+        return real(fd, buffers)
 
     def open_with_stale_reads(path, *args, real=open, **options):
         file = real(path, *args, **options)
@@ -227,22 +258,22 @@ def test_a_stale_handle_of_one_file_is_one_miss(tier, call, tmp_path, open_cache
             for module, name in ((builtins, "open"), (os, "stat"), (os, "utime")):
                 patch.setattr(module, name, for_one_file(getattr(module, name)))
         else:
-            readv = os.readv
             patch.setattr(builtins, "open", open_with_stale_reads)
-            patch.setattr(os, "readv", lambda fd, into: (fail if path_of(fd) == stale else readv)(fd, into))
-        assert engine.load(cache, FOUR) == 2 * CHUNK
+            patch.setattr(os, "readv", readv_with_stale_reads)
+        assert engine.load(cache, FOUR_CHUNKS) == 2 * CHUNK
         assert engine.load(cache, other) == 2 * CHUNK
         assert cache.flush()
         stats = cache.stats()
-        assert stats["healthy"] and not any(count for name, count in stats.items() if name.endswith("_errors"))
-    assert engine.load(cache, FOUR) == 4 * CHUNK
+        assert stats["healthy"]
+        assert not any(count for name, count in stats.items() if name.endswith("_errors"))
+    assert engine.load(cache, FOUR_CHUNKS) == 4 * CHUNK
 
 
 def path_of(fd):
     return os.readlink(f"/proc/self/fd/{fd}")
 
 
-@BOTH
+@BOTH_TIERS
 def test_a_volume_smaller_than_the_bound_keeps_room_free_and_stays_healthy(
     tier, namespace, tmp_path, open_cache, engine
 ):
@@ -251,7 +282,8 @@ def test_a_volume_smaller_than_the_bound_keeps_room_free_and_stays_healthy(
     for seed in range(25):
         assert write(cache, engine, tier, prompt(4 * CHUNK, seed))
         assert shutil.disk_usage(volume).free >= RECORD
-    assert cache.stats()["healthy"] and not cache.stats()[f"{tier}_write_errors"]
+    assert cache.stats()["healthy"]
+    assert not cache.stats()[f"{tier}_write_errors"]
     assert len(records(volume)) >= 25
     assert [hit(cache, prompt(4 * CHUNK, seed)) for seed in (0, 24)] == [0, 4 * CHUNK]
 
@@ -261,15 +293,17 @@ def test_a_volume_smaller_than_the_bound_keeps_room_free_and_stays_healthy(
     assert cache.stats()["healthy"]
 
 
-@BOTH
-def test_a_volume_that_other_files_fill_is_in_trouble_until_they_go(tier, namespace, tmp_path, open_cache, engine):
+@BOTH_TIERS
+def test_a_volume_that_other_files_fill_reports_an_error_until_they_go(tier, namespace, tmp_path, open_cache, engine):
     volume = namespace.tmpfs(tmp_path, f"size={40 * RECORD}")
-    (other := volume / "another program's").write_bytes(bytes(39 * RECORD))
+    other = volume / "another program's"
+    other.write_bytes(bytes(39 * RECORD))
     cache = open_cache(**settings(tier, volume))
     assert not write(cache, engine, tier)
     assert "full" in cache.stats()["trouble"][tier]
     other.unlink()
-    assert write(cache, engine, tier) and cache.stats()["healthy"]
+    assert write(cache, engine, tier)
+    assert cache.stats()["healthy"]
 
 
 def test_a_disk_that_runs_out_of_files_evicts(namespace, tmp_path, open_cache, engine):

@@ -1,160 +1,275 @@
-"""The text of every registered chunk, and where a query repeats it. One thread owns it.
+"""The index of every stored chunk's token ids, which finds where a query repeats them. One thread owns it.
 
-Invariant: a piece's tokens equal the query's, and its chunk is of the scope that was asked for.
+This file allocates the arrays, and converts to and from messages. `kernels.py` has the algorithm and the columns.
+
+Invariant: a matched segment's tokens equal the query's, and its chunk is of a scope that was asked for.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from kvloom.core.prompt import MAX_CHUNK_SIZE
+from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE
 from kvloom.core.protocol import Gap, MatchedSegment
 from kvloom.core.record import Header
-from kvloom.store.matching import SHORTEST
-from kvloom.store.matching import kernels as k
+from kvloom.store.matching import MIN_MATCH_TOKENS, kernels
+from kvloom.store.matching.kernels import Row, Segments, Tables, Tokens
 
-_DIGEST = 32
-_GRAIN = 16  # text is allotted in multiples of this many tokens, so that what one chunk frees fits another
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+_DIGEST_BYTES = 32
+_ROW_BYTES = 8 * kernels.CHUNK_COLUMNS
+_INITIAL_BUCKETS = 1024
+_ID_NODES_PER_CHUNK = 3
+_TEXT_BLOCK_TOKENS = 16  # text is allocated in multiples of this, so that what one chunk frees fits another
 
 
 class TextIndex:
+    """The token ids of a set of chunks, searchable at any offset."""
+
     def __init__(self) -> None:
-        nodes, chunks = np.zeros((1, k.NODE_COLUMNS), np.int32), np.zeros((1, k.CHUNK_COLUMNS), np.int64)
-        nodes[0, k.TAG] = -1
-        self._t = k.Tables(np.zeros(1024, np.int32), nodes, chunks, np.zeros(1, np.uint32), np.array([0, 1, 0]))
-        self._scratch = np.empty(MAX_CHUNK_SIZE, np.int64), np.empty(MAX_CHUNK_SIZE, np.bool_)
-        self._rows = self._tokens = 0  # that were ever used
+        self._t = _empty_tables()
+        self._window_hashes = np.empty(MAX_CHUNK_SIZE, np.int64)  # scratch space for one chunk
+        self._is_anchor = np.empty(MAX_CHUNK_SIZE, np.bool_)
+        self._num_rows_touched = 0  # in `Tables.chunks`, whether in use or free
+        self._num_tokens_touched = 0  # in `Tables.text`, likewise
         self._free_rows: list[int] = []
-        self._free_text: defaultdict[int, list[int]] = defaultdict(list)  # by size
-        # This compiles the kernels, so that no request waits for them.
-        self.add(Header(bytes(_DIGEST), b"", 0, 1, "", "", 1, 1, 1, bytes(_DIGEST), bytes(4)))
-        self.match([b""], bytes(4), [Gap(0, 1)])
-        self.remove(bytes(_DIGEST))
-        k.rehash(self._t)
-        find_anchors(bytes(4))
+        self._free_text_starts: defaultdict[int, list[int]] = defaultdict(list)  # by the size of the block
+        self._compile_kernels()
 
     def __len__(self) -> int:
-        return self._rows - len(self._free_rows)
+        """Return the number of chunks."""
+        return self._num_rows_touched - len(self._free_rows)
 
     @property
     def nbytes(self) -> int:
-        """What has been touched. The rest of each array takes no memory."""
-        t = self._t
-        return int(
-            t.heads.nbytes + t.nodes[: t.counts[k.TOP]].nbytes + t.chunks[: self._rows].nbytes + 4 * self._tokens
-        )
+        """The bytes of the arrays that have been touched. The rest of each array takes no memory."""
+        tables = self._t
+        node_bytes = tables.nodes[: tables.node_counts[kernels.FIRST_UNUSED]].nbytes
+        row_bytes = _ROW_BYTES * self._num_rows_touched
+        text_bytes = BYTES_PER_TOKEN * self._num_tokens_touched
+        return tables.buckets.nbytes + node_bytes + row_bytes + text_bytes
 
     def add(self, header: Header) -> None:
-        tokens = np.frombuffer(header.text, "<u4", len(header.text) // 4)
-        about = _row(header.key, header.parent, header.scope)
-        if not len(tokens) or len(header.key) != _DIGEST or k.find(self._t, about, k.KEY) >= 0:
+        """Index a chunk, unless it is there already, has no token ids, or has the longer key of a special layer."""
+        tokens = _unpack_tokens(header.text)
+        if not len(tokens) or len(header.key) != _DIGEST_BYTES:
             return
-        free = self._free_text[size := _size(len(tokens))]
-        self._make_room(size)
-        if not free:
-            free.append(self._tokens)
-            self._tokens += size
-        if not self._free_rows:
-            self._free_rows.append(self._rows)
-            self._rows += 1
-        chunk, at = self._free_rows.pop(), free[-1]
-        about[k.POSITION : k.LENGTH + 1] = header.position, header.tokens, at, len(tokens)
-        self._t.chunks[chunk], self._t.text[at : at + len(tokens)] = about, tokens
-        if k.add(self._t, chunk, *self._scratch):
-            free.pop()
-        else:  # it shares a twin's text
-            self._t.text[at : at + len(tokens)] = 0
+        row = _make_row(header.key, header.parent, header.scope)
+        if kernels.find_chunk(self._t, row, kernels.KEY) >= 0:
+            return
+
+        block_size = _text_block_size(len(tokens))
+        self._grow_for(block_size)
+        chunk = self._allocate_row()
+        text_start = self._allocate_text(block_size)
+        row[kernels.POSITION] = header.position
+        row[kernels.NUM_TOKENS] = header.tokens
+        row[kernels.TEXT_START] = text_start
+        row[kernels.TEXT_LENGTH] = len(tokens)
+        self._t.chunks[chunk] = row
+        self._t.text[text_start : text_start + len(tokens)] = tokens
+        uses_own_text = kernels.add_chunk(self._t, chunk, self._window_hashes, self._is_anchor)
+        if not uses_own_text:
+            self._free_text(text_start, len(tokens))
 
     def remove(self, key: bytes) -> None:
-        if len(key) == _DIGEST and (chunk := k.find(self._t, _row(key), k.KEY)) >= 0:
-            at, length = self._t.chunks[chunk, k.AT : k.LENGTH + 1].tolist()
-            self._make_room(length)  # a twin may take over
-            if k.remove(self._t, chunk, *self._scratch):
-                self._t.text[at : at + length] = 0  # what was cleared or has expired must not linger
-                self._free_text[_size(length)].append(at)
-            self._free_rows.append(chunk)
+        """Remove a chunk, if it is indexed."""
+        if len(key) != _DIGEST_BYTES:
+            return
+        chunk = kernels.find_chunk(self._t, _make_row(key), kernels.KEY)
+        if chunk < 0:
+            return
+        text_start = self._t.chunks.item(chunk, kernels.TEXT_START)
+        text_length = self._t.chunks.item(chunk, kernels.TEXT_LENGTH)
+        self._grow_for(text_length)  # a twin may need nodes, to take over the anchors
+        is_text_free = kernels.remove_chunk(self._t, chunk, self._window_hashes, self._is_anchor)
+        if is_text_free:
+            self._free_text(text_start, text_length)
+        self._free_rows.append(chunk)
 
     def match(self, scopes: Sequence[bytes], text: bytes, gaps: Sequence[Gap]) -> list[MatchedSegment]:
-        """Disjoint pieces within `gaps`. Each scope gets what those before it left."""
-        query = np.frombuffer(text, "<u4", len(text) // 4)
-        scratch = np.empty(len(query), np.int64), np.empty(len(query), np.bool_), np.empty((len(query), 4), np.int64)
-        found: list[MatchedSegment] = []
+        """Return disjoint segments within `gaps`, in order. Each scope is searched in what those before it left."""
+        query = _unpack_tokens(text)
+        window_hashes = np.empty(len(query), np.int64)
+        is_anchor = np.empty(len(query), np.bool_)
+        result_rows = np.empty((len(query), kernels.SEGMENT_COLUMNS), np.int64)
+        all_segments: list[MatchedSegment] = []
         for scope in scopes:
-            left: list[Gap] = []
-            about, end = _row(scope=scope), 0
+            scope_row = _make_row(scope=scope)
+            remaining_gaps: list[Gap] = []
+            end = 0
             for gap in gaps:
-                start, end = max(gap.start, end), max(min(gap.end, len(query)), end)
-                base = max(min(gap.base, start), start - MAX_CHUNK_SIZE) if gap.parent else start
-                row = _row(parent=gap.parent, scope=scope) if gap.parent else about
-                places = scratch[2][: k.search(self._t, row, query, base, start, end, *scratch) if start < end else 0]
-                pieces = self._pieces(places)
+                # A client sent the gaps, and the kernel checks no bounds. So keep them in order, and inside the query.
+                start = max(gap.start, end)
+                end = max(min(gap.end, len(query)), end)
+                if start >= end:
+                    continue
                 if gap.parent:
-                    self._mark_exact(pieces, places[:, 2], query, base, gap.parent)
-                found += pieces
-                left += _between(pieces, start, end)
-            gaps = left
-        return sorted(found, key=lambda piece: piece.start)
+                    base = max(min(gap.base, start), start - MAX_CHUNK_SIZE)
+                    query_row = _make_row(parent=gap.parent, scope=scope)
+                else:
+                    base = start
+                    query_row = scope_row
+                count = kernels.search(
+                    self._t, query_row, query, base, start, end, window_hashes, is_anchor, result_rows
+                )
+                segments = self._to_messages(result_rows[:count])
+                if gap.parent:
+                    self._mark_exact(segments, result_rows[:count, kernels.SEGMENT_CHUNK], query, base, gap.parent)
+                all_segments += segments
+                remaining_gaps += _gaps_between(segments, start, end)
+            gaps = remaining_gaps
+        return sorted(all_segments, key=lambda segment: segment.start)
 
-    def _pieces(self, places: Any) -> list[MatchedSegment]:
-        rows = self._t.chunks[places[:, 2]]
-        keys, parents = (rows[:, at : at + 4].copy().view("V32").ravel().tolist() for at in (k.KEY, k.PARENT))
-        starts, ends, _, offsets = places.T.tolist()
-        positions, sizes = rows[:, k.POSITION : k.TOKENS + 1].T.tolist()
-        return list(map(MatchedSegment, starts, ends, keys, parents, offsets, positions, sizes))
+    def _to_messages(self, results: Segments) -> list[MatchedSegment]:
+        """Convert a search's result, a column at a time, as a long prompt has hundreds of segments."""
+        rows = self._t.chunks[results[:, kernels.SEGMENT_CHUNK]]
+        columns = (  # in the order of `MatchedSegment`'s fields
+            results[:, kernels.SEGMENT_START].tolist(),
+            results[:, kernels.SEGMENT_END].tolist(),
+            _digests_in(rows, kernels.KEY),
+            _digests_in(rows, kernels.PARENT),
+            results[:, kernels.SEGMENT_OFFSET].tolist(),
+            rows[:, kernels.POSITION].tolist(),
+            rows[:, kernels.NUM_TOKENS].tolist(),
+        )
+        return list(map(MatchedSegment, *columns))
 
-    def _mark_exact(self, pieces: list[MatchedSegment], chunks: Any, query: Any, base: int, parent: bytes) -> None:
-        """Those whose chunk goes on from `parent`, the key of the query up to `base`, just as the query does."""
-        for number, piece in enumerate(pieces):
-            at = self._t.chunks[chunks[number], k.AT]
-            in_place = (piece.parent, piece.position, piece.shift) == (parent, base, 0)
-            if not (in_place and np.array_equal(self._t.text[at : at + piece.offset], query[base : piece.start])):
+    def _mark_exact(
+        self, segments: list[MatchedSegment], chunks: NDArray[np.int64], query: Tokens, base: int, parent: bytes
+    ) -> None:
+        """Mark the leading segments that were stored after the very tokens that precede them in the query.
+
+        `parent` is the key of the query's tokens before `base`.
+        """
+        for number, segment in enumerate(segments):
+            if segment.parent != parent or segment.position != base or segment.shift != 0:
                 return
-            pieces[number] = msgspec.structs.replace(piece, exact=True)
-            if piece.end == base + piece.tokens and any(
-                later.parent == piece.key for later in pieces[number + 1 : number + 2]
-            ):
-                base, parent = piece.end, piece.key
+            text_start = self._t.chunks[chunks[number], kernels.TEXT_START]
+            tokens_before = self._t.text[text_start : text_start + segment.offset]
+            if not np.array_equal(tokens_before, query[base : segment.start]):
+                return
+            segments[number] = msgspec.structs.replace(segment, exact=True)
+            ends_its_chunk = segment.end == base + segment.tokens
+            is_next_its_child = number + 1 < len(segments) and segments[number + 1].parent == segment.key
+            if ends_its_chunk and is_next_its_child:
+                base = segment.end
+                parent = segment.key
 
-    def _make_room(self, tokens: int) -> None:
-        t = self._t
-        nodes, chunks = _grown(t.nodes, t.counts[k.TOP] + tokens + 3), _grown(t.chunks, self._rows + 1)
-        self._t = t = k.Tables(t.heads, nodes, chunks, _grown(t.text, self._tokens + tokens), t.counts)
-        if t.counts[k.USED] > len(t.heads):
-            self._t = t._replace(heads=np.zeros(2 * len(t.heads), np.int32))
-            k.rehash(self._t)
+    def _allocate_row(self) -> int:
+        if self._free_rows:
+            return self._free_rows.pop()
+        self._num_rows_touched += 1
+        return self._num_rows_touched - 1
+
+    def _allocate_text(self, block_size: int) -> int:
+        """Return the start of a free block in `Tables.text`."""
+        free_starts = self._free_text_starts[block_size]
+        if free_starts:
+            return free_starts.pop()
+        start = self._num_tokens_touched
+        self._num_tokens_touched += block_size
+        return start
+
+    def _free_text(self, start: int, length: int) -> None:
+        self._t.text[start : start + length] = 0  # a prompt that was cleared or has expired must not linger in RAM
+        self._free_text_starts[_text_block_size(length)].append(start)
+
+    def _grow_for(self, num_tokens: int) -> None:
+        """Make sure that the arrays have room for one more chunk, even if each of its tokens starts an anchor."""
+        old = self._t
+        num_nodes = old.node_counts[kernels.FIRST_UNUSED] + num_tokens + _ID_NODES_PER_CHUNK
+        self._t = Tables(
+            buckets=old.buckets,
+            nodes=_with_room(old.nodes, num_nodes),
+            chunks=_with_room(old.chunks, self._num_rows_touched + 1),
+            text=_with_room(old.text, self._num_tokens_touched + num_tokens),
+            node_counts=old.node_counts,
+        )
+        if old.node_counts[kernels.NUM_IN_USE] > len(old.buckets):
+            self._t = self._t._replace(buckets=np.zeros(2 * len(old.buckets), np.int32))
+            kernels.rehash(self._t)
+
+    def _compile_kernels(self) -> None:
+        """Call each kernel once, so that no request waits for numba."""
+        key = bytes(_DIGEST_BYTES)
+        text = bytes(BYTES_PER_TOKEN)
+        header = Header(
+            key, parent=b"", position=0, tokens=1, model="", tenant="", heads=1, layers=1, part_bytes=1, text=text
+        )
+        self.add(header)
+        self.match([b""], text, [Gap(0, 1)])
+        self.remove(key)
+        kernels.rehash(self._t)
+        find_anchors(text)
 
 
 def find_anchors(text: bytes) -> tuple[list[int], list[int]]:
-    """Their positions and hashes. Nodes compare these, so a change needs a new version of the peers' protocol."""
-    tokens = np.frombuffer(text, "<u4", len(text) // 4)
-    hashes, marks = np.empty(len(tokens), np.int64), np.zeros(len(tokens), np.bool_)
-    k.winnow(tokens, hashes, marks)
-    return np.flatnonzero(marks).tolist(), hashes[marks].tolist()
+    """Return the positions and the hashes of the anchors in packed token ids.
+
+    Nodes compare these, so a change needs a new version of the peers' protocol.
+    """
+    tokens = _unpack_tokens(text)
+    hashes = np.empty(len(tokens), np.int64)
+    is_anchor = np.zeros(len(tokens), np.bool_)
+    kernels.winnow(tokens, 0, len(tokens), hashes, is_anchor)
+    return np.flatnonzero(is_anchor).tolist(), hashes[is_anchor].tolist()
 
 
-def _row(key: bytes = b"", parent: bytes = b"", scope: bytes = b"") -> Any:
-    digests = b"".join(digest[:_DIGEST].ljust(_DIGEST, b"\0") for digest in (key, parent, scope))
-    return np.frombuffer(bytearray(digests.ljust(8 * k.CHUNK_COLUMNS, b"\0")), np.int64)
+def _empty_tables() -> Tables:
+    nodes = np.zeros((1, kernels.NODE_COLUMNS), np.int32)
+    nodes[0, kernels.TAG] = -1  # node 0 ends every list, and must equal no tag
+    node_counts = np.zeros(3, np.int64)
+    node_counts[kernels.FIRST_UNUSED] = 1
+    return Tables(
+        buckets=np.zeros(_INITIAL_BUCKETS, np.int32),
+        nodes=nodes,
+        chunks=np.zeros((1, kernels.CHUNK_COLUMNS), np.int64),
+        text=np.zeros(1, np.uint32),
+        node_counts=node_counts,
+    )
 
 
-def _size(tokens: int) -> int:
-    return -(-tokens // _GRAIN) * _GRAIN
+def _unpack_tokens(text: bytes) -> Tokens:
+    return np.frombuffer(text, "<u4", len(text) // BYTES_PER_TOKEN)
 
 
-def _grown(array: Any, rows: int) -> Any:
-    if rows <= len(array):
+def _make_row(key: bytes = b"", parent: bytes = b"", scope: bytes = b"") -> Row:
+    """Return a writable row with these digests, and zeros in its other columns."""
+    digests = b"".join(digest[:_DIGEST_BYTES].ljust(_DIGEST_BYTES, b"\0") for digest in (key, parent, scope))
+    return np.frombuffer(bytearray(digests.ljust(_ROW_BYTES, b"\0")), np.int64)
+
+
+def _digests_in(rows: NDArray[np.int64], column: int) -> list[bytes]:
+    """Return the digest that starts at `column` of each row."""
+    words = rows[:, column : column + kernels.DIGEST_WORDS].copy()
+    digests: list[bytes] = words.view(f"V{_DIGEST_BYTES}").ravel().tolist()
+    return digests
+
+
+def _text_block_size(num_tokens: int) -> int:
+    return num_tokens + -num_tokens % _TEXT_BLOCK_TOKENS
+
+
+def _with_room(array: NDArray[Scalar], num_rows: int) -> NDArray[Scalar]:
+    """Return the array if it has `num_rows`, or else a copy with twice as many."""
+    if num_rows <= len(array):
         return array
-    grown = np.empty((2 * rows, *array.shape[1:]), array.dtype)
+    grown = np.empty((2 * num_rows, *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
     return grown
 
 
-def _between(pieces: list[MatchedSegment], start: int, end: int) -> Iterator[Gap]:
-    """What the pieces leave that is long enough to match."""
-    for until, after in (*((piece.start, piece.end) for piece in pieces), (end, end)):
-        if until - start >= SHORTEST:
-            yield Gap(start, until)
-        start = after
+def _gaps_between(segments: Sequence[MatchedSegment], start: int, end: int) -> Iterator[Gap]:
+    """Yield what sorted segments leave between `start` and `end`, where that is long enough for a match."""
+    for segment in segments:
+        if segment.start - start >= MIN_MATCH_TOKENS:
+            yield Gap(start, segment.start)
+        start = segment.end
+    if end - start >= MIN_MATCH_TOKENS:
+        yield Gap(start, end)

@@ -1,316 +1,499 @@
-"""The text index's loops, compiled by numba. `index.py` owns the arrays, and vouches for their sizes.
+"""The text index's algorithm, compiled by numba. `index.py` owns the arrays, and vouches for their sizes.
 
-Every 16-token window has a hash, and the smallest of each 32 in a row is an anchor (winnowing). So two texts that share
-47 tokens share an anchor, wherever those lie. Hashes only propose: every match is made by comparing tokens.
+Every 16-token *window* has a hash, and the smallest of each 32 in a row is an *anchor* (winnowing). So two texts that
+share 47 tokens share an anchor, wherever those tokens lie. A search looks up the query's anchors, and extends each
+candidate backwards and forwards, across a chunk's parent and children.
 
-One chained hash table finds a chunk by an anchor, by its key, by its whole text, and by its parent and first token.
+One chained hash table finds a chunk in four ways, each by a *node* of its own: by its key, by its parent and first
+token, by its whole text, and by any of its anchors. Chunks with the same text in one scope are *twins*. They share one
+copy of the tokens, and only one of them has anchors.
+
+Invariant: hashes only propose. Every match is made by comparing tokens.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvloom.core.jit import compiled
-from kvloom.store.matching import RUN, SHORTEST, WINDOW
+from kvloom.store.matching import MIN_MATCH_TOKENS, RUN, WINDOW
 
-SURE = WINDOW + RUN - 1  # a match of this many tokens within one chunk is always found
-CANDIDATES, STEPS = 16, 64  # the most that one look tries and walks past, so that any query takes linear time
+SURE_MATCH_TOKENS = WINDOW + RUN - 1  # a match of this many tokens within one chunk is always found
 
-# A chunk's columns. A digest takes four. AT and LENGTH place its text; a twin shares that, and has no ANCHORS.
-KEY, PARENT, SCOPE = 0, 4, 8
-POSITION, TOKENS, AT, LENGTH, NAMES, ANCHORS, CHUNK_COLUMNS = range(12, 19)
-# A node's. NEXT and PREVIOUS are in its bucket, and SIBLING is in its chunk's list or the free one. Node 0 is none.
-TAG, NEXT, PREVIOUS, OWNER, OFFSET, SIBLING, NODE_COLUMNS = range(7)
-FREE, TOP, USED = range(3)  # in `counts`: the first free node, the first that was never used, and how many are in use
-BY_KEY, BY_TEXT, BY_PARENT = -1, -2, -3  # in OFFSET, for a node that is no anchor
-_BASE = 0x2545F4914F6CDD1D
+# One lookup in the table tries so many chunks, and walks past so many nodes, so that any query takes linear time.
+MAX_CANDIDATES = 16
+MAX_BUCKET_STEPS = 64
+
+# The columns of `Tables.chunks`. Each of the first three is a digest.
+DIGEST_WORDS = 4
+KEY = 0
+PARENT = 4
+SCOPE = 8
+POSITION = 12  # of the chunk in the prompt that it was computed for
+NUM_TOKENS = 13  # in the chunk
+TEXT_START = 14  # in `Tables.text`
+TEXT_LENGTH = 15  # it is less than NUM_TOKENS if a media item follows
+ID_NODES = 16  # the first in the list of its three nodes that are no anchors
+ANCHOR_NODES = 17  # the first in the list of its anchors, which is the latest
+CHUNK_COLUMNS = 18
+
+# The columns of `Tables.nodes`. Node 0 ends every list, and may be written to.
+TAG = 0  # 31 bits of the hash that the node is found by
+NEXT = 1  # in its bucket
+PREVIOUS = 2
+OWNER = 3  # the chunk, or -1 for a free node
+OFFSET = 4  # of an anchor's window in its chunk, or one of the three values below
+SIBLING = 5  # the next in its chunk's list, or in the list of free nodes
+NODE_COLUMNS = 6
+
+BY_KEY = -1
+BY_TEXT = -2
+BY_PARENT = -3
+
+# The items of `Tables.node_counts`.
+FIRST_FREE = 0
+FIRST_UNUSED = 1  # this node and all after it have never been used
+NUM_IN_USE = 2
+
+# The columns of a search's result. The query's tokens from start to end equal the chunk's from the offset on.
+SEGMENT_START = 0
+SEGMENT_END = 1
+SEGMENT_CHUNK = 2
+SEGMENT_OFFSET = 3
+SEGMENT_COLUMNS = 4
+
+_HASH_BASE = 0x2545F4914F6CDD1D
+
+Tokens = NDArray[np.uint32]
+Row = NDArray[np.int64]  # with the columns of `Tables.chunks`
+Hashes = NDArray[np.int64]  # by the first token of each window
+Flags = NDArray[np.bool_]  # likewise
+Segments = NDArray[np.int64]  # [segment, column]
 
 
 class Tables(NamedTuple):
-    heads: Any  # int32, of each bucket; there are 2^n
-    nodes: Any  # int32 [node, column]
-    chunks: Any  # int64 [chunk, column]
-    text: Any  # uint32
-    counts: Any
+    """All the arrays of one index."""
+
+    buckets: NDArray[np.int32]  # the first node of each; their number is a power of two
+    nodes: NDArray[np.int32]  # [node, column]
+    chunks: NDArray[np.int64]  # [chunk, column]
+    text: Tokens
+    node_counts: NDArray[np.int64]
+
+
+# Hashes and comparisons. Integers wrap around at 64 bits.
 
 
 @compiled
 def _mix(value: int) -> int:
     value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * 0x5851F42D4C957F2D
-    return (value ^ ((value >> 29) & 0x7FFFFFFFF)) * _BASE
+    return (value ^ ((value >> 29) & 0x7FFFFFFFF)) * _HASH_BASE
 
 
 @compiled
-def _tag(first: int, second: int) -> int:
-    return _mix(_mix(first) + second) >> 33 & 0x7FFFFFFF
+def _make_tag(first: int, second: int) -> int:
+    return (_mix(_mix(first) + second) >> 33) & 0x7FFFFFFF
 
 
 @compiled
-def _same_digest(row: Any, column: int, other: Any, other_column: int) -> bool:
-    differs = 0
-    for word in range(4):
-        differs |= row[column + word] ^ other[other_column + word]
-    return differs == 0
+def _is_same_digest(row: Row, column: int, other_row: Row, other_column: int) -> bool:
+    differing_bits = 0
+    for word in range(DIGEST_WORDS):
+        differing_bits |= row[column + word] ^ other_row[other_column + word]
+    return differing_bits == 0
 
 
 @compiled
-def _common(a: Any, at: int, b: Any, b_at: int, most: int, step: int) -> int:
+def _count_equal(left: Tokens, left_start: int, right: Tokens, right_start: int, limit: int, step: int) -> int:
+    """Return how many tokens in a row are equal, up to `limit`. `step` is 1 to go forwards, and -1 to go backwards."""
     count = 0
-    while count < most and a[at + count * step] == b[b_at + count * step]:
+    while count < limit and left[left_start + count * step] == right[right_start + count * step]:
         count += 1
     return count
 
 
 @compiled
-def _winnow(tokens: Any, start: int, end: int, hashes: Any, marks: Any) -> None:
-    """For each window from `start` that ends by `end`: its hash, and whether it is an anchor."""
-    rolling, top, least = 0, 1, -1
+def winnow(tokens: Tokens, start: int, end: int, hashes: Hashes, is_anchor: Flags) -> None:
+    """Fill in the hash of each window between `start` and `end`, and whether it is an anchor."""
+    rolling_hash = 0
+    oldest_weight = 1  # of the token that leaves the window
     for _ in range(WINDOW):
-        top *= _BASE
-    for at in range(start, end):
-        rolling = rolling * _BASE + tokens[at] - (top * tokens[at - WINDOW] if at - WINDOW >= start else 0)
-        window = at - WINDOW + 1
+        oldest_weight *= _HASH_BASE
+    smallest = -1  # the window with the smallest hash among the last RUN
+    for position in range(start, end):
+        leaving = oldest_weight * tokens[position - WINDOW] if position - WINDOW >= start else 0
+        rolling_hash = rolling_hash * _HASH_BASE + tokens[position] - leaving
+        window = position - WINDOW + 1
         if window < start:
             continue
-        hashes[window], marks[window] = _mix(rolling), False
-        if least < 0 or hashes[window] < hashes[least]:
-            least = window
-        elif least <= window - RUN:
-            least = window
-            for other in range(window - 1, window - RUN, -1):
-                if hashes[other] < hashes[least]:
-                    least = other
-        if window - start >= RUN - 1 or at == end - 1:
-            marks[least] = True
+        hashes[window] = _mix(rolling_hash)
+        is_anchor[window] = False
+        if smallest < 0 or hashes[window] < hashes[smallest]:
+            smallest = window
+        elif smallest <= window - RUN:  # it has left the run
+            smallest = window
+            for earlier in range(window - 1, window - RUN, -1):
+                if hashes[earlier] < hashes[smallest]:
+                    smallest = earlier
+        if window - start >= RUN - 1 or position == end - 1:  # a text shorter than one run gets an anchor too
+            is_anchor[smallest] = True
+
+
+# The hash table
 
 
 @compiled
-def _enter(t: Tables, node: int) -> None:
-    bucket = t.nodes[node, TAG] & (len(t.heads) - 1)
-    t.nodes[node, NEXT], t.nodes[node, PREVIOUS] = t.heads[bucket], 0
-    t.nodes[t.heads[bucket], PREVIOUS], t.heads[bucket] = node, node
+def _push_to_bucket(tables: Tables, node: int) -> None:
+    bucket = tables.nodes[node, TAG] & (len(tables.buckets) - 1)
+    tables.nodes[node, NEXT] = tables.buckets[bucket]
+    tables.nodes[node, PREVIOUS] = 0
+    tables.nodes[tables.buckets[bucket], PREVIOUS] = node
+    tables.buckets[bucket] = node
 
 
 @compiled
-def _link(t: Tables, chunk: int, column: int, tag: int, offset: int) -> None:
-    node = t.counts[FREE]
+def _add_node(tables: Tables, chunk: int, list_column: int, tag: int, offset: int) -> None:
+    """Make a chunk findable by `tag`, with a new node at the head of the chunk's list in `list_column`."""
+    node = tables.node_counts[FIRST_FREE]
     if node:
-        t.counts[FREE] = t.nodes[node, SIBLING]
+        tables.node_counts[FIRST_FREE] = tables.nodes[node, SIBLING]
     else:
-        node = t.counts[TOP]
-        t.counts[TOP] += 1
-    t.counts[USED] += 1
-    t.nodes[node, TAG], t.nodes[node, OWNER], t.nodes[node, OFFSET] = tag, chunk, offset
-    t.nodes[node, SIBLING], t.chunks[chunk, column] = t.chunks[chunk, column], node
-    _enter(t, node)
+        node = tables.node_counts[FIRST_UNUSED]
+        tables.node_counts[FIRST_UNUSED] += 1
+    tables.node_counts[NUM_IN_USE] += 1
+    tables.nodes[node, TAG] = tag
+    tables.nodes[node, OWNER] = chunk
+    tables.nodes[node, OFFSET] = offset
+    tables.nodes[node, SIBLING] = tables.chunks[chunk, list_column]
+    tables.chunks[chunk, list_column] = node
+    _push_to_bucket(tables, node)
 
 
 @compiled
-def _unlink_all(t: Tables, chunk: int, column: int) -> None:
-    while t.chunks[chunk, column]:
-        node = t.chunks[chunk, column]
-        before, after = t.nodes[node, PREVIOUS], t.nodes[node, NEXT]
-        if before:
-            t.nodes[before, NEXT] = after
+def _free_nodes(tables: Tables, chunk: int, list_column: int) -> None:
+    """Move every node of one of a chunk's lists from its bucket to the free list."""
+    while tables.chunks[chunk, list_column]:
+        node = tables.chunks[chunk, list_column]
+        previous_node = tables.nodes[node, PREVIOUS]
+        next_node = tables.nodes[node, NEXT]
+        if previous_node:
+            tables.nodes[previous_node, NEXT] = next_node
         else:
-            t.heads[t.nodes[node, TAG] & (len(t.heads) - 1)] = after
-        t.nodes[after, PREVIOUS], t.nodes[node, OWNER] = before, -1
-        t.chunks[chunk, column], t.nodes[node, SIBLING], t.counts[FREE] = t.nodes[node, SIBLING], t.counts[FREE], node
-        t.counts[USED] -= 1
+            tables.buckets[tables.nodes[node, TAG] & (len(tables.buckets) - 1)] = next_node
+        tables.nodes[next_node, PREVIOUS] = previous_node
+
+        tables.nodes[node, OWNER] = -1
+        tables.chunks[chunk, list_column] = tables.nodes[node, SIBLING]
+        tables.nodes[node, SIBLING] = tables.node_counts[FIRST_FREE]
+        tables.node_counts[FIRST_FREE] = node
+        tables.node_counts[NUM_IN_USE] -= 1
 
 
 @compiled
-def rehash(t: Tables) -> None:
-    """Into empty buckets."""
-    for node in range(1, t.counts[TOP]):
-        if t.nodes[node, OWNER] >= 0:
-            _enter(t, node)
+def rehash(tables: Tables) -> None:
+    """Put every node that is in use into the buckets, which must be empty."""
+    for node in range(1, tables.node_counts[FIRST_UNUSED]):
+        if tables.nodes[node, OWNER] >= 0:
+            _push_to_bucket(tables, node)
 
 
 @compiled
-def find(t: Tables, row: Any, column: int) -> int:
-    """The chunk whose key is the digest at `column` of `row`, or -1."""
-    tag = _tag(row[column], BY_KEY)
-    node = t.heads[tag & (len(t.heads) - 1)]
+def find_chunk(tables: Tables, row: Row, column: int) -> int:
+    """Return the chunk whose key is the digest at `column` of `row`, or -1."""
+    tag = _make_tag(row[column], BY_KEY)
+    node = tables.buckets[tag & (len(tables.buckets) - 1)]
     while node:
-        if t.nodes[node, TAG] == tag and _same_digest(t.chunks[t.nodes[node, OWNER]], KEY, row, column):
-            return int(t.nodes[node, OWNER])
-        node = t.nodes[node, NEXT]
+        chunk = int(tables.nodes[node, OWNER])
+        if tables.nodes[node, TAG] == tag and _is_same_digest(tables.chunks[chunk], KEY, row, column):
+            return chunk
+        node = tables.nodes[node, NEXT]
+    return -1
+
+
+# Adding and removing chunks. `hashes` and `is_anchor` are scratch space.
+
+
+@compiled
+def _make_text_tag(tables: Tables, row: Row) -> int:
+    """Return the tag of a chunk's scope and whole text."""
+    text_hash = row[SCOPE]
+    for position in range(row[TEXT_START], row[TEXT_START] + row[TEXT_LENGTH]):
+        text_hash = text_hash * _HASH_BASE + tables.text[position] + 1
+    return _make_tag(text_hash, BY_TEXT)
+
+
+@compiled
+def _find_twin(tables: Tables, row: Row, text_tag: int) -> int:
+    """Return a chunk in the table with the same scope and text as `row`, or -1."""
+    length = row[TEXT_LENGTH]
+    node = tables.buckets[text_tag & (len(tables.buckets) - 1)]
+    while node:
+        other = tables.chunks[tables.nodes[node, OWNER]]
+        if (
+            tables.nodes[node, TAG] == text_tag
+            and other[TEXT_LENGTH] == length
+            and _is_same_digest(other, SCOPE, row, SCOPE)
+            and _count_equal(tables.text, other[TEXT_START], tables.text, row[TEXT_START], length, 1) == length
+        ):
+            return int(tables.nodes[node, OWNER])
+        node = tables.nodes[node, NEXT]
     return -1
 
 
 @compiled
-def _text_tag(t: Tables, row: Any) -> int:
-    value = row[SCOPE]
-    for at in range(row[AT], row[AT] + row[LENGTH]):
-        value = value * _BASE + t.text[at] + 1
-    return _tag(value, BY_TEXT)
-
-
-@compiled
-def _twin(t: Tables, row: Any, tag: int) -> int:
-    node = t.heads[tag & (len(t.heads) - 1)]
-    while node:
-        other, length = t.chunks[t.nodes[node, OWNER]], row[LENGTH]
-        alike = t.nodes[node, TAG] == tag and other[LENGTH] == length and _same_digest(other, SCOPE, row, SCOPE)
-        if alike and _common(t.text, other[AT], t.text, row[AT], length, 1) == length:
-            return int(t.nodes[node, OWNER])
-        node = t.nodes[node, NEXT]
-    return -1
-
-
-@compiled
-def _is_crowded(t: Tables, node: int) -> bool:
-    tag, alike = t.nodes[node, TAG], 0
-    for _ in range(CANDIDATES):
-        alike += t.nodes[node, TAG] == tag
-        node = t.nodes[node, NEXT]
+def _is_crowded(tables: Tables, node: int) -> bool:
+    """Return whether so many nodes share this one's tag that a search might not try them all."""
+    tag = tables.nodes[node, TAG]
+    num_same = 0
+    for _ in range(MAX_CANDIDATES):
+        if tables.nodes[node, TAG] == tag:
+            num_same += 1
+        node = tables.nodes[node, NEXT]
         if not node:
             break
-    return alike > CANDIDATES // 2
+    return num_same > MAX_CANDIDATES // 2
 
 
 @compiled
-def _anchor(t: Tables, chunk: int, hashes: Any, marks: Any) -> None:
-    """The first and last windows count too. Of a run of equal anchors, only the two at its ends are kept."""
-    row = t.chunks[chunk]
-    windows, previous, crowded = row[LENGTH] - WINDOW + 1, -1, False
-    _winnow(t.text[row[AT] :], 0, row[LENGTH], hashes, marks)
-    for window in range(windows):
-        if marks[window] or window == 0 or window == windows - 1:
-            repeats = previous >= 0 and hashes[previous] == hashes[window]
-            latest = row[ANCHORS]
-            if repeats and t.nodes[t.nodes[latest, SIBLING], TAG] == t.nodes[latest, TAG]:
-                t.nodes[latest, OFFSET] = window
-            else:
-                _link(t, chunk, ANCHORS, _tag(row[SCOPE], hashes[window]), window)
-                crowded |= _is_crowded(t, row[ANCHORS])
-            previous = window
+def _add_anchors(tables: Tables, chunk: int, hashes: Hashes, is_anchor: Flags) -> None:
+    """Add nodes for a chunk's anchors, and for its first and last windows."""
+    row = tables.chunks[chunk]
+    num_windows = row[TEXT_LENGTH] - WINDOW + 1
+    previous_anchor = -1
+    is_crowded = False
+    winnow(tables.text[row[TEXT_START] :], 0, row[TEXT_LENGTH], hashes, is_anchor)
+    for window in range(num_windows):
+        if not (is_anchor[window] or window == 0 or window == num_windows - 1):
+            continue
+        is_repeat = previous_anchor >= 0 and hashes[previous_anchor] == hashes[window]
+        latest = row[ANCHOR_NODES]
+        if is_repeat and tables.nodes[tables.nodes[latest, SIBLING], TAG] == tables.nodes[latest, TAG]:
+            tables.nodes[latest, OFFSET] = window  # of a run of equal anchors, only the two at its ends are kept
+        else:
+            _add_node(tables, chunk, ANCHOR_NODES, _make_tag(row[SCOPE], hashes[window]), window)
+            is_crowded |= _is_crowded(tables, row[ANCHOR_NODES])
+        previous_anchor = window
+
+    if not is_crowded:
+        return
     # Text such as log lines has the same anchors throughout. Some of its other windows tell the lines apart.
-    for window in range(WINDOW, windows - 1 if crowded else 0, WINDOW):
-        if not marks[window]:
-            _link(t, chunk, ANCHORS, _tag(row[SCOPE], hashes[window]), window)
+    for window in range(WINDOW, num_windows - 1, WINDOW):
+        if not is_anchor[window]:
+            _add_node(tables, chunk, ANCHOR_NODES, _make_tag(row[SCOPE], hashes[window]), window)
 
 
 @compiled
-def add(t: Tables, chunk: int, hashes: Any, marks: Any) -> bool:
-    """Its row and its text are filled in. False if it now shares a twin's text, so that its own is free."""
-    row = t.chunks[chunk]
-    tag = _text_tag(t, row)
-    twin = _twin(t, row, tag)
-    row[NAMES] = row[ANCHORS] = 0
-    _link(t, chunk, NAMES, _tag(row[KEY], BY_KEY), BY_KEY)
-    _link(t, chunk, NAMES, _tag(row[PARENT], t.text[row[AT]]), BY_PARENT)
-    _link(t, chunk, NAMES, tag, BY_TEXT)
+def add_chunk(tables: Tables, chunk: int, hashes: Hashes, is_anchor: Flags) -> bool:
+    """Index a chunk whose row and text are filled in. Return False if it uses a twin's text, so its own is free."""
+    row = tables.chunks[chunk]
+    text_tag = _make_text_tag(tables, row)
+    twin = _find_twin(tables, row, text_tag)
+    row[ID_NODES] = 0
+    row[ANCHOR_NODES] = 0
+    _add_node(tables, chunk, ID_NODES, _make_tag(row[KEY], BY_KEY), BY_KEY)
+    _add_node(tables, chunk, ID_NODES, _make_tag(row[PARENT], tables.text[row[TEXT_START]]), BY_PARENT)
+    _add_node(tables, chunk, ID_NODES, text_tag, BY_TEXT)  # last, as `remove_chunk` reads the head of the list
     if twin >= 0:
-        row[AT] = t.chunks[twin, AT]
-    else:
-        _anchor(t, chunk, hashes, marks)
+        row[TEXT_START] = tables.chunks[twin, TEXT_START]
+        return False
+    _add_anchors(tables, chunk, hashes, is_anchor)
+    return True
+
+
+@compiled
+def remove_chunk(tables: Tables, chunk: int, hashes: Hashes, is_anchor: Flags) -> bool:
+    """Remove a chunk's nodes. Return True if its text is free; otherwise a twin has it, and takes over any anchors."""
+    row = tables.chunks[chunk]
+    text_tag = tables.nodes[row[ID_NODES], TAG]
+    had_anchors = row[ANCHOR_NODES] != 0
+    _free_nodes(tables, chunk, ID_NODES)
+    _free_nodes(tables, chunk, ANCHOR_NODES)
+    twin = _find_twin(tables, row, text_tag)
+    if twin >= 0 and had_anchors:
+        _add_anchors(tables, twin, hashes, is_anchor)
     return twin < 0
 
 
-@compiled
-def remove(t: Tables, chunk: int, hashes: Any, marks: Any) -> bool:
-    """True if its text is now free. Otherwise a twin has it, and takes over any anchors."""
-    row = t.chunks[chunk]
-    tag, anchored = t.nodes[row[NAMES], TAG], row[ANCHORS] != 0
-    _unlink_all(t, chunk, NAMES)
-    _unlink_all(t, chunk, ANCHORS)
-    twin = _twin(t, row, tag)
-    if twin >= 0 and anchored:
-        _anchor(t, twin, hashes, marks)
-    return twin < 0
+# Searching. A `position` is in the query, and an `offset` is in a chunk.
 
 
 @compiled
-def _child(t: Tables, row: Any, column: int, query: Any, at: int, end: int) -> int:
-    """Of the chunks that follow the digest at `column` of `row`, the one that agrees longest with the query, or -1."""
-    tag, best, most, steps = _tag(row[column], query[at]), -1, 0, 0
-    node = t.heads[tag & (len(t.heads) - 1)]
-    while node and steps < STEPS:
-        other = t.chunks[t.nodes[node, OWNER]]
-        if t.nodes[node, TAG] == tag and _same_digest(other, PARENT, row, column):
-            count = _common(t.text, other[AT], query, at, min(other[LENGTH], end - at), 1)
-            if count > most or (count == most and best >= 0 and other[LENGTH] > t.chunks[best, LENGTH]):
-                best, most = t.nodes[node, OWNER], count
-        node, steps = t.nodes[node, NEXT], steps + 1
-    return best
+def _find_best_child(tables: Tables, row: Row, column: int, query: Tokens, position: int, end: int) -> int:
+    """Return the child of the digest at `column` of `row` that equals most of the query from `position`, or -1.
+
+    Of children that are equally good, the longest wins.
+    """
+    tag = _make_tag(row[column], query[position])
+    best_child = -1
+    best_count = 0
+    steps = 0
+    node = tables.buckets[tag & (len(tables.buckets) - 1)]
+    while node and steps < MAX_BUCKET_STEPS:
+        child = tables.chunks[tables.nodes[node, OWNER]]
+        if tables.nodes[node, TAG] == tag and _is_same_digest(child, PARENT, row, column):
+            limit = min(child[TEXT_LENGTH], end - position)
+            count = _count_equal(tables.text, child[TEXT_START], query, position, limit, 1)
+            is_tie = count == best_count and best_child >= 0
+            if count > best_count or (is_tie and child[TEXT_LENGTH] > tables.chunks[best_child, TEXT_LENGTH]):
+                best_child = tables.nodes[node, OWNER]
+                best_count = count
+        node = tables.nodes[node, NEXT]
+        steps += 1
+    return best_child
 
 
 @compiled
-def _back(t: Tables, chunk: int, offset: int, query: Any, at: int, floor: int) -> tuple[int, int, int]:
-    """Where a match that has `offset` of `chunk` at `at` begins: a chunk, an offset and a position."""
+def _extend_backwards(
+    tables: Tables, chunk: int, offset: int, query: Tokens, position: int, min_position: int
+) -> tuple[int, int, int]:
+    """Follow a match backwards, through the chunk's ancestors. Return the chunk, offset and position of its start."""
     while True:
-        row = t.chunks[chunk]
-        count = _common(t.text, row[AT] + offset - 1, query, at - 1, min(offset, at - floor), -1)
-        offset, at = offset - count, at - count
-        parent = find(t, row, PARENT) if offset == 0 and at > floor and row[POSITION] else -1
-        if parent < 0 or t.text[t.chunks[parent, AT] + t.chunks[parent, LENGTH] - 1] != query[at - 1]:
-            return chunk, offset, at
-        chunk, offset = parent, t.chunks[parent, LENGTH]
+        row = tables.chunks[chunk]
+        limit = min(offset, position - min_position)
+        count = _count_equal(tables.text, row[TEXT_START] + offset - 1, query, position - 1, limit, -1)
+        offset -= count
+        position -= count
+        may_go_on = offset == 0 and position > min_position and row[POSITION] != 0
+        parent = find_chunk(tables, row, PARENT) if may_go_on else -1
+        if parent < 0:
+            return chunk, offset, position
+        parent_length = tables.chunks[parent, TEXT_LENGTH]
+        if tables.text[tables.chunks[parent, TEXT_START] + parent_length - 1] != query[position - 1]:
+            return chunk, offset, position
+        chunk = parent
+        offset = parent_length
 
 
 @compiled
-def _forward(t: Tables, chunk: int, offset: int, query: Any, at: int, end: int, floor: int, out: Any, n: int) -> Any:
-    """Where the match ends, and the new count of `out`. Its pieces from `floor` on are noted there."""
+def _extend_forwards(
+    tables: Tables,
+    chunk: int,
+    offset: int,
+    query: Tokens,
+    position: int,
+    end: int,
+    record_from: int,
+    segments: Segments,
+    num_segments: int,
+) -> tuple[int, int]:
+    """Follow a match forwards, through the chunk's descendants. Return where it ends, and the new `num_segments`.
+
+    What lies at or after the position `record_from` is appended to `segments`, one row for each chunk.
+    """
     while chunk >= 0:
-        row = t.chunks[chunk]
-        count = _common(t.text, row[AT] + offset, query, at, min(row[LENGTH] - offset, end - at), 1)
-        start = max(at, floor)
-        if start < at + count:
-            out[n, 0], out[n, 1], out[n, 2], out[n, 3] = start, at + count, chunk, offset + start - at
-            n += 1
-        at += count
-        if offset + count < row[LENGTH] or at == end:
+        row = tables.chunks[chunk]
+        limit = min(row[TEXT_LENGTH] - offset, end - position)
+        count = _count_equal(tables.text, row[TEXT_START] + offset, query, position, limit, 1)
+        segment_start = max(position, record_from)
+        if segment_start < position + count:
+            segments[num_segments, SEGMENT_START] = segment_start
+            segments[num_segments, SEGMENT_END] = position + count
+            segments[num_segments, SEGMENT_CHUNK] = chunk
+            segments[num_segments, SEGMENT_OFFSET] = offset + segment_start - position
+            num_segments += 1
+        position += count
+        if offset + count < row[TEXT_LENGTH] or position == end:
             break
-        chunk, offset = _child(t, row, KEY, query, at, end), 0
-    return at, n
+        chunk = _find_best_child(tables, row, KEY, query, position, end)
+        offset = 0
+    return position, num_segments
 
 
 @compiled
 def search(
-    t: Tables, about: Any, query: Any, base: int, start: int, end: int, hashes: Any, marks: Any, out: Any
+    tables: Tables,
+    query_row: Row,
+    query: Tokens,
+    base: int,
+    start: int,
+    end: int,
+    hashes: Hashes,
+    is_anchor: Flags,
+    segments: Segments,
 ) -> int:
-    """Fills rows of `out` with disjoint pieces (from, to, chunk, offset) between `start` and `end`.
+    """Fill `segments` with disjoint matches between `start` and `end`, in order, and return how many there are.
 
-    `about` is a row with the scope and, as PARENT, any key of the query up to `base`. Returns the count of pieces.
+    `query_row` has the scope to search. Its PARENT is the key of the query's tokens before `base`, if that is known.
     """
-    covered, n = start, 0
-    first = _child(t, about, PARENT, query, base, end)
-    if first >= 0:
-        reach, count = _forward(t, first, 0, query, base, end, start, out, 0)
-        if count and reach >= WINDOW:
-            covered, n = reach, count
-    _winnow(query, start, end, hashes, marks)
-    # Where anchors are ambiguous, the right candidate may not be among those tried. Every window is then looked up.
-    window, thorough_until, turned = start, start, -1
-    while window <= end - WINDOW:
-        at, window = window, window + 1
-        if at + WINDOW <= covered or not (marks[at] or at < thorough_until):
+    matched_until = start
+    num_segments = 0
+
+    # First follow the chunks that go on from the query's own prefix, which need no anchor.
+    first_chunk = _find_best_child(tables, query_row, PARENT, query, base, end)
+    if first_chunk >= 0:
+        match_end, num_found = _extend_forwards(tables, first_chunk, 0, query, base, end, start, segments, 0)
+        if num_found and match_end >= WINDOW:
+            matched_until = match_end
+            num_segments = num_found
+
+    # Then look up the query's anchors. Where an anchor has several candidates, the right one may not be among those
+    # that are tried. The search then rewinds, and looks up every window around it, up to `exhaustive_until`.
+    winnow(query, start, end, hashes, is_anchor)
+    next_window = start
+    exhaustive_until = start
+    rewound_at = -1
+    while next_window <= end - WINDOW:
+        window = next_window
+        next_window += 1
+        if window + WINDOW <= matched_until or not (is_anchor[window] or window < exhaustive_until):
             continue
-        tag, tried, steps = _tag(about[SCOPE], hashes[at]), 0, 0
-        node, best, gain, anchor = t.heads[tag & (len(t.heads) - 1)], (0, 0, 0), 0, (0, 0)
-        while node and tried < CANDIDATES and steps < STEPS:
-            chunk, offset = int(t.nodes[node, OWNER]), int(t.nodes[node, OFFSET])
-            if t.nodes[node, TAG] == tag and offset >= 0 and _same_digest(t.chunks[chunk], SCOPE, about, SCOPE):
-                tried += 1
-                reach, _ = _forward(t, chunk, offset, query, at, end, end, out, n)
-                if reach > max(covered, at):
-                    head = _back(t, chunk, offset, query, at, max(min(at, covered - SHORTEST), base))
-                    if reach - head[2] >= SHORTEST and reach - max(head[2], covered) > gain:
-                        best, gain, anchor = head, reach - max(head[2], covered), (chunk, offset)
-            node, steps = t.nodes[node, NEXT], steps + 1
-        if tried > 1 and at >= thorough_until and at > turned:  # it turns back at most once at any window
-            window, thorough_until, turned = max(at - SURE, covered - WINDOW + 1, start), at + SURE, at
-        elif gain:
-            reach, n = _forward(t, best[0], best[1], query, best[2], end, covered, out, n)
-            covered = max(covered, reach)
-            if covered < at + WINDOW:  # among many children of one chunk, that walk has missed the anchor's
-                best = _back(t, anchor[0], anchor[1], query, at, at - min(anchor[1], at - base))
-                reach, n = _forward(t, best[0], best[1], query, best[2], end, covered, out, n)
-                covered = max(covered, reach)
-            thorough_until = covered + SURE if at < thorough_until and tried > 1 else min(thorough_until, at)
-    return n
 
+        # Find the candidate whose match adds the most tokens.
+        best_gain = 0
+        best_start = (0, 0, 0)  # the chunk, offset and position where its match starts
+        best_anchor = (0, 0)  # its own chunk and offset
+        num_candidates = 0
+        steps = 0
+        tag = _make_tag(query_row[SCOPE], hashes[window])
+        node = tables.buckets[tag & (len(tables.buckets) - 1)]
+        while node and num_candidates < MAX_CANDIDATES and steps < MAX_BUCKET_STEPS:
+            chunk = int(tables.nodes[node, OWNER])
+            offset = int(tables.nodes[node, OFFSET])
+            is_same_anchor = tables.nodes[node, TAG] == tag and offset >= 0
+            if is_same_anchor and _is_same_digest(tables.chunks[chunk], SCOPE, query_row, SCOPE):
+                num_candidates += 1
+                # With `end` as `record_from`, this only measures.
+                match_end, _ = _extend_forwards(tables, chunk, offset, query, window, end, end, segments, num_segments)
+                if match_end > max(matched_until, window):
+                    min_position = max(min(window, matched_until - MIN_MATCH_TOKENS), base)
+                    match_start = _extend_backwards(tables, chunk, offset, query, window, min_position)
+                    _, _, start_position = match_start
+                    gain = match_end - max(start_position, matched_until)
+                    if match_end - start_position >= MIN_MATCH_TOKENS and gain > best_gain:
+                        best_gain = gain
+                        best_start = match_start
+                        best_anchor = (chunk, offset)
+            node = tables.nodes[node, NEXT]
+            steps += 1
 
-@compiled
-def winnow(tokens: Any, hashes: Any, marks: Any) -> None:
-    _winnow(tokens, 0, len(tokens), hashes, marks)
+        is_ambiguous = num_candidates > 1
+        if is_ambiguous and window >= exhaustive_until and window > rewound_at:  # at most once for any window
+            next_window = max(window - SURE_MATCH_TOKENS, matched_until - WINDOW + 1, start)
+            exhaustive_until = window + SURE_MATCH_TOKENS
+            rewound_at = window
+            continue
+        if not best_gain:
+            continue
+
+        # Record the best match, from its start.
+        chunk, offset, position = best_start
+        match_end, num_segments = _extend_forwards(
+            tables, chunk, offset, query, position, end, matched_until, segments, num_segments
+        )
+        matched_until = max(matched_until, match_end)
+        if matched_until < window + WINDOW:
+            # Among many children of one chunk, that walk took another than the anchor's. Go on in the anchor's own.
+            chunk, offset = best_anchor
+            min_position = window - min(offset, window - base)
+            chunk, offset, position = _extend_backwards(tables, chunk, offset, query, window, min_position)
+            match_end, num_segments = _extend_forwards(
+                tables, chunk, offset, query, position, end, matched_until, segments, num_segments
+            )
+            matched_until = max(matched_until, match_end)
+
+        if is_ambiguous and window < exhaustive_until:
+            exhaustive_until = matched_until + SURE_MATCH_TOKENS
+        else:
+            exhaustive_until = min(exhaustive_until, window)
+    return num_segments

@@ -1,13 +1,13 @@
-"""Keeps the text index in step with what the store holds, behind the stores that change it.
+"""Keeps the text index in step with what this machine stores, and answers queries from it.
 
-Invariant: whoever changes a key's presence says so afterwards, and a key is judged by its presence at that later time.
-So whichever way an eviction and a registration race, the last word is the true one.
+The index lives on a thread of its own, and is updated asynchronously. Nothing runs until a client stores or asks for
+token ids.
 
-It costs nothing until a client stores or asks for text.
+Invariant: RAM and the disk report a key after it has arrived or left, and the matcher checks whether the key is stored
+only when it handles that report. So however an eviction and a store race, the last update of the index is right.
 """
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import Counter, deque
@@ -15,12 +15,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from kvloom.core import protocol
+from kvloom.core.protocol import Gap, Match, MatchedSegment
 from kvloom.core.record import Header
 from kvloom.core.threads import ThreadPool
 from kvloom.store.breaker import RETRY_SECONDS
 from kvloom.store.index import Index
-from kvloom.store.matching import SHORTEST
+from kvloom.store.matching import MIN_MATCH_TOKENS
 from kvloom.store.reader import TierReader
 from kvloom.store.tiers.base import LocalTier
 
@@ -30,177 +30,226 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvloom")
 T = TypeVar("T")
 
-BATCH = 128  # keys; a query waits behind at most one batch
-START_SECONDS = 2.0  # for this long after the start, a query waits for the records on disk to be read
-READ_SECONDS = 5.0
-LONGEST_PAUSE = 60.0  # seconds between tries to read records that the disk failed to give
+BATCH_KEYS = 128  # in one update of the index; a query waits behind at most one such batch
+STARTUP_SECONDS = 2.0  # for this long after the start, a query waits for the disk's records to be indexed
+READ_SECONDS = 5.0  # for the disk to give one batch of headers
+MAX_BACKOFF_SECONDS = 60.0  # between attempts to read the headers that the disk failed to give
 
 
 class Matcher:
+    """The event loop's side of the text index. A failure here costs matches, and never a store."""
+
     def __init__(
         self, index: Index, disk: LocalTier | None, readers: Sequence[TierReader], counters: Counter[str]
     ) -> None:
         """`readers` has the reader of `disk`, if there is one."""
+        self.is_started = False  # until then, `tick` and `flush` have nothing to do
+        self.progress = 0  # grows with each update or query
+        self.last_error: str | None = None  # why the index could not be created
+        self.on_text: Callable[[Header], object] = lambda _: None  # gets each new chunk, on the index's thread
         self._index = index
         self._disk = disk
         self._readers = readers
         self._counters = counters
-        self.is_started = False  # until then, `tick` and `flush` have nothing to do
-        self.progress = 0
-        self.last_error: str | None = None  # it could not start
-        self.on_text: Callable[[Header], object] = lambda _: None  # on its thread, for each chunk that it registers
+        self._started_at = 0.0
+
         self._thread = ThreadPool("matcher", 1).start()
-        self._texts: TextIndex | None = None
-        self._started = 0.0
-        # Tiers add to these two from their threads. A change keeps the header, as RAM may lose it before its turn.
-        self._changed: deque[tuple[bytes, Header | None]] = deque()
-        self._arrived: deque[bytes] = deque()
-        self._unread: set[bytes] = set()
-        self._retry_at, self._pause = 0.0, RETRY_SECONDS
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._size = {"matcher_chunks": 0, "matcher_bytes": 0}
+        self._text_index: TextIndex | None = None  # created on that thread, at its first use
+        self._stats = {"matcher_chunks": 0, "matcher_bytes": 0}
+
+        # The disk appends to these two queues from its threads. A change comes with the header that RAM had, as RAM
+        # may evict the entry to the disk before the change is handled.
+        self._changes: deque[tuple[bytes, Header | None]] = deque()
+        self._arrived: deque[bytes] = deque()  # records on the disk, whose token ids are still to be read
+        self._changes_task: asyncio.Task[None] | None = None
+        self._disk_task: asyncio.Task[None] | None = None
+
+        self._failed_reads: set[bytes] = set()
+        self._retry_at = 0.0
+        self._backoff_seconds = RETRY_SECONDS
 
     def start(self) -> None:
-        if not self.is_started:
-            self.is_started = True
-            self._started = time.monotonic()
-            self._index.watchers.append(self._note_memory)
-            self._changed.extend((key, entry.header) for key, entry in self._index.entries.items() if entry.header.text)
-            if self._disk:
-                self._disk.watch(self._note_disk)
+        """Queue all that is stored for indexing, and follow later changes. A second call does nothing."""
+        if self.is_started:
+            return
+        self.is_started = True
+        self._started_at = time.monotonic()
+        self._index.watchers.append(self._on_memory_change)
+        self._changes.extend((key, entry.header) for key, entry in self._index.entries.items() if entry.header.text)
+        if self._disk:
+            self._disk.watch(self._on_disk_change)
 
     def tick(self) -> None:
-        if self._unread and time.monotonic() >= self._retry_at:
-            self._arrived.extend(self._unread)
-            self._unread.clear()
-            self._retry_at, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LONGEST_PAUSE)
-        for keys, work in ((self._changed, self._follow), (self._arrived, self._restore)):
-            if keys and ((task := self._tasks.get(work.__name__)) is None or task.done()):
-                self._tasks[work.__name__] = asyncio.create_task(work())
+        """Start a task for each queue that has work and no task."""
+        if self._failed_reads and time.monotonic() >= self._retry_at:
+            self._arrived.extend(self._failed_reads)
+            self._failed_reads.clear()
+            self._retry_at = time.monotonic() + self._backoff_seconds
+            self._backoff_seconds = min(2 * self._backoff_seconds, MAX_BACKOFF_SECONDS)
+        if self._changes and not _is_running(self._changes_task):
+            self._changes_task = asyncio.create_task(self._follow())
+        if self._arrived and not _is_running(self._disk_task):
+            self._disk_task = asyncio.create_task(self._restore())
+
+    async def match(
+        self, request: Match, wait_for_first_scan: Callable[[float], Awaitable[object]]
+    ) -> list[MatchedSegment]:
+        """Return the segments of a prompt that this machine stores, or none if the index fails or is late."""
+        self.start()
+        deadline = time.monotonic() + request.wait
+        startup_deadline = min(deadline, self._started_at + STARTUP_SECONDS)
+        if startup_deadline > time.monotonic():
+            await wait_for_first_scan(startup_deadline)
+            self.tick()
+            if self._disk_task:
+                await asyncio.wait([self._disk_task], timeout=max(startup_deadline - time.monotonic(), 0))
+
+        update = self._take_changes()
+
+        def update_and_match(text_index: "TextIndex") -> list[MatchedSegment]:
+            update(text_index)
+            if time.monotonic() >= deadline:
+                return []
+            return text_index.match(request.scopes, request.text, request.gaps)
+
+        return await self._call_on_thread(update_and_match, deadline) or []
 
     async def flush(self, deadline: float) -> bool:
-        """Wait until the index shows what was committed before now."""
-        for _ in range(0, len(self._changed) + 1, BATCH):
-            if await self._on_thread(self._next_batch(), deadline) is None:
+        """Wait until the index shows what was committed before now. Return False if that is late."""
+        # Even with no changes there is one call, which waits behind a batch that the thread is working on.
+        num_batches = len(self._changes) // BATCH_KEYS + 1
+        for _ in range(num_batches):
+            if await self._call_on_thread(self._take_changes(), deadline) is None:
                 return time.monotonic() < deadline  # a failure is counted, and waiting will not mend it
         return True
 
-    async def match(
-        self, request: protocol.Match, scanned: Callable[[float], Awaitable[object]]
-    ) -> list[protocol.MatchedSegment]:
-        self.start()
-        deadline = time.monotonic() + request.wait
-        if (patience := min(deadline, self._started + START_SECONDS)) > time.monotonic():
-            await scanned(patience)
-            self.tick()
-            if restoring := self._tasks.get("_restore"):
-                await asyncio.wait([restoring], timeout=max(patience - time.monotonic(), 0))
-        changes = self._next_batch()
-
-        def ask(texts: "TextIndex") -> list[protocol.MatchedSegment]:
-            changes(texts)
-            return texts.match(request.scopes, request.text, request.gaps) if time.monotonic() < deadline else []
-
-        return await self._on_thread(ask, deadline) or []
-
     def stats(self) -> dict[str, int]:
-        return self._size
+        """Return the size of the index."""
+        return self._stats
 
     def close(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
+        """Stop the tasks and the thread, and free the index."""
+        for task in (self._changes_task, self._disk_task):
+            if task:
+                task.cancel()
         self._thread.shutdown()
-        self._texts = None
+        self._text_index = None
 
-    def _note_memory(self, key: bytes) -> None:
-        self._changed.append((key, entry.header if (entry := self._index.entries.get(key)) else None))
+    def _on_memory_change(self, key: bytes) -> None:
+        entry = self._index.entries.get(key)
+        self._changes.append((key, entry.header if entry else None))
 
-    def _note_disk(self, key: bytes, held: bool) -> None:
-        if held:
+    def _on_disk_change(self, key: bytes, has_arrived: bool) -> None:
+        if has_arrived:
             self._arrived.append(key)
         else:
-            self._changed.append((key, None))
+            self._changes.append((key, None))
 
-    async def _follow(self) -> None:
-        while self._changed:
-            await self._on_thread(self._next_batch())
-
-    def _next_batch(self) -> Callable[["TextIndex"], bool]:
-        """It must be given to the thread before anything else runs on the loop."""
-        added, gone = [], []
-        for _ in range(min(BATCH, len(self._changed))):
-            key, header = self._changed.popleft()
-            if not self._held(key):
-                gone.append(key)
-            elif header:
-                added.append(header)
-        return partial(self._apply, added, gone)
-
-    async def _restore(self) -> None:
-        while self._arrived:
-            keys = [self._arrived.popleft() for _ in range(min(BATCH, len(self._arrived)))]
-            for reader in self._readers:
-                if wanted := [key for key in keys if key not in self._index.entries and self._held(key)]:
-                    await self._read(reader, wanted)
-            await asyncio.sleep(0)
-
-    async def _read(self, reader: TierReader, keys: list[bytes]) -> None:
-        while reader.is_unavailable:
-            await asyncio.sleep(RETRY_SECONDS)
-        answers = await reader.query_headers(keys, time.monotonic() + READ_SECONDS)
-        self._unread.update(key for key in keys if key not in answers)
-        added = [header for key, header in answers.items() if header and self._held(key)]
-        await self._on_thread(partial(self._apply, added, ()))
-
-    def _held(self, key: bytes) -> bool:
+    def _is_stored(self, key: bytes) -> bool:
         return key in self._index.entries or bool(self._disk and self._disk.is_indexed(key))
 
-    async def _on_thread(self, work: Callable[["TextIndex"], T], deadline: float | None = None) -> T | None:
-        """None if it failed or is late. Late work still runs."""
-        done = asyncio.wrap_future(self._thread.submit(self._run, work))
-        with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.shield(done), deadline and max(deadline - time.monotonic(), 0))
-        self._counters["matcher_timeouts"] += 1
-        return None
+    async def _follow(self) -> None:
+        """Apply the queued changes to the index, a batch at a time."""
+        while self._changes:
+            await self._call_on_thread(self._take_changes())
+
+    def _take_changes(self) -> Callable[["TextIndex"], bool]:
+        """Take a batch of changes from the queue, and return the call that applies it.
+
+        Submit that call before any `await`, or a later batch could overtake it.
+        """
+        added = []
+        removed = []
+        for _ in range(min(BATCH_KEYS, len(self._changes))):
+            key, header = self._changes.popleft()
+            if not self._is_stored(key):
+                removed.append(key)
+            elif header:
+                added.append(header)
+        return partial(self._update_index, added=added, removed=removed)
+
+    async def _restore(self) -> None:
+        """Index the queued records that only the disk contains, by reading their token ids."""
+        while self._arrived:
+            batch = [self._arrived.popleft() for _ in range(min(BATCH_KEYS, len(self._arrived)))]
+            for reader in self._readers:
+                disk_only = [key for key in batch if key not in self._index.entries and self._is_stored(key)]
+                if disk_only:
+                    await self._read_and_index(reader, disk_only)
+            await asyncio.sleep(0)
+
+    async def _read_and_index(self, reader: TierReader, keys: list[bytes]) -> None:
+        while reader.is_unavailable:
+            await asyncio.sleep(RETRY_SECONDS)
+        headers = await reader.query_headers(keys, time.monotonic() + READ_SECONDS)
+        self._failed_reads.update(key for key in keys if key not in headers)
+        added = [header for key, header in headers.items() if header and self._is_stored(key)]
+        await self._call_on_thread(partial(self._update_index, added=added, removed=()))
+
+    async def _call_on_thread(self, work: Callable[["TextIndex"], T], deadline: float | None = None) -> T | None:
+        """Return the result of `work` on the index, or None if it failed or is late. Late work still runs."""
+        result = asyncio.wrap_future(self._thread.submit(self._run, work))
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+        try:
+            return await asyncio.wait_for(asyncio.shield(result), timeout)
+        except TimeoutError:
+            self._counters["matcher_timeouts"] += 1
+            return None
+
+    # The remaining methods run on the index's thread.
 
     def _run(self, work: Callable[["TextIndex"], T]) -> T | None:
+        """Return the result of `work` on the index, which is created if need be. Count a failure, and return None."""
         try:
-            if self._texts is None:
+            if self._text_index is None:
                 from kvloom.store.matching.index import TextIndex  # numba is slow to import
 
-                self._texts, self.last_error = TextIndex(), None
-            result = work(texts := self._texts)
-            self._size = {"matcher_chunks": len(texts), "matcher_bytes": texts.nbytes}
+                self._text_index = TextIndex()
+                self.last_error = None
+            text_index = self._text_index
+            result = work(text_index)
+            self._stats = {"matcher_chunks": len(text_index), "matcher_bytes": text_index.nbytes}
             self.progress += 1
             return result
-        except Exception as error:  # such as no memory. It costs matches, and never a store.
+        except Exception as error:  # such as no memory
             if not self.last_error:
                 log.exception("the matcher failed")
-            if self._texts is None:  # an import that failed half-way may never succeed in this process
-                self.last_error = (
-                    self.last_error or f"it did not start ({error!r}), so nothing blends; restart the daemon"
-                )
+                if self._text_index is None:  # an import that failed half-way may never succeed in this process
+                    self.last_error = f"it did not start ({error!r}), so nothing blends; restart the daemon"
             self._counters["matcher_errors"] += 1
             return None
 
-    def _apply(self, added: Sequence[Header], gone: Sequence[bytes], texts: "TextIndex") -> bool:
-        for key in gone:
-            texts.remove(key)
+    def _update_index(self, text_index: "TextIndex", *, added: Sequence[Header], removed: Sequence[bytes]) -> bool:
+        """Apply a batch of changes. Return True, which tells it from a call that failed."""
+        for key in removed:
+            text_index.remove(key)
         for header in added:
             if header.text:
-                texts.add(header)
+                text_index.add(header)
                 self.on_text(header)
         return True
 
 
-def gaps_left(gaps: Sequence[protocol.Gap], pieces: Sequence[protocol.MatchedSegment]) -> list[protocol.Gap]:
-    """What sorted pieces leave of the gaps. Only a gap that starts where it did can still go on from its parent."""
-    left, rest = [], deque(pieces)
+def gaps_left(gaps: Sequence[Gap], segments: Sequence[MatchedSegment]) -> list[Gap]:
+    """Return the parts of `gaps` that the sorted `segments` leave unmatched, where they are long enough for a match."""
+    remaining = []
+    unseen_segments = deque(segments)
     for gap in gaps:
         start = gap.start
         while start < gap.end:
-            piece = rest.popleft() if rest and rest[0].start < gap.end else None
-            if (end := piece.start if piece else gap.end) - start >= SHORTEST:
-                left.append(protocol.Gap(start, end, gap.base, gap.parent if start == gap.start else b""))
-            start = piece.end if piece else gap.end
-    return left
+            if unseen_segments and unseen_segments[0].start < gap.end:
+                segment = unseen_segments.popleft()
+                end = segment.start
+                next_start = segment.end
+            else:
+                end = gap.end
+                next_start = gap.end
+            if end - start >= MIN_MATCH_TOKENS:
+                parent = gap.parent if start == gap.start else b""  # only the gap's own start goes on from its parent
+                remaining.append(Gap(start, end, gap.base, parent))
+            start = next_start
+    return remaining
+
+
+def _is_running(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and not task.done()

@@ -4,6 +4,7 @@ Unless a method says otherwise, it blocks, runs on several threads at once, and 
 To add a remote store, subclass `backend.Backend` instead, which is far smaller.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -11,10 +12,13 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from kvloom.core.record import BadRecord, Header
+from kvloom.core.urls import Url
 from kvloom.store.eviction import EntryInfo, expires_later
 from kvloom.store.miss_history import MissHistory
 
 T = TypeVar("T")
+
+MAX_ERROR_CHARACTERS = 400
 
 
 class NoteStore(Protocol):
@@ -126,3 +130,22 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while batch := list(itertools.islice(remaining, size)):
         yield batch
+
+
+@contextlib.contextmanager
+def as_os_errors(url: Url) -> Iterator[None]:
+    """Turn whatever a backend's library raises into an OSError of one line, without the URL's credentials."""
+    try:
+        yield
+    except BadRecord:
+        raise
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_rust_panic(error)):
+            raise
+        first_line = url.scrub(str(error) or type(error).__name__).partition("\n")[0]
+        raise OSError(f"{url}: {first_line[:MAX_ERROR_CHARACTERS]}") from None
+
+
+def is_rust_panic(error: BaseException) -> bool:
+    """Return whether a library that is written in Rust has panicked. Its error is not even an `Exception`."""
+    return type(error).__name__ == "PanicException"

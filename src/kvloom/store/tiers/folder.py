@@ -88,7 +88,7 @@ class Folder:
                 return status
         path = Path(os.path.realpath(self.path))
         last_seen = self._mount_point  # read first: a directory that another thread creates meanwhile has not gone
-        mount_point = mounts.mount_of(path, last_seen)
+        mount_point = mounts.find_mount_point(path, last_seen)
         if not os.path.lexists(self.path):
             check_new = mounts.check_new_directory if self._is_private else mounts.check_new_shared_directory
             check_new(path, mount_point, seen_before=last_seen is not None)
@@ -104,7 +104,7 @@ class Folder:
         """Raise OSError if the volume is absent. It does not bring back a private directory that was deleted."""
         if self._is_private and not os.path.lexists(self.path):
             path = Path(os.path.realpath(self.path))
-            mount_point = mounts.mount_of(path, self._mount_point)
+            mount_point = mounts.find_mount_point(path, self._mount_point)
             mounts.check_new_directory(path, mount_point, seen_before=self._mount_point is not None)
         else:
             self.ensure_exists()

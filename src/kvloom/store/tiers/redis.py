@@ -1,7 +1,10 @@
-"""Records in Redis or Valkey. Each is one hash, so it is written and evicted whole, and read in pieces.
+"""The backend for Redis and Valkey. A record is one hash, so it is written and evicted whole, and read in pieces.
 
-Every key has an expiry, which use renews, but never past the `expires` of its record. So the server removes expired
-records by itself, and any `maxmemory-policy` that evicts can bound the tier.
+    PREFIX:v1:KEY      a hash with the fields `size` and `expires`, and the pieces `0` (the header), `1`, `2` and so on
+    PREFIX:notes:NAME  a string, which never expires
+
+Invariant: every record's key has a Redis TTL, which use renews, but never past the record's own `expires`. So the
+server removes expired records by itself, and any `maxmemory-policy` that evicts can limit the tier's size.
 """
 
 import contextlib
@@ -9,167 +12,263 @@ import io
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from redis import Connection
 
 from kvloom.core.parsing import parse_lifetime
 from kvloom.core.urls import Url
 from kvloom.store.allocator import split_views
-from kvloom.store.tiers import valkey
 from kvloom.store.tiers.backend import Backend, Head, Stream, expiry_of
 from kvloom.store.tiers.folder import VERSION_FOLDER
 from kvloom.store.tiers.markers import Markers
+from kvloom.store.tiers.valkey import OPTIONS, Pipeline, Valkey
 
-DEFAULT_TTL = 86_400
-PIECE_BYTES = (1 << 20) - 64  # just under one of jemalloc's sizes, or the server would waste a fifth
-SLACK_MS = 1000  # by which a key's expiry may differ from its record's without being set again
-AHEAD = 2  # pieces that are asked for before they are read; the server keeps no more for a slow reader
+DEFAULT_TTL_SECONDS = 86_400
+TTL_SLACK_MS = 1000  # by which a key's TTL may differ from its record's expiry without being set again
+PIECE_BYTES = (1 << 20) - 64  # just under one of jemalloc's size classes, or the server would waste a fifth
+READ_AHEAD_PIECES = 2  # that are requested before they are read; the server buffers no more for a slow reader
+SCAN_PAGE_KEYS = 1000
+MAX_REPLY_LINE_BYTES = 256
+
+_HEADER_FIELD = "0"
+_HEX_KEY = re.compile(rb"([0-9a-f]{2})+")
+_GLOB_CHARACTER = re.compile(r"([][*?\\])")
+
+# In RESP, a value is "$", its length, a line end, its bytes and another line end.
+_LINE_END = b"\r\n"
+_VALUE_START = re.compile(rb"\$[1-9]\d*\r\n")
+_GONE_REPLIES = (b"$-1", b"-MOVED", b"-ASK")  # there is no such field, or its hash has gone to another node
+
+
+class _KeyTtl(NamedTuple):
+    """The Redis TTL that a record's key has, and the one that it may have."""
+
+    key: bytes
+    current_ms: int
+    allowed_ms: int
 
 
 class RedisBackend(Backend):
+    """Records in Redis or Valkey."""
+
     def __init__(self, url: Url) -> None:
         super().__init__(url)
         if "size" in url.options:
             raise ValueError(f"{url} takes no 'size'; set the server's maxmemory, with the policy volatile-lru")
-        url.allow_only(["ttl", *valkey.OPTIONS])
-        self._server = valkey.Valkey(url)
-        self._ttl_ms = round(1000 * (url.option("ttl", parse_lifetime) or DEFAULT_TTL))
+        url.allow_only(["ttl", *OPTIONS])
+        self._server = Valkey(url)
+        self._full_ttl_ms = round(1000 * (url.option("ttl", parse_lifetime) or DEFAULT_TTL_SECONDS))
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
-        replies = self._server.batch(lambda batch: [batch.hmget(self._name(key), "0", "size") for key in keys])
-        return [Head(start or b"", int(size) if size.isdigit() else 0) if size else None for start, size in replies]
+        """Return each record's head, in one pipeline."""
+
+        def add_commands(pipeline: Pipeline) -> None:
+            for key in keys:
+                pipeline.hmget(self._hash_name(key), _HEADER_FIELD, "size")
+
+        heads: list[Head | None] = []
+        for start, size in self._server.batch(add_commands):
+            if size:
+                heads.append(Head(start or b"", int(size) if size.isdigit() else 0))
+            else:
+                heads.append(None)
+        return heads
 
     @contextlib.contextmanager
     def open(self, key: bytes) -> Iterator[Stream]:
-        with self._server.client() as client:
-            name = self._name(key)
-            count = sum(field.isdigit() for field in client.hkeys(name))
-            if not count:
-                raise FileNotFoundError
-            node = client.get_redis_connection(client.get_node_from_key(name)) if valkey.is_cluster(client) else client
-            connection, stream = node.connection_pool.get_connection(), None
+        """Yield a stream of a record's pieces, on a connection of its own."""
+        hash_name = self._hash_name(key)
+        num_pieces = sum(field.isdigit() for field in self._server.field_names(hash_name))
+        if not num_pieces:
+            raise FileNotFoundError
+        with self._server.borrow_connection(hash_name) as connection:
+            stream = None
             try:
+                assert connection._sock is not None  # the pool has connected it
                 with connection._sock.makefile("rb") as replies:
-                    yield (stream := _Pieces(connection, replies, name, count))
+                    stream = _PieceStream(connection, replies, hash_name, num_pieces)
+                    yield stream
             finally:
-                if not (stream and stream.done):
-                    connection.disconnect()
-                node.connection_pool.release(connection)
+                if stream is None or not stream.is_finished:
+                    connection.disconnect()  # or its next user would get the replies that are still to come
 
     def put(self, key: bytes, pieces: Sequence[memoryview]) -> None:
-        fields = {str(number): piece for number, piece in enumerate(split_views(pieces, PIECE_BYTES))}
+        """Replace a record's hash and set its TTL, in one transaction."""
+        hash_name = self._hash_name(key)
         expires = expiry_of(bytes(pieces[0]), key)
+        fields: dict[str, int | memoryview] = {"size": sum(map(len, pieces)), "expires": expires}
+        for number, piece in enumerate(split_views(pieces, PIECE_BYTES)):
+            fields[str(number)] = piece
 
-        def replace(batch: Any) -> None:
-            batch.unlink(name := self._name(key))
-            batch.hset(name, mapping={"size": sum(map(len, pieces)), "expires": expires, **fields})
-            batch.pexpire(name, self._lifetime_ms(expires))
+        def add_commands(pipeline: Pipeline) -> None:
+            pipeline.unlink(hash_name)
+            pipeline.hset(hash_name, mapping=fields)
+            pipeline.pexpire(hash_name, self._allowed_ttl_ms(expires))
 
-        self._server.batch(replace, atomic=True)
+        self._server.batch(add_commands, atomic=True)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._server.batch(lambda batch: [batch.unlink(self._name(key)) for key in keys])
+        """Remove records."""
+
+        def add_commands(pipeline: Pipeline) -> None:
+            for key in keys:
+                pipeline.unlink(self._hash_name(key))
+
+        self._server.batch(add_commands)
 
     def keys(self) -> Iterator[bytes]:
-        start, seen = self._name(b""), set[bytes]()  # a scan may give a name twice
-        with self._server.client() as client:
-            pattern = re.sub(r"([][*?\\])", r"\\\1", start) + "*"
-            for name in client.scan_iter(match=pattern, count=1000, _type="hash"):
-                if name not in seen and re.fullmatch(rb"([0-9a-f]{2})+", digits := name[len(start.encode()) :]):
-                    seen.add(name)
-                    yield bytes.fromhex(digits.decode())
+        """Yield the key of each hash that has a record's name, once."""
+        prefix = self._hash_name(b"")
+        pattern = _GLOB_CHARACTER.sub(r"\\\1", prefix) + "*"
+        seen: set[bytes] = set()
+        for hash_name in self._server.scan_hashes(pattern, page_keys=SCAN_PAGE_KEYS):
+            hex_key = hash_name[len(prefix.encode()) :]
+            if hex_key not in seen and _HEX_KEY.fullmatch(hex_key):
+                seen.add(hex_key)
+                yield bytes.fromhex(hex_key.decode())
 
     def touch(self, keys: Sequence[bytes]) -> None:
+        """Renew the keys' TTLs, as far as their records allow."""
         oldest_first = keys[::-1]
-        found = self._lifetimes(oldest_first)
-        # One that is about to expire is left alone: another node may be rewriting it for longer just now.
-        self._set_lifetimes({key: due for key, left, due in found if due == self._ttl_ms or abs(due - left) > SLACK_MS})
+        new_ttls_ms = {}
+        for ttl in self._fetch_ttls(oldest_first):
+            # A key that ends with its record is left alone: another node may be rewriting it for longer just now.
+            if ttl.allowed_ms == self._full_ttl_ms or abs(ttl.allowed_ms - ttl.current_ms) > TTL_SLACK_MS:
+                new_ttls_ms[ttl.key] = ttl.allowed_ms
+        self._set_ttls(new_ttls_ms)
 
     def expiry_markers(self) -> None:
-        return None
+        """Return None, as the server removes expired records."""
 
     def schedule_expiry(self, keys: Sequence[bytes], markers: Markers | None) -> None:
-        found = self._lifetimes(keys)
-        self._set_lifetimes({key: due for key, left, due in found if due < min(left - SLACK_MS, self._ttl_ms)})
+        """Shorten the TTL of each key that would outlive its record's expiry."""
+        new_ttls_ms = {}
+        for ttl in self._fetch_ttls(keys):
+            if ttl.allowed_ms < min(ttl.current_ms - TTL_SLACK_MS, self._full_ttl_ms):
+                new_ttls_ms[ttl.key] = ttl.allowed_ms
+        self._set_ttls(new_ttls_ms)
 
     def read_note(self, name: str) -> bytes | None:
-        (data,) = self._server.batch(lambda batch: batch.get(self._note_name(name)))
+        """Return a note, or None if there is none."""
+        (data,) = self._server.batch(lambda pipeline: pipeline.get(self._note_name(name)))
         return None if data is None else bytes(data)
 
     def write_note(self, name: str, data: bytes) -> None:
-        self._server.batch(lambda batch: batch.set(self._note_name(name), data))
+        """Store or replace a note. It has no TTL, so `volatile-lru` never evicts it."""
+        self._server.batch(lambda pipeline: pipeline.set(self._note_name(name), data))
 
     def delete_note(self, name: str) -> None:
-        self._server.batch(lambda batch: batch.unlink(self._note_name(name)))
+        """Remove a note, if it is there."""
+        self._server.batch(lambda pipeline: pipeline.unlink(self._note_name(name)))
 
     def check(self) -> None:
+        """Ping the server, or every primary of a cluster."""
         self._server.ping()
 
     def close(self) -> None:
+        """Close the connections."""
         self._server.close()
 
-    def _name(self, key: bytes) -> str:
+    def _hash_name(self, key: bytes) -> str:
         return f"{self._server.prefix}:{VERSION_FOLDER}:{key.hex()}"
 
     def _note_name(self, name: str) -> str:
         return f"{self._server.prefix}:notes:{name}"
 
-    def _lifetime_ms(self, expires: int) -> int:
+    def _allowed_ttl_ms(self, expires: int) -> int:
         """Return how long a record may stay from now on. With 0 or less, the server removes it at once."""
-        return min(self._ttl_ms, math.ceil(1000 * (expires - time.time()))) if expires else self._ttl_ms
+        if not expires:
+            return self._full_ttl_ms
+        return min(self._full_ttl_ms, math.ceil(1000 * (expires - time.time())))
 
-    def _lifetimes(self, keys: Sequence[bytes]) -> list[tuple[bytes, int, int]]:
-        """Return each record's key, the milliseconds that it has left, and those that it may have."""
+    def _fetch_ttls(self, keys: Sequence[bytes]) -> list[_KeyTtl]:
+        """Return the TTLs of those keys that have one. A hash without a TTL is not kvloom's."""
 
-        def ask(batch: Any) -> None:
+        def add_commands(pipeline: Pipeline) -> None:
             for key in keys:
-                batch.pttl(self._name(key))
-                batch.hget(self._name(key), "expires")
+                pipeline.pttl(self._hash_name(key))
+                pipeline.hget(self._hash_name(key), "expires")
 
-        replies = self._server.batch(ask)
-        left = {key: ms for key, ms in zip(keys, replies[::2], strict=True) if ms >= 0}
-        expiries = {key: int(field) for key, field in zip(keys, replies[1::2], strict=True) if (field or b"").isdigit()}
-        if older := [key for key in left if key not in expiries]:  # earlier releases wrote it only in the header
-            starts = self._server.batch(lambda batch: [batch.hget(self._name(key), "0") for key in older])
-            expiries |= {key: expiry_of(start or b"", key) for key, start in zip(older, starts, strict=True)}
-        return [(key, ms, self._lifetime_ms(expiries[key])) for key, ms in left.items()]
+        replies = self._server.batch(add_commands)
+        current_ms = {}
+        expiries = {}
+        for key, ttl_ms, expires_field in zip(keys, replies[::2], replies[1::2], strict=True):
+            if ttl_ms >= 0:
+                current_ms[key] = ttl_ms
+            if expires_field and expires_field.isdigit():
+                expiries[key] = int(expires_field)
+        without_field = [key for key in current_ms if key not in expiries]
+        if without_field:  # earlier releases wrote the expiry only in the header
+            expiries |= self._fetch_header_expiries(without_field)
+        return [_KeyTtl(key, ttl_ms, self._allowed_ttl_ms(expiries[key])) for key, ttl_ms in current_ms.items()]
 
-    def _set_lifetimes(self, lifetimes: dict[bytes, int]) -> None:
-        self._server.batch(lambda batch: [batch.pexpire(self._name(key), ms) for key, ms in lifetimes.items()])
+    def _fetch_header_expiries(self, keys: Sequence[bytes]) -> dict[bytes, int]:
+        def add_commands(pipeline: Pipeline) -> None:
+            for key in keys:
+                pipeline.hget(self._hash_name(key), _HEADER_FIELD)
+
+        raw_headers = self._server.batch(add_commands)
+        return {key: expiry_of(raw_header or b"", key) for key, raw_header in zip(keys, raw_headers, strict=True)}
+
+    def _set_ttls(self, ttls_ms: Mapping[bytes, int]) -> None:
+        def add_commands(pipeline: Pipeline) -> None:
+            for key, ttl_ms in ttls_ms.items():
+                pipeline.pexpire(self._hash_name(key), ttl_ms)
+
+        self._server.batch(add_commands)
 
 
-class _Pieces:
-    """Takes the replies off the socket itself, straight into the arena. The library would copy each three times."""
+class _PieceStream:
+    """A `Stream` that reads the RESP replies with a record's pieces from the socket, straight into the arena.
 
-    def __init__(self, connection: Any, replies: io.BufferedReader, name: str, count: int) -> None:
-        self._connection, self._replies, self._name, self._count = connection, replies, name, count
-        self._asked = self._begun = self._left = 0
+    redis-py would copy each piece three times.
+    """
+
+    def __init__(self, connection: Connection, replies: io.BufferedReader, hash_name: str, num_pieces: int) -> None:
+        self._connection = connection
+        self._replies = replies
+        self._hash_name = hash_name
+        self._num_pieces = num_pieces
+        self._num_requested = 0
+        self._num_started = 0
+        self._bytes_left_in_piece = 0
 
     @property
-    def done(self) -> bool:
-        return self._begun == self._count and not self._left
+    def is_finished(self) -> bool:
+        """Whether every reply has been read to its end."""
+        return self._num_started == self._num_pieces and not self._bytes_left_in_piece
 
     def readinto(self, buffer: memoryview, /) -> int:
-        if self.done:
+        """Copy the next bytes of one piece to the start of `buffer`, and return how many."""
+        if self.is_finished:
             return 0
-        self._left = self._left or self._begin()
-        count = min(len(buffer), self._left)
+        if not self._bytes_left_in_piece:
+            self._start_next_piece()
+        count = min(len(buffer), self._bytes_left_in_piece)
         if self._replies.readinto(buffer[:count]) != count:
             raise ConnectionError("the server closed the connection")
-        self._left -= count
-        if not self._left:
-            self._replies.read(2)
+        self._bytes_left_in_piece -= count
+        if not self._bytes_left_in_piece:
+            self._replies.read(len(_LINE_END))
         return count
 
-    def _begin(self) -> int:
-        if numbers := range(self._asked, min(self._begun + AHEAD, self._count)):
-            commands = self._connection.pack_commands([("HGET", self._name, number) for number in numbers])
-            self._connection.send_packed_command(commands, check_health=False)
-            self._asked = numbers.stop
-        line = self._replies.readline(256)
-        if line.startswith((b"$-1", b"-MOVED", b"-ASK")):
+    def _start_next_piece(self) -> None:
+        """Read the line that gives the next piece's length."""
+        self._request_ahead()
+        line = self._replies.readline(MAX_REPLY_LINE_BYTES)
+        if line.startswith(_GONE_REPLIES):
             raise FileNotFoundError
-        if not re.fullmatch(rb"\$[1-9]\d*\r\n", line):
+        if not _VALUE_START.fullmatch(line):
             raise ConnectionError(f"the server answered {line!r}")
-        self._begun += 1
-        return int(line[1:])
+        self._bytes_left_in_piece = int(line[1:])
+        self._num_started += 1
+
+    def _request_ahead(self) -> None:
+        end = min(self._num_started + READ_AHEAD_PIECES, self._num_pieces)
+        commands = [("HGET", self._hash_name, number) for number in range(self._num_requested, end)]
+        if commands:
+            # A health check would be a PING in the middle of these replies.
+            self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+            self._num_requested = end
