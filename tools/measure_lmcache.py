@@ -19,29 +19,37 @@ from pathlib import Path
 
 from compare_vllm import ENVIRONMENT, free_port, start
 
-from kvloom.cli.bench.clients import LAYOUT, LOOKUPS, Crowd
-from kvloom.cli.bench.core import BLOCK_SIZE, KEY_TOKENS, MODEL, TOKEN_BYTES, Engine
-from kvloom.cli.bench.harness import expect, random_tokens, timed, wait_for
-from kvloom.cli.bench.valkey import own_server
+from kvloom.cli.bench.clients import LOOKUPS_PER_CLIENT, ClientGroup
+from kvloom.cli.bench.copies import HASHING_REPEATS, HASHING_TOKENS
+from kvloom.cli.bench.fake_engine import BLOCK_SIZE, KV_BYTES_PER_TOKEN, MODEL, PAUSE_AFTER_LOOKUP_SECONDS, FakeEngine
+from kvloom.cli.bench.fleet import private_redis
+from kvloom.cli.bench.harness import expect, p99, random_tokens, timed, wait_for
 from kvloom.client.pages import Pages
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 
-MODES = {
+SERVER_FLAGS_BY_MODE = {
     "lmcache_driven": "",
     "engine_driven": f"--supported-transfer-mode engine_driven --no-l1-use-lazy --shm-name peer{os.getpid()}",
 }
-SHORT_POLL, LONG_POLL = 0.00005, 0.001  # seconds; during a copy, a short one would take a core from it
+LOOKUP_POLL_SECONDS = 0.00005
+COPY_POLL_SECONDS = 0.001  # polling any faster would take a core from the copy
+UNLOCK_SECONDS = 0.5  # LMCache releases its locks in the background
 
 
-class Client(Engine):
-    def __init__(self, port: int, tokens: int, mode: str) -> None:
+class LMCacheEngine(FakeEngine):
+    """The benchmarks' fake engine, which loads and stores through LMCache."""
+
+    def __init__(self, port: int, num_tokens: int, mode: str) -> None:
         import zmq
         from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
         from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
-        super().__init__(tokens, LAYOUT)
-        self._tokens, self._pack, self._operation = tokens, pack_token_ids, adapters.LoadStoreOp
-        self._names = (f"{os.getpid()}-{number}" for number in itertools.count())
+        super().__init__(num_tokens)
+        self._num_tokens = num_tokens
+        self._pack_token_ids = pack_token_ids
+        self._make_operation = adapters.LoadStoreOp
+        self._request_ids = (f"{os.getpid()}-{number}" for number in itertools.count())
+        url = f"tcp://127.0.0.1:{port}"
         options = {
             "context": zmq.Context.instance(),
             "model_name": MODEL.fingerprint,
@@ -49,138 +57,209 @@ class Client(Engine):
             "parallel_strategy": adapters.ParallelStrategy(False, 1, 0, 1, 1, 1),
             "extra_config": {"lmcache.mp.mp_transfer_mode": mode},
         }
-        self.scheduler = adapters.LMCacheMPSchedulerAdapter([url := f"tcp://127.0.0.1:{port}"], **options)
-        self.worker = adapters.LMCacheMPWorkerAdapter(url, **options)
-        # Registering may move each tensor to shared memory, so the views are taken again after it.
-        self._pools = [pool.view(2, -1, BLOCK_SIZE, MODEL.kv_heads, MODEL.head_dim).clone() for pool in self._pools]
-        layers = {f"layer.{number}": pool for number, pool in enumerate(self._pools)}
-        self.worker.register_kv_caches(layers, layout_hints={"kv_layout": "NHD"})
-        self.pages = Pages(*zip(*self._pools, strict=True))
+        self._scheduler = adapters.LMCacheMPSchedulerAdapter([url], **options)
+        self._worker = adapters.LMCacheMPWorkerAdapter(url, **options)
 
-    def do(self, step: str, tokens: list[int]) -> list[float]:
-        if step in ("wipe", "check"):
-            getattr(self, step)()
-            return []
-        return [self._request(step, tokens) for _ in range(LOOKUPS if step == "look" else 1)]
+        layer_shape = (2, -1, BLOCK_SIZE, MODEL.kv_heads, MODEL.head_dim)
+        self._layer_tensors = [tensor.view(layer_shape).clone() for tensor in self._layer_tensors]
+        kv_caches = {f"layer.{index}": tensor for index, tensor in enumerate(self._layer_tensors)}
+        self._worker.register_kv_caches(kv_caches, layout_hints={"kv_layout": "NHD"})
+        # Registering may move each tensor to shared memory, so the views are taken after it.
+        keys, values = zip(*self._layer_tensors, strict=True)
+        self.pages = Pages(keys, values)
 
-    def _request(self, step: str, tokens: list[int]) -> float:
-        started, name, text = time.perf_counter(), next(self._names), self._pack(tokens)
-        if step != "store":
-            self.scheduler.maybe_submit_lookup_request(name, text)
-            while (hit := self.scheduler.check_lookup_result(name)) is None:
-                time.sleep(SHORT_POLL if step == "look" else LONG_POLL)
-            expect("lookup", hit, self._tokens)
-        if step != "look":
-            submit = self.worker.submit_store_request if step == "store" else self.worker.submit_retrieve_request
-            submit(name, self._operation(text, [self.blocks], 0, self._tokens), self.worker.create_recorded_event())
-            while not any(self.worker.get_finished({name} if step == "store" else set())):
-                time.sleep(LONG_POLL)
+    def run_step(self, step: str, tokens: list[int]) -> list[float]:
+        """Run a step of a `ClientGroup`, and return the seconds of each lookup that it timed."""
+        match step:
+            case "store":
+                self._store(tokens)
+            case "wipe":
+                self.wipe()
+            case "load":
+                self._load(tokens)
+            case "verify":
+                self.verify()
+            case "lookup":
+                return [self._time_lookup(tokens) for _ in range(LOOKUPS_PER_CLIENT)]
+        return []
+
+    def close(self) -> None:
+        self._worker.shutdown()
+        self._scheduler.shutdown()
+
+    def _store(self, tokens: list[int]) -> None:
+        request_id = next(self._request_ids)
+        self._copy(self._worker.submit_store_request, request_id, self._pack_token_ids(tokens), finished={request_id})
+        self._end_request(request_id)
+
+    def _load(self, tokens: list[int]) -> None:
+        request_id = next(self._request_ids)
+        packed_tokens = self._pack_token_ids(tokens)
+        self._lookup(request_id, packed_tokens, COPY_POLL_SECONDS)
+        self._copy(self._worker.submit_retrieve_request, request_id, packed_tokens, finished=set())
+        self._end_request(request_id)
+
+    def _time_lookup(self, tokens: list[int]) -> float:
+        started = time.perf_counter()
+        request_id = next(self._request_ids)
+        packed_tokens = self._pack_token_ids(tokens)
+        self._lookup(request_id, packed_tokens, LOOKUP_POLL_SECONDS)
         seconds = time.perf_counter() - started
-        if step == "look":
-            self.scheduler.free_lookup_locks(text, 0, self._tokens, name)
-        self.scheduler.end_session(name)
-        self.scheduler.cleanup_lookup_result(name)
-        time.sleep(0.003 * (step == "look"))  # as `kvloom bench` rests
+        self._scheduler.free_lookup_locks(packed_tokens, 0, self._num_tokens, request_id)
+        self._end_request(request_id)
+        time.sleep(PAUSE_AFTER_LOOKUP_SECONDS)
         return seconds
 
+    def _lookup(self, request_id: str, packed_tokens: bytes, poll_seconds: float) -> None:
+        self._scheduler.maybe_submit_lookup_request(request_id, packed_tokens)
+        while (num_hit_tokens := self._scheduler.check_lookup_result(request_id)) is None:
+            time.sleep(poll_seconds)
+        expect("lookup", num_hit_tokens, self._num_tokens)
 
-def work(port: int, tokens: int, mode: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # LMCache logs to it
-    client = Client(port, tokens, mode)
-    for step, seed in map(str.split, sys.stdin):
-        print(json.dumps(client.do(step, random_tokens(tokens, int(seed)))), file=answers, flush=True)
-    client.worker.shutdown()
-    client.scheduler.shutdown()
+    def _copy(self, submit, request_id: str, packed_tokens: bytes, *, finished: set[str]) -> None:
+        """Submit a load or a store, and wait for it. `finished` has the requests that vLLM would report as finished."""
+        operation = self._make_operation(packed_tokens, [self.blocks], 0, self._num_tokens)
+        submit(request_id, operation, self._worker.create_recorded_event())
+        while not any(self._worker.get_finished(set(finished))):
+            time.sleep(COPY_POLL_SECONDS)
+
+    def _end_request(self, request_id: str) -> None:
+        self._scheduler.end_session(request_id)
+        self._scheduler.cleanup_lookup_result(request_id)
 
 
-class Disk:
+class DiskL2:
+    """LMCache's lower tier, in a temporary folder."""
+
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.adapter = {"type": "fs_native", "base_path": str(self._folder)}
+        self.adapter_config = {"type": "fs_native", "base_path": str(self._folder)}
 
-    def chunks(self) -> int:
+    def count_chunks(self) -> int:
         return len(list(self._folder.rglob("*.data")))
 
-    def empty(self) -> None:
+    def clear(self) -> None:
         for path in list(self._folder.rglob("*.data")):
             path.unlink()
 
 
-class Redis:
+class RedisL2:
+    """LMCache's lower tier, in a Redis server that this tool starts."""
+
     def __init__(self, stack: contextlib.ExitStack) -> None:
         import redis
 
-        host, port = stack.enter_context(own_server()).hosts[0]
-        self.adapter = {"type": "resp", "host": host, "port": port}
-        server = stack.enter_context(redis.Redis(host, port))
-        self.chunks, self.empty = server.dbsize, server.flushall
+        host, port = stack.enter_context(private_redis()).hosts[0]
+        self.adapter_config = {"type": "resp", "host": host, "port": port}
+        self._client = stack.enter_context(redis.Redis(host, port))
+
+    def count_chunks(self) -> int:
+        return self._client.dbsize()
+
+    def clear(self) -> None:
+        self._client.flushall()
 
 
-TIERS = {"memory": lambda _: None, "disk": Disk, "redis": Redis}
+L2_TIERS = {"disk": DiskL2, "redis": RedisL2}
 
 
-def time_keys() -> float:
+class LMCacheServer:
+    """An `lmcache server` on loopback, which runs until the stack closes."""
+
+    def __init__(self, stack: contextlib.ExitStack, mode: str, kv_bytes: int, l2: DiskL2 | RedisL2 | None) -> None:
+        self._http_port = free_port()
+        # It evicts in the background and drops a store that finds no room, so it gets more than the KV needs.
+        command = f"lmcache server --l1-size-gb {1.3 * kv_bytes / 2**30} --eviction-policy LRU"
+        command += f" {SERVER_FLAGS_BY_MODE[mode]} --http-host 127.0.0.1 --http-port {self._http_port}"
+        l2_flags = ["--l2-adapter", json.dumps(l2.adapter_config)] if l2 else []
+        self.port = start(stack, command, *l2_flags)
+
+    def clear_ram(self) -> None:
+        time.sleep(UNLOCK_SECONDS)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.open(f"http://127.0.0.1:{self._http_port}/cache/clear", b"").close()
+
+
+def measure(args: argparse.Namespace) -> dict[str, float]:
+    """Time stores and loads. With no lower tier, time lookups and hashing too."""
+    step_bytes = args.clients * args.tokens * KV_BYTES_PER_TOKEN
+    step_chunks = args.clients * args.tokens // DEFAULT_CHUNK_SIZE
+    num_prompts = args.held + args.repeats
+    seconds = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        l2 = None if args.tier == "memory" else L2_TIERS[args.tier](stack)
+        # With a lower tier, RAM is cleared after each prompt. Without one, it must have room for them all.
+        server = LMCacheServer(stack, args.mode, step_bytes if l2 else num_prompts * step_bytes, l2)
+        command = [sys.executable, __file__, f"--tokens={args.tokens}", f"--mode={args.mode}", f"--join={server.port}"]
+        clients = ClientGroup(stack, command, args.clients)
+
+        for prompt_index in range(num_prompts):
+            started = time.perf_counter()
+            clients.run_step("store", prompt_index)
+            if l2:
+                wait_for(lambda: l2.count_chunks() >= step_chunks)
+            if prompt_index >= args.held:
+                seconds["store"].append(time.perf_counter() - started)
+                clients.run_step("wipe")
+                if l2:
+                    server.clear_ram()
+                seconds["load"].append(clients.run_step("load", prompt_index).seconds)
+                clients.run_step("verify")
+            if l2:
+                server.clear_ram()
+                l2.clear()
+        lookup_seconds = [] if l2 else clients.run_step("lookup", prompt_index).call_seconds
+
+    results = {f"{step}_gb_per_s": step_bytes / min(runs) / 1e9 for step, runs in seconds.items()}
+    if lookup_seconds:
+        results["lookup_ms"] = 1e3 * statistics.median(lookup_seconds)
+        results["keys_32k_ms"] = 1e3 * time_hashing()
+        results["lookup_p99_ms"] = 1e3 * p99(lookup_seconds)
+    return results
+
+
+def time_hashing() -> float:
+    """Return the best time, in seconds, from a long list of token ids to its keys."""
     from lmcache.v1.multiprocess.token_codec import pack_token_ids
     from lmcache.v1.multiprocess.token_hasher import TokenHasher
 
-    hasher, tokens = TokenHasher(DEFAULT_CHUNK_SIZE), random_tokens(KEY_TOKENS, 0)
-    return min(timed(lambda: hasher.compute_packed_chunk_hashes(pack_token_ids(tokens))) for _ in range(50))
+    hasher = TokenHasher(DEFAULT_CHUNK_SIZE)
+    tokens = random_tokens(HASHING_TOKENS, seed=0)
+
+    def hash_tokens() -> None:
+        hasher.compute_packed_chunk_hashes(pack_token_ids(tokens))
+
+    return min(timed(hash_tokens) for _ in range(HASHING_REPEATS))
 
 
-def measure(given: argparse.Namespace) -> dict[str, float]:
-    size, seconds = given.clients * given.tokens * TOKEN_BYTES, defaultdict[str, list[float]](list)
-    with contextlib.ExitStack() as stack:
-        lower = TIERS[given.tier](stack)
-        # It evicts in the background and drops a store that finds no room, so it gets room for every repeat.
-        room = 1.3 * size * (1 if lower else given.held + given.repeats) / 2**30
-        flags = f"--l1-size-gb {room} --eviction-policy LRU {MODES[given.mode]}"
-        flags += f" --http-host 127.0.0.1 --http-port {(http := free_port())}"
-        port = start(stack, f"lmcache server {flags}", *(["--l2-adapter", json.dumps(lower.adapter)] if lower else []))
-        command = [sys.executable, __file__, f"--tokens={given.tokens}", f"--mode={given.mode}", f"--join={port}"]
-        step = Crowd(stack, command, given.clients).step
-
-        def empty_ram() -> None:
-            time.sleep(0.5)  # its locks end in the background
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            opener.open(f"http://127.0.0.1:{http}/cache/clear", b"").close()
-
-        for prompt in range(given.held + given.repeats):
-            started, _ = time.perf_counter(), step("store", prompt)
-            if lower:
-                wait_for(lambda: lower.chunks() >= size // TOKEN_BYTES // DEFAULT_CHUNK_SIZE)
-            if prompt >= given.held:
-                seconds["store"].append(time.perf_counter() - started)
-                step("wipe")
-                if lower:
-                    empty_ram()
-                seconds["load"].append(step("load", prompt)[0])
-                step("check")
-            if lower:
-                empty_ram()
-                lower.empty()
-        lookups = [] if lower else sorted(step("look", prompt)[1])
-    figures = {f"{name}_gb_per_s": size / min(times) / 1e9 for name, times in seconds.items()}
-    if lookups:
-        figures |= {"lookup_ms": 1e3 * statistics.median(lookups), "keys_32k_ms": 1e3 * time_keys()}
-        figures["lookup_p99_ms"] = 1e3 * lookups[len(lookups) * 99 // 100]
-    return figures
+def run_client(port: int, num_tokens: int, mode: str) -> None:
+    """Run the steps that a `ClientGroup` sends to stdin."""
+    # LMCache logs to stdout, so the answers take a duplicate of it, and stdout goes to stderr.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    engine = LMCacheEngine(port, num_tokens, mode)
+    for line in sys.stdin:
+        step, seed = line.split()
+        call_seconds = engine.run_step(step, random_tokens(num_tokens, int(seed)))
+        print(json.dumps(call_seconds), file=answers, flush=True)
+    engine.close()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tier", choices=TIERS, default="memory")
-    parser.add_argument("--mode", choices=MODES, default="lmcache_driven")
-    for name, default in {"clients": 1, "tokens": 8192, "held": 1, "repeats": 4}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--join", type=int, help=argparse.SUPPRESS)
-    given = parser.parse_args()
+    parser.add_argument("--tier", choices=["memory", *L2_TIERS], default="memory")
+    parser.add_argument("--mode", choices=SERVER_FLAGS_BY_MODE, default="lmcache_driven")
+    parser.add_argument("--clients", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--held", type=int, default=1, help="prompts that each client stores before the timed ones")
+    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--join", type=int, help=argparse.SUPPRESS)  # be a client of the server on this port
+    args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
-    if given.join:
-        work(given.join, given.tokens, given.mode)
+    if args.join:
+        run_client(args.join, args.tokens, args.mode)
     else:
-        figures = measure(given)
-        print(json.dumps({name: round(figure, 2) for name, figure in figures.items()}))
+        print(json.dumps({name: round(value, 2) for name, value in measure(args).items()}))
 
 
 if __name__ == "__main__":

@@ -135,6 +135,12 @@ def test_bench_clients_checks_each_clients_loads_and_reports_them_beside_memcpy(
     assert 0 < results["lookup_ms"] <= results["lookup_p99_ms"]
 
 
+def test_bench_transfers_compares_the_two_transfer_modes():
+    results = json.loads(kvloom_command("bench", "--transfers", "--tokens=256", "--repeats=1", "--json").stdout)
+    assert list(results) == ["engine", "server"]
+    assert list(results["server"]) == ["store", "load", "store_one_chunk_ms", "interpreter_slowdown"]
+
+
 def test_bench_eviction_times_each_policy_at_two_sizes():
     results = json.loads(kvloom_command("bench", "eviction", "--entries=10000", "--json").stdout)
     assert list(results) == [f"{name}, {size} entries" for name in ("adaptive", "lru") for size in ("100", "10,000")]

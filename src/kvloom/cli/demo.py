@@ -14,8 +14,8 @@ from kvloom.config import ignore_users_settings
 from kvloom.core.parsing import read_text_file
 
 if TYPE_CHECKING:
-    from kvloom.cli.bench.blend_demo import Run
-    from kvloom.cli.bench.demo import Report
+    from kvloom.cli.bench.blend_demo import BlendDemoRun
+    from kvloom.cli.bench.prefix_demo import PrefixDemoReport
 
 MAX_FILE_BYTES = 16 << 20
 # The built-in text is the start of these chapters of the Python Language Reference, which Python ships for help().
@@ -85,16 +85,16 @@ def _built_in_text() -> str:
     return "\n\n".join(topics[name] for name in BUILT_IN_TOPICS)
 
 
-def _run_prefix_demo(model: str, text: str, max_tokens: int | None, questions: list[str]) -> "Report":
+def _run_prefix_demo(model: str, text: str, max_tokens: int | None, questions: list[str]) -> "PrefixDemoReport":
     progress = Console(stderr=True)
     with progress.status("working"):
         progress.print("importing torch and transformers")
-        from kvloom.cli.bench.demo import measure
+        from kvloom.cli.bench.prefix_demo import measure
 
         return measure(model, text, max_tokens, questions, lambda step: progress.print(Text(step)))
 
 
-def _run_blend_demo(model: str, text: str, questions: list[str]) -> list["Run"]:
+def _run_blend_demo(model: str, text: str, questions: list[str]) -> list["BlendDemoRun"]:
     progress = Console(stderr=True)
     with progress.status("working"):
         progress.print("importing torch and transformers")
@@ -107,7 +107,7 @@ def _print_json(results: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(results)).decode())
 
 
-def _print_prefix_tables(report: "Report") -> None:
+def _print_prefix_tables(report: "PrefixDemoReport") -> None:
     """Print each question with its answer, and a table of its runs."""
     console = Console()
     for result in report.questions:
@@ -126,7 +126,7 @@ def _print_prefix_tables(report: "Report") -> None:
         console.print(table)
 
 
-def _print_blend_tables(runs: list["Run"]) -> None:
+def _print_blend_tables(runs: list["BlendDemoRun"]) -> None:
     """Print a table for each question. `runs` has its cold run and then its blended one."""
     console = Console()
     for cold, blended in zip(runs[::2], runs[1::2], strict=True):

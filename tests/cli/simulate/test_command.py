@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from kvloom.cli.main import main
-from kvloom.cli.simulate import formats, lines, sweep
+from kvloom.cli.simulate import formats, json_lines, sweep
 
 A, B, C = (list(range(start, start + 512)) for start in (1000, 2000, 3000))
 MOONCAKE = [
-    {"timestamp": at, "input_length": 1100, "output_length": 9, "hash_ids": ids}
-    for at, ids in enumerate([[1, 2, 3], [1, 4, 5], [1, 2, 6]])
+    {"timestamp": index, "input_length": 1100, "output_length": 9, "hash_ids": ids}
+    for index, ids in enumerate([[1, 2, 3], [1, 4, 5], [1, 2, 6]])
 ]
 
 
@@ -21,7 +21,7 @@ def jsonl(rows):
 
 @pytest.fixture
 def simulate(tmp_path, capsys, monkeypatch):
-    """Its report, or else its error."""
+    """Give a function that runs the command on a path or on a file's content, and returns its report or its error."""
 
     def simulate(trace, *flags):
         path = tmp_path / "trace.jsonl"
@@ -30,10 +30,10 @@ def simulate(tmp_path, capsys, monkeypatch):
         else:
             path = trace
         monkeypatch.setattr(sys, "argv", ["kvloom", "simulate", str(path), "--json", *map(str, flags)])
-        with pytest.raises(SystemExit) as end:
+        with pytest.raises(SystemExit) as exit_info:
             main()
         output = capsys.readouterr()
-        return output.out + output.err if end.value.code else json.loads(output.out)
+        return output.out + output.err if exit_info.value.code else json.loads(output.out)
 
     return simulate
 
@@ -41,7 +41,8 @@ def simulate(tmp_path, capsys, monkeypatch):
 @pytest.fixture
 def ragpulse(tmp_path):
     """Two requests with one system prompt, and two passages in either order. Its lines are not in order of time."""
-    (folder := tmp_path / "ragpulse").mkdir()
+    folder = tmp_path / "ragpulse"
+    folder.mkdir()
     ids = [{"sys_prompt": [1], "passages_ids": order, "user_input": [n]} for n, order in enumerate([[1, 2], [2, 1]])]
     files = {
         "0_trace": [{"timestamp": "10", "hash_ids": ids[1]}, {"timestamp": "9", "hash_ids": ids[0]}],
@@ -64,7 +65,7 @@ def test_mooncakes_hits_are_whole_blocks_over_all_input_tokens(simulate, capacit
 def test_ragpulses_passages_hit_at_any_position_only_with_blend(simulate, ragpulse):
     report = simulate(ragpulse, "--capacity-tokens", 10**6)
     assert (report["hit_rate"], report["blend_hit_rate"]) == (100 / 1000, 480 / 1000)
-    assert [request.tokens for request in formats.read_trace(ragpulse).requests] == [490, 510]
+    assert [request.num_tokens for request in formats.read_trace(ragpulse).requests] == [490, 510]
 
 
 @pytest.mark.parametrize("row", [list, lambda ids: {"tokens": ids}, lambda ids: {"body": {"prompt": ids}}])
@@ -76,14 +77,17 @@ def test_token_ids_go_through_the_real_matcher(simulate, row):
 def test_another_salt_hits_nothing(simulate):
     def rates(salt):
         trace = jsonl([{"tokens": A, "cache_salt": "a"}, {"tokens": A, "cache_salt": salt}])
-        return [(report := simulate(trace, "--capacity-tokens", 10**6))["hit_rate"], report["blend_hit_rate"]]
+        report = simulate(trace, "--capacity-tokens", 10**6)
+        return report["hit_rate"], report["blend_hit_rate"]
 
-    assert (rates("a"), rates("b")) == ([0.5, 0.5], [0, 0])
+    assert rates("a") == (0.5, 0.5)
+    assert rates("b") == (0, 0)
 
 
 @pytest.mark.hub
 def test_openai_requests_are_tokenised_with_the_chat_template_and_sized_by_the_model(simulate):
-    name, system = "HuggingFaceTB/SmolLM2-135M-Instruct", {"role": "system", "content": "The loom weaves. " * 60}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    system = {"role": "system", "content": "The loom weaves. " * 60}
     trace = jsonl({"messages": [system, {"role": "user", "content": question}]} for question in ("Why?", "How so?"))
     report = simulate(trace, "--capacity-tokens", 4096, "--tokenizer", name, "--model", name)
     assert round(report["hit_rate"] * report["tokens"]) == 256
@@ -94,7 +98,7 @@ def test_openai_requests_are_tokenised_with_the_chat_template_and_sized_by_the_m
 def test_a_sweep_recommends_the_smallest_size_that_is_nearly_as_good_as_any_and_draws_it(simulate, tmp_path):
     rows = [{"input_length": 512, "hash_ids": [n % 4 if n % 2 == 0 else 100 + n]} for n in range(200)]
     report = simulate(jsonl(rows), "--bytes-per-token", 2**20, "--policy", "lru", "--plot", tmp_path / "plot.png")
-    assert (report["recommended"]["capacity_bytes"], report["rule"]) == (2 << 30, sweep.RULE)
+    assert (report["recommended"]["capacity_bytes"], report["rule"]) == (2 << 30, sweep.RECOMMENDATION_RULE)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -108,7 +112,7 @@ def test_a_sweep_recommends_the_smallest_size_that_is_nearly_as_good_as_any_and_
         lambda text: text.replace("1100", "1100.0"),
         str.upper,
         str.rstrip,
-        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\n\ufeff"),  # as in files that were concatenated
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(simulate, save):
@@ -124,10 +128,19 @@ def test_a_trace_reads_the_same_however_it_was_saved(simulate, save):
         ('{"input_length": "1,100", "hash_ids": [1, 2, 3]}', "input_length"),
         ('{"input_length": 1100, "hash_ids": [1]}', "--chunk-size"),
         ('{"input_length": 512, "Input_Length": 9, "hash_ids": [1]}', "twice"),
+        ('{"input_length": -1, "hash_ids": []}', "input_length"),
+        ('{"input_length": 512, "hash_ids": [true]}', "hash_ids"),
+        ('{"input_length": 512, "hash_ids": [1], "timestamp": "nan"}', "timestamp"),
         ("[1, 2, 3]", "the lines before it are in 'mooncake'"),
-        ("[" * 100 + "]" * 100, f"more than {lines.MAX_DEPTH} deep"),
+        ("[" * 100 + "]" * 100, f"more than {json_lines.MAX_DEPTH} deep"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(simulate, line, cause):
     error = " ".join(simulate(f"{jsonl(MOONCAKE)}\n{line}\n").split())
-    assert "line 5:" in error and cause in error
+    assert "line 5:" in error
+    assert cause in error
+
+
+def test_a_line_that_is_not_utf_8_is_named_by_its_number(simulate):
+    error = " ".join(simulate(jsonl(MOONCAKE).encode() + '{"prompt": "café"}'.encode("latin-1")).split())
+    assert "line 4: it is not UTF-8 text" in error

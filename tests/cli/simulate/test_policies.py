@@ -1,178 +1,220 @@
-"""The adaptive policy against LRU, on synthetic workloads through the real index."""
+"""The adaptive policy against LRU, on synthetic workloads through the real index.
+
+A workload is an endless generator of prompts, and a prompt is a list with an id for each chunk.
+"""
 
 import itertools
 import random
 
 import pytest
 
-from kvloom.cli.simulate.optimum import optimum_hit_rate
-from kvloom.cli.simulate.replay import Memory, header, prefix_hit_rate, serve
-from kvloom.cli.simulate.trace import Chains, Request, Trace
+from kvloom.cli.simulate.replay import SimulatedCache, make_header, optimum_hit_rate, prefix_hit_rate
+from kvloom.cli.simulate.trace import PrefixKeyTable, Trace, TraceRequest
 from kvloom.store import adaptive
 
 from support import CHUNK, ENTRY, hit, prompt
 
 HALF_A_POINT = 0.005
-LOOP = 60  # prompts
+PROMPTS_IN_LOOP = 60
 
 
-def document(name, chunks=4):
-    return [(name, n) for n in range(chunks)]
+def document(name, num_chunks=4):
+    return [(name, chunk) for chunk in range(num_chunks)]
 
 
-def recency(dice):
-    """The younger a prompt, the likelier it is asked again."""
-    seen = []
-    for new in itertools.count():
-        back = int(dice.expovariate(1 / 30))
-        seen.append(seen.pop(-1 - back) if dice.random() < 0.6 and back < len(seen) else new)
-        yield document(seen[-1])
+def recency(rng):
+    """The more recent a prompt is, the likelier it is to be sent again."""
+    history = []
+    for new_name in itertools.count():
+        age = int(rng.expovariate(1 / 30))
+        is_repeat = rng.random() < 0.6 and age < len(history)
+        name = history.pop(-1 - age) if is_repeat else new_name
+        history.append(name)
+        yield document(name)
 
 
-def shifting(dice):
-    return (document((n // 300, dice.randrange(40))) for n in itertools.count())
+def shifting(rng):
+    """A working set of 40 prompts, which is replaced every 300 requests."""
+    return (document((n // 300, rng.randrange(40))) for n in itertools.count())
 
 
-def loop(dice):
-    return (document(n % LOOP) for n in itertools.count())
+def loop(rng):
+    """The same prompts in the same order, over and over."""
+    return (document(n % PROMPTS_IN_LOOP) for n in itertools.count())
 
 
-def scans(dice):
-    return (document(dice.randrange(30) if n % 200 < 100 else -n) for n in itertools.count())
+def scans(rng):
+    """A hundred requests for 30 popular prompts, and then a hundred prompts that never come back."""
+    return (document(rng.randrange(30) if n % 200 < 100 else -n) for n in itertools.count())
 
 
-def zipf(dice):
+def zipf(rng):
+    """Prompts of several lengths, whose popularity follows Zipf's law."""
     weights = list(itertools.accumulate(1 / rank**0.9 for rank in range(1, 2001)))
     while True:
-        (name,) = dice.choices(range(2000), cum_weights=weights)
+        (name,) = rng.choices(range(2000), cum_weights=weights)
         yield document(name, 1 + name % 7)
 
 
-def chats(dice, turns=4):
-    """Each has the same number of turns, so the most used keys are those that never come back."""
-    names, active = itertools.count(), []
+def chats(rng, num_turns=4):
+    """Forty chats at a time. All have as many turns, so the most used keys are those that never come back."""
+    names = itertools.count()
+    active = []
     while True:
-        active += [(next(names), 1) for _ in range(40 - len(active))]
-        name, turn = active.pop(dice.randrange(len(active)))
-        active += [(name, turn + 1)] * (turn < turns)
+        while len(active) < 40:
+            active.append((next(names), 1))
+        name, turn = active.pop(rng.randrange(len(active)))
+        if turn < num_turns:
+            active.append((name, turn + 1))
         yield ["system", *document(name, 2 * turn)]
 
 
-def twice(dice):
-    return (document(n // 2 - n % 2 * dice.randrange(40)) for n in itertools.count())
+def repeated_soon(rng):
+    """New prompts, each followed by a repeat of one of the last 40."""
+    for n in itertools.count():
+        age = rng.randrange(40)
+        yield document(n // 2 - age if n % 2 else n // 2)
 
 
-def turncoat(dice):
-    """Whenever it has taught that a new prompt is never asked again, it asks all the recent ones again."""
-    for round_ in itertools.count():
-        once = [document((round_, n)) for n in range(150)]
-        for asked in once:
-            yield from (asked, document(dice.randrange(8)))
-        yield from reversed(once[-45:])
+def adversarial(rng):
+    """Teach the policy that a new prompt never comes back, and then send all the recent ones again."""
+    for phase in itertools.count():
+        new_prompts = [document((phase, n)) for n in range(150)]
+        for new_prompt in new_prompts:
+            popular_prompt = document(rng.randrange(8))
+            yield new_prompt
+            yield popular_prompt
+        yield from reversed(new_prompts[-45:])
 
 
-def changing(dice):
-    yield from itertools.islice(zipf(dice), 750)
-    yield from (["later", *ids] for ids in twice(dice))
+def changing(rng):
+    """One workload, and then another."""
+    yield from itertools.islice(zipf(rng), 750)
+    yield from (["later", *ids] for ids in repeated_soon(rng))
 
 
-WORKLOADS = [recency, shifting, loop, scans, zipf, chats, twice, turncoat, changing]
+WORKLOADS = [recency, shifting, loop, scans, zipf, chats, repeated_soon, adversarial, changing]
 
 
-def trace_of(workload, requests=1500, seed=0):
-    chains = map(Chains(), itertools.islice(workload(random.Random(seed)), requests))
-    return Trace("synthetic", [Request(len(keys), keys, [1] * len(keys)) for keys in chains], 1)
+def make_trace(workload, num_requests=1500):
+    """Return the workload's first requests, with one token in each chunk."""
+    key_table = PrefixKeyTable()
+    requests = []
+    for ids in itertools.islice(workload(random.Random(0)), num_requests):
+        requests.append(TraceRequest(len(ids), key_table.keys_for(ids), entry_tokens=[1] * len(ids)))
+    return Trace("synthetic", requests, chunk_size=1)
 
 
-def gain(trace, capacity):
-    return prefix_hit_rate(trace, capacity, "adaptive") - prefix_hit_rate(trace, capacity, "lru")
+def cached_keys(cache):
+    return cache.index.entries.keys()
 
 
-def worst_lag(trace, capacity):
-    """Behind LRU, as a share of the keys requested so far, at any point of the trace."""
-    ours, lru, lead, keys, worst = Memory(capacity, "adaptive"), Memory(capacity, "lru"), 0, 0, 0
+def worst_lag_behind_lru(trace, capacity):
+    """Return the most that the adaptive policy trails LRU at any point, as a share of the tokens requested so far."""
+    adaptive_cache = SimulatedCache(capacity, "adaptive")
+    lru_cache = SimulatedCache(capacity, "lru")
+    lag = 0
+    num_tokens = 0
+    worst_lag = 0
     for request in trace.requests:
-        lead, keys = lead + serve(ours, request) - serve(lru, request), keys + request.tokens
-        worst = max(worst, -lead / keys)
-    return worst
+        lag += lru_cache.serve(request) - adaptive_cache.serve(request)
+        num_tokens += request.num_tokens
+        worst_lag = max(worst_lag, lag / num_tokens)
+    return worst_lag
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("capacity", [3, 50, 200, 10**9])
-def test_it_never_trails_lru_by_half_a_point_however_short_the_trace(workload, capacity):
-    assert worst_lag(trace_of(workload), capacity) <= HALF_A_POINT
+def test_adaptive_never_trails_lru_by_half_a_point_however_short_the_trace(workload, capacity):
+    assert worst_lag_behind_lru(make_trace(workload), capacity) <= HALF_A_POINT
 
 
-def test_with_unlimited_credit_it_would(monkeypatch):
+def test_adaptive_would_trail_lru_with_unlimited_credit(monkeypatch):
     monkeypatch.setattr(adaptive, "ALLOWANCE", 1000)
-    assert worst_lag(trace_of(turncoat), 200) > HALF_A_POINT
+    assert worst_lag_behind_lru(make_trace(adversarial), 200) > HALF_A_POINT
 
 
-@pytest.mark.parametrize(("workload", "capacity", "least"), [(loop, 200, 0.4), (zipf, 200, 0.04), (scans, 130, 0.03)])
-def test_it_beats_lru_where_recency_misleads_and_stays_below_the_optimum(workload, capacity, least):
-    trace = trace_of(workload, 3000)
-    assert gain(trace, capacity) > least
-    assert prefix_hit_rate(trace, capacity, "adaptive") <= optimum_hit_rate(trace, capacity)
+@pytest.mark.parametrize(
+    ("workload", "capacity", "min_gain"), [(loop, 200, 0.4), (zipf, 200, 0.04), (scans, 130, 0.03)]
+)
+def test_adaptive_beats_lru_where_recency_misleads_and_stays_below_the_optimum(workload, capacity, min_gain):
+    trace = make_trace(workload, 3000)
+    hit_rate = prefix_hit_rate(trace, capacity, "adaptive")
+    assert hit_rate - prefix_hit_rate(trace, capacity, "lru") > min_gain
+    assert hit_rate <= optimum_hit_rate(trace, capacity)
 
 
 @pytest.mark.parametrize("workload", [loop, zipf, chats])
-def test_it_is_lru_for_a_client_that_reports_no_requests(workload):
-    ours, lru = Memory(100, "adaptive"), Memory(100, "lru")
-    for request in trace_of(workload).requests:
-        for memory in (ours, lru):
-            memory.store(request.keys, map(header, request.keys, request.sizes))
-        assert ours.index.entries.keys() == lru.index.entries.keys()
+def test_adaptive_is_lru_for_a_client_that_reports_no_requests(workload):
+    adaptive_cache = SimulatedCache(100, "adaptive")
+    lru_cache = SimulatedCache(100, "lru")
+    for request in make_trace(workload).requests:
+        for cache in (adaptive_cache, lru_cache):
+            cache.store(request.keys, map(make_header, request.keys, request.entry_tokens))
+        assert cached_keys(adaptive_cache) == cached_keys(lru_cache)
 
 
-def serve_as_an_engine_does(memory, request, dice):
-    """A lookup, loads and partial saves, with each entry drafted before it is published."""
-    index, keys = memory.index, request.keys
-    found = memory.leading(keys)
+def serve_as_an_engine_does(cache, request, rng):
+    """Serve a request with the many touches of a lookup, loads and partial saves, and with two-step writes."""
+    index = cache.index
+    keys = request.keys
+    num_hits = cache.lookup(keys)
 
-    def touch(chain):
-        for _ in range(dice.randrange(3)):
+    def touch_at_random(chain):
+        for _ in range(rng.randrange(3)):
             index.touch(chain)
             index.touch([b"a tail that is not stored"])
 
-    touch(keys)
-    index.record_request(keys, found)
+    touch_at_random(keys)
+    index.record_request(keys, num_hits)
     index.pin(keys)
-    for at in range(found, len(keys)):
-        touch(keys[:at])
-        if claim := index.claim(entry := header(keys[at], 1), (1 << entry.parts) - 1):
-            index.settle(*claim, commit=True)
+    for position in range(num_hits, len(keys)):
+        touch_at_random(keys[:position])
+        header = make_header(keys[position], 1)
+        all_parts = (1 << header.parts) - 1
+        if grant := index.begin_write(header, all_parts):
+            index.finish_write(grant, commit=True)
     index.unpin(keys)
-    touch(keys)
+    touch_at_random(keys)
     index.touch(keys)
 
 
-@pytest.mark.parametrize("workload", [zipf, chats, turncoat])
+@pytest.mark.parametrize("workload", [zipf, chats, adversarial])
 def test_the_number_of_touches_changes_nothing(workload):
-    once, often, lru, dice = Memory(100, "adaptive"), Memory(100, "adaptive"), Memory(100, "lru"), random.Random(1)
-    for request in trace_of(workload).requests:
-        serve(once, request)
-        serve(lru, request)
-        serve_as_an_engine_does(often, request, dice)
-        assert once.index.entries.keys() == often.index.entries.keys()
-    assert once.index.entries.keys() != lru.index.entries.keys()
+    touched_once = SimulatedCache(100, "adaptive")
+    touched_often = SimulatedCache(100, "adaptive")
+    lru_cache = SimulatedCache(100, "lru")
+    rng = random.Random(1)
+    for request in make_trace(workload).requests:
+        touched_once.serve(request)
+        lru_cache.serve(request)
+        serve_as_an_engine_does(touched_often, request, rng)
+        assert cached_keys(touched_once) == cached_keys(touched_often)
+    assert cached_keys(touched_once) != cached_keys(lru_cache)
 
 
 @pytest.mark.parametrize("stored", [slice(None), slice(None, None, 2)], ids=["whole", "with gaps"])
-@pytest.mark.parametrize("shown", [slice(None), slice(-1)], ids=["prompt", "prompt and answer"])
-def test_no_tail_is_left_without_its_head(stored, shown):
-    memory, parents = Memory(60, "adaptive"), {}
-    for request in trace_of(chats).requests:
+@pytest.mark.parametrize("reported", [slice(None), slice(-1)], ids=["prompt", "prompt and answer"])
+def test_no_entry_outlives_its_parent(stored, reported):
+    cache = SimulatedCache(60, "adaptive")
+    parents = {}
+    for request in make_trace(chats).requests:
         keys = request.keys[stored]
         parents |= {key: parent for parent, key in itertools.pairwise(keys)}
-        memory.index.record_request(request.keys[shown], 0)
-        memory.store(keys, (header(key, 1) for key in keys))
-        assert all(parents.get(key, key) in memory.index.entries for key in memory.index.entries)
+        cache.index.record_request(request.keys[reported], 0)
+        cache.store(keys, (make_header(key, 1) for key in keys))
+        assert all(parents.get(key, key) in cached_keys(cache) for key in cached_keys(cache))
 
 
 @pytest.mark.parametrize("blend", [False, True])
 def test_a_daemon_learns_from_its_clients_requests_unless_they_blend(open_cache, engine, blend):
-    cache, hits = open_cache(memory=80 * ENTRY, blend=blend), 0
+    cache = open_cache(memory=80 * ENTRY, blend=blend)
+    num_hit_tokens = 0
     for number in range(1000):  # LRU never hits on a loop that does not fit
-        hits += hit(cache, asked := prompt(4 * CHUNK, seed=number % 25))
-        cache.store(asked, engine.pages, engine.blocks)
-    assert hits == 0 if blend else hits > 1000 * CHUNK
+        request = prompt(4 * CHUNK, seed=number % 25)
+        num_hit_tokens += hit(cache, request)
+        cache.store(request, engine.pages, engine.blocks)
+    if blend:
+        assert num_hit_tokens == 0
+    else:
+        assert num_hit_tokens > 1000 * CHUNK

@@ -1,21 +1,24 @@
-"""The blend benchmark's results as a picture: quality against speed, with a line for each selector."""
+"""The chart of `kvloom bench blend --plot`. It is a module of its own because matplotlib is optional."""
 
 from pathlib import Path
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kvloom.cli.measuring import Results
 
-def plot(report: dict[str, Any], path: Path) -> None:
+
+def save_plot(report: Results, path: Path) -> None:
+    """Plot KL divergence against TTFT speedup, with a line for each selector."""
     figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes, rows = figure.subplots(), [row for row in report["results"] if row["ratio"] is not None]
-    for selector in dict.fromkeys(row["selector"] for row in rows):
-        own = sorted((row for row in rows if row["selector"] == selector), key=lambda row: row["ratio"])
-        (x, x_bars), (y, y_bars) = (_with_bars([row[name] for row in own]) for name in ("sooner", "kl"))
-        label = selector if any(row["ratio"] for row in own) else "rotation alone"
-        axes.errorbar(x, y, y_bars, x_bars, marker="o", capsize=2, elinewidth=0.7, label=label)
-        for row, *point in zip(own, x, y, strict=True):
-            axes.annotate(f"{row['ratio']:.0%}", (point[0], point[1]), xytext=(5, 5), textcoords="offset points")
+    axes = figure.subplots()
+    rows_by_selector: dict[str, list[Results]] = {}
+    for row in report["results"]:
+        if row["ratio"] is not None:  # it is None for the full prefill
+            rows_by_selector.setdefault(row["selector"], []).append(row)
+    for selector, rows in rows_by_selector.items():
+        _draw_selector(axes, selector, sorted(rows, key=lambda row: row["ratio"]))
+
     axes.set(xlabel="First token, times sooner than a full prefill", ylabel="KL from a full prefill", yscale="log")
     title = f"{report['model']} on {report['engine']}: {report['prompts']} prompts, 95% intervals"
     axes.set_title(title, parse_math=False, fontsize="medium")
@@ -23,6 +26,26 @@ def plot(report: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _with_bars(figures: list[dict[str, float]]) -> tuple[list[float], list[list[float]]]:
-    values = [figure["value"] for figure in figures]
-    return values, [[abs(figure[end] - figure["value"]) for figure in figures] for end in ("low", "high")]
+def _draw_selector(axes: Axes, selector: str, rows: list[Results]) -> None:
+    speedups = [row["sooner"]["value"] for row in rows]
+    divergences = [row["kl"]["value"] for row in rows]
+    axes.errorbar(
+        speedups,
+        divergences,
+        xerr=_error_bars(rows, "sooner"),
+        yerr=_error_bars(rows, "kl"),
+        marker="o",
+        capsize=2,
+        elinewidth=0.7,
+        label=selector if any(row["ratio"] for row in rows) else "rotation alone",
+    )
+    for row, speedup, divergence in zip(rows, speedups, divergences, strict=True):
+        axes.annotate(f"{row['ratio']:.0%}", (speedup, divergence), xytext=(5, 5), textcoords="offset points")
+
+
+def _error_bars(rows: list[Results], metric: str) -> list[list[float]]:
+    """Return the lengths of the bars below the values, and of those above them."""
+    estimates = [row[metric] for row in rows]
+    below = [abs(estimate["value"] - estimate["low"]) for estimate in estimates]
+    above = [abs(estimate["high"] - estimate["value"]) for estimate in estimates]
+    return [below, above]

@@ -70,19 +70,18 @@ def bench(
 
 
 def _bench_copies(tokens: int, repeats: int, layout: str, directory: Path | None, *, as_json: bool) -> None:
-    from kvloom.cli.bench import core
+    from kvloom.cli.bench import copies
 
-    measure = functools.partial(core.measure, tokens, repeats, layout, directory)
+    measure = functools.partial(copies.measure, tokens, repeats, layout, directory)
     title = f"{tokens} tokens, {layout}"
-    make_table = functools.partial(measuring.copies_table, title=title, limit_names=core.LIMIT_OF)
+    make_table = functools.partial(measuring.copies_table, title=title, limit_names=copies.LIMIT_NAMES)
     run_and_print(measure, make_table, as_json=as_json)
 
 
 def _bench_transfers(tokens: int, repeats: int, layout: str, *, as_json: bool) -> None:
-    from kvloom.cli.bench import core, transfers
+    from kvloom.cli.bench import transfers
 
-    core.check_size(tokens, layout)
-    measure = functools.partial(transfers.measure, core.MODEL, tokens, repeats, layout)
+    measure = functools.partial(transfers.measure, tokens, repeats, layout)
     run_and_print(measure, measuring.transfers_table, as_json=as_json)
 
 
@@ -147,11 +146,11 @@ def bench_blend(
 
     from kvloom.cli.bench import blend
 
-    workload = blend.Workload(prompts, passages, inside, seed)
+    workload = blend.BlendWorkload(num_prompts=prompts, num_passages=passages, inside_other_prompt=inside, seed=seed)
     measure = functools.partial(blend.measure, engine, model, paragraphs, workload, unique_settings)
     report = run_and_print(measure, measuring.blend_table, as_json=as_json)
     if plot:
-        blend_plot.plot(report, plot)
+        blend_plot.save_plot(report, plot)
 
 
 def _parse_blend_setting(text: str) -> tuple[str, float]:
@@ -178,9 +177,9 @@ def bench_fleet(
     as_json: Json = False,
 ) -> None:
     """Measure KV transfer with Redis and with a peer, against raw TCP. Starts its own valkey-server or redis-server."""
-    from kvloom.cli.bench.fleet import measure
+    from kvloom.cli.bench.fleet import measure_transfers
 
-    run_and_print(functools.partial(measure, tokens, repeats), generic_table, as_json=as_json)
+    run_and_print(functools.partial(measure_transfers, tokens, repeats), generic_table, as_json=as_json)
 
 
 @bench_app.command("directory")
@@ -190,9 +189,9 @@ def bench_directory(
     as_json: Json = False,
 ) -> None:
     """Measure the load of simulated nodes on the fleet's directory. Starts its own valkey-server or redis-server."""
-    from kvloom.cli.bench.directory import measure
+    from kvloom.cli.bench.fleet import measure_directory
 
-    run_and_print(functools.partial(measure, nodes, entries), generic_table, as_json=as_json)
+    run_and_print(functools.partial(measure_directory, nodes, entries), generic_table, as_json=as_json)
 
 
 @bench_app.command("codecs")

@@ -1,6 +1,6 @@
-"""Time to first token, throughput and hit rate of any OpenAI-compatible completions endpoint.
+"""`kvloom bench --url`: the TTFT, throughput and hit rate of any OpenAI-compatible completions endpoint.
 
-Prompts are random words from a seed, so they need no tokenizer and no data set.
+The prompts are random words from a seed, so they need no tokenizer and no data set.
 """
 
 import asyncio
@@ -8,128 +8,190 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
+from kvloom.cli.measuring import ReportProgress, Results
 from kvloom.core.parsing import parse_choice
 
-# Common enough to be one token each, with the space before them.
+# Each is common enough to be one token, with the space before it.
 WORDS = ("time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school", "state")
-WORKLOADS = ("documents", "chat", "unique")
+WORKLOAD_KINDS = ("documents", "chat", "unique")
 QUESTION_TOKENS = 4
-SILENCE_SECONDS = 600
+READ_TIMEOUT_SECONDS = 600
+MAX_QUOTED_CHARACTERS = 300  # of an error's body
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """The requests to send. In each round, every session sends its context with a new question.
+
+    The context stays the same ("documents"), grows by each question and answer ("chat"), or is new ("unique").
+    """
+
     kind: str
-    tokens: int  # of a first prompt
+    tokens: int  # of a session's first prompt
     sessions: int
     rounds: int
     output_tokens: int
     concurrency: int
     seed: int
-    reset_prefix_cache: bool  # between rounds, so that hits come from below the engine
+    reset_prefix_cache: bool  # vLLM's own, before each round, so that every hit comes from the connector
 
 
-@dataclass(frozen=True, slots=True)
-class _Reply:
-    first_token_seconds: float
+class _Completion(NamedTuple):
+    ttft_seconds: float
     text: str
     usage: dict[str, Any]
 
 
-def measure(url: str, model: str | None, workload: Workload, say: Callable[[str], object]) -> dict[str, Any]:
+class _Round(NamedTuple):
+    completions: list[_Completion]
+    seconds: float
+
+
+class _EndpointClient:
+    """Makes the benchmark's HTTP requests."""
+
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, workload: Workload) -> None:
+        self._session = session
+        self._base_url = base_url
+        self._max_tokens = workload.output_tokens
+        self._in_flight = asyncio.Semaphore(workload.concurrency)
+
+    async def first_model(self) -> str:
+        """Return the name of the first model that the endpoint lists."""
+        async with self._session.get(f"{self._base_url}/v1/models") as response:
+            await _check_status(response)
+            listing = await response.json()
+        name: str = listing["data"][0]["id"]
+        return name
+
+    async def reset_prefix_cache(self) -> None:
+        """Have vLLM empty its own prefix cache."""
+        async with self._session.post(f"{self._base_url}/reset_prefix_cache") as response:
+            await _check_status(response)
+
+    async def complete(self, model: str, prompt: str) -> _Completion:
+        """Stream a greedy completion. Its TTFT does not include the wait for its turn."""
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": self._max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        async with self._in_flight:
+            started = time.perf_counter()
+            async with self._session.post(f"{self._base_url}/v1/completions", json=body) as response:
+                await _check_status(response)
+                return await _read_completion(response, started)
+
+
+def measure(url: str, model: str | None, workload: Workload, progress: ReportProgress) -> Results:
+    """Send the workload, and summarise its first round apart from the later ones."""
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"--url must start with http:// or https://, not be {url!r}")
-    root = url.rstrip("/").removesuffix("/v1")
+    base_url = url.rstrip("/").removesuffix("/v1")
     try:
-        return asyncio.run(_measure(root, model, workload, say))
+        return asyncio.run(_measure(base_url, model, workload, progress))
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-        raise ValueError(f"the endpoint at {root} failed: {error or 'it fell silent'}") from None
+        raise ValueError(f"the endpoint at {base_url} failed: {str(error) or 'it fell silent'}") from None
 
 
-async def _measure(root: str, model: str | None, load: Workload, say: Callable[[str], object]) -> dict[str, Any]:
-    kind, dice = parse_choice(load.kind, *WORKLOADS), random.Random(load.seed)
+async def _measure(base_url: str, model: str | None, workload: Workload, progress: ReportProgress) -> Results:
+    kind = parse_choice(workload.kind, *WORKLOAD_KINDS)
+    rng = random.Random(workload.seed)
 
-    def words(count: int) -> str:
-        return "".join(f" {word}" for word in dice.choices(WORDS, k=count))
+    def random_text(num_tokens: int) -> str:
+        return "".join(f" {word}" for word in rng.choices(WORDS, k=num_tokens))
 
-    key = os.environ.get("OPENAI_API_KEY")
-    headers, timeout = (
-        {"Authorization": f"Bearer {key}"} if key else {},
-        aiohttp.ClientTimeout(sock_read=SILENCE_SECONDS),
-    )
-    async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
+    def new_contexts() -> list[str]:
+        return [random_text(workload.tokens - QUESTION_TOKENS) for _ in range(workload.sessions)]
+
+    rounds = []
+    async with _open_session() as session:
+        client = _EndpointClient(session, base_url, workload)
         if model is None:
-            async with await _checked(await session.get(f"{root}/v1/models")) as response:
-                model = (await response.json())["data"][0]["id"]
-        slots = asyncio.Semaphore(load.concurrency)
+            model = await client.first_model()
+        await client.complete(model, random_text(QUESTION_TOKENS))  # an engine's first request is slow
 
-        async def ask(prompt: str) -> _Reply:
-            async with slots:
-                return await _complete(
-                    session, root, {"model": model, "prompt": prompt, "max_tokens": load.output_tokens}
-                )
-
-        await ask(words(QUESTION_TOKENS))  # an engine's first request is slow
-        contexts, rounds = [words(load.tokens - QUESTION_TOKENS) for _ in range(load.sessions)], []
-        for number in range(load.rounds):
-            say(f"round {number + 1} of {load.rounds}")
-            if load.reset_prefix_cache:
-                (await _checked(await session.post(f"{root}/reset_prefix_cache"))).release()
-            prompts, started = [context + words(QUESTION_TOKENS) for context in contexts], time.perf_counter()
-            replies = await asyncio.gather(*map(ask, prompts))
-            rounds.append((replies, time.perf_counter() - started))
+        contexts = new_contexts()
+        for index in range(workload.rounds):
+            progress(f"round {index + 1} of {workload.rounds}")
+            if workload.reset_prefix_cache:
+                await client.reset_prefix_cache()
+            prompts = [context + random_text(QUESTION_TOKENS) for context in contexts]
+            started = time.perf_counter()
+            completions = await asyncio.gather(*(client.complete(model, prompt) for prompt in prompts))
+            rounds.append(_Round(completions, time.perf_counter() - started))
             if kind == "chat":
-                contexts = [prompt + reply.text for prompt, reply in zip(prompts, replies, strict=True)]
+                contexts = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
             elif kind == "unique":
-                contexts = [words(load.tokens - QUESTION_TOKENS) for _ in contexts]
-    results = {"first_round": _summary(rounds[:1])}
-    return {"model": model, **results, **({"later_rounds": _summary(rounds[1:])} if rounds[1:] else {})}
+                contexts = new_contexts()
+
+    results = {"model": model, "first_round": _summarise(rounds[:1])}
+    if len(rounds) > 1:
+        results["later_rounds"] = _summarise(rounds[1:])
+    return results
 
 
-async def _complete(session: aiohttp.ClientSession, root: str, body: dict[str, Any]) -> _Reply:
-    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    started, first, text, usage = time.perf_counter(), None, "", dict[str, Any]()
-    async with await _checked(await session.post(f"{root}/v1/completions", json=body)) as response:
-        async for line in response.content:
-            if not line.startswith(b"data:") or b"[DONE]" in line[:13]:
-                continue
-            event = msgspec.json.decode(line[5:])
-            if "error" in event:
-                raise ValueError(f"the endpoint failed a request: {event['error']}")
-            for choice in event.get("choices") or ():
-                first, text = first or time.perf_counter(), text + (choice.get("text") or "")
-            usage = event.get("usage") or usage
-    if first is None:
-        raise ValueError("the endpoint's reply had no token")
-    return _Reply(first - started, text, usage)
+def _open_session() -> aiohttp.ClientSession:
+    api_key = os.environ.get("OPENAI_API_KEY")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS))
 
 
-async def _checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+async def _check_status(response: aiohttp.ClientResponse) -> None:
     if not response.ok:
-        raise ValueError(f"{response.url.path} answered {response.status}: {(await response.text())[:300]}")
-    return response
+        body = await response.text()
+        raise ValueError(f"{response.url.path} answered {response.status}: {body[:MAX_QUOTED_CHARACTERS]}")
 
 
-def _summary(rounds: list[tuple[list[_Reply], float]]) -> dict[str, float | None]:
-    replies, seconds = [reply for replies, _ in rounds for reply in replies], sum(took for _, took in rounds)
-    waits = sorted(1e3 * reply.first_token_seconds for reply in replies)
-    prompt, output = (
-        sum(reply.usage.get(f"{part}_tokens", 0) for reply in replies) for part in ("prompt", "completion")
-    )
-    details = [found for reply in replies if (found := reply.usage.get("prompt_tokens_details"))]
+async def _read_completion(response: aiohttp.ClientResponse, started: float) -> _Completion:
+    """Read the server-sent events of a request that was sent at the time `started`."""
+    first_token_time = None
+    text = ""
+    usage: dict[str, Any] = {}
+    async for line in response.content:
+        if not line.startswith(b"data:"):
+            continue
+        payload = line.removeprefix(b"data:").strip()
+        if payload == b"[DONE]":
+            continue
+        event = msgspec.json.decode(payload)
+        if "error" in event:
+            raise ValueError(f"the endpoint failed a request: {event['error']}")
+        for choice in event.get("choices") or ():
+            if first_token_time is None:
+                first_token_time = time.perf_counter()
+            text += choice.get("text") or ""
+        usage = event.get("usage") or usage
+    if first_token_time is None:
+        raise ValueError("the endpoint's reply had no token")
+    return _Completion(first_token_time - started, text, usage)
+
+
+def _summarise(rounds: list[_Round]) -> dict[str, float | None]:
+    completions = [completion for round_ in rounds for completion in round_.completions]
+    seconds = sum(round_.seconds for round_ in rounds)
+    ttft_ms = sorted(1e3 * completion.ttft_seconds for completion in completions)
+    usages = [completion.usage for completion in completions]
+    num_prompt_tokens = sum(usage.get("prompt_tokens", 0) for usage in usages)
+    num_output_tokens = sum(usage.get("completion_tokens", 0) for usage in usages)
+
+    # The hit rate is unknown unless the endpoint reports it. vLLM needs --enable-prompt-tokens-details.
+    details = [usage["prompt_tokens_details"] for usage in usages if usage.get("prompt_tokens_details")]
+    num_cached_tokens = sum(detail.get("cached_tokens") or 0 for detail in details)
     return {
-        "requests": len(replies),
-        "first_token_ms": statistics.median(waits),
-        "first_token_p99_ms": waits[len(waits) * 99 // 100],
-        "prompt_tokens_per_s": prompt / seconds,
-        "output_tokens_per_s": output / seconds,
-        # Unknown if the endpoint does not say; vLLM needs --enable-prompt-tokens-details.
-        "hit_rate": sum(found.get("cached_tokens") or 0 for found in details) / prompt if details else None,
+        "requests": len(completions),
+        "first_token_ms": statistics.median(ttft_ms),
+        "first_token_p99_ms": ttft_ms[len(ttft_ms) * 99 // 100],
+        "prompt_tokens_per_s": num_prompt_tokens / seconds,
+        "output_tokens_per_s": num_output_tokens / seconds,
+        "hit_rate": num_cached_tokens / num_prompt_tokens if details else None,
     }

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a daemon in another process, prompts, and a clock."""
+"""What all the benchmarks share: a daemon in another process, random prompts, and timing."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,26 @@ from kvloom.client.cache import Cache
 from kvloom.core.model import Model
 from kvloom.daemon.server import is_listening
 
-VOCABULARY = 128_256
-START_SECONDS = 120
+VOCAB_SIZE = 128_256  # Llama 3's
+CALL_TIMEOUT_SECONDS = 60  # so long that a slow call is measured, and does not become a miss
+WAIT_TIMEOUT_SECONDS = 120
+POLL_SECONDS = 0.02
 
 
 @contextlib.contextmanager
-def served_cache(model: Model, memory: int, *flags: str, **settings: Any) -> Iterator[Cache]:
-    """A cache on a new `kvloom server`, once its arena is warm."""
+def served_cache(model: Model, memory: int, *daemon_flags: str, **settings: Any) -> Iterator[Cache]:
+    """Start a `kvloom server` with `memory` bytes of RAM, and yield a cache on it once its arena is prefaulted."""
     with tempfile.TemporaryDirectory() as folder:
         address = os.path.join(folder, "bench.sock")
         command = [sys.executable, "-m", "kvloom", "server", "--listen", address, "--http", "off"]
-        daemon = subprocess.Popen([*command, "--memory", str(memory), *flags], stderr=subprocess.PIPE, text=True)
+        command += ["--memory", str(memory), *daemon_flags]
+        daemon = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         try:
             wait_for(lambda: is_listening(address) or daemon.poll() is not None)
             if daemon.returncode is not None:
-                raise ValueError(f"the benchmark's daemon did not start: {daemon.communicate()[1].strip()}")
-            with Cache(model, address=address, timeout=60, **settings) as cache:
+                _, log = daemon.communicate()
+                raise ValueError(f"the benchmark's daemon did not start: {log.strip()}")
+            with Cache(model, address=address, timeout=CALL_TIMEOUT_SECONDS, **settings) as cache:
                 wait_for(lambda: cache.stats()["arena_warm"])
                 yield cache
         finally:
@@ -38,25 +42,34 @@ def served_cache(model: Model, memory: int, *flags: str, **settings: Any) -> Ite
             daemon.communicate()
 
 
-def random_tokens(count: int, seed: int) -> list[int]:
-    tokens: list[int] = np.random.default_rng(seed).integers(0, VOCABULARY, count).tolist()
-    return tokens
-
-
-def timed(work: Callable[..., object], *arguments: Any) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
-def expect(what: str, got: object, wanted: object) -> None:
-    if got != wanted:
-        raise RuntimeError(f"the benchmark's {what} gave {got} instead of {wanted}; its timing means nothing")
-
-
 def wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + START_SECONDS
+    """Poll until the condition is true, or raise TimeoutError."""
+    deadline = time.monotonic() + WAIT_TIMEOUT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("a server of the benchmark is not ready")
-        time.sleep(0.02)
+        time.sleep(POLL_SECONDS)
+
+
+def random_tokens(count: int, seed: int) -> list[int]:
+    """Return the token ids of a random prompt."""
+    tokens: list[int] = np.random.default_rng(seed).integers(0, VOCAB_SIZE, count).tolist()
+    return tokens
+
+
+def timed(function: Callable[..., object], *arguments: Any) -> float:
+    """Call the function, and return the seconds that it took."""
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def p99(values: Sequence[float]) -> float:
+    """Return the 99th percentile, without interpolation."""
+    return sorted(values)[len(values) * 99 // 100]
+
+
+def expect(operation: str, actual: object, expected: object) -> None:
+    """Raise RuntimeError unless a timed operation had the expected result."""
+    if actual != expected:
+        raise RuntimeError(f"the benchmark's {operation} gave {actual} instead of {expected}; its timing means nothing")

@@ -1,4 +1,7 @@
-"""KV pools in the layouts that engines use."""
+"""Paged KV caches in the layouts that engines use, for benchmarks and tests.
+
+Each layout takes one layer's flat tensor, and returns its K and its V as views of the shape [block, token, head, dim].
+"""
 
 from collections.abc import Callable
 
@@ -7,32 +10,36 @@ import torch
 from kvloom.client.pages import Pages
 from kvloom.core.model import Model
 
-Views = tuple[torch.Tensor, torch.Tensor]
+LayerViews = tuple[torch.Tensor, torch.Tensor]  # K and V
 
 
-def _token_major(pool: torch.Tensor, b: int, t: int, h: int, d: int) -> Views:
-    both = pool.view(2, b, t, h, d)
-    return both[0], both[1]
+def _token_major(flat: torch.Tensor, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> LayerViews:
+    """View as [K or V, block, token, head, dim]."""
+    kv = flat.view(2, num_blocks, block_size, num_heads, head_dim)
+    return kv[0], kv[1]
 
 
-def _head_major(pool: torch.Tensor, b: int, t: int, h: int, d: int) -> Views:
-    both = pool.view(2, b, h, t, d).transpose(2, 3)
-    return both[0], both[1]
+def _head_major(flat: torch.Tensor, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> LayerViews:
+    """View as [K or V, block, head, token, dim]."""
+    kv = flat.view(2, num_blocks, num_heads, block_size, head_dim).transpose(2, 3)
+    return kv[0], kv[1]
 
 
-def _packed(pool: torch.Tensor, b: int, t: int, h: int, d: int) -> Views:
-    """K and V of a token side by side, as vLLM has them on a GPU."""
-    both = pool.view(b, h, t, 2 * d).transpose(1, 2)
-    return both[..., :d], both[..., d:]
+def _packed(flat: torch.Tensor, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> LayerViews:
+    """View as [block, head, token, K or V, dim], as vLLM has it on a GPU."""
+    kv = flat.view(num_blocks, num_heads, block_size, 2 * head_dim).transpose(1, 2)
+    return kv[..., :head_dim], kv[..., head_dim:]
 
 
-def _transposed(pool: torch.Tensor, b: int, t: int, h: int, d: int) -> Views:
-    """K as [dim, token] and then V, as vLLM has them on a CPU."""
-    both = pool.view(b, h, 2, t * d)
-    return both[:, :, 0].view(b, h, d, t).permute(0, 3, 1, 2), both[:, :, 1].view(b, h, t, d).transpose(1, 2)
+def _transposed(flat: torch.Tensor, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> LayerViews:
+    """View each head of a block as K in [dim, token] and then V in [token, dim], as vLLM has it on a CPU."""
+    kv = flat.view(num_blocks, num_heads, 2, block_size * head_dim)
+    keys = kv[:, :, 0].view(num_blocks, num_heads, head_dim, block_size).permute(0, 3, 1, 2)
+    values = kv[:, :, 1].view(num_blocks, num_heads, block_size, head_dim).transpose(1, 2)
+    return keys, values
 
 
-LAYOUTS: dict[str, Callable[[torch.Tensor, int, int, int, int], Views]] = {
+LAYOUTS: dict[str, Callable[[torch.Tensor, int, int, int, int], LayerViews]] = {
     "token-major": _token_major,
     "head-major": _head_major,
     "packed": _packed,
@@ -41,12 +48,12 @@ LAYOUTS: dict[str, Callable[[torch.Tensor, int, int, int, int], Views]] = {
 
 
 def make_pages(
-    model: Model, layout: str, blocks: int, block_size: int, device: torch.device | str = "cpu"
+    model: Model, layout: str, num_blocks: int, block_size: int, device: torch.device | str = "cpu"
 ) -> tuple[Pages, list[torch.Tensor]]:
-    """Zeroed pages, and the flat tensor behind each layer. As in engines, all layers are one allocation."""
+    """Return zeroed pages, and the flat tensor of each layer. As in engines, all the layers are one allocation."""
     assert isinstance(model.dtype, torch.dtype)
-    shape = blocks, block_size, model.kv_heads, model.head_dim
-    size = 2 * blocks * block_size * model.kv_heads * model.head_dim
-    pools = list(torch.zeros(model.layers, size, dtype=model.dtype, device=device))
-    keys, values = zip(*(LAYOUTS[layout](pool, *shape) for pool in pools), strict=True)
-    return Pages(keys, values), pools
+    elements_per_layer = 2 * num_blocks * block_size * model.kv_heads * model.head_dim
+    layer_tensors = list(torch.zeros(model.layers, elements_per_layer, dtype=model.dtype, device=device))
+    views = [LAYOUTS[layout](flat, num_blocks, block_size, model.kv_heads, model.head_dim) for flat in layer_tensors]
+    keys, values = zip(*views, strict=True)
+    return Pages(keys, values), layer_tensors

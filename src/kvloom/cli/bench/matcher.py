@@ -1,69 +1,112 @@
-"""The text index at scale: a long query of shuffled passages against many chunks, in one process."""
+"""`kvloom bench matcher`: a search for cached text in a long prompt of shuffled passages, against a large text index.
 
+The index is in this process, so no daemon is involved.
+"""
+
+import math
 import statistics
 import time
-from collections.abc import Callable
 from hashlib import sha256
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from kvloom.cli.bench.harness import VOCABULARY, timed
+from kvloom.cli.bench.harness import VOCAB_SIZE, timed
+from kvloom.cli.measuring import ReportProgress, Results
 from kvloom.core import host
-from kvloom.core.keys import DEFAULT_CHUNK_SIZE as CHUNK
+from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.protocol import Gap
 from kvloom.core.record import Header
 from kvloom.store.matching.index import TextIndex
 
-QUERY_TOKENS, QUERIES = 32_768, 30
-CHAIN = 16  # chunks of one stored prompt
-SCOPES = [bytes([1]) * 32, bytes([2]) * 32]  # as in a real query, the second is asked about what the first leaves
+NUM_QUERIES = 30
+QUERY_TOKENS = 32_768
+PASSAGE_TOKENS = range(100, 400)
+MAX_LAST_PASSAGE_TOKENS = 499
+CHUNKS_PER_PROMPT = 16
+PROMPT_TOKENS = CHUNKS_PER_PROMPT * DEFAULT_CHUNK_SIZE
+PACKED_CHUNK_BYTES = 4 * DEFAULT_CHUNK_SIZE  # a token id is a uint32
+MAX_INDEX_BYTES_PER_CHUNK = 4096
+# As in a real query, the second scope is searched for what the first does not match.
+SCOPES = [bytes([1]) * 32, bytes([2]) * 32]
 
 
-def measure(chunks: int, say: Callable[[str], object]) -> dict[str, float]:
-    if 4096 * chunks > host.available_memory():
-        raise ValueError(f"{chunks} chunks need more memory than this machine has left")
-    index, process, prompts = TextIndex(), psutil.Process(), -(-chunks // CHAIN)
-    before, seconds = process.memory_info().rss, 0.0
-    for number in range(prompts):
-        if not number % 1000:
-            say(f"registered {len(index):,} chunks")
-        seconds += timed(_register, index, _prompt(number).tobytes())
-    resident, dice, times, found = process.memory_info().rss - before, np.random.default_rng(0), [], 0
-    for _ in range(QUERIES):  # each is new, so none finds its chunks in the CPU's caches
-        query = _query(dice, prompts)
-        start = time.perf_counter()
-        pieces = index.match(SCOPES, query, [Gap(0, QUERY_TOKENS)])
-        times.append(1e3 * (time.perf_counter() - start))
-        found += sum(piece.end - piece.start for piece in pieces)
+def measure(num_chunks: int, progress: ReportProgress) -> Results:
+    """Fill an index with at least `num_chunks`, and time queries that it should match in full."""
+    if num_chunks * MAX_INDEX_BYTES_PER_CHUNK > host.available_memory():
+        raise ValueError(f"{num_chunks} chunks need more memory than this machine has left")
+    index = TextIndex()
+    process = psutil.Process()
+    num_prompts = math.ceil(num_chunks / CHUNKS_PER_PROMPT)
+
+    rss_before = process.memory_info().rss
+    indexing_seconds = 0.0
+    for prompt_index in range(num_prompts):
+        if prompt_index % 1000 == 0:
+            progress(f"registered {len(index):,} chunks")
+        indexing_seconds += timed(_add_prompt, index, _stored_prompt(prompt_index).tobytes())
+    index_bytes = process.memory_info().rss - rss_before
+
+    rng = np.random.default_rng(0)
+    query_ms = []
+    num_matched_tokens = 0
+    for _ in range(NUM_QUERIES):
+        query = _make_query(rng, num_prompts)  # a new one each time, so that its chunks are not in the CPU's caches
+        started = time.perf_counter()
+        segments = index.match(SCOPES, query, [Gap(0, QUERY_TOKENS)])
+        query_ms.append(1e3 * (time.perf_counter() - started))
+        num_matched_tokens += sum(segment.end - segment.start for segment in segments)
+
     return {
         "chunks": len(index),
-        "query_ms": statistics.median(times),
-        "slowest_query_ms": max(times),
-        "recall": found / (QUERIES * QUERY_TOKENS),
-        "resident_bytes_a_chunk": resident / len(index),
-        "register_us_a_chunk": 1e6 * seconds / len(index),
+        "query_ms": statistics.median(query_ms),
+        "slowest_query_ms": max(query_ms),
+        "recall": num_matched_tokens / (NUM_QUERIES * QUERY_TOKENS),
+        "resident_bytes_a_chunk": index_bytes / len(index),
+        "register_us_a_chunk": 1e6 * indexing_seconds / len(index),
     }
 
 
-def _prompt(number: int) -> NDArray[np.uint32]:
-    return np.random.default_rng(number).integers(0, VOCABULARY, CHAIN * CHUNK, np.uint32)
+def _stored_prompt(prompt_index: int) -> NDArray[np.uint32]:
+    return np.random.default_rng(prompt_index).integers(0, VOCAB_SIZE, PROMPT_TOKENS, np.uint32)
 
 
-def _register(index: TextIndex, tokens: bytes) -> None:
-    key = SCOPES[0]
-    for at in range(0, CHAIN * CHUNK, CHUNK):
-        text = tokens[4 * at : 4 * (at + CHUNK)]
-        parent, key = key, sha256(key + text).digest()
-        index.add(Header(key, parent, at, CHUNK, "", "", 1, 1, 1, SCOPES[0], text))
+def _add_prompt(index: TextIndex, packed_tokens: bytes) -> None:
+    """Add each chunk of a prompt to the index, in the first scope."""
+    scope = SCOPES[0]
+    parent = scope
+    for chunk in range(CHUNKS_PER_PROMPT):
+        packed_chunk = packed_tokens[chunk * PACKED_CHUNK_BYTES : (chunk + 1) * PACKED_CHUNK_BYTES]
+        key = sha256(parent + packed_chunk).digest()
+        header = Header(
+            key=key,
+            parent=parent,
+            position=chunk * DEFAULT_CHUNK_SIZE,
+            tokens=DEFAULT_CHUNK_SIZE,
+            model="",
+            tenant="",
+            heads=1,
+            layers=1,
+            part_bytes=1,
+            scope=scope,
+            text=packed_chunk,
+        )
+        index.add(header)
+        parent = key
 
 
-def _query(dice: np.random.Generator, prompts: int) -> bytes:
-    """Passages of 100 to 500 tokens, from anywhere in the stored prompts."""
-    parts, left = [], QUERY_TOKENS
-    while left:
-        length = left if left < 500 else int(dice.integers(100, 400))
-        parts.append(_prompt(int(dice.integers(prompts)))[dice.integers(CHAIN * CHUNK - length) :][:length])
-        left -= length
-    return np.concatenate(parts).tobytes()
+def _make_query(rng: np.random.Generator, num_prompts: int) -> bytes:
+    """Return the packed token ids of passages from anywhere in the stored prompts."""
+    passages = []
+    num_remaining = QUERY_TOKENS
+    while num_remaining:
+        if num_remaining <= MAX_LAST_PASSAGE_TOKENS:
+            length = num_remaining
+        else:
+            length = int(rng.integers(PASSAGE_TOKENS.start, PASSAGE_TOKENS.stop))
+        source = _stored_prompt(int(rng.integers(num_prompts)))
+        start = rng.integers(PROMPT_TOKENS - length)
+        passages.append(source[start : start + length])
+        num_remaining -= length
+    return np.concatenate(passages).tobytes()

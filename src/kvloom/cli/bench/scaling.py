@@ -1,53 +1,58 @@
-"""How time and the daemon's own memory grow with ten times the tokens, and ten times the entries."""
+"""`kvloom bench --scaling`: how latency and the daemon's own memory grow at ten times the tokens, or the entries."""
 
 import statistics
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
 
 import psutil
 import torch
 
 from kvloom.cli.bench.harness import expect, random_tokens, served_cache, timed
 from kvloom.cli.bench.layouts import make_pages
+from kvloom.cli.measuring import ReportProgress, Results
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt
 
-# Small entries, so that the cost of each one shows, and not that of its bytes.
+# The entries are tiny, so that the figures show the cost of each entry and not that of its bytes.
 MODEL = Model("scaling", layers=2, kv_heads=1, head_dim=2, dtype=torch.float16)
 ENTRY_BYTES = 4096
-TOKENS = (32_768, 327_680)
-ENTRIES = (20_000, 200_000)
-CHUNKS_A_PROMPT = 100
+PROMPT_LENGTHS = (32_768, 327_680)
+ENTRY_COUNTS = (20_000, 200_000)
+NUM_TIMED_REQUESTS = 20
 
 
-def measure(say: Callable[[str], object]) -> dict[str, Any]:
-    results: dict[str, Any] = {"tokens": {}, "entries": {}}
-    for tokens in TOKENS:
-        say(f"a prompt of {tokens} tokens")
-        results["tokens"][tokens] = _one_size(tokens // DEFAULT_CHUNK_SIZE, 10)
-    for entries in ENTRIES:
-        say(f"{entries} entries, in RAM and on disk")
-        results["entries"][entries] = _one_size(CHUNKS_A_PROMPT, entries // CHUNKS_A_PROMPT)
-    return results
+def measure(progress: ReportProgress) -> Results:
+    """Measure ten prompts of each length, and then as many prompts of 100 chunks as give each number of entries."""
+    by_tokens = {}
+    for num_tokens in PROMPT_LENGTHS:
+        progress(f"a prompt of {num_tokens} tokens")
+        by_tokens[num_tokens] = _measure_full_daemon(num_prompts=10, num_chunks=num_tokens // DEFAULT_CHUNK_SIZE)
+    by_entries = {}
+    for num_entries in ENTRY_COUNTS:
+        progress(f"{num_entries} entries, in RAM and on disk")
+        by_entries[num_entries] = _measure_full_daemon(num_prompts=num_entries // 100, num_chunks=100)
+    return {"tokens": by_tokens, "entries": by_entries}
 
 
-def _one_size(chunks: int, prompts: int) -> dict[str, float]:
-    """Fill a daemon with `prompts`, and then time requests whose stores must evict."""
-    pages, _ = make_pages(MODEL, "token-major", chunks, DEFAULT_CHUNK_SIZE)
-    blocks, entries, tokens = list(range(chunks)), chunks * prompts, chunks * DEFAULT_CHUNK_SIZE
-    runs: dict[str, list[float]] = {"store_ms": [], "lookup_ms": [], "retrieve_ms": []}
-    with tempfile.TemporaryDirectory() as disk, served_cache(MODEL, entries * ENTRY_BYTES, "--disk", disk) as cache:
-        for number in range(prompts + 20):
-            prompt = Prompt(random_tokens(tokens, number))
-            runs["store_ms"].append(timed(cache.store, prompt, pages, blocks))
+def _measure_full_daemon(*, num_prompts: int, num_chunks: int) -> dict[str, float]:
+    """Fill a daemon with prompts of `num_chunks` each, and then time requests whose stores must evict."""
+    pages, _ = make_pages(MODEL, "token-major", num_chunks, DEFAULT_CHUNK_SIZE)
+    blocks = list(range(num_chunks))
+    num_entries = num_prompts * num_chunks
+    num_requests = num_prompts + NUM_TIMED_REQUESTS
+    seconds: dict[str, list[float]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as disk, served_cache(MODEL, num_entries * ENTRY_BYTES, "--disk", disk) as cache:
+        for seed in range(num_requests):
+            prompt = Prompt(random_tokens(num_chunks * DEFAULT_CHUNK_SIZE, seed))
+            seconds["store"].append(timed(cache.store, prompt, pages, blocks))
             cache.flush()
-            runs["lookup_ms"].append(timed(cache.lookup, prompt))
-            runs["retrieve_ms"].append(timed(cache.retrieve, prompt, pages, blocks))
+            seconds["lookup"].append(timed(cache.lookup, prompt))
+            seconds["retrieve"].append(timed(cache.retrieve, prompt, pages, blocks))
         stats = cache.stats()
-        expect("fill", (stats["entries"], stats["disk_writes"]), (entries, entries + 20 * chunks))
-        own = psutil.Process(stats["pid"]).memory_info().rss - stats["memory_capacity"]
-    return {name: 1e3 * statistics.median(all_runs[-20:]) for name, all_runs in runs.items()} | {
-        "daemon_mib": own / 2**20
-    }
+        expect("fill", (stats["entries"], stats["disk_writes"]), (num_entries, num_requests * num_chunks))
+        bytes_outside_arena = psutil.Process(stats["pid"]).memory_info().rss - stats["memory_capacity"]
+
+    results = {f"{call}_ms": 1e3 * statistics.median(runs[-NUM_TIMED_REQUESTS:]) for call, runs in seconds.items()}
+    results["daemon_mib"] = bytes_outside_arena / 2**20
+    return results

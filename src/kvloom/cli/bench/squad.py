@@ -1,102 +1,135 @@
-"""Prompts of shuffled passages from a file in SQuAD's format, and its measure of an answer."""
+"""RAG prompts of shuffled passages from a file in SQuAD's format, and SQuAD's F1 score of an answer."""
 
 import random
 import re
 import string
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core.parsing import read_text_file
 
 MAX_FILE_BYTES = 256 << 20
-_SLOT = "\x00"
+_CONTENT_PLACEHOLDER = "\x00"
 
 
-class _Answer(msgspec.Struct):
+class _SquadAnswer(msgspec.Struct):
     text: str
 
 
-class _Question(msgspec.Struct):
+class _SquadQuestion(msgspec.Struct):
     question: str
-    answers: list[_Answer] = []
+    answers: list[_SquadAnswer] = []
 
 
 class Paragraph(msgspec.Struct):
+    """A passage, with the questions about it."""
+
     context: str
-    qas: list[_Question] = []
+    qas: list[_SquadQuestion] = []
 
 
-class _Article(msgspec.Struct):
+class _SquadArticle(msgspec.Struct):
     paragraphs: list[Paragraph]
 
 
-class _File(msgspec.Struct):
-    data: list[_Article]
+class _SquadFile(msgspec.Struct):
+    data: list[_SquadArticle]
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
-    """Each part is tokenised on its own, so a passage has the same tokens wherever it stands."""
+class RagPrompt:
+    """A chat prompt in parts. Each is tokenised alone, so that a passage has the same tokens wherever it stands."""
 
-    head: list[int]
+    preamble: list[int]  # what the chat template puts before the user's message
     passages: list[list[int]]
-    question: list[int]
-    answers: list[str]
+    question: list[int]  # with the rest of the chat template
+    gold_answers: Sequence[str]
 
     @property
     def tokens(self) -> list[int]:
-        return [token for part in (self.head, *self.passages, self.question) for token in part]
+        """Return the token ids of the whole prompt."""
+        return list(chain(self.preamble, *self.passages, self.question))
 
 
 def read_paragraphs(path: Path) -> list[Paragraph]:
+    """Return the paragraphs of a file that are not blank. At least one has a question with an answer."""
     try:
-        articles = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES), type=_File).data
-    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise ValueError(f"cannot read {path} as SQuAD's JSON: {getattr(error, 'strerror', error)}") from None
-    paragraphs = [one for article in articles for one in article.paragraphs if one.context.strip()]
-    if not any(question.answers for one in paragraphs for question in one.qas):
+        articles = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES), type=_SquadFile).data
+    except OSError as error:
+        raise ValueError(f"cannot read {path} as SQuAD's JSON: {error.strerror}") from None
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise ValueError(f"cannot read {path} as SQuAD's JSON: {error}") from None
+    paragraphs = [paragraph for article in articles for paragraph in article.paragraphs if paragraph.context.strip()]
+    if not any(question.answers for paragraph in paragraphs for question in paragraph.qas):
         raise ValueError(f"{path} has no question with an answer")
     return paragraphs
 
 
-def make_case(tokenizer: Any, texts: list[str], question: str, answers: list[str]) -> Case:
+def make_prompt(
+    tokenizer: Tokenizer, passages: list[str], question: str, gold_answers: Sequence[str] = ()
+) -> RagPrompt:
+    """Return a chat prompt with the passages, in this order, and then the question."""
     if not tokenizer.chat_template:
         raise ValueError(f"{tokenizer.name_or_path} has no chat template; choose a chat model")
-    chat = [{"role": "user", "content": _SLOT}]
-    head, end = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False).split(_SLOT)
-    parts = [head, *(f"{text.strip()}\n\n" for text in texts), f"Answer briefly from the text above. {question}{end}"]
-    first, *passages, last = (tokenizer.encode(part, add_special_tokens=False) for part in parts)
-    return Case(first, passages, last, answers)
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    chat = [{"role": "user", "content": _CONTENT_PLACEHOLDER}]
+    template = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    before_content, after_content = template.split(_CONTENT_PLACEHOLDER)
+    return RagPrompt(
+        preamble=encode(before_content),
+        passages=[encode(f"{passage.strip()}\n\n") for passage in passages],
+        question=encode(f"Answer briefly from the text above. {question}{after_content}"),
+        gold_answers=gold_answers,
+    )
 
 
-def make_cases(tokenizer: Any, paragraphs: list[Paragraph], count: int, passages: int, seed: int) -> list[Case]:
-    """Each has one passage with the answer, among others; `passages` in all, or one more."""
-    if len(paragraphs) <= passages:
+def sample_prompts(
+    tokenizer: Tokenizer, paragraphs: list[Paragraph], *, num_prompts: int, num_passages: int, seed: int
+) -> list[RagPrompt]:
+    """Return random prompts, each with the answer in one of its passages. Every other prompt has one more passage."""
+    if len(paragraphs) <= num_passages:
         raise ValueError(
-            f"prompts of {passages} or {passages + 1} passages need more than the file's {len(paragraphs)}"
+            f"prompts of {num_passages} or {num_passages + 1} passages need more than the file's {len(paragraphs)}"
         )
-    dice, cases = random.Random(seed), []
-    asked = [(one, question) for one in paragraphs for question in one.qas if question.answers]
-    for number, (gold, question) in enumerate(
-        dice.sample(asked, count) if count <= len(asked) else dice.choices(asked, k=count)
-    ):
-        chosen = [gold, *dice.sample([one for one in paragraphs if one is not gold], passages - 1 + number % 2)]
-        dice.shuffle(chosen)
-        answers = [answer.text for answer in question.answers]
-        cases.append(make_case(tokenizer, [one.context for one in chosen], question.question.strip(), answers))
-    return cases
+    rng = random.Random(seed)
+    answerable = [(paragraph, question) for paragraph in paragraphs for question in paragraph.qas if question.answers]
+    if num_prompts <= len(answerable):
+        sampled = rng.sample(answerable, num_prompts)
+    else:
+        sampled = rng.choices(answerable, k=num_prompts)
+
+    prompts = []
+    for index, (gold_paragraph, question) in enumerate(sampled):
+        others = [paragraph for paragraph in paragraphs if paragraph is not gold_paragraph]
+        distractors = rng.sample(others, num_passages - 1 + index % 2)
+        passages = [paragraph.context for paragraph in (gold_paragraph, *distractors)]
+        rng.shuffle(passages)
+        gold_answers = [answer.text for answer in question.answers]
+        prompts.append(make_prompt(tokenizer, passages, question.question.strip(), gold_answers))
+    return prompts
 
 
-def f1(said: str, answers: list[str]) -> float:
-    """The best overlap of words, less case, punctuation and articles."""
+def f1_score(answer: str, gold_answers: Sequence[str]) -> float:
+    """Return the F1 of the answer's words against those of the closest gold answer."""
+    words = _count_words(answer)
+    scores = []
+    for gold_answer in gold_answers:
+        gold_words = _count_words(gold_answer)
+        num_shared = (words & gold_words).total()
+        scores.append(2 * num_shared / max(words.total() + gold_words.total(), 1))
+    return max(scores)
 
-    def words(text: str) -> Counter[str]:
-        plain = text.lower().translate(str.maketrans("", "", string.punctuation))
-        return Counter(re.sub(r"\b(a|an|the)\b", " ", plain).split())
 
-    got = words(said)
-    return max(2 * (got & words(one)).total() / max(got.total() + words(one).total(), 1) for one in answers)
+def _count_words(text: str) -> Counter[str]:
+    """Count the words, ignoring case, punctuation and articles."""
+    normalised = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return Counter(re.sub(r"\b(a|an|the)\b", " ", normalised).split())

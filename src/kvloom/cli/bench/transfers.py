@@ -1,113 +1,133 @@
-"""Engine-driven and server-driven transfer on any device, beside a plain copy. Every load is checked."""
+"""`kvloom bench --transfers`: copies by the engine's own process against copies by the copy process, on the CPU.
+
+For each mode of the setting `transfer`, it measures the bandwidth, and how much stores slow the engine's Python down.
+"""
 
 import contextlib
 import itertools
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
+from kvloom.cli.bench.fake_engine import BLOCK_SIZE, MODEL, check_arguments
 from kvloom.cli.bench.harness import expect, random_tokens, served_cache, timed
 from kvloom.cli.bench.layouts import make_pages
+from kvloom.cli.measuring import ReportProgress, Results
 from kvloom.client.cache import Cache
-from kvloom.client.copy.streams import settle
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
-from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt
 
-MODES = ("engine", "server")
-BLOCK_SIZE = 16
-_seeds = itertools.count()
+TRANSFER_MODES = ("engine", "server")
+PYTHON_LOOP_ITERATIONS = 5_000_000
 
 
-class Pool:
-    """Pages of random KV."""
+class _RandomPages:
+    """Pages of random KV, which are stored as a new prompt each time."""
 
-    def __init__(self, model: Model, tokens: int, layout: str, device: torch.device) -> None:
-        self.model, self.tokens, self.device = model, tokens, device
-        self.pages, pools = make_pages(model, layout, tokens // BLOCK_SIZE, BLOCK_SIZE, device)
-        self._words = [pool.view(torch.int32).random_() for pool in pools]
-        self._blocks = np.random.default_rng(0).permutation(self.pages.block_count)
-        self.size = sum(pool.nbytes for pool in pools)
+    def __init__(self, num_tokens: int, layout: str) -> None:
+        self.num_tokens = num_tokens
+        self._pages, layer_tensors = make_pages(MODEL, layout, num_tokens // BLOCK_SIZE, BLOCK_SIZE)
+        self.num_bytes = sum(tensor.nbytes for tensor in layer_tensors)
+        self._layers = [tensor.view(torch.int32).random_() for tensor in layer_tensors]
+        self._blocks = np.random.default_rng(0).permutation(self._pages.block_count)
+        self._seeds = itertools.count()
 
     @contextlib.contextmanager
-    def cache(self, mode: str) -> Iterator[Cache]:
-        with served_cache(self.model, 2 * self.size, transfer=mode) as cache:
-            cache.prepare(self.pages)
+    def open_cache(self, mode: str) -> Iterator[Cache]:
+        """Start a daemon, and yield a cache that is ready to copy these pages in this transfer mode."""
+        with served_cache(MODEL, 2 * self.num_bytes, transfer=mode) as cache:
+            cache.prepare(self._pages)
             yield cache
 
-    def store(self, cache: Cache, tokens: int) -> tuple[Prompt, float]:
-        prompt = Prompt(random_tokens(tokens, next(_seeds)))
-        return prompt, timed(lambda: expect("store", cache.store(prompt, self.pages, self._blocks), tokens))
+    def new_prompt(self, num_tokens: int) -> Prompt:
+        """Return a prompt that has not been stored."""
+        return Prompt(random_tokens(num_tokens, next(self._seeds)))
 
-    def load(self, cache: Cache, prompt: Prompt) -> float:
-        true = [words.clone() for words in self._words]
-        for words in self._words:
-            words.zero_()
-        settle(self.device)
-        seconds = timed(cache.retrieve, prompt, self.pages, self._blocks)
-        expect("load", all(map(torch.equal, self._words, true)), True)
+    def time_store(self, cache: Cache, prompt: Prompt) -> float:
+        """Store all of the prompt, and return the seconds."""
+        started = time.perf_counter()
+        num_stored = cache.store(prompt, self._pages, self._blocks)
+        seconds = time.perf_counter() - started
+        expect("store", num_stored, len(prompt))
+        return seconds
+
+    def time_load(self, cache: Cache, prompt: Prompt) -> float:
+        """Wipe the pages, load the prompt and verify it. Return the seconds of the load alone."""
+        expected = [layer.clone() for layer in self._layers]
+        for layer in self._layers:
+            layer.zero_()
+        seconds = timed(cache.retrieve, prompt, self._pages, self._blocks)
+        expect("load", all(map(torch.equal, self._layers, expected)), True)
         return seconds
 
 
-def copies(pool: Pool, mode: str, repeats: int) -> dict[str, Any]:
-    """Best against best. The limit is one copy of as many bytes, to or from pinned memory on a GPU."""
-    there = torch.ones(pool.size, dtype=torch.uint8, device=pool.device)
-    here = torch.ones(pool.size, dtype=torch.uint8, pin_memory=there.is_cuda)
+def measure(num_tokens: int, repeats: int, layout: str, progress: ReportProgress) -> Results:
+    """Run the benchmark in each transfer mode."""
+    check_arguments(num_tokens, layout)
+    pages = _RandomPages(num_tokens, layout)
+    results = {}
+    for mode in TRANSFER_MODES:
+        progress(f"transfer: {mode}")
+        results[mode] = _measure_copies(pages, mode, repeats)
+        results[mode]["interpreter_slowdown"] = _measure_slowdown(pages, mode, repeats)
+    return results
 
-    def plain(target: torch.Tensor, source: torch.Tensor) -> float:
-        settle(pool.device)
-        return timed(target.copy_, source)
 
-    with pool.cache(mode) as cache:
-        runs = []
+def _measure_copies(pages: _RandomPages, mode: str, repeats: int) -> Results:
+    """Compare the best store and the best load with the best `Tensor.copy_` of as many bytes."""
+    engine_buffer = torch.ones(pages.num_bytes, dtype=torch.uint8)
+    host_buffer = torch.ones(pages.num_bytes, dtype=torch.uint8)
+    seconds: dict[str, list[float]] = defaultdict(list)
+    with pages.open_cache(mode) as cache:
         for _ in range(1 + repeats):
-            out, (prompt, store) = plain(here, there), pool.store(cache, pool.tokens)
-            runs.append((store, out, pool.load(cache, prompt), plain(there, here)))
-        chunk = statistics.median(pool.store(cache, DEFAULT_CHUNK_SIZE)[1] for _ in range(10 * repeats))
-    store, out, load, back = map(min, zip(*runs[1:], strict=True))
+            seconds["store_limit"].append(timed(host_buffer.copy_, engine_buffer))
+            prompt = pages.new_prompt(pages.num_tokens)
+            seconds["store"].append(pages.time_store(cache, prompt))
+            seconds["load"].append(pages.time_load(cache, prompt))
+            seconds["load_limit"].append(timed(engine_buffer.copy_, host_buffer))
+        chunk_seconds = [pages.time_store(cache, pages.new_prompt(DEFAULT_CHUNK_SIZE)) for _ in range(10 * repeats)]
+
+    best = {name: min(runs[1:]) for name, runs in seconds.items()}  # the first run is a warm-up
     return {
-        "store": {"gb_per_s": pool.size / store / 1e9, "of_limit": out / store},
-        "load": {"gb_per_s": pool.size / load / 1e9, "of_limit": back / load},
-        "store_one_chunk_ms": 1e3 * chunk,
+        "store": {"gb_per_s": pages.num_bytes / best["store"] / 1e9, "of_limit": best["store_limit"] / best["store"]},
+        "load": {"gb_per_s": pages.num_bytes / best["load"] / 1e9, "of_limit": best["load_limit"] / best["load"]},
+        "store_one_chunk_ms": 1e3 * statistics.median(chunk_seconds),
     }
 
 
-def slowdown(pool: Pool, mode: str, work: Callable[[], object], turns: int) -> float:
-    """How much longer `work` takes while another thread stores without a pause: the median of paired turns."""
+def _measure_slowdown(pages: _RandomPages, mode: str, repeats: int) -> float:
+    """Return the fraction by which a Python loop slows down while another thread stores without a pause.
+
+    It is the median over pairs of runs, one without the stores and one with them.
+    """
     ratios = []
-    with pool.cache(mode) as cache:
+    with pages.open_cache(mode) as cache:
 
         def store_until(stop: threading.Event) -> None:
             while not stop.is_set():
-                pool.store(cache, pool.tokens)
+                pages.time_store(cache, pages.new_prompt(pages.num_tokens))
 
-        work()
-        for _ in range(turns):
-            alone, stop = timed(work), threading.Event()
-            (saver := threading.Thread(target=store_until, args=(stop,))).start()
+        _run_python_loop()  # a warm-up
+        for _ in range(repeats):
+            seconds_alone = timed(_run_python_loop)
+            stop = threading.Event()
+            store_thread = threading.Thread(target=store_until, args=(stop,))
+            store_thread.start()
             try:
-                ratios.append(timed(work) / alone)
+                ratios.append(timed(_run_python_loop) / seconds_alone)
             finally:
-                expect("stores' going on", saver.is_alive(), True)
+                expect("check that the stores still run", store_thread.is_alive(), True)
                 stop.set()
-                saver.join()
+                store_thread.join()
     return statistics.median(ratios) - 1
 
 
-def measure(model: Model, tokens: int, repeats: int, layout: str, say: Callable[[str], object]) -> dict[str, Any]:
-    """On the CPU. A loop of plain Python stands for an engine's own thread."""
-
-    def interpret() -> None:
-        for _ in range(5_000_000):
-            time.monotonic()
-
-    pool, results = Pool(model, tokens, layout, torch.device("cpu")), {}
-    for mode in MODES:
-        say(f"transfer: {mode}")
-        results[mode] = copies(pool, mode, repeats) | {"interpreter_slowdown": slowdown(pool, mode, interpret, repeats)}
-    return results
+def _run_python_loop() -> None:
+    """Stand in for an engine's own thread, which needs the GIL."""
+    for _ in range(PYTHON_LOOP_ITERATIONS):
+        time.monotonic()

@@ -1,1 +1,5 @@
-"""Replays a trace of requests through the real index and policies, with no KV bytes."""
+"""`kvloom simulate`: replays a trace of requests through the daemon's own index and eviction policies, with no KV.
+
+formats.py reads a file into a `Trace`. replay.py and blend_replay.py give its hit rates at one capacity, and sweep.py
+repeats that over a range of capacities.
+"""

@@ -1,15 +1,14 @@
-"""`kvloom simulate`."""
+"""`kvloom simulate`: its flags, and its output as a table."""
 
-import importlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from kvloom.cli.measuring import check_picture
+from kvloom.cli.measuring import Results, check_picture
 from kvloom.cli.options import Json
 from kvloom.config import EVICTIONS
 from kvloom.core.parsing import format_size, parse_choice
@@ -24,79 +23,97 @@ def simulate(
     policy: Annotated[str, typer.Option(help="adaptive or lru.")] = EVICTIONS[0],
     model: Annotated[str | None, typer.Option(help="A name on Hugging Face, or a folder: gives sizes in GiB.")] = None,
     bytes_per_token: Annotated[
-        int | None, typer.Option(min=1, max=2**32, metavar="N", help="Of KV, instead of --model.")
+        int | None, typer.Option(min=1, max=2**32, metavar="N", help="Bytes of KV for each token, instead of --model.")
     ] = None,
     tokenizer: Annotated[str | None, typer.Option(help="For requests with text: a name or a folder.")] = None,
     chunk_size: Annotated[
         int | None, typer.Option(min=1, max=MAX_CHUNK_SIZE, metavar="N", help="By default 256, and 512 for Mooncake.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the sweep into this .png, .svg or .pdf file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot the sweep into this .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Replay a trace of requests with no KV, to find the hit rate at each size of cache."""
     from kvloom.cli import tokenizing
-    from kvloom.cli.simulate import formats, geometry, sweep
+    from kvloom.cli.simulate import formats, kv_size, sweep
 
-    try:
-        policy = parse_choice(policy, *EVICTIONS)
-    except ValueError as error:
-        raise ValueError(f"unknown policy {policy!r}; {error}") from None
+    # All that can fail quickly comes before the long replay.
+    policy = _parse_policy(policy)
     if model and bytes_per_token:
         raise ValueError("give --model or --bytes-per-token, not both")
     if plot:
-        _check_plot(plot, capacity_tokens is None, bool(model or bytes_per_token))
-    drawing = importlib.import_module("kvloom.cli.simulate.plot") if plot else None  # fails now, if it is to
-    with Console(stderr=True).status("reading") as status:
-        size = geometry.token_bytes(model) if model else bytes_per_token
-        requests = formats.read_trace(trace, tokenizing.load(tokenizer) if tokenizer else None, chunk_size)
-        status.update("replaying")
+        check_picture(plot)
+        if capacity_tokens is not None:
+            raise ValueError("--plot draws a sweep; leave out --capacity-tokens")
+        if not model and not bytes_per_token:
+            raise ValueError("--plot needs --model or --bytes-per-token, to give capacities in GiB")
+        from kvloom.cli.simulate.plot import save_plot  # fails here if matplotlib is missing
+
+    with Console(stderr=True).status("reading") as spinner:
+        if model:
+            bytes_per_token = kv_size.kv_bytes_per_token(model)
+        loaded_tokenizer = tokenizing.load(tokenizer) if tokenizer else None
+        loaded_trace = formats.read_trace(trace, loaded_tokenizer, chunk_size)
+        spinner.update("replaying")
         if capacity_tokens is None:
-            report = sweep.sweep(requests, policy, size, status.update)
+            report = sweep.sweep_capacities(loaded_trace, policy, bytes_per_token, spinner.update)
         else:
-            report = sweep.measure(requests, capacity_tokens, policy, size)
-    report |= sweep.describe(requests, policy, size)
+            report = sweep.measure(loaded_trace, capacity_tokens, policy, bytes_per_token)
+    report |= sweep.describe_run(loaded_trace, policy, bytes_per_token)
+
     if as_json:
         print(json.dumps(report))
     else:
-        _show(report)
-    if drawing:
-        try:
-            drawing.plot(report, trace.absolute().name, plot)
-        except OSError as error:
-            raise ValueError(f"cannot draw into {plot}: {error.strerror}") from None
+        _print_report(report)
+    if plot:
+        save_plot(report, trace.absolute().name, plot)
 
 
-def _check_plot(plot: Path, sweeps: bool, sized: bool) -> None:
-    check_picture(plot)
-    if not sweeps:
-        raise ValueError("--plot draws a sweep; leave out --capacity-tokens")
-    if not sized:
-        raise ValueError("--plot needs --model or --bytes-per-token, to give capacities in GiB")
+def _parse_policy(policy: str) -> str:
+    try:
+        return parse_choice(policy, *EVICTIONS)
+    except ValueError as error:
+        raise ValueError(f"unknown policy {policy!r}; {error}") from None
 
 
-def _show(report: dict[str, Any]) -> None:
-    rows = report.get("rows", [report])
-    rates = {
-        "lru_hit_rate": "lru",
-        "hit_rate": report["policy"],
-        "optimum_hit_rate": "optimum",
-        "blend_hit_rate": "blend",
+def _print_report(report: Results) -> None:
+    is_sweep = "rows" in report
+    Console().print(_hit_rate_table(report, report["rows"] if is_sweep else [report]))
+    if report["note"]:
+        print(report["note"])
+    if is_sweep:
+        _print_recommendations(report)
+
+
+def _hit_rate_table(report: Results, rows: list[Results]) -> Table:
+    # If the policy is LRU, the second item replaces the first.
+    fields_by_heading = {
+        "lru": "lru_hit_rate",
+        report["policy"]: "hit_rate",
+        "optimum": "optimum_hit_rate",
+        "blend": "blend_hit_rate",
     }
-    columns = {heading: rate for rate, heading in rates.items() if rows[0].get(rate) is not None}
+    columns = {heading: field for heading, field in fields_by_heading.items() if rows[0].get(field) is not None}
     table = Table("Capacity", *columns, title=f"{report['requests']:,} requests, {report['tokens']:,} tokens")
     for column in table.columns:
         column.justify = "right"
     for row in rows:
-        table.add_row(_capacity(row), *(f"{row[rate]:.1%}" for rate in columns.values()))
-    Console().print(table)
-    if report["note"]:
-        print(report["note"])
-    if "rows" in report:
-        chosen = {"prefix reuse": report["recommended"], "blend": report["recommended_for_blend"]}
-        advice = [f"Recommended for {use}: {_capacity(row)}." for use, row in chosen.items() if row]
-        print("\n".join([*advice, f"That is {report['rule']}."]) if advice else "No size gets a hit on this trace.")
+        table.add_row(_format_capacity(row), *(f"{row[field]:.1%}" for field in columns.values()))
+    return table
 
 
-def _capacity(row: dict[str, Any]) -> str:
+def _print_recommendations(report: Results) -> None:
+    for_prefixes = report["recommended"]
+    for_blend = report["recommended_for_blend"]
+    if not for_prefixes and not for_blend:
+        print("No size gets a hit on this trace.")
+        return
+    if for_prefixes:
+        print(f"Recommended for prefix reuse: {_format_capacity(for_prefixes)}.")
+    if for_blend:
+        print(f"Recommended for blend: {_format_capacity(for_blend)}.")
+    print(f"That is {report['rule']}.")
+
+
+def _format_capacity(row: Results) -> str:
     tokens = f"{row['capacity_tokens']:,} tokens"
     return f"{format_size(row['capacity_bytes'])}, {tokens}" if row["capacity_bytes"] else tokens

@@ -1,55 +1,118 @@
-"""One request at a time through the daemon's own index: each is looked up, and then stored."""
+"""The hit rate of prefix caching on a trace: under one of the daemon's eviction policies, or under the best possible.
 
+Requests are served one at a time. Each is looked up, and then stored. Every capacity is in tokens.
+"""
+
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from kvloom.cli.simulate.trace import Request, Trace
+from kvloom.cli.simulate.trace import Trace, TraceRequest
 from kvloom.core.record import Header
 from kvloom.store.allocator import ALIGNMENT
 from kvloom.store.index import Index
 
-PARTS = 16  # of an entry. As in the daemon, they may lie apart, and a part's size follows its tokens.
+# As in the daemon, an entry has several parts that need not be adjacent, and a part's size follows its tokens.
+PARTS_PER_ENTRY = 16
+PART_BYTES_PER_TOKEN = ALIGNMENT  # so that the allocator rounds nothing up
 
 
-class Memory:
-    """An index with no arena behind it. Its capacity is in tokens."""
+class SimulatedCache:
+    """The daemon's index of RAM, with no arena behind it."""
 
     def __init__(self, capacity: int, policy: str) -> None:
-        self.index = Index(capacity * PARTS * ALIGNMENT, Counter(), policy)
+        self.index = Index(capacity * PARTS_PER_ENTRY * PART_BYTES_PER_TOKEN, Counter(), policy)
 
-    def leading(self, keys: Sequence[bytes]) -> int:
-        """How many of the first keys are there."""
+    def serve(self, request: TraceRequest) -> int:
+        """Look the request up, report it to the eviction policy, and store it. Return the tokens that hit."""
+        num_hits = self.lookup(request.keys)
+        self.index.record_request(request.keys, num_hits)
+        self.store(request.keys, map(make_header, request.keys[num_hits:], request.entry_tokens[num_hits:]))
+        return sum(request.entry_tokens[:num_hits])
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        """Return how many of the first keys are cached."""
         entries = self.index.entries
-        return next((at for at, key in enumerate(keys) if key not in entries), len(keys))
+        for position, key in enumerate(keys):
+            if key not in entries:
+                return position
+        return len(keys)
 
     def store(self, keys: Sequence[bytes], headers: Iterable[Header]) -> None:
-        """As many of a chain's leading entries as fit."""
+        """Add the entries with these headers, until one does not fit. `keys` is the whole chain that they are in."""
         index = self.index
         index.pin(keys)
         for header in headers:
-            if header.key not in index.entries:
-                if (entry := index.allocate(header)) is None:
-                    break
-                index.publish(entry)
-                index.release(entry)
+            if header.key in index.entries:
+                continue
+            entry = index.allocate(header)
+            if entry is None:
+                break
+            index.publish(entry)
+            index.release(entry)
         index.unpin(keys)
         index.touch(keys)
 
 
-def header(
-    key: bytes, tokens: int, parent: bytes = b"", position: int = 0, scope: bytes = b"", text: bytes = b""
+def make_header(
+    key: bytes,
+    num_tokens: int,
+    *,
+    parent: bytes = b"",
+    position: int = 0,
+    scope: bytes = b"",
+    packed_tokens: bytes = b"",
 ) -> Header:
-    return Header(key, parent, position, tokens, "", "", PARTS, 1, tokens * ALIGNMENT, scope, text)
-
-
-def serve(memory: Memory, request: Request) -> int:
-    """The tokens that it hits."""
-    hit = memory.leading(request.keys)
-    memory.index.record_request(request.keys, hit)
-    memory.store(request.keys, map(header, request.keys[hit:], request.sizes[hit:]))
-    return sum(request.sizes[:hit])
+    """Return the header of a simulated entry. Only the text index needs the optional fields."""
+    # Positional arguments, because `kvloom bench eviction` times this call, and keywords are slower.
+    model = tenant = ""
+    heads = PARTS_PER_ENTRY
+    layers = 1
+    part_bytes = num_tokens * PART_BYTES_PER_TOKEN
+    return Header(key, parent, position, num_tokens, model, tenant, heads, layers, part_bytes, scope, packed_tokens)
 
 
 def prefix_hit_rate(trace: Trace, capacity: int, policy: str) -> float:
-    memory = Memory(capacity, policy)
-    return sum(serve(memory, request) for request in trace.requests) / trace.tokens
+    """Return the share of the trace's tokens that hit under this eviction policy."""
+    cache = SimulatedCache(capacity, policy)
+    return sum(cache.serve(request) for request in trace.requests) / trace.num_tokens
+
+
+def optimum_hit_rate(trace: Trace, capacity: int) -> float:
+    """Return the hit rate under Belady's rule, which knows the future and evicts the entry that is needed last.
+
+    No policy does better if all entries have one size. If their sizes differ, this is an estimate of the best.
+    """
+    next_use_by_key: dict[bytes, int] = {}  # of the cached entries
+    # The latest next use comes first. A parent is never needed later than its child, and in a tie the child goes.
+    eviction_heap: list[tuple[int, int, bytes, int]] = []
+    num_cached_tokens = 0
+    num_hit_tokens = 0
+    for request, next_uses in zip(trace.requests, _find_next_uses(trace), strict=True):
+        entries = zip(request.keys, request.entry_tokens, next_uses, strict=True)
+        for depth, (key, num_tokens, next_use) in enumerate(entries):
+            if key in next_use_by_key:
+                num_hit_tokens += num_tokens
+            else:
+                num_cached_tokens += num_tokens
+            next_use_by_key[key] = next_use
+            heapq.heappush(eviction_heap, (-next_use, -depth, key, num_tokens))
+
+        while num_cached_tokens > capacity:
+            negated_next_use, _, key, num_tokens = heapq.heappop(eviction_heap)
+            if next_use_by_key.get(key) == -negated_next_use:  # otherwise this item of the heap is out of date
+                del next_use_by_key[key]
+                num_cached_tokens -= num_tokens
+    return num_hit_tokens / trace.num_tokens
+
+
+def _find_next_uses(trace: Trace) -> list[list[int]]:
+    """Return, for each key of each request, the index of the next request that has that key."""
+    never = len(trace.requests)
+    next_use_by_key: dict[bytes, int] = {}
+    next_uses = []
+    for index in reversed(range(len(trace.requests))):
+        keys = trace.requests[index].keys
+        next_uses.append([next_use_by_key.get(key, never) for key in keys])
+        next_use_by_key.update(dict.fromkeys(keys, index))
+    return next_uses[::-1]

@@ -1,64 +1,79 @@
-"""Hit rates at one capacity or over a range, and the size that they recommend."""
+"""A trace's hit rates at one capacity or over a range of them, and the capacity to recommend.
 
-from collections.abc import Callable
-from typing import Any
+The results are dicts, as `kvloom simulate --json` prints them. Every capacity is in tokens.
+"""
 
-from kvloom.cli.simulate.blend import blend_hit_rate
-from kvloom.cli.simulate.optimum import optimum_hit_rate
-from kvloom.cli.simulate.replay import prefix_hit_rate
+from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.simulate.blend_replay import blend_hit_rate
+from kvloom.cli.simulate.replay import optimum_hit_rate, prefix_hit_rate
 from kvloom.cli.simulate.trace import Trace
 
-POINTS = 10  # of a sweep, each twice the last
-ENOUGH = 0.9
-RULE = f"the smallest size in the sweep that gets {ENOUGH:.0%} of the hits of a cache that never evicts"
-NO_BLEND = "Blend is not shown: this format's ids stand for whole prefixes, so text that moved cannot be recognised."
-
-Row = dict[str, Any]
-
-
-def describe(trace: Trace, policy: str, token_bytes: int | None) -> Row:
-    return {
-        "policy": policy,
-        "format": trace.format,
-        "requests": len(trace.requests),
-        "tokens": trace.tokens,
-        "bytes_per_token": token_bytes,
-        "note": None if trace.shows_blend else NO_BLEND,
-    }
+MAX_CAPACITIES = 10  # in a sweep; each is twice the one before
+ENOUGH_OF_HITS = 0.9
+RECOMMENDATION_RULE = (
+    f"the smallest size in the sweep that gets {ENOUGH_OF_HITS:.0%} of the hits of a cache that never evicts"
+)
+NO_BLEND_NOTE = (
+    "Blend is not shown: this format's ids stand for whole prefixes, so text that moved cannot be recognised."
+)
 
 
-def measure(trace: Trace, capacity: int, policy: str, token_bytes: int | None) -> Row:
+def measure(trace: Trace, capacity: int, policy: str, bytes_per_token: int | None) -> Results:
+    """Return the hit rates at one capacity."""
     return {
         "hit_rate": prefix_hit_rate(trace, capacity, policy),
-        "blend_hit_rate": blend_hit_rate(trace, capacity) if trace.shows_blend else None,
+        "blend_hit_rate": blend_hit_rate(trace, capacity) if trace.supports_blend else None,
         "optimum_hit_rate": optimum_hit_rate(trace, capacity),
         "capacity_tokens": capacity,
-        "capacity_bytes": token_bytes and capacity * token_bytes,
+        "capacity_bytes": capacity * bytes_per_token if bytes_per_token else None,
     }
 
 
-def sweep(trace: Trace, policy: str, token_bytes: int | None, say: Callable[[str], object]) -> Row:
+def sweep_capacities(trace: Trace, policy: str, bytes_per_token: int | None, progress: ReportProgress) -> Results:
+    """Return a row of hit rates for each capacity, with LRU's for comparison, and the recommended rows."""
     rows = []
-    for capacity in _capacities(trace, token_bytes or 1):
-        say(f"replaying at {capacity:,} tokens")
-        rows.append(row := measure(trace, capacity, policy, token_bytes))
+    for capacity in _choose_capacities(trace, bytes_per_token or 1):
+        progress(f"replaying at {capacity:,} tokens")
+        row = measure(trace, capacity, policy, bytes_per_token)
         row["lru_hit_rate"] = row["hit_rate"] if policy == "lru" else prefix_hit_rate(trace, capacity, "lru")
+        rows.append(row)
     return {
         "rows": rows,
-        "rule": RULE,
+        "rule": RECOMMENDATION_RULE,
         "recommended": _recommend(rows, "hit_rate"),
         "recommended_for_blend": _recommend(rows, "blend_hit_rate"),
     }
 
 
-def _capacities(trace: Trace, token_bytes: int) -> list[int]:
-    """In bytes they are powers of two. The last holds all that the trace stores."""
-    tails = sum(request.tokens - sum(request.sizes) for request in trace.requests if request.text)
-    top = (max(trace.footprint + tails, 1) * token_bytes - 1).bit_length()
-    *smaller, largest = ((1 << power) // token_bytes for power in range(max(top - POINTS + 1, 0), top + 1))
-    return [*(capacity for capacity in smaller if capacity >= max(trace.chunk_size, 1)), largest]
+def describe_run(trace: Trace, policy: str, bytes_per_token: int | None) -> Results:
+    """Return the fields that every report has."""
+    return {
+        "policy": policy,
+        "format": trace.format,
+        "requests": len(trace.requests),
+        "tokens": trace.num_tokens,
+        "bytes_per_token": bytes_per_token,
+        "note": None if trace.supports_blend else NO_BLEND_NOTE,
+    }
 
 
-def _recommend(rows: list[Row], rate: str) -> Row | None:
-    """None if no size gets a hit."""
-    return next(row for row in rows if row[rate] >= ENOUGH * rows[-1][rate]) if rows[-1][rate] else None
+def _choose_capacities(trace: Trace, bytes_per_token: int) -> list[int]:
+    """Return capacities whose sizes in bytes are powers of two. The last has room for all that the trace stores."""
+    # Blending stores each prompt's short last chunk too.
+    tail_tokens = sum(
+        request.num_tokens - sum(request.entry_tokens) for request in trace.requests if request.packed_tokens
+    )
+    total_bytes = max(trace.working_set_tokens + tail_tokens, 1) * bytes_per_token
+    largest_power = (total_bytes - 1).bit_length()
+    smallest_power = max(largest_power - MAX_CAPACITIES + 1, 0)
+    *smaller, largest = [2**power // bytes_per_token for power in range(smallest_power, largest_power + 1)]
+    min_useful_capacity = max(trace.chunk_size, 1)
+    return [capacity for capacity in smaller if capacity >= min_useful_capacity] + [largest]
+
+
+def _recommend(rows: list[Results], rate_field: str) -> Results | None:
+    """Return the first row that gets enough of the last row's hits, or None if no capacity gets a hit."""
+    best_rate = rows[-1][rate_field]
+    if not best_rate:
+        return None
+    return next(row for row in rows if row[rate_field] >= ENOUGH_OF_HITS * best_rate)

@@ -1,4 +1,4 @@
-"""A trace as the replay needs it, whatever its file looked like."""
+"""A trace of requests as the replay needs it, whatever the format of its file."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,43 +6,59 @@ from functools import cached_property
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    """Equal keys have equal keys before them."""
+class TraceRequest:
+    """One prompt, as a chain of entries. Two requests that share a key share all the keys before it too."""
 
-    tokens: int  # of the whole prompt, also those that fill no entry
+    num_tokens: int  # of the whole prompt, including those that fill no entry
     keys: Sequence[bytes]
-    sizes: Sequence[int]  # each entry's tokens
-    contents: Sequence[int] = ()  # what each entry holds, wherever it stands, if the trace names that
-    text: bytes = b""  # the token ids, if the trace has them
-    root: bytes = b""  # with text: the first key's parent
+    entry_tokens: Sequence[int]  # the number of tokens in each entry
+
+    # A blend can be simulated if the trace names each entry's text, with an id that does not depend on its position...
+    content_ids: Sequence[int] = ()
+    # ...or if it has the token ids.
+    packed_tokens: bytes = b""
+    root_key: bytes = b""  # the parent of the first key
 
 
 @dataclass(frozen=True)
 class Trace:
+    """Requests in the order of their arrival."""
+
     format: str
-    requests: Sequence[Request]
-    chunk_size: int = 0  # 0 where entries differ in size
+    requests: Sequence[TraceRequest]
+    chunk_size: int = 0  # 0 if the entries differ in size
 
     @cached_property
-    def tokens(self) -> int:
-        return sum(request.tokens for request in self.requests)
+    def num_tokens(self) -> int:
+        """Return the number of tokens in all the prompts."""
+        return sum(request.num_tokens for request in self.requests)
 
     @cached_property
-    def footprint(self) -> int:
-        """The capacity in tokens from which prefix reuse evicts nothing."""
-        return sum({key: size for r in self.requests for key, size in zip(r.keys, r.sizes, strict=True)}.values())
+    def working_set_tokens(self) -> int:
+        """Return the smallest capacity at which prefix caching evicts nothing."""
+        tokens_by_key: dict[bytes, int] = {}
+        for request in self.requests:
+            tokens_by_key.update(zip(request.keys, request.entry_tokens, strict=True))
+        return sum(tokens_by_key.values())
 
     @property
-    def shows_blend(self) -> bool:
-        return any(request.text or request.contents for request in self.requests)
+    def supports_blend(self) -> bool:
+        """Return whether text can be recognised at another position."""
+        return any(request.packed_tokens or request.content_ids for request in self.requests)
 
 
-class Chains:
-    """Gives each sequence of ids a chain of keys."""
+class PrefixKeyTable:
+    """Gives a key to each distinct prefix of ids, for traces that have ids in place of tokens."""
 
     def __init__(self) -> None:
-        self._keys: dict[tuple[bytes, Hashable], bytes] = {}
+        self._keys: dict[tuple[bytes, Hashable], bytes] = {}  # by the parent's key and the last id
 
-    def __call__(self, ids: Iterable[Hashable]) -> list[bytes]:
-        known, key = self._keys, b""
-        return [key := known.setdefault((key, one), len(known).to_bytes(8, "little")) for one in ids]
+    def keys_for(self, ids: Iterable[Hashable]) -> list[bytes]:
+        """Return the key of each prefix of these ids."""
+        keys = []
+        key = b""
+        for last_id in ids:
+            unused_key = len(self._keys).to_bytes(8, "little")
+            key = self._keys.setdefault((key, last_id), unused_key)
+            keys.append(key)
+        return keys
