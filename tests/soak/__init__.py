@@ -1,1 +1,5 @@
-"""The fault soak, which docs/soak.md describes."""
+"""The soak test: clients check every byte that they load while their daemons and tiers fail. See docs/soak.md.
+
+run.py has the phases of a run, rig.py the processes, and faults.py what goes wrong with them. client.py and deleter.py
+make the requests. Any of them records a broken promise as a *complaint*, on the board of board.py.
+"""

@@ -1,4 +1,4 @@
-"""`make soak`. It prints a report as JSON, and ends with 1 if that has a complaint."""
+"""Run the soak test. It prints a report as JSON, and exits with status 1 if the report has a complaint."""
 
 import argparse
 import json
@@ -12,29 +12,50 @@ import pytest
 
 from soak.bugs import BUGS
 from soak.faults import OF_CLIENTS, OF_SERVERS
-from soak.run import soak
+from soak.run import SoakPlan, run_soak
 
-KINDS = {kind.__name__: kind for kind in OF_CLIENTS + OF_SERVERS}
-OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+FAULTS_BY_NAME = {fault.__name__: fault for fault in OF_CLIENTS + OF_SERVERS}
+IN_MOUNT_NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 
-parser = argparse.ArgumentParser(prog="soak", description=__doc__)
-parser.add_argument("--requests", type=int, default=100_000, help="at least, during the faults")
-parser.add_argument("--faults", type=int, default=200, help="at least")
-parser.add_argument("--calm", type=int, default=5000, help="requests before the faults, and again after")
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--only", action="append", choices=KINDS)
-parser.add_argument("--plant", choices=BUGS, help="a bug that it must catch")
-parser.add_argument("--may-mount", action="store_true", help=argparse.SUPPRESS)
-given = parser.parse_args()
 
-if not given.may_mount and shutil.which("unshare"):
-    trial = [*OWN_MOUNTS, "mount", "-t", "tmpfs", "soak", tempfile.gettempdir()]
-    if not subprocess.run(trial, capture_output=True).returncode:
-        os.execvp("unshare", [*OWN_MOUNTS, sys.executable, "-m", "soak", "--may-mount", *sys.argv[1:]])
-kinds, bug = [KINDS[name] for name in given.only or KINDS], BUGS[given.plant].code if given.plant else ""
-try:
-    report = soak(kinds, given.seed, given.requests, given.faults, given.calm, bug, given.may_mount)
-except (pytest.skip.Exception, pytest.fail.Exception) as missing:
-    sys.exit(f"soak: {missing}")
-print(json.dumps(report, indent=2))
-sys.exit(bool(report["complaints"]))
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="soak", description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000, help="the least number of requests in the storm")
+    parser.add_argument("--faults", type=int, default=200, help="the least number of faults in the storm")
+    parser.add_argument("--calm", type=int, default=5000, help="requests before the storm, and again after it")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", action="append", choices=FAULTS_BY_NAME, help="a fault to inject; may be repeated")
+    parser.add_argument("--plant", choices=BUGS, help="a bug that the soak test must catch")
+    parser.add_argument("--may-mount", action="store_true", help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def can_mount_in_namespace():
+    """Return whether a tmpfs can be mounted in a private namespace, which gives a disk that can really fill up."""
+    if not shutil.which("unshare"):
+        return False
+    trial = [*IN_MOUNT_NAMESPACE, "mount", "-t", "tmpfs", "soak", tempfile.gettempdir()]
+    return subprocess.run(trial, capture_output=True).returncode == 0
+
+
+def main():
+    args = parse_arguments()
+    if not args.may_mount and can_mount_in_namespace():
+        os.execvp("unshare", [*IN_MOUNT_NAMESPACE, sys.executable, "-m", "soak", "--may-mount", *sys.argv[1:]])
+    plan = SoakPlan(
+        fault_kinds=[FAULTS_BY_NAME[name] for name in args.only or FAULTS_BY_NAME],
+        seed=args.seed,
+        min_storm_requests=args.requests,
+        min_faults=args.faults,
+        calm_requests=args.calm,
+    )
+    try:
+        report = run_soak(plan, bug_code=BUGS[args.plant].code if args.plant else "", may_mount=args.may_mount)
+    except (pytest.skip.Exception, pytest.fail.Exception) as missing_program:
+        sys.exit(f"soak: {missing_program}")
+    print(json.dumps(report, indent=2))
+    sys.exit(1 if report["complaints"] else 0)
+
+
+if __name__ == "__main__":
+    main()

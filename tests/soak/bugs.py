@@ -1,22 +1,16 @@
-"""Bugs to plant in every process of the soak, each with the fault that shows it and the complaint that it must draw."""
+"""Bugs to plant in kvloom, which show that the soak test can fail."""
 
 from typing import NamedTuple
 
 
 class Bug(NamedTuple):
-    code: str
-    fault: str
-    tries: int  # the most faults
-    complaint: str
+    """A bug, and how the soak test is to catch it."""
 
+    code: str  # runs first in every daemon and client
+    fault: str  # the kind that exposes the bug
+    max_faults: int
+    complaint: str  # how the expected one starts
 
-_OFF_BY_ONE = """
-from msgspec.structs import replace
-from kvloom.store.matching.matcher import Matcher
-async def match(*arguments, match=Matcher.match):
-    return [replace(piece, end=piece.end - 1, offset=piece.offset + 1) for piece in await match(*arguments)]
-Matcher.match = match
-"""
 
 _DEAF_TO_CLEARS = """
 from kvloom.daemon.admin.clear_follower import ClearFollower
@@ -25,22 +19,35 @@ async def acknowledge_only(follower, clear, stage, at_start):
 ClearFollower._start = acknowledge_only
 """
 
+_NO_CHECKSUM = """
+from kvloom.core import record
+record.verify = lambda *_: None
+"""
+
+_OFF_BY_ONE = """
+from msgspec.structs import replace
+from kvloom.store.matching.matcher import Matcher
+true_match = Matcher.match
+async def shifted_match(*arguments):
+    segments = await true_match(*arguments)
+    return [replace(segment, end=segment.end - 1, offset=segment.offset + 1) for segment in segments]
+Matcher.match = shifted_match
+"""
+
+_KEPT_LEASES = """
+from kvloom.daemon.session import Session
+Session.connection_lost = lambda session, error: session._sessions.discard(session)
+"""
+
+_NO_DEADLINE = """
+from kvloom.client.rpc import Connection
+Connection.timeout = property(fget=lambda connection: 60, fset=lambda connection, seconds: None)
+"""
+
 BUGS = {
-    "deaf_to_clears": Bug(_DEAF_TO_CLEARS, "kill_copier", 50, "came back: cleared"),
-    "no_checksum": Bug(
-        "from kvloom.core import record; record.verify = lambda *_: None", "damage_disk", 200, "wrong bytes"
-    ),
-    "off_by_one": Bug(_OFF_BY_ONE, "pause_valkey", 50, "wrong bytes: in matched text"),
-    "kept_leases": Bug(
-        "from kvloom.daemon.session import Session as S; S.connection_lost = lambda s, _: s._sessions.discard(s)",
-        "kill_holder",
-        3,
-        "leaked lease",
-    ),
-    "no_deadline": Bug(
-        "from kvloom.client.rpc import Connection as C; C.timeout = property(lambda _: 60, lambda *_: None)",
-        "pause_daemon",
-        50,
-        "late call",
-    ),
+    "deaf_to_clears": Bug(_DEAF_TO_CLEARS, fault="kill_copier", max_faults=50, complaint="came back: cleared"),
+    "no_checksum": Bug(_NO_CHECKSUM, fault="damage_disk", max_faults=200, complaint="wrong bytes"),
+    "off_by_one": Bug(_OFF_BY_ONE, fault="pause_valkey", max_faults=50, complaint="wrong bytes: in matched text"),
+    "kept_leases": Bug(_KEPT_LEASES, fault="kill_client_with_lease", max_faults=3, complaint="leaked lease"),
+    "no_deadline": Bug(_NO_DEADLINE, fault="pause_daemon", max_faults=50, complaint="late call"),
 }

@@ -1,4 +1,4 @@
-"""One client of the soak: an engine that checks every byte that it loads, and times every call."""
+"""A client process of the soak: a fake engine that checks every byte that it loads, and times every call."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import torch
 
 import kvloom
 
-from soak.board import DEADLINE, LAID, TAKEN, TIMEOUT, Board
+from soak.board import IDLE_ERA, MAX_CALL_SECONDS, TIMEOUT, TRAP_ARMED, TRAP_SPRUNG, Board
 from support import CHUNK, MODEL, UNTOUCHED, Engine, prompt, true_kv
 
 MODELS = [
@@ -19,137 +19,202 @@ MODELS = [
     dataclasses.replace(MODEL, fingerprint="retrained"),
     dataclasses.replace(MODEL, windows=(None, 16, 16)),
 ]
-STRANGER = "stores nothing"
-WHOSE = [{}, {"salt": "a"}, {"salt": "b"}, {"salt": "a", "adapter": "x"}, {"media": [kvloom.Media("cat", 40, 30)]}]
-SETTINGS = [{"blend": True}, {}, {"transfer": "server"}, {"blend": True}, {"codec": "lossless"}, {"tail": True}]
-DOCUMENTS, LONGEST = 100, 6 * CHUNK  # three requests in four are for the first document
-LEAD = [150_000] * 5  # no document has this token
+LAYOUTS = ("token-major", "packed", "transposed")
+SETTINGS_BY_CLIENT = [
+    {"blend": True},
+    {},
+    {"transfer": "server"},
+    {"blend": True},
+    {"codec": "lossless"},
+    {"tail": True},
+]
+# The same tokens have different KV under each of these.
+PROMPT_IDENTITIES = [
+    {},
+    {"salt": "a"},
+    {"salt": "b"},
+    {"salt": "a", "adapter": "x"},
+    {"media": [kvloom.Media("cat", 40, 30)]},
+]
+STRANGER_SALT = "stores nothing"  # of a tenant that must never hit
+NUM_DOCUMENTS = 100
+MIN_PROMPT_TOKENS = 70
+MAX_PROMPT_TOKENS = 6 * CHUNK
+NEW_PREFIX = [150_000] * 5  # no document has this token
+IDLE_POLL_SECONDS = 0.02
 
 
-class Client:
+class SoakClient:
+    """Makes random requests forever, in every way that `Cache` offers."""
+
     def __init__(self, board, number, address, seed):
-        self._board, self._row, self._dice = board, board.rows[number], random.Random(seed)
+        self._board = board
+        self._row = board.rows[number]
         self._number = number
-        cache = kvloom.Cache(MODEL, address=address, timeout=TIMEOUT, threads=1, **SETTINGS[number])
-        self._caches = [cache.for_model(model) for model in MODELS]
-        self._engines = [
-            Engine(model, LONGEST, ("token-major", "packed", "transposed")[number % 3]) for model in MODELS
+        self._rng = random.Random(seed)
+        cache = kvloom.Cache(MODEL, address=address, timeout=TIMEOUT, threads=1, **SETTINGS_BY_CLIENT[number])
+        layout = LAYOUTS[number % len(LAYOUTS)]
+        self._caches_and_engines = [
+            (cache.for_model(model), Engine(model, MAX_PROMPT_TOKENS, layout)) for model in MODELS
         ]
-        for engine in self._engines:
+        for _, engine in self._caches_and_engines:
             cache.prepare(engine.pages)
 
     def run(self):
         while True:
-            self._row["resting"] = not (era := int(self._row["era"]))
-            if not era or not self._request(era):
-                time.sleep(0.02)  # or misses on a dead daemon would make up the count of requests
+            era = int(self._row["era"])
+            self._row["is_idle"] = era == IDLE_ERA
+            if era == IDLE_ERA:
+                time.sleep(IDLE_POLL_SECONDS)
+                continue
+            faults = self._serve_request(era)
+            if faults["unavailable"] or faults["copier"]:
+                time.sleep(IDLE_POLL_SECONDS)  # or quick misses on a dead daemon would make up the count of requests
 
-    def _request(self, era):
-        dice = self._dice
-        cache, engine = dice.choice(list(zip(self._caches, self._engines, strict=True)))
-        whose = dice.choice(WHOSE) if dice.random() < 0.97 else {"salt": STRANGER}
-        asked = prompt(dice.randint(70, LONGEST), (era, int(DOCUMENTS * dice.random() ** 16)), **whose)
-        before, load = cache.faults.copy(), dice.choice([self._load, self._load_later, self._load_layers, self._hold])
+    def _serve_request(self, era):
+        """Load a random prompt and check it, and store what missed. Return the faults that the load counted."""
+        cache, engine = self._rng.choice(self._caches_and_engines)
+        request = self._random_prompt(era)
+        load = self._rng.choice([self._load, self._load_after_async_lookup, self._load_by_layer, self._load_leased])
+
+        faults_before = cache.faults.copy()
         engine.wipe()
-        loaded = int((mask := load(cache, engine, asked)).sum())
-        if wrong := self._wrong(cache, engine, asked, mask, faults := cache.faults - before):
+        mask = load(cache, engine, request)
+        faults = cache.faults - faults_before
+        num_loaded = int(mask.sum())
+        if problem := self._find_wrong_bytes(cache, engine, request, mask, faults):
             self._board.complain(
-                f"wrong bytes: {wrong}; client {self._number}, {load.__name__}, {loaded} tokens, {faults}"
+                f"wrong bytes: {problem}; client {self._number}, {load.__name__}, {num_loaded} tokens, {faults}"
             )
-        if cache.settings.blend and dice.random() < 0.5:
-            self._load_moved(cache, engine, asked)
-        if asked.salt != STRANGER and len(asked) - loaded >= CHUNK:
-            engine.compute(asked)
-            dice.choice([self._store, self._store, self._store_layers, self._store_ranks])(cache, engine, asked)
-        if cache.faults.pop("error", 0) + cache.faults.pop("protocol", 0):
-            self._board.complain("a bug became a miss; the log has its traceback")
-        for name, count in (("requests", 1), ("asked", len(asked)), ("loaded", loaded)):
-            self._row[name] += count
-        return not (faults["unavailable"] or faults["copier"])
 
-    def _wrong(self, cache, engine, asked, mask, faults):
-        if asked.salt == STRANGER and (mask.any() or (cache.settings.blend and self._call(cache.match, asked))):
-            return "another tenant's"
-        pool = engine.read()
-        true, untouched = pool[:, :, : len(asked)] == true_kv(asked, cache.model), pool == UNTOUCHED
-        if not true[:, :, mask].all():
+        if cache.settings.blend and self._rng.random() < 0.5:
+            self._check_moved_text(cache, engine, request)
+        if request.salt != STRANGER_SALT and len(request) - num_loaded >= CHUNK:
+            engine.compute(request)
+            store = self._rng.choice([self._store, self._store, self._store_by_layer, self._store_by_rank])
+            store(cache, engine, request)
+
+        num_bugs = cache.faults.pop("error", 0) + cache.faults.pop("protocol", 0)
+        if num_bugs:
+            self._board.complain("a bug became a miss; the log has its traceback")
+        self._row["requests"] += 1
+        self._row["asked"] += len(request)
+        self._row["loaded"] += num_loaded
+        return faults
+
+    def _random_prompt(self, era):
+        """Return the start of one of the era's documents. Three times in four, it is the first document."""
+        identity = self._rng.choice(PROMPT_IDENTITIES) if self._rng.random() < 0.97 else {"salt": STRANGER_SALT}
+        length = self._rng.randint(MIN_PROMPT_TOKENS, MAX_PROMPT_TOKENS)
+        document = int(NUM_DOCUMENTS * self._rng.random() ** 16)
+        return prompt(length, seed=(era, document), **identity)
+
+    def _timed(self, function, *arguments, **options):
+        """Call the function and return its result. Complain if it takes too long."""
+        started = self._row["clock"]
+        result = function(*arguments, **options)
+        seconds = self._row["clock"] - started
+        self._row["slowest_call"] = max(self._row["slowest_call"], seconds)
+        if seconds > MAX_CALL_SECONDS:
+            self._board.complain(f"late call: {function.__name__} took {seconds:.2f} s; client {self._number}")
+        return result
+
+    # Checks
+
+    def _find_wrong_bytes(self, cache, engine, request, mask, faults):
+        """Return what is wrong with the pages after a load that reported `mask`, or None."""
+        if request.salt == STRANGER_SALT:
+            has_hit = mask.any() or (cache.settings.blend and self._timed(cache.match, request))
+            if has_hit:
+                return "another tenant's"
+
+        kv = engine.read()
+        prompt_kv = kv[:, :, : len(request)]
+        kv_after_prompt = kv[:, :, len(request) :]
+        is_correct = prompt_kv == true_kv(request, cache.model)
+        is_untouched = prompt_kv == UNTOUCHED
+        if not is_correct[:, :, mask].all():
             return "in what was loaded"
-        if not (untouched[:, :, len(asked) :].all() and (true | untouched[:, :, : len(asked)]).all()):
+        if not (kv_after_prompt == UNTOUCHED).all() or not (is_correct | is_untouched).all():
             return "beside what was loaded"
-        if not untouched[:, :, : len(asked)][:, :, ~mask].all():
-            if not faults["copier"]:  # docs/reference/gpu.md allows this of a copier that dies, and of nothing else
+        if not is_untouched[:, :, ~mask].all():
+            if not faults["copier"]:  # docs/reference/gpu.md allows this only of a copy process that dies
                 return "true KV that was not reported"
             self._row["cut_copies"] += 1
         return None
 
-    def _call(self, call, *arguments, **options):
-        started, result = self._row["clock"], call(*arguments, **options)
-        self._row["slowest"] = max(self._row["slowest"], took := self._row["clock"] - started)
-        if took > DEADLINE:
-            self._board.complain(f"late call: {call.__name__} took {took:.2f} s; client {self._number}")
-        return result
-
-    def _load(self, cache, engine, asked):
-        with self._call(cache.lookup, asked) as hit:
-            mask = self._call(cache.retrieve, asked, engine.pages, engine.blocks)
-        for tier, tokens in hit.tiers.items():
-            self._row[tier] += tokens * (int(mask.sum()) == hit.tokens)
-        return mask
-
-    def _load_later(self, cache, engine, asked):
-        cache.lookup_async(asked).cancel()  # or, if it is done, its pins end as it is dropped
-        with self._call(cache.lookup_async(asked).result):
-            return self._call(cache.retrieve, asked, engine.pages, engine.blocks)
-
-    def _load_layers(self, cache, engine, asked):
-        return self._call(list, cache.retrieve_layers(asked, engine.pages, engine.blocks))[-1].mask
-
-    def _hold(self, cache, engine, asked):
-        held = self._call(cache.hold, asked, engine.pages)
-        time.sleep(self._dice.random() / 200)  # the others evict meanwhile
-        if held.end and self._row["bait"] == LAID:
-            self._row["bait"] = TAKEN
-            time.sleep(60)  # it is killed now
-        if end := held.end:
-            self._call(held.copy, engine.pages, engine.blocks, range(end))
-        self._call(held.release)
-        return torch.arange(len(asked)) < end
-
-    def _load_moved(self, cache, engine, asked):
-        """What a blend loads: the same text later in a prompt. KV that an image has touched must not come."""
-        text = kvloom.Prompt(asked.tokens[: LONGEST - len(LEAD)], adapter=asked.adapter, salt=asked.salt)
-        moved = kvloom.Prompt([*LEAD, *text.tokens], adapter=asked.adapter, salt=asked.salt)
+    def _check_moved_text(self, cache, engine, request):
+        """Load the request's text at a later position, as a blend does. KV that an image has touched must not come."""
+        shift = len(NEW_PREFIX)
+        text = kvloom.Prompt(request.tokens[: MAX_PROMPT_TOKENS - shift], adapter=request.adapter, salt=request.salt)
+        moved = kvloom.Prompt([*NEW_PREFIX, *text.tokens], adapter=request.adapter, salt=request.salt)
         engine.wipe()
-        wanted, true = torch.full_like(engine.read(), UNTOUCHED), true_kv(text, cache.model)
-        with self._call(cache.find, moved) as found:
-            held = self._call(cache.hold_pieces, moved, found.pieces, engine.pages)
-        with contextlib.closing(held):
-            if held.pieces:
-                self._call(list, held.copy_layers(engine.pages, engine.blocks))
-            for piece in held.pieces:
-                wanted[:, :, piece.start : piece.end] = true[:, :, piece.start - len(LEAD) : piece.end - len(LEAD)]
-                self._row["matched"] += piece.end - piece.start
-        if not torch.equal(engine.read(), wanted):
+        text_kv = true_kv(text, cache.model)
+        expected = torch.full_like(engine.read(), UNTOUCHED)
+
+        with self._timed(cache.find, moved) as matches:
+            leased = self._timed(cache.hold_pieces, moved, matches.pieces, engine.pages)
+        with contextlib.closing(leased):
+            if leased.pieces:
+                self._timed(list, leased.copy_layers(engine.pages, engine.blocks))
+            for segment in leased.pieces:
+                expected[:, :, segment.start : segment.end] = text_kv[:, :, segment.start - shift : segment.end - shift]
+                self._row["matched"] += segment.end - segment.start
+        if not torch.equal(engine.read(), expected):
             self._board.complain(f"wrong bytes: in matched text; client {self._number}")
 
-    def _store(self, cache, engine, asked):
-        tiers = self._dice.choice([None, None, ["memory"], ["remote"]])
-        self._call(cache.store, asked, engine.pages, engine.blocks, tiers=tiers)
+    # Ways to load. Each returns the mask of the tokens that it loaded.
 
-    def _store_layers(self, cache, engine, asked):
-        """Some are given up."""
-        with contextlib.closing(cache.store_layers(asked, engine.pages, engine.blocks)) as steps:
-            self._call(list, itertools.islice(steps, self._dice.choice([1, None, None])))
+    def _load(self, cache, engine, request):
+        with self._timed(cache.lookup, request) as hit:
+            mask = self._timed(cache.retrieve, request, engine.pages, engine.blocks)
+        if int(mask.sum()) == hit.tokens:
+            for tier, num_tokens in hit.tiers.items():
+                self._row[tier] += num_tokens
+        return mask
 
-    def _store_ranks(self, cache, engine, asked):
-        for first in (0, 2):
-            share = kvloom.Pages(
-                *([view[:, :, first : first + 2] for view in side] for side in engine.pages.sides), first
-            )
-            self._call(cache.store, asked, share, engine.blocks)
+    def _load_after_async_lookup(self, cache, engine, request):
+        cache.lookup_async(request).cancel()  # if it is done already, its pins must end when it is dropped
+        with self._timed(cache.lookup_async(request).result):
+            return self._timed(cache.retrieve, request, engine.pages, engine.blocks)
+
+    def _load_by_layer(self, cache, engine, request):
+        steps = self._timed(list, cache.retrieve_layers(request, engine.pages, engine.blocks))
+        return steps[-1].mask
+
+    def _load_leased(self, cache, engine, request):
+        prefix = self._timed(cache.hold, request, engine.pages)
+        time.sleep(self._rng.random() / 200)  # the other clients evict meanwhile
+        end = prefix.end
+        if end and self._row["lease_trap"] == TRAP_ARMED:
+            self._row["lease_trap"] = TRAP_SPRUNG
+            time.sleep(60)  # until `kill_client_with_lease` kills this process
+        if end:
+            self._timed(prefix.copy, engine.pages, engine.blocks, range(end))
+        self._timed(prefix.release)
+        return torch.arange(len(request)) < end
+
+    # Ways to store
+
+    def _store(self, cache, engine, request):
+        tiers = self._rng.choice([None, None, ["memory"], ["remote"]])
+        self._timed(cache.store, request, engine.pages, engine.blocks, tiers=tiers)
+
+    def _store_by_layer(self, cache, engine, request):
+        """Store a layer at a time. One store in three is abandoned after its first layer."""
+        max_steps = self._rng.choice([1, None, None])
+        with contextlib.closing(cache.store_layers(request, engine.pages, engine.blocks)) as steps:
+            self._timed(list, itertools.islice(steps, max_steps))
+
+    def _store_by_rank(self, cache, engine, request):
+        """Store as two tensor-parallel ranks would, with two heads each."""
+        for first_head in (0, 2):
+            heads = slice(first_head, first_head + 2)
+            keys, values = ([layer[:, :, heads] for layer in layers] for layers in engine.pages.sides)
+            self._timed(cache.store, request, kvloom.Pages(keys, values, first_head), engine.blocks)
 
 
 def main():
     torch.set_num_threads(1)
     folder, number, address, seed = sys.argv[1:]
-    Client(Board(folder), int(number), address, seed).run()
+    SoakClient(Board(folder), int(number), address, seed).run()

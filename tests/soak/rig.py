@@ -1,9 +1,10 @@
-"""What the soak runs on: Valkey, two daemons that are peers, each with a disk, and their clients.
+"""The processes of a soak: Valkey, two daemons that are peers and have a disk each, and their clients.
 
-The first daemon and the first two clients are never killed, as a restart would hide what they had leaked.
+The first daemon and the first two clients are *permanent*. No fault kills them, because a restart would hide a leak.
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -22,91 +23,131 @@ import services
 from soak.board import Board
 from support import CHUNK, wait_until
 
-MEMORY_MIB, DISK_MIB, VALKEY_MIB = 8, 24, 64
-STACKS_ON_SIGNAL = "import faulthandler, signal; faulthandler.register(signal.SIGUSR1)"
+MEMORY_MIB = 8
+DISK_MIB = 24
+VALKEY_MIB = 64
+START_TIMEOUT_SECONDS = 60
+RIG_VARIABLE = "KV_SOAK"  # marks the rig's processes, and all that they start
+DUMP_STACKS_ON_SIGNAL = "import faulthandler, signal; faulthandler.register(signal.SIGUSR1)"
 
 
-def _answers(address):
-    with contextlib.suppress(OSError):
-        return kvloom.Admin(address).status()
+class RigProcess:
+    """A Python process that runs a module's `main`, after any planted bug, and that can be started again."""
 
-
-class Part:
-    """A process that can be started again. `bug` is code that runs in it first."""
-
-    def __init__(self, rig, name, module, arguments, lasting, ready=lambda: True):
-        self.name, self.lasting, self.lock, self._rig, self._ready = name, lasting, threading.Lock(), rig, ready
-        self._command = [sys.executable, "-c", f"{STACKS_ON_SIGNAL}\n{rig.bug}\nfrom {module} import main\nmain()"]
-        self._arguments = arguments
+    def __init__(self, rig, name, module, *, is_permanent):
+        self.name = name
+        self.is_permanent = is_permanent
+        self.lock = threading.Lock()  # taken by a fault for as long as it acts on this process
+        self._folder = rig.folder
+        self._code = f"{DUMP_STACKS_ON_SIGNAL}\n{rig.bug_code}\nfrom {module} import main\nmain()"
         self.start()
         rig.stack.callback(self.kill)
 
     def start(self):
-        with open(self._rig.folder / f"{self.name}.log", "a") as log:
-            environment = os.environ | {"KV_SOAK": str(self._rig.folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-            command = [*self._command, *map(str, self._arguments())]
+        """Start the process, and wait until it is ready or has exited."""
+        command = [sys.executable, "-c", self._code, *map(str, self._next_arguments())]
+        environment = os.environ | {RIG_VARIABLE: str(self._folder), "PYTHONPATH": os.pathsep.join(sys.path)}
+        with open(self._folder / f"{self.name}.log", "a") as log:
             self.process = psutil.Popen(command, stdout=log, stderr=log, env=environment)
-        wait_until(lambda: self._ready() or self.process.poll() is not None, 60)
+        wait_until(lambda: self._is_ready() or self.process.poll() is not None, START_TIMEOUT_SECONDS)
 
     def kill(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.process.kill()
         self.process.wait()
 
+    def assert_running(self):
+        status = self.process.poll()
+        assert status is None, f"{self.name} ended by itself, with {status}"
+
+    def private_mib(self):
+        """Return the resident memory that the process shares with no other, which leaves out any arena."""
+        memory = self.process.memory_info()
+        return (memory.rss - memory.shared) / 2**20
+
+    def _next_arguments(self):
+        raise NotImplementedError
+
+    def _is_ready(self):
+        return True
+
+
+class DaemonProcess(RigProcess):
+    """A `kvloom server` with every tier, each so small that it evicts all the time."""
+
+    def __init__(self, rig, number, may_mount):
+        self.address = str(rig.folder / f"{number}.sock")
+        self.admin = kvloom.Admin(self.address)
+        self._valkey_url = rig.valkey.url
+        self.disk = rig.folder / f"disk{number}"
+        self.disk.mkdir()
+        if may_mount:  # a file system that is small enough to fill
+            subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={2 * DISK_MIB}m", "soak", self.disk], check=True)
+            rig.stack.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        super().__init__(rig, f"daemon{number}", "kvloom.cli.main", is_permanent=number == 0)
+
+    def _next_arguments(self):
+        arguments = ["server", "--listen", self.address, "--http", "off", "--chunk-size", CHUNK]
+        arguments += ["--memory", f"{MEMORY_MIB}MiB", "--disk", self.disk, "--disk-size", f"{DISK_MIB}MiB"]
+        arguments += ["--remote", self._valkey_url, "--fleet", self._valkey_url]
+        return arguments
+
+    def _is_ready(self):
+        try:
+            kvloom.Admin(self.address).status()
+        except OSError:
+            return False
+        return True
+
+
+class ClientProcess(RigProcess):
+    """A `SoakClient`. It gets a new seed at each start."""
+
+    def __init__(self, rig, number, seed):
+        self.row = rig.board.rows[number]
+        self._number = number
+        self._address = rig.daemons[number % len(rig.daemons)].address
+        self._seeds = (f"{seed}:{number}:{start}" for start in itertools.count())
+        super().__init__(rig, f"client{number}", "soak.client", is_permanent=number < 2)
+
+    def _next_arguments(self):
+        return [self._folder, self._number, self._address, next(self._seeds)]
+
 
 class Rig:
-    def __init__(self, stack, bug="", may_mount=False):
-        self.stack, self.bug, self.clients = stack, bug, []
+    """Starts Valkey and the daemons. They, and any clients, run until the stack closes."""
+
+    def __init__(self, stack, *, bug_code="", may_mount=False):
+        self.stack = stack
+        self.bug_code = bug_code
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak")))
         self.board = Board(self.folder)
-        bound = "--maxmemory", f"{VALKEY_MIB}mb", "--maxmemory-policy", "volatile-lru"
-        self.valkey = services.Valkey(stack, self.folder, *bound)
-        self.valkey.lock = threading.Lock()
-        self.daemons = [self._daemon(number, may_mount) for number in range(2)]
+        size_flags = ["--maxmemory", f"{VALKEY_MIB}mb", "--maxmemory-policy", "volatile-lru"]
+        self.valkey = services.Valkey(stack, self.folder, *size_flags)
+        self.valkey_lock = threading.Lock()  # taken by a fault for as long as it acts on Valkey
+        self.daemons = [DaemonProcess(self, number, may_mount) for number in range(2)]
+        self.clients = []
 
-    def add_clients(self, count, seed):
-        threading.Thread(target=self.board.keep_time, daemon=True).start()
-        for number in range(count):
-            lives = iter(range(sys.maxsize))
+    def start_clients(self, num_clients, seed):
+        threading.Thread(target=self.board.run_clocks, daemon=True).start()
+        self.clients = [ClientProcess(self, number, seed) for number in range(num_clients)]
 
-            def arguments(number=number, lives=lives):
-                return self.folder, number, self.daemons[number % 2].address, f"{seed}:{number}:{next(lives)}"
+    def find_processes(self):
+        """Return the daemons and clients that run, and all that they have started, such as a copy process."""
+        processes = []
+        for process in psutil.process_iter(["environ"]):
+            environment = process.info["environ"] or {}
+            if environment.get(RIG_VARIABLE) == str(self.folder):
+                processes.append(process)
+        return processes
 
-            self.clients.append(Part(self, f"client{number}", "soak.client", arguments, lasting=number < 2))
-
-    def processes(self):
-        """All that its parts have started too, such as the copier."""
-        found = psutil.process_iter(["environ"])
-        return [one for one in found if (one.info["environ"] or {}).get("KV_SOAK") == str(self.folder)]
-
-    def keep_logs(self):
-        """In a folder that outlasts the rig, with the stacks of the processes that are running."""
-        for part in self.daemons + self.clients:
+    def save_logs(self):
+        """Copy the logs, with the stacks of the running processes, to a folder that outlasts the rig. Return it."""
+        for member in self.daemons + self.clients:
             with contextlib.suppress(psutil.NoSuchProcess):
-                part.process.send_signal(signal.SIGUSR1)
-        time.sleep(0.5)
-        kept = tempfile.mkdtemp(prefix="soak-logs")
+                member.process.send_signal(signal.SIGUSR1)
+        time.sleep(0.5)  # for the stacks to be written
+        folder = tempfile.mkdtemp(prefix="soak-logs")
         for log in self.folder.glob("*.log"):
-            shutil.copy(log, kept)
-        return kept
-
-    def _daemon(self, number, may_mount):
-        address, disk = str(self.folder / f"{number}.sock"), self.folder / f"disk{number}"
-        disk.mkdir()
-        if may_mount:  # a file system that is small enough to fill
-            subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={2 * DISK_MIB}m", "soak", disk], check=True)
-            self.stack.callback(subprocess.run, ["umount", "--lazy", disk])
-        flags = ["server", "--listen", address, "--http", "off", "--chunk-size", CHUNK, "--memory", f"{MEMORY_MIB}MiB"]
-        flags += [
-            "--disk",
-            disk,
-            "--disk-size",
-            f"{DISK_MIB}MiB",
-            "--remote",
-            self.valkey.url,
-            "--fleet",
-            self.valkey.url,
-        ]
-        daemon = Part(self, f"daemon{number}", "kvloom.cli.main", lambda: flags, not number, lambda: _answers(address))
-        daemon.address, daemon.disk, daemon.admin = address, disk, kvloom.Admin(address)
-        return daemon
+            shutil.copy(log, folder)
+        return folder
