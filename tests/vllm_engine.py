@@ -157,7 +157,8 @@ class Driver:
 
     def run(self, code):
         """For what a test must do inside the engine."""
-        exec(code, names := {"llm": self.llm, "driver": self, "torch": torch})
+        names = {"llm": self.llm, "driver": self, "torch": torch}
+        exec(code, names)
         return names.get("result")
 
     @property

@@ -23,7 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvloom.checkpoint import Identity, checkpoint_fingerprint
-from kvloom.engines.vllm.weights import RankWeights
+from kvloom.engines.vllm.identity.weights import RankWeights
 
 from vllm_engine import Checks, Driver, is_old
 
@@ -51,13 +51,16 @@ class Attention:
 
     def step(self, seed, rank, pool, table, states, start, end):
         """`pool` is [block, head, token, content], and may split the scheduler's blocks."""
-        pool, size = pool.view(torch.uint8), pool.shape[2]
+        kernel_block_size = pool.shape[2]
+        pool = pool.view(torch.uint8)
         heads = torch.arange(pool.shape[1]) + (0 if "MLA" in self.backend else rank * pool.shape[1])
         true = _bytes(states[self.lookahead :][:end].view(-1, 1) + heads * 77 + seed + int(self.scale * 8), pool)
-        at = torch.arange(end)
-        blocks = torch.tensor(table)[at // BLOCK] * (BLOCK // size) + at % BLOCK // size
-        assert torch.equal(pool[blocks[:start], :, at[:start] % size], true[:start]), "the pages hold wrong KV"
-        pool[blocks[start:], :, at[start:] % size] = true[start:]
+        positions = torch.arange(end)
+        first_kernel_blocks = torch.tensor(table)[positions // BLOCK] * (BLOCK // kernel_block_size)
+        blocks = first_kernel_blocks + positions % BLOCK // kernel_block_size
+        offsets = positions % kernel_block_size
+        assert torch.equal(pool[blocks[:start], :, offsets[:start]], true[:start]), "the pages hold wrong KV"
+        pool[blocks[start:], :, offsets[start:]] = true[start:]
 
 
 class Recurrent:
@@ -87,7 +90,10 @@ def _bytes(numbers, pool):
 class Worker:
     def __init__(self, config, layers, rank, node, kernel_block, identity):
         self.identity = identity
-        self.config, self.layers, self.rank, self.kernel_block = config, layers, rank, kernel_block
+        self.config = config
+        self.layers = layers
+        self.rank = rank
+        self.kernel_block = kernel_block
         self.on_its_node = mock.patch("kvloom.core.host.node", return_value=node) if node else mock.MagicMock()
 
     def get_kv_cache_layer_configs(self):
@@ -107,10 +113,11 @@ class Worker:
 
     def initialize_from_config(self, configs):
         groups = configs[self.rank].kv_cache_groups
-        self.group_of = {name: at for at, group in enumerate(groups) for name in group.layer_names}
-        order, sizes = specs.KVCacheLayout.LBNHC, [self.kernel_block] * len(groups)
+        self.group_of = {name: group_id for group_id, group in enumerate(groups) for name in group.layer_names}
+        order = specs.KVCacheLayout.LBNHC
+        sizes = [self.kernel_block] * len(groups)
         self.pools = allocate_kv_cache(configs[self.rank], torch.device("cpu"), order, sizes)
-        with mock.patch("kvloom.engines.vllm.connector._rank", return_value=(0, self.rank)):
+        with mock.patch("kvloom.engines.vllm.connector._own_rank", return_value=(0, self.rank)):
             self.connector = KVConnectorFactory.create_connector(
                 self.config, KVConnectorRole.WORKER, configs[self.rank]
             )
@@ -122,7 +129,7 @@ class Worker:
         has_own_files = draft is not None and draft.model != self.config.model_config.model
         drafts = (Identity(checkpoint_fingerprint(Path(draft.model))),) if has_own_files else ()
         weights = RankWeights(self.identity, drafts)
-        loaded = mock.patch("kvloom.engines.vllm.worker.loaded_checkpoint", return_value=weights)
+        loaded = mock.patch("kvloom.engines.vllm.worker.identify_rank_weights", return_value=weights)
         with self.on_its_node, loaded:
             return {(0, self.rank): self.connector.get_handshake_metadata()}
 
@@ -147,13 +154,16 @@ class FilledExecutor(Executor):
     engine = None
 
     def _init_executor(self):
-        engine, context = self.engine, self.vllm_config.compilation_config.static_forward_context
+        engine = self.engine
+        context = self.vllm_config.compilation_config.static_forward_context
         context.update({name: layer.module() for name, layer in engine.layers.items()})
         if any(isinstance(layer, Recurrent) for layer in engine.layers.values()):
-            self.cache_config.mamba_cache_mode, self.cache_config.mamba_block_size = "align", BLOCK
+            self.cache_config.mamba_cache_mode = "align"
+            self.cache_config.mamba_block_size = BLOCK
         self.workers = engine.workers = []
         for rank in range(self.parallel_config.tensor_parallel_size):
-            config, address = copy.copy(self.vllm_config), engine.other_node if rank else None
+            config = copy.copy(self.vllm_config)
+            address = engine.other_node if rank else None
             if address:
                 config.kv_transfer_config = copy.copy(config.kv_transfer_config)
                 config.kv_transfer_config.kv_connector_extra_config = {"address": address}
@@ -169,21 +179,29 @@ class FilledExecutor(Executor):
         pass
 
     def execute_model(self, scheduled, non_block=False):
-        scheduler, work, sampled = self.engine.scheduler, [], []
+        scheduler = self.engine.scheduler
+        work = []
+        sampled = []
         for name, count in scheduled.num_scheduled_tokens.items():
-            request, state = scheduler.requests[name], 0
-            states = [state := zlib.crc32(bytes([token]), state) for token in request.all_token_ids]
-            token, end = state % 200, request.num_computed_tokens
+            request = scheduler.requests[name]
+            states = []  # for each position, a checksum of all tokens up to it
+            state = 0
+            for token in request.all_token_ids:
+                state = zlib.crc32(bytes([token]), state)
+                states.append(state)
+            token = state % 200  # the one that is sampled
+            end = request.num_computed_tokens
             states = torch.tensor([*states, zlib.crc32(bytes([token]), state)])
             work.append((scheduler.kv_cache_manager.get_block_ids(name), states, end - count, end))
             sampled.append([token] if end == request.num_tokens else [])
         names = list(scheduled.num_scheduled_tokens)
-        index = {"req_id_to_index": {name: at for at, name in enumerate(names)}} if is_old() else {}
-        outputs = [
-            ModelRunnerOutput(names, **index, sampled_token_ids=sampled, kv_connector_output=one.step(scheduled, work))
-            for one in self.workers
-        ]
-        (done := Future()).set_result(self.kv_output_aggregator.aggregate(outputs))
+        index = {"req_id_to_index": {name: number for number, name in enumerate(names)}} if is_old() else {}
+        outputs = []
+        for worker in self.workers:
+            output = worker.step(scheduled, work)
+            outputs.append(ModelRunnerOutput(names, **index, sampled_token_ids=sampled, kv_connector_output=output))
+        done = Future()
+        done.set_result(self.kv_output_aggregator.aggregate(outputs))
         return done
 
 
@@ -195,7 +213,8 @@ class Filled(Driver, Checks):
     def __init__(self, model, transfer, layers, kernel_block=BLOCK, other_node=None, identity=None, **options):
         self.identity = identity or Identity(checkpoint_fingerprint(Path(model)))
         self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
-        self.kernel_block, self.other_node = kernel_block, other_node
+        self.kernel_block = kernel_block
+        self.other_node = other_node
         no_veto = mock.patch("vllm.config.VllmConfig._validate_model_runner", create=True)  # of drafts on a CPU
         with mock.patch.object(FilledExecutor, "engine", self), no_veto:
             options = {"block_size": BLOCK, "max_model_len": 2048, "max_num_batched_tokens": 384} | options

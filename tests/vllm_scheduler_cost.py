@@ -99,7 +99,8 @@ class Engine(vllm_filled.Filled):
 
     def timed(self, part, call):
         def timed_call(*args):
-            started, wall_started = time.thread_time(), time.perf_counter()
+            started = time.thread_time()
+            wall_started = time.perf_counter()
             result = call(*args)
             self.seconds[part] += time.thread_time() - started
             self.seconds[f"{part} wall"] += time.perf_counter() - wall_started
@@ -127,16 +128,16 @@ class Engine(vllm_filled.Filled):
 
 def decode(engine, alone, length):
     """Return the mean milliseconds of a step in which every request decodes. The two engines take turns."""
-    for one in (engine, alone):
+    for runner in (engine, alone):
         for number in range(REQUESTS):
-            one.add(length + number, 100_000, seed=number)  # so each step ends one request's chunk
-        while sum(request.num_output_tokens > 0 for request in one.scheduler.running) < REQUESTS:
-            one.step()
+            runner.add(length + number, 100_000, seed=number)  # so each step ends one request's chunk
+        while sum(request.num_output_tokens > 0 for request in runner.scheduler.running) < REQUESTS:
+            runner.step()
     totals = {engine: Counter(), alone: Counter()}
     for _ in range(DECODE_STEPS // TURN_STEPS):
-        for one, total in totals.items():
+        for runner, total in totals.items():
             for _ in range(TURN_STEPS):
-                total.update(one.step())
+                total.update(runner.step())
     return compare(totals[engine], totals[alone], 1e3 / DECODE_STEPS)
 
 
@@ -198,7 +199,8 @@ def measure(folder, work, pool_tokens, batch_tokens):
 
 
 def main():
-    decodes, prefills = {}, {}
+    decodes = {}
+    prefills = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "model"
         save_model(folder)
@@ -214,7 +216,7 @@ def main():
         finally:
             daemon.stop()
     met = {
-        "decode": all(one["connector"] <= DECODE_TARGET_MS for one in decodes.values()),
+        "decode": all(step["connector"] <= DECODE_TARGET_MS for step in decodes.values()),
         "prefill": prefills[1 << 20]["connector"] <= PREFILL_TARGET_SECONDS,
         "prefetch": waits["median later"] < 0.1,
     }

@@ -58,7 +58,8 @@ def add_a_hook_as_the_worker_starts():
 def install_a_plugin(folder, source):
     """Give vLLM a plugin whose function `register` is in `source`."""
     (folder / "steering.py").write_text(source)
-    (metadata := folder / "steering-1.dist-info").mkdir(exist_ok=True)
+    metadata = folder / "steering-1.dist-info"
+    metadata.mkdir(exist_ok=True)
     (metadata / "METADATA").write_text("Name: steering\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\nsteering = steering:register\n")
     sys.path.append(str(folder))

@@ -20,8 +20,11 @@ from pathlib import Path
 from kvloom.cli.bench.endpoint import Workload, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, HIT_TURNS, HITS_A_TURN = 4100, 20, 3
-UNIQUE_TOKENS, UNIQUE_TURNS = 1030, 30
+TOKENS = 4100
+HIT_TURNS = 20
+HITS_A_TURN = 3
+UNIQUE_TOKENS = 1030
+UNIQUE_TURNS = 30
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -43,9 +46,10 @@ def free_port() -> int:
 
 
 def start(stack: contextlib.ExitStack, command: str, *more: str) -> int:
-    """Returns its port, once it listens."""
+    """Start a server, and return its port once it listens."""
     program, *arguments = command.split()
-    line = [BIN / program, *arguments, *more, "--host", "127.0.0.1", "--port", str(port := free_port())]
+    port = free_port()
+    line = [BIN / program, *arguments, *more, "--host", "127.0.0.1", "--port", str(port)]
     server = stack.enter_context(subprocess.Popen(line, env=os.environ | ENVIRONMENT, stdout=sys.stderr))
     stack.callback(server.terminate)
     while server.poll() is None:
@@ -87,10 +91,15 @@ def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
 
 
 def paired(these: list[float], those: list[float]) -> list[float]:
-    """The geometric mean of the turns' ratios, and two standard errors below and above it."""
+    """Return the geometric mean of the turns' ratios, and two standard errors below and above it."""
     logs = [math.log(this / that) for this, that in zip(these, those, strict=True)]
     error = statistics.stdev(logs) / math.sqrt(len(logs))
     return [round(math.exp(statistics.mean(logs) + errors * error), 3) for errors in (0, -2, 2)]
+
+
+def in_turn_order(names: list[str], turn: int) -> list[str]:
+    """Reverse the order in every other turn, so that no engine is always first."""
+    return names[::-1] if turn % 2 else names
 
 
 def main() -> None:
@@ -98,24 +107,23 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         urls = start_engines(stack)
         for turn in range(HIT_TURNS):
-            for name, url in list(urls.items())[:: -1 if turn % 2 else 1]:
+            for name in in_turn_order(list(urls), turn):
                 # Alone, vLLM keeps its own prefix cache: that is the floor.
                 load = Workload("documents", TOKENS, 1, 1 + HITS_A_TURN, 1, 1, 0, reset_prefix_cache=name != "vllm")
-                result = measure(url, MODEL, load, lambda _: None)
-                runs[name]["cold_ms"] += [result["first_round"]["first_token_ms"]] * (turn == 0)
+                result = measure(urls[name], MODEL, load, lambda _: None)
+                if turn == 0:
+                    runs[name]["cold_ms"].append(result["first_round"]["first_token_ms"])
                 runs[name]["hit_ms"].append(result["later_rounds"]["first_token_ms"])
                 runs[name]["hit_rate"].append(result["later_rounds"]["hit_rate"])
         for turn in range(UNIQUE_TURNS):
-            for name in ("vllm", "kvloom")[:: -1 if turn % 2 else 1]:
+            for name in in_turn_order(["vllm", "kvloom"], turn):
                 load = Workload("unique", UNIQUE_TOKENS, 2, 1, 8, 2, 1 + turn, reset_prefix_cache=False)
                 result = measure(urls[name], MODEL, load, lambda _: None)
                 runs[name]["unique_prompt_tokens_per_s"].append(result["first_round"]["prompt_tokens_per_s"])
-    medians = {name: {what: statistics.median(all_) for what, all_ in run.items()} for name, run in runs.items()}
-    pairs = [
-        ("kvloom", "vllm"),
-        ("layerwise", "vllm"),
-        *[("lmcache", "kvloom"), ("lmcache", "vllm")] * ("lmcache" in runs),
-    ]
+    medians = {name: {key: statistics.median(values) for key, values in run.items()} for name, run in runs.items()}
+    pairs = [("kvloom", "vllm"), ("layerwise", "vllm")]
+    if "lmcache" in runs:
+        pairs += [("lmcache", "kvloom"), ("lmcache", "vllm")]
     ratios = {f"hit: {a} / {b}": paired(runs[a]["hit_ms"], runs[b]["hit_ms"]) for a, b in pairs}
     ratios["unique: kvloom / vllm"] = paired(*(runs[name]["unique_prompt_tokens_per_s"] for name in ("kvloom", "vllm")))
     print(json.dumps({"medians": medians, "ratios": ratios, "runs": runs}, indent=2))

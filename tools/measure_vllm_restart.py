@@ -62,16 +62,17 @@ def main() -> bool:
         complete(restarted, document[::-1][:300])  # an engine's first request is slow, whatever it is
         first_hit_ms, _ = hit(restarted, document)
         _, loaded = hit(restarted, document, max_tokens=16)
-        own, ours = [], []
+        own_hit_ms = []
+        kvloom_hit_ms = []
         for _ in range(TURNS):
-            own.append(complete(alone, document)[0])
-            ours.append(hit(restarted, document)[0])
-    ratio = paired(ours, own)
+            own_hit_ms.append(complete(alone, document)[0])
+            kvloom_hit_ms.append(hit(restarted, document)[0])
+    ratio = paired(kvloom_hit_ms, own_hit_ms)
     same_text = loaded["choices"][0]["text"] == cold["choices"][0]["text"]
     figures = {
         "cold_ms": round(cold_ms),
-        "own_hit_ms": round(statistics.median(own), 1),
-        "kvloom_hit_ms": round(statistics.median(ours), 1),
+        "own_hit_ms": round(statistics.median(own_hit_ms), 1),
+        "kvloom_hit_ms": round(statistics.median(kvloom_hit_ms), 1),
         "first_hit_ms": round(first_hit_ms, 1),
         "ratio": ratio,
         "reply": loaded["kv_transfer_params"]["kvloom"],

@@ -7,10 +7,11 @@ import pytest
 from vllm.distributed import kv_transfer
 
 import kvloom
+from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy.gpu.staging import Staging
 from kvloom.client.transfer import PendingStore
 from kvloom.config import DEFAULT_STAGING
-from kvloom.engines.vllm import gpu_memory
+from kvloom.engines.vllm import gpu_memory, lookup
 
 from dry_gpu.engine import AVAILABLE_BYTES, MODELS, DryWorker
 from support import prompt, wait_until
@@ -36,7 +37,7 @@ def test_staging_is_taken_once_and_before_the_kv_cache_is_sized(start, settings,
     engine = start(SMALL, settings)
     assert order == ["Staging.__init__", "DryWorker.compile_or_warm_up_model"]  # at whose end vLLM measures
     assert engine.core.available_gpu_memory_for_kv_cache == AVAILABLE_BYTES - RESERVED
-    assert not gpu_memory._page_table_rooms
+    assert not gpu_memory._page_table_placeholders
     assert engine.config.cache_config.enable_extensible_kv_cache
 
 
@@ -45,8 +46,8 @@ def test_an_engine_without_the_connector_keeps_all_its_memory(start):
 
 
 def test_transfer_server_gets_a_cache_that_can_be_exported_and_room_for_the_copier(start, settings, monkeypatch):
-    monkeypatch.setattr(kvloom.Cache, "prepare", lambda *_: None)  # this cache is on the meta device
-    monkeypatch.setattr("kvloom.engines.vllm.layout.as_pages", lambda *_: None)
+    monkeypatch.setattr(CacheClient, "prepare", lambda *_: None)  # this cache is on the meta device
+    monkeypatch.setattr("kvloom.engines.vllm.startup.layout.as_pages", lambda *_: None)
     engine = start(SMALL, settings | {"transfer": "server"})
     assert not engine.config.cache_config.enable_extensible_kv_cache
     left = AVAILABLE_BYTES - engine.core.available_gpu_memory_for_kv_cache
@@ -63,11 +64,13 @@ def test_transfer_server_is_refused_before_the_weights_load(start, settings, mon
 
 
 def test_a_load_that_ends_between_steps_is_reported_by_a_poll(start, settings, monkeypatch):
-    engine, tokens = start(SMALL, settings), prompt(600).tokens
+    engine = start(SMALL, settings)
+    tokens = prompt(600).tokens
     engine.add(tokens)
     assert [reply["exact_tokens"] for reply in engine.finish()] == [0]
     engine.forget()
-    started, may_load = threading.Event(), threading.Event()
+    started = threading.Event()
+    may_load = threading.Event()
     retrieve = kvloom.Cache.retrieve
 
     def retrieve_late(*args, **options):
@@ -92,7 +95,8 @@ def test_a_load_that_ends_between_steps_is_reported_by_a_poll(start, settings, m
 
 
 def test_the_engine_notices_kv_that_was_not_loaded(start, settings, monkeypatch):
-    engine, tokens = start(SMALL, settings), prompt(600).tokens
+    engine = start(SMALL, settings)
+    tokens = prompt(600).tokens
     for _ in range(2):
         engine.add(tokens)
         engine.finish()
@@ -110,7 +114,7 @@ def test_no_request_gets_the_blocks_that_a_queued_save_has_yet_to_read(start, se
     monkeypatch.setattr(PendingStore, "finish", lambda store, commit: may_finish.wait() and finish(store, commit))
     engine = start(SMALL, settings)
     if not held:
-        engine.core.scheduler.connector._scheduler._refs._pool = mock.Mock()
+        engine.core.scheduler.connector._scheduler._references._block_pool = mock.Mock()
     wait_until(lambda: runtime.pinned)
     first, *others = (prompt(4000, seed).tokens for seed in range(3))
     try:
@@ -141,7 +145,8 @@ def test_a_save_that_was_queued_after_the_weights_changed_is_dropped(start, sett
 
 @pytest.mark.parametrize("beside", [True, False], ids=["beside", "control"])
 def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtime, monkeypatch, beside):
-    engine, tokens = start(SMALL, settings), prompt(600).tokens
+    engine = start(SMALL, settings)
+    tokens = prompt(600).tokens
     engine.add(tokens)
     engine.finish()
     engine.forget()
@@ -150,7 +155,7 @@ def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtim
     monkeypatch.setattr(runtime, "eagerness", 0)
     if not beside:
         monkeypatch.setattr("kvloom.engines.vllm.worker.mark", lambda _: None)
-    engine.core.scheduler.connector._scheduler._lookups.grace = 30  # so that the next step has the load
+    monkeypatch.setattr(lookup, "STEP_WAIT_SECONDS", 30)  # so that the next step has the load
     engine.add(prompt(100, seed=1).tokens)
     engine.add(tokens)
     with runtime.stream(compute := runtime.Stream()):

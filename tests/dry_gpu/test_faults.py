@@ -22,24 +22,33 @@ PROMPT = make_prompt(1400)
 VLLM = "kvloom.engines.vllm"
 # Each is on the path of a request that loads and then saves. The caching of later ones must not suffer.
 PASSING_FAULTS = [
-    *(f"{VLLM}.scheduler.{name}" for name in ("read_options", "read_hints", "reply_fields")),
-    f"{VLLM}.lookups.identify",
-    f"{VLLM}.lookups.Lookups.poll",
-    f"{VLLM}.hit_rule.HitRule.longest_hit",
-    *(f"{VLLM}.step_builder.StepBuilder.{name}" for name in ("add_load", "add_save")),
-    f"{VLLM}.scheduler.SchedulerSide._publish",
-    f"{VLLM}.scheduler.SchedulerSide.hit_tiers",
-    f"{VLLM}.stale.StalePrefixTracker.reason_not_to_save",
-    f"{VLLM}.saves.SavePlanner._save",
-    f"{VLLM}.reporter.Reporter.on_finished",
-    f"{VLLM}.metrics.Tally.news",
-    *(f"{VLLM}.worker.WorkerSide.{name}" for name in ("_add_tokens", "_start_load", "_start_save", "_submit")),
-    f"{VLLM}.copies.Part.place",
-    f"{VLLM}.watch.Watch.look",
-    *(f"kvloom.Cache.{name}" for name in ("search", "retrieve", "store")),
+    f"{VLLM}.request.parse_options",
+    f"{VLLM}.request.parse_hints",
+    f"{VLLM}.lookup.identify_prompt",
+    f"{VLLM}.lookup.LookupRunner.poll",
+    f"{VLLM}.lookup.HitRule.longest_hit",
+    f"{VLLM}.messages.StepBuilder.add_load",
+    f"{VLLM}.messages.StepBuilder.add_save",
+    f"{VLLM}.request.RequestState.begin_load",
+    f"{VLLM}.request.RequestPrompt.up_to",
+    f"{VLLM}.scheduler.ConnectorScheduler.hit_tokens_by_tier",
+    f"{VLLM}.weight_watch.EngineWatch.reason_not_to_save",
+    f"{VLLM}.saves.SavePlanner._make_save",
+    f"{VLLM}.reporting.Reporter.on_finished",
+    f"{VLLM}.reporting.Reporter._summarize",
+    f"{VLLM}.reporting.StatsCollector.collect",
+    f"{VLLM}.worker.ConnectorWorker._add_tokens",
+    f"{VLLM}.worker.ConnectorWorker._start_load",
+    f"{VLLM}.copies.CopyThreads.start_save",
+    f"{VLLM}.copies.CopyThreads._submit",
+    f"{VLLM}.copies.RankPages.place",
+    f"{VLLM}.weight_watch.WeightWatch.check_samples",
+    "kvloom.Cache.lookup_chain",
+    "kvloom.Cache.retrieve",
+    "kvloom.Cache.store",
 ]
 # After these, the connector may have missed a change of the weights or the adapters.
-LASTING_FAULTS = [f"{VLLM}.stale.StalePrefixTracker.on_computed", f"{VLLM}.reporter.Reporter.on_served"]
+LASTING_FAULTS = [f"{VLLM}.weight_watch.EngineWatch.on_step", f"{VLLM}.reporting.Reporter.on_served"]
 
 
 def faults(engine):
@@ -69,7 +78,7 @@ def test_a_fault_anywhere_is_a_counted_miss(serve, model):
         longer = prompt + make_prompt(1200, seed + 100)
         before = faults(engine)
         with mock.patch(target, side_effect=TypeError("planted")) as planted:
-            if target.endswith("hit_tiers"):  # which vLLM calls only when it keeps statistics
+            if target.endswith("hit_tokens_by_tier"):  # which vLLM calls only when it keeps statistics
                 assert engine.core.scheduler.connector.get_external_cache_hit_sources(None, 1) == {}
             completion = engine.generate(longer, max_tokens=3)
             engine.settle()
@@ -84,12 +93,12 @@ def test_a_fault_anywhere_is_a_counted_miss(serve, model):
 @pytest.mark.parametrize(
     "target",
     [
-        f"{VLLM}.scheduler.differences",
-        f"{VLLM}.scheduler.make_plan",
-        f"{VLLM}.scheduler.BlockRefs",
-        f"{VLLM}.worker.loaded_checkpoint",
-        f"{VLLM}.layout.describe",
-        f"{VLLM}.watch.WeightSamples",
+        f"{VLLM}.startup.engine_planner.kv_differences",
+        f"{VLLM}.startup.engine_planner.make_plan",
+        f"{VLLM}.scheduler.BlockReferences",
+        f"{VLLM}.worker.identify_rank_weights",
+        f"{VLLM}.startup.layout.describe_layers",
+        f"{VLLM}.weight_watch.WeightSamples",
     ],
 )
 def test_a_fault_at_the_start_leaves_an_engine_that_runs_uncached_and_says_so(serve, target):

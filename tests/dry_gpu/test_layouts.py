@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from kvloom.engines.vllm import layout
+from kvloom.engines.vllm.startup import layout
 
 from dry_gpu.engine import MODELS
 from gpu_check.copies import measure_host_cost
@@ -14,7 +14,7 @@ from gpu_check.rig import Rig
 
 
 def layers_of(engine):
-    return list(layout.describe(engine.config, engine.worker.model_runner.kv_cache_config, engine.tensors))
+    return layout.describe_layers(engine.config, engine.worker.model_runner.kv_cache_config, engine.tensors)
 
 
 def geometry(layers, tensors):
@@ -25,7 +25,7 @@ def geometry(layers, tensors):
         "layers": sorted(
             (layer.layout.split()[0], layer.block_size, layer.heads, layer.key_dim, layer.dtype) for layer in layers
         ),
-        "groups": len({layer.group for layer in layers}),
+        "groups": len({layer.group_id for layer in layers}),
         "strides": sorted(strides),
         "storages": len({view.untyped_storage().data_ptr() for view in views}),
     }

@@ -10,7 +10,7 @@ from vllm.config import KVTransferConfig
 import kvloom
 from kvloom.client.lookup import ChainLookup
 from kvloom.core import keys
-from kvloom.engines.vllm import lookups, prefix_lookup
+from kvloom.engines.vllm import lookup
 from kvloom.engines.vllm.support import device_kind
 
 from dry_gpu.context import make_prompt
@@ -23,14 +23,14 @@ HYBRID = CASES["qwen3-next"].with_config(num_hidden_layers=4)
 
 
 def record_messages(engine):
-    """Return a list that gets the size of each step's message to the workers."""
+    """Return a list that gets the size of each step's message to the workers, or 0 if it has no save."""
     connector = engine.core.scheduler.connector
     build = connector.build_connector_meta
     sizes = []
 
     def build_and_measure(output):
         message = build(output)
-        sizes.append(len(pickle.dumps(message)) * bool(message.saves))
+        sizes.append(len(pickle.dumps(message)) if message.saves else 0)
         return message
 
     connector.build_connector_meta = build_and_measure
@@ -54,9 +54,9 @@ def test_a_decoding_request_is_looked_at_only_when_it_ends_a_chunk(serve):
     completion = engine.add(make_prompt(4000), max_tokens=300)
     while len(completion.tokens) < 10:
         engine.step()
-    planner = engine.core.scheduler.connector._scheduler._planner
+    planner = engine.core.scheduler.connector._scheduler._save_planner
     sizes = record_messages(engine)
-    with mock.patch.object(planner, "after_step", wraps=planner.after_step) as after_step:
+    with mock.patch.object(planner, "saves_after_step", wraps=planner.saves_after_step) as after_step:
         engine.finish()
     assert 1 <= after_step.call_count <= 2
     assert 0 < sum(sizes) < 256 * 4 + 1500
@@ -68,7 +68,7 @@ def test_only_the_step_that_starts_a_lookup_waits_for_it(serve, monkeypatch):
     engine.forget()
     may_prefetch = threading.Event()
     monkeypatch.setattr(ChainLookup, "prefetch", lambda *_: may_prefetch.wait())
-    monkeypatch.setattr(lookups, "futures", mock.Mock(wraps=lookups.futures))
+    monkeypatch.setattr(lookup, "futures", mock.Mock(wraps=lookup.futures))
     completion = engine.add(prompt)
     for _ in range(20):
         engine.step()
@@ -76,14 +76,14 @@ def test_only_the_step_that_starts_a_lookup_waits_for_it(serve, monkeypatch):
     may_prefetch.set()
     engine.finish()
     assert completion.reply["exact_tokens"] == 768
-    assert lookups.futures.wait.call_count == 1
+    assert lookup.futures.wait.call_count == 1
 
 
 @pytest.mark.parametrize("bounded", [True, False], ids=["bounded", "control"])
 def test_a_backlog_pins_a_bounded_share_of_ram_and_all_of_it_hits(start, start_daemon, monkeypatch, bounded):
     daemon = start_daemon("--memory", "16MiB", "--chunk-size", 256)
     if not bounded:
-        monkeypatch.setattr(prefix_lookup, "PINNED_SHARE", 100)
+        monkeypatch.setattr(lookup, "MAX_PINNED_FRACTION", 100)
     engine = start(TINY.config, {"address": daemon.address})
     prompts = [make_prompt(2049, seed) for seed in range(14)]  # 1 MiB each
     for prompt in prompts:
@@ -131,7 +131,7 @@ def test_no_step_of_a_hybrid_waits_for_a_save(serve, monkeypatch):
 
 def test_a_hybrid_stores_attention_kv_only_up_to_a_state_and_one_state_for_a_long_answer(serve, daemon):
     engine = serve(HYBRID)
-    stored = engine.core.scheduler.connector._scheduler._prefixes.models
+    stored = engine.core.scheduler.connector._scheduler._finder.models
     (attention_bytes,), (state_bytes,) = (model.entry_bytes for model in stored)
     admin = kvloom.Admin(daemon.address)
     engine.generate(make_prompt(570, seed=1))  # less than a block, so vLLM keeps no state
@@ -161,7 +161,7 @@ def test_a_miss_for_want_of_a_state_says_so(serve, daemon):
         wait_until(lambda seed=seed: admin.status()["traffic"]["requests"] == seed)
     assert [reply["exact_tokens"] for reply in replies] == [0, 0, 1152]
     assert [(reply["reason"] or "").partition(":")[0] for reply in replies] == ["", "no_state", ""]
-    assert [one["reason"] for one in admin.requests()["requests"]] == ["diverged", "no_state", "never_stored"]
+    assert [request["reason"] for request in admin.requests()["requests"]] == ["diverged", "no_state", "never_stored"]
 
 
 def test_a_decoding_request_holds_no_window_blocks_that_have_been_saved(serve):
@@ -201,7 +201,7 @@ def test_vllms_own_hit_inside_a_block_is_not_taken_for_another_connectors_load(s
 def test_opaque_pages_hit_only_on_the_generation_of_gpu_that_wrote_them(serve, capability):
     hits = []
     for own in ((9, 0), capability):
-        with mock.patch("kvloom.engines.vllm.layout.device_kind", return_value=("cuda", own)):
+        with mock.patch("kvloom.engines.vllm.startup.layout.device_kind", return_value=("cuda", own)):
             engine = serve(CASES["llama3-nvfp4"])
         hits.append(engine.generate(make_prompt(600)).reply["exact_tokens"])
         engine.close()

@@ -1,4 +1,4 @@
-"""The look at vLLM's weights in each step that copies. It needs no vLLM."""
+"""The samples of vLLM's weights that are checked in each step that copies. It needs no vLLM."""
 
 import pytest
 import torch
@@ -26,29 +26,29 @@ def weights(request, monkeypatch):
 
 def test_a_change_to_any_weight_is_noticed_once(weights):
     samples = WeightSamples()
-    samples.changed(weights)
-    assert not samples.changed(weights)
+    samples.have_changed(weights)
+    assert not samples.have_changed(weights)
     for weight in weights:
         weight.data.mul_(1.2)
-        assert [samples.changed(weights), samples.changed(weights)] == [True, False]
+        assert [samples.have_changed(weights), samples.have_changed(weights)] == [True, False]
 
 
 def test_a_weight_that_moves_counts_as_changed_only_if_its_values_differ(weights):
     samples = WeightSamples()
-    samples.changed(weights)
+    samples.have_changed(weights)
     old = weights[0].data
     weights[0].data = old.clone()
     old.zero_()
-    assert not samples.changed(weights)
+    assert not samples.have_changed(weights)
     weights[0].data = weights[0].data * 2
-    assert samples.changed(weights)
-    assert [samples.changed(weights[1:]), samples.changed(weights[1:])] == [True, False]
+    assert samples.have_changed(weights)
+    assert [samples.have_changed(weights[1:]), samples.have_changed(weights[1:])] == [True, False]
 
 
 @pytest.mark.parametrize("weights", ["triton"], indirect=True)
-def test_on_a_gpu_a_look_is_one_kernel_behind_the_engines_work(weights, runtime, monkeypatch):
+def test_on_a_gpu_a_check_is_one_kernel_behind_the_engines_work(weights, runtime, monkeypatch):
     samples = WeightSamples()
-    samples.changed(weights)
+    samples.have_changed(weights)
     weights[2].data.add_(0)  # loads the kernel
     calls = []
     run = CallList.run
@@ -57,7 +57,7 @@ def test_on_a_gpu_a_look_is_one_kernel_behind_the_engines_work(weights, runtime,
     with runtime.stream(runtime.Stream()):
         runtime._sleep(10**8)
         weights[2].data.add_(1)
-        assert samples.changed(weights)
+        assert samples.have_changed(weights)
     assert calls == [1]
 
 
@@ -66,7 +66,7 @@ def test_samples_lie_all_over_a_square_weight(weights, transposed):
     square = torch.ones(1024, 1024).to(Engine.device)
     weight = square.t() if transposed else square
     samples = WeightSamples()
-    samples.changed([weight])
+    samples.have_changed([weight])
     for part in (square[:, 16:], square[16:], square[:, :512], square[512:]):
         part.add_(1)
-        assert [samples.changed([weight]), samples.changed([weight])] == [True, False]
+        assert [samples.have_changed([weight]), samples.have_changed([weight])] == [True, False]

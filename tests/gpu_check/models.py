@@ -26,9 +26,8 @@ def shape_of(rig):
 
 
 def random_ids(rig, *size):
-    return torch.randint(3, shape_of(rig)["vocab_size"], size, generator=torch.Generator().manual_seed(0)).to(
-        rig.device
-    )
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, shape_of(rig)["vocab_size"], size, generator=generator).to(rig.device)
 
 
 def logit_error(got, wanted):
@@ -67,7 +66,8 @@ def first_token(rig):
             pool.zero_()
         hidden.copy_(llama.embed(ids[:, loaded:])).cpu()
         started = time.perf_counter()
-        with cache.lookup(prompt := kvloom.Prompt(token_list)):
+        prompt = kvloom.Prompt(token_list)
+        with cache.lookup(prompt):
             for run_layer in load(prompt):
                 run_layer()
         logits = llama.logits(hidden).cpu()
@@ -86,7 +86,10 @@ def first_token(rig):
 
 def decode(rig):
     """Steps of 16 sequences of 2,048 tokens, alone and while another thread stores 8,192 tokens at a time."""
-    sequences, context, stored, steps = (16, 2048, 8192, 100) if rig.full_size else (2, 64, 64, 2)
+    sequences = 16 if rig.full_size else 2
+    context = 2048 if rig.full_size else 64
+    stored = 8192 if rig.full_size else 64
+    steps = 100 if rig.full_size else 2
     llama = PagedLlama(shape_of(rig), sequences * context, rig.device)
     cache = rig.cache.for_model(llama.model)
     ids = random_ids(rig, sequences, 1)
@@ -109,7 +112,8 @@ def decode(rig):
 
     results = {}
     for name, period in (("without a pause", 0), ("as fast as a prefill", prefill_seconds)):
-        ratios, periods = [], []
+        ratios = []
+        periods = []
         for _ in range(min(rig.repeats, 3)):
             alone = timed(run_steps)
             with repeating(functools.partial(store, period)) as seconds:

@@ -12,8 +12,8 @@ import torch
 
 import kvloom
 from kvloom.cli.bench.harness import expect, random_tokens
-from kvloom.engines.vllm.layout import ROW_BYTES, Layer, as_pages, groups_of
-from kvloom.engines.vllm.plan import RankLayers, make_plan
+from kvloom.engines.vllm.startup.layout import MAX_ROW_BYTES, LayerLayout, as_pages, group_ids_of
+from kvloom.engines.vllm.startup.plan import RankLayers, make_plan
 
 _seeds = itertools.count()
 
@@ -32,29 +32,52 @@ class Layout:
 
     def build(self, tokens, device):
         """Return the layers and their tensors, with room for a prompt. Each attention layer has its own storage."""
-        blocks = tokens // self.block_size + 4
-        content = self.key_dim + (self.value_dim or 0)
-        kind = "packed" if self.value_dim else "latent"
-        state_groups = 3 if self.state_bytes else 0
-        layers, tensors = [], {}
-        for number in range(self.layers):
-            pool = torch.empty(blocks, self.block_size, self.heads, content, dtype=torch.bfloat16, device=device)
-            for group in range(state_groups):
-                name = f"layers.{number}.{group}"
-                dim = math.gcd(self.state_bytes, ROW_BYTES)
-                rows = self.state_bytes // dim
-                state = Layer(
-                    name, group, self.block_size, 1, 1, dim, None, "uint8", "opaque", recurrent=True, rows=rows
-                )
-                layers.append(state)
-                tensors[name] = pool.view(torch.uint8).view(blocks, 1, 1, -1)[..., : self.state_bytes]
-            name = f"layers.{number}.{state_groups}"
-            shape = self.heads, self.key_dim, self.value_dim
-            layers.append(
-                Layer(name, state_groups, self.block_size, None, *shape, "bfloat16", kind, kv_heads=self.heads)
-            )
+        num_blocks = tokens // self.block_size + 4
+        content_size = self.key_dim + (self.value_dim or 0)
+        num_state_groups = 3 if self.state_bytes else 0
+        layers = []
+        tensors = {}
+        for index in range(self.layers):
+            shape = (num_blocks, self.block_size, self.heads, content_size)
+            pool = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            for group_id in range(num_state_groups):
+                name = f"layers.{index}.{group_id}"
+                layers.append(self._recurrent_layer(name, group_id))
+                tensors[name] = pool.view(torch.uint8).view(num_blocks, 1, 1, -1)[..., : self.state_bytes]
+            name = f"layers.{index}.{num_state_groups}"
+            layers.append(self._attention_layer(name, num_state_groups))
             tensors[name] = pool.transpose(1, 2)
         return layers, tensors
+
+    def _attention_layer(self, name, group_id):
+        return LayerLayout(
+            name=name,
+            group_id=group_id,
+            block_size=self.block_size,
+            window=None,
+            heads=self.heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            dtype="bfloat16",
+            layout="packed" if self.value_dim else "latent",
+            kv_heads=self.heads,
+        )
+
+    def _recurrent_layer(self, name, group_id):
+        row_bytes = math.gcd(self.state_bytes, MAX_ROW_BYTES)
+        return LayerLayout(
+            name=name,
+            group_id=group_id,
+            block_size=self.block_size,
+            window=1,
+            heads=1,
+            key_dim=row_bytes,
+            value_dim=None,
+            dtype="uint8",
+            layout="opaque",
+            is_recurrent=True,
+            rows=self.state_bytes // row_bytes,
+        )
 
 
 LAYOUTS = {
@@ -101,7 +124,7 @@ class Pool:
         nodes = {(0, rank): RankLayers("node", layers) for rank in range(ranks)}
         heads = ranks * max(layer.heads for layer in layers)
         plan = make_plan(
-            nodes, checkpoint=f"pool {next(_seeds)}", differences={}, total_heads=heads, chunk_size=cache.chunk_size
+            nodes, checkpoint=f"pool {next(_seeds)}", differences={}, total_kv_heads=heads, chunk_size=cache.chunk_size
         )
         self.tokens = tokens - tokens % plan.chunk_size
         self.size = 0  # bytes of one rank
@@ -110,11 +133,11 @@ class Pool:
         for shares in zip(*plan.shares.values(), strict=True):
             layer = shares[0].layers[0]
             count = self.tokens // layer.block_size
-            used = 1 if layer.recurrent else count
-            tables = [[0] * (count - used) + [free.pop() for _ in range(used)] for _ in groups_of(shares[0].layers)]
+            used = 1 if layer.is_recurrent else count
+            tables = [[0] * (count - used) + [free.pop() for _ in range(used)] for _ in group_ids_of(shares[0].layers)]
             skip = self.tokens - used * layer.block_size
             for parts, share in zip(self._ranks, shares, strict=True):
-                pages = as_pages(share.layers, tensors, share.first_head, share.numbers)
+                pages = as_pages(share.layers, tensors, share.first_head, share.layer_indices)
                 own = cache.for_model(share.model, chunk_size=plan.chunk_size)
                 parts.append(_Part(own, pages, tables, skip))
             self.size += pages.rows(self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes

@@ -110,7 +110,10 @@ class Probe:
             setattr(driver, method.__name__, method)
 
     def patch(self, owner, name, value):
-        """Set an attribute until `undo_patches`. `owner` and `value` are expressions; `side` is the `SchedulerSide`."""
+        """Set an attribute until `undo_patches`.
+
+        `owner` and `value` are expressions, in which `side` is the `ConnectorScheduler`.
+        """
         mock.patch.object(eval(owner, self._names), name, eval(value, self._names)).start()
 
     def undo_patches(self):

@@ -17,7 +17,8 @@ from support import records, wait_until
 from vllm_engine import COLD, connector, same, tokens
 
 PASSAGES = [tokens(length, seed) for seed, length in enumerate((208, 288, 160), 1)]
-REUSED, EXACT = 656, {"kvloom.exact": True}
+REUSED = 656
+EXACT = {"kvloom.exact": True}
 
 
 def mixed(seed, **params):
@@ -72,18 +73,18 @@ def test_transformers_blends_to_the_same_logits(vllm, model, daemon, selector):
 
 LEAKS = {
     "none": "",
-    "vllm": "matching.disown = lambda *_: None",
-    "kvloom": "step_builder.SaveSpec = lambda approximate_from, **more: spec(**more)",
+    "vllm": "approximate.make_blocks_private = lambda *_: None",
+    "kvloom": "messages.SaveSpec = lambda approximate_from, **more: spec(**more)",
 }
 
 
 @pytest.mark.parametrize("leak", LEAKS)
 def test_after_a_blend_an_exact_request_gives_the_cold_answer_from_either_cache(vllm, leak):
     request = mixed(10 + len(leak) + (leak == "vllm")) | {"sampling": {"max_tokens": 80}}
-    modules = "from kvloom.engines.vllm import matching, step_builder\n"
-    vllm.run(f"{modules}spec, _ = driver.kept = step_builder.SaveSpec, matching.disown\n{LEAKS[leak]}")
+    modules = "from kvloom.engines.vllm import messages\nfrom kvloom.engines.vllm.features import approximate\n"
+    vllm.run(f"{modules}spec, _ = driver.kept = messages.SaveSpec, approximate.make_blocks_private\n{LEAKS[leak]}")
     (blended,) = vllm.generate(request)
-    vllm.run(f"{modules}step_builder.SaveSpec, matching.disown = driver.kept")
+    vllm.run(f"{modules}messages.SaveSpec, approximate.make_blocks_private = driver.kept")
     again = {"tokens": request["tokens"] + blended["tokens"]}
     (from_vllm,) = vllm.generate(again | {"params": COLD}, forget=False)
     (from_kvloom,), (cold,) = (vllm.generate(again | {"params": params}) for params in (EXACT, COLD))
@@ -121,7 +122,8 @@ def test_another_salt_blends_nothing(vllm):
 
 def test_a_blend_that_fails_midway_is_recomputed_and_aborts_leave_nothing(vllm, daemon, open_cache):
     vllm.run("from kvloom.blend.rope import Rotation\ndriver.apply, Rotation.apply = Rotation.apply, None")
-    (answer,), (cold,) = vllm.generate(mixed(6)), vllm.generate(mixed(6) | {"params": COLD})
+    (answer,) = vllm.generate(mixed(6))
+    (cold,) = vllm.generate(mixed(6) | {"params": COLD})
     vllm.run("from kvloom.blend.rope import Rotation\nRotation.apply = driver.apply")
     assert same(answer, cold) and counts(answer) == (0, 0, 0) and answer["kvloom"]["reason"].startswith("short_load")
     vllm.abort_at_every_stage(*(mixed(20 + seed) for seed in range(15)))

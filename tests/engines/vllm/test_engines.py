@@ -41,7 +41,8 @@ def test_kv_crosses_between_transformers_and_vllm_with_the_same_logits(start, sa
 
 
 def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(start, saved, tmp_path):
-    request, first = {"tokens": tokens(600, seed=2)}, saved(seed=10)
+    request = {"tokens": tokens(600, seed=2)}
+    first = saved(seed=10)
     shutil.copytree(first, tmp_path / "copy")
     producer = start(first, "kv_producer")
     assert [producer.check(request) for _ in range(2)] == [[0], [0]]
@@ -52,7 +53,8 @@ def test_new_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(st
 
 
 def test_every_way_to_change_live_weights_makes_the_old_kv_miss_and_sleep_does_not(start, saved):
-    vllm, request = start(saved(seed=12)), {"tokens": tokens(600)}
+    vllm = start(saved(seed=12))
+    request = {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
     vllm.run("llm.sleep(), llm.wake_up()")
     assert vllm.check(request) == [512]
@@ -95,7 +97,8 @@ def test_what_two_ranks_store_one_loads_and_the_reverse(start, saved, parallel):
     if is_old() and parallel == "pipeline_parallel_size":
         pytest.skip("on a CPU this vLLM fails with a pipeline, also with no connector")
     folder = saved(seed=15 + len(parallel))
-    one, two = start(folder), start(folder, **{parallel: 2})
+    one = start(folder)
+    two = start(folder, **{parallel: 2})
     first, second = ({"tokens": tokens(600, seed)} for seed in range(2))
     assert one.check(first) == two.check(second) == [0]
     assert one.check(second) == two.check(first) == [512]
@@ -129,7 +132,8 @@ def test_speculative_decoding_saves_only_accepted_tokens(start, llama):
 def test_a_layout_that_only_vllm_can_read_is_cached_in_whole_blocks(start, saved):
     # Such as that for AMX, which this build lacks. The usual one stands in for it.
     vllm = start(
-        saved(seed=16), first="from kvloom.engines.vllm import layout\nlayout._as_known_layout = lambda *_: None"
+        saved(seed=16),
+        first="from kvloom.engines.vllm.startup import layout\nlayout._as_known_layout = lambda *_: None",
     )
     assert [vllm.check({"tokens": tokens(512)}) for _ in range(2)] == [[0], [384]]
 

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
 from kvloom.client.copy.copier import Copier
-from kvloom.engines.vllm.weights import RankWeights
+from kvloom.engines.vllm.identity.weights import RankWeights
 
 from support import MODEL, wait_until
 from vllm_engine import connector, tokens
@@ -84,7 +84,8 @@ def test_a_draft_model_counts_and_so_does_the_token_after_a_chunk_that_it_reads(
         eagle = {"method": "eagle", "model": str(folder), "num_speculative_tokens": 1}
         return start([Attention(), Attention(lookahead=1)], speculative_config=eagle)
 
-    vllm, forked = with_draft(draft := saved(seed=1)), {"tokens": tokens(512) + tokens(300, seed=1)}
+    vllm = with_draft(draft := saved(seed=1))
+    forked = {"tokens": tokens(512) + tokens(300, seed=1)}
     assert vllm.check(ask(800)) == [0]
     assert [with_draft(folder).check(ask(800)) for folder in (draft, saved(seed=2))] == [[768], [0]]
     with mock.patch("vllm_filled.RankWeights", lambda model, _: RankWeights(model)):
@@ -92,10 +93,11 @@ def test_a_draft_model_counts_and_so_does_the_token_after_a_chunk_that_it_reads(
     assert "draft model's weights" in unseen.generate(ask(800))[0]["kvloom"]["reason"]
     assert [vllm.check(forked) for _ in range(2)] == [[256], [768]]
     side = vllm.scheduler.connector._scheduler
-    side._lookups._lookahead = side._planner._lookahead = 0
-    blind = mock.patch("vllm.config.VllmConfig.num_prefill_lookahead_tokens", 0)
-    with blind, pytest.raises(AssertionError, match="wrong KV"):
-        vllm.check(ask(800)), vllm.check(forked)
+    side._lookups._lookahead = 0
+    side._save_planner._lookahead = 0
+    with pytest.raises(AssertionError, match="wrong KV"):
+        vllm.check(ask(800))
+        vllm.check(forked)
 
 
 def test_each_node_has_its_own_daemon_and_one_that_lost_its_share_costs_only_a_recompute(
@@ -107,7 +109,8 @@ def test_each_node_has_its_own_daemon_and_one_that_lost_its_share_costs_only_a_r
     for address in (socket_path, other.address):
         with kvloom.Cache(MODEL, address=address) as observer:
             assert observer.stats()["memory_bytes"] == 2 * 512 * 8 * 2 * 2
-    other.stop(), other.start()
+    other.stop()
+    other.start()
     assert vllm.generate(ask(600))[0]["kvloom"]["reason"].startswith("short_load")
     wait_until(lambda: vllm.check(ask(600)) == [512])
 
@@ -140,8 +143,9 @@ def test_on_a_gpus_path_copies_are_ordered_against_the_engines_stream(start, run
     with runtime.stream(runtime.Stream()):
         assert [vllm.check(ask(770, new=1)) for _ in range(2)] == [[0], [768]]
         with (
-            mock.patch("kvloom.engines.vllm.worker.carry", lambda _, job, after: job),
+            mock.patch("kvloom.engines.vllm.copies.carry", lambda _, job, after: job),
             pytest.raises(AssertionError, match="wrong"),
         ):
             for seed in (1, 1, 2, 2, 3, 3):
-                vllm.check(ask(768, seed, new=1)), vllm.check(ask(800, seed, new=1))
+                vllm.check(ask(768, seed, new=1))
+                vllm.check(ask(800, seed, new=1))

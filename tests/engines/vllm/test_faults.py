@@ -28,7 +28,9 @@ CpuPlatform.check_and_update_config = staticmethod(
 
 @pytest.fixture(scope="module", params=[False, True], ids=["one step at a time", "async scheduling"])
 def vllm(request, start_for_module, llama, daemon):
-    daemon.stop(), shutil.rmtree(f"{daemon.folder}/v1", ignore_errors=True), daemon.start()
+    daemon.stop()
+    shutil.rmtree(f"{daemon.folder}/v1", ignore_errors=True)
+    daemon.start()
     options = {"kv_cache_memory_bytes": 20 * BLOCK_BYTES, "max_model_len": 2048}
     vllm = start_for_module(llama, connector(address=daemon.address, timeout=1), first=ASYNC * request.param, **options)
     assert vllm.run("result = driver.scheduler.vllm_config.max_concurrent_batches") == 1 + request.param
@@ -53,7 +55,9 @@ def test_a_damaged_record_shortens_the_hit_and_is_repaired(vllm, daemon, observe
         path for path in records(daemon.folder) if b'"position":"512"' in path.read_bytes()[: record.HEADER_BYTES]
     )
     third.write_bytes(third.read_bytes()[:-4] + b"flaw")
-    daemon.stop(), daemon.start(), reconnected(vllm)
+    daemon.stop()
+    daemon.start()
+    reconnected(vllm)
     assert vllm.generate(request | {"params": {"kvloom.skip_save": True}})[0]["kvloom"]["tiers"] == {"disk": 512}
     assert [vllm.check(request) for _ in range(2)] == [[512], [1024]]
 
@@ -86,10 +90,10 @@ def test_a_slow_save_gets_its_own_bytes_though_its_blocks_are_given_away(vllm):
         "kvloom.Cache.store = lambda *args, **more: time.sleep(0.7) or store(*args, **more)"
     )
     assert stored_right(10)
-    refs = "driver.scheduler.connector._scheduler._refs"
-    vllm.run(f"from unittest import mock\ndriver.pool, {refs}._pool = {refs}._pool, mock.Mock()")
+    refs = "driver.scheduler.connector._scheduler._references"
+    vllm.run(f"from unittest import mock\ndriver.pool, {refs}._block_pool = {refs}._block_pool, mock.Mock()")
     unguarded = stored_right(20)
-    vllm.run(f"import kvloom\ndriver.settle()\nkvloom.Cache.store, {refs}._pool = driver.store, driver.pool")
+    vllm.run(f"import kvloom\ndriver.settle()\nkvloom.Cache.store, {refs}._block_pool = driver.store, driver.pool")
     assert not unguarded
 
 
@@ -131,12 +135,14 @@ def test_a_paused_daemon_delays_no_request_past_its_timeout(vllm, daemon):
 
 def test_killing_the_daemon_under_traffic_fails_no_request_and_changes_no_token(vllm, daemon):
     requests = [{"tokens": tokens(600 + 100 * seed, 70 + seed)} for seed in range(8)]
-    wanted, loaded = vllm.generate(*(request | {"params": COLD} for request in requests)), 0
+    wanted = vllm.generate(*(request | {"params": COLD} for request in requests))
+    loaded = 0
 
     def kill_again_and_again():
         for turn in range(6):
             time.sleep(0.7 + 0.13 * turn)
-            daemon.stop(), daemon.start()
+            daemon.stop()
+            daemon.start()
 
     (killer := threading.Thread(target=kill_again_and_again)).start()
     try:
@@ -156,5 +162,6 @@ def test_caching_resumes_unaided_when_the_daemon_is_back_after_a_minute(vllm, da
     daemon.stop()
     assert vllm.check({"tokens": tokens(300, seed=99)}) == [0] and not observer.stats()["healthy"]
     time.sleep(60)
-    daemon.start(), reconnected(vllm)
+    daemon.start()
+    reconnected(vllm)
     wait_until(lambda: observer.stats()["healthy"])

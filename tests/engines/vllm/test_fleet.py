@@ -116,14 +116,16 @@ def test_lossy_kv_stays_out_of_vllms_own_cache_and_of_exact_requests(start_vllm,
     exact = request | {"params": {"kvloom.exact": True, "kvloom.skip_save": True}}
 
     def lossy():
-        flush(vllm), vllm.generate({"tokens": tokens(1600, 1)}), flush(vllm)  # which takes all of the RAM
+        flush(vllm)
+        vllm.generate({"tokens": tokens(1600, 1)})
+        flush(vllm)  # which takes all of the RAM
         (answer,) = vllm.generate(request)
         assert answer["kvloom"]["tiers"] == {"remote": 512} and answer["kvloom"]["codec"] == "int4"
         assert not same(answer, cold)
 
     lossy()
     assert same(vllm.generate(exact, forget=False)[0], cold)
-    vllm.run("from kvloom.engines.vllm import scheduler; scheduler.disown = lambda *_: 0")
+    vllm.run("from kvloom.engines.vllm.features import approximate\napproximate.make_blocks_private = lambda *_: None")
     lossy()
     assert not same(vllm.generate(exact, forget=False)[0], cold)
 
@@ -152,7 +154,8 @@ def test_a_hit_on_a_tier_slower_than_prefill_is_recomputed_and_the_reply_says_so
 
 
 def test_a_producer_prefills_and_a_consumer_decodes_through_the_example_proxy(llama, cluster, cleanup):
-    fleet, port = cluster.fresh_url(), services.free_port()
+    fleet = cluster.fresh_url()
+    port = services.free_port()
     producer, consumer = (
         cleanup.enter_context(serve(llama, connector(role, fleet=fleet, memory="64MiB"), "--skip-tokenizer-init"))
         for role in ("kv_producer", "kv_consumer")
@@ -172,7 +175,8 @@ def test_a_producer_prefills_and_a_consumer_decodes_through_the_example_proxy(ll
 
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     for length, loaded in ((1000, 992), (512, 511), (100, 96), (9, 0)):
-        reply, cold = ask(client, length), ask(producer, length, COLD)
+        reply = ask(client, length)
+        cold = ask(producer, length, COLD)
         assert reply.choices[0].token_ids == cold.choices[0].token_ids
         counts = reply.kv_transfer_params["kvloom"]
         assert (counts["exact_tokens"], counts["reason"]) == (loaded, None)

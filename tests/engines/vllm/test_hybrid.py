@@ -25,7 +25,8 @@ def test_when_one_groups_chunk_is_lost_the_hit_shrinks_to_where_every_group_is_w
     # The model's first kind of layer is the sliding one, so its entries have their chunk's own key.
     (lost,) = (p for p in records(daemon.folder) if len(p.stem) == 64 and b'"position":"768"' in p.read_bytes()[:4096])
     lost.unlink()
-    daemon.stop(), daemon.start()
+    daemon.stop()
+    daemon.start()
     wait_until(lambda: vllm.check({"tokens": tokens(300, seed=9)}) == [256])
     assert [vllm.check(request) for _ in range(2)] == [[768], [1280]]
 
@@ -66,8 +67,16 @@ def test_recurrent_state_is_restored_with_the_attention_layers_kv(start_vllm, sa
     # State is cached where a step ended: at 384 and 768, and at the prompt's last whole block.
     assert list(map(loaded, (1030, 1030, 775, 700))) == [0, 1024, 768, 384]
     vllm.run(
-        "from kvloom.engines.vllm import copies\nload = copies.load\n"
-        "copies.load = lambda parts, *args: load([p for p in parts if not p.share.layers[0].recurrent], *args)"
+        """
+import dataclasses
+from kvloom.engines.vllm import copies
+
+def load_without_states(task, load=copies.load):
+    attention = [pages for pages in task.rank_pages if not pages.share.layers[0].is_recurrent]
+    return load(dataclasses.replace(task, rank_pages=attention))
+
+copies.load = load_without_states
+"""
     )
     vllm.generate({"tokens": tokens(4000, seed=1), "params": COLD, "sampling": {"max_tokens": 1}})
     with pytest.raises(AssertionError, match="differs"):

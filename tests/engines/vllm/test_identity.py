@@ -27,7 +27,8 @@ from kvloom.engines.transformers import CachedModel
 import services
 from vllm_engine import Vllm, connector, import_anew, tokens
 
-OLD, NEW = "1" * 40, "2" * 40
+OLD = "1" * 40
+NEW = "2" * 40
 
 
 @pytest.fixture(scope="module", autouse=True)

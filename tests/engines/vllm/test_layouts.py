@@ -8,13 +8,17 @@ import pytest
 import torch
 from vllm.v1 import kv_cache_interface as interface
 
-from kvloom.engines.vllm import layout
-from kvloom.engines.vllm.plan import RankLayers, make_plan
+from kvloom.engines.vllm.startup import layout
+from kvloom.engines.vllm.startup.plan import RankLayers, make_plan
 
 from support import CHUNK, prompt
 from vllm_engine import is_old
 
-LAYERS, HEADS, DIM, BLOCK, BLOCKS = 4, 4, 8, 8, 8  # three axes of one size
+LAYERS = 4
+HEADS = 4
+DIM = 8
+BLOCK = 8
+BLOCKS = 8  # three axes of one size
 TOKENS = BLOCK * BLOCKS
 TRUE = torch.randn(LAYERS, TOKENS, HEADS, 2 * DIM, generator=torch.Generator().manual_seed(0))
 ORDERS = list(interface.KVCacheLayout)
@@ -37,16 +41,19 @@ def describe(tensors, backend="FLASH_ATTN", **more):
         cache_config=SimpleNamespace(enable_prefix_caching=True),
         parallel_config=SimpleNamespace(decode_context_parallel_size=1),
     )
-    return list(layout.describe(config, SimpleNamespace(kv_cache_groups=[group]), tensors))
+    return layout.describe_layers(config, SimpleNamespace(kv_cache_groups=[group]), tensors)
 
 
 class Engine:
     """Each rank has a pool in the stride order `order`, filled with its share of TRUE or else with zeros."""
 
     def __init__(self, order=ORDERS[0], pipeline=1, tensor=1, node=lambda rank: "here", filled=False, **declared):
-        self.tensors, self.wanted, ranks = {}, {}, {}
+        self.tensors = {}
+        self.wanted = {}
+        ranks = {}
         for rank in itertools.product(range(pipeline), range(tensor)):
-            first, heads = rank[1] * HEADS // tensor, max(HEADS // tensor, 1)
+            first = rank[1] * HEADS // tensor
+            heads = max(HEADS // tensor, 1)
             layers = range(LAYERS)[rank[0] * LAYERS // pipeline :][: LAYERS // pipeline]
             true = TRUE[list(layers), :, first : first + heads].unflatten(1, (BLOCKS, BLOCK)).transpose(2, 3)
             physical = true.permute(order.value).contiguous() * filled
@@ -55,17 +62,17 @@ class Engine:
             self.wanted[rank] = pool, true
             ranks[rank] = RankLayers(node(rank), describe(self.tensors[rank], **declared))
         self.nodes = {rank: held.node for rank, held in ranks.items()}
-        self.plan = make_plan(ranks, checkpoint="x", differences={}, total_heads=HEADS, chunk_size=CHUNK)
+        self.plan = make_plan(ranks, checkpoint="x", differences={}, total_kv_heads=HEADS, chunk_size=CHUNK)
 
     def each(self, caches):
         for rank, shares in self.plan.shares.items():
             for share in shares:
-                pages = layout.as_pages(share.layers, self.tensors[rank], share.first_head, share.numbers)
+                pages = layout.as_pages(share.layers, self.tensors[rank], share.first_head, share.layer_indices)
                 yield share, caches[self.nodes[rank]].for_model(share.model), pages
 
     def store(self, **caches):
         for share, cache, pages in self.each(caches):
-            if share.saves:
+            if share.is_saver:
                 cache.store(prompt(TOKENS), pages, range(BLOCKS))
 
     def loads_right(self, **caches):
@@ -92,7 +99,9 @@ def test_what_one_split_into_ranks_stores_each_other_loads(cache, storing, loadi
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_each_node_keeps_its_own_share_and_no_other_nodes(open_cache, axis):
-    a, b, split = open_cache(), open_cache(), {"pipeline": 2, "tensor": 2, "node": lambda rank: "ab"[rank[axis]]}
+    a = open_cache()
+    b = open_cache()
+    split = {"pipeline": 2, "tensor": 2, "node": lambda rank: "ab"[rank[axis]]}
     Engine(**split, filled=True).store(a=a, b=b)
     assert Engine(**split).loads_right(a=a, b=b)
     assert a.stats()["memory_bytes"] == b.stats()["memory_bytes"] == TRUE.nbytes / 2

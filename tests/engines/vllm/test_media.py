@@ -31,7 +31,8 @@ def vllm(request, start_for_module, folder, daemon):
 
 def prompt(*parts, **more):
     """Runs of text are given by their length, and items as a modality and a seed."""
-    media, ids = [part for part in parts if isinstance(part, tuple)], []
+    media = [part for part in parts if isinstance(part, tuple)]
+    ids = []
     for number, part in enumerate(parts):
         ids += tokens(part, number) if isinstance(part, int) else [START, VIDEO if part[0] == "video" else IMAGE, END]
     return {"tokens": ids, "media": media, "sampling": {"allowed_token_ids": [*range(START)]}, **more}
@@ -49,13 +50,13 @@ def test_an_item_hits_only_itself_and_shares_the_text_before_it(vllm, modality):
 
 def test_without_media_identity_another_image_gets_the_first_ones_answer(vllm):
     vllm.run(
-        "from kvloom.engines.vllm import media\ndriver.media = M = media.Media\n"
+        "from kvloom.engines.vllm.identity import media\ndriver.media = M = media.Media\n"
         "media.Media = lambda _, *at: M('x', *at)"
     )
     try:
         first, second = (vllm.generate(prompt(100, ("image", seed), 200, cache_salt="control"))[0] for seed in (1, 2))
     finally:
-        vllm.run("from kvloom.engines.vllm import media\nmedia.Media = driver.media")
+        vllm.run("from kvloom.engines.vllm.identity import media\nmedia.Media = driver.media")
     assert second["cached"] == 256 and same(second, first)
     assert not same(second, vllm.generate(prompt(100, ("image", 2), 200, params=COLD))[0])
 
@@ -65,7 +66,8 @@ def test_hundreds_of_images_of_one_shape_never_meet(vllm, request):
     requests = [prompt(220, ("image", 100 + seed), 30) for seed in range(count)]
     for one in requests:
         one["sampling"]["max_tokens"] = 1
-    cold, warm = vllm.generate(*requests), vllm.generate(*requests)
+    cold = vllm.generate(*requests)
+    warm = vllm.generate(*requests)
     assert {answer["cached"] for answer in cold} <= {0, 128}  # the text's block, from vLLM's own cache
     assert {answer["cached"] for answer in warm} == {256} and all(map(same, warm, cold))
 
@@ -112,19 +114,24 @@ def test_a_chosen_id_that_looks_like_a_digest_does_not_join_two_images(vllm):
 
     def after_a_restart(seed):
         vllm.run("llm.reset_mm_cache(), llm.llm_engine.reset_encoder_cache()")
-        vllm.run("driver.scheduler.connector._scheduler._lookups._media_names._seen.cache_clear()")
+        vllm.run("driver.scheduler.connector._scheduler._lookups._media_identifier._checksums_by_id.clear()")
         return vllm.check(request(seed))[0]
 
     assert list(map(after_a_restart, (1, 2, 1, 2))) == [0, 256, 512, 512]
     vllm.run("llm.reset_mm_cache()")  # the encoder's cache will answer for the third image with the second
     assert vllm.generate(request(3))[0]["kvloom"]["reason"].startswith("media")
     assert after_a_restart(3) == 256
-    vllm.run("from kvloom.engines.vllm import media\ndriver.checksum, media._checksum = media._checksum, lambda _: ''")
+    vllm.run(
+        "from kvloom.engines.vllm.identity import media\n"
+        "driver.checksum = media._checksum\n"
+        "media._checksum = lambda _: ''"
+    )
     try:
         with pytest.raises(AssertionError, match="differs"):
-            after_a_restart(1), after_a_restart(2)
+            after_a_restart(1)
+            after_a_restart(2)
     finally:
-        vllm.run("from kvloom.engines.vllm import media\nmedia._checksum = driver.checksum")
+        vllm.run("from kvloom.engines.vllm.identity import media\nmedia._checksum = driver.checksum")
 
 
 def test_an_adapter_that_comes_with_a_modality_counts_by_content(start_vllm, folder, daemon, tmp_path):
@@ -136,7 +143,8 @@ def test_an_adapter_that_comes_with_a_modality_counts_by_content(start_vllm, fol
         options = {"enable_lora": True, "default_mm_loras": {"image": str(tmp_path)}, "skip_tokenizer_init": False}
         return start_vllm(folder, connector(address=daemon.address), max_model_len=2048, **options)
 
-    text, image = prompt(600, cache_salt="adapter"), prompt(600, ("image", 1), 200, cache_salt="adapter")
+    text = prompt(600, cache_salt="adapter")
+    image = prompt(600, ("image", 1), 200, cache_salt="adapter")
     assert one_by_one(start(1), text, image, text, image) == [0, 0, 512, 768]  # not even their text is shared
     assert one_by_one(start(2), text, image, image) == [512, 0, 768]
 

@@ -90,7 +90,7 @@ def test_another_connectors_load_waits_for_the_blocks_that_a_save_is_reading(vll
 
 
 def test_without_block_references_another_connector_overwrites_what_a_save_is_reading(vllm):
-    vllm.patch("side._refs", "_pool", "mock.Mock()")
+    vllm.patch("side._references", "_block_pool", "mock.Mock()")
     prompt = new_prompt(2000)
     blocks = load_junk_during_a_save(vllm, prompt)
     assert blocks["junk_during"] & blocks["read"]
@@ -132,7 +132,7 @@ def test_kv_that_another_connector_loaded_is_not_saved(vllm, sync):
 
 
 def test_without_the_check_of_its_origin_another_connectors_kv_is_saved(vllm):
-    vllm.patch("side", "_has_siblings", "False")
+    vllm.patch("side", "_other_connectors", "None")
     prompt = new_prompt(1100)
     vllm.generate({"tokens": prompt, "params": {"junk_tokens": 512}})
     assert replay(vllm, prompt) == (1024, False)
@@ -155,14 +155,13 @@ def test_a_request_that_hits_another_connectors_kv_in_vllms_own_cache_is_not_sav
 
 
 def test_without_a_record_of_other_connectors_loads_a_request_that_hits_one_is_saved(vllm):
-    vllm.patch("side._stale", "on_foreign_load", "mock.Mock()")
+    vllm.patch("side._other_connectors", "_record_load", "mock.Mock()")
     prompt, _ = hit_junk_in_vllms_own_cache(vllm)
     assert replay(vllm, prompt) == (1024, False)
 
 
 def test_a_request_that_hits_another_connectors_sync_load_in_the_same_step_is_not_saved(vllm):
-    vllm.patch("kvloom.engines.vllm.scheduler", "GRACE_SECONDS", "60")  # so that no lookup costs its request a step
-    vllm.patch("side._lookups", "grace", "60")
+    vllm.patch("kvloom.engines.vllm.lookup", "STEP_WAIT_SECONDS", "60")  # so that no lookup costs its request a step
     prefix = new_prompt(512)
     prompt = prefix + new_prompt(600)
     junk = {"tokens": prefix + new_prompt(50), "params": {"junk_tokens": 512, "junk_sync": True}}

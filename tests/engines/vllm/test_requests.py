@@ -25,7 +25,8 @@ def vllm(start_for_module, llama, tmp_path_factory):
 
 
 def test_a_prompt_in_several_steps_hits_with_the_same_answer_and_vllm_counts_it(vllm):
-    request, before = {"tokens": tokens(1100)}, vllm.metric("vllm:external_prefix_cache_hits")
+    request = {"tokens": tokens(1100)}
+    before = vllm.metric("vllm:external_prefix_cache_hits")
     cold, warm = (vllm.generate(request)[0] for _ in range(2))
     assert same(warm, cold) and (cold["cached"], warm["cached"]) == (0, 1024)
     assert warm["kvloom"] == warm["kvloom"] | {"exact_tokens": 1024, "tiers": {"memory": 1024}, "reason": None}
@@ -151,7 +152,9 @@ def test_adapters_count_by_content_even_when_one_is_reloaded_under_its_old_name(
     def twice(request):
         return [vllm.check(request)[0] for _ in range(2)]
 
-    write("a", 1), write("b", 2), write("twin of b", 2)
+    write("a", 1)
+    write("b", 2)
+    write("twin of b", 2)
     assert twice({"tokens": tokens(600, seed=11)}) == twice(request("a", 1)) == twice(request("b", 2)) == [0, 512]
     assert twice(request("twin of b", 3)) == [512, 512]
     vllm.generate(request("a", 1))

@@ -124,7 +124,8 @@ def test_through_the_chat_api_a_document_is_reused_after_another_question():
         return reply.kv_transfer_params["kvloom"]
 
     with serve(MODEL, connector(blend=True, blend_separator=" # # ", memory="512MiB")) as client:
-        first, second = ask(client, "What is a mutable object?"), ask(client, "Say what an identity is, please.")
+        first = ask(client, "What is a mutable object?")
+        second = ask(client, "Say what an identity is, please.")
         other_tenant = ask(client, "Why?", cache_salt="B")
     assert first["blended_tokens"] == 0 == other_tenant["blended_tokens"]
     assert second["blended_tokens"] > 0.85 * second["prompt_tokens"]

@@ -16,7 +16,9 @@ FAULTS = int(os.environ.get("VLLM_SOAK_FAULTS", len(OF_SERVERS)))
 
 
 def test_no_fault_fails_a_request_or_changes_its_answer_and_hits_come_back(cleanup, start_vllm, llama):
-    rig, dice, counts = Rig(cleanup), random.Random(0), Counter()
+    rig = Rig(cleanup)
+    dice = random.Random(0)
+    counts = Counter()
     engine = start_vllm(llama, connector(address=rig.daemons[1].address, chunk_size=128, timeout=TIMEOUT))
     requests = [{"tokens": tokens(300 + 20 * n, n // 2), "cache_salt": "ab"[n % 2]} for n in range(24)]
     cold = engine.generate(*(request | {"params": COLD} for request in requests))

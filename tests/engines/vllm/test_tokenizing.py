@@ -62,7 +62,8 @@ def template_options(request, template):
 )
 def test_a_chat_is_rendered_as_by_the_server(config, template, body):
     words = tokenizer([])
-    words.chat_template, words.encode = template, lambda text, **_: text.encode()
+    words.chat_template = template
+    words.encode = lambda text, **_: text.encode()
     request = ChatCompletionRequest(**copy.deepcopy(body))
     tools = request.tools and [one.model_dump() for one in request.tools]
     form = hf.resolve_chat_template_content_format(template, tools, "auto", words, model_config=config)

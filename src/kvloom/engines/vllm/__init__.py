@@ -1,24 +1,22 @@
-"""vLLM: `--kv-transfer-config '{"kv_connector": "KVLoomConnector", "kv_role": "kv_both"}'`.
+"""The connector for vLLM: `--kv-transfer-config '{"kv_connector": "KVLoomConnector", "kv_role": "kv_both"}'`.
 
-vLLM imports this package as a plugin in every process, so the connector itself loads on first use.
+A request passes through the modules of this folder, starting at connector.py. `startup/` runs once, `identity/`
+fingerprints what KV depends on, and `features/` has what only some requests use. docs/vllm-connector.md is the guide.
+
+vLLM imports this package as a plugin in every process, so nothing else is imported until it is needed.
 """
-
-import importlib
-
-NAME = "KVLoomConnector"
 
 
 def register() -> None:
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    """Register the connector with vLLM. This is the plugin's entry point."""
+    from kvloom.engines.vllm.startup.plugin import register_connector
 
-    from kvloom.engines.vllm.patches import prepare_workers
-
-    if NAME not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(NAME, __name__, NAME)
-        prepare_workers()
+    register_connector(module_path=__name__)
 
 
 def __getattr__(name: str) -> object:
-    if name != NAME:
+    if name != "KVLoomConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.connector"), NAME)
+    from kvloom.engines.vllm.connector import KVLoomConnector
+
+    return KVLoomConnector

@@ -1,123 +1,248 @@
-"""A load or a save as calls of `Cache`: all layers at once, or one a step."""
+"""Runs a worker's loads and saves in the background, as calls of `Cache`.
 
-from collections.abc import Iterator
+Invariant: nothing is loaded or committed until the step's check has found the weights unchanged.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
+from kvloom.client.copy.streams import GpuEvent, carry
 from kvloom.client.pages import Pages
 from kvloom.client.transfer import PendingStore
 from kvloom.core.prompt import Prompt
-from kvloom.engines.vllm import layout
+from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
-from kvloom.engines.vllm.plan import Plan, Share
 from kvloom.engines.vllm.request import with_adapter
+from kvloom.engines.vllm.startup import layout
+from kvloom.engines.vllm.startup.plan import Rank, RankShare, StoragePlan
+
+T = TypeVar("T")
+Spec = TypeVar("Spec", bound=CopySpec)
+
+LOAD_THREADS = 4
+
+
+class Placement(NamedTuple):
+    """Where a copy lies in some pages."""
+
+    start: int  # the first token that has a block there
+    block_table: NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """A rank's share of a model, ready to copy."""
+class RankPages:
+    """The pages of one of a rank's shares, with the cache that they are copied to and from."""
 
-    share: Share
-    cache: Cache
-    former_cache: Cache  # for loads of what was stored under the model's former fingerprint
+    share: RankShare
     pages: Pages
-    groups: list[int]
+    cache: Cache
+    legacy_cache: Cache  # for loads of what is stored under the model's legacy fingerprint
+    group_ids: list[int]
     block_size: int  # the tokens that one of the scheduler's blocks stands for
-    is_checkpoint: bool  # its few blocks before a chunk's end stand for the whole chunk
+    is_checkpointed: bool  # the few blocks before a chunk's end stand for the whole chunk
 
     def cache_for(self, spec: CopySpec) -> Cache:
-        changes: dict[str, object] = {"tail": True} if spec.tail else {}
+        """Return the view of the cache that has a copy's fingerprint and settings."""
+        cache = self.legacy_cache if isinstance(spec, LoadSpec) and spec.is_legacy else self.cache
+        changes: dict[str, object] = {}
+        if spec.allow_tail:
+            changes["tail"] = True
         if isinstance(spec, SaveSpec) and spec.ttl:
             changes["ttl"] = spec.ttl
-        cache = self.former_cache if isinstance(spec, LoadSpec) and spec.former else self.cache
         return cache.with_settings(**changes) if changes else cache
 
-    def place(self, spec: CopySpec) -> tuple[int, Any]:
-        """Return the first token that this part has a block for, and the `blocks` of its copy."""
-        runs = [spec.blocks[group] for group in self.groups]
-        count = len(runs[0].ids)
-        first = spec.end // self.block_size - count if self.is_checkpoint else runs[0].first
-        start = first * self.block_size
-        if self.is_checkpoint and spec.end - start > self.cache.chunk_size:
-            raise ValueError(f"{count} blocks do not fit in a checkpoint")
-        pieces = self.block_size // self.pages.tokens_per_block
-        tables = np.zeros((len(runs), (first + count) * pieces), np.int64)
+    def takes_part_in(self, spec: SaveSpec) -> bool:
+        """Return whether a save copies anything from these pages."""
+        return self.share.is_saver and bool(spec.blocks[self.group_ids[0]].block_ids)
+
+    def place(self, spec: CopySpec) -> Placement:
+        """Turn the scheduler's blocks of a copy into a block table of these pages."""
+        runs = [spec.blocks[group_id] for group_id in self.group_ids]
+        num_blocks = len(runs[0].block_ids)
+        if self.is_checkpointed:
+            first_index = spec.end // self.block_size - num_blocks
+            start = first_index * self.block_size
+            if spec.end - start > self.cache.chunk_size:
+                raise ValueError(f"{num_blocks} blocks do not fit in a checkpoint")
+        else:
+            first_index = runs[0].first_index
+            start = min(max(first_index * self.block_size, spec.start), spec.end)
+        split = self.block_size // self.pages.tokens_per_block  # the kernel's blocks in one of the scheduler's
+        tables = np.zeros((len(runs), (first_index + num_blocks) * split), np.int64)
         for table, run in zip(tables, runs, strict=True):
-            table[first * pieces :] = [block * pieces + piece for block in run.ids for piece in range(pieces)]
-        if not self.is_checkpoint:
-            start = min(max(start, spec.start), spec.end)
-        return start, tables if self.pages.groups else tables[0]
+            kernel_block_ids = [block_id * split + index for block_id in run.block_ids for index in range(split)]
+            table[first_index * split :] = kernel_block_ids
+        return Placement(start, tables if self.pages.groups else tables[0])
 
 
-def make_parts(plan: Plan, shares: list[Share], client: CacheClient, tensors: dict[str, torch.Tensor]) -> list[Part]:
-    parts = []
-    for share in shares:
-        groups = layout.groups_of(share.layers)
-        group = plan.groups[groups[0]]
+def make_rank_pages(
+    plan: StoragePlan, rank: Rank, client: CacheClient, kv_caches: dict[str, torch.Tensor]
+) -> list[RankPages]:
+    """Return the pages of each of a rank's shares."""
+
+    def make(share: RankShare) -> RankPages:
+        group_ids = layout.group_ids_of(share.layers)
+        group = plan.groups[group_ids[0]]
         block_size = plan.chunk_size // group.checkpoint_blocks if group.checkpoint_blocks else group.block_size
-        pages = layout.as_pages(share.layers, tensors, share.first_head, share.numbers, block_size)
-        own_cache, former_cache = (
-            Cache.of_client(client, model, chunk_size=plan.chunk_size).for_layers(share.numbers)
-            for model in (share.model, plan.former.get(share.model, share.model))
+        cache = Cache.of_client(client, share.model, chunk_size=plan.chunk_size)
+        legacy_cache = cache.for_model(plan.legacy_models.get(share.model, share.model))
+        return RankPages(
+            share=share,
+            pages=layout.as_pages(share.layers, kv_caches, share.first_head, share.layer_indices, block_size),
+            cache=cache.for_layers(share.layer_indices),
+            legacy_cache=legacy_cache.for_layers(share.layer_indices),
+            group_ids=group_ids,
+            block_size=block_size,
+            is_checkpointed=bool(group.checkpoint_blocks),
         )
-        is_checkpoint = bool(group.checkpoint_blocks)
-        parts.append(Part(share, own_cache, former_cache, pages, groups, block_size, is_checkpoint))
-    return parts
+
+    return [make(share) for share in plan.shares[rank]]
 
 
-def load(parts: list[Part], spec: LoadSpec, prompt: Prompt) -> int:
-    """Return the position up to which every layer has its KV."""
-    prompt = _as_stored(prompt, spec)
-    for part in parts:
-        start, blocks = part.place(spec)
-        if start == spec.end:  # as for chunked local attention at the start of a chunk
+@dataclass(frozen=True, slots=True)
+class CopyTask(Generic[Spec]):
+    """A load or a save, with all that a thread needs to run it."""
+
+    spec: Spec
+    prompt: Prompt
+    rank_pages: list[RankPages]
+    are_weights_unchanged: Callable[[], bool] | None  # None if the copy is already known to be invalid
+
+    def is_valid(self) -> bool:
+        """Return whether the copy's keys name this worker's weights and adapter. It waits for the step's check."""
+        return self.are_weights_unchanged is not None and self.are_weights_unchanged()
+
+
+class FinishedLoad(NamedTuple):
+    """A load that has ended, and the position up to which every layer has its KV."""
+
+    spec: LoadSpec
+    end: int
+
+    @property
+    def is_short(self) -> bool:
+        """Whether some of the hit was not loaded."""
+        return self.end < self.spec.end
+
+
+class CopyThreads:
+    """A worker's background threads. A copy's future gives the position that it reached: its start, after a fault."""
+
+    def __init__(self, client: CacheClient, *, layerwise: bool) -> None:
+        self.gpu: torch.device | None = None  # that has the KV cache; jobs are ordered against the engine's stream
+        self.loaders = ThreadPool("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must be loaded in order
+        self.saver = ThreadPool("vllm-save", 1)
+        self._committer = ThreadPool("vllm-commit", 1)
+        self._weight_checker = ThreadPool("vllm-weights", 1)
+        self._client = client
+
+    def start_weight_check(self, check: Callable[[], None]) -> futures.Future[None]:
+        """Run a check of the weights. It needs a thread, as reading a GPU's memory waits for its stream."""
+        return self._submit(self._weight_checker, check)
+
+    def start_load(self, task: CopyTask[LoadSpec], after: GpuEvent | None) -> futures.Future[int]:
+        """Start a load. On a GPU, it waits only for the CUDA event `after`, if there is one."""
+        return self.start_copy(self.loaders, lambda: load(task), task.spec, after)
+
+    def start_save(self, task: CopyTask[SaveSpec]) -> futures.Future[int]:
+        """Start a save. On a GPU the copy is queued at once, and committed only if the task then proves valid."""
+        can_queue = self.gpu is not None and self._client.settings.transfer == "engine"
+        if not can_queue or task.are_weights_unchanged is None:
+            return self.start_copy(self.saver, lambda: save(task), task.spec)
+        pending_stores: list[PendingStore] = []
+        queued = self.start_copy(self.saver, lambda: _queue_save(task, pending_stores), task.spec)
+
+        def commit() -> int:
+            futures.wait([queued])
+            is_valid = False
+            try:
+                is_valid = task.is_valid()
+            finally:
+                for store in pending_stores:
+                    store.finish(commit=is_valid)
+            return task.spec.end
+
+        return self._committer.submit(self._run_counting_faults, commit, task.spec)
+
+    def start_copy(
+        self, threads: ThreadPool, copy: Callable[[], int], spec: CopySpec, after: GpuEvent | None = None
+    ) -> futures.Future[int]:
+        """Run a copy, or one layer of it, on `loaders` or on `saver`."""
+        return self._submit(threads, lambda: self._run_counting_faults(copy, spec), after)
+
+    def close(self) -> None:
+        """Stop the threads."""
+        for threads in (self.loaders, self.saver, self._committer, self._weight_checker):
+            threads.shutdown()
+
+    def _submit(self, threads: ThreadPool, job: Callable[[], T], after: GpuEvent | None = None) -> futures.Future[T]:
+        """On a GPU, the job runs after the event `after`, or else after all that the engine has queued so far."""
+        if self.gpu is not None:
+            job = carry(self.gpu, job, after)
+        return threads.submit(job)
+
+    def _run_counting_faults(self, copy: Callable[[], int], spec: CopySpec) -> int:
+        try:
+            return copy()
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self._client.count_fault(error)
+            return spec.start
+
+
+def load(task: CopyTask[LoadSpec]) -> int:
+    """Load a hit into the pages. Return the position up to which every layer has its KV."""
+    spec = task.spec
+    if not task.is_valid():
+        return spec.start
+    prompt = prompt_as_stored(task)
+    for target in task.rank_pages:
+        start, block_table = target.place(spec)
+        if start == spec.end:  # nothing is needed, as for chunked local attention at the start of its chunk
             continue
-        mask = part.cache_for(spec).retrieve(prompt, part.pages, blocks, skip=start, limit=spec.end)
-        reached = start + int(np.count_nonzero(mask.numpy()))
-        if reached < spec.end:
-            return reached if len(parts) == 1 and start == spec.start else spec.start
+        mask = target.cache_for(spec).retrieve(prompt, target.pages, block_table, skip=start, limit=spec.end)
+        end = start + int(np.count_nonzero(mask.numpy()))
+        if end < spec.end:
+            is_prefix_usable = len(task.rank_pages) == 1 and start == spec.start
+            return end if is_prefix_usable else spec.start
     return spec.end
 
 
-def save(parts: list[Part], spec: SaveSpec, prompt: Prompt) -> int:
-    for part, start, blocks in _to_save(parts, spec):
-        part.cache_for(spec).store(prompt, part.pages, blocks, skip=start, approximate_from=spec.approximate_from)
+def save(task: CopyTask[SaveSpec]) -> int:
+    """Store this rank's part of a save."""
+    spec = task.spec
+    if not task.is_valid():
+        return spec.start
+    for source, (start, block_table) in _placements_to_save(task):
+        cache = source.cache_for(spec)
+        cache.store(task.prompt, source.pages, block_table, skip=start, approximate_from=spec.approximate_from)
     return spec.end
 
 
-def queue_save(parts: list[Part], spec: SaveSpec, prompt: Prompt, pending: list[PendingStore]) -> int:
-    """`save` from a GPU that only queues the copies. It adds them to `pending`, also if a later one raises."""
-    for part, start, blocks in _to_save(parts, spec):
-        cache = part.cache_for(spec)
-        store = cache.queue_store(prompt, part.pages, blocks, skip=start, approximate_from=spec.approximate_from)
-        pending.append(store)
+def prompt_as_stored(task: CopyTask[LoadSpec]) -> Prompt:
+    """Return a load's prompt with the adapter's fingerprint that its KV is stored under."""
+    return with_adapter(task.prompt, task.spec.legacy_adapter) if task.spec.is_legacy else task.prompt
+
+
+def _queue_save(task: CopyTask[SaveSpec], pending_stores: list[PendingStore]) -> int:
+    """Queue a save's copies on a GPU. Each is added to `pending_stores`, even if a later one raises."""
+    spec = task.spec
+    for source, (start, block_table) in _placements_to_save(task):
+        store = source.cache_for(spec).queue_store(
+            task.prompt, source.pages, block_table, skip=start, approximate_from=spec.approximate_from
+        )
+        pending_stores.append(store)
     return spec.end
 
 
-def load_layers(part: Part, spec: LoadSpec, prompt: Prompt) -> Iterator[int]:
-    prompt = _as_stored(prompt, spec)
-    start, blocks = part.place(spec)
-    for _, mask in part.cache_for(spec).retrieve_layers(prompt, part.pages, blocks, skip=start, limit=spec.end):
-        yield start + int(np.count_nonzero(mask.numpy()))
-
-
-def save_layers(part: Part, spec: SaveSpec, prompt: Prompt) -> Iterator[int]:
-    for _, start, blocks in _to_save([part], spec):
-        for _ in part.cache_for(spec).store_layers(prompt, part.pages, blocks, skip=start):
-            yield spec.end
-
-
-def _as_stored(prompt: Prompt, spec: LoadSpec) -> Prompt:
-    return with_adapter(prompt, spec.former_adapter) if spec.former else prompt
-
-
-def _to_save(parts: list[Part], spec: SaveSpec) -> Iterator[tuple[Part, int, Any]]:
-    """Yield each part that this rank saves something of, with its place."""
-    for part in parts:
-        if part.share.saves and spec.blocks[part.groups[0]].ids:
-            yield part, *part.place(spec)
+def _placements_to_save(task: CopyTask[SaveSpec]) -> Iterator[tuple[RankPages, Placement]]:
+    for source in task.rank_pages:
+        if source.takes_part_in(task.spec):
+            yield source, source.place(task.spec)

@@ -1,234 +1,364 @@
-"""All that kvloom patches in vLLM, to hear of what vLLM tells no connector.
+"""All that kvloom patches in vLLM, to learn what vLLM tells no connector. docs/vllm-connector.md has the list.
 
-A wrapped method does what it did before. Each function here returns whether it could wrap, and its caller falls back to
-what is safe if not. No error of a hook reaches vLLM, but for a `Refusal` at the start.
+A patched method does what it did before. If a method is missing or has changed, the log says so, and the caller falls
+back to what is safe.
+
+Invariant: no error of a hook reaches vLLM, except a `Refusal` while the engine starts.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from kvloom.engines.vllm.config_files import around_model_config
-from kvloom.engines.vllm.support import Refusal, check_engine, find_extra_config, settings_of
+from kvloom.engines.vllm.support import Refusal
 
 log = logging.getLogger("kvloom")
 
+# A hook is a generator function that gets a call's arguments by name. It yields once, to let the call run, and is sent
+# the call's result. It may return another result.
 Arguments = dict[str, Any]
-# It gets a call's arguments, and yields once: for the call, whose result it is sent. It may return another result.
-Hook = Callable[[Arguments], Generator[None, Any, Any]]
+HookRun = Generator[None, Any, Any]
+
+WORKER = "vllm.v1.worker.gpu_worker.Worker"  # the CPU's worker is a subclass
+ENGINE_CORE = "vllm.v1.engine.core.EngineCore"
+DEFAULT_LOADER = "vllm.model_executor.model_loader.default_loader.DefaultModelLoader"
+RUNAI_LOADER = "vllm.model_executor.model_loader.runai_streamer_loader.RunaiModelStreamerLoader"
+SHARDED_LOADER = "vllm.model_executor.model_loader.sharded_state_loader.ShardedStateLoader"
+TENSORIZER_LOADER = "vllm.model_executor.model_loader.tensorizer_loader.TensorizerLoader"
+KNOWN_LOADERS = (DEFAULT_LOADER, RUNAI_LOADER, SHARDED_LOADER, TENSORIZER_LOADER)
+WEIGHT_UPDATE_METHODS = ("reload_weights", "reset_weights", "update_weights", "finish_weight_update")
+KV_CACHE_UNMAP_METHODS = ("sleep", "discard")
+
+ONLY_THIS_RUN = "KV is reused only within this run of the engine"
+LATE_GPU_MEMORY = "kvloom takes its GPU memory late, and may not get it"
+
+
+# As the engine starts
+
+
+def around_model_config(context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Build each `ModelConfig` inside `context(model_config)`."""
+    _patch("vllm.config.model.ModelConfig", "__post_init__", _hook_from_context(context), otherwise=ONLY_THIS_RUN)
+
+
+def around_init_device(context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Give each worker its device inside `context(worker_wrapper)`."""
+    owner = "vllm.v1.worker.worker_base.WorkerWrapperBase"
+    _patch(owner, "init_device", _hook_from_context(context), otherwise=LATE_GPU_MEMORY)
+
+
+def adjust_available_memory(worker: Any, adjust: Callable[[int, bool], int]) -> None:
+    """Pass the bytes that a worker has for its KV cache through `adjust(available_bytes, is_sized_by_user)`."""
+
+    def hook(_: Arguments) -> HookRun:
+        is_sized_by_user = bool(worker.vllm_config.cache_config.kv_cache_memory_bytes)  # measuring may fill this in
+        available_bytes = yield
+        return adjust(available_bytes, is_sized_by_user)
+
+    _patch(worker, "determine_available_memory", hook, otherwise=LATE_GPU_MEMORY)
+
+
+class LoaderListener(Protocol):
+    """Follows vLLM's model loaders in a worker."""
+
+    def loading(self, loader: Any, model: Any, model_config: Any) -> AbstractContextManager[None]:
+        """Return the context in which a loader loads a model's weights."""
+
+    def on_files_chosen(self, loader: Any, chosen: Any) -> None:
+        """Take what a loader's `_prepare_weights` returned. The files have been downloaded, and are opened next."""
+
+    def wrap_weights_iterator(self, loader: Any, weights: Any) -> Any:
+        """Return the iterator of named tensors that a loader is to read in place of `weights`."""
+
+    def on_model_loaded(self, worker: Any) -> None:
+        """Take the worker whose `load_model`, as vLLM defines it, has returned."""
+
+
+@functools.cache
+def listen_to_loaders(get_listener: Callable[[], LoaderListener | None]) -> None:
+    """Tell the listener that `get_listener` returns at the time, if any, of each load of weights."""
+
+    def load_weights(arguments: Arguments) -> HookRun:
+        if listener := get_listener():
+            with listener.loading(arguments["self"], arguments["model"], arguments["model_config"]):
+                yield
+
+    def prepare_weights(arguments: Arguments) -> HookRun:
+        chosen = yield
+        if listener := get_listener():
+            listener.on_files_chosen(arguments["self"], chosen)
+
+    def get_weights_iterator(arguments: Arguments) -> HookRun:
+        weights = yield
+        listener = get_listener()
+        return listener.wrap_weights_iterator(arguments["self"], weights) if listener else weights
+
+    def load_model(arguments: Arguments) -> HookRun:
+        yield
+        if listener := get_listener():
+            listener.on_model_loaded(arguments["self"])
+
+    otherwise = "the KV of a model that it loads is reused only within this run of the engine"
+    for loader in KNOWN_LOADERS:
+        _patch(loader, "load_weights", load_weights, parameters=["model", "model_config"], otherwise=otherwise)
+    for loader in (DEFAULT_LOADER, RUNAI_LOADER):
+        _patch(loader, "_prepare_weights", prepare_weights, otherwise=otherwise)
+    for loader in (DEFAULT_LOADER, RUNAI_LOADER, TENSORIZER_LOADER):
+        _patch(loader, "_get_weights_iterator", get_weights_iterator, otherwise=otherwise)
+    otherwise = "changes that a worker class makes to the weights as it starts go unseen"
+    _patch(WORKER, "load_model", load_model, otherwise=otherwise)
+
+
+# In the scheduler's process
 
 
 class EngineListener(Protocol):
-    def on_sleep(self, resets_connector: bool) -> None:
-        """vLLM begins to go to sleep, or with False has ended that."""
+    """Follows what could change the weights, or empty vLLM's caches."""
 
-    def on_encoder_cache_reset(self) -> None: ...
+    def on_sleep(self, *, will_reset_connector: bool) -> None:
+        """Called as vLLM begins to go to sleep, and again with False once it is asleep."""
 
-    def on_worker_call(self, is_for_sleep: bool) -> None:
-        """The workers are about to run code that is not vLLM's own, or to sleep."""
+    def on_encoder_cache_reset(self) -> None:
+        """Called when vLLM has emptied its encoder cache."""
 
-    def on_request_in_process(self) -> None:
-        """A program that shares the engine's process, and so can reach the model, adds a request."""
+    def on_worker_call(self, *, is_sleep: bool) -> None:
+        """Called before the workers sleep, or run code that is not vLLM's own."""
 
-
-class WorkerListener(Protocol):
-    def attach(self, worker: Any) -> None:
-        """The worker is about to ask the connector for its handshake."""
-
-    def loading_adapter(self, lora: Any, lora_config: Any) -> Callable[[], None]:
-        """Return what to call once the adapter is loaded."""
+    def on_in_process_request(self) -> None:
+        """Called when a program that shares the engine's process, and so can reach the model, adds a request."""
 
 
 _engine_listeners: weakref.WeakSet[EngineListener] = weakref.WeakSet()
-_worker_listeners: weakref.WeakSet[WorkerListener] = weakref.WeakSet()
 
 
-def wrap(owner: Any, name: str, hook: Hook, *, parameters: Sequence[str] = (), otherwise: str) -> bool:
-    """Run `hook` around each call of a method, which must have these `parameters`.
+def listen_to_engine(listener: EngineListener, config: Any) -> bool:
+    """Add a listener. Return whether it will be told of all code that could edit the weights."""
+    from vllm.v1.executor.abstract import Executor
 
-    `owner` is an object, or a class by its full name. `otherwise` says what follows if the method has changed.
+    _engine_listeners.add(listener)
+    _patch_engine_core()
+    return _patch_executor(Executor.get_class(config)) and _patch_in_process_client()
+
+
+def listen_to_prefix_cache_reset(
+    kv_cache_manager: Any, *, during: Callable[[], AbstractContextManager[None]], on_reset: Callable[[], None]
+) -> None:
+    """Try each reset of vLLM's prefix cache inside `during()`, and call `on_reset` if it succeeds."""
+
+    def hook(_: Arguments) -> HookRun:
+        with during():
+            was_reset = yield
+        if was_reset:
+            on_reset()
+
+    otherwise = "after a change of the weights, requests that hit vLLM's own cache are not saved"
+    _patch(kv_cache_manager, "reset_prefix_cache", hook, otherwise=otherwise)
+
+
+@functools.cache
+def _patch_engine_core() -> None:
+    def notify_sleep(*, will_reset_connector: bool) -> None:
+        for listener in _engine_listeners:
+            listener.on_sleep(will_reset_connector=will_reset_connector)
+
+    def sleep(arguments: Arguments) -> HookRun:
+        notify_sleep(will_reset_connector=arguments.get("level", 1) >= 1 and arguments.get("reset_connector", True))
+        result = None
+        try:
+            result = yield
+        finally:
+            if isinstance(result, Future):  # vLLM waits for its running requests first
+                result.add_done_callback(lambda _: notify_sleep(will_reset_connector=False))
+            else:
+                notify_sleep(will_reset_connector=False)
+
+    def reset_encoder_cache(_: Arguments) -> HookRun:
+        yield
+        for listener in _engine_listeners:
+            listener.on_encoder_cache_reset()
+
+    _patch(ENGINE_CORE, "sleep", sleep, parameters=["level"], otherwise="sleep counts as a change of the weights")
+    otherwise = "after a change of the weights, requests with media are not saved"
+    _patch(ENGINE_CORE, "reset_encoder_cache", reset_encoder_cache, otherwise=otherwise)
+
+
+@functools.cache
+def _patch_executor(executor_class: type) -> bool:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    # A worker extension becomes a base of `Worker`, so its methods are in no class of vLLM's.
+    vllm_methods = {name for base in Worker.__mro__ if base.__module__.startswith("vllm.") for name in vars(base)}
+    harmless_methods = vllm_methods - {"apply_model", "update_config", "sleep"}
+
+    def collective_rpc(arguments: Arguments) -> HookRun:
+        method = arguments["method"]
+        if not (isinstance(method, str) and method in harmless_methods):
+            for listener in _engine_listeners:
+                listener.on_worker_call(is_sleep=method == "sleep")
+        yield
+
+    return _patch(executor_class, "collective_rpc", collective_rpc, parameters=["method"], otherwise=ONLY_THIS_RUN)
+
+
+@functools.cache
+def _patch_in_process_client() -> bool:
+    def notify() -> None:
+        for listener in _engine_listeners:
+            listener.on_in_process_request()
+
+    return _call_before("vllm.v1.engine.core_client.InprocClient", "add_request", notify, otherwise=ONLY_THIS_RUN)
+
+
+# In a worker
+
+
+class HandshakeListener(Protocol):
+    """Needs vLLM's worker, which a connector is not given."""
+
+    def on_handshake(self, worker: Any) -> None:
+        """Called before the worker asks the connector for its handshake."""
+
+
+class AdapterListener(Protocol):
+    """Follows the LoRA adapters that a worker loads."""
+
+    def loading_adapter(self, lora_request: Any, lora_config: Any) -> AbstractContextManager[None]:
+        """Return the context in which the worker loads an adapter."""
+
+
+_handshake_listeners: weakref.WeakSet[HandshakeListener] = weakref.WeakSet()
+_adapter_listeners: weakref.WeakSet[AdapterListener] = weakref.WeakSet()
+
+
+def listen_to_handshake(listener: HandshakeListener) -> bool:
+    """Add a listener. Return whether it will be called."""
+    _handshake_listeners.add(listener)
+    return _patch_handshake()
+
+
+def listen_to_adapter_loads(listener: AdapterListener) -> bool:
+    """Add a listener. Return whether it will be called."""
+    _adapter_listeners.add(listener)
+    return _patch_adapter_loads()
+
+
+def call_before_weight_updates(worker: Any, models: Sequence[Any], callback: Callable[[], None]) -> bool:
+    """Call back before vLLM writes new weights. Return whether every method that does so could be patched."""
+    methods = [(worker, name) for name in WEIGHT_UPDATE_METHODS]
+    # The worker extensions of RL frameworks call a model's own `load_weights`.
+    methods += [(model, "load_weights") for model in models if hasattr(model, "load_weights")]
+    patched = [_call_before(owner, name, callback, otherwise=ONLY_THIS_RUN) for owner, name in methods]
+    return all(patched)
+
+
+def call_before_kv_cache_unmaps(worker: Any, callback: Callable[[], None]) -> bool:
+    """Call back before vLLM gives up its KV cache's bytes. Return whether every such method could be patched."""
+    otherwise = "nothing is cached in an engine that can sleep"
+    patched = [_call_before(worker, name, callback, otherwise=otherwise) for name in KV_CACHE_UNMAP_METHODS]
+    return all(patched)
+
+
+@contextlib.contextmanager
+def replace_forward(modules: Sequence[Any], forward: Callable[..., Any]) -> Iterator[None]:
+    """During the `with` block, have each module call `forward(index, module, ...)` in place of its own."""
+    with contextlib.ExitStack() as restore:
+        for index, module in enumerate(modules):
+            module.forward = functools.partial(forward, index, module)
+            restore.callback(delattr, module, "forward")
+        yield
+
+
+@functools.cache
+def _patch_handshake() -> bool:
+    def hook(arguments: Arguments) -> HookRun:
+        for listener in _handshake_listeners:
+            listener.on_handshake(arguments["self"])
+        yield
+
+    otherwise = "the weights cannot be watched, and nothing is cached"
+    return _patch(WORKER, "get_kv_connector_handshake_metadata", hook, otherwise=otherwise)
+
+
+@functools.cache
+def _patch_adapter_loads() -> bool:
+    def hook(arguments: Arguments) -> HookRun:
+        lora_config = arguments["self"].lora_config
+        with contextlib.ExitStack() as contexts:
+            for listener in _adapter_listeners:
+                contexts.enter_context(listener.loading_adapter(arguments["lora_request"], lora_config))
+            yield
+
+    owner = "vllm.lora.worker_manager.WorkerLoRAManager"
+    otherwise = "requests with an adapter are not cached"
+    return _patch(owner, "_load_adapter", hook, parameters=["lora_request"], otherwise=otherwise)
+
+
+# How a method is patched
+
+
+def _patch(
+    owner: Any, name: str, hook: Callable[[Arguments], HookRun], *, parameters: Sequence[str] = (), otherwise: str
+) -> bool:
+    """Run `hook` around each call of a method, which must have these `parameters`. Return whether that was possible.
+
+    `owner` is an object, or the full name of a class. `otherwise` tells the log what follows if it was not.
     """
-    label = owner if isinstance(owner, str) else type(owner).__name__
+    owner_name = owner if isinstance(owner, str) else type(owner).__name__
     try:
         if isinstance(owner, str):
-            module, _, kind = owner.rpartition(".")
-            owner = getattr(importlib.import_module(module), kind)
+            module_name, _, class_name = owner.rpartition(".")
+            owner = getattr(importlib.import_module(module_name), class_name)
         method = getattr(owner, name)
         signature = inspect.signature(method)
         if missing := set(parameters) - signature.parameters.keys():
             raise TypeError(f"it takes no {min(missing)!r}")
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        log.warning("this vLLM's %s.%s is missing or has changed (%s), so %s", label, name, error, otherwise)
+        log.warning("this vLLM's %s.%s is missing or has changed (%s), so %s", owner_name, name, error, otherwise)
         return False
 
-    def advance(running: Generator[None, Any, Any], result: Any) -> Any:
+    def resume(hook_run: HookRun, result: Any) -> Any:
+        """Run the hook to its `yield` or its end, and return the result that the caller is to get."""
         try:
-            running.send(result)
+            hook_run.send(result)
         except StopIteration as end:
             return result if end.value is None else end.value
         except Refusal:
             raise
         except Exception:  # the engine boundary
-            log.exception("a fault in kvloom, around vLLM's %s.%s", label, name)
+            log.exception("a fault in kvloom, around vLLM's %s.%s", owner_name, name)
         return result
 
     @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        running = hook(signature.bind(*args, **kwargs).arguments)
-        advance(running, None)
+    def patched_method(*args: Any, **kwargs: Any) -> Any:
+        hook_run = hook(signature.bind(*args, **kwargs).arguments)
+        resume(hook_run, None)
         try:
-            return advance(running, method(*args, **kwargs))
+            return resume(hook_run, method(*args, **kwargs))
         finally:
-            running.close()
+            hook_run.close()
 
-    setattr(owner, name, wrapped)
+    setattr(owner, name, patched_method)
     return True
 
 
-def call_before(owner: Any, name: str, notice: Callable[[], None], *, otherwise: str) -> bool:
-    def hook(_: Arguments) -> Generator[None, Any, None]:
-        notice()
+def _call_before(owner: Any, name: str, callback: Callable[[], None], *, otherwise: str) -> bool:
+    def hook(_: Arguments) -> HookRun:
+        callback()
         yield
 
-    return wrap(owner, name, hook, otherwise=otherwise)
+    return _patch(owner, name, hook, otherwise=otherwise)
 
 
-def prepare_workers() -> None:
-    """Make a worker that will run the connector check its engine, take GPU memory, and follow the weights' load."""
+def _hook_from_context(context: Callable[[Any], AbstractContextManager[None]]) -> Callable[[Arguments], HookRun]:
+    def hook(arguments: Arguments) -> HookRun:
+        with context(arguments["self"]):
+            yield
 
-    def init_device(arguments: Arguments) -> Generator[None, Any, None]:
-        config = arguments["self"].vllm_config
-        transfer = config.kv_transfer_config
-        extra_config = transfer and find_extra_config(transfer.kv_connector, transfer.kv_connector_extra_config)
-        if extra_config is None:
-            return
-        settings = settings_of(extra_config)
-        check_engine(config, settings)
-        yield
-        from kvloom.engines.vllm.gpu_memory import leave_room
-        from kvloom.engines.vllm.loads import follow_loads
-
-        follow_loads(config, arguments["self"].worker)
-        leave_room(arguments["self"].worker, settings)
-
-    otherwise = "kvloom takes its GPU memory late, and may not get it"
-    wrap("vllm.v1.worker.worker_base.WorkerWrapperBase", "init_device", init_device, otherwise=otherwise)
-    otherwise = "KV is reused only within this run of the engine"
-    wrap("vllm.config.model.ModelConfig", "__post_init__", around_model_config, otherwise=otherwise)
-
-
-def listen_to_engine(listener: EngineListener, config: Any) -> bool:
-    """Return whether it will hear of all code that could edit the weights."""
-    from vllm.v1.executor.abstract import Executor
-
-    _engine_listeners.add(listener)
-    _wrap_engine_core()
-    return _wrap_executor(Executor.get_class(config)) and _wrap_client()
-
-
-def listen_to_worker(listener: WorkerListener) -> tuple[bool, bool]:
-    """Return whether it will hear of the handshake, and whether of adapters."""
-    _worker_listeners.add(listener)
-    return _wrap_worker()
-
-
-def find_outer_connector() -> Any:
-    """Return the outermost `MultiConnector` that is building the caller, if any.
-
-    It gives each child a copy of the configuration, which looks like that of an only connector.
-    """
-    callers = [call.frame.f_locals.get("self") for call in inspect.stack(0) if call.function == "__init__"]
-    outer = [one for one in callers if any(kind.__name__ == "MultiConnector" for kind in type(one).__mro__)]
-    return outer[-1] if outer else None
-
-
-@functools.cache
-def _wrap_engine_core() -> None:
-    def tell_sleep(resets_connector: bool) -> None:
-        for listener in _engine_listeners:
-            listener.on_sleep(resets_connector)
-
-    def sleep(arguments: Arguments) -> Generator[None, Any, None]:
-        tell_sleep(arguments.get("level", 1) >= 1 and arguments.get("reset_connector", True))
-        asleep = None
-        try:
-            asleep = yield
-        finally:
-            if isinstance(asleep, Future):  # it waits for running requests first
-                asleep.add_done_callback(lambda _: tell_sleep(False))
-            else:
-                tell_sleep(False)
-
-    def reset_encoder_cache(_: Arguments) -> Generator[None, Any, None]:
-        yield
-        for listener in _engine_listeners:
-            listener.on_encoder_cache_reset()
-
-    core = "vllm.v1.engine.core.EngineCore"
-    wrap(core, "sleep", sleep, parameters=["level"], otherwise="sleep counts as a change of the weights")
-    otherwise = "after a change of the weights, requests with media are not saved"
-    wrap(core, "reset_encoder_cache", reset_encoder_cache, otherwise=otherwise)
-
-
-@functools.cache
-def _wrap_executor(executor: type) -> bool:
-    from vllm.v1.worker.gpu_worker import Worker
-
-    # A worker extension becomes a base of the class, so its methods are in no class of vLLM's.
-    own = {name for kind in Worker.__mro__ if kind.__module__.startswith("vllm.") for name in vars(kind)}
-    harmless = own - {"apply_model", "update_config", "sleep"}
-
-    def collective_rpc(arguments: Arguments) -> Generator[None, Any, None]:
-        method = arguments["method"]
-        if not (isinstance(method, str) and method in harmless):
-            for listener in _engine_listeners:
-                listener.on_worker_call(is_for_sleep=method == "sleep")
-        yield
-
-    otherwise = "KV is reused only within this run of the engine"
-    return wrap(executor, "collective_rpc", collective_rpc, parameters=["method"], otherwise=otherwise)
-
-
-@functools.cache
-def _wrap_client() -> bool:
-    def tell() -> None:
-        for listener in _engine_listeners:
-            listener.on_request_in_process()
-
-    otherwise = "KV is reused only within this run of the engine"
-    return call_before("vllm.v1.engine.core_client.InprocClient", "add_request", tell, otherwise=otherwise)
-
-
-@functools.cache
-def _wrap_worker() -> tuple[bool, bool]:
-    def handshake(arguments: Arguments) -> Generator[None, Any, None]:
-        for listener in _worker_listeners:
-            listener.attach(arguments["self"])
-        yield
-
-    def load_adapter(arguments: Arguments) -> Generator[None, Any, None]:
-        lora, lora_config = arguments["lora_request"], arguments["self"].lora_config
-        when_loaded = [listener.loading_adapter(lora, lora_config) for listener in _worker_listeners]
-        yield
-        for tell in when_loaded:
-            tell()
-
-    hears_handshake = wrap(
-        "vllm.v1.worker.gpu_worker.Worker",  # the CPU's worker is one too
-        "get_kv_connector_handshake_metadata",
-        handshake,
-        otherwise="the weights cannot be watched, and nothing is cached",
-    )
-    hears_adapters = wrap(
-        "vllm.lora.worker_manager.WorkerLoRAManager",
-        "_load_adapter",
-        load_adapter,
-        parameters=["lora_request"],
-        otherwise="requests with an adapter are not cached",
-    )
-    return hears_handshake, hears_adapters
+    return hook

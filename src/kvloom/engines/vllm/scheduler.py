@@ -1,516 +1,478 @@
-"""The connector's half in vLLM's scheduler: it decides what is loaded and saved, and moves no KV.
+"""The connector's half in vLLM's scheduler. It decides what is loaded and saved, and moves no KV.
 
-Invariant: a request's KV is saved only if all of it, what vLLM's own prefix cache supplied included, was computed by
-the weights and the adapter that its keys name.
+Invariant: a request's KV is saved only if all of it was computed by the weights and the adapter that its keys name.
+That includes what vLLM's own prefix cache supplied, which knows an adapter only by its name and the model not at all.
 """
 
 import contextlib
 import itertools
 import logging
-import sys
-import uuid
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from kvloom.checkpoint import Identity, Unidentified
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
 from kvloom.client.cache_client import CacheClient
-from kvloom.config.lmcache.requests import reply_fields
 from kvloom.core import host
-from kvloom.core.prompt import Prompt
-from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm import patches
-from kvloom.engines.vllm.block_refs import BlockRefs
-from kvloom.engines.vllm.kv_events import KvEvents
-from kvloom.engines.vllm.lookups import GRACE_SECONDS, Lookups
-from kvloom.engines.vllm.matching import Matching, disown, note_blend
-from kvloom.engines.vllm.messages import LoadSpec, Outcome, Report, Step
-from kvloom.engines.vllm.plan import Plan, Rank, RankLayers, make_plan
-from kvloom.engines.vllm.prefix_lookup import LookupResult, PrefixLookup
-from kvloom.engines.vllm.reporter import Reporter
-from kvloom.engines.vllm.request import AWAIT, read_hints, read_options
-from kvloom.engines.vllm.request_state import Phase, RequestState
-from kvloom.engines.vllm.samples import SampleReplies
-from kvloom.engines.vllm.saves import Save, SavePlanner, SavesInFlight
-from kvloom.engines.vllm.stale import StalePrefixTracker
-from kvloom.engines.vllm.step_builder import StepBuilder
-from kvloom.engines.vllm.support import FAULT, LOSSY_NEEDS_PLAIN_KV, Refusal
-from kvloom.engines.vllm.weights import differences, engine_identity, total_heads
+from kvloom.engines.vllm.features import approximate
+from kvloom.engines.vllm.features.blend_lookup import BlendFinder
+from kvloom.engines.vllm.features.kv_events import KVEventPublisher
+from kvloom.engines.vllm.features.layerwise import LAYERWISE_IS_OFF, LayerwiseLoads
+from kvloom.engines.vllm.features.lora import AdapterVersions
+from kvloom.engines.vllm.features.multi_connector import OtherConnectors
+from kvloom.engines.vllm.lookup import HitRule, LookupRunner, PrefixFinder
+from kvloom.engines.vllm.messages import NO_PROMPT_ID, StepBuilder, StepMetadata, WorkerHandshake, WorkerOutput
+from kvloom.engines.vllm.reporting import Reporter
+from kvloom.engines.vllm.request import LookupResult, Phase, RequestState
+from kvloom.engines.vllm.saves import BlockReferences, PlannedSave, SavePlanner, SavesInFlight
+from kvloom.engines.vllm.startup.engine_planner import EnginePlanner
+from kvloom.engines.vllm.startup.plan import Rank, StoragePlan
+from kvloom.engines.vllm.support import FAULT
+from kvloom.engines.vllm.weight_watch import EngineWatch
 
 log = logging.getLogger("kvloom")
 
-LAYERWISE_IS_OFF = (
-    "'layerwise' is off: it needs --no-async-scheduling, layers that all have full attention in one shape, "
-    "and no pipeline, drafts, blend or lossy codec"
-)
 
+class ConnectorScheduler:
+    """Takes each request through its phases, and tells the workers what to copy in each step."""
 
-class SchedulerSide:
     def __init__(
-        self, config: Any, kv_cache_config: Any, client: CacheClient, layerwise: bool, has_siblings: bool
+        self,
+        config: VllmConfig,
+        kv_cache_config: KVCacheConfig,
+        client: CacheClient,
+        *,
+        layerwise: bool,
+        in_multi_connector: bool,
     ) -> None:
-        """With `has_siblings`, it is one of the connectors of a `MultiConnector`."""
-        self.layerwise = layerwise
-        self.bypasses = Bypasses()
-        self.loaded_tokens = Counter[str]()  # of finished requests, by tier
-        self.matching = Matching(config, client.settings)
-        self.kv_events: KvEvents | None = None
         self._config = config
         self._client = client
-        self._has_siblings = has_siblings
-        self._takes_whole_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
-        self._differences = differences(config)
-        self._lookups = Lookups(config, client, self.matching)
-        self._reporter = Reporter(config, client, bypasses=self.bypasses, not_blended=self.matching.refusals)
-        self._stale = StalePrefixTracker(config)
-        self._states: dict[str, RequestState] = {}
+        self._is_lossy = client.lossy
+        self._states: dict[str, RequestState] = {}  # by request id
         self._prompt_ids = itertools.count()
-        self._builder = StepBuilder()
-        self._sample_replies = SampleReplies()
-        self._just_allocated: dict[RequestState, int] = {}  # in this step, with the tokens that kvloom loads
-        self._unconfirmed: dict[str, LoadSpec] = {}  # loads that a forward pass is running on
+        self._newly_allocated: dict[RequestState, int] = {}  # in this step, with the tokens that kvloom loads for each
+        self._why_not_caching: str | None = "vLLM did not pass on its workers' handshake"
 
-        self._reports: dict[Rank, Report] = {}
-        self._plan: Plan | None = None
-        self._prefixes: PrefixLookup | None = None
-        self._planner: SavePlanner | None = None
-        self._not_caching: str | None = "vLLM did not pass on its workers' handshake"
-        self._no_identity: str | None = None  # why KV is reused only within this run
-        self._must_verify = False  # something has run that could change the weights
-        self._slept = False
-        self._reset_is_for_sleep = False
-        self._unverified = 0  # answers still to come on the weights. One rank's change spoils the others' KV too.
-        self._sees_edits = patches.listen_to_engine(self, config)
+        # From the handshake on
+        self._num_ranks = 0
+        self._sees_adapter_loads = True
+        self._plan: StoragePlan | None = None
+        self._finder: PrefixFinder | None = None
+        self._save_planner: SavePlanner | None = None
+
+        # Optional features
+        self.layerwise_loads = LayerwiseLoads() if layerwise else None
+        self.event_publisher: KVEventPublisher | None = None
+        self._blend_finder = BlendFinder(config, client.settings) if client.settings.blend else None
+        self._other_connectors: OtherConnectors | None = None
+        self._in_multi_connector = in_multi_connector
+        self._adapters = AdapterVersions(config)
+
+        self.reporter = Reporter(config, client)
+        self._engine_planner = EnginePlanner(config, kv_cache_config, client)
+        self._lookups = LookupRunner(config, client, self._blend_finder)
+        self._builder = StepBuilder()
+        self._engine_watch = EngineWatch(config, is_between_batches=lambda: self._num_ranks == 1 and not self._states)
+
+    # A request, in the order in which vLLM calls
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> int | None:
+        """Return how many tokens can be loaded after those in vLLM's own cache, or None while the lookup runs."""
+        state = self._states.get(request.request_id) or self._admit(request)
+        state.on_local_hit(num_computed_tokens)
+        with self._bypass_on_error(state):
+            if self._other_connectors:
+                self._other_connectors.on_local_hit(state)
+            if state.phase is Phase.RUNNING:  # it was preempted, or its load failed
+                self._release_blocks(state)
+                state.reset_phase()
+            if self._finder and (state.may_load or state.may_save):
+                result = self._lookups.poll(state, self._finder, self.saves_in_flight)
+                if result is None:
+                    return None
+                hit_end = max(result.end, num_computed_tokens)
+                if self._save_planner and state.may_save:
+                    self._save_planner.request_checkpoint(state, hit_end, shared_prefix_end=result.attention_end)
+                return hit_end - num_computed_tokens
+        return 0
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        """Start the load of so many tokens into a request's newly allocated blocks."""
+        state = self._states.get(request.request_id)
+        if state is None or state.phase in (Phase.LOADING, Phase.RUNNING):  # vLLM calls again after a load
+            return
+        self._newly_allocated[state] = num_external_tokens
+        if self._save_planner:
+            self._save_planner.on_allocated(state)
+        result = state.end_lookup()
+        if result is None:
+            return
+        self.reporter.record_shortfall(state, result, num_external_tokens)
+        if num_external_tokens:
+            self._start_load(state, result, blocks, num_external_tokens)
+        else:
+            self.reporter.on_served(state, result)
+
+    def fail_load(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        """Have the workers report a load as failed, after a fault in starting it. vLLM is waiting for that load."""
+        state = self._states.get(request.request_id)
+        if num_external_tokens:
+            start = state.num_local_computed_tokens if state else 0
+            span = range(start, start + num_external_tokens)
+            spec = self._builder.add_failing_load(request.request_id, span, blocks.get_block_ids())
+            if self.layerwise_loads:
+                self.layerwise_loads.add(spec)
+        if state:
+            self._bypass(state, Bypass("error", FAULT))
+
+    def hit_tokens_by_tier(self, request: Request, num_external_tokens: int) -> dict[str, int]:
+        """Count the tokens of a request's load by tier. Blended tokens count as from RAM."""
+        state = self._states.get(request.request_id)
+        if not (state and state.load):
+            return {}
+        exact = Counter(state.load.exact_tokens_by_tier(num_external_tokens))
+        return exact + Counter(memory=num_external_tokens - exact.total())
+
+    def request_finished(self, request: Request) -> dict[str, Any]:
+        """Plan a request's last save, forget the request, and return the `kv_transfer_params` of its reply."""
+        state = self._states.pop(request.request_id, None) or RequestState(request, NO_PROMPT_ID)
+        self._newly_allocated.pop(state, None)
+        planner = self._save_planner
+        with self._bypass_on_error(state):
+            if self._other_connectors:
+                self._other_connectors.on_finished(state)
+            if planner and state.phase is Phase.RUNNING and self._can_save_now(state):
+                self._add_saves(planner.saves_at_finish(state), is_after_finish=True)
+                if planner.lacks_prompt_checkpoint(state):
+                    detail = "vLLM kept no state at the prompt's last whole chunk to save"
+                    self.reporter.record_miss(state, Bypass("no_state", detail))
+            self.reporter.on_finished(state, planner.num_saved_tokens(state) if planner else 0)
+        num_handed_off_tokens = planner.num_handed_off_tokens(state) if planner and state.may_save else 0
+        if planner:
+            planner.forget(state)
+        state.reset_phase()
+        self._builder.finish_prompt(state.prompt_id)
+        return self.reporter.make_reply(state, num_handed_off_tokens)
+
+    # A step
+
+    def plan_step(self, output: SchedulerOutput) -> None:
+        """Add to the step's message the saves that are due after its forward pass."""
+        step = self._builder.step
+        step.is_idle = not output.total_num_scheduled_tokens
+        self._engine_watch.on_step(step, self._num_ranks)
+        newly_allocated = self._newly_allocated
+        self._newly_allocated = {}
+        for state, num_external_tokens in newly_allocated.items():  # in order: one may hit what an earlier one loads
+            with self._bypass_on_error(state):
+                self._check_reused_kv(state, state.request.num_computed_tokens - num_external_tokens)
+        for request_id in output.preempted_req_ids or ():
+            if request_id in self._states:
+                self._release_blocks(self._states[request_id])
+        for new_request in output.scheduled_new_reqs:
+            if new_request.req_id in self._states:
+                self.reporter.on_prefill_scheduled(self._states[new_request.req_id])
+        self.reporter.record_finished_prefills()
+        if self._save_planner is None:
+            return
+        boundary_states = output.kv_connector_block_state.boundary_state_offloads
+        for state, num_tokens in self._save_planner.due_requests(output.num_scheduled_tokens):
+            with self._bypass_on_error(state):
+                if self._can_save_now(state):
+                    offered = boundary_states.get(state.request.request_id, ())
+                    self._add_saves(self._save_planner.saves_after_step(state, num_tokens, offered))
+
+    def take_step(self) -> StepMetadata:
+        """Return the step's message for the workers."""
+        self._lookups.end_step()
+        return self._builder.take_step()
+
+    def on_worker_output(self, output: WorkerOutput, finished_recving: Iterable[str]) -> None:
+        """Take in which loads and saves have ended, and what has changed in the workers."""
+        self.saves_in_flight.is_stalled = bool(output.stalled_saves)
+        for save_id in output.finished_saves:
+            self.saves_in_flight.on_rank_done(save_id, self._num_ranks)
+        self._engine_watch.num_unverified_ranks -= len(output.verified_steps)
+        for request_id, load_end in output.short_loads:
+            self._on_short_load(request_id, load_end)
+        for request_id in (*finished_recving, *output.finished_layerwise_loads):
+            self._on_load_finished(request_id)
+        if output.adapter_loads:
+            self._on_adapters_loaded(output.adapter_loads)
+        weight_changes = dict(output.weight_changes)
+        if self._plan and not self._plan.weight_changes.issuperset(weight_changes):
+            self._on_weights_changed(weight_changes)
 
     # The engine's life
 
-    def bind(self, manager: Any) -> None:
-        self._manager = manager
-        self._hash_block_size: int = manager.block_pool.hash_block_size
-        first_group = manager.coordinator.single_type_managers[0]
-        self._hits_inside_blocks = first_group.cache_hit_alignment_tokens < first_group.scheduler_block_size
-        self._refs = BlockRefs(manager.block_pool)
-        self.saves = SavesInFlight(self._refs, self._hash_block_size)
-        otherwise = "after a change of the weights, requests that hit vLLM's own cache are not saved"
-        patches.wrap(manager, "reset_prefix_cache", self._around_prefix_cache_reset, otherwise=otherwise)
-        publishes = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
-        if publishes and not self._config.num_prefill_lookahead_tokens:
-            self.kv_events = KvEvents(self._client, self._hash_block_size)
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        """Set up what needs vLLM's block pool."""
+        self._kv_cache_manager = kv_cache_manager
+        self._hash_block_size: int = kv_cache_manager.block_pool.hash_block_size
+        self._references = BlockReferences(kv_cache_manager.block_pool)
+        self.saves_in_flight = SavesInFlight(self._references, self._hash_block_size)
+        patches.listen_to_prefix_cache_reset(
+            kv_cache_manager, during=self._references.suspended, on_reset=self._on_prefix_cache_reset
+        )
+        if self._in_multi_connector:
+            self._other_connectors = OtherConnectors(kv_cache_manager)
+        wants_events = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
+        if wants_events and not self._config.num_prefill_lookahead_tokens:
+            self.event_publisher = KVEventPublisher(self._client, self._hash_block_size)
 
-    def on_handshake(self, reports: dict[Rank, Report]) -> None:
-        if self._reports:  # the workers report again when they wake from sleep
+    def on_handshake(self, handshakes: dict[Rank, WorkerHandshake]) -> None:
+        """Make the first plan from what the workers say of themselves."""
+        if self._num_ranks:  # the workers send it again when they wake from sleep
             return
-        self._reports = reports
-        if reason := next(filter(None, (report.not_cached for report in reports.values())), None):
-            self.stop_caching(reason)
-            return
-        try:
-            if not self._sees_edits:
-                raise Unidentified("calls to this vLLM's workers cannot be watched")
-            identity = engine_identity(self._config, {rank: report.weights for rank, report in reports.items()})
-        except Unidentified as doubt:
-            identity = self._name_for_this_run(str(doubt))
-        plan = self._replan(identity, frozenset())
-        self.matching.on_handshake(reports.values(), whole_blocks=plan.alignment > 1)
+        self._num_ranks = len(handshakes)
+        for handshake in handshakes.values():
+            if handshake.why_not_cached:
+                self.stop_caching(handshake.why_not_cached)
+                return
+        self._sees_adapter_loads = all(handshake.sees_adapter_loads for handshake in handshakes.values())
+        self._engine_planner.on_handshake(handshakes, sees_worker_calls=self._engine_watch.sees_worker_calls)
+        plan = self._replan(weight_changes=frozenset())
+        if self._blend_finder:
+            self._blend_finder.on_handshake(list(handshakes.values()), plan)
 
-    def on_sleep(self, resets_connector: bool) -> None:
-        """vLLM resets a connector before it sleeps. The workers check the weights instead, so that KV can be kept."""
-        self._slept = True
-        self._reset_is_for_sleep = resets_connector
-
-    def on_worker_call(self, is_for_sleep: bool) -> None:
-        self._must_verify = True
-        self._slept |= is_for_sleep
-
-    def on_request_in_process(self) -> None:
-        """Between two batches, such a program may have edited the model. It cannot reach other processes' ranks."""
-        self._must_verify |= len(self._reports) == 1 and not self._states
-
-    def on_encoder_cache_reset(self) -> None:
-        self._stale.on_encoder_cache_reset()
-
-    def on_reset(self) -> None:
-        is_for_sleep, self._reset_is_for_sleep = self._reset_is_for_sleep, False
-        if not is_for_sleep:
+    def reset_cache(self) -> None:
+        """Let nothing that is stored hit any more. vLLM asks for this when it has new weights, and before it sleeps."""
+        if not self._engine_watch.take_is_reset_for_sleep():
             self._on_weights_changed({})
 
     def stop_caching(self, reason: str) -> None:
         """Load and save nothing more in this run of the engine."""
         log.warning("nothing will be cached: %s", reason)
-        self._not_caching = reason
+        self._why_not_caching = reason
         for state in self._states.values():
             self._bypass(state, Bypass("disabled", reason))
 
     def close(self) -> None:
+        """Unpin every hit, stop the threads, and leave the daemon."""
+        for state in self._states.values():
+            state.reset_phase()
         self._states.clear()
         self._lookups.close()
-        self._reporter.close()
-        if self.kv_events:
-            self.kv_events.close()
+        self.reporter.close()
+        if self.event_publisher:
+            self.event_publisher.close()
         self._client.close()
 
-    # A request's life
-
-    def num_matched_tokens(self, request: Any, num_local_tokens: int) -> int | None:
-        """Return the tokens that can be loaded past those in vLLM's own cache, or None while that is not known."""
-        state = self._states.get(request.request_id) or self._admit(request)
-        state.num_local_tokens = num_local_tokens
-        with self._as_miss(state):
-            if self._has_siblings and self._hits_inside_blocks:  # to tell it from what another connector loads
-                state.num_local_tail_tokens = self._manager.get_computed_blocks(request)[1] - num_local_tokens
-            if state.phase is Phase.RUNNING:  # it was preempted, or its load failed
-                self._release_blocks(state)
-                state.enter(Phase.WAITING)
-            if self._prefixes and (state.may_load or state.may_save):
-                result = self._lookups.poll(state, self._prefixes, self.saves)
-                if result is None:
-                    return None
-                if self._planner and state.may_save:
-                    self._planner.ask_for_checkpoint(state, max(result.end, num_local_tokens), result.attention_end)
-                return max(result.end - num_local_tokens, 0)
-        return 0
-
-    def on_allocated(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        """vLLM has given a request blocks, of which kvloom is to fill so many tokens. It calls again after a load."""
-        state = self._states.get(request.request_id)
-        if state is None or state.phase in (Phase.LOADING, Phase.RUNNING):
-            return
-        self._just_allocated[state] = num_external_tokens
-        state.saves.prefill_end = request.num_tokens
-        state.saves.due_at = 0 if state.may_save else sys.maxsize
-        lookup = state.lookup
-        state.enter(Phase.RUNNING)
-        if lookup is None or lookup.cancelled() or not lookup.done() or state.identified is None:
-            if state.identified is None:  # vLLM does not wait for a request that must not read the cache
-                state.may_save = False
-            return
-        result = lookup.result()[1]
-        state.report.not_blended = result.not_blended
-        if result.short_of_hand_off:
-            self._note(state, Bypass("hand_off", "the producer's KV did not arrive in time"))
-        elif result.shortfall:
-            self._note(state, result.shortfall)
-        elif state.num_local_tokens + num_external_tokens < result.end:
-            self._note(state, Bypass("not_taken", "vLLM took less than the hit, or chose another source for it"))
-        if num_external_tokens:
-            self._start_load(state, result, blocks, num_external_tokens)
-        else:
-            self._reporter.on_served(state, result)
-
-    def fail_load(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        """After a fault in `on_allocated`: have the workers report the load as failed, as vLLM waits for it."""
-        state = self._states.get(request.request_id)
-        if num_external_tokens:
-            start = state.num_local_tokens if state else 0
-            span = range(start, start + num_external_tokens)
-            self._note_load(self._builder.add_failing_load(request.request_id, span, blocks.get_block_ids()))
-        if state:
-            self._bypass(state, Bypass("error", FAULT))
-
-    def hit_tiers(self, request: Any, tokens: int) -> dict[str, int]:
-        state = self._states.get(request.request_id)
-        if not (state and state.load):
-            return {}
-        exact = Counter(state.load.tiers(tokens))
-        return exact + Counter(memory=tokens - exact.total())  # the rest is blended
-
-    def on_finished(self, request: Any) -> dict[str, Any]:
-        """Return the reply's `kv_transfer_params`. A producer's are ready to be sent on to its consumer."""
-        state = self._states.pop(request.request_id, None) or RequestState(request, prompt_id=-1)
-        self._just_allocated.pop(state, None)
-        self._stale.on_finished(request)
-        with self._as_miss(state):
-            if self._planner and state.phase is Phase.RUNNING and self._can_save_now(state):
-                self._add_saves(self._planner.at_finish(state), after_finish=True)
-                if self._planner.lacks_a_checkpoint(state):
-                    self._note(state, Bypass("no_state", "vLLM kept no state at the prompt's last whole chunk to save"))
-            retained = self._lookups.settled_prompt(state) if state.hints.retains and state.identified else None
-            self._reporter.on_finished(state, retained)
-        self._release_blocks(state)
-        state.enter(Phase.WAITING)
-        self._builder.end_prompt(state)
-        self.loaded_tokens.update(state.report.tiers)
-        return self._sample_replies.choose(request.request_id, self._reply(state))
-
-    # A step
-
-    def plan_step(self, output: Any) -> None:
-        """Add the saves that are due after a step's forward pass to its message."""
-        step = self._builder.step
-        step.idle = not output.total_num_scheduled_tokens
-        if not step.idle:
-            self._stale.on_computed(step.number)
-        if (self._must_verify or self._slept) and (step.loads or not step.idle):
-            step.verify = True
-            step.after_sleep = self._slept
-            self._must_verify = self._slept = False
-            self._unverified += len(self._reports)
-        just_allocated, self._just_allocated = self._just_allocated, {}
-        for allocated, num_loaded in just_allocated.items():  # in order, as one may hit what an earlier one loads
-            with self._as_miss(allocated):
-                self._check_origin(allocated, num_loaded)
-        for request_id in output.preempted_req_ids or ():
-            if state := self._states.get(request_id):
-                self._release_blocks(state)
-        for new in output.scheduled_new_reqs:
-            if state := self._states.get(new.req_id):
-                self._reporter.on_prefill(state)
-        self._reporter.time_prefills()
-        if self._planner is None:
-            return
-        offers = output.kv_connector_block_state.boundary_state_offloads
-        states = self._states
-        for request_id, count in output.num_scheduled_tokens.items():  # the one loop over all running requests
-            state = states.get(request_id)
-            if state and state.saves.due_at <= state.request.num_computed_tokens + count:
-                with self._as_miss(state):
-                    if self._can_save_now(state):
-                        self._add_saves(self._planner.after_step(state, count, offers.get(request_id, ())))
-
-    def take_step(self) -> Step:
-        self._lookups.grace = GRACE_SECONDS
-        return self._builder.take()
-
-    def on_worker_output(self, outcome: Outcome | None, received: Iterable[str]) -> None:
-        self.saves.stalled = bool(outcome and outcome.saves_stalled)
-        if outcome:
-            for number in outcome.saves_done:
-                self.saves.on_rank_done(number, len(self._reports))
-            self._unverified -= len(outcome.verified)
-            for request_id, reached in outcome.short_loads:
-                self._on_short_load(request_id, reached)
-        for request_id in (*received, *(outcome.layered_loads_done if outcome else ())):
-            self._unconfirmed.pop(request_id, None)
-            if (state := self._states.get(request_id)) and state.load:
-                self._reporter.on_served(state, state.load)
-                state.enter(Phase.RUNNING)
-        if outcome and outcome.adapter_loads:
-            self._on_adapters_loaded(outcome.adapter_loads)
-        changes = dict(outcome.weight_changes) if outcome else {}
-        if self._plan and not self._plan.weight_changes.issuperset(changes):
-            self._on_weights_changed(changes)
-
-    def _name_for_this_run(self, doubt: str) -> Identity:
-        self._no_identity = f"no_identity: {doubt}, so KV is reused only within this run of the engine"
-        log.warning("%s", self._no_identity)
-        return Identity(uuid.uuid4().hex)
-
-    def _replan(self, identity: Identity, changes: frozenset[str]) -> Plan:
-        self._not_caching = FAULT  # should this fail
-        self._prefixes = None
-        managers = self._manager.coordinator.single_type_managers
-        plan = make_plan(
-            {rank: RankLayers(one.node, one.layers, one.token_shard) for rank, one in self._reports.items()},
-            checkpoint=identity.fingerprint,
-            former_checkpoint=identity.former,
-            differences=self._differences,
-            total_heads=total_heads(self._config),
-            chunk_size=self._plan.chunk_size if self._plan else self._client.chunk_size,
-            alignment=managers[0].scheduler_block_size if self._takes_whole_blocks else 1,
-            weight_changes=changes,
-        )
-        if self._client.lossy and any(layer.opaque and not layer.recurrent for layer in plan.layers):
-            raise Refusal(LOSSY_NEEDS_PLAIN_KV)
-        if self.layerwise and not plan.is_simple:  # the workers do the same when they get the plan
-            self.layerwise = False
+    def _replan(self, weight_changes: frozenset[str]) -> StoragePlan:
+        """Make a plan for the weights as they are identified now, and send it with the next step."""
+        self._why_not_caching = FAULT  # stays so if anything below raises
+        self._finder = None
+        self.reporter.no_identity_reason = self._engine_planner.no_identity_reason
+        manager = self._kv_cache_manager
+        group_managers = manager.coordinator.single_type_managers
+        plan = self._engine_planner.make_plan(group_managers[0].scheduler_block_size, weight_changes)
+        if self.layerwise_loads and not plan.is_simple:  # the workers do the same when they get the plan
+            self.layerwise_loads = None
             log.warning(LAYERWISE_IS_OFF)
-        self._plan = self._builder.step.plan = plan
-        self._planner = SavePlanner(plan, self._manager, self._refs, self._client.settings, self._config)
-        models = plan.models.get(host.node())
-        if models:
-            scheduling, model = self._config.scheduler_config, self._config.model_config
-            whole_media = scheduling.disable_chunked_mm_input or model.is_mm_prefix_lm
-            self._prefixes = PrefixLookup(plan, models, self._client, managers, self._lookups.budget, whole_media)
-            self._not_caching = None
+        self._plan = plan
+        self._builder.step.plan = plan
+        if self._save_planner is None:  # later plans differ only in their fingerprints
+            self._save_planner = SavePlanner(self._config, self._client.settings, plan, manager, self._references)
+        if models := plan.models.get(host.node()):
+            hit_rule = HitRule(self._config, plan, models, group_managers)
+            self._finder = PrefixFinder(plan, models, self._client, hit_rule, self._lookups.pin_budget)
+            self._why_not_caching = None
         else:
             self.stop_caching("no worker runs on the scheduler's node")
-        self._reporter.on_plan(self._prefixes)
+        self.reporter.on_plan(self._finder)
         return plan
 
-    def _on_weights_changed(self, changes: Mapping[str, int]) -> None:
-        """From now on, nothing that was stored before can hit. `changes` has the step that first saw each one."""
-        if self._not_caching:
+    def _on_weights_changed(self, first_step_by_change: Mapping[str, int]) -> None:
+        """Let nothing that was stored before hit, and save no more of the requests that have begun."""
+        if self._why_not_caching or self._save_planner is None:
             return
-        self._stale.on_weights_changed(max(changes.values(), default=self._builder.step.number))
-        while self._builder.step.saves:  # of finished requests
-            self.saves.remove(self._builder.step.saves.pop().number)
+        step = self._builder.step
+        self._engine_watch.on_weights_changed(before_step=max(first_step_by_change.values(), default=step.number))
+        while step.saves:  # these are of finished requests
+            self.saves_in_flight.remove(step.saves.pop().save_id)
         for state in self._states.values():
-            state.saves.saved = 0
-            if state.phase is Phase.LOOKING_UP:
-                state.enter(Phase.WAITING)
+            self._save_planner.mark_unsaved(state)
+            state.cancel_lookup()
             if state.request.num_computed_tokens:
                 self._stop_saving(state, Bypass("model_changed", "the weights changed during the request"))
-        self._replan(self._name_for_this_run("the weights have changed or may have"), frozenset(changes))
-        if self.kv_events:
-            self.kv_events.withdraw_all()
+        self._engine_planner.use_temporary_identity("the weights have changed or may have")
+        self._replan(frozenset(first_step_by_change))
+        if self.event_publisher:
+            self.event_publisher.withdraw_all()
 
-    def _around_prefix_cache_reset(self, _: patches.Arguments) -> Generator[None, bool, None]:
-        with self._refs.lifted():
-            was_reset = yield
-        if was_reset:
-            self._stale.on_prefix_cache_reset()
-            if self.kv_events:  # vLLM now sends `AllBlocksCleared`, at which routers forget every medium
-                self.kv_events.withdraw_all()
+    def _on_prefix_cache_reset(self) -> None:
+        self._engine_watch.on_prefix_cache_reset()
+        if self._other_connectors:
+            self._other_connectors.on_prefix_cache_reset()
+        if self.event_publisher:  # vLLM sends `AllBlocksCleared`, at which routers forget every medium
+            self.event_publisher.withdraw_all()
 
-    def _on_adapters_loaded(self, loads: list[tuple[int, str | None]]) -> None:
-        for lora_id, adapter in loads:
-            self._stale.on_adapter_loaded(lora_id, adapter)
+    def _on_adapters_loaded(self, adapter_loads: list[tuple[int, str | None]]) -> None:
+        self._adapters.on_loaded(adapter_loads)
         for state in self._states.values():
-            if state.identified and state.may_save and state.lora_id is not None:
-                if any(lora_id == state.lora_id and adapter != state.adapter for lora_id, adapter in loads):
-                    self._stop_saving(state, Bypass("adapter", "the loaded adapter is not the one in its files"))
+            if state.prompt and state.may_save and state.lora_id is not None:
+                if mismatch := self._adapters.find_mismatch(state, adapter_loads):
+                    self._stop_saving(state, mismatch)
                 else:
-                    self._check_local_prefix(state, state.num_local_tokens)
+                    self._check_local_prefix(state, state.num_local_computed_tokens)
 
-    def _admit(self, request: Any) -> RequestState:
-        state = self._states[request.request_id] = RequestState(request, next(self._prompt_ids))
-        with self._as_miss(state):
+    # Loads
+
+    def _admit(self, request: Request) -> RequestState:
+        """Return the state of a new request, with what it may load and save."""
+        state = RequestState(request, next(self._prompt_ids))
+        self._states[request.request_id] = state
+        with self._bypass_on_error(state):
             if request.lora_request:
-                self._stale.on_adapter_used(request.lora_request)
-            state.hints = read_hints(request)
-            self._reporter.on_admitted(state)
-            options = state.options = read_options(request.kv_transfer_params)
-            if self._not_caching:
-                raise Bypass("disabled", self._not_caching)
-            if request.lora_request and not all(report.sees_adapters for report in self._reports.values()):
+                self._adapters.on_requested(request.lora_request)
+            state.read_hints()
+            self.reporter.on_admitted(state)
+            state.read_options()
+            if self._why_not_caching:
+                raise Bypass("disabled", self._why_not_caching)
+            if request.lora_request and not self._sees_adapter_loads:
                 raise Bypass("adapter", "this vLLM's adapters cannot be watched")
-            if self._has_siblings and (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            if self._other_connectors and (request.kv_transfer_params or {}).get("do_remote_prefill"):
                 raise Bypass("other_connector", "another connector fetches this request's KV from its prefill")
             role = self._config.kv_transfer_config
-            state.may_save = role.is_kv_producer and not (options.skip_save or state.hints.invalidate_request)
-            # A producer loads too, in a hand-off: the chat's earlier turns are no less worth skipping there.
-            state.may_load = (role.is_kv_consumer or options.hands_off) and not options.skip_load
+            state.apply_kv_role(is_producer=role.is_kv_producer, is_consumer=role.is_kv_consumer)
             if state.may_load and (reason := self._reason_not_to_load(state)):
-                state.may_load = False
-                self._note(state, reason)
+                state.forbid_loading()
+                self.reporter.record_miss(state, reason)
         return state
-
-    def _reply(self, state: RequestState) -> dict[str, Any]:
-        request = state.request
-        report = state.report
-        counts = {"prompt_tokens": request.num_prompt_tokens, "exact_tokens": sum(report.tiers.values())}
-        counts |= self.matching.count(report.recipe, report.not_blended)
-        reasons = filter(None, (state.reason, self._no_identity))
-        counts |= {"tiers": report.tiers, "reason": "; ".join(reasons) or None}
-        if self._client.lossy:
-            counts["codec"] = self._client.settings.codec
-        reply: dict[str, Any] = {"kvloom": counts}
-        reply |= reply_fields(request.kv_transfer_params or {}, *report.told or (state.num_local_tokens, 0))
-        if state.options.hands_off:
-            reply[AWAIT] = self._planner.tokens_handed_off(state) if self._planner and state.may_save else 0
-        return reply
 
     def _reason_not_to_load(self, state: RequestState) -> Bypass | None:
         request = state.request
-        if any(getattr(request, f"skip_reading_{what}", False) for what in ("external_kv", "prefix_cache")):
+        if getattr(request, "skip_reading_external_kv", False) or getattr(request, "skip_reading_prefix_cache", False):
             return Bypass("skip_load", "vLLM computes all of this request's prompt, as for prompt_logprobs")
-        if self._client.lossy and (state.options.exact or self.matching.cannot_disown(request)):
+        if self._is_lossy and (state.options.exact or not approximate.can_make_blocks_private(request, self._config)):
             return Bypass("skip_load", "the codec is lossy, and this request's KV must be exact")
         return None
 
-    def _start_load(self, state: RequestState, result: LookupResult, blocks: Any, num_tokens: int) -> None:
-        assert self._plan
-        end = state.num_local_tokens + num_tokens
+    def _start_load(self, state: RequestState, result: LookupResult, blocks: KVCacheBlocks, num_tokens: int) -> None:
+        assert self._plan and self._finder and self._save_planner
+        end = state.num_local_computed_tokens + num_tokens
         if end == result.end and self._free_unneeded_blocks(state.request, result):
-            blocks = self._manager.get_blocks(state.request.request_id)
+            blocks = self._kv_cache_manager.get_blocks(state.request.request_id)
         spec = self._builder.add_load(state, result, end, blocks.get_block_ids(), self._plan)
-        self._note_load(spec)
-        state.begin_load(result)
-        if self._client.lossy:
-            disown(state, spec.start, self._hash_block_size)
-        if spec.recipe:
-            note_blend(state, spec.recipe, self._hash_block_size)
-        elif not (spec.start or spec.former or state.options.hands_off):
-            # A consumer needs it all on the shared tiers, and a former fingerprint's KV is saved under today's.
-            state.saves.saved = max(state.saves.saved, spec.end)
-        if not state.request.num_preemptions:
-            state.report.tiers = result.tiers(num_tokens)
-        if not spec.former:
-            self._publish(state, result.prompt, 0, spec.end)
+        if self.layerwise_loads:
+            self.layerwise_loads.add(spec)
+        state.begin_load(result, num_tokens)
+        if self._is_lossy:
+            approximate.make_blocks_private(state, spec.start, self._hash_block_size)
+        # A hit is saved again if the cache may lack its start, if it has legacy keys, or if the consumer of a hand-off
+        # needs all of it on the shared tiers.
+        must_save_hit = spec.start > 0 or spec.is_legacy or state.options.do_remote_decode
+        if spec.blend_plan:
+            approximate.record_blend(state, spec.blend_plan, self._hash_block_size)
+        elif not must_save_hit:
+            self._save_planner.mark_saved(state, spec.end)
+        if self.event_publisher and not spec.is_legacy:
+            self.event_publisher.announce(self._finder.caches[0], state, result.prompt, range(spec.end))
 
-    def _free_unneeded_blocks(self, request: Any, result: LookupResult) -> bool:
-        """Free blocks that vLLM gave a load, though their manager says that the hit does not need them.
+    def _free_unneeded_blocks(self, request: Request, result: LookupResult) -> bool:
+        """Free the blocks that vLLM allocated for a load, though the hit does not need them. Return whether any were.
 
-        It does so for a drafter that reads only the window before the prompt's end. Returns whether there were any.
+        vLLM does so for a drafter that reads only the window before the prompt's end.
         """
-        freed = False
-        for number, first_needed in result.first_needed.items():
-            manager = self._manager.coordinator.single_type_managers[number]
-            if first_needed > max(manager.get_num_skipped_tokens(result.end), result.start):
+        has_freed = False
+        for group_id, first_needed_token in result.first_needed_token.items():
+            manager = self._kv_cache_manager.coordinator.single_type_managers[group_id]
+            if first_needed_token > max(manager.get_num_skipped_tokens(result.end), result.start):
                 window = request.num_tokens - manager.get_num_skipped_tokens(request.num_tokens)
-                manager.remove_skipped_blocks(request.request_id, first_needed + window)
-                freed = True
-        return freed
+                manager.remove_skipped_blocks(request.request_id, first_needed_token + window)
+                has_freed = True
+        return has_freed
 
-    def _note_load(self, spec: LoadSpec) -> None:
-        if self.layerwise:
-            self._unconfirmed[spec.request_id] = spec
+    def _on_short_load(self, request_id: str, load_end: int) -> None:
+        state = self._states.get(request_id)
+        if state and state.load and self._save_planner:
+            state.record_short_load(load_end)
+            self._save_planner.mark_unsaved(state)
+            self.reporter.record_miss(state, Bypass("short_load", "a part of the hit was lost, and recomputed"))
+            self.reporter.on_served(state, state.load, is_short_load=True)
+        if self.layerwise_loads and self._plan:
+            self.layerwise_loads.evict_unloaded(request_id, load_end, self._plan, self._kv_cache_manager, self._states)
 
-    def _on_short_load(self, request_id: str, reached: int) -> None:
-        if (state := self._states.get(request_id)) and state.load:
-            report = state.report
-            state.may_load = False  # a second hit could fail again, for ever
-            state.saves.saved = 0
-            if report.recipe is state.load.recipe:
-                report.recipe = None
-            report.tiers = state.load.tiers(min(sum(report.tiers.values()), max(reached - state.num_local_tokens, 0)))
-            self._note(state, Bypass("short_load", "a part of the hit was lost, and recomputed"))
-            self._reporter.on_served(state, state.load, short=True)
-        if (spec := self._unconfirmed.get(request_id)) and self._plan:
-            # vLLM has cached its blocks as if they were whole, and other requests may have computed on them.
-            first = reached // self._plan.groups[0].block_size
-            run = spec.blocks[0]
-            missing = set(run.ids[max(first - run.first, 0) :])
-            tables = [self._manager.get_block_ids(other)[0] for other in self._states]
-            self._manager.evict_blocks(missing.union(*(ids[first:] for ids in tables if not missing.isdisjoint(ids))))
+    def _on_load_finished(self, request_id: str) -> None:
+        if self.layerwise_loads:
+            self.layerwise_loads.confirm(request_id)
+        state = self._states.get(request_id)
+        if state and state.load:
+            self.reporter.on_served(state, state.load)
+            state.end_load()
 
-    def _can_save_now(self, state: RequestState) -> bool:
-        # A lone worker checks its weights before it saves. Several must each have answered first.
-        if not state.may_save or (self._unverified and len(self._reports) > 1):
-            return False
-        if self._unconfirmed and (state.phase is Phase.LOADING or state.num_local_tokens):
-            return False  # it computes on KV that may yet prove not to have been loaded
-        if self.saves.stalled:
-            self._release_blocks(state)
-            if not state.report.reason:
-                self._note(state, Bypass("stalled", "earlier saves have not ended, so a part may not have been saved"))
-        return not self.saves.stalled
+    # Saves
 
-    def _add_saves(self, saves: Iterable[Save], after_finish: bool = False) -> None:
-        for save in saves:
-            number = self.saves.add(save)
-            try:
-                prompt = self._lookups.settled_prompt(save.state, save.end)
-                self._publish(save.state, prompt, save.start, save.end)
-                self._builder.add_save(number, save, prompt, after_finish)
-            except Exception:
-                self.saves.remove(number)
-                raise
-
-    def _check_origin(self, state: RequestState, num_loaded: int) -> None:
-        """Stop saving a newly scheduled request unless all the KV that it starts from is known."""
-        request = state.request
-        num_reused = request.num_computed_tokens - num_loaded
-        if self._has_siblings and num_reused > state.num_local_tokens + state.num_local_tail_tokens:
-            self._stale.on_foreign_load(request, state.num_local_tokens // self._hash_block_size)
+    def _check_reused_kv(self, state: RequestState, num_reused_tokens: int) -> None:
+        """Stop saving a newly scheduled request unless the KV that it got from elsewhere than kvloom is known."""
+        if self._other_connectors and self._other_connectors.detect_load(state, num_reused_tokens):
             if state.may_save:
                 self._stop_saving(state, Bypass("other_connector", "another connector loaded a part of its KV"))
         elif state.may_save:
-            self._check_local_prefix(state, max(num_reused, state.num_local_tokens))
+            self._check_local_prefix(state, max(num_reused_tokens, state.num_local_computed_tokens))
 
     def _check_local_prefix(self, state: RequestState, num_tokens: int) -> None:
-        num_blocks = -(-num_tokens // self._hash_block_size)
-        if reason := self._stale.reason_not_to_save(state.request, state.adapter, num_blocks):
+        """Stop saving a request if vLLM's own caches may have given it something that its keys do not name."""
+        request = state.request
+        num_hit_blocks = -(-num_tokens // self._hash_block_size)
+        reason = self._engine_watch.reason_not_to_save(request, num_hit_blocks)
+        if reason is None and self._other_connectors:
+            reason = self._other_connectors.reason_not_to_save(request, num_hit_blocks)
+        if reason is None and request.lora_request:
+            reason = self._adapters.reason_not_to_save(state, num_hit_blocks)
+        if reason:
             self._stop_saving(state, reason)
 
-    def _publish(self, state: RequestState, prompt: Prompt, start: int, end: int) -> None:
-        if self.kv_events and self._prefixes:
-            end = end if state.disowned_from is None else min(end, state.disowned_from)
-            self.kv_events.offer(self._prefixes.caches[0], state.request, prompt, start, end)
+    def _can_save_now(self, state: RequestState) -> bool:
+        if not state.may_save:
+            return False
+        # A lone worker verifies its weights before it saves. With several, a change on one spoils the KV of all.
+        if self._engine_watch.num_unverified_ranks and self._num_ranks > 1:
+            return False
+        if self.layerwise_loads and self.layerwise_loads.may_depend_on_unconfirmed(state):
+            return False
+        if self.saves_in_flight.is_stalled:
+            self._release_blocks(state)
+            if state.recorded_miss is None:
+                detail = "earlier saves have not ended, so a part may not have been saved"
+                self.reporter.record_miss(state, Bypass("stalled", detail))
+            return False
+        return True
+
+    def _add_saves(self, saves: Iterable[PlannedSave], *, is_after_finish: bool = False) -> None:
+        for save in saves:
+            state = save.state
+            save_id = self.saves_in_flight.add(save)
+            try:
+                assert state.prompt
+                prompt = state.prompt.up_to(state.request, save.end)
+                if self.event_publisher and self._finder:
+                    self.event_publisher.announce(self._finder.caches[0], state, prompt, range(save.start, save.end))
+                blocks = save.block_runs()
+                self._builder.add_save(
+                    state, prompt, save_id=save_id, start=save.start, blocks=blocks, is_after_finish=is_after_finish
+                )
+            except Exception:
+                self.saves_in_flight.remove(save_id)
+                raise
+
+    def _release_blocks(self, state: RequestState) -> None:
+        if self._save_planner:
+            self._save_planner.release_blocks(state)
+
+    # Giving up on a request
 
     @contextlib.contextmanager
-    def _as_miss(self, state: RequestState) -> Iterator[None]:
-        """Let a request run uncached if anything in the block goes wrong."""
+    def _bypass_on_error(self, state: RequestState) -> Iterator[None]:
+        """Let a request run uncached if anything in the `with` block goes wrong."""
         try:
             yield
         except Bypass as bypass:
@@ -519,21 +481,12 @@ class SchedulerSide:
             self._client.count_fault(error)
             self._bypass(state, Bypass("error", repr(error)))
 
-    def _note(self, state: RequestState, reason: Bypass) -> None:
-        state.report.reason = self.bypasses.count(reason)
-
     def _bypass(self, state: RequestState, reason: Bypass) -> None:
-        state.may_load = False
-        if state.phase is Phase.LOOKING_UP:
-            state.enter(Phase.WAITING)
+        state.forbid_loading()
         self._stop_saving(state, reason)
 
     def _stop_saving(self, state: RequestState, reason: Bypass) -> None:
-        state.may_save = False
-        state.saves.due_at = sys.maxsize
-        self._note(state, reason)
-        self._release_blocks(state)
-
-    def _release_blocks(self, state: RequestState) -> None:
-        if self._planner:
-            self._planner.release(state)
+        state.forbid_saving()
+        self.reporter.record_miss(state, reason)
+        if self._save_planner:
+            self._save_planner.stop(state)

@@ -1,4 +1,4 @@
-"""The connector's half in a vLLM worker: it copies KV in the background.
+"""The connector's half in a vLLM worker. It starts the copies that each step names, and reports how they ended.
 
 Invariant: every load and every save that a step names is reported once, whatever goes wrong. The scheduler keeps a
 save's blocks out of vLLM's pool until then, so no step waits for a save.
@@ -7,390 +7,366 @@ save's blocks out of vLLM's pool until then, so no step waits for a save.
 import atexit
 import functools
 import time
-from collections.abc import Callable, Iterator
 from concurrent import futures
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import torch
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvloom.blend.plan import NotBlended
 from kvloom.checkpoint import Unidentified
 from kvloom.client.cache_client import CacheClient
-from kvloom.client.copy.streams import carry, has_streams, mark
-from kvloom.client.transfer import PendingStore
+from kvloom.client.copy.streams import GpuEvent, has_streams, mark
 from kvloom.core import host
 from kvloom.core.prompt import GrowingPrompt, Prompt
-from kvloom.core.threads import ThreadPool
-from kvloom.engines.vllm import copies, gpu_memory, layout
-from kvloom.engines.vllm.blending import Blends, make_blender
-from kvloom.engines.vllm.copies import Part
-from kvloom.engines.vllm.layerwise import Layerwise, Spec, Submit
-from kvloom.engines.vllm.loads import take_loads
-from kvloom.engines.vllm.messages import CopySpec, LoadSpec, NewTokens, Outcome, Report, SaveSpec, Step
-from kvloom.engines.vllm.plan import Plan, Rank
+from kvloom.core.protocol import MissReason
+from kvloom.engines.vllm import gpu_memory
+from kvloom.engines.vllm.copies import CopyTask, CopyThreads, FinishedLoad, RankPages, Spec, make_rank_pages
+from kvloom.engines.vllm.features.blend_worker import BlendRunner, make_blender
+from kvloom.engines.vllm.features.layerwise import LayerwiseStep
+from kvloom.engines.vllm.features.lora import LoadedAdapters
+from kvloom.engines.vllm.identity.loaders import take_startup_loads
+from kvloom.engines.vllm.identity.weights import RankWeights, identify_rank_weights
+from kvloom.engines.vllm.messages import LoadSpec, NewTokens, SaveSpec, StepMetadata, WorkerHandshake, WorkerOutput
+from kvloom.engines.vllm.startup import layout
+from kvloom.engines.vllm.startup.plan import Rank, StoragePlan
 from kvloom.engines.vllm.support import Refusal
-from kvloom.engines.vllm.watch import Watch
-from kvloom.engines.vllm.weights import RankWeights, loaded_checkpoint
+from kvloom.engines.vllm.weight_watch import WeightWatch
 
-T = TypeVar("T")
-LOAD_THREADS = 4
-IDLE_WAIT_SECONDS = 0.02  # with nothing to compute, a step waits for copies rather than compete with them
+IDLE_WAIT_SECONDS = 0.02  # a step with nothing to compute waits for copies, rather than compete with them
 STALL_SECONDS = 10.0  # a save that takes longer stops new ones, whose blocks would fill vLLM's pool
 
 
-@dataclass(eq=False, slots=True)
-class _Save:
-    number: int
-    done: futures.Future[int]
+class _RunningSave(NamedTuple):
+    save_id: int
+    future: futures.Future[int]
     started: float
 
 
-class WorkerSide:
-    def __init__(self, config: Any, kv_cache_config: Any, client: CacheClient, rank: Rank, layerwise: bool) -> None:
+class ConnectorWorker:
+    """One rank's loads and saves. In a step, vLLM calls the methods from `begin_step` to `take_output` in order."""
+
+    def __init__(
+        self, config: VllmConfig, kv_cache_config: KVCacheConfig, client: CacheClient, rank: Rank, *, layerwise: bool
+    ) -> None:
         client.telemetry.leave_to_adapter()
-        self.layerwise: Layerwise | None = None  # during a step
         self._config = config
         self._kv_cache_config = kv_cache_config
         self._client = client
         self._rank = rank
-        self._by_layer = layerwise
-        self._weight_loads = take_loads()
-        self._watch = Watch(self.drain, self.unregister, config.parallel_config.enable_eplb)
-        self._weight_changes: dict[str, int] = {}
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._kv_caches: dict[str, torch.Tensor] = {}
         self._device = torch.device("cpu")
-        self._plan: Plan | None = None
-        self._parts: list[Part] = []
-        self._prompts: dict[int, GrowingPrompt] = {}
+        self._is_gpu = False
+        self._was_unregistered = False  # since the last step
+        self._plan: StoragePlan | None = None
+        self._rank_pages: list[RankPages] = []
+        self._prompts: dict[int, GrowingPrompt] = {}  # by prompt id
+        self._threads = CopyThreads(client, layerwise=layerwise)
 
-        self._loaders = ThreadPool("vllm-load", 1 if layerwise else LOAD_THREADS)  # layers must come in order
-        self._saver = ThreadPool("vllm-save", 1)
-        self._committer = ThreadPool("vllm-commit", 1)
-        self._weight_checker = ThreadPool("vllm-weights", 1)
-        self._weight_checks: list[futures.Future[None]] = []  # the last, if any
+        self._startup_loads = take_startup_loads()
+        self._weight_watch = WeightWatch(config, before_update=self.drain, before_unmap=self.unregister_kv_caches)
+        self._weight_check: futures.Future[None] | None = None  # the latest
 
-        self._step = Step()
-        self._step_began = False  # without a fault
-        self._unregistered = False  # since the last step
-        self._before_forward: Any = None  # an event
-        self._may_idle = False  # once in a step that computes nothing, and never when vLLM polls
+        # Optional features
+        self.layerwise_step: LayerwiseStep | None = None  # during a forward pass
+        self._is_layerwise = layerwise
+        self._blends: BlendRunner | None = None
+        self._has_tested_blending = False
+        self._adapters = LoadedAdapters()
+
+        # The current step
+        self._step = StepMetadata()
+        self._step_began_cleanly = False
+        self._before_forward_event: GpuEvent | None = None
+        self._may_wait = False  # once in an idle step, and never when vLLM polls between steps
+
+        # Copies, by how far they have got
         self._unstarted_loads: list[LoadSpec] = []
         self._unstarted_saves: list[SaveSpec] = []
-        self._loads: dict[futures.Future[int], LoadSpec] = {}
-        self._ended_loads: list[tuple[LoadSpec, int]] = []  # with the position that each reached
-        self._saves: list[_Save] = []
-        self._blends: Blends | None = None
-        self._blending_tested = False
-        self._outcome = Outcome()
+        self._running_loads: dict[futures.Future[int], LoadSpec] = {}
+        self._running_saves: list[_RunningSave] = []
+        self._finished_loads: list[FinishedLoad] = []
         self._invalid_blocks: set[int] = set()
+        self._output = WorkerOutput()
         atexit.register(self.drain)
 
-    def register(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._parts = []
-        self.unregister()
-        self._tensors = tensors
-        self._device = next((tensor.device for tensor in tensors.values()), self._device)
-        self._make_parts()
+    # A step
 
-    def unregister(self) -> None:
-        """vLLM is about to give up the KV cache's bytes."""
-        self._unregistered = True
-        self.drain()
-
-    def report(self, token_shard: int) -> Report:
-        if not self._watch.sees_weights:
-            return Report(not_cached="this vLLM's weights cannot be watched for changes")
-        layers = list(layout.describe(self._config, self._kv_cache_config, self._tensors))
-        gpu_memory.release_room_for_page_tables()
-        for layer in layers:  # before any copy, as sharing may move a CPU's pages
-            self._client.prepare(layout.as_pages([layer], self._tensors))
-        if self._client.settings.transfer == "server" and self._client.faults.get("unshared"):
-            raise Refusal("transfer 'server' cannot share this KV client, as logged above; use transfer 'engine'")
-        return Report(
-            node=host.node(),
-            weights=self._weights,
-            layers=layers,
-            token_shard=token_shard,
-            device=self._device.type,
-            sees_adapters=self._watch.sees_adapters,
-            not_blended=self._test_blending(layers),
-        )
-
-    @functools.cached_property
-    def _weights(self) -> RankWeights | str:
-        """What this worker loaded at its start, or why that is not known."""
-        if not self._watch.sees_updates:
-            return "this vLLM's weight updates cannot be watched"
-        try:
-            return loaded_checkpoint(self._config, self._weight_loads, self._watch.worker)
-        except Unidentified as doubt:
-            return str(doubt)
-
-    def begin(self, step: Step) -> None:
-        """Take in a step's message, before its forward pass. After a fault here, all of its copies fail."""
-        self._step_began = False
-        previous, self._step = self._step, step
+    def begin_step(self, step: StepMetadata) -> None:
+        """Take in a step's message, before its forward pass. After a fault here, all of the step's copies fail."""
+        self._step_began_cleanly = False
+        previous_step = self._step
+        self._step = step
         self._unstarted_loads += step.loads
         for spec in step.saves:
-            if spec.after_finish and self._unregistered:
-                self._outcome.saves_done.append(spec.number)
+            if spec.is_after_finish and self._was_unregistered:  # its blocks have lost their bytes
+                self._output.finished_saves.append(spec.save_id)
             else:
                 self._unstarted_saves.append(spec)
-        self._unregistered = False
-        self._may_idle = step.idle
-        self._watch.step = step.number
+        self._was_unregistered = False
+        self._may_wait = step.is_idle
+        self._weight_watch.step_number = step.number
+
         if step.plan:
             self._plan = step.plan
-            self._by_layer = self._by_layer and step.plan.is_simple
-            self._parts = []
-            for name in step.plan.weight_changes:
-                self._weight_changes.pop(name, None)
-        if step.verify:
-            self._outcome.verified.append(step.number)
-            futures.wait(self._weight_checks)
-            self._watch.verify(step.number, step.after_sleep)
-        if not self._parts:
-            self._make_parts()
-        for prompt_id in previous.ended_prompts:
+            self._is_layerwise = self._is_layerwise and step.plan.is_simple
+            self._rank_pages = []
+            self._weight_watch.forget_changes(step.plan.weight_changes)
+        if step.verify_weights:
+            self._output.verified_steps.append(step.number)
+            self._wait_for_weight_check()
+            self._weight_watch.verify_all(step.number, is_after_sleep=step.is_after_sleep)
+        if not self._rank_pages:
+            self._make_rank_pages()
+        for prompt_id in previous_step.finished_prompt_ids:
             self._prompts.pop(prompt_id, None)
-        for tokens in step.tokens:
-            self._add_tokens(tokens)
-        if step.loads or step.saves:  # on a thread, as reading a GPU's memory waits for its stream
-            check = functools.partial(self._watch.look, step.number)
-            self._weight_checks = [self._submit(self._weight_checker, check)]
-        # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it wipes blocks.
-        runs_beside = step.loads and has_streams(self._device) and not self._kv_cache_config.needs_kv_cache_zeroing
-        self._before_forward = mark(self._device) if runs_beside else None
-        self._step_began = True
-        if self._by_layer and (step.loads or step.saves):
-            self.layerwise = self._start_layerwise()
+        for new_tokens in step.new_tokens:
+            self._add_tokens(new_tokens)
+
+        has_copies = step.loads or step.saves
+        if has_copies:
+            check = functools.partial(self._weight_watch.check_samples, step.number)
+            self._weight_check = self._threads.start_weight_check(check)
+        # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it zeroes blocks.
+        loads_overlap_forward = step.loads and self._is_gpu and not self._kv_cache_config.needs_kv_cache_zeroing
+        self._before_forward_event = mark(self._device) if loads_overlap_forward else None
+        self._step_began_cleanly = True
+        if self._is_layerwise and has_copies:
+            self._begin_layerwise_step()
 
     def start_loads(self) -> None:
-        while self._unstarted_loads and not self._by_layer:
+        """Start the step's loads in the background, and advance any blends."""
+        while self._unstarted_loads and not self._is_layerwise:
             spec = self._unstarted_loads.pop(0)
             try:
                 self._start_load(spec)
             except Exception as error:  # noqa: BLE001 (the engine boundary)
                 self._client.count_fault(error)
-                self._ended_loads.append((spec, spec.start))
-        if self._blends:
-            self._ended_loads += self._blends.advance(IDLE_WAIT_SECONDS * self._step.idle)
+                self._finished_loads.append(FinishedLoad(spec, end=spec.start))
+        if self._blends and self._blends.is_busy:
+            self._finished_loads += self._blends.advance(IDLE_WAIT_SECONDS if self._step.is_idle else 0)
 
     def start_saves(self) -> None:
-        if self._by_layer:
-            self._end_layerwise()
+        """Start the step's saves in the background, once its forward pass has been queued."""
+        if self._is_layerwise:
+            self._end_layerwise_step()
         while self._unstarted_saves:
             spec = self._unstarted_saves.pop(0)
             try:
-                self._saves.append(_Save(spec.number, self._start_save(spec), time.monotonic()))
+                future = self._threads.start_save(self._make_task(spec))
+                self._running_saves.append(_RunningSave(spec.save_id, future, time.monotonic()))
             except Exception as error:  # noqa: BLE001 (the engine boundary)
                 self._client.count_fault(error)
-                self._outcome.saves_done.append(spec.number)
+                self._output.finished_saves.append(spec.save_id)
 
-    def finished_loads(self, ended_requests: set[str]) -> tuple[set[str], set[str]]:
-        """Return the requests whose loads have ended, and of those, the ones that must be computed from the start."""
-        may_idle, self._may_idle = self._may_idle, False
-        if self._blends:
-            self._blends.abort(ended_requests)
-        elif may_idle and not self._ended_loads:
-            copying = list(self._loads) or [save.done for save in self._saves]
-            futures.wait(copying, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
-        for load in [load for load in self._loads if load.done()]:
-            spec = self._loads.pop(load)
-            self._ended_loads.append((spec, spec.start if load.exception() else load.result()))
-        ended, self._ended_loads = self._ended_loads, []
-        failed = {spec.request_id for spec, reached in ended if reached < spec.end and self._note_short(spec, reached)}
-        return {spec.request_id for spec, _ in ended}, failed
+    def take_finished_loads(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        """Return the requests whose loads have ended, and those of them that must be computed from their start."""
+        may_wait = self._may_wait
+        self._may_wait = False
+        if self._blends and self._blends.is_busy:
+            self._blends.abort(finished_req_ids)
+        elif may_wait and not self._finished_loads:
+            running = list(self._running_loads) or [save.future for save in self._running_saves]
+            futures.wait(running, IDLE_WAIT_SECONDS, futures.FIRST_COMPLETED)
+        for future in [future for future in self._running_loads if future.done()]:
+            spec = self._running_loads.pop(future)
+            self._finished_loads.append(FinishedLoad(spec, end=spec.start if future.exception() else future.result()))
+
+        loads = self._finished_loads
+        self._finished_loads = []
+        failed = set()
+        for load in loads:
+            if load.is_short:
+                self._report_short_load(load)
+                if not self._can_keep_part_of(load.spec):
+                    failed.add(load.spec.request_id)
+        return {load.spec.request_id for load in loads}, failed
 
     def take_invalid_blocks(self) -> set[int]:
-        blocks, self._invalid_blocks = self._invalid_blocks, set()
-        return blocks
+        """Return the ids of the blocks that short loads have left unfilled."""
+        invalid_blocks = self._invalid_blocks
+        self._invalid_blocks = set()
+        return invalid_blocks
 
-    def take_outcome(self) -> Outcome | None:
-        outcome = self._outcome
-        running = []
-        for save in self._saves:
-            if save.done.done():
-                outcome.saves_done.append(save.number)
+    def take_output(self) -> WorkerOutput | None:
+        """Return what the scheduler has yet to be told, or None if that is nothing."""
+        output = self._output
+        still_running = []
+        for save in self._running_saves:
+            if save.future.done():
+                output.finished_saves.append(save.save_id)
             else:
-                running.append(save)
-        self._saves = running
-        if running and time.monotonic() - running[0].started > STALL_SECONDS:
-            outcome.saves_stalled = [running[0].number]
-        outcome.weight_changes = list(self._unplanned_weight_changes().items())
-        outcome.adapter_loads, self._watch.adapter_loads = self._watch.adapter_loads, []
-        self._outcome = Outcome()
-        return outcome if any(vars(outcome).values()) else None
+                still_running.append(save)
+        self._running_saves = still_running
+        if still_running and time.monotonic() - still_running[0].started > STALL_SECONDS:
+            output.stalled_saves = [still_running[0].save_id]
+        output.weight_changes = list(self._weight_watch.unplanned_changes().items())
+        if self._adapters.unreported_loads:
+            output.adapter_loads = self._adapters.take_unreported_loads()
+        self._output = WorkerOutput()
+        return output if any(vars(output).values()) else None
+
+    # The worker's life
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        """Copy to and from these tensors from now on."""
+        self._rank_pages = []
+        self.unregister_kv_caches()
+        self._kv_caches = kv_caches
+        self._device = next((tensor.device for tensor in kv_caches.values()), self._device)
+        self._is_gpu = has_streams(self._device)
+        self._threads.gpu = self._device if self._is_gpu else None
+        self._make_rank_pages()
+
+    def unregister_kv_caches(self) -> None:
+        """Wait for all copies, as vLLM is about to give up the bytes of its KV cache."""
+        self._was_unregistered = True
+        self.drain()
+
+    def make_handshake(self, dcp_rank: int) -> WorkerHandshake:
+        """Describe this worker to the scheduler, and prepare its pages for copies."""
+        if not self._weight_watch.sees_weights:
+            return WorkerHandshake(why_not_cached="this vLLM's weights cannot be watched for changes")
+        layers = layout.describe_layers(self._config, self._kv_cache_config, self._kv_caches)
+        gpu_memory.release_page_table_memory()
+        for layer in layers:  # before any copy, as sharing a CPU's pages with the copy process may move them
+            self._client.prepare(layout.as_pages([layer], self._kv_caches))
+        if self._client.settings.transfer == "server" and self._client.faults.get("unshared"):
+            raise Refusal("transfer 'server' cannot share this KV cache, as logged above; use transfer 'engine'")
+        return WorkerHandshake(
+            node=host.node(),
+            weights=self._startup_weights,
+            layers=layers,
+            dcp_rank=dcp_rank,
+            device_type=self._device.type,
+            sees_adapter_loads=self._adapters.sees_loads,
+            why_not_blended=self._set_up_blending(layers),
+        )
 
     def drain(self) -> None:
-        futures.wait([*self._loads, *(save.done for save in self._saves)])
-        futures.wait(self._weight_checks)
+        """Wait for all that reads the weights or the KV cache in the background. Blends fail."""
+        futures.wait([*self._running_loads, *(save.future for save in self._running_saves)])
+        self._wait_for_weight_check()
         if self._blends:
-            self._blends.settle()
+            self._blends.fail_all()
 
     def close(self) -> None:
+        """Wait for the copies, stop the threads, and leave the daemon."""
         self.drain()
-        if self._blends is not None:
+        if self._blends:
             self._blends.close()
         atexit.unregister(self.drain)
-        for threads in (self._loaders, self._saver, self._committer, self._weight_checker):
-            threads.shutdown()
+        self._threads.close()
         self._client.close()
 
-    def _test_blending(self, layers: list[layout.Layer]) -> str | None:
-        """Return why this worker cannot blend. The report after a sleep is not read, and the weights may be blank."""
+    @functools.cached_property
+    def _startup_weights(self) -> RankWeights | str:
+        """What this worker loaded at its start, or why that is not known."""
+        if not self._weight_watch.sees_updates:
+            return "this vLLM's weight updates cannot be watched"
+        try:
+            return identify_rank_weights(self._config, self._startup_loads, self._weight_watch.worker)
+        except Unidentified as error:
+            return str(error)
+
+    def _set_up_blending(self, layers: list[layout.LayerLayout]) -> MissReason | None:
+        """Test the model for blending. Return why this worker cannot blend, or None if it can."""
         settings = self._client.settings
         if not settings.blend:  # the scheduler starts later, and may find a daemon with 'blend_clients'
-            return "engine: a worker started before the daemon; set 'blend'"
-        if self._blending_tested:
+            return MissReason("engine", "a worker started before the daemon; set 'blend'")
+        if self._has_tested_blending:  # the handshake after a sleep is not read, and the weights may be blank
             return None
-        self._blending_tested = True
-        budget = min(settings.blend_step, self._config.scheduler_config.max_num_batched_tokens)
+        self._has_tested_blending = True
         try:
-            self._blends = Blends(make_blender(self._config, self._watch.model, layers, self._device), budget)
-        except NotBlended as why:
-            return str(why)
+            blender = make_blender(self._config, self._weight_watch.model, layers, self._device)
+        except NotBlended as error:
+            return error.miss_reason
+        tokens_per_step = min(settings.blend_step, self._config.scheduler_config.max_num_batched_tokens)
+        self._blends = BlendRunner(blender, tokens_per_step)
         return None
 
-    def _make_parts(self) -> None:
+    def _make_rank_pages(self) -> None:
         if self._plan:
-            self._parts = copies.make_parts(self._plan, self._plan.shares[self._rank], self._client, self._tensors)
+            self._rank_pages = make_rank_pages(self._plan, self._rank, self._client, self._kv_caches)
 
-    def _add_tokens(self, tokens: NewTokens) -> None:
-        if tokens.extras is not None:
-            self._prompts[tokens.prompt_id] = GrowingPrompt(tokens.extras)
-        prompt = self._prompts.get(tokens.prompt_id)
-        if prompt is not None and len(prompt) == tokens.offset:  # or else a fault has lost some, and its copies fail
-            prompt.append(tokens.packed)
+    # Copies
 
-    def _unplanned_weight_changes(self) -> dict[str, int]:
-        while self._watch.changes:
-            name, step = self._watch.changes.popleft()
-            self._weight_changes[name] = step
-        return self._weight_changes
+    def _add_tokens(self, new_tokens: NewTokens) -> None:
+        if new_tokens.empty_prompt is not None:
+            self._prompts[new_tokens.prompt_id] = GrowingPrompt(new_tokens.empty_prompt)
+        prompt = self._prompts.get(new_tokens.prompt_id)
+        # If a fault has lost some of a prompt's tokens, it stays short, and its later copies fail.
+        if prompt is not None and len(prompt) == new_tokens.offset:
+            prompt.append(new_tokens.token_bytes)
 
-    def _prompt_of(self, spec: CopySpec) -> tuple[Prompt, Callable[[], bool]]:
-        """Return a copy's prompt, and a function that says whether its keys name this worker's weights and adapter.
+    def _wait_for_weight_check(self) -> None:
+        if self._weight_check:
+            futures.wait([self._weight_check])
 
-        That function waits for this step's check of the weights.
-        """
-        growing = self._prompts.get(spec.prompt_id)
-        if not (self._step_began and self._parts and growing is not None and len(growing) >= spec.prompt_length):
-            return Prompt([]), _never
-        prompt = growing.head(spec.prompt_length)
-        version = self._watch.version
-        # An adapter that is not loaded yet will be read from the files that the scheduler has digested.
-        adapter = self._watch.adapters.get(spec.lora_id or 0, prompt.adapter)
-        if self._unplanned_weight_changes() or adapter != prompt.adapter:
-            return prompt, _never
-        (check,) = self._weight_checks
-        return prompt, lambda: check.result() is None and self._watch.version == version
+    def _make_task(self, spec: Spec) -> CopyTask[Spec]:
+        """Return a copy that goes ahead only if its keys name this worker's weights and adapter."""
+        tokens = self._prompts.get(spec.prompt_id)
+        if not self._step_began_cleanly or not self._rank_pages or tokens is None or len(tokens) < spec.prompt_length:
+            return CopyTask(spec, Prompt([]), self._rank_pages, are_weights_unchanged=None)
+        prompt = tokens.head(spec.prompt_length)
+        weights_version = self._weight_watch.version  # read before the changes, so that none is missed
+        has_other_adapter = spec.lora_id is not None and self._adapters.differs(spec.lora_id, prompt.adapter)
+        if self._weight_watch.unplanned_changes() or has_other_adapter:
+            return CopyTask(spec, prompt, self._rank_pages, are_weights_unchanged=None)
+        weight_check = self._weight_check
+        assert weight_check
+
+        def are_weights_unchanged() -> bool:
+            weight_check.result()
+            return self._weight_watch.version == weights_version
+
+        return CopyTask(spec, prompt, self._rank_pages, are_weights_unchanged)
 
     def _start_load(self, spec: LoadSpec) -> None:
-        if spec.recipe and self._blends is not None:
-            (part,) = self._parts
-            prompt, trusted = self._prompt_of(spec)
-            held = self._loaders.submit(part.cache.hold_pieces, prompt, spec.recipe.pieces, part.pages)
-            self._blends.start(spec, prompt, part, held, trusted)
+        task = self._make_task(spec)
+        if spec.blend_plan and self._blends:
+            self._blends.start(task, spec.blend_plan, self._threads.loaders)
         else:
-            self._loads[self._start(self._loaders, copies.load, spec, self._before_forward)] = spec
+            self._running_loads[self._threads.start_load(task, after=self._before_forward_event)] = spec
 
-    def _start_save(self, spec: SaveSpec) -> futures.Future[int]:
-        """On a GPU the copy is queued at once, and kept only if the check of the weights then passes."""
-        prompt, trusted = self._prompt_of(spec)
-        if trusted is _never or not (has_streams(self._device) and self._client.settings.transfer == "engine"):
-            return self._start(self._saver, copies.save, spec)
-        pending: list[PendingStore] = []
-        queue = functools.partial(copies.queue_save, self._parts, spec, prompt, pending)
-        queued = self._submit(self._saver, lambda: self._run(queue, spec))
+    def _can_keep_part_of(self, spec: LoadSpec) -> bool:
+        """Return whether vLLM can keep the start of a short load, and compute only the rest."""
+        has_one_block_table = len(self._kv_cache_config.kv_cache_groups) == 1 and 0 in spec.blocks
+        return has_one_block_table and self._plan is not None and self._plan.is_simple
 
-        def commit() -> int:
-            futures.wait([queued])
-            sound = False
-            try:
-                sound = trusted()
-            finally:
-                for store in pending:
-                    store.finish(commit=sound)
-            return spec.end
+    def _report_short_load(self, load: FinishedLoad) -> None:
+        num_kept_tokens = 0
+        if self._plan and self._can_keep_part_of(load.spec):
+            block_size = self._plan.groups[0].block_size
+            num_whole_blocks = load.end // block_size
+            run = load.spec.blocks[0]
+            self._invalid_blocks.update(run.block_ids[num_whole_blocks - run.first_index :])
+            num_kept_tokens = num_whole_blocks * block_size
+        self._output.short_loads.append((load.spec.request_id, num_kept_tokens))
 
-        return self._committer.submit(self._run, commit, spec)
+    def _begin_layerwise_step(self) -> None:
+        (rank_pages,) = self._rank_pages
+        loads = [self._make_task(spec) for spec in self._unstarted_loads]
+        # On a GPU, a whole save has longer runs for its DMA, and does not delay the engine either.
+        saves = [] if self._is_gpu else [self._make_task(spec) for spec in self._unstarted_saves]
+        self.layerwise_step = LayerwiseStep(rank_pages, loads, saves, self._threads)
 
-    def _start(
-        self, threads: ThreadPool, copy: Callable[[list[Part], Spec, Prompt], int], spec: Spec, after: Any = None
-    ) -> futures.Future[int]:
-        parts = self._parts
-        prompt, trusted = self._prompt_of(spec)
-
-        def copy_if_trusted() -> int:
-            return copy(parts, spec, prompt) if trusted() else spec.start
-
-        return self._submit(threads, lambda: self._run(copy_if_trusted, spec), after)
-
-    def _submit(self, threads: ThreadPool, job: Callable[[], T], after: Any = None) -> futures.Future[T]:
-        """On a GPU, the job comes after the event `after`, or else after all that the engine has queued so far."""
-        return threads.submit(carry(self._device, job, after))
-
-    def _run(self, job: Callable[[], int], spec: CopySpec) -> int:
-        """Return the position that a copy reached. After a fault, that is its start."""
-        try:
-            return job()
-        except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self._client.count_fault(error)
-            return spec.start
-
-    def _start_layerwise(self) -> Layerwise:
-        (part,) = self._parts
-
-        def steps(copy: Callable[[Part, Spec, Prompt], Iterator[int]], spec: Spec) -> tuple[Spec, Iterator[int]]:
-            prompt, trusted = self._prompt_of(spec)
-
-            def if_trusted() -> Iterator[int]:
-                if trusted():
-                    yield from copy(part, spec, prompt)
-
-            return spec, if_trusted()
-
-        def submit(threads: ThreadPool) -> Submit:
-            return lambda job, spec: self._submit(threads, lambda: self._run(job, spec))
-
-        loads = [steps(copies.load_layers, spec) for spec in self._unstarted_loads]
-        # On a GPU, a whole save has longer runs for its DMA, and does not hold up the engine either.
-        saves = [] if has_streams(self._device) else [steps(copies.save_layers, spec) for spec in self._unstarted_saves]
-        names = [layer.name for layer in part.share.layers]
-        return Layerwise(names, loads, saves, submit(self._loaders), submit(self._saver))
-
-    def _end_layerwise(self) -> None:
-        layerwise, self.layerwise = self.layerwise, None
-        loads = [(spec, spec.start) for spec in self._unstarted_loads]
+    def _end_layerwise_step(self) -> None:
+        layerwise_step = self.layerwise_step
+        self.layerwise_step = None
+        loads = [FinishedLoad(spec, end=spec.start) for spec in self._unstarted_loads]  # unless they prove to have run
         self._unstarted_loads = []
-        saves: dict[futures.Future[int], SaveSpec] = {}
+        saves: dict[int, futures.Future[int]] = {}
         try:
-            if layerwise:
-                loads, saves = layerwise.end()
+            if layerwise_step:
+                loads, saves = layerwise_step.finish()
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self._client.count_fault(error)
         if saves:
-            self._saves += [_Save(spec.number, save, time.monotonic()) for save, spec in saves.items()]
+            self._running_saves += [_RunningSave(save_id, save, time.monotonic()) for save_id, save in saves.items()]
             self._unstarted_saves = []
-        for spec, reached in loads:
-            self._outcome.layered_loads_done.append(spec.request_id)
-            if reached < spec.end:
-                self._note_short(spec, reached)
-
-    def _note_short(self, spec: LoadSpec, reached: int) -> bool:
-        """Tell vLLM of a load that fell short. Returns True if it must compute the request from its start."""
-        one_table = len(self._kv_cache_config.kv_cache_groups) == 1 and 0 in spec.blocks
-        if not (one_table and self._plan and self._plan.is_simple):  # only then can vLLM rewind a request in part
-            self._outcome.short_loads.append((spec.request_id, 0))
-            return True
-        block_size = self._plan.groups[0].block_size
-        first, ids = spec.blocks[0]
-        self._invalid_blocks.update(ids[reached // block_size - first :])
-        self._outcome.short_loads.append((spec.request_id, reached - reached % block_size))
-        return False
-
-
-def _never() -> bool:
-    return False
+        for load in loads:
+            self._output.finished_layerwise_loads.append(load.spec.request_id)
+            if load.is_short:
+                self._report_short_load(load)
