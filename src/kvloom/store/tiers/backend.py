@@ -1,38 +1,7 @@
 """`Backend`: the base class of a remote store, which keeps opaque bytes by key.
 
-kvloom does the rest: checksums, codecs, deadlines, the circuit breaker, expiry and the limit on size. This is a whole
-backend, but for the network:
-
-    import io
-
-    from kvloom.store.tiers.backend import Backend, Head
-
-    class Shelf(Backend):
-        def __init__(self, url):
-            super().__init__(url)
-            self.records = {}
-
-        def heads(self, keys):
-            records = [self.records.get(key) for key in keys]
-            return [None if data is None else Head(data[:4096], len(data)) for data in records]
-
-        def open(self, key):
-            data = self.records.get(key)
-            if data is None:
-                raise FileNotFoundError
-            return io.BytesIO(data)
-
-        def put(self, key, pieces):
-            self.records[key] = b"".join(pieces)
-
-        def delete(self, keys):
-            for key in keys:
-                self.records.pop(key, None)
-
-Its package names it in `pyproject.toml`, by the scheme of its URLs. The setting `remote: shelf://...` then uses it.
-
-    [project.entry-points."kvloom.tiers"]
-    shelf = "shelf_tier:Shelf"
+kvloom does the rest: checksums, codecs, deadlines, the circuit breaker, expiry and the limit on size.
+docs/extending.md has a whole example, and says how to register one.
 """
 
 import abc
