@@ -26,19 +26,19 @@ CLUSTER_BUS_OFFSET = 10_000  # a cluster's node also listens this far above its 
 CLUSTER_SLOTS = 16_384
 
 
-def missing(reason):
+def skip_or_fail(reason):
     """Skip the test for want of a service, or fail it if REQUIRE_SERVICES is set."""
     if os.environ.get("REQUIRE_SERVICES"):
         pytest.fail(reason)
     pytest.skip(reason)
 
 
-def program(*names):
+def find_program(*names):
     """Return the path of the first of these programs that is installed."""
     for name in names:
         if path := shutil.which(name, path=PATH):
             return path
-    return missing(f"needs {' or '.join(names)}: run `make services`, or put it on PATH")
+    return skip_or_fail(f"needs {' or '.join(names)}: run `make services`, or put it on PATH")
 
 
 def free_port():
@@ -53,7 +53,7 @@ def free_port():
             return port
 
 
-def listens(port):
+def is_port_listening(port):
     """Return whether a server listens on this port of loopback."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -76,7 +76,7 @@ def _with_new_prefix(url):
     return f"{url}&prefix={uuid.uuid4().hex}"
 
 
-class Process:
+class ServerProcess:
     """A server that runs until `stack` closes. It has started once `ready()` is true."""
 
     def __init__(self, stack, command, ready):
@@ -107,7 +107,7 @@ class Process:
         self.process.send_signal(signal.SIGCONT)
 
 
-class Valkey(Process):
+class Valkey(ServerProcess):
     """One Valkey or Redis server that requires PASSWORD. `tls` is a folder from `write_certificates`."""
 
     def __init__(self, stack, folder, *flags, config=(), tls=None):
@@ -117,7 +117,7 @@ class Valkey(Process):
         folder.mkdir()
         (folder / "server.conf").write_text("\n".join(config))
 
-        command = [program("valkey-server", "redis-server"), folder / "server.conf", *flags, "--dir", folder]
+        command = [find_program("valkey-server", "redis-server"), folder / "server.conf", *flags, "--dir", folder]
         command += ["--bind", "127.0.0.1", "--requirepass", PASSWORD, "--port", 0 if tls else self.port]
         if "--sentinel" not in flags:
             command += ["--save", "", "--masterauth", PASSWORD]
@@ -127,7 +127,7 @@ class Valkey(Process):
             command += ["--tls-port", self.port, "--tls-cert-file", tls / "tls.crt", "--tls-key-file", tls / "tls.key"]
             command += ["--tls-ca-cert-file", tls / "ca.crt", "--tls-cluster", "yes", "--tls-replication", "yes"]
             self.url += f"ssl_ca_certs={tls}/ca.crt&ssl_certfile={tls}/tls.crt&ssl_keyfile={tls}/tls.key"
-        super().__init__(stack, command, ready=lambda: listens(self.port))
+        super().__init__(stack, command, ready=lambda: is_port_listening(self.port))
 
     def call(self, *command):
         """Run one command on a new connection, and return its reply."""
@@ -183,9 +183,9 @@ class Cluster(_ValkeyGroup):
 
 
 class Sentinel(_ValkeyGroup):
-    """A master, its replica, and a sentinel that takes a master for dead after `patience` milliseconds."""
+    """A master, its replica, and a sentinel that takes a master for dead after `down_after_ms` milliseconds."""
 
-    def __init__(self, stack, folder, patience=60_000):
+    def __init__(self, stack, folder, down_after_ms=60_000):
         master = Valkey(stack, folder, "--repl-diskless-sync-delay", 0)
         replica = Valkey(stack, folder, "--replicaof", "127.0.0.1", master.port)
         self.servers = [master, replica]
@@ -193,7 +193,7 @@ class Sentinel(_ValkeyGroup):
         config = [
             f"sentinel monitor main 127.0.0.1 {master.port} 1",
             f'sentinel auth-pass main "{PASSWORD}"',
-            f"sentinel down-after-milliseconds main {patience}",
+            f"sentinel down-after-milliseconds main {down_after_ms}",
             "sentinel failover-timeout main 5000",
         ]
         self.sentinel = Valkey(stack, folder, "--sentinel", config=config)
@@ -201,7 +201,7 @@ class Sentinel(_ValkeyGroup):
         self.url += f"?sentinel_password={QUOTED_PASSWORD}"
 
 
-class S3(Process):
+class S3(ServerProcess):
     """SeaweedFS, with the bucket `kvloom`."""
 
     def __init__(self, stack, folder):
@@ -217,12 +217,12 @@ class S3(Process):
             distinct_ports.add(free_port())
         ports = dict(zip(roles, distinct_ports, strict=True))
 
-        command = [program("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
+        command = [find_program("weed"), "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
         command += [f"-{role}.port={port}" for role, port in ports.items()]
         command += [f"-s3.config={folder}/s3.json"]
         command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256"]
         command += ["-volume.max=64", "-volume.minFreeSpace=0", "-master.peers=none"]
-        super().__init__(stack, command, ready=lambda: listens(ports["s3"]))
+        super().__init__(stack, command, ready=lambda: is_port_listening(ports["s3"]))
 
         create_bucket = urllib.request.Request(f"http://127.0.0.1:{ports['filer']}/buckets/kvloom/", method="POST")
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -251,13 +251,13 @@ class Mounts:
     """A mount namespace of the test's own, in which it can mount small volumes."""
 
     def __init__(self, stack):
-        if subprocess.run([program("unshare"), "--mount", "true"], capture_output=True).returncode:
+        if subprocess.run([find_program("unshare"), "--mount", "true"], capture_output=True).returncode:
             pytest.skip("needs the right to make mount namespaces")
-        command = [program("unshare"), "--mount", "sh", "-c", "echo; exec cat"]
+        command = [find_program("unshare"), "--mount", "sh", "-c", "echo; exec cat"]
         self._shell = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         stack.callback(self._shell.kill)
         self._shell.stdout.readline()
-        self.enter = [program("nsenter"), f"--target={self._shell.pid}", "--mount"]  # a command's prefix
+        self.enter = [find_program("nsenter"), f"--target={self._shell.pid}", "--mount"]  # a command's prefix
 
     def run(self, *command):
         """Run a command in the namespace."""

@@ -190,7 +190,7 @@ class StandIn:
         self.thread = _ThreadState()
         self.streams = []
         self.launches = Counter()  # by "kernel", "dma", or the name of torch's operation
-        self.pinned = {}  # the size of each page-locked range, by its address
+        self.page_locked = {}  # the size of each page-locked range, by its address
         self.page_lock_error = SUCCESS  # what an attempt to page-lock returns
         self.free_bytes = 1 << 30
         self.eagerness = 0.1  # the chance that a stream which nobody waits for gets a turn
@@ -214,7 +214,7 @@ class StandIn:
     def is_one_dma(self, start, size):
         """Return whether these bytes cross no edge of a page-locked range, as CUDA requires of a copy."""
         end = start + size
-        for address, length in list(self.pinned.items()):
+        for address, length in list(self.page_locked.items()):
             if start < address < end or start < address + length < end:
                 return False
         return True
@@ -263,10 +263,10 @@ class StandIn:
     def cudart(self):
         def register(address, size, flags):
             if not self.page_lock_error:
-                self.pinned[address] = size
+                self.page_locked[address] = size
             return self.page_lock_error
 
-        return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.pinned.pop)
+        return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.page_locked.pop)
 
 
 class CountingRuntime(StandIn):

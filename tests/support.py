@@ -54,7 +54,7 @@ class Engine:
 
     def wipe(self, shuffle=True):
         if shuffle:
-            self.blocks = self._random.permutation(self.pages.block_count).tolist()
+            self.blocks = self._random.permutation(self.pages.num_blocks).tolist()
         for pool in self.pools:
             pool.fill_(UNTOUCHED)
 

@@ -17,11 +17,11 @@ import pytest
 from kvloom import checkpoint
 from kvloom.checkpoint import (
     Checkpoint,
-    Identity,
+    CheckpointIdentity,
     Unidentified,
     checkpoint_fingerprint,
     code_files,
-    combine,
+    combine_identities,
     weight_files,
 )
 from kvloom.core import file_digests
@@ -38,7 +38,7 @@ LARGE = bytes(2 << 20)  # too large to be digested before the load
 
 def wait_for_file_times_to_settle():
     """Wait until a write is certain to give a file new times, which the kernel keeps coarsely."""
-    time.sleep(2 * file_digests.SETTLE_NS / 1e9)
+    time.sleep(2 * file_digests.FILE_TIME_RESOLUTION_NS / 1e9)
 
 
 def write_model(folder, weights=b"old"):
@@ -96,34 +96,34 @@ def test_the_path_and_the_name_play_no_part_but_the_configuration_does(folder, t
 
 
 def test_a_plain_checkpoint_keeps_its_released_fingerprint(folder):
-    assert begin_load(folder).identify() == Identity(FIRST_RELEASE_FINGERPRINTS["plain"])
+    assert begin_load(folder).identify() == CheckpointIdentity(FIRST_RELEASE_FINGERPRINTS["plain"])
 
 
 @pytest.mark.parametrize("stray", ["training_args.bin", "convert.py", "pytorch_model.bin"])
 def test_a_file_that_is_not_loaded_counts_only_in_the_legacy_fingerprint(folder, stray):
     (folder / stray).write_bytes(b"stray")
-    assert begin_load(folder).identify() == Identity(
-        FIRST_RELEASE_FINGERPRINTS["plain"], former=FIRST_RELEASE_FINGERPRINTS[stray]
+    assert begin_load(folder).identify() == CheckpointIdentity(
+        FIRST_RELEASE_FINGERPRINTS["plain"], legacy_fingerprint=FIRST_RELEASE_FINGERPRINTS[stray]
     )
 
 
 def test_a_legacy_fingerprint_that_did_not_say_what_was_loaded_is_not_used(folder):
     (folder / "pytorch_model.bin").write_bytes(b"other weights")
-    assert begin_load(folder).identify().former
-    assert Checkpoint(folder, [folder / "pytorch_model.bin"]).identify().former is None
-    assert begin_load(folder).identify({"from_another_repository.py": bytes(32)}).former is None
+    assert begin_load(folder).identify().legacy_fingerprint
+    assert Checkpoint(folder, [folder / "pytorch_model.bin"]).identify().legacy_fingerprint is None
+    assert begin_load(folder).identify({"from_another_repository.py": bytes(32)}).legacy_fingerprint is None
 
 
 def test_a_huge_file_that_is_not_loaded_is_not_read(folder, hashed_files):
     huge = folder / "optimizer.pt"
     with huge.open("wb") as file:
         file.truncate(2 << 30)
-    assert begin_load(folder).identify() == Identity(FIRST_RELEASE_FINGERPRINTS["plain"])
+    assert begin_load(folder).identify() == CheckpointIdentity(FIRST_RELEASE_FINGERPRINTS["plain"])
     assert "optimizer.pt" not in hashed_files()
     status = huge.stat()  # the first release noted a digest under this name
     name = f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-    checkpoint.remember(name, bytes(32))
-    assert begin_load(folder).identify().former
+    checkpoint.save_digest(name, bytes(32))
+    assert begin_load(folder).identify().legacy_fingerprint
 
 
 def test_shards_in_a_subfolder_count(folder):
@@ -134,15 +134,17 @@ def test_shards_in_a_subfolder_count(folder):
         (folder / "shards/1.safetensors").write_bytes(content)
         found.add(begin_load(folder).identify())
     assert len(found) == 2
-    assert not any(identity.former for identity in found)
+    assert not any(identity.legacy_fingerprint for identity in found)
 
 
 def test_several_checkpoints_have_a_legacy_fingerprint_if_any_has():
     def join(*names):
         return "+".join(names)
 
-    assert combine(join, Identity("a"), Identity("b")) == Identity("a+b")
-    assert combine(join, Identity("a"), Identity("b", "old b")) == Identity("a+b", "a+old b")
+    assert combine_identities(join, CheckpointIdentity("a"), CheckpointIdentity("b")) == CheckpointIdentity("a+b")
+    assert combine_identities(join, CheckpointIdentity("a"), CheckpointIdentity("b", "old b")) == CheckpointIdentity(
+        "a+b", "a+old b"
+    )
 
 
 def test_a_file_is_digested_once_but_new_bytes_of_the_same_size_and_date_are_seen(folder, hashed_files):
@@ -237,7 +239,7 @@ def test_new_content_during_the_load_loses_the_identity(folder, change):
 
 
 def test_files_that_changed_since_loading_began_identify_nothing(folder):
-    load_began_ns = time.time_ns() - file_digests.SETTLE_NS
+    load_began_ns = time.time_ns() - file_digests.FILE_TIME_RESOLUTION_NS
     assert checkpoint_fingerprint(folder, loaded_after_ns=load_began_ns)
     (folder / "model.safetensors").write_bytes(b"new")
     with pytest.raises(Unidentified, match="changed while"):

@@ -10,9 +10,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-from engine_pins import kvloom_requirements
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from engine_pins import kvloom_requirements
 
 
 def python(*arguments, **options):

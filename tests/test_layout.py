@@ -5,10 +5,10 @@ from pathlib import Path
 
 import grimp
 import pytest
-from call_trace import CallTrace
 
 import kvloom
 
+from call_trace import CallTrace
 from support import CHUNK, hit, prompt, record_of, wait_until
 
 MAX_FILES_OF_A_REQUEST = 30

@@ -13,8 +13,8 @@ import pytest
 import typer.main
 
 from kvloom.cli.main import app
-from kvloom.config import FIELDS, Settings, load_settings
-from kvloom.engines.vllm.support import find_extra_config
+from kvloom.config import SETTING_SPECS, Settings, load_settings
+from kvloom.engines.vllm.startup.support import find_extra_config
 
 from support import CHUNK, Api, Engine, hit, prompt
 
@@ -89,7 +89,7 @@ def documented_defaults():
 
 
 def test_the_settings_page_lists_every_setting_and_no_other():
-    assert documented_defaults().keys() == FIELDS.keys()
+    assert documented_defaults().keys() == SETTING_SPECS.keys()
 
 
 def test_the_settings_page_gives_the_true_defaults():
@@ -97,7 +97,7 @@ def test_the_settings_page_gives_the_true_defaults():
     for field in dataclasses.fields(Settings):
         if field.default is not None:
             value = documented[field.name].split("which is ")[-1].strip("`")
-            assert FIELDS[field.name]["parse"](value) == field.default
+            assert SETTING_SPECS[field.name]["parse"](value) == field.default
 
 
 def test_links_lead_to_a_page_and_a_heading():

@@ -22,7 +22,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvloom.checkpoint import Identity, checkpoint_fingerprint
+from kvloom.checkpoint import CheckpointIdentity, checkpoint_fingerprint
 from kvloom.engines.vllm.identity.weights import RankWeights
 
 from vllm_engine import Checks, Driver, is_old
@@ -94,7 +94,7 @@ class Worker:
         self.layers = layers
         self.rank = rank
         self.kernel_block = kernel_block
-        self.on_its_node = mock.patch("kvloom.core.host.node", return_value=node) if node else mock.MagicMock()
+        self.on_its_node = mock.patch("kvloom.core.host.node_id", return_value=node) if node else mock.MagicMock()
 
     def get_kv_cache_layer_configs(self):
         ranks = self.config.parallel_config.tensor_parallel_size
@@ -127,7 +127,7 @@ class Worker:
         # No loader runs here.
         draft = getattr(self.config.speculative_config, "draft_model_config", None)
         has_own_files = draft is not None and draft.model != self.config.model_config.model
-        drafts = (Identity(checkpoint_fingerprint(Path(draft.model))),) if has_own_files else ()
+        drafts = (CheckpointIdentity(checkpoint_fingerprint(Path(draft.model))),) if has_own_files else ()
         weights = RankWeights(self.identity, drafts)
         loaded = mock.patch("kvloom.engines.vllm.worker.identify_rank_weights", return_value=weights)
         with self.on_its_node, loaded:
@@ -211,7 +211,7 @@ class Filled(Driver, Checks):
     executor = FilledExecutor
 
     def __init__(self, model, transfer, layers, kernel_block=BLOCK, other_node=None, identity=None, **options):
-        self.identity = identity or Identity(checkpoint_fingerprint(Path(model)))
+        self.identity = identity or CheckpointIdentity(checkpoint_fingerprint(Path(model)))
         self.layers = {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
         self.kernel_block = kernel_block
         self.other_node = other_node

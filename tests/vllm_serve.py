@@ -8,7 +8,7 @@ import sys
 
 import openai
 
-from services import free_port, listens
+from services import free_port, is_port_listening
 from support import wait_until
 from vllm_engine import ENVIRONMENT
 
@@ -42,7 +42,7 @@ def serve(model, transfer, *flags):
 
         def up():
             assert server.poll() is None
-            return listens(port)
+            return is_port_listening(port)
 
         wait_until(up, 300)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)

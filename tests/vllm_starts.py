@@ -26,10 +26,10 @@ def download(name):
 
 
 def store_as_the_first_release_did():
-    from kvloom.checkpoint import Checkpoint, Identity
+    from kvloom.checkpoint import Checkpoint, CheckpointIdentity
 
     identify = Checkpoint.identify
-    Checkpoint.identify = lambda *arguments: Identity(identify(*arguments).former)
+    Checkpoint.identify = lambda *arguments: CheckpointIdentity(identify(*arguments).legacy_fingerprint)
 
 
 def change_weights_as_the_worker_starts():

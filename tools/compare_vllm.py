@@ -17,7 +17,7 @@ from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvloom.cli.bench.endpoint import Workload, measure
+from kvloom.cli.bench.endpoint import EndpointWorkload, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 4100
@@ -109,7 +109,9 @@ def main() -> None:
         for turn in range(HIT_TURNS):
             for name in in_turn_order(list(urls), turn):
                 # Alone, vLLM keeps its own prefix cache: that is the floor.
-                load = Workload("documents", TOKENS, 1, 1 + HITS_A_TURN, 1, 1, 0, reset_prefix_cache=name != "vllm")
+                load = EndpointWorkload(
+                    "documents", TOKENS, 1, 1 + HITS_A_TURN, 1, 1, 0, reset_prefix_cache=name != "vllm"
+                )
                 result = measure(urls[name], MODEL, load, lambda _: None)
                 if turn == 0:
                     runs[name]["cold_ms"].append(result["first_round"]["first_token_ms"])
@@ -117,7 +119,7 @@ def main() -> None:
                 runs[name]["hit_rate"].append(result["later_rounds"]["hit_rate"])
         for turn in range(UNIQUE_TURNS):
             for name in in_turn_order(["vllm", "kvloom"], turn):
-                load = Workload("unique", UNIQUE_TOKENS, 2, 1, 8, 2, 1 + turn, reset_prefix_cache=False)
+                load = EndpointWorkload("unique", UNIQUE_TOKENS, 2, 1, 8, 2, 1 + turn, reset_prefix_cache=False)
                 result = measure(urls[name], MODEL, load, lambda _: None)
                 runs[name]["unique_prompt_tokens_per_s"].append(result["first_round"]["prompt_tokens_per_s"])
     medians = {name: {key: statistics.median(values) for key, values in run.items()} for name, run in runs.items()}

@@ -21,8 +21,15 @@ from pathlib import Path
 from typing import Any
 
 from kvloom.core import host
-from kvloom.core.file_digests import Digest, Version, digest_file, first_release_digest, hub_blob, memo_folder
-from kvloom.core.fingerprint import fingerprint, normalise_config
+from kvloom.core.file_digests import (
+    FileDigest,
+    FileVersion,
+    digest_file,
+    first_release_digest,
+    hub_blob_name,
+    memo_folder,
+)
+from kvloom.core.fingerprint import compute_fingerprint, normalise_config
 from kvloom.core.threads import ThreadPool
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # in the order that loaders prefer them
@@ -41,7 +48,7 @@ _LEGACY_SUFFIXES = (*_WEIGHT_SUFFIXES, *_QUANTISATION_CONFIGS, _INDEX_SUFFIX, "p
 # The most that is read only for a legacy fingerprint is this, plus twice the bytes that are loaded.
 _LEGACY_READ_ALLOWANCE_BYTES = 1 << 30
 
-_hash_threads = ThreadPool("digest", min(host.cores(), _MAX_HASH_THREADS))
+_hash_threads = ThreadPool("digest", min(host.available_cores(), _MAX_HASH_THREADS))
 
 
 class Unidentified(Exception):
@@ -49,7 +56,7 @@ class Unidentified(Exception):
 
 
 @dataclass(frozen=True)
-class Identity:
+class CheckpointIdentity:
     """A checkpoint's fingerprints. KV is stored under `fingerprint`, and looked up under each of `names`.
 
     The first release of kvloom hashed all weights and code in a folder, loaded or not, and tiers may have KV under
@@ -57,23 +64,25 @@ class Identity:
     """
 
     fingerprint: str
-    former: str | None = None  # the legacy fingerprint
+    legacy_fingerprint: str | None = None  # the legacy fingerprint
 
     @property
     def names(self) -> list[str]:
         """The fingerprints to look up, in order."""
-        return [self.fingerprint, self.former] if self.former else [self.fingerprint]
+        return [self.fingerprint, self.legacy_fingerprint] if self.legacy_fingerprint else [self.fingerprint]
 
-    def map(self, derive: Callable[[str], str]) -> "Identity":
+    def map(self, derive: Callable[[str], str]) -> "CheckpointIdentity":
         """Return the identity with `derive` applied to each of its fingerprints."""
-        return Identity(derive(self.fingerprint), derive(self.former) if self.former else None)
+        return CheckpointIdentity(
+            derive(self.fingerprint), derive(self.legacy_fingerprint) if self.legacy_fingerprint else None
+        )
 
 
-def combine(derive: Callable[..., str], *parts: Identity) -> Identity:
+def combine_identities(derive: Callable[..., str], *parts: CheckpointIdentity) -> CheckpointIdentity:
     """Return the identity of a model made of several checkpoints. `derive` is called with a fingerprint of each."""
     current = derive(*(part.fingerprint for part in parts))
-    legacy = derive(*(part.former or part.fingerprint for part in parts))
-    return Identity(current, None if legacy == current else legacy)
+    legacy = derive(*(part.legacy_fingerprint or part.fingerprint for part in parts))
+    return CheckpointIdentity(current, None if legacy == current else legacy)
 
 
 class Checkpoint:
@@ -121,7 +130,7 @@ class Checkpoint:
                 self.settings = dict(config or {})
         self._unloaded_digests = None if config is None else self._start_hashing_unloaded_files()
 
-    def identify(self, code: Mapping[str, bytes] | None = None) -> Identity:
+    def identify(self, code: Mapping[str, bytes] | None = None) -> CheckpointIdentity:
         """Wait for the digests, check that no file has changed, and return the identity.
 
         `code` has more digests to cover, such as those from `code_files`.
@@ -131,7 +140,7 @@ class Checkpoint:
         digests = self._loaded_digests() | dict(code or {})
         current = files_fingerprint(digests, self.settings)
         legacy = self._legacy_fingerprint(must_cover=digests)
-        return Identity(current, None if legacy == current else legacy)
+        return CheckpointIdentity(current, None if legacy == current else legacy)
 
     def _check_unchanged(self) -> None:
         load_ended_ns = time.time_ns()
@@ -150,7 +159,7 @@ class Checkpoint:
         try:
             covered = {path.name: path for path in self._folder.iterdir() if path.name.endswith(_LEGACY_SUFFIXES)}
             unloaded = {name: path for name, path in covered.items() if name not in self._files}
-            unloaded_bytes = sum(path.stat().st_size for path in unloaded.values() if not hub_blob(path))
+            unloaded_bytes = sum(path.stat().st_size for path in unloaded.values() if not hub_blob_name(path))
         except OSError:
             return None
         if not self._files.keys() <= covered.keys():
@@ -188,7 +197,7 @@ class _LoadedFile:
         self._path = path
         self._initial_status = path.stat()
         self.size = self._initial_status.st_size
-        blob = hub_blob(path)
+        blob = hub_blob_name(path)
         self._blob_sha256 = _sha256_in_blob_name(blob)
 
         # A new change time with an old modification time is a new mode or owner, or else a write whose date was set
@@ -200,7 +209,7 @@ class _LoadedFile:
             if self._initial_status.st_ctime_ns > loaded_after_ns:
                 self._needs_digest_from_before_ns = loaded_after_ns
 
-        self._digest: Future[Digest] = Future()  # is not used for a blob whose name is its digest
+        self._digest: Future[FileDigest] = Future()  # is not used for a blob whose name is its digest
         if self._blob_sha256:
             return
         if self.size <= _SMALL_FILE_BYTES:
@@ -216,7 +225,7 @@ class _LoadedFile:
         """Raise `Unidentified` unless the file is as it was. If its times cannot prove that, it is hashed again."""
         digest = None if self._blob_sha256 else self._digest.result()
         status = self._path.stat()
-        if Version.of(status) != Version.of(self._initial_status):
+        if FileVersion.from_stat(status) != FileVersion.from_stat(self._initial_status):
             raise self._changed_error()
         deadline_ns = self._needs_digest_from_before_ns
         if digest and deadline_ns and digest.unchanged_since_ns > deadline_ns:
@@ -313,7 +322,7 @@ def files_fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any])
     # PEFT writes this set as a list, in an order that differs from run to run.
     if isinstance(config.get("target_modules"), list):
         config["target_modules"] = sorted(config["target_modules"])
-    return fingerprint(digests, config)
+    return compute_fingerprint(digests, config)
 
 
 def file_digests(files: Iterable[Path]) -> dict[str, bytes]:
@@ -345,7 +354,7 @@ def code_files(*classes: type) -> dict[str, bytes]:
     return {name: b"".join(sorted(digests)) for name, digests in digests_by_name.items()}
 
 
-def remember(name: str, digest: bytes) -> None:
+def save_digest(name: str, digest: bytes) -> None:
     """Save a SHA-256 digest under `name`, for any later process of this user. With a read-only home, do nothing."""
     folder = memo_folder()
     with contextlib.suppress(OSError):
@@ -355,7 +364,7 @@ def remember(name: str, digest: bytes) -> None:
         temporary.replace(folder / name)
 
 
-def recall(name: str) -> bytes | None:
+def load_saved_digest(name: str) -> bytes | None:
     """Return the SHA-256 digest that was saved under `name`, or None if there is none."""
     try:
         digest = (memo_folder() / name).read_bytes()
@@ -367,7 +376,7 @@ def recall(name: str) -> bytes | None:
 def _digest_unloaded_file(path: Path, may_read_large_files: bool) -> str | None:
     """Return the SHA-256 of a file that only the legacy fingerprint covers, or None if it cannot be had cheaply."""
     try:
-        if blob_sha256 := _sha256_in_blob_name(hub_blob(path)):
+        if blob_sha256 := _sha256_in_blob_name(hub_blob_name(path)):
             return blob_sha256
         if may_read_large_files or path.stat().st_size <= _SMALL_FILE_BYTES:
             return digest_file(path, time.time_ns()).sha256

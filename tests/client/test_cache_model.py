@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import kvloom
 from kvloom.client.rpc import CacheFault
 from kvloom.config import load_settings
-from kvloom.daemon.launch import Embedded
+from kvloom.daemon.launch import EmbeddedDaemon
 from kvloom.store.index import Index
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, wait_until
@@ -116,7 +116,7 @@ class InRam(RuleBasedStateMachine):
                 "disk": self.directory if self.has_disk else None,
             }
         )
-        self.daemon = Embedded(self.settings)
+        self.daemon = EmbeddedDaemon(self.settings)
         self.caches = [kvloom.Cache(MODEL, address=self.daemon.address) for _ in range(2)]
         self.engine = Engine(tokens=4 * CHUNK)
         self.expected = ExpectedCache(CAPACITY)
@@ -170,7 +170,7 @@ class InRam(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.daemon.stop(drain=True)
-        self.daemon = Embedded(self.settings)
+        self.daemon = EmbeddedDaemon(self.settings)
         self.open_lookups = []
         self.expected.pins.clear()
         if not self.has_disk:

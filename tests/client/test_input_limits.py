@@ -113,7 +113,7 @@ def test_input_at_the_limit_is_taken_whole():
     ids = np.arange(MAX_TOKENS, dtype="<u4")
     tags = dict.fromkeys(map(str, range(MAX_TAGS)), "")
     longest = kvloom.Prompt(ids, media=[MEDIA_ITEM] * MAX_MEDIA, tags=tags)
-    assert np.array_equal(np.frombuffer(longest.packed, "<u4"), ids)
+    assert np.array_equal(np.frombuffer(longest.token_bytes, "<u4"), ids)
     assert (len(longest.media), len(longest.tags)) == (MAX_MEDIA, MAX_TAGS)
 
 

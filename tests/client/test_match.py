@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.store.matching.matcher import Matcher
+from kvloom.store.matching.matcher import TextMatcher
 from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, ENTRY, MODEL, UNTOUCHED, Engine, hit, prompt, record_of, records, true_kv, wait_until
@@ -87,7 +87,7 @@ def test_tenants_adapters_and_models_never_match_each_other(cache, owner, other)
 
 def test_without_its_scope_another_tenant_would_match(cache, monkeypatch):
     store_passages(cache, A, salt="A")
-    scope_of_a = cache._chain(joined(A, salt="A")).parent(0)
+    scope_of_a = cache._chain(joined(A, salt="A")).parent_key(0)
     monkeypatch.setattr("kvloom.client.matches.root_key", lambda *_: scope_of_a)
     assert spans(cache, NEW, A, salt="B") == [(100, 212)]
 
@@ -173,13 +173,13 @@ def test_tokens_are_stored_only_with_blend_and_are_added_to_older_entries(open_c
 
 @pytest.mark.parametrize("has_disk", [False, True])
 def test_evicted_chunks_leave_the_index_however_late_it_runs(open_cache, tmp_path, monkeypatch, has_disk):
-    run = Matcher._run
+    run = TextMatcher._run_on_index
 
     def run_late(*arguments):
         time.sleep(0.03)
         return run(*arguments)
 
-    monkeypatch.setattr(Matcher, "_run", run_late)
+    monkeypatch.setattr(TextMatcher, "_run_on_index", run_late)
     disk_settings = {"disk": tmp_path, "disk_size": 16 * ENTRY} if has_disk else {}
     cache = open_cache(memory=8 * ENTRY, **disk_settings)
     requests = [prompt(3 * CHUNK, seed) for seed in range(60)]
@@ -196,20 +196,20 @@ def test_evicted_chunks_leave_the_index_however_late_it_runs(open_cache, tmp_pat
 
 
 def test_a_chunk_that_leaves_ram_for_the_disk_before_it_is_registered_matches(open_cache, tmp_path, monkeypatch):
-    restore = Matcher._restore
+    restore = TextMatcher._index_disk_records
     seen_on_disk = set()
 
     async def _follow(matcher):
         """Register nothing, as a matcher that is behind."""
 
     async def _restore(matcher):
-        arrived = list(matcher._arrived)
+        arrived = list(matcher._arrived_on_disk)
         await restore(matcher)
         seen_on_disk.update(arrived)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Matcher, "_follow", _follow)
-        patch.setattr(Matcher, "_restore", _restore)
+        patch.setattr(TextMatcher, "_apply_changes", _follow)
+        patch.setattr(TextMatcher, "_index_disk_records", _restore)
         cache = open_cache(disk=tmp_path, memory=8 * ENTRY)
         Engine().store(cache, joined(C[:CHUNK]))
         wait_until(lambda: seen_on_disk)
@@ -219,7 +219,7 @@ def test_a_chunk_that_leaves_ram_for_the_disk_before_it_is_registered_matches(op
 
 
 def test_what_went_to_the_disk_alone_matches_right_after_a_flush(open_cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(Matcher, "tick", lambda _: None)
+    monkeypatch.setattr(TextMatcher, "tick", lambda _: None)
     cache = open_cache(disk=tmp_path)
     assert Engine().store(cache, joined(C), tiers=["disk"])
     assert cache.flush()

@@ -58,7 +58,7 @@ def test_the_first_commit_of_a_head_wins(cache, engine):
 def test_an_entry_whose_other_ranks_never_come_expires(cache, engine, monkeypatch):
     cache.store(prompt(CHUNK), rank_pages(engine, heads=slice(0, 2)), engine.blocks)
     assert cache.stats()["memory_bytes"]
-    monkeypatch.setattr("kvloom.store.store.DRAFT_SECONDS", 0)
+    monkeypatch.setattr("kvloom.store.store.PARTIAL_ENTRY_SECONDS", 0)
     wait_until(lambda: not cache.stats()["memory_bytes"])
 
 

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import kvloom
-from kvloom.config import FIELDS, load_settings
+from kvloom.config import SETTING_SPECS, load_settings
 from kvloom.core import host
 
 from support import MODEL, prompt
@@ -182,7 +182,7 @@ def test_a_bad_time_is_refused(written):
 @example(1.1, "h")
 def test_every_parser_accepts_its_own_result(number, unit):
     """A request's options are parsed by an engine's scheduler, and again by its workers."""
-    for spec in FIELDS.values():
+    for spec in SETTING_SPECS.values():
         try:
             parsed = spec["parse"](f"{number}{unit}")
         except ValueError:

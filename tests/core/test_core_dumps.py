@@ -73,14 +73,14 @@ def test_a_clients_dump_has_no_kv_of_the_arena(dump, cache, engine, cleanup, dum
 def test_dumps_of_the_daemon_and_the_copy_process_have_no_kv_that_passed_through_them(
     dump, start_daemon, open_cache, engine, tmp_path, monkeypatch, cleanup
 ):
-    monkeypatch.setattr(process, "_current", [])  # a copier of its own, in this directory
-    cleanup.callback(lambda: [copier.kill() for copier in process._current])
+    monkeypatch.setattr(process, "_copy_processes", [])  # a copier of its own, in this directory
+    cleanup.callback(lambda: [copier.kill() for copier in process._copy_processes])
     (tmp_path / "shared").mkdir()
     daemon = start_daemon("--remote", f"file://{tmp_path}/shared", "--codec", "lossless")
     cache = open_cache(address=daemon.address, transfer="server", timeout=60)
     assert engine.store(cache, SECRET) == engine.load(cache, SECRET) == len(SECRET)
     assert cache.flush()
-    for pid in (process.current()[0].pid, daemon.process.pid):
+    for pid in (process.get_copy_process()[0].pid, daemon.process.pid):
         core = dump(pid)
         has_kv = KV in core
         assert not has_kv

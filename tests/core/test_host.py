@@ -85,8 +85,8 @@ def test_the_memory_limit_of_a_parent_that_the_container_cannot_see_counts(tmp_p
 )
 def test_cores_are_no_more_than_the_cpu_quota(tmp_path, monkeypatch, line, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(host.cores, "__defaults__", (write_cgroup_files(tmp_path, line, files),))
-    assert host.cores() == cores
+    monkeypatch.setattr(host.available_cores, "__defaults__", (write_cgroup_files(tmp_path, line, files),))
+    assert host.available_cores() == cores
     assert load_settings({}).threads == min(cores, 8)
 
 
@@ -165,7 +165,7 @@ def test_a_client_with_an_address_needs_no_writable_directory_and_others_are_tol
             host.runtime_directory()
         except ValueError as error:
             address = load_settings({"address": "/run/kv.sock", "lmcache.mp.port": 5555}).address
-            print(json.dumps([str(error), address, host.node() == host.node()]))
+            print(json.dumps([str(error), address, host.node_id() == host.node_id()]))
     """
     error, address, node_is_stable = in_container(code, "-t tmpfs -o ro none /dev/shm")
     assert "/tmp, /dev/shm; set TMPDIR" in error
@@ -194,7 +194,7 @@ def test_where_the_kernel_refuses_a_memfd_the_arena_is_in_dev_shm_and_fits_there
         import ctypes, errno, json, os, struct
         from kvloom.config import load_settings
         from kvloom.client.rpc import Connection
-        from kvloom.daemon.launch import Embedded
+        from kvloom.daemon.launch import EmbeddedDaemon
 
         # A seccomp filter, as a container's runtime sets: load the call's number, and fail that one call.
         steps = [(0x20, 0, 0, 0), (0x15, 0, 1, int(os.environ["CALL"])), (6, 0, 0, 0x50000 | errno.ENOSYS)]
@@ -202,10 +202,10 @@ def test_where_the_kernel_refuses_a_memfd_the_arena_is_in_dev_shm_and_fits_there
         program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
         assert ctypes.CDLL(None).prctl(22, ctypes.c_long(2), struct.pack("HP", 4, ctypes.addressof(program))) == 0
 
-        daemon = Embedded(load_settings({}))
+        daemon = EmbeddedDaemon(load_settings({}))
         size = Connection(daemon.address, 30).arena.size
         try:
-            Embedded(load_settings({"memory": "128MiB"}))
+            EmbeddedDaemon(load_settings({"memory": "128MiB"}))
         except ValueError as error:
             print(json.dumps([size, "/dev/shm/" in open("/proc/self/maps").read(), str(error)]))
     """

@@ -20,14 +20,14 @@ HEADER = record.Header(
 
 
 def record_bytes():
-    return b"".join(record.sealed(HEADER, [memoryview(PAYLOAD)]))
+    return b"".join(record.build_record(HEADER, [memoryview(PAYLOAD)]))
 
 
 def read(content, key=HEADER.key):
     """Parse and verify a record as a tier does, and return its header."""
     block = content[: record.HEADER_BYTES]
     header = record.parse(block, key, len(content))
-    payload_checksum = record.checksum()
+    payload_checksum = record.new_checksum()
     payload_checksum.update(content[record.HEADER_BYTES :])
     record.verify(block, payload_checksum)
     return header

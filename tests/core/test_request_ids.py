@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvloom.core.request_ids import find_parts
+from kvloom.core.request_ids import find_engine_requests
 
 ENGINE_IDS = [
     "chatcmpl-job-0a1b2c3d",
@@ -34,4 +34,4 @@ ENGINE_IDS = [
     ],
 )
 def test_an_id_finds_its_own_request_and_no_other(request_id, positions):
-    assert find_parts(request_id, ENGINE_IDS) == positions
+    assert find_engine_requests(request_id, ENGINE_IDS) == positions

@@ -32,7 +32,7 @@ def test_numa_nodes_take_the_arenas_huge_pages_in_turn(monkeypatch, cleanup):
     fd = shared_memory.create(4 * HUGE_PAGE_BYTES + 4096)
     cleanup.callback(os.close, fd)
     arena = SharedMemory(fd)
-    assert arena.warm.wait(30)
+    assert arena.prefault_done.wait(30)
     assert [cpus_by_address[arena.address + n * HUGE_PAGE_BYTES] for n in range(5)] == [*nodes, *nodes, nodes[0]]
-    assert arena.faulted_bytes == os.fstat(fd).st_blocks * 512 == arena.size
+    assert arena.prefaulted_bytes == os.fstat(fd).st_blocks * 512 == arena.size
     assert os.sched_getaffinity(0) == set(CPUS)

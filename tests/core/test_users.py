@@ -15,7 +15,7 @@ import pytest
 
 import kvloom
 from kvloom.client.copy_process.messages import Detach
-from kvloom.client.copy_process.server import Server
+from kvloom.client.copy_process.server import CopyProcessServer
 from kvloom.core import protocol, users
 
 from other_users import OWNER, STRANGER, directory_of, output_of, python_as
@@ -122,7 +122,7 @@ def test_root_trusts_the_owner_of_a_directory_that_nobody_else_can_write(name, o
             connection.sendall(b"hello")
             wait_until(lambda: listener.received() == 5)
     else:
-        with pytest.raises(users.Untrusted):
+        with pytest.raises(users.UntrustedPeer):
             users.connect_unix(listener.path, 30)
 
 
@@ -132,7 +132,7 @@ from kvloom.core import users
 try:
     users.connect_unix(sys.argv[1], 30)
     print("trusted")
-except users.Untrusted as error:
+except users.UntrustedPeer as error:
     print(error)
 """
 
@@ -183,7 +183,7 @@ def test_the_copier_refuses_another_user(cleanup):
     path.chmod(0o666)
     answered = []
     for uid in (STRANGER, 0):
-        threading.Thread(target=lambda: Server()._answer(listener.accept()[0]), daemon=True).start()
+        threading.Thread(target=lambda: CopyProcessServer()._answer(listener.accept()[0]), daemon=True).start()
         answered.append(bytes_answered(uid, path, request) > 0)
     assert answered == [False, True]
 
@@ -214,9 +214,9 @@ def test_the_user_of_a_tcp_connection_is_known_until_it_closes(host, dialled, cl
         assert users.check_tcp_peer(own) == os.geteuid()
     with subprocess.Popen(python_as(STRANGER, DIALLER, dialled, port), stdin=subprocess.PIPE):
         theirs = cleanup.enter_context(listener.accept()[0])
-        with pytest.raises(users.Untrusted, match=f"uid {STRANGER}"):
+        with pytest.raises(users.UntrustedPeer, match=f"uid {STRANGER}"):
             users.check_tcp_peer(theirs)
-    with pytest.raises(users.Untrusted, match="closed"):  # the kernel now shows it as root's
+    with pytest.raises(users.UntrustedPeer, match="closed"):  # the kernel now shows it as root's
         users.check_tcp_peer(theirs)
 
 
@@ -227,7 +227,7 @@ def test_a_caller_that_reset_its_connection_is_not_taken_for_the_next_user_of_it
         stale, address = listener.accept()
     with stale, socket.create_connection(listener.getsockname(), source_address=address), listener.accept()[0] as new:
         assert users.check_tcp_peer(new) == os.geteuid()
-        with pytest.raises(users.Untrusted):
+        with pytest.raises(users.UntrustedPeer):
             users.check_tcp_peer(stale)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import kvloom
 from kvloom.config import load_settings
-from kvloom.daemon.launch import Embedded
+from kvloom.daemon.launch import EmbeddedDaemon
 from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, MODEL, Api, Engine, kvloom_command, prompt, record_of, records, wait_until
@@ -132,7 +132,7 @@ def test_a_stop_without_a_drain_warns_only_if_writes_are_undone(
     disk_may_go_on = threading.Event()
     cleanup.callback(disk_may_go_on.set)
     monkeypatch.setattr(DiskTier, "tidy", lambda *_: disk_may_go_on.wait())  # every job of the disk starts with this
-    daemon = Embedded(load_settings({"memory": "8MiB", "chunk_size": CHUNK, "disk": str(tmp_path)}))
+    daemon = EmbeddedDaemon(load_settings({"memory": "8MiB", "chunk_size": CHUNK, "disk": str(tmp_path)}))
     if has_queued_writes:
         cache = open_cache(address=daemon.address)
         engine.store(cache, FOUR_CHUNKS)

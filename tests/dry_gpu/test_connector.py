@@ -10,14 +10,15 @@ import kvloom
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy.gpu.staging import Staging
 from kvloom.client.transfer import PendingStore
-from kvloom.config import DEFAULT_STAGING
-from kvloom.engines.vllm import gpu_memory, lookup
+from kvloom.config import DEFAULT_STAGING_BYTES
+from kvloom.engines.vllm import lookup
+from kvloom.engines.vllm.startup import gpu_memory
 
 from dry_gpu.engine import AVAILABLE_BYTES, MODELS, DryWorker
 from support import prompt, wait_until
 
 SMALL = MODELS["dense"] | {"num_hidden_layers": 2, "num_key_value_heads": 1}
-RESERVED = DEFAULT_STAGING + (64 << 20) // 512  # and the page tables of the daemon's 64 MiB
+RESERVED = DEFAULT_STAGING_BYTES + (64 << 20) // 512  # and the page tables of the daemon's 64 MiB
 BLOCK_BYTES = 2 * 64 * 256 * 2  # of SMALL: layers, tokens, K and V, bfloat16
 
 
@@ -115,7 +116,7 @@ def test_no_request_gets_the_blocks_that_a_queued_save_has_yet_to_read(start, se
     engine = start(SMALL, settings)
     if not held:
         engine.core.scheduler.connector._scheduler._references._block_pool = mock.Mock()
-    wait_until(lambda: runtime.pinned)
+    wait_until(lambda: runtime.page_locked)
     first, *others = (prompt(4000, seed).tokens for seed in range(3))
     try:
         with runtime.stream(runtime.Stream()):
@@ -154,7 +155,7 @@ def test_a_load_runs_beside_the_forward_pass_of_its_step(start, settings, runtim
     engine.finish()
     monkeypatch.setattr(runtime, "eagerness", 0)
     if not beside:
-        monkeypatch.setattr("kvloom.engines.vllm.worker.mark", lambda _: None)
+        monkeypatch.setattr("kvloom.engines.vllm.worker.record_event", lambda _: None)
     monkeypatch.setattr(lookup, "STEP_WAIT_SECONDS", 30)  # so that the next step has the load
     engine.add(prompt(100, seed=1).tokens)
     engine.add(tokens)

@@ -11,7 +11,7 @@ import kvloom
 from kvloom.client.lookup import ChainLookup
 from kvloom.core import keys
 from kvloom.engines.vllm import lookup
-from kvloom.engines.vllm.support import device_kind
+from kvloom.engines.vllm.startup.support import device_kind
 
 from dry_gpu.context import make_prompt
 from dry_gpu.models import CASES

@@ -17,7 +17,7 @@ import yaml
 from kvloom.cli.simulate import formats, sweep
 from kvloom.config import load_settings
 from kvloom.core import record
-from kvloom.daemon.admin.state import PinRecord, State, StateFile
+from kvloom.daemon.admin.state import PinRecord, PinsAndQuotas, StateFile
 from kvloom.store import codecs
 
 from fuzz.mutate import CASE_SECONDS, cap_memory, encode_json, mutants
@@ -57,11 +57,11 @@ def trace_cases():
 
     PATH.with_name("1_sys_prompt.jsonl").write_text('{"sys_prompt_id": 1, "token_length": 9}')
     for _, data in mutants(TRACES, encode_lines):
-        yield data, lambda: sweep.measure(formats.read_trace(PATH), 4096, "adaptive", 1), ValueError
+        yield data, lambda: sweep.measure_capacity(formats.read_trace(PATH), 4096, "adaptive", 1), ValueError
 
 
 def state_cases():
-    sample = msgspec.to_builtins(State(1, {"a": PinRecord([b"key"], 9)}, {"disk": {"": 4096}}))
+    sample = msgspec.to_builtins(PinsAndQuotas(1, {"a": PinRecord([b"key"], 9)}, {"disk": {"": 4096}}))
     for _, data in mutants([json.loads(json.dumps(sample))]):
         yield data, lambda: StateFile(str(PATH)).read(), OSError
 
@@ -69,10 +69,10 @@ def state_cases():
 def record_cases():
     """The checksum is not verified, as a faulty writer would have given a bad record a right one."""
     raw_header = record.Header(b"key", b"parent", 0, 64, "model", "", 2, 2, 4096, b"scope", bytes(256), "float16:16:16")
-    kv = [np.linspace(0, 1, raw_header.size // 2, dtype=np.float16).view(np.uint8).data]
+    kv = [np.linspace(0, 1, raw_header.kv_bytes // 2, dtype=np.float16).view(np.uint8).data]
     samples = []  # each is the JSON of a header block, and the bytes after that block
     for codec in ("none", "lossless", "int8", "fp8", "int4"):
-        header_block, *rest = record.sealed(*codecs.encode(raw_header, kv, codec))
+        header_block, *rest = record.build_record(*codecs.encode(raw_header, kv, codec))
         samples.append([json.loads(bytes(header_block[8:])), b"".join(rest)])
 
     def encode(value):
@@ -86,9 +86,9 @@ def record_cases():
     def read():
         data = PATH.read_bytes()
         header = record.parse(data[: record.HEADER_BYTES], b"key", len(data), lambda count: data[-count:])
-        if header.stored and header.size < 1 << 26:  # a daemon decodes only what fits its arena
-            encoded = data[record.HEADER_BYTES :][: header.stored]
-            codecs.decode(header, memoryview(encoded), [memoryview(bytearray(header.size))])
+        if header.encoded_bytes and header.kv_bytes < 1 << 26:  # a daemon decodes only what fits its arena
+            encoded = data[record.HEADER_BYTES :][: header.encoded_bytes]
+            codecs.decode(header, memoryview(encoded), [memoryview(bytearray(header.kv_bytes))])
 
     for _, data in mutants(samples, encode):
         yield data, read, record.BadRecord

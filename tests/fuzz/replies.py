@@ -25,7 +25,7 @@ from kvloom.core import protocol
 from kvloom.core.record import BadRecord, Header
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import FleetDirectory, entry_set
+from kvloom.daemon.fleet.directory import FleetDirectory, entry_set_name
 from kvloom.daemon.fleet.peers import PeerBackend
 from kvloom.daemon.fleet.trust import PeerTrust
 from kvloom.store.tiers.remote import RemoteTier
@@ -112,9 +112,9 @@ def make_record_reader(tier):
     def read():
         nonlocal first_payload
         (header,) = tier.describe_all(KEYS[:1])
-        if not isinstance(header, Header) or header.size > 1 << 20:  # a daemon finds no room for that
+        if not isinstance(header, Header) or header.kv_bytes > 1 << 20:  # a daemon finds no room for that
             return False
-        payload = bytearray(header.size)
+        payload = bytearray(header.kv_bytes)
         if not tier.read(header, [memoryview(payload)]):
             return False
         if first_payload is None:
@@ -167,7 +167,7 @@ def fuzz_valkey(stack, direct_url):
         Case(make_record_reader(tier), 4),
         Case(lambda: all(tier.contains(KEYS)), 1),
         Case(lambda: len(list(tier.list_entries(None))) == len(KEYS), 2),
-        Case(lambda: all(directory.find_holders([entry_set(key) for key in KEYS], sample_size=8).node_ids), 2),
+        Case(lambda: all(directory.find_holders([entry_set_name(key) for key in KEYS], sample_size=8).node_ids), 2),
         Case(lambda: bool(directory.all_nodes()), 2),
         Case(lambda: all(directory.heartbeat(node, [])), 1),
     ]

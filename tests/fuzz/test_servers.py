@@ -12,7 +12,7 @@ import pytest
 
 from kvloom.client.rpc import read_hello
 from kvloom.core import protocol
-from kvloom.core.keys import Chain
+from kvloom.core.keys import KeyChain
 from kvloom.core.record import Header
 from kvloom.core.urls import Url
 from kvloom.daemon.admin import commands
@@ -25,17 +25,28 @@ from fuzz.mutate import CASE_SECONDS, CASES, cap_memory, framed, misframed, muta
 from support import CHUNK, ENTRY, MODEL, Api, Engine, prompt, wait_until
 
 STORED_PROMPT = prompt(4 * CHUNK)
-CHAIN = Chain.of(STORED_PROMPT, MODEL, CHUNK, False)
+CHAIN = KeyChain.from_prompt(STORED_PROMPT, MODEL, CHUNK, False)
 MODEL_SPEC = protocol.ModelSpec.of(MODEL, CHUNK, None)
 MATCH = protocol.Match(
     1,
-    [CHAIN.parent(0)],
-    bytes(STORED_PROMPT.packed),
-    [protocol.Gap(0, 60, 0, CHAIN.parent(0)), protocol.Gap(64, 128)],
+    [CHAIN.parent_key(0)],
+    bytes(STORED_PROMPT.token_bytes),
+    [protocol.Gap(0, 60, 0, CHAIN.parent_key(0)), protocol.Gap(64, 128)],
     1,
 )
 HEADER = Header(
-    b"new", b"parent", 0, 64, "m", "", 2, 2, 256, CHAIN.parent(0), bytes(STORED_PROMPT.packed[:256]), "float16:1:1"
+    b"new",
+    b"parent",
+    0,
+    64,
+    "m",
+    "",
+    2,
+    2,
+    256,
+    CHAIN.parent_key(0),
+    bytes(STORED_PROMPT.token_bytes[:256]),
+    "float16:1:1",
 )
 RESERVE = protocol.Reserve(
     1, [b"new"], [protocol.Write(msgspec.structs.replace(HEADER, codec="int4"), b"\xff")], None, MODEL_SPEC
@@ -277,7 +288,7 @@ def test_a_peers_messages_and_a_coordinators_bodies(serve, own_redis, cleanup):
     coordinator = cleanup.enter_context(subprocess.Popen(command))
     cleanup.callback(coordinator.kill)
     _, port = api.endpoint.split(":")
-    wait_until(lambda: services.listens(int(port)))
+    wait_until(lambda: services.is_port_listening(int(port)))
     wait_until(lambda: api.send("POST", "/directory/blend-lookup", PROMPT_FIELDS)[0] == 200)  # this loads numba
     cap_memory(coordinator.pid)
     queries = [PROMPT_FIELDS | {"stride": 2}, {"tokens_b64": "AQAAAA==", "cache_salt": "a"}]

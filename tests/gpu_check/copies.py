@@ -13,9 +13,9 @@ from kvloom.cli.bench.harness import expect, timed
 from kvloom.client.copy import streams
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy.gpu.driver import CallList
-from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_SHARE
+from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_FRACTION
 from kvloom.client.copy.plan import CopyPlan
-from kvloom.engines.vllm.gpu_memory import COPIER_CONTEXT_BYTES
+from kvloom.engines.vllm.startup.gpu_memory import COPIER_CONTEXT_BYTES
 
 from gpu_check.pools import LAYOUTS, SMALL_LAYOUTS, Pool
 from gpu_check.rig import busy_python_thread
@@ -62,7 +62,7 @@ def check_start(rig):
             pool.prepare()
             early_store_seconds = timed(pool.store, pool.new_prompt())
 
-    reserved_bytes = cache.settings.staging + rig.arena_bytes * PAGE_TABLE_SHARE
+    reserved_bytes = cache.settings.staging + rig.arena_bytes * PAGE_TABLE_FRACTION
     return {
         "ok": free_at_first - free_when_locked - reserved_bytes <= 32 * MIB,
         "target": "at most 32 MiB of GPU memory besides what is taken before vLLM sizes its KV cache",
@@ -151,7 +151,7 @@ def measure_speed(rig, pool, background=contextlib.nullcontext):
     seconds = defaultdict(list)
 
     def time_copy(name, copy, argument):
-        streams.settle(rig.device)
+        streams.wait_for_current_stream(rig.device)
         with background():
             seconds[name].append(timed(copy, argument))
 

@@ -48,7 +48,7 @@ def first_token(rig):
     cache = rig.cache.for_model(llama.model)
     ids = random_ids(rig, 1, tokens)
     token_list = ids[0].tolist()
-    blocks = list(range(llama.pages.block_count))
+    blocks = list(range(llama.pages.num_blocks))
     cold, wanted = median_run(lambda: llama.forward(ids).cpu(), rig.repeats)
     loaded = cache.store(kvloom.Prompt(token_list), llama.pages, blocks)
     hidden = llama.embed(ids[:, loaded:])
@@ -119,7 +119,7 @@ def decode(rig):
             with repeating(functools.partial(store, period)) as seconds:
                 ratios.append(timed(run_steps) / alone)
             periods += seconds
-        size = stored * len(llama.layers) * llama.pages.heads * llama.pages.token_bytes
+        size = stored * len(llama.layers) * llama.pages.num_heads * llama.pages.token_bytes
         results[name] = {"slower": statistics.median(ratios) - 1, "gb_per_s": size / statistics.mean(periods) / 1e9}
     ok = rig.meets(all(result["slower"] < 0.02 for result in results.values()))
     return {"ok": ok, "target": "under 0.02 slower", "step_ms": 1e3 * alone / steps, **results}

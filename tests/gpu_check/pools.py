@@ -140,7 +140,9 @@ class Pool:
                 pages = as_pages(share.layers, tensors, share.first_head, share.layer_indices)
                 own = cache.for_model(share.model, chunk_size=plan.chunk_size)
                 parts.append(_Part(own, pages, tables, skip))
-            self.size += pages.rows(self.tokens - skip) * len(pages.layers) * pages.heads * pages.token_bytes
+            self.size += (
+                pages.rows_for_tokens(self.tokens - skip) * len(pages.layers) * pages.num_heads * pages.token_bytes
+            )
         self._parts = self._ranks.pop()
 
     def prepare(self):

@@ -12,8 +12,8 @@ import torch
 
 import kvloom
 from kvloom.cli.bench.harness import served_cache
-from kvloom.config import ignore_users_settings
-from kvloom.core.model import UNIDENTIFIED
+from kvloom.config import unset_settings_variables
+from kvloom.core.model import UNIDENTIFIED_MODEL
 
 from stand_in import CountingRuntime, StandIn
 
@@ -30,7 +30,7 @@ class Rig:
     """
 
     def __init__(self, mode):
-        ignore_users_settings()
+        unset_settings_variables()
         self.mode = mode
         self.full_size = mode != "rehearsal"
         self.device = torch.device("cuda:0" if mode == "gpu" else "cpu")
@@ -47,7 +47,7 @@ class Rig:
     @functools.cached_property
     def daemon(self):
         """A cache that has not touched the device. Others join its daemon."""
-        return self._cleanup.enter_context(served_cache(UNIDENTIFIED, self.arena_bytes, **self.settings))
+        return self._cleanup.enter_context(served_cache(UNIDENTIFIED_MODEL, self.arena_bytes, **self.settings))
 
     @functools.cached_property
     def cache(self):
@@ -72,7 +72,7 @@ class Rig:
 
     def open_client(self, **settings):
         """Return a new cache on the shared daemon. It has its own mapping of the arena, not yet page-locked."""
-        return kvloom.Cache(UNIDENTIFIED, address=self.daemon.address, timeout=60, **self.settings, **settings)
+        return kvloom.Cache(UNIDENTIFIED_MODEL, address=self.daemon.address, timeout=60, **self.settings, **settings)
 
     def meets(self, target_is_met):
         """Return whether a target of speed passes. In a rehearsal, every one does."""

@@ -27,7 +27,7 @@ def run_gpu_tests(rig):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not on_cpu", f"--device={rig.device}"]
     command += ["--timeout=120", "--maxfail=20"]
     if find_spec("xdist"):
-        command.append(f"--numprocesses={min(host.cores(), MAX_WORKERS)}")
+        command.append(f"--numprocesses={min(host.available_cores(), MAX_WORKERS)}")
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
         process = subprocess.run([*command, f"--junitxml={results.name}", *TEST_PATHS], cwd=ROOT)
         cases = list(ElementTree.parse(results.name).iter("testcase"))

@@ -11,10 +11,10 @@ import tempfile
 import pytest
 
 from soak.bugs import BUGS
-from soak.faults import OF_CLIENTS, OF_SERVERS
+from soak.faults import CLIENT_FAULTS, SERVER_FAULTS
 from soak.run import SoakPlan, run_soak
 
-FAULTS_BY_NAME = {fault.__name__: fault for fault in OF_CLIENTS + OF_SERVERS}
+FAULTS_BY_NAME = {fault.__name__: fault for fault in CLIENT_FAULTS + SERVER_FAULTS}
 IN_MOUNT_NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 NUM_CLIENTS = 6
-TIMEOUT = 1.0  # the clients' setting `timeout`, in seconds
-MAX_CALL_SECONDS = 2 * TIMEOUT  # a call may wait for the lower tiers, and then for a daemon that has fallen silent
+CLIENT_TIMEOUT_SECONDS = 1.0  # the clients' setting `timeout`, in seconds
+MAX_CALL_SECONDS = (
+    2 * CLIENT_TIMEOUT_SECONDS
+)  # a call may wait for the lower tiers, and then for a daemon that has fallen silent
 CLOCK_TICK_SECONDS = 0.01
 MAX_CLOCK_TICK_SECONDS = 0.25  # a longer tick means that the whole machine was paused
 MAX_COMPLAINT_CHARACTERS = 600

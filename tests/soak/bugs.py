@@ -13,10 +13,10 @@ class Bug(NamedTuple):
 
 
 _DEAF_TO_CLEARS = """
-from kvloom.daemon.admin.clear_follower import ClearFollower
-async def acknowledge_only(follower, clear, stage, at_start):
+from kvloom.daemon.admin.clear.follower import ClearFollower
+async def acknowledge_only(follower, clear, stage, at_startup):
     follower.mark_applied(clear, stage)
-ClearFollower._start = acknowledge_only
+ClearFollower._start_clear = acknowledge_only
 """
 
 _NO_CHECKSUM = """
@@ -26,12 +26,12 @@ record.verify = lambda *_: None
 
 _OFF_BY_ONE = """
 from msgspec.structs import replace
-from kvloom.store.matching.matcher import Matcher
-true_match = Matcher.match
+from kvloom.store.matching.matcher import TextMatcher
+true_match = TextMatcher.match
 async def shifted_match(*arguments):
     segments = await true_match(*arguments)
     return [replace(segment, end=segment.end - 1, offset=segment.offset + 1) for segment in segments]
-Matcher.match = shifted_match
+TextMatcher.match = shifted_match
 """
 
 _KEPT_LEASES = """

@@ -11,7 +11,7 @@ import torch
 
 import kvloom
 
-from soak.board import IDLE_ERA, MAX_CALL_SECONDS, TIMEOUT, TRAP_ARMED, TRAP_SPRUNG, Board
+from soak.board import CLIENT_TIMEOUT_SECONDS, IDLE_ERA, MAX_CALL_SECONDS, TRAP_ARMED, TRAP_SPRUNG, Board
 from support import CHUNK, MODEL, UNTOUCHED, Engine, prompt, true_kv
 
 MODELS = [
@@ -52,7 +52,9 @@ class SoakClient:
         self._row = board.rows[number]
         self._number = number
         self._rng = random.Random(seed)
-        cache = kvloom.Cache(MODEL, address=address, timeout=TIMEOUT, threads=1, **SETTINGS_BY_CLIENT[number])
+        cache = kvloom.Cache(
+            MODEL, address=address, timeout=CLIENT_TIMEOUT_SECONDS, threads=1, **SETTINGS_BY_CLIENT[number]
+        )
         layout = LAYOUTS[number % len(LAYOUTS)]
         self._caches_and_engines = [
             (cache.for_model(model), Engine(model, MAX_PROMPT_TOKENS, layout)) for model in MODELS

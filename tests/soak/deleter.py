@@ -7,9 +7,9 @@ import time
 from collections import Counter, deque
 
 import kvloom
-from kvloom.daemon.admin.clear_log import WRITE_RETRY_SECONDS
+from kvloom.daemon.admin.clear.log import WRITE_RETRY_SECONDS
 
-from soak.board import TIMEOUT
+from soak.board import CLIENT_TIMEOUT_SECONDS
 from support import CHUNK, MODEL, Engine, prompt
 
 # A prompt is stored with its answer, and cleared by the question alone.
@@ -31,7 +31,9 @@ class Deleter:
         self._rng = random.Random(seed)
         self._prompt_seeds = itertools.count()
         self._engine = Engine(tokens=STORED_TOKENS)
-        self._caches = [kvloom.Cache(MODEL, address=daemon.address, timeout=TIMEOUT) for daemon in rig.daemons]
+        self._caches = [
+            kvloom.Cache(MODEL, address=daemon.address, timeout=CLIENT_TIMEOUT_SECONDS) for daemon in rig.daemons
+        ]
         self._deleted = []  # each prompt that must never load again, with "cleared" or "expired"
         self._expiring = deque()  # the time by which each prompt with a ttl must be gone, with the prompt
         self._counts = Counter(cleared=0, expired=0, clears_with_errors=0)
@@ -91,7 +93,7 @@ class Deleter:
         admin = self._rig.daemons[0].admin  # that daemon is never killed
         try:
             if self._rng.random() < 0.7:
-                failures = admin.clear(new_prompt.head(QUESTION_TOKENS))["failed"]
+                failures = admin.clear(new_prompt.prefix(QUESTION_TOKENS))["failed"]
             else:
                 failures = admin.clear(salt=CLEARED_SALT)["failed"]
         except OSError:

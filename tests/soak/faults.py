@@ -30,7 +30,7 @@ TRAP_TIMEOUT_SECONDS = 20
 STOP_TIMEOUT_SECONDS = 30
 
 
-def storm(rig, fault_kinds, seed, is_enough):
+def run_storm(rig, fault_kinds, seed, is_enough):
     """Inject overlapping faults until `is_enough(number_so_far)`, and return how many there were of each kind.
 
     The faults come in rounds, each of which has every kind once, in a random order.
@@ -196,8 +196,8 @@ def fill_disk(rig, rng):
             _lower_rlimit(daemon, resource.RLIMIT_FSIZE, ENTRY // 2, rng)
 
 
-OF_CLIENTS = [kill_client, kill_client_with_lease, pause_client, kill_copier]
-OF_SERVERS = [
+CLIENT_FAULTS = [kill_client, kill_client_with_lease, pause_client, kill_copier]
+SERVER_FAULTS = [
     kill_daemon,
     restart_daemon,
     pause_daemon,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from kvloom.store.store import DRAFT_SECONDS
+from kvloom.store.store import PARTIAL_ENTRY_SECONDS
 
 from soak import faults
 from soak.board import IDLE_ERA, NUM_CLIENTS, TIERS
@@ -130,7 +130,7 @@ class Soak:
                 return True
             return num_faults >= self._plan.min_faults and num_requests >= self._plan.min_storm_requests
 
-        faults_by_kind = faults.storm(self._rig, self._plan.fault_kinds, self._plan.seed, is_enough)
+        faults_by_kind = faults.run_storm(self._rig, self._plan.fault_kinds, self._plan.seed, is_enough)
         return self._counts_since(totals_before), faults_by_kind
 
     def _check_recovery(self, before):
@@ -166,7 +166,9 @@ class Soak:
         for daemon in self._rig.daemons:
             daemon.admin.clear(tier="memory")
         # An entry that only some ranks have written takes that long to expire.
-        self._expect_none("leaked KV", lambda: self._sum_over_daemons("memory_bytes"), extra_seconds=DRAFT_SECONDS)
+        self._expect_none(
+            "leaked KV", lambda: self._sum_over_daemons("memory_bytes"), extra_seconds=PARTIAL_ENTRY_SECONDS
+        )
 
         for member in self._rig.clients + self._rig.daemons:
             member.kill()

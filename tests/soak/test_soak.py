@@ -9,12 +9,12 @@ import pytest
 
 import services
 from soak.bugs import BUGS
-from soak.faults import OF_CLIENTS, OF_SERVERS
+from soak.faults import CLIENT_FAULTS, SERVER_FAULTS
 
 
 def run_short_soak(*flags):
     """Return the report of a soak whose storm ends after its faults, however few requests it saw."""
-    services.program("valkey-server", "redis-server")
+    services.find_program("valkey-server", "redis-server")
     command = [sys.executable, "-m", "soak", "--requests=0", *flags]
     process = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
     report = json.loads(process.stdout)
@@ -23,7 +23,7 @@ def run_short_soak(*flags):
 
 
 def test_every_kind_of_fault_leaves_no_wrong_byte_no_late_call_and_no_leak():
-    num_kinds = len(OF_CLIENTS + OF_SERVERS)
+    num_kinds = len(CLIENT_FAULTS + SERVER_FAULTS)
     report = run_short_soak(f"--faults={num_kinds}", "--calm=4000")
     assert not report["complaints"]
     assert len(report["faults_by_kind"]) == num_kinds

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from kvloom.core.keys import LOSSY
+from kvloom.core.keys import LOSSY_CODECS
 from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 
@@ -23,7 +23,7 @@ def round_trip(codec, kv, dims):
     header = Header(b"k", b"p", 0, kv.shape[1] // sum(dims), "", "", 1, len(kv), kv[0].nbytes, form=form, codec=codec)
     views = [part.numpy().data for part in kv.view(torch.uint8)]
     header, payload = codecs.encode(header, views, "")
-    if not header.stored:
+    if not header.encoded_bytes:
         return header, kv
     decoded = torch.empty_like(kv)
     codecs.decode(header, payload[0], [decoded.view(torch.uint8).numpy().reshape(-1).data])
@@ -44,7 +44,7 @@ def test_lossless_gives_every_bit_back_and_each_lossy_codec_stays_within_its_ste
     header, decoded = round_trip("lossless", kv, dims)
     has_odd_dims = dims == (7, 7)
     assert torch.equal(decoded, kv)
-    assert header.stored or has_odd_dims
+    assert header.encoded_bytes or has_odd_dims
     for codec, steps in STEPS.items():
         header, decoded = round_trip(codec, kv, dims)
         rounding = 5 * torch.finfo(dtype).eps
@@ -56,7 +56,7 @@ def test_lossless_gives_every_bit_back_and_each_lossy_codec_stays_within_its_ste
 @pytest.mark.parametrize(("codec", "min_ratio"), [("lossless", 1.4), ("int8", 1.9), ("fp8", 1.85), ("int4", 3.5)])
 def test_sixteen_bit_kv_shrinks(codec, min_ratio):
     header, _ = round_trip(codec, random_kv(4, 256 * 128), (64, 64))
-    assert header.size / header.stored >= min_ratio
+    assert header.kv_bytes / header.encoded_bytes >= min_ratio
 
 
 def test_keys_are_scaled_by_channel_and_values_by_token():
@@ -82,11 +82,11 @@ def test_what_cannot_be_quantised_is_kept_without_loss(value):
     assert torch.equal(decoded.view(torch.int16), kv.view(torch.int16))
 
 
-@pytest.mark.parametrize("codec", ["lossless", *LOSSY])
+@pytest.mark.parametrize("codec", ["lossless", *LOSSY_CODECS])
 def test_a_payload_that_does_not_fit_its_header_is_a_bad_record(codec):
     header, _ = round_trip(codec, random_kv(2, 64 * 128), (64, 64))
     with pytest.raises(BadRecord):
-        codecs.decode(header, memoryview(bytes(1000)), [np.empty(header.size, np.uint8).data])
+        codecs.decode(header, memoryview(bytes(1000)), [np.empty(header.kv_bytes, np.uint8).data])
 
 
 def test_a_daemons_lossless_records_are_smaller_open_anywhere_and_are_checked(

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import torch
 
 from kvloom.blend.loading import LayerLoader
-from kvloom.blend.passes import Forward, PagedKV, PassRunner, true_positions
+from kvloom.blend.passes import ModelForward, PagedKV, PassRunner, true_positions
 from kvloom.blend.plan import BlendPlan
 from kvloom.blend.rope import Rotations
 from kvloom.blend.select import SELECTORS
@@ -18,7 +18,7 @@ from kvloom.client.pages import Pages
 from kvloom.core.threads import ThreadPool
 
 # The most tokens of a pass times the keys that they see. In a prompt of 128k tokens, that allows a pass 128 tokens.
-MASK_CELLS = 1 << 24
+MAX_MASK_ELEMENTS = 1 << 24
 
 
 class Blender:
@@ -26,24 +26,24 @@ class Blender:
 
     def __init__(
         self,
-        forward: Forward,
+        forward: ModelForward,
         rotations: Rotations,
-        total: Callable[[torch.Tensor], torch.Tensor] = lambda scores: scores,
+        sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda scores: scores,
     ) -> None:
         """The last argument sums the tokens' scores over the ranks, so that all ranks choose the same tokens."""
         self._forward = forward
         self._rotations = rotations
-        self._sum_over_ranks = total
+        self._sum_over_ranks = sum_over_ranks
         self._loader_thread = ThreadPool("blend", 1)
 
-    def steps(
+    def blend_in_steps(
         self,
-        recipe: BlendPlan,
+        plan: BlendPlan,
         tokens: Sequence[int],
-        held: LeasedSegments,
+        segments: LeasedSegments,
         pages: Pages,
         blocks: Sequence[int],
-        most: int = MASK_CELLS,
+        max_pass_tokens: int = MAX_MASK_ELEMENTS,
         on_start: Callable[[Future[None]], object] = lambda all_loaded: None,
     ) -> Generator[int, None, None]:
         """Blend the leased segments into the pages, one forward pass a step.
@@ -56,10 +56,10 @@ class Blender:
         """
         kv = PagedKV(pages, blocks)
         token_ids = torch.tensor(tokens, device=pages.device)
-        is_new, is_blended = _classify_positions(recipe)
+        is_new, is_blended = _classify_positions(plan)
         loader = LayerLoader(
-            recipe,
-            held,
+            plan,
+            segments,
             kv,
             blocks,
             new_positions=true_positions(is_new),
@@ -73,13 +73,13 @@ class Blender:
                 forward=self._forward,
                 token_ids=token_ids,
                 kv=kv,
-                end=recipe.end,
+                end=plan.end,
                 wait_for_layer=loader.wait_for_layer,
-                max_pass_tokens=max(min(most, MASK_CELLS // recipe.end), 1),
+                max_pass_tokens=max(min(max_pass_tokens, MAX_MASK_ELEMENTS // plan.end), 1),
                 is_new=is_new,
                 is_blended=is_blended,
             )
-            chosen = yield from self._choose_tokens(recipe, runner)
+            chosen = yield from self._choose_tokens(plan, runner)
             must_compute = runner.is_new.index_fill(0, chosen, True)
             yield from runner.recompute(true_positions(must_compute))
 
@@ -101,7 +101,7 @@ def _classify_positions(plan: BlendPlan) -> tuple[torch.Tensor, torch.Tensor]:
     """Return two masks over the positions up to the plan's end: of the new tokens, and of the blended ones."""
     is_new = torch.arange(plan.end) >= plan.start
     is_blended = torch.zeros(plan.end, dtype=torch.bool)
-    for segment in plan.pieces:
+    for segment in plan.segments:
         is_new[segment.start : segment.end] = False
         is_blended[segment.start : segment.end] = not segment.exact
     return is_new, is_blended

@@ -47,7 +47,7 @@ class LayerLoader:
         rotations: Rotations,
         thread: ThreadPool,
     ) -> None:
-        shifted_spans = [span for span in plan.moved if span.shift]
+        shifted_spans = [span for span in plan.blended_spans if span.shift]
         self._kv = kv
         self._rotations = rotations
         self._shifts = torch.tensor([span.shift for span in shifted_spans])
@@ -57,12 +57,12 @@ class LayerLoader:
         # On a CPU, torch on a second thread starts a second OpenMP team, which slows the small passes by a third. So
         # there a short prompt is rotated by the thread that computes.
         self._rotates_while_loading = streams.has_streams(kv.device) or plan.end > ROTATION_BATCH_TOKENS
-        self._layers_left_to_rotate = set() if self._rotates_while_loading else set(range(kv.layers))
+        self._layers_left_to_rotate = set() if self._rotates_while_loading else set(range(kv.num_layers))
 
         self._layer_copies = segments.copy_layers(kv.pages, blocks)
         self._layer_loads: list[futures.Future[None]] = []
-        for layer in range(kv.layers):
-            job = streams.carry(kv.device, functools.partial(self._load_layer, layer))
+        for layer in range(kv.num_layers):
+            job = streams.wrap_for_other_thread(kv.device, functools.partial(self._load_layer, layer))
             self._layer_loads.append(thread.submit(job))
         self.all_loaded = self._layer_loads[-1]
 
@@ -96,12 +96,12 @@ class LayerLoader:
         next(self._layer_copies)
         if self._rotates_while_loading:
             self._rotate_layer(layer)
-            streams.settle(self._kv.device)
+            streams.wait_for_current_stream(self._kv.device)
 
     @torch.inference_mode()
     def _rotate_layer(self, layer: int) -> None:
         """Rotate the layer's shifted tokens to their new positions, and zero the KV of the new tokens."""
-        for side, rotation in zip(self._kv.sides(layer), self._rotations[layer], strict=True):
+        for side, rotation in zip(self._kv.keys_and_values(layer), self._rotations[layer], strict=True):
             side[self._new_tokens] = 0  # a pass may mask them, but a NaN would get through a weight of 0
             if rotation is None or not self._batches:
                 continue

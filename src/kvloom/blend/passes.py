@@ -18,7 +18,7 @@ import torch
 
 from kvloom.client.pages import Pages
 
-Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]  # keys and values
 PageIndex = tuple[torch.Tensor, torch.Tensor]  # each token's block, and its offset in that block
 
 MAX_ATTENTION_WEIGHTS = 1 << 24  # so many are computed at once
@@ -28,10 +28,10 @@ class _StopForward(Exception):
     """Ends a forward pass whose remaining layers nobody needs."""
 
 
-class Forward(Protocol):
+class ModelForward(Protocol):
     """What a connector supplies: its model's forward pass, with every attention layer calling back."""
 
-    def __call__(self, tokens: torch.Tensor, attention: "Pass", /) -> None:
+    def __call__(self, tokens: torch.Tensor, attention: "BlendPass", /) -> None:
         """Run the model on `tokens` at `attention.positions`, under the pass's mask."""
 
 
@@ -41,7 +41,7 @@ class PagedKV:
     def __init__(self, pages: Pages, blocks: Sequence[int]) -> None:
         self.pages = pages
         self.device = pages.device
-        self.layers = len(pages.keys)
+        self.num_layers = len(pages.keys)
         self._blocks = torch.tensor(blocks, device=pages.device)
         self._first_block = blocks[0]
 
@@ -50,7 +50,7 @@ class PagedKV:
         block_size = self.pages.block_size
         return self._blocks[positions // block_size], positions % block_size
 
-    def sides(self, layer: int) -> list[torch.Tensor]:
+    def keys_and_values(self, layer: int) -> list[torch.Tensor]:
         """Return the engine's keys and values of a layer, each as [block, token, head, dim]."""
         return [layer_views[layer] for layer_views in self.pages.sides]
 
@@ -58,29 +58,31 @@ class PagedKV:
         """Return a layer's keys and values of the positions before `end`. Within one block, they are not copied."""
         num_blocks = -(-end // self.pages.block_size)
         if num_blocks == 1:
-            return [side[self._first_block, :end] for side in self.sides(layer)]
-        return [side.index_select(0, self._blocks[:num_blocks]).flatten(0, 1)[:end] for side in self.sides(layer)]
+            return [side[self._first_block, :end] for side in self.keys_and_values(layer)]
+        return [
+            side.index_select(0, self._blocks[:num_blocks]).flatten(0, 1)[:end] for side in self.keys_and_values(layer)
+        ]
 
 
-class Pass:
+class BlendPass:
     """One forward pass, as the model's attention layers see it.
 
     In this base class, each token attends to itself and to those before it in the pass, and nothing is kept.
     """
 
-    watching = False  # whether the engine must show the pass each layer's attention
-    asking = slice(None)  # the tokens of the pass whose attention it wants to see
+    watches_attention = False  # whether the engine must show the pass each layer's attention
+    watched_tokens = slice(None)  # the tokens of the pass whose attention it wants to see
 
     def __init__(self, positions: torch.Tensor) -> None:
         self.positions = positions  # in the prompt, of the pass's own tokens
         self._key_positions = positions  # of the keys that they attend to
 
-    def run(self, forward: Forward, tokens: torch.Tensor) -> None:
+    def run(self, forward: ModelForward, tokens: torch.Tensor) -> None:
         """Run the model on the pass's tokens, for as many layers as the pass needs."""
         with contextlib.suppress(_StopForward):
             forward(tokens, self)
 
-    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> KeysAndValues:
         """Take the keys and values that a layer has computed for the pass's tokens, and return those to attend to."""
         return keys, values
 
@@ -92,18 +94,20 @@ class Pass:
             mask &= self._key_positions > query_positions - window
         return mask
 
-    def note_weights(self, weights: torch.Tensor) -> None:
+    def on_attention_weights(self, weights: torch.Tensor) -> None:
         """Take attention weights as [head, token, key], for some of the heads and some of the watched tokens."""
 
-    def note_queries(self, queries: torch.Tensor, keys: torch.Tensor, scale: float, mask: torch.Tensor) -> None:
+    def compute_attention_weights(
+        self, queries: torch.Tensor, keys: torch.Tensor, scale: float, mask: torch.Tensor
+    ) -> None:
         """Compute the watched tokens' attention weights, for an engine whose kernel does not show them.
 
         `mask` is added to the scores.
         """
         num_keys, num_kv_heads = keys.shape[:2]
         group_size = queries.shape[1] // num_kv_heads  # the query heads that share a KV head
-        queries = queries[self.asking].unflatten(1, (num_kv_heads, group_size))
-        mask = mask[self.asking]
+        queries = queries[self.watched_tokens].unflatten(1, (num_kv_heads, group_size))
+        mask = mask[self.watched_tokens]
         num_tokens = len(queries)
 
         tile_tokens = max(MAX_ATTENTION_WEIGHTS // (group_size * num_keys), 1)
@@ -116,10 +120,10 @@ class Pass:
             tile_keys = keys[:, heads].permute(1, 2, 0)  # [KV head, dim, key]
             scores = (tile_queries.float() * scale).flatten(1, 2) @ tile_keys.float()
             scores = scores.view(-1, tile_queries.shape[2], num_keys)  # [head, token, key]
-            self.note_weights(scores.add_(mask[tokens]).softmax(-1))
+            self.on_attention_weights(scores.add_(mask[tokens]).softmax(-1))
 
 
-class Recompute(Pass):
+class RecomputePass(BlendPass):
     """A pass whose tokens attend to the KV in the pages, and replace their own there."""
 
     def __init__(
@@ -127,7 +131,7 @@ class Recompute(Pass):
         positions: torch.Tensor,
         kv: PagedKV,
         end: int,
-        ready: Callable[[int], object],
+        wait_for_layer: Callable[[int], object],
         *,
         last_layer: int | None = None,
         has_kv: torch.Tensor | None = None,
@@ -139,8 +143,8 @@ class Recompute(Pass):
         """
         super().__init__(positions.to(kv.device))
         self._kv = kv
-        self._wait_for_layer = ready
-        self._last_layer = kv.layers - 1 if last_layer is None else last_layer
+        self._wait_for_layer = wait_for_layer
+        self._last_layer = kv.num_layers - 1 if last_layer is None else last_layer
         self._has_kv = has_kv
         self._num_written = int((positions < end).sum())  # of the pass's tokens; they come first
         self._written = kv.page_index(self.positions[: self._num_written])
@@ -148,15 +152,15 @@ class Recompute(Pass):
         paged_positions = torch.arange(self._num_paged_keys, device=kv.device)
         self._key_positions = torch.cat([paged_positions, self.positions[self._num_written :]])
 
-    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> KeysAndValues:
         """Write the layer's new keys and values into the pages, and return all that the pass's tokens attend to."""
         if layer > self._last_layer:
             raise _StopForward
         self._wait_for_layer(layer)
         self._before_write(layer, keys)
-        for side, computed in zip(self._kv.sides(layer), (keys, values), strict=True):
+        for side, computed in zip(self._kv.keys_and_values(layer), (keys, values), strict=True):
             side[self._written] = computed[: self._num_written].to(side.dtype)
-        if layer == self._last_layer and not self.watching:
+        if layer == self._last_layer and not self.watches_attention:
             raise _StopForward  # the last layer's attention changes no KV
 
         paged_keys, paged_values = self._kv.read(layer, self._num_paged_keys)
@@ -180,7 +184,7 @@ class Recompute(Pass):
 class PassRunner:
     """Runs the passes of one blend. Before each pass, it yields the number of tokens in it."""
 
-    forward: Forward
+    forward: ModelForward
     token_ids: torch.Tensor  # of the whole prompt
     kv: PagedKV
     end: int  # the position at which the blend ends
@@ -189,7 +193,7 @@ class PassRunner:
     is_new: torch.Tensor  # [position]: it has no KV yet
     is_blended: torch.Tensor  # [position]: its KV was computed after other text
 
-    def run(self, forward_pass: Pass) -> Iterator[int]:
+    def run(self, forward_pass: BlendPass) -> Iterator[int]:
         """Run one pass."""
         yield len(forward_pass.positions)
         forward_pass.run(self.forward, self.token_ids[forward_pass.positions])
@@ -204,7 +208,7 @@ class PassRunner:
     def recompute(self, positions: torch.Tensor) -> Iterator[int]:
         """Compute the KV of these positions in every layer, and write it into the pages."""
         for pass_positions in self.split_into_passes(positions):
-            yield from self.run(Recompute(pass_positions, self.kv, self.end, self.wait_for_layer))
+            yield from self.run(RecomputePass(pass_positions, self.kv, self.end, self.wait_for_layer))
 
 
 def true_positions(mask: torch.Tensor) -> torch.Tensor:
@@ -212,7 +216,7 @@ def true_positions(mask: torch.Tensor) -> torch.Tensor:
     return mask.nonzero().flatten()
 
 
-def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def additive_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return a boolean mask in the form that is added to attention scores: 0 where true, and else the lowest value."""
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 

@@ -37,7 +37,7 @@ class NotBlended(Exception):
 class BlendPlan:
     """A blend that takes an engine from `start` tokens of KV to `end`. The engine computes the rest as usual."""
 
-    pieces: list[MatchedSegment]  # to reuse; sorted and disjoint
+    segments: list[MatchedSegment]  # to reuse; sorted and disjoint
     start: int
     prompt_length: int
     ratio: float  # the recompute ratio: the share of the blended tokens that is computed again
@@ -47,7 +47,7 @@ class BlendPlan:
     @property
     def reused_end(self) -> int:
         """The position at which the last segment ends."""
-        return self.pieces[-1].end
+        return self.segments[-1].end
 
     @property
     def end(self) -> int:
@@ -59,24 +59,24 @@ class BlendPlan:
         return self.reused_end
 
     @cached_property
-    def moved(self) -> list[Span]:
+    def blended_spans(self) -> list[Span]:
         """The spans of blended tokens, whose KV was computed after other text."""
-        return [span for span in join_segments(self.pieces) if not span.exact]
+        return [span for span in join_segments(self.segments) if not span.exact]
 
     @property
     def approximate_from(self) -> int | None:
         """The position of the first blended token, from which on all KV is approximate. None if there is none."""
-        return self.moved[0].start if self.moved else None
+        return self.blended_spans[0].start if self.blended_spans else None
 
     @property
     def exact_tokens(self) -> int:
         """How many reused tokens have the KV that a prefill would give."""
-        return sum(segment.end - segment.start for segment in self.pieces if segment.exact)
+        return sum(segment.end - segment.start for segment in self.segments if segment.exact)
 
     @property
     def blended_tokens(self) -> int:
         """How many reused tokens have KV that was computed after other text."""
-        return sum(span.end - span.start for span in self.moved)
+        return sum(span.end - span.start for span in self.blended_spans)
 
     @property
     def recomputed_tokens(self) -> int:
@@ -98,7 +98,7 @@ class BlendPlan:
         """Whether a selector has to run, because some blended tokens are recomputed and some are not."""
         return 0 < self.recomputed_tokens < self.blended_tokens
 
-    def report(self) -> None:
+    def log_request(self) -> None:
         """Write the request's log line."""
         log.info(
             "request: %d tokens, %d exact, %d blended, %d of those recomputed",
@@ -109,8 +109,8 @@ class BlendPlan:
         )
 
 
-def prepare(
-    matches: Matches, start: int, length: int, layers: int, device: str, settings: Settings
+def plan_blend(
+    matches: Matches, start: int, prompt_length: int, num_layers: int, device_type: str, settings: Settings
 ) -> BlendPlan | None:
     """Plan the blend of a prompt whose first `start` tokens the engine has, and bring its segments into RAM.
 
@@ -119,25 +119,25 @@ def prepare(
     plan = BlendPlan(
         list(matches.pieces),
         start=start,
-        prompt_length=length,
+        prompt_length=prompt_length,
         ratio=settings.blend_ratio,
         selector=settings.blend_selector,
-        check_layer=min(settings.blend_check_layer, layers - 1),
+        check_layer=min(settings.blend_check_layer, num_layers - 1),
     )
-    if _decide(plan, layers, device) is None:
+    if _decide(plan, num_layers, device_type) is None:
         return None
     # Only segments that will be used are worth fetching. Some may not arrive, so the decision is made again.
     matches.prefetch()
-    return _decide(replace(plan, pieces=list(matches.pieces)), layers, device)
+    return _decide(replace(plan, segments=list(matches.pieces)), num_layers, device_type)
 
 
 def _decide(plan: BlendPlan, num_layers: int, device_type: str) -> BlendPlan | None:
     """Return the plan to carry out, or None if an ordinary load gets as much. Raise `NotBlended` if it does not pay."""
-    if plan.moved:
-        plan = replace(plan, pieces=_cut_at(plan.pieces, plan.prompt_length - MIN_QUESTION_TOKENS))
-    if not plan.pieces:
+    if plan.blended_spans:
+        plan = replace(plan, segments=_cut_at(plan.segments, plan.prompt_length - MIN_QUESTION_TOKENS))
+    if not plan.segments:
         return None
-    is_exact_prefix = not plan.moved and not plan.new_tokens
+    is_exact_prefix = not plan.blended_spans and not plan.new_tokens
     if is_exact_prefix:
         # No pass is needed. But an ordinary load cannot stop within a chunk whose later tokens differ.
         return None if _ends_with_whole_chunk(plan) else plan
@@ -158,7 +158,7 @@ def _cut_at(segments: Sequence[MatchedSegment], end: int) -> list[MatchedSegment
 
 def _ends_with_whole_chunk(plan: BlendPlan) -> bool:
     """Return whether the plan uses all of its last chunk, or all of it but the prompt's last token."""
-    last_segment = plan.pieces[-1]
+    last_segment = plan.segments[-1]
     chunk_end = last_segment.position + last_segment.tokens
     return chunk_end == plan.end or chunk_end == plan.end + 1 == plan.prompt_length
 
@@ -166,7 +166,7 @@ def _ends_with_whole_chunk(plan: BlendPlan) -> bool:
 def _exact_prefix_end(plan: BlendPlan) -> int:
     """Return the position up to which the prompt is reused without a blend."""
     end = plan.start
-    for segment in plan.pieces:
+    for segment in plan.segments:
         if segment.exact and segment.start == end:
             end = segment.end
     return end

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvloom.blend.passes import Forward, Pair, Pass
+from kvloom.blend.passes import BlendPass, KeysAndValues, ModelForward
 from kvloom.blend.plan import NotBlended
 
 PROBE_TOKENS = 4  # that are computed at each position
@@ -46,14 +46,14 @@ class Rotation:
 Rotations = list[tuple[Rotation | None, ...]]  # of each layer's keys and values; None where position plays no part
 
 
-class _IsolatedPass(Pass):
+class _IsolatedPass(BlendPass):
     """A pass in which each token attends only to itself. It keeps every layer's keys and values."""
 
     def __init__(self, positions: torch.Tensor) -> None:
         super().__init__(positions)
-        self.kv_by_layer: dict[int, Pair] = {}
+        self.kv_by_layer: dict[int, KeysAndValues] = {}
 
-    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> KeysAndValues:
         self.kv_by_layer[layer] = (keys.clone(), values.clone())
         return keys, values
 
@@ -61,19 +61,22 @@ class _IsolatedPass(Pass):
         return torch.eye(len(self.positions), dtype=torch.bool, device=self.positions.device)
 
 
-def measure(forward: Forward, layers: int, longest: int, vocabulary: int, device: torch.device) -> Rotations:
+def measure_rotations(
+    forward: ModelForward, num_layers: int, max_model_len: int, vocab_size: int, device: torch.device
+) -> Rotations:
     """Measure every layer's rotation in one forward pass, over the model's whole context.
 
     Raise `NotBlended` if no rotation explains a layer.
     """
-    positions = _probe_positions(last_position=longest - 1)
-    token_ids = (torch.arange(PROBE_TOKENS) * 7 + 3) % vocabulary  # any few that differ
+    positions = _probe_positions(last_position=max_model_len - 1)
+    token_ids = (torch.arange(PROBE_TOKENS) * 7 + 3) % vocab_size  # any few that differ
     probe = _IsolatedPass(positions.repeat_interleave(PROBE_TOKENS).to(device))
     probe.run(forward, token_ids.repeat(len(positions)).to(device))
-    if sorted(probe.kv_by_layer) != list(range(layers)):
+    if sorted(probe.kv_by_layer) != list(range(num_layers)):
         raise NotBlended("model", "not every layer keeps keys and values of its own")
     return [
-        tuple(_find_rotation(side, positions, layer) for side in probe.kv_by_layer[layer]) for layer in range(layers)
+        tuple(_find_rotation(side, positions, layer) for side in probe.kv_by_layer[layer])
+        for layer in range(num_layers)
     ]
 
 

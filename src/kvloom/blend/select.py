@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 
 import torch
 
-from kvloom.blend.passes import PagedKV, PassRunner, Recompute, true_positions
+from kvloom.blend.passes import PagedKV, PassRunner, RecomputePass, true_positions
 from kvloom.blend.plan import MAX_QUESTION_TOKENS, BlendPlan
 
 Scoring = Generator[int, None, torch.Tensor]  # returns the scores by position, on the CPU
@@ -17,7 +17,7 @@ Selector = Callable[[BlendPlan, PassRunner], Scoring]
 OFFSET_DAMPING = 4  # the question's score for a token is divided by this plus the token's offset in its span
 
 
-class Question(Recompute):
+class QuestionPass(RecomputePass):
     """Adds to each position's score the squares of the attention that the question pays it, in all heads and layers.
 
     The question is the pass's tokens from `end` on. Squares put a token that one head reads closely above one that
@@ -32,11 +32,11 @@ class Question(Recompute):
         positions: torch.Tensor,
         kv: PagedKV,
         end: int,
-        ready: Callable[[int], object],
+        wait_for_layer: Callable[[int], object],
         *,
         has_kv: torch.Tensor | None = None,
     ) -> None:
-        super().__init__(positions, kv, end, ready, has_kv=has_kv)
+        super().__init__(positions, kv, end, wait_for_layer, has_kv=has_kv)
         self._scores = scores
         self.asking = slice(self._num_written, None)
 
@@ -46,7 +46,7 @@ class Question(Recompute):
         self._scores[paged] += weights[:, :, paged].float().square().sum((0, 1))
 
 
-class _DeviationPass(Recompute):
+class _DeviationPass(RecomputePass):
     """Computes its tokens up to the check layer, and scores each by how far its key there is from the reused one."""
 
     def __init__(self, scores: torch.Tensor, positions: torch.Tensor, runner: PassRunner, check_layer: int) -> None:
@@ -55,7 +55,7 @@ class _DeviationPass(Recompute):
 
     def _before_write(self, layer: int, keys: torch.Tensor) -> None:
         if layer == self._last_layer:
-            paged_keys = self._kv.sides(layer)[0]
+            paged_keys = self._kv.keys_and_values(layer)[0]
             deviation = keys.float() - paged_keys[self._written].float()
             self._scores[self.positions] = deviation.square().sum((1, 2))
 
@@ -77,7 +77,9 @@ def score_by_question_attention(plan: BlendPlan, runner: PassRunner) -> Scoring:
         positions = question
 
     scores = torch.zeros(plan.end, device=device)
-    yield from runner.run(Question(scores, positions, runner.kv, plan.reused_end, runner.wait_for_layer, has_kv=has_kv))
+    yield from runner.run(
+        QuestionPass(scores, positions, runner.kv, plan.reused_end, runner.wait_for_layer, has_kv=has_kv)
+    )
     # A span's first tokens were computed with the least of the right context, so they count for more.
     offsets, _ = _span_offsets_and_lengths(plan)
     return scores.cpu() / (offsets + OFFSET_DAMPING)
@@ -102,7 +104,7 @@ def _span_offsets_and_lengths(plan: BlendPlan) -> tuple[torch.Tensor, torch.Tens
     """Return each position's offset in its blended span, and that span's length. Outside spans, they are 0 and 1."""
     offsets = torch.zeros(plan.end)
     lengths = torch.ones(plan.end)
-    for span in plan.moved:
+    for span in plan.blended_spans:
         length = span.end - span.start
         offsets[span.start : span.end] = torch.arange(length)
         lengths[span.start : span.end] = length

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvloom.client.transfer import TOKEN_BYTES
-from kvloom.core.prompt import Prompt
+from kvloom.core.prompt import TOKEN_ID_BYTES, Prompt
 
 
 class Separator:
@@ -20,21 +19,21 @@ class Separator:
         # Within a longer text, a blank at either end may become part of the neighbouring word's token.
         for variant in (text, text.rstrip(), text.strip()):
             if token_ids := tokenizer.encode(variant, add_special_tokens=False):
-                self._patterns.add(bytes(Prompt(token_ids).packed))
+                self._patterns.add(bytes(Prompt(token_ids).token_bytes))
         if not self._patterns:
             raise ValueError(f"'blend_separator' {text!r} has no tokens")
 
-    def breaks(self, prompt: Prompt) -> Sequence[range]:
+    def find_in(self, prompt: Prompt) -> Sequence[range]:
         """Return the positions of each separator in the prompt, in no order."""
         if not self._patterns:
             return []
-        token_bytes = bytes(prompt.packed)
+        token_bytes = bytes(prompt.token_bytes)
         found = []
         for pattern in self._patterns:
             offset = token_bytes.find(pattern)
             while offset >= 0:
-                if offset % TOKEN_BYTES == 0:  # otherwise the bytes straddle other tokens
-                    found.append(range(offset // TOKEN_BYTES, (offset + len(pattern)) // TOKEN_BYTES))
+                if offset % TOKEN_ID_BYTES == 0:  # otherwise the bytes straddle other tokens
+                    found.append(range(offset // TOKEN_ID_BYTES, (offset + len(pattern)) // TOKEN_ID_BYTES))
                 offset = token_bytes.find(pattern, offset + 1)
         return found
 

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from kvloom.cli import views
-from kvloom.cli.options import Json
+from kvloom.cli.options import JsonFlag
 from kvloom.cli.prompts import read_target, with_prompt_flags
 from kvloom.cli.views import AdminReply
 from kvloom.client.admin import Admin
@@ -28,7 +28,7 @@ def status(
     live: Annotated[bool, typer.Option("--live", help="Keep refreshing, and show rates.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between refreshes.")] = 2.0,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show health, tier usage, the hit rate and miss reasons. Exits with status 1 if the daemon is unhealthy."""
     admin = Admin(address)
@@ -72,7 +72,7 @@ def _poll_status(admin: Admin, interval_seconds: float) -> Iterator[tuple[AdminR
 def explain(
     limit: Annotated[int, typer.Option(help="Number of recent requests to list.")] = 20,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Show how much of a prompt or a request hit, and why the rest missed. With neither, list recent requests."""
@@ -90,7 +90,7 @@ def list_contents(
     tenant: TenantFlag = None,
     limit: Annotated[int, typer.Option(help="Number of entries to list individually.")] = 0,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """List the contents of the KV cache, by tier, model and tenant."""
@@ -109,7 +109,7 @@ def clear(
         typer.Option("--forget-stopped", help="Assume that silent daemons, and stopped ones' disks, never come back."),
     ] = False,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Remove the cached KV of a tier, a model, a tenant or a prompt. Exits with status 1 if any is left."""
@@ -120,7 +120,7 @@ def clear(
 
 
 @with_prompt_flags
-def prefetch(address: AddressFlag = None, as_json: Json = False, **flags: Any) -> None:
+def prefetch(address: AddressFlag = None, as_json: JsonFlag = False, **flags: Any) -> None:
     """Bring a prompt's KV from the lower tiers into RAM."""
     reply = Admin(address).prefetch(**read_target(**flags))
     _print_reply(reply, functools.partial(views.render_moved, tier="memory"), as_json=as_json)
@@ -132,7 +132,7 @@ def move(
     source: Annotated[str, typer.Option("--from", help="The source tier.")] = "memory",
     keep: Annotated[bool, typer.Option("--keep", help="Copy: keep the KV on the source tier too.")] = False,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Move a prompt's KV to another tier."""
@@ -146,7 +146,7 @@ def pin(
     name: Annotated[str | None, typer.Option(help="A name for `unpin`. Replaces any pin of that name.")] = None,
     ttl: Annotated[str | None, typer.Option(help="Time after which the pin expires, such as 12h.")] = None,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Protect a cached prompt from eviction, also across restarts."""
@@ -158,7 +158,7 @@ def pin(
 def unpin(
     name: Annotated[str | None, typer.Option(help="The pin's name, instead of its prompt.")] = None,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Remove a pin, so that its KV can be evicted again."""
@@ -166,7 +166,7 @@ def unpin(
     _print_reply(reply, views.render_unpinned, as_json=as_json)
 
 
-def list_pins(address: AddressFlag = None, as_json: Json = False) -> None:
+def list_pins(address: AddressFlag = None, as_json: JsonFlag = False) -> None:
     """List the pins."""
     _print_reply(Admin(address).pins(), views.render_pins, as_json=as_json)
 
@@ -179,7 +179,7 @@ def quota(
     memory: Annotated[str | None, typer.Option(help="The most RAM that the tenant may use, or none.")] = None,
     disk: Annotated[str | None, typer.Option(help="The most disk space that the tenant may use, or none.")] = None,
     address: AddressFlag = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Set a tenant's quota. With no flags, list each tenant's usage and quota."""
     admin = Admin(address)

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, Json
-from kvloom.config import ignore_users_settings
+from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, JsonFlag
+from kvloom.config import unset_settings_variables
 from kvloom.core.parsing import read_text_file
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def demo(
     file: Annotated[Path | None, typer.Argument(help="A text to ask about, instead of the built-in one.")] = None,
     question: Annotated[list[str] | None, typer.Option(help="A question about the text; may be repeated.")] = None,
     model: ChatModelFlag = DEMO_MODEL,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     blend: Annotated[bool, typer.Option("--blend", help="Shuffle the text's passages, and blend their KV.")] = False,
 ) -> None:
     """Compare TTFT on a long text: cold, with the KV cache in RAM, and from disk in a new process.
@@ -45,7 +45,7 @@ def demo(
         text = _built_in_text()
         questions = question or BUILT_IN_QUESTIONS
         max_tokens = BUILT_IN_MAX_TOKENS
-    ignore_users_settings()
+    unset_settings_variables()
 
     if blend:
         runs = _run_blend_demo(model, text, questions)

@@ -27,7 +27,7 @@ from rich.console import Console
 from rich.table import Table
 
 import kvloom
-from kvloom.cli.options import ConfigFileFlag, Json, with_setting_flags
+from kvloom.cli.options import ConfigFileFlag, JsonFlag, with_setting_flags
 from kvloom.cli.views import plain_text
 from kvloom.client.admin import Admin, find_daemon
 from kvloom.client.rpc import CacheFault, Connection
@@ -36,9 +36,9 @@ from kvloom.core import host, protocol, shared_memory
 from kvloom.core.parsing import format_size
 from kvloom.daemon.admin import probe
 from kvloom.daemon.admin.commands import UNSALTED
-from kvloom.daemon.launch import Embedded
-from kvloom.daemon.requests import MEANINGS
-from kvloom.engines.versions import TESTED, is_tested
+from kvloom.daemon.launch import EmbeddedDaemon
+from kvloom.daemon.requests import MISS_REASON_MEANINGS
+from kvloom.engines.versions import TESTED_VERSIONS, is_tested
 
 SLOW_ROUND_TRIP_SECONDS = 1.0  # for one small record on any tier
 MIN_REQUESTS_FOR_HIT_RATE = 20
@@ -80,7 +80,7 @@ class _RoundTrip(NamedTuple):
 
 
 @with_setting_flags("address", "memory", "disk", "disk_size", "remote", "fleet")
-def doctor(config: ConfigFileFlag = None, as_json: Json = False, **flags: object) -> None:
+def doctor(config: ConfigFileFlag = None, as_json: JsonFlag = False, **flags: object) -> None:
     """Check versions, memory, the disk and each tier, and say what to fix. Exits with status 1 on any error."""
     findings = list(run_checks(flags, config))
     is_healthy = all(finding.level != "error" for finding in findings)
@@ -144,7 +144,7 @@ def _check_platform() -> Finding:
 
 
 def _check_engine_versions() -> Iterator[Finding]:
-    for package, tested_versions in TESTED.items():
+    for package, tested_versions in TESTED_VERSIONS.items():
         try:
             version = metadata.version(package)
         except metadata.PackageNotFoundError:
@@ -200,7 +200,7 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
             fleet_name=None,
         )
         stack.enter_context(_without_audit_log())
-        daemon = Embedded(trial_settings)
+        daemon = EmbeddedDaemon(trial_settings)
         stack.callback(daemon.stop, drain=False)
         yield from _check_tiers(Admin(daemon.address))
 
@@ -218,7 +218,7 @@ def _without_audit_log() -> Iterator[None]:
 
 
 def _check_planned_memory(wanted_bytes: int) -> Finding:
-    free_bytes = min(host.available_memory(), shared_memory.largest_arena())
+    free_bytes = min(host.available_memory(), shared_memory.max_arena_bytes())
     found = f"'memory' is {format_size(wanted_bytes)}, and this machine or container has {format_size(free_bytes)} left"
     if wanted_bytes > free_bytes:
         return Finding("memory", "error", found, _MEMORY_FIX)
@@ -274,7 +274,7 @@ def _check_hit_rate(traffic: Mapping[str, Any]) -> Finding:
     share = missed[main_reason] / num_prompt_tokens
     if share <= _MAX_AVOIDABLE_MISS_SHARE:
         return Finding("hits", "ok", found)
-    fix = f"run `kvloom explain`: {MEANINGS.get(main_reason, 'requests bypass the cache')}"
+    fix = f"run `kvloom explain`: {MISS_REASON_MEANINGS.get(main_reason, 'requests bypass the cache')}"
     return Finding("hits", "warning", f"{found}; {share:.0%} missed as {main_reason}", fix)
 
 
@@ -313,8 +313,8 @@ def _probe_arena(admin: Admin) -> _RoundTrip:
     """Store a small entry in RAM and load it again, through the shared arena as an engine does. Then remove it."""
     tenants = admin.quotas()["tenants"]
     is_unsalted_barred = any(usage["tenant"] == UNSALTED and usage["memory_quota"] == 0 for usage in tenants)
-    header = probe.header_of(_PROBE_BYTES, probe.TENANTS[is_unsalted_barred])
-    written = os.urandom(header.size)
+    header = probe.make_probe_header(_PROBE_BYTES, probe.PROBE_TENANTS[is_unsalted_barred])
+    written = os.urandom(header.kv_bytes)
     read_back = b""
 
     connection = Connection(admin.address, _PROBE_CONNECTION_TIMEOUT_SECONDS)
@@ -324,13 +324,13 @@ def _probe_arena(admin: Admin) -> _RoundTrip:
             reserve = protocol.Reserve(lease, [header.key], [protocol.Write(header, b"\1")], [protocol.MEMORY])
             for slot in connection.call(reserve, protocol.Slots).slots:  # there is none if RAM has no room
                 offset = slot.extents[0]
-                arena.view[offset : offset + header.size] = written
+                arena.view[offset : offset + header.kv_bytes] = written
             connection.release(lease, commit=True)
         with connection.lease() as (lease, arena):
             read = protocol.Read(lease, [header.key], _PROBE_READ_TIMEOUT_SECONDS)
             for slot in connection.call(read, protocol.Slots).slots:
                 offset = slot.extents[0]
-                read_back = bytes(arena.view[offset : offset + header.size])
+                read_back = bytes(arena.view[offset : offset + header.kv_bytes])
     finally:
         connection.fail(CacheFault("closed"))
     seconds = time.monotonic() - start_time

@@ -13,7 +13,7 @@ import kvloom
 from kvloom.cli import admin, demo, doctor, serve
 from kvloom.cli.bench.commands import bench_app
 from kvloom.cli.simulate.command import simulate
-from kvloom.core.host import Unavailable
+from kvloom.core.host import ResourceUnavailable
 
 # deploy/kvloom.service relies on the difference: systemd restarts a daemon after the first status only.
 EXIT_FAILURE = 1  # trying again may work
@@ -64,7 +64,7 @@ def main() -> None:
     """Run the command line. An expected error prints one message, with no traceback."""
     try:
         app(prog_name="kvloom")
-    except Unavailable as error:  # the settings are valid, but a port or the memory is taken just now
+    except ResourceUnavailable as error:  # the settings are valid, but a port or the memory is taken just now
         _exit_with(error, EXIT_FAILURE)
     except ValueError as error:
         _exit_with(error, EXIT_BAD_INPUT)

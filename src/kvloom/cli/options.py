@@ -11,15 +11,15 @@ from typing import Annotated, Any
 
 import typer
 
-from kvloom.config import FIELDS
+from kvloom.config import SETTING_SPECS
 from kvloom.config.lmcache import sources as lmcache
 from kvloom.config.lmcache.rules import LMCacheOption
 from kvloom.config.lmcache.tables import BOOLEAN_FLAGS
-from kvloom.core.parsing import parse_switch
+from kvloom.core.parsing import parse_bool
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFileFlag = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")]
 ChatModelFlag = Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")]
 CommandFunction = Callable[..., None]
@@ -59,9 +59,9 @@ def pop_lmcache_flags(flags: dict[str, Any], lmcache_flags: Collection[str]) -> 
 
 
 def _setting_parameter(name: str) -> inspect.Parameter:
-    spec = FIELDS[name]
+    spec = SETTING_SPECS[name]
     option = typer.Option(help=spec["help"], rich_help_panel="Settings", show_default=False)
-    if spec["parse"] is parse_switch:
+    if spec["parse"] is parse_bool:
         return _optional_parameter(name, bool, option)
     if name == "remote":  # it may be repeated
         return _optional_parameter(name, list[str], option)

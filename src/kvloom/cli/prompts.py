@@ -9,9 +9,9 @@ import typer
 
 from kvloom.cli import tokenizing
 from kvloom.cli.options import CommandFunction, add_parameters
-from kvloom.config.lmcache.requests import translate
+from kvloom.config.lmcache.request_options import translate_request_options
 from kvloom.core.parsing import read_text_file
-from kvloom.daemon.admin.commands import Target
+from kvloom.daemon.admin.commands import PromptTarget
 
 MAX_FILE_BYTES = 16 << 20
 _TAG_PREFIX = "kvloom.tag."
@@ -34,7 +34,7 @@ def read_target(
     tag: Annotated[list[str] | None, _flag("A tag of the request; may be repeated.", "NAME=VALUE")] = None,
     media: Annotated[list[str] | None, _flag("A multimodal item; may be repeated.", "ID:OFFSET:LENGTH")] = None,
 ) -> dict[str, Any]:
-    """Return the fields of the `Target` that the flags and the file select. A flag overrides the file.
+    """Return the fields of the `PromptTarget` that the flags and the file select. A flag overrides the file.
 
     The parameters are the flags that `with_prompt_flags` adds to a command.
     """
@@ -71,7 +71,7 @@ def _parse_media_item(text: str) -> dict[str, Any]:
 
 
 def _read_prompt_file(file: str, tokenizer_name: str | None) -> dict[str, Any]:
-    """Return the fields of a `Target` from a file of text, token ids, an OpenAI request, or those fields themselves."""
+    """Return a `PromptTarget`'s fields from a file of text, token ids, an OpenAI request, or those fields."""
     try:
         source: Any = sys.stdin.fileno() if file == "-" else file
         content = read_text_file(source, MAX_FILE_BYTES)
@@ -102,18 +102,18 @@ def _check_target_fields(body: dict[str, Any]) -> None:
     if body["tokens"] is None:  # a target without tokens would select every prompt
         raise ValueError("it has no tokens")
     for name in body:
-        if name not in Target.__struct_fields__:
+        if name not in PromptTarget.__struct_fields__:
             raise ValueError(f"{name[:40]!r} is no part of a prompt; give a command's own fields as flags")
 
 
 def _target_from_request(body: dict[str, Any], tokenizer_name: str | None) -> dict[str, Any]:
-    """Return the fields of a `Target` for an OpenAI request."""
+    """Return the fields of a `PromptTarget` for an OpenAI request."""
     params = body.get("kv_transfer_params") or {}
     if not isinstance(params, dict):
         raise ValueError("'kv_transfer_params' is not an object")
     tags = {
         name.removeprefix(_TAG_PREFIX): str(value)
-        for name, value in translate(params).items()
+        for name, value in translate_request_options(params).items()
         if name.startswith(_TAG_PREFIX)
     }
     return {
@@ -131,7 +131,7 @@ def _tokens_of_request(body: dict[str, Any], tokenizer_name: str | None) -> list
         if all(isinstance(item, int) for item in prompt):
             return prompt
         if all(isinstance(item, list) for item in prompt):  # a batch of lists of token ids
-            return tokenizing.request_tokens(body, tokenizer=None)
+            return tokenizing.tokenize_request(body, tokenizer=None)
     if not tokenizer_name:
         raise ValueError("it holds text, so give --tokenizer")
-    return tokenizing.request_tokens(body, tokenizing.load(tokenizer_name))
+    return tokenizing.tokenize_request(body, tokenizing.load_tokenizer(tokenizer_name))

@@ -12,13 +12,13 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from kvloom.cli.options import ConfigFileFlag, Json, pop_lmcache_flags, with_setting_flags
-from kvloom.config import DAEMON_SETTINGS, FIELDS, load_settings, resolve, shown
+from kvloom.cli.options import ConfigFileFlag, JsonFlag, pop_lmcache_flags, with_setting_flags
+from kvloom.config import DAEMON_SETTINGS, SETTING_SPECS, load_settings, redacted_settings, resolve_settings
 from kvloom.config.lmcache.tables import COORDINATOR_FLAGS, SERVER_FLAGS
 from kvloom.config.lmcache.values import socket_for_port
-from kvloom.core.keys import LOSSY
+from kvloom.core.keys import LOSSY_CODECS
 from kvloom.core.parsing import format_size, parse_size
-from kvloom.core.urls import HIDDEN
+from kvloom.core.urls import REDACTED
 
 DEFAULT_SERVER_HTTP = "127.0.0.1:8080"
 DEFAULT_COORDINATOR_HTTP = "127.0.0.1:9300"
@@ -35,7 +35,7 @@ def server(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags:
     _start_logging(as_json=as_json)
     lmcache_flags = pop_lmcache_flags(flags, SERVER_FLAGS)
     settings = load_settings(flags, config, serving=True, lmcache_flags=lmcache_flags)
-    if settings.codec in LOSSY:
+    if settings.codec in LOSSY_CODECS:
         raise ValueError(f"the lossy codec {settings.codec} is each client's own choice; set 'codec' there")
     listen = settings.listen or socket_for_port()  # where an engine with LMCache's default port looks
     http = settings.http or DEFAULT_SERVER_HTTP
@@ -45,33 +45,33 @@ def server(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags:
 @with_setting_flags("fleet", "http", "http_key", "blend_probe_stride", lmcache_flags=COORDINATOR_FLAGS)
 def coordinator(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags: object) -> None:
     """Serve KV-aware routing: tell routers over HTTP which nodes have a prompt cached. Also takes LMCache's flags."""
-    from kvloom.store.tiers.schemes import needing
+    from kvloom.store.tiers.schemes import explain_missing_package
 
     _start_logging(as_json=as_json)
     lmcache_flags = pop_lmcache_flags(flags, COORDINATOR_FLAGS)
     settings = load_settings(flags, config, serving=True, lmcache_flags=lmcache_flags)
     if not settings.fleet or settings.http == "off":
         raise ValueError("a coordinator needs 'http', and the directory's URL in 'fleet', such as redis://127.0.0.1")
-    with needing("a coordinator"):  # it imports the optional Redis client
-        from kvloom.daemon.coordinator import coordinate
+    with explain_missing_package("a coordinator"):  # it imports the optional Redis client
+        from kvloom.daemon.coordinator import run_coordinator
 
-    asyncio.run(coordinate(settings, settings.http or DEFAULT_COORDINATOR_HTTP))
+    asyncio.run(run_coordinator(settings, settings.http or DEFAULT_COORDINATOR_HTTP))
 
 
-@with_setting_flags(*FIELDS, lmcache_flags=SERVER_FLAGS)
+@with_setting_flags(*SETTING_SPECS, lmcache_flags=SERVER_FLAGS)
 def print_config(
     file: Annotated[Path | None, typer.Argument(help="A YAML or JSON file of settings.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     **flags: object,
 ) -> None:
     """Print the effective settings from a file, the environment and the flags, under kvloom's or LMCache's names."""
     lmcache_flags = pop_lmcache_flags(flags, SERVER_FLAGS)
-    settings, notes = resolve(flags, file, lmcache_flags=lmcache_flags)
+    settings, notes = resolve_settings(flags, file, lmcache_flags=lmcache_flags)
     for note in notes:
         comment = "# " + " ".join(note.splitlines())
         print(comment, file=sys.stderr if as_json else sys.stdout)  # JSON has no comments
 
-    values = shown(settings)
+    values = redacted_settings(settings)
     if settings.address:  # the daemon there has its own, so the defaults would mislead
         values |= dict.fromkeys(DAEMON_SETTINGS)
     if as_json:
@@ -83,10 +83,10 @@ def print_config(
 def _print_as_yaml(values: dict[str, Any]) -> None:
     """Print a settings file that reads back as the same settings, but for the hidden credentials."""
     for name, value in values.items():
-        if FIELDS[name]["secret"] and HIDDEN in str(value):
-            print(f"# Write the credentials in the place of {HIDDEN}, or give KVLOOM_{name.upper()}.")
+        if SETTING_SPECS[name]["secret"] and REDACTED in str(value):
+            print(f"# Write the credentials in the place of {REDACTED}, or give KVLOOM_{name.upper()}.")
         line = yaml.safe_dump({name: value}, allow_unicode=True, width=sys.maxsize).rstrip()
-        if value and FIELDS[name]["parse"] is parse_size:
+        if value and SETTING_SPECS[name]["parse"] is parse_size:
             line += f"  # {format_size(value)}"
         print(line)
 

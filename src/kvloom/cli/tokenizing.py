@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvloom.core.parsing import parse_switch, text
+from kvloom.core.parsing import check_str, parse_bool
 from kvloom.core.prompt import Prompt
 
 Tokenizer = Any  # one of transformers', which is imported only when one is loaded
@@ -79,7 +79,7 @@ class _ChatRequest(msgspec.Struct):
     reasoning_effort: Any = None
 
 
-def load(name: str) -> Tokenizer:
+def load_tokenizer(name: str) -> Tokenizer:
     """Load a tokenizer from its folder, or by its name on Hugging Face. No remote code is run."""
     from transformers import AutoTokenizer
 
@@ -89,7 +89,7 @@ def load(name: str) -> Tokenizer:
         raise ValueError(f"the tokenizer {name!r} did not load: {error}") from None
 
 
-def request_tokens(body: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+def tokenize_request(body: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
     """Return the prompt token ids of a chat or completion request. `tokenizer` may be None if it has them already."""
     for name in _UNSUPPORTED_FIELDS:
         if body.get(name) is not None:
@@ -107,7 +107,7 @@ def request_tokens(body: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
         prompt = prompt[0]
     if isinstance(prompt, list):
         return Prompt(prompt).tokens
-    return _encode(text("prompt", prompt), tokenizer, _read_switch(body, "add_special_tokens", default=True))
+    return _encode(check_str("prompt", prompt), tokenizer, _read_switch(body, "add_special_tokens", default=True))
 
 
 def _encode(prompt: str, tokenizer: Tokenizer, add_special_tokens: bool) -> list[int]:
@@ -119,7 +119,7 @@ def _read_switch(body: Mapping[str, Any], name: str, *, default: bool) -> bool:
     if body.get(name) is None:
         return default
     try:
-        return parse_switch(body[name])
+        return parse_bool(body[name])
     except ValueError:
         raise ValueError(f"{name} must be true or false") from None
 
@@ -191,7 +191,7 @@ def _text_of_part(part: str | dict[str, Any]) -> str:
     part_type = str(part.get("type") or next(iter(part), "text"))  # without a type, the first field says what it is
     if part_type not in _TEXT_FIELD_OF_PART:
         raise ValueError(f"content of type {part_type[:40]!r} cannot be tokenised here, only text")
-    return text("a part's text", part.get(_TEXT_FIELD_OF_PART[part_type]))
+    return check_str("a part's text", part.get(_TEXT_FIELD_OF_PART[part_type]))
 
 
 def _drop_billing_headers(texts: list[str]) -> list[str]:

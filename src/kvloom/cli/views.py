@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvloom.core.parsing import format_size
-from kvloom.daemon.requests import BUCKETS
+from kvloom.daemon.requests import LATENCY_BUCKETS
 
 AdminReply = Mapping[str, Any]  # a command's JSON reply, or an object within it
 Row = Sequence[object]
@@ -129,7 +129,7 @@ def _latency_row(call: str, histogram: AdminReply) -> Row:
     num_calls = sum(histogram["counts"])
     mean = f"{1000 * histogram['seconds'] / num_calls:.1f} ms"
     # The last count is of the calls beyond every bound. If the 99th percentile is among them, it has no bound.
-    for bound_seconds, num_within in zip(BUCKETS, itertools.accumulate(histogram["counts"]), strict=False):
+    for bound_seconds, num_within in zip(LATENCY_BUCKETS, itertools.accumulate(histogram["counts"]), strict=False):
         if num_within >= 0.99 * num_calls:
             return call, num_calls, mean, f"{1000 * bound_seconds:g} ms"
     return call, num_calls, mean, None

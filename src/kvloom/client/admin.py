@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from kvloom.client.rpc import read_hello
-from kvloom.config import named_daemon
+from kvloom.config import configured_daemon_address
 from kvloom.core import host, protocol, users
 from kvloom.core.model import Model
 from kvloom.core.prompt import Media, Prompt
@@ -109,7 +109,7 @@ class Admin:
                 with read_hello(connection) as (hello, _):
                     pass  # the arena's descriptor is closed unused
                 yield connection, hello
-        except users.Untrusted:
+        except users.UntrustedPeer:
             raise
         except (msgspec.MsgspecError, RecursionError) as error:
             raise ConnectionError(f"an unreadable answer from the daemon at {self.address}: {error}") from None
@@ -122,7 +122,7 @@ def find_daemon() -> str:
 
     It raises ConnectionError if this user has no daemon running, and ValueError if there are several to choose from.
     """
-    if address := named_daemon():
+    if address := configured_daemon_address():
         return address
 
     directories = host.runtime_directories()

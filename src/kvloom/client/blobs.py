@@ -17,7 +17,7 @@ from kvloom.client.rpc import CacheFault, Connection
 from kvloom.client.transfer import expiry_after
 from kvloom.config import Settings
 from kvloom.core import protocol
-from kvloom.core.keys import LOSSY, encode
+from kvloom.core.keys import LOSSY_CODECS, encode_for_hash
 from kvloom.core.record import BLOB_PREFIX, UNKNOWN_TENANT, Header
 from kvloom.core.shared_memory import SharedMemory
 
@@ -34,7 +34,7 @@ class Blobs:
     """
 
     def __init__(self, settings: Settings, engine_id: str | None, model: str = "") -> None:
-        if settings.codec in LOSSY:
+        if settings.codec in LOSSY_CODECS:
             raise ValueError(f"this engine's KV is opaque bytes, so 'codec' can be lossless, but not {settings.codec}")
         self.client = CacheClient(settings, engine_id)
         self._link = self.client.link
@@ -196,5 +196,5 @@ def _find_tiers(connection: Connection, keys: list[bytes]) -> list[str | None]:
 
 
 def _blob_keys(space: str, names: Sequence[str]) -> list[bytes]:
-    root = encode(("kvloom blob", 1, space))
-    return [sha256(root + encode(name)).digest() for name in names]
+    root = encode_for_hash(("kvloom blob", 1, space))
+    return [sha256(root + encode_for_hash(name)).digest() for name in names]

@@ -27,11 +27,11 @@ from kvloom.client.lookup import ChainLookup, Hit, TierNames, checked_span, chec
 from kvloom.client.matches import Matches, Span, find_matches
 from kvloom.client.pages import Pages
 from kvloom.client.transfer import CopyRequest, LoadResult, PendingStore, StoreOptions, Transfers, expiry_after
-from kvloom.config import FIELDS, Settings
+from kvloom.config import SETTING_SPECS, Settings
 from kvloom.core import protocol
-from kvloom.core.keys import LOSSY, Chain, approximate_model, lossy_model
+from kvloom.core.keys import LOSSY_CODECS, KeyChain, approximate_model, lossy_model
 from kvloom.core.model import MAX_LAYERS, Model
-from kvloom.core.parsing import bounded_list, did_you_mean, expect, text, whole_number
+from kvloom.core.parsing import bounded_list, check_int, check_str, check_type, did_you_mean
 from kvloom.core.prompt import MAX_CHUNK_SIZE, Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.core.record import MAX_KEY_BYTES
@@ -65,7 +65,7 @@ class Cache:
         self, model: Model, *, config: object = None, engine_id: str | None = None, **settings: object
     ) -> None:
         """Open a client of its own. `config` names a settings file, and `CacheClient` says which daemon it uses."""
-        expect("model", model, Model)
+        check_type("model", model, Model)
         self._attach(CacheClient.open(config=config, engine_id=engine_id, **settings), model)
         self.introduce()
 
@@ -97,11 +97,11 @@ class Cache:
         window starts, though the mask covers the whole hit. A later store must then skip what was left unwritten.
         """
         view = copy.copy(self)
-        view.model = expect("model", model, Model)
+        view.model = check_type("model", model, Model)
         view._window_only = window_only
         view._ignored_kinds = frozenset()
         if chunk_size is not None:
-            chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
+            chunk_size = check_int("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
             view.settings = dataclasses.replace(self.settings, chunk_size=chunk_size)
         return view
 
@@ -157,7 +157,7 @@ class Cache:
     def hold(self, prompt: Prompt, like: Pages, *, skip: int = 0, limit: int | None = None) -> LeasedPrefix:
         """Find the longest cached prefix and lease it in RAM, so that its load into pages `like` these cannot fail."""
         span = checked_span(prompt, skip, limit)
-        expect("like", like, Pages).check_fits(self.model)
+        check_type("like", like, Pages).check_fits(self.model)
         prefix = LeasedPrefix(self.client.copier, skip)
         with self._link.counting_faults():
             lookup = ChainLookup(self._link.connection(), self._chain(prompt), span, allow_tail=self.settings.tail)
@@ -267,7 +267,7 @@ class Cache:
     def hold_pieces(self, prompt: Prompt, pieces: Sequence[protocol.MatchedSegment], like: Pages) -> LeasedSegments:
         """`hold` for the segments that `find` gave, here or in another process."""
         pieces = bounded_list("pieces", pieces, MAX_SEGMENTS)
-        expect("like", like, Pages).check_fits(self.model)
+        check_type("like", like, Pages).check_fits(self.model)
         leased = LeasedSegments(self.client.copier)
         with self._link.counting_faults():
             leased.acquire(ChainLookup(self._link.connection(), self._chain(prompt), range(0)), pieces, like)
@@ -279,7 +279,7 @@ class Cache:
 
     def entry_keys(self, prompt: Prompt) -> list[bytes]:
         """Return the keys of the prompt's whole chunks, with one for each kind of layer."""
-        return self._chain(expect("prompt", prompt, Prompt)).keys
+        return self._chain(check_type("prompt", prompt, Prompt)).keys
 
     def holds(self, keys: Sequence[bytes]) -> list[bool] | None:
         """Return which entries are in the daemon's RAM or on its disk, or None after a fault."""
@@ -290,14 +290,14 @@ class Cache:
 
     def claim(self, prompt: Prompt) -> None:
         """Keep what is cached of the prompt for this cache's `ttl`, as a store of it would. It moves no KV."""
-        expect("prompt", prompt, Prompt)
+        check_type("prompt", prompt, Prompt)
         with self._link.counting_faults():
             self._link.notify(protocol.Claim(0, self._chain(prompt).keys, expiry_after(self.settings.ttl)))
 
     def retain(self, name: str, prompt: Prompt, seconds: float) -> None:
         """Ask that the prompt stays in RAM for at least so long. 0 ends all that was retained under `name`."""
-        text("name", name)
-        expect("prompt", prompt, Prompt)
+        check_str("name", name)
+        check_type("prompt", prompt, Prompt)
         _check_seconds(seconds)
         with self._link.counting_faults():
             chain = self._chain(prompt)
@@ -307,7 +307,7 @@ class Cache:
 
     def introduce(self, name: str = "") -> None:
         """Tell the daemon of this model, so that an operator can address its prompts, and of its name for people."""
-        self.notes.add_model(self._model_spec(), text("name", name))
+        self.notes.add_model(self._model_spec(), check_str("name", name))
 
     def note_request(
         self,
@@ -332,7 +332,7 @@ class Cache:
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """Report how long the engine took to compute `tokens`. Lookups then pass over a tier that would take longer."""
         _check_seconds(seconds)
-        self.notes.prefill.record(whole_number("tokens", tokens), seconds)
+        self.notes.prefill.record(check_int("tokens", tokens), seconds)
 
     def hand_over(self, prompt: Prompt) -> None:
         """Say that another process will load what was looked up here, and log the request."""
@@ -358,11 +358,11 @@ class Cache:
     @property
     def lossy(self) -> bool:
         """Whether the codec quantises KV. Such a cache shares none with one that has another codec."""
-        return self.settings.codec in LOSSY
+        return self.settings.codec in LOSSY_CODECS
 
     def prepare(self, pages: Pages) -> None:
         """Do now what would slow down the first copies."""
-        self.client.prepare(expect("pages", pages, Pages))
+        self.client.prepare(check_type("pages", pages, Pages))
 
     def prepare_device(self, device: torch.device | str) -> None:
         """On a GPU, take the staging buffers, compile the kernels, and page-lock each arena in the background."""
@@ -398,18 +398,18 @@ class Cache:
     def _model_spec(self) -> protocol.ModelSpec:
         return protocol.ModelSpec.of(self.model, self.chunk_size, self.settings.codec)
 
-    def _chain(self, prompt: Prompt, *, is_approximate: bool = False) -> Chain:
+    def _chain(self, prompt: Prompt, *, is_approximate: bool = False) -> KeyChain:
         """Return the prompt's whole chunks. Lossy and approximate KV have keys of their own."""
         model = lossy_model(self.model, self.settings.codec) if self.lossy else self.model
         if is_approximate:
             model = approximate_model(model)
-        return Chain.of(prompt, model, self.chunk_size, self._window_only, self._ignored_kinds)
+        return KeyChain.from_prompt(prompt, model, self.chunk_size, self._window_only, self._ignored_kinds)
 
-    def _with_longest_tail(self, chain: Chain) -> Chain:
+    def _with_longest_tail(self, chain: KeyChain) -> KeyChain:
         if not self.settings.tail:
             return chain
-        num_chunks = chain.tokens // chain.chunk_size
-        ends = chain.tail_ends(num_chunks)
+        num_chunks = chain.num_tokens // chain.chunk_size
+        ends = chain.possible_tail_ends(num_chunks)
         return chain.with_tail(num_chunks, ends[0]) if ends else chain
 
     def _new_lookup(
@@ -446,12 +446,12 @@ class Cache:
             hit.fault = self._link.count_fault(error)
         return hit
 
-    def _record_use(self, chain: Chain, reused_end: int) -> None:
+    def _record_use(self, chain: KeyChain, reused_end: int) -> None:
         """Tell eviction of a request that reused the chain's tokens up to `reused_end`."""
         # Eviction cannot see the matches that a blend would lose, so it is not told, and keeps those entries by LRU.
         if not self.settings.blend:
             num_chunks = -(-reused_end // chain.chunk_size)
-            self._link.notify(protocol.Use(0, chain.keys, hits=num_chunks * chain.width))
+            self._link.notify(protocol.Use(0, chain.keys, hits=num_chunks * chain.entries_per_chunk))
 
     def _report_load(self, request: CopyRequest, result: LoadResult) -> None:
         prompt = request.chain.prompt
@@ -465,10 +465,10 @@ class Cache:
 
     def _load_request(self, prompt: Prompt, pages: Pages, blocks: Blocks, skip: int, limit: int | None) -> CopyRequest:
         span = checked_span(prompt, skip, limit)
-        expect("pages", pages, Pages).check_fits(self.model)
+        check_type("pages", pages, Pages).check_fits(self.model)
         chain = self._chain(prompt)
-        end = min(span.stop, self._with_longest_tail(chain).tokens)
-        table = pages.block_table(blocks, span.start, end, writing=True)
+        end = min(span.stop, self._with_longest_tail(chain).num_tokens)
+        table = pages.checked_block_table(blocks, span.start, end, writing=True)
         return CopyRequest(chain, pages, table, span, allow_tail=self.settings.tail)
 
     def _store_request(
@@ -482,9 +482,9 @@ class Cache:
             model_spec=None if is_approximate else self._model_spec(),
             expires=expiry_after(self.settings.ttl),
         )
-        expect("pages", pages, Pages).check_fits(self.model)
+        check_type("pages", pages, Pages).check_fits(self.model)
         chain = self._with_longest_tail(self._chain(prompt, is_approximate=is_approximate))
-        table = pages.block_table(blocks, span.start, chain.tokens, writing=False)
+        table = pages.checked_block_table(blocks, span.start, chain.num_tokens, writing=False)
         return CopyRequest(chain, pages, table, span), options
 
     def _store_requests(
@@ -493,13 +493,13 @@ class Cache:
         """Return the store of any approximate KV, and then that of the exact KV."""
         tiers = checked_tiers(tiers)
         whole = self._store_request(prompt, pages, blocks, skip, tiers)
-        exact_end = len(prompt) if approximate_from is None else whole_number("approximate_from", approximate_from)
+        exact_end = len(prompt) if approximate_from is None else check_int("approximate_from", approximate_from)
         if exact_end >= len(prompt):
             return [whole]
         approximate_start = max(skip, exact_end - exact_end % self.chunk_size)
         return [
             self._store_request(prompt, pages, blocks, approximate_start, tiers, is_approximate=True),
-            self._store_request(prompt.head(exact_end), pages, blocks, min(skip, exact_end), tiers),
+            self._store_request(prompt.prefix(exact_end), pages, blocks, min(skip, exact_end), tiers),
         ]
 
     def _transfers_for(self, pages: Pages) -> Transfers:
@@ -557,7 +557,7 @@ def override_settings(settings: Settings, **changes: object) -> Settings:
     if fixed := sorted(changes.keys() - PER_REQUEST_SETTINGS):
         name = fixed[0]
         raise ValueError(f"{name!r} is fixed when a cache is opened; {did_you_mean(name, PER_REQUEST_SETTINGS)}")
-    parsed = {name: FIELDS[name]["parse"](value) for name, value in changes.items()}
+    parsed = {name: SETTING_SPECS[name]["parse"](value) for name, value in changes.items()}
     return dataclasses.replace(settings, **parsed)
 
 
@@ -567,15 +567,15 @@ def _mask(prompt: Prompt, start: int, end: int) -> torch.Tensor:
     return torch.from_numpy(mask)
 
 
-def _mean_entry_bytes(chain: Chain) -> int:
+def _mean_entry_bytes(chain: KeyChain) -> int:
     model = chain.model
     elements = model.layers * model.kv_heads * (model.head_dim + (model.value_dim or 0)) * chain.chunk_size
     element_bytes: int = getattr(torch, model.dtype_name, torch.uint8).itemsize
-    return elements * element_bytes // chain.width
+    return elements * element_bytes // chain.entries_per_chunk
 
 
 def _checked_counts(by_tier: Mapping[str, int]) -> dict[str, int]:
-    return {tier: whole_number("a count of tokens", by_tier[tier]) for tier in checked_tiers(by_tier) or ()}
+    return {tier: check_int("a count of tokens", by_tier[tier]) for tier in checked_tiers(by_tier) or ()}
 
 
 def _check_seconds(seconds: float) -> None:

@@ -20,10 +20,10 @@ from kvloom.client.telemetry import Telemetry
 from kvloom.client.transfer import LocalTransfers
 from kvloom.config import Settings, load_settings, warn_of_approximate_answers
 from kvloom.core import protocol
-from kvloom.core.keys import LOSSY, tenant_digest
-from kvloom.core.parsing import text
+from kvloom.core.keys import LOSSY_CODECS, tenant_digest
+from kvloom.core.parsing import check_str
 from kvloom.core.threads import ThreadPool
-from kvloom.daemon.launch import Embedded, Private
+from kvloom.daemon.launch import EmbeddedDaemon, PrivateDaemon
 
 log = logging.getLogger("kvloom")
 
@@ -90,7 +90,7 @@ class CacheClient:
     @property
     def lossy(self) -> bool:
         """Whether the codec quantises KV."""
-        return self.settings.codec in LOSSY
+        return self.settings.codec in LOSSY_CODECS
 
     def count_fault(self, error: Exception) -> str:
         """Count an error that a connector turns into a miss, and return the reason that it counts under."""
@@ -109,7 +109,7 @@ class CacheClient:
         with self.link.counting_faults():
             indexed_device = torch.empty(0, device=device).device  # "cuda:0" for "cuda", as the pages will say
             self.copier.prepare(indexed_device)
-            self.link.follow_arenas(self.copier.lock_arena)
+            self.link.follow_arenas(self.copier.page_lock_arena)
 
     def contains(self, keys: list[bytes]) -> list[bool] | None:
         """Return which entries are in the daemon's RAM or on its disk, or None after a fault.
@@ -149,7 +149,7 @@ class CacheClient:
             request = protocol.Status(connection.next_id(), wait=min(SCAN_WAIT_SECONDS, connection.tier_timeout))
             stats |= connection.call(request, protocol.Stats).stats
             arena = connection.arena
-            if arena and (page_lock := self.copier.lock_arena(arena)):
+            if arena and (page_lock := self.copier.page_lock_arena(arena)):
                 stats["page_locked_bytes"] = page_lock.locked_bytes
         return {**stats, "faults": dict(self.faults)}
 
@@ -160,23 +160,23 @@ class CacheClient:
         self.copier.close()
 
 
-def _link_to_daemon(settings: Settings, engine_id: str | None) -> tuple[DaemonLink, Embedded | None]:
+def _link_to_daemon(settings: Settings, engine_id: str | None) -> tuple[DaemonLink, EmbeddedDaemon | None]:
     """Return a link to the right kind of daemon, and that daemon if it runs in this process."""
     if settings.address:
         return DaemonLink(settings.address, settings.timeout), None
     if engine_id is None:
-        embedded = Embedded(settings)
+        embedded = EmbeddedDaemon(settings)
         return DaemonLink(embedded.address, settings.timeout), embedded
-    private = Private(settings, text("engine_id", engine_id))
+    private = PrivateDaemon(settings, check_str("engine_id", engine_id))
     try:
-        private.ensure()
+        private.ensure_running()
     except OSError as error:
         log.warning("cannot start a daemon yet: %s", error)
-    return DaemonLink(private.address, settings.timeout, restart_daemon=private.ensure), None
+    return DaemonLink(private.address, settings.timeout, restart_daemon=private.ensure_running), None
 
 
 def _leave(
-    link: DaemonLink, telemetry: Telemetry, copy_process: CopyProcessTransfers, embedded_daemon: Embedded | None
+    link: DaemonLink, telemetry: Telemetry, copy_process: CopyProcessTransfers, embedded_daemon: EmbeddedDaemon | None
 ) -> None:
     """Disconnect from the daemon without losing the writes that it has queued."""
     if threading.current_thread().name.startswith("kvloom-"):

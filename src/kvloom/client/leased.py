@@ -50,12 +50,14 @@ class LeasedPrefix(LeasedResult):
         lease = self._open_lease(lookup, like)
         with lookup:
             chain = lookup.chain
-            slots = lookup.read(lease, chain.needed(self.start, lookup.hit_end))
+            slots = lookup.read(lease, chain.entries_needed(self.start, lookup.hit_end))
         for entry in misshapen_entries(slots, chain, like):
             del slots[entry]
         self._chain = chain
         self._slots = slots
-        self.end = chain.reach([entry in slots for entry in range(len(chain.keys))], self.start, lookup.span.stop)
+        self.end = chain.longest_hit_end(
+            [entry in slots for entry in range(len(chain.keys))], self.start, lookup.span.stop
+        )
         self.tiers = lookup.tokens_by_tier(self.end)
 
     def copy(self, pages: Pages, blocks: Sequence[int], tokens: range) -> None:
@@ -63,10 +65,10 @@ class LeasedPrefix(LeasedResult):
         if not self.start <= tokens.start < tokens.stop <= self.end:
             raise ValueError(f"tokens {self.start} to {self.end} are held, not {tokens.start} to {tokens.stop}")
         pages.check_fits(self._chain.model)
-        slots = {entry: self._slots[entry] for entry in self._chain.needed(tokens.start, tokens.stop)}
+        slots = {entry: self._slots[entry] for entry in self._chain.entries_needed(tokens.start, tokens.stop)}
         if misshapen_entries(slots, self._chain, pages):
             raise ValueError("the pages differ from those that the hit was held for")
-        table = pages.block_table(blocks, tokens.start, tokens.stop, writing=True)
+        table = pages.checked_block_table(blocks, tokens.start, tokens.stop, writing=True)
         self._copier.run(CopyPlan.for_chain(self._chain, slots, self._arena, pages, table, tokens, storing=False))
 
     def release(self) -> None:
@@ -99,7 +101,7 @@ class LeasedSegments(LeasedResult):
 
     def copy_layers(self, pages: Pages, blocks: Sequence[int]) -> Generator[None, None, None]:
         """Load each segment to its place in the prompt, unrotated. It yields after each layer."""
-        table = pages.block_table(blocks, self.pieces[0].start, self.pieces[-1].end, writing=True)
+        table = pages.checked_block_table(blocks, self.pieces[0].start, self.pieces[-1].end, writing=True)
         entries_by_kind = []
         for kind in range(len(self._model.kinds)):
             entries = []
@@ -108,7 +110,7 @@ class LeasedSegments(LeasedResult):
                 entries.append((self._slots[segment.key][kind], place))
             entries_by_kind.append(entries)
         plan = CopyPlan(self._model, entries_by_kind, self._arena, pages, table, storing=False)
-        yield from self._copier.by_layer(plan)
+        yield from self._copier.run_by_layer(plan)
         yield
 
     def release(self) -> None:

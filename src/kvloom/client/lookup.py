@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from kvloom.client.rpc import Connection
 from kvloom.core import protocol
-from kvloom.core.keys import Chain
-from kvloom.core.parsing import bounded_list, did_you_mean, expect, whole_number
+from kvloom.core.keys import KeyChain
+from kvloom.core.parsing import bounded_list, check_int, check_type, did_you_mean
 from kvloom.core.prompt import Prompt
 
 TierNames = Iterable[str] | None  # None is every tier
@@ -63,7 +63,7 @@ class ChainLookup:
     def __init__(
         self,
         connection: Connection,
-        chain: Chain,
+        chain: KeyChain,
         span: range,
         *,
         allow_tail: bool = False,
@@ -90,12 +90,12 @@ class ChainLookup:
         try:
             chain = self.chain
             num_chunks = -(-max(self.span.start, self.span.stop) // chain.chunk_size)
-            found = self.locate(chain.keys[: num_chunks * chain.width])
+            found = self.locate(chain.keys[: num_chunks * chain.entries_per_chunk])
             self.entry_tiers = found + [None] * (len(chain.keys) - len(found))
             if self._allow_tail:
                 self._add_tail()
             if prefetch:
-                self.prefetch(self.chain.needed(self.span.start, self.hit_end))
+                self.prefetch(self.chain.entries_needed(self.span.start, self.hit_end))
         except BaseException:
             self.unpin()
             raise
@@ -115,7 +115,7 @@ class ChainLookup:
     @property
     def hit_end(self) -> int:
         """The position at which the cached prefix ends."""
-        return self.chain.reach(self.entry_tiers, self.span.start, self.span.stop)
+        return self.chain.longest_hit_end(self.entry_tiers, self.span.start, self.span.stop)
 
     @property
     def seconds_left(self) -> float:
@@ -132,11 +132,13 @@ class ChainLookup:
         if len(tiers) == 1:
             return {tiers.pop(): end - start}
         counts = Counter[str]()
-        for entry in range(start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
-            chunk_start, chunk_end = chain.span(entry)
+        for entry in range(
+            start // chain.chunk_size * chain.entries_per_chunk, len(chain.keys), chain.entries_per_chunk
+        ):
+            chunk_start, chunk_end = chain.token_range(entry)
             if chunk_start >= end:
                 break
-            chunk_tiers = filter(None, self.entry_tiers[entry : entry + chain.width])
+            chunk_tiers = filter(None, self.entry_tiers[entry : entry + chain.entries_per_chunk])
             slowest = max(chunk_tiers, key=protocol.TIERS.index, default=protocol.MEMORY)
             counts[slowest] += min(chunk_end, end) - max(chunk_start, start)
         return dict(+counts)
@@ -175,15 +177,15 @@ class ChainLookup:
         chain = self.chain
         hit_end = self.hit_end
         chunk = hit_end // chain.chunk_size
-        ends = [end for end in chain.tail_ends(chunk) if min(end, self.span.stop) > hit_end]
+        ends = [end for end in chain.possible_tail_ends(chunk) if min(end, self.span.stop) > hit_end]
         found = self.locate([key for end in ends for key in chain.tail_keys(chunk, end)])
         for index, end in enumerate(ends):
-            tail_tiers = found[index * chain.width : (index + 1) * chain.width]
+            tail_tiers = found[index * chain.entries_per_chunk : (index + 1) * chain.entries_per_chunk]
             if not all(tail_tiers):
                 continue
             longer_chain = chain.with_tail(chunk, end)
-            entry_tiers = self.entry_tiers[: chunk * chain.width] + tail_tiers
-            if longer_chain.reach(entry_tiers, self.span.start, self.span.stop) > hit_end:
+            entry_tiers = self.entry_tiers[: chunk * chain.entries_per_chunk] + tail_tiers
+            if longer_chain.longest_hit_end(entry_tiers, self.span.start, self.span.stop) > hit_end:
                 self.chain = longer_chain
                 self.entry_tiers = entry_tiers
                 return
@@ -202,9 +204,9 @@ def fastest_tokens(by_tier: Mapping[str, int], num_tokens: int) -> dict[str, int
 
 def checked_span(prompt: Prompt, skip: int, limit: int | None) -> range:
     """Return the positions that a caller's `skip` and `limit` mean, or raise ValueError."""
-    length = len(expect("prompt", prompt, Prompt))
-    start = whole_number("skip", skip, 0, length)
-    return range(start, length if limit is None else whole_number("limit", limit))
+    length = len(check_type("prompt", prompt, Prompt))
+    start = check_int("skip", skip, 0, length)
+    return range(start, length if limit is None else check_int("limit", limit))
 
 
 def checked_tiers(tiers: TierNames) -> list[str] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kvloom.client.lookup import ChainLookup, PinnedResult
 from kvloom.client.rpc import CacheFault
 from kvloom.core import protocol
-from kvloom.core.keys import Chain, approximate_model, entry_keys, root_key
+from kvloom.core.keys import KeyChain, approximate_model, entry_keys, root_key
 from kvloom.core.protocol import Gap, MatchedSegment
 
 
@@ -82,7 +82,9 @@ def find_matches(lookup: ChainLookup, breaks: Sequence[range]) -> Matches:
     entry_tiers = lookup.locate(entry_keys(chunk_keys, chain.model))
     chunk_tiers = {}
     for index, key in enumerate(chunk_keys):
-        chunk_tiers[key] = _chunk_tier(entry_tiers[index * chain.width : (index + 1) * chain.width])
+        chunk_tiers[key] = _chunk_tier(
+            entry_tiers[index * chain.entries_per_chunk : (index + 1) * chain.entries_per_chunk]
+        )
     for segment in matched:
         if tier := chunk_tiers[segment.key]:
             tiers[segment] = tier
@@ -96,7 +98,7 @@ def read_segments(
     chunk_keys = list(dict.fromkeys(segment.key for segment in segments))
     request = protocol.Read(lease, entry_keys(chunk_keys, lookup.chain.model), lookup.seconds_left, is_prefetch)
     slots = lookup.connection.call(request, protocol.Slots).slots
-    width = lookup.chain.width
+    width = lookup.chain.entries_per_chunk
     whole_chunks = chunk_keys[: len(slots) // width]
     return {key: slots[index * width : (index + 1) * width] for index, key in enumerate(whole_chunks)}
 
@@ -122,17 +124,19 @@ def _continues(previous: MatchedSegment, segment: MatchedSegment) -> bool:
 def _own_segments(lookup: ChainLookup, span: range) -> Iterator[tuple[MatchedSegment, str]]:
     """Yield each cached chunk of the prompt's own chain with its tier, also past a chunk that is lost."""
     chain = lookup.chain
-    for entry in range(span.start // chain.chunk_size * chain.width, len(chain.keys), chain.width):
-        chunk_start, chunk_end = chain.span(entry)
+    for entry in range(
+        span.start // chain.chunk_size * chain.entries_per_chunk, len(chain.keys), chain.entries_per_chunk
+    ):
+        chunk_start, chunk_end = chain.token_range(entry)
         start = max(chunk_start, span.start)
         end = min(chunk_end, span.stop)
-        tier = _chunk_tier(lookup.entry_tiers[entry : entry + chain.width])
+        tier = _chunk_tier(lookup.entry_tiers[entry : entry + chain.entries_per_chunk])
         if start < end and tier:
             segment = MatchedSegment(
                 start=start,
                 end=end,
                 key=chain.keys[entry],
-                parent=chain.parent(entry // chain.width),
+                parent=chain.parent_key(entry // chain.entries_per_chunk),
                 offset=start - chunk_start,
                 position=chunk_start,
                 tokens=chunk_end - chunk_start,
@@ -141,7 +145,7 @@ def _own_segments(lookup: ChainLookup, span: range) -> Iterator[tuple[MatchedSeg
             yield segment, tier
 
 
-def _find_gaps(chain: Chain, span: range, excluded: list[range]) -> list[Gap]:
+def _find_gaps(chain: KeyChain, span: range, excluded: list[range]) -> list[Gap]:
     """Return the parts of `span` that lie in none of the `excluded` ranges."""
     gaps = []
     start = span.start
@@ -150,7 +154,7 @@ def _find_gaps(chain: Chain, span: range, excluded: list[range]) -> list[Gap]:
         if start < end:
             chunk = start // chain.chunk_size
             follows_only_text = all(item.offset >= start for item in chain.prompt.media)
-            parent = chain.parent(chunk) if follows_only_text else b""
+            parent = chain.parent_key(chunk) if follows_only_text else b""
             gaps.append(Gap(start, end, base=chunk * chain.chunk_size, parent=parent))
         start = max(start, part.stop)
     return gaps
@@ -162,8 +166,8 @@ def _match_text(lookup: ChainLookup, gaps: list[Gap]) -> list[MatchedSegment]:
     models = (chain.model, approximate_model(chain.model))
     scopes = [root_key(chain.prompt, model, chain.chunk_size) for model in models]
     connection = lookup.connection
-    request = protocol.Match(connection.next_id(), scopes, bytes(chain.prompt.packed), gaps, lookup.seconds_left)
-    return connection.call(request, protocol.Matched).pieces
+    request = protocol.Match(connection.next_id(), scopes, bytes(chain.prompt.token_bytes), gaps, lookup.seconds_left)
+    return connection.call(request, protocol.Matched).segments
 
 
 def _chunk_tier(entry_tiers: Sequence[str | None]) -> str | None:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvloom.core.model import MAX_LAYERS, Model
-from kvloom.core.parsing import bounded_list, check_length, whole_number
+from kvloom.core.parsing import bounded_list, check_int, check_length
 from kvloom.core.prompt import MAX_TOKENS
 
 AXES = "[block, token, head, dim]"
@@ -50,8 +50,8 @@ class Pages:
     ) -> None:
         self.keys = _checked_views("keys", keys)
         self.values = None if values is None else _checked_views("values", values)
-        self.first_head = whole_number("first_head", first_head)
-        self.first_layer = whole_number("first_layer", first_layer)
+        self.first_head = check_int("first_head", first_head)
+        self.first_layer = check_int("first_layer", first_layer)
 
         num_layers = len(self.keys)
         if layers is None:
@@ -59,11 +59,11 @@ class Pages:
         self.layers = _checked_layers(layers, num_layers)
         self.groups = None if groups is None else _checked_groups(groups, num_layers)
 
-        self.block_count, self.block_size, self.heads, _ = self.keys[0].shape
-        self.opaque = tokens_per_block is not None
+        self.num_blocks, self.block_size, self.num_heads, _ = self.keys[0].shape
+        self.is_opaque = tokens_per_block is not None
         self.tokens_per_block = self.block_size
         if tokens_per_block is not None:
-            self.tokens_per_block = whole_number("tokens_per_block", tokens_per_block, 1)
+            self.tokens_per_block = check_int("tokens_per_block", tokens_per_block, 1)
         self.device = self.keys[0].device
         # The bytes of one token for one head of one layer, K and V together.
         self.token_bytes = sum(views[0].shape[3] * views[0].element_size() for views in self.sides)
@@ -75,9 +75,9 @@ class Pages:
         """The views of K, and then those of V if there are any. A side is one of the two."""
         return (self.keys,) if self.values is None else (self.keys, self.values)
 
-    def rows(self, tokens: int) -> int:
+    def rows_for_tokens(self, tokens: int) -> int:
         """Return how many rows of the views' token axis stand for `tokens`. They differ only in opaque blocks."""
-        if not self.opaque:
+        if not self.is_opaque:
             return tokens
         num_blocks, remainder = divmod(tokens, self.tokens_per_block)
         if remainder:
@@ -111,9 +111,9 @@ class Pages:
                 raise ValueError(
                     f"the model's head_dim is {dim}, but the pages have shape {tuple(views[0].shape)}, read as {AXES}"
                 )
-        if self.first_head + self.heads > model.kv_heads:
+        if self.first_head + self.num_heads > model.kv_heads:
             raise ValueError(
-                f"the pages have {self.heads} heads from head {self.first_head} on, but the model's kv_heads "
+                f"the pages have {self.num_heads} heads from head {self.first_head} on, but the model's kv_heads "
                 f"is {model.kv_heads}; each view must be {AXES}"
             )
         if max(self.layers) >= model.layers:
@@ -122,7 +122,7 @@ class Pages:
                 f"{model.layers} layers"
             )
 
-    def block_table(self, blocks: object, start: int, end: int, *, writing: bool) -> NDArray[np.int64]:
+    def checked_block_table(self, blocks: object, start: int, end: int, *, writing: bool) -> NDArray[np.int64]:
         """Return a caller's `blocks` as a new array of [group, block], or raise ValueError.
 
         They are checked for a copy of the tokens from `start` to `end`, which is a load if it is `writing`.
@@ -146,12 +146,12 @@ class Pages:
         if table is None or table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise ValueError(f"blocks must be one sequence of whole block ids, not {reprlib.repr(blocks)}")
         used_ids = table[first_block:].tolist()
-        if used_ids and not 0 <= min(used_ids) <= max(used_ids) < self.block_count:
-            is_out_of_range = (table[first_block:] < 0) | (table[first_block:] >= self.block_count)
+        if used_ids and not 0 <= min(used_ids) <= max(used_ids) < self.num_blocks:
+            is_out_of_range = (table[first_block:] < 0) | (table[first_block:] >= self.num_blocks)
             index = first_block + np.flatnonzero(is_out_of_range)[0]
             raise ValueError(
                 f"block id {table[index]} (blocks[{index}]) is out of range: "
-                f"the pages have blocks 0 to {self.block_count - 1}"
+                f"the pages have blocks 0 to {self.num_blocks - 1}"
             )
         num_blocks = -(-num_tokens // self.tokens_per_block)
         if len(table) < num_blocks:
@@ -229,7 +229,7 @@ def _check_values_match_keys(keys: LayerViews, values: LayerViews) -> None:
 
 
 def _checked_layers(layers: Iterable[int], num_views: int) -> list[int]:
-    numbers = [whole_number("a layer's number", layer) for layer in bounded_list("layers", layers, MAX_LAYERS)]
+    numbers = [check_int("a layer's number", layer) for layer in bounded_list("layers", layers, MAX_LAYERS)]
     if len(numbers) != num_views or len(set(numbers)) != num_views:
         raise ValueError(f"layers must give each of the {num_views} views a number of its own")
     return numbers
@@ -237,7 +237,7 @@ def _checked_layers(layers: Iterable[int], num_views: int) -> list[int]:
 
 def _checked_groups(groups: Iterable[int], num_layers: int) -> list[int]:
     group_list = bounded_list("groups", groups, MAX_LAYERS)
-    numbers = [whole_number("a layer's group", group, 0, MAX_LAYERS - 1) for group in group_list]
+    numbers = [check_int("a layer's group", group, 0, MAX_LAYERS - 1) for group in group_list]
     if len(numbers) != num_layers:
         raise ValueError(f"groups must have one number for each of the {num_layers} layers")
     return numbers

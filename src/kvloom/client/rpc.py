@@ -317,7 +317,7 @@ class DaemonLink:
         self._pid = os.getpid()
         try:
             self._connect()
-        except (users.Untrusted, VersionMismatch):
+        except (users.UntrustedPeer, VersionMismatch):
             pass  # it has been logged
         except OSError as error:
             log.warning("no daemon at %s (%s); every request misses until it is there", self.address, error)
@@ -327,7 +327,7 @@ class DaemonLink:
     def _connect(self) -> None:
         try:
             connection = Connection(self.address, self.timeout)
-        except (users.Untrusted, VersionMismatch) as error:
+        except (users.UntrustedPeer, VersionMismatch) as error:
             rejection = protocol.MissReason(
                 "version" if isinstance(error, VersionMismatch) else "untrusted", str(error)
             )
@@ -384,7 +384,7 @@ def _is_within_request(reply: protocol.Message, request: protocol.Request) -> bo
             return len(slots) < len(keys)
         case protocol.Slots(slots=slots), protocol.Read(keys=keys):
             return len(slots) <= len(keys)
-        case protocol.Matched(pieces=segments), protocol.Match(text=packed_tokens):
+        case protocol.Matched(segments=segments), protocol.Match(text=packed_tokens):
             return all(
                 0 <= segment.start < segment.end <= len(packed_tokens) // 4
                 and 0 <= segment.offset <= segment.tokens - (segment.end - segment.start)

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 
 from kvloom.client.rpc import CacheFault, Connection, DaemonLink
-from kvloom.core.keys import Chain
+from kvloom.core.keys import KeyChain
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import (
     MAX_NAME_LENGTH,
@@ -49,12 +49,14 @@ class PrefillMeter:
         total_tokens, total_seconds = self._totals
         return tokens * total_seconds / total_tokens if total_tokens else 0
 
-    def speed_for(self, chain: Chain) -> PrefillSpeed | None:
+    def speed_for(self, chain: KeyChain) -> PrefillSpeed | None:
         """Return the time to compute one of the chain's entries, or None while nothing has been measured."""
         total_tokens, _ = self._totals
         if not total_tokens:
             return None
-        return PrefillSpeed(chain.model.fingerprint, chain.chunk_size, self.seconds_for(chain.chunk_size) / chain.width)
+        return PrefillSpeed(
+            chain.model.fingerprint, chain.chunk_size, self.seconds_for(chain.chunk_size) / chain.entries_per_chunk
+        )
 
 
 class Telemetry:
@@ -98,7 +100,7 @@ class Telemetry:
 
     def report_request(
         self,
-        chain: Chain,
+        chain: KeyChain,
         num_computed_tokens: int,
         exact: Mapping[str, int],
         *,
@@ -112,7 +114,7 @@ class Telemetry:
         report.exact = dict(exact)
         report.blended = dict(blended or {})
         report.reason = reason
-        report.seconds = min(self.prefill.seconds_for(sum(exact.values())), MAX_SECONDS)
+        report.seconds_saved = min(self.prefill.seconds_for(sum(exact.values())), MAX_SECONDS)
         self._link.notify(report)
 
     def report_bypass(self, tokens: int, reason: MissReason | None, name: str = "") -> None:

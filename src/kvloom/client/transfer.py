@@ -20,23 +20,22 @@ from numpy.typing import NDArray
 
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy.gpu.staging import QueuedCopy
-from kvloom.client.copy.plan import CopyPlan, parts_of
+from kvloom.client.copy.plan import CopyPlan, bitmap_of_parts
 from kvloom.client.lookup import ChainLookup
 from kvloom.client.pages import Pages
 from kvloom.client.rpc import CacheFault, Connection, DaemonLink
 from kvloom.core import protocol
-from kvloom.core.keys import Chain, tenant_digest
+from kvloom.core.keys import KeyChain, tenant_digest
 from kvloom.core.lineage import PromptDigests
+from kvloom.core.prompt import TOKEN_ID_BYTES
 from kvloom.core.record import Header
-
-TOKEN_BYTES = 4  # of a token id in a packed prompt
 
 
 @dataclass(frozen=True, slots=True)
 class CopyRequest:
     """Which tokens of a prompt to load or store, and where they lie in the engine. It has been checked."""
 
-    chain: Chain
+    chain: KeyChain
     pages: Pages
     blocks: NDArray[np.int64]
     span: range
@@ -109,7 +108,7 @@ class LocalTransfers:
             plan, end = next(batches, (None, request.span.start))
             result = LoadResult(end, hit_end, lookup.tokens_by_tier(end))
             if plan is not None:
-                with contextlib.closing(self._copier.by_layer(plan)) as layers:
+                with contextlib.closing(self._copier.run_by_layer(plan)) as layers:
                     for _ in layers:
                         yield result
         yield result
@@ -126,7 +125,7 @@ class LocalTransfers:
         connection = self._link.connection()
         with (
             _reserve_chunks(connection, request, options) as plan,
-            contextlib.closing(self._copier.by_layer(plan)) as layers,
+            contextlib.closing(self._copier.run_by_layer(plan)) as layers,
         ):
             for _ in layers:
                 yield 0
@@ -146,21 +145,21 @@ class LocalTransfers:
         start = request.span.start
         max_batch_tokens = request.span.stop
         while True:
-            goal = chain.reach(lookup.entry_tiers, start, min(request.span.stop, start + max_batch_tokens))
+            goal = chain.longest_hit_end(lookup.entry_tiers, start, min(request.span.stop, start + max_batch_tokens))
             if goal <= start:
                 return
             with lookup.connection.lease() as (lease, arena):
-                slots = lookup.read(lease, chain.needed(start, goal))
+                slots = lookup.read(lease, chain.entries_needed(start, goal))
                 for entry in misshapen_entries(slots, chain, pages):
                     self._link.faults["other_layout"] += 1  # stored with values and read without, or the reverse
                     lookup.entry_tiers[entry] = None
                     del slots[entry]
-                end = chain.reach([entry in slots for entry in range(len(chain.keys))], start, goal)
+                end = chain.longest_hit_end([entry in slots for entry in range(len(chain.keys))], start, goal)
                 if end > start:
-                    slots = {entry: slots[entry] for entry in chain.needed(start, end)}
+                    slots = {entry: slots[entry] for entry in chain.entries_needed(start, end)}
                     tokens = range(start, end)
                     yield CopyPlan.for_chain(chain, slots, arena, pages, request.blocks, tokens, storing=False), end
-            if end == start and chain.reach(lookup.entry_tiers, start, goal) == goal:
+            if end == start and chain.longest_hit_end(lookup.entry_tiers, start, goal) == goal:
                 # Nothing was lost, yet nothing arrived. A smaller batch may fit in the arena, with all its windows.
                 max_batch_tokens = (goal - start) // 2 // chain.chunk_size * chain.chunk_size
             if end < goal and not lookup.seconds_left:
@@ -217,15 +216,18 @@ def expiry_after(ttl: float | None) -> int:
     return math.ceil(time.time() + ttl) if ttl else 0
 
 
-def misshapen_entries(slots: dict[int, protocol.Slot], chain: Chain, pages: Pages) -> list[int]:
+def misshapen_entries(slots: dict[int, protocol.Slot], chain: KeyChain, pages: Pages) -> list[int]:
     """Return the entries whose slots do not have the shape that these pages need."""
     parts_by_kind = [chain.model.kv_heads * len(kind.layers) for kind in chain.model.kinds]
     num_kinds = len(parts_by_kind)
-    whole_chunks, tail_tokens = divmod(chain.tokens, chain.chunk_size)
+    whole_chunks, tail_tokens = divmod(chain.num_tokens, chain.chunk_size)
     misshapen = []
     for entry, slot in slots.items():
         tokens = chain.chunk_size if entry // num_kinds < whole_chunks else tail_tokens
-        if slot.parts != parts_by_kind[entry % num_kinds] or slot.part_bytes != pages.rows(tokens) * pages.token_bytes:
+        if (
+            slot.parts != parts_by_kind[entry % num_kinds]
+            or slot.part_bytes != pages.rows_for_tokens(tokens) * pages.token_bytes
+        ):
             misshapen.append(entry)
     return misshapen
 
@@ -241,7 +243,9 @@ def _reserve_chunks(connection: Connection, request: CopyRequest, options: Store
         slots = {entry: slot for entry, slot in zip(writes, all_slots, strict=False) if any(slot.granted)}
         if misshapen_entries(slots, chain, request.pages):
             raise CacheFault("protocol", "the daemon granted a slot of another size")
-        yield CopyPlan.for_chain(chain, slots, arena, request.pages, request.blocks, range(chain.tokens), storing=True)
+        yield CopyPlan.for_chain(
+            chain, slots, arena, request.pages, request.blocks, range(chain.num_tokens), storing=True
+        )
 
 
 def _describe_writes(request: CopyRequest, options: StoreOptions) -> dict[int, protocol.Write]:
@@ -252,10 +256,10 @@ def _describe_writes(request: CopyRequest, options: StoreOptions) -> dict[int, p
     prompt = chain.prompt
     part_bitmaps = {}
     for kind, layer_kind in enumerate(model.kinds):
-        if parts := parts_of(pages, layer_kind):
+        if parts := bitmap_of_parts(pages, layer_kind):
             part_bitmaps[kind] = parts.to_bytes(-(-model.kv_heads * len(layer_kind.layers) // 8), "little")
     # KV after a media item depends on it, and must not be matched into another prompt.
-    text_end = min([chain.tokens, *(item.offset for item in prompt.media)]) if options.with_tokens else 0
+    text_end = min([chain.num_tokens, *(item.offset for item in prompt.media)]) if options.with_tokens else 0
     tenant = tenant_digest(prompt.salt)
     form = ":".join([model.dtype_name, *(str(views[0].shape[3]) for views in pages.sides)])
     digests = PromptDigests(prompt, chain.chunk_size)
@@ -267,38 +271,39 @@ def _describe_writes(request: CopyRequest, options: StoreOptions) -> dict[int, p
     writes = {}
     for chunk in range(first_chunk, len(chain.keys) // len(model.kinds)):
         start = chunk * chain.chunk_size
-        tokens = min(chain.chunk_size, chain.tokens - start)
+        tokens = min(chain.chunk_size, chain.num_tokens - start)
         lineage = digests.lineage(chunk, tokens).pack()
         for kind, part_bitmap in part_bitmaps.items():
             entry = chunk * len(model.kinds) + kind
             text = b""
             if kind == 0 and start < text_end:
-                text = bytes(prompt.packed[TOKEN_BYTES * start : TOKEN_BYTES * min(start + tokens, text_end)])
+                end = min(start + tokens, text_end)
+                text = bytes(prompt.token_bytes[TOKEN_ID_BYTES * start : TOKEN_ID_BYTES * end])
             header = Header(
                 key=chain.keys[entry],
-                parent=chain.parent(chunk),
+                parent=chain.parent_key(chunk),
                 position=start,
                 tokens=tokens,
                 model=model.fingerprint,
                 tenant=tenant,
                 heads=model.kv_heads,
                 layers=len(model.kinds[kind].layers),
-                part_bytes=pages.rows(tokens) * pages.token_bytes,
-                scope=chain.parent(0) if text else b"",
-                text=text,
+                part_bytes=pages.rows_for_tokens(tokens) * pages.token_bytes,
+                scope=chain.parent_key(0) if text else b"",
+                token_bytes=text,
                 form=form,
                 codec=options.codec,
                 expires=options.expires,
-                opening=signature if entry == 0 else "",
-                salted_opening=salted_signature if entry == 0 else "",
+                signature=signature if entry == 0 else "",
+                salted_signature=salted_signature if entry == 0 else "",
                 lineage=lineage,
             )
             writes[entry] = protocol.Write(header, part_bitmap)
     return writes
 
 
-def _local_prefix(connection: Connection, chain: Chain) -> int:
+def _local_prefix(connection: Connection, chain: KeyChain) -> int:
     """Return the tokens of the prefix that is in this machine's RAM or on its disk."""
     # A lookup would ask the remote tiers for what another rank has yet to store, and wait for their answer.
     found = connection.call(protocol.Contains(connection.next_id(), chain.keys), protocol.Found, spin=False)
-    return chain.reach(found.tiers, 0, chain.tokens)
+    return chain.longest_hit_end(found.tiers, 0, chain.num_tokens)

@@ -8,30 +8,38 @@ A keyword or flag overrides a KVLOOM_ variable, which overrides the file, which 
 - `lmcache` translates LMCache's names.
 """
 
-from kvloom.config.settings import DAEMON_SETTINGS, DEFAULT_STAGING, EVICTIONS, FIELDS, SELECTORS, Settings, shown
+from kvloom.config.settings import (
+    BLEND_SELECTORS,
+    DAEMON_SETTINGS,
+    DEFAULT_STAGING_BYTES,
+    EVICTION_POLICIES,
+    SETTING_SPECS,
+    Settings,
+    redacted_settings,
+)
 from kvloom.config.sources import (
-    MAX_DEFAULT_MEMORY,
+    MAX_DEFAULT_MEMORY_BYTES,
+    configured_daemon_address,
     has_credentials,
-    ignore_users_settings,
     load_settings,
-    named_daemon,
-    resolve,
+    resolve_settings,
+    unset_settings_variables,
     warn_of_approximate_answers,
 )
 
 __all__ = [
+    "BLEND_SELECTORS",
     "DAEMON_SETTINGS",
-    "DEFAULT_STAGING",
-    "EVICTIONS",
-    "FIELDS",
-    "MAX_DEFAULT_MEMORY",
-    "SELECTORS",
+    "DEFAULT_STAGING_BYTES",
+    "EVICTION_POLICIES",
+    "MAX_DEFAULT_MEMORY_BYTES",
+    "SETTING_SPECS",
     "Settings",
+    "configured_daemon_address",
     "has_credentials",
-    "ignore_users_settings",
     "load_settings",
-    "named_daemon",
-    "resolve",
-    "shown",
+    "redacted_settings",
+    "resolve_settings",
+    "unset_settings_variables",
     "warn_of_approximate_answers",
 ]

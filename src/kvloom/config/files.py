@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import yaml
 
-from kvloom.config.settings import FIELDS, normalize_name, parse_path
-from kvloom.core.parsing import format_size, unique_names
+from kvloom.config.settings import SETTING_SPECS, normalize_name, parse_path
+from kvloom.core.parsing import dict_without_duplicates, format_size
 
 MAX_FILE_BYTES = 64 << 10
 MAX_DEPTH = 8  # of the lists and mappings in a value, which only some of LMCache's keys have
@@ -33,7 +33,7 @@ def read_settings_file(file: object) -> Pairs:
 def _parse(content: bytes) -> Pairs:
     """Parse JSON or YAML. Both libraries detect UTF-16 and a byte-order mark."""
     try:  # JSON goes first, because it may be indented with tabs, which YAML refuses
-        document = json.loads(content, object_pairs_hook=unique_names)
+        document = json.loads(content, object_pairs_hook=dict_without_duplicates)
     except (json.JSONDecodeError, RecursionError):
         document = None
     if isinstance(document, dict):
@@ -92,7 +92,7 @@ class _SettingsLoader(yaml.BaseLoader):
         return pairs
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, object]:
-        return unique_names(self._construct_named_values(node))
+        return dict_without_duplicates(self._construct_named_values(node))
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[object]:
         return [item for item in super().construct_sequence(node, deep) if item is not None]
@@ -115,7 +115,7 @@ class _SettingsLoader(yaml.BaseLoader):
 def _check_shape(name: str, value: yaml.Node) -> None:
     """Refuse a list or a mapping as the value of one of kvloom's settings, except for a flat list in 'remote'."""
     setting = normalize_name(name)
-    if setting not in FIELDS:
+    if setting not in SETTING_SPECS:
         return
     items = value.value if setting == "remote" and isinstance(value, yaml.SequenceNode) else [value]
     for item in items:

@@ -16,23 +16,23 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from kvloom.config.lmcache.tiers import convert_scheme
-from kvloom.core.host import MAX_SOCKET_PATH
-from kvloom.core.keys import LOSSLESS, LOSSY
+from kvloom.core.host import MAX_SOCKET_PATH_BYTES
+from kvloom.core.keys import LOSSLESS_CODEC, LOSSY_CODECS
 from kvloom.core.parsing import (
+    parse_bool,
     parse_choice,
     parse_count,
-    parse_lifetime,
-    parse_seconds,
-    parse_share,
+    parse_fraction,
     parse_size,
-    parse_switch,
+    parse_timeout,
+    parse_ttl,
 )
 from kvloom.core.prompt import MAX_CHUNK_SIZE
-from kvloom.core.urls import HIDDEN, REDIS_SCHEMES, Url, parse_urls
+from kvloom.core.urls import REDACTED, REDIS_SCHEMES, Url, parse_urls
 
-DEFAULT_STAGING = 384 << 20  # bytes, in four buffers, so that a GiB takes 11 batches
-SELECTORS = ("question", "deviation", "first")  # the ways in which blending chooses the tokens to recompute
-EVICTIONS = ("adaptive", "lru")
+DEFAULT_STAGING_BYTES = 384 << 20  # bytes, in four buffers, so that a GiB takes 11 batches
+BLEND_SELECTORS = ("question", "deviation", "first")  # the ways in which blending chooses the tokens to recompute
+EVICTION_POLICIES = ("adaptive", "lru")
 _MAX_PORT = 65_535
 _MAX_TEXT_CHARACTERS = 256
 
@@ -52,8 +52,8 @@ def parse_path(value: object) -> str:
 
 def _parse_socket_path(value: object) -> str:
     path = parse_path(value)
-    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
-        raise ValueError(f"a socket's path may have at most {MAX_SOCKET_PATH} bytes; choose a shorter one")
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
+        raise ValueError(f"a socket's path may have at most {MAX_SOCKET_PATH_BYTES} bytes; choose a shorter one")
     return path
 
 
@@ -117,7 +117,7 @@ def _parse_separator(value: object) -> str:
 
 
 def _parse_codec(value: object) -> str:
-    codec = parse_choice(value, "none", LOSSLESS, *LOSSY)
+    codec = parse_choice(value, "none", LOSSLESS_CODEC, *LOSSY_CODECS)
     # The lossy codecs need the package too, as they fall back on the lossless one.
     if codec != "none" and not importlib.util.find_spec("zstandard"):
         raise ValueError("a codec needs the package zstandard; run `pip install 'kvloom[zstd]'`")
@@ -160,23 +160,23 @@ class Settings:
     # A client
     address: str | None = _setting(None, _parse_socket_path, "Socket of a running daemon to connect to.")
     chunk_size: int | None = _setting(None, _count_up_to(MAX_CHUNK_SIZE), "Tokens in a chunk, the unit of caching.")
-    tail: bool = _setting(False, parse_switch, "Also cache a prompt's last, partial chunk.")
-    save_generated: bool = _setting(True, parse_switch, "Also cache generated tokens, for a chat's next turn.")
-    ttl: float | None = _setting(None, parse_lifetime, "Time after which stored KV expires, such as 12h.")
+    tail: bool = _setting(False, parse_bool, "Also cache a prompt's last, partial chunk.")
+    save_generated: bool = _setting(True, parse_bool, "Also cache generated tokens, for a chat's next turn.")
+    ttl: float | None = _setting(None, parse_ttl, "Time after which stored KV expires, such as 12h.")
     codec: str | None = _setting(None, _parse_codec, "Compression below RAM: none, lossless, int8, fp8 or int4.")
-    timeout: float = _setting(5.0, parse_seconds, "Seconds that a call may wait before it counts as a miss.")
-    always_load: bool = _setting(False, parse_switch, "Load a hit even if a prefill would be faster.")
+    timeout: float = _setting(5.0, parse_timeout, "Seconds that a call may wait before it counts as a miss.")
+    always_load: bool = _setting(False, parse_bool, "Load a hit even if a prefill would be faster.")
 
     # How a client copies KV
-    layerwise: bool = _setting(False, parse_switch, "In vLLM, copy layer by layer, overlapped with the forward pass.")
+    layerwise: bool = _setting(False, parse_bool, "In vLLM, copy layer by layer, overlapped with the forward pass.")
     threads: int | None = _setting(None, _count_up_to(256), "Number of threads that copy KV.")
-    staging: int = _setting(DEFAULT_STAGING, parse_size, "GPU memory for the buffers through which KV is copied.")
+    staging: int = _setting(DEFAULT_STAGING_BYTES, parse_size, "GPU memory for the buffers through which KV is copied.")
     transfer: str = _setting("engine", _one_of("engine", "server", "auto"), "Who copies KV: engine, server or auto.")
 
     # Blending in a client
-    blend: bool = _setting(False, parse_switch, "Reuse KV of text at any position (CacheBlend). Answers may differ.")
-    blend_ratio: float = _setting(0.15, parse_share, "Fraction of the reused tokens to recompute.")
-    blend_selector: str = _setting("question", _one_of(*SELECTORS), "How to choose the tokens to recompute.")
+    blend: bool = _setting(False, parse_bool, "Reuse KV of text at any position (CacheBlend). Answers may differ.")
+    blend_ratio: float = _setting(0.15, parse_fraction, "Fraction of the reused tokens to recompute.")
+    blend_selector: str = _setting("question", _one_of(*BLEND_SELECTORS), "How to choose the tokens to recompute.")
     blend_check_layer: int = _setting(1, _count_up_to(1023), "Layer at which the selector 'deviation' compares K.")
     blend_separator: str | None = _setting(None, _parse_separator, "Text that ends a reused segment.")
     blend_step: int = _setting(512, _count_up_to(1 << 20), "In vLLM, the most tokens to blend in one step.")
@@ -186,15 +186,15 @@ class Settings:
     disk: str | None = _daemon_setting(None, parse_path, "Directory of the disk tier.")
     disk_size: int = _daemon_setting(32 << 30, parse_size, "Size limit of the disk tier.")
     remote: str | None = _daemon_setting(None, _parse_remote_urls, "URLs of remote tiers, such as Redis.", secret=True)
-    eviction: str = _daemon_setting("adaptive", _one_of(*EVICTIONS), "Eviction policy: adaptive or lru.")
-    pin_timeout: float = _daemon_setting(300.0, parse_seconds, "Seconds after which a forgotten pin expires.")
+    eviction: str = _daemon_setting("adaptive", _one_of(*EVICTION_POLICIES), "Eviction policy: adaptive or lru.")
+    pin_timeout: float = _daemon_setting(300.0, parse_timeout, "Seconds after which a forgotten pin expires.")
     state: str | None = _daemon_setting(None, parse_path, "File that keeps pins and quotas across restarts.")
 
     # How the daemon serves
     listen: str | None = _daemon_setting(None, _parse_socket_path, "Unix socket on which the daemon listens.")
     http: str | None = _daemon_setting(None, _parse_http_endpoint, "HOST:PORT of the HTTP API and metrics, or off.")
     http_key: str | None = _daemon_setting(None, _parse_secret, "Bearer key of the HTTP API.", secret=True)
-    blend_clients: bool = _daemon_setting(False, parse_switch, "Turn 'blend' on in clients that do not set it.")
+    blend_clients: bool = _daemon_setting(False, parse_bool, "Turn 'blend' on in clients that do not set it.")
 
     # Several nodes
     fleet: str | None = _daemon_setting(None, _parse_fleet_url, "Redis URL of the fleet's directory.", secret=True)
@@ -203,12 +203,12 @@ class Settings:
     fleet_name: str | None = _daemon_setting(None, _parse_node_name, "This node's name, for routers.")
     fleet_token: str | None = _daemon_setting(None, _parse_secret, "Secret that all peers share.", secret=True)
     fleet_tls: str | None = _daemon_setting(None, parse_path, "Directory with tls.crt, tls.key and ca.crt.")
-    fleet_blend: bool = _daemon_setting(False, parse_switch, "Find text to blend on the other nodes too.")
+    fleet_blend: bool = _daemon_setting(False, parse_bool, "Find text to blend on the other nodes too.")
     blend_probe_stride: int = _daemon_setting(1, _count_up_to(1024), "Ask the directory for only every n-th anchor.")
 
 
-FIELDS: dict[str, SettingSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Settings)}
-DAEMON_SETTINGS = tuple(name for name, spec in FIELDS.items() if spec["daemon"])
+SETTING_SPECS: dict[str, SettingSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Settings)}
+DAEMON_SETTINGS = tuple(name for name, spec in SETTING_SPECS.items() if spec["daemon"])
 
 
 def normalize_name(written_name: str) -> str:
@@ -216,14 +216,14 @@ def normalize_name(written_name: str) -> str:
     return written_name.strip().lower().replace("-", "_")
 
 
-def shown(settings: Settings) -> dict[str, Any]:
+def redacted_settings(settings: Settings) -> dict[str, Any]:
     """Return the settings as a dict that is safe to print, with each credential hidden."""
     values = dataclasses.asdict(settings)
-    for name, spec in FIELDS.items():
+    for name, spec in SETTING_SPECS.items():
         if not spec["secret"] or not values[name]:
             continue
         if spec["parse"] is _parse_secret:
-            values[name] = HIDDEN
+            values[name] = REDACTED
         else:
             values[name] = " ".join(Url.parse(url).shown() for url in values[name].split())
     return values

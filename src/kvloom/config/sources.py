@@ -20,15 +20,15 @@ from kvloom.config.lmcache import tables as lmcache_tables
 from kvloom.config.lmcache.rules import LMCacheOption, Precedence
 from kvloom.config.lmcache.tiers import check_protection
 from kvloom.config.lmcache.translation import Translation
-from kvloom.config.settings import FIELDS, Settings, normalize_name, shown
+from kvloom.config.settings import SETTING_SPECS, Settings, normalize_name, redacted_settings
 from kvloom.core import host, shared_memory
-from kvloom.core.keys import DEFAULT_CHUNK_SIZE, LOSSY
-from kvloom.core.parsing import brief, did_you_mean, split_endpoint
-from kvloom.core.urls import HIDDEN
+from kvloom.core.keys import DEFAULT_CHUNK_SIZE, LOSSY_CODECS
+from kvloom.core.parsing import did_you_mean, shorten_error, split_endpoint
+from kvloom.core.urls import REDACTED
 
 log = logging.getLogger("kvloom")
 
-MAX_DEFAULT_MEMORY = 16 << 30  # bytes
+MAX_DEFAULT_MEMORY_BYTES = 16 << 30  # bytes
 _MAX_DEFAULT_THREADS = 8
 _MIB = 1 << 20
 _VARIABLE_PREFIX = "KVLOOM_"
@@ -56,7 +56,7 @@ class _GivenSetting(NamedTuple):
 _GivenSettings = dict[str, _GivenSetting]
 
 
-class Resolved(NamedTuple):
+class ResolvedSettings(NamedTuple):
     """The effective settings, and a note on each LMCache option that kvloom does not follow exactly."""
 
     settings: Settings
@@ -82,20 +82,20 @@ def load_settings(
         lmcache_flags: LMCache's flags from the command line.
         defaults: Parsed values that replace the built-in defaults.
     """
-    settings, notes = resolve(arguments, file, serving=serving, lmcache_flags=lmcache_flags, defaults=defaults)
+    settings, notes = resolve_settings(arguments, file, serving=serving, lmcache_flags=lmcache_flags, defaults=defaults)
     for note in notes:
         _log_once(note)
     return settings
 
 
-def resolve(
+def resolve_settings(
     arguments: Mapping[str, object],
     file: object = None,
     *,
     serving: bool = False,
     lmcache_flags: Sequence[LMCacheOption] = (),
     defaults: Mapping[str, object] | None = None,
-) -> Resolved:
+) -> ResolvedSettings:
     """Return the same settings as `load_settings`, together with the notes, which it does not log."""
     given, translation = _read_all_sources(arguments, file, serving=serving, lmcache_flags=lmcache_flags)
     values: dict[str, Any] = dict(defaults or {})
@@ -111,14 +111,14 @@ def resolve(
     else:
         values.setdefault("memory", _default_memory())
         values.setdefault("chunk_size", DEFAULT_CHUNK_SIZE)
-    values.setdefault("threads", min(host.cores(), _MAX_DEFAULT_THREADS))
+    values.setdefault("threads", min(host.available_cores(), _MAX_DEFAULT_THREADS))
 
     _refuse_open_endpoints(values)
     check_protection(translation.options, values)
-    return Resolved(Settings(**values), translation.notes)
+    return ResolvedSettings(Settings(**values), translation.notes)
 
 
-def named_daemon() -> str | None:
+def configured_daemon_address() -> str | None:
     """Return the daemon's socket that the variables or their files name, or None.
 
     It is for commands that start nothing, so it does not fail on a protective LMCache variable.
@@ -142,7 +142,7 @@ def warn_of_approximate_answers(
         log.warning(warning, "blending is on", origin, "blend=false")
     elif settings.blend and not given["blend"].is_argument:
         log.warning(warning, "blending is on", given["blend"].origin, "blend=false")
-    if settings.codec in LOSSY and not given["codec"].is_argument:
+    if settings.codec in LOSSY_CODECS and not given["codec"].is_argument:
         log.warning(warning, f"the codec {settings.codec} is lossy", given["codec"].origin, "codec=none")
 
 
@@ -151,13 +151,13 @@ def has_credentials(arguments: Mapping[str, object]) -> bool:
     native, lmcache_options = lmcache.split_keywords(arguments)
     native.pop("config", None)  # the path of the file, which is no setting
     given = _parse_native(native.items(), where="")
-    secrets = {name: setting.value for name, setting in given.items() if FIELDS[name]["secret"]}
-    if HIDDEN in str(shown(Settings(**secrets))):  # a URL without a login has nothing to hide
+    secrets = {name: setting.value for name, setting in given.items() if SETTING_SPECS[name]["secret"]}
+    if REDACTED in str(redacted_settings(Settings(**secrets))):  # a URL without a login has nothing to hide
         return True
     return lmcache.has_credentials(lmcache_options)
 
 
-def ignore_users_settings() -> None:
+def unset_settings_variables() -> None:
     """Remove all KVLOOM_ and LMCACHE_ variables, for a command that must run a cache apart from the user's."""
     for name in list(os.environ):
         if name.upper().startswith((_VARIABLE_PREFIX, lmcache_tables.VARIABLE_PREFIX)):
@@ -233,13 +233,13 @@ def _read_file(file: object, *, is_inherited: bool) -> tuple[_GivenSettings, lis
     pairs = read_settings_file(file)
     where = f"in {file}"
     names = [normalize_name(written_name) for written_name, _ in pairs]
-    is_lmcache_file = is_inherited or any(lmcache.is_file_key(name) and name not in FIELDS for name in names)
+    is_lmcache_file = is_inherited or any(lmcache.is_file_key(name) and name not in SETTING_SPECS for name in names)
 
     native_pairs = []
     options = []
     for name, (written_name, value) in zip(names, pairs, strict=True):
         # In an LMCache file, a name that both programs have is LMCache's, so that LMCache's variables override it.
-        if is_lmcache_file and (lmcache.is_file_key(name) or name not in FIELDS):
+        if is_lmcache_file and (lmcache.is_file_key(name) or name not in SETTING_SPECS):
             options.append(LMCacheOption(name, value, written_name, where, Precedence.FILE, is_inherited=is_inherited))
         else:
             native_pairs.append((written_name, value))
@@ -261,25 +261,25 @@ def _parse_native(
     given: _GivenSettings = {}
     for written_name, value in pairs:
         name = normalize_name(written_name)[len(prefix) :]
-        if name not in FIELDS:
+        if name not in SETTING_SPECS:
             suggestion = _suggest_name(name, prefix, other_names)
             raise ValueError(f"unknown setting {written_name[:100]!r} {where}; {suggestion}")
         if name in given:
             raise ValueError(f"setting {name!r} is given twice {where}")
         try:
             if value is not None and value != []:
-                parsed = FIELDS[name]["parse"](value)
+                parsed = SETTING_SPECS[name]["parse"](value)
                 given[name] = _GivenSetting(parsed, where, is_argument=is_argument, written_name=written_name)
         except ValueError as error:
-            may_be_credential = FIELDS[name]["secret"] or "@" in str(value)[:4096]
+            may_be_credential = SETTING_SPECS[name]["secret"] or "@" in str(value)[:4096]
             subject = "bad value" if may_be_credential else f"bad value {reprlib.repr(value)}"
-            raise ValueError(f"{subject} for {written_name!r} {where}: {brief(error)}") from None
+            raise ValueError(f"{subject} for {written_name!r} {where}: {shorten_error(error)}") from None
     return given
 
 
 def _suggest_name(name: str, prefix: str, other_names: Iterable[str]) -> str:
     """Return advice on an unknown name. With a prefix, the advice spells names as variables."""
-    suggestion = did_you_mean(name, FIELDS, other_names)
+    suggestion = did_you_mean(name, SETTING_SPECS, other_names)
     if prefix:
         suggestion = re.sub(r"'(\w+)'", lambda quoted: repr(prefix + quoted[1].upper()), suggestion)
     if not lmcache.is_file_key(name):
@@ -293,7 +293,7 @@ def _suggest_name(name: str, prefix: str, other_names: Iterable[str]) -> str:
 
 def _default_memory() -> int:
     """Return a quarter of the free RAM, within the limits, in whole MiB."""
-    size = min(host.available_memory() // 4, shared_memory.largest_arena() // 2, MAX_DEFAULT_MEMORY)
+    size = min(host.available_memory() // 4, shared_memory.max_arena_bytes() // 2, MAX_DEFAULT_MEMORY_BYTES)
     return max(size // _MIB, 1) * _MIB
 
 
@@ -306,7 +306,7 @@ def _drop_inherited_secrets(values: dict[str, Any], given: _GivenSettings) -> No
 
 def _refuse_daemon_settings(values: Mapping[str, Any], given: _GivenSettings) -> None:
     """Raise ValueError if a client of a running daemon has settings that only the daemon can have."""
-    conflicts = [f"{name!r} ({given[name].where})" for name in values if FIELDS[name]["daemon"]]
+    conflicts = [f"{name!r} ({given[name].where})" for name in values if SETTING_SPECS[name]["daemon"]]
     if conflicts:
         raise ValueError(
             f"'address' ({given['address'].where}) names a running daemon, which has its own settings: "

@@ -23,7 +23,7 @@ from typing import BinaryIO, Self
 import psutil
 
 # File times are coarse, so a file that changed this recently may change again and keep the same times.
-SETTLE_NS = 50_000_000
+FILE_TIME_RESOLUTION_NS = 50_000_000
 _WHOLE_SECOND_SETTLE_NS = 2_000_000_000  # the same, on a file system whose times are whole seconds
 
 # In these, a write through a memory map updates no time.
@@ -40,7 +40,7 @@ _BLOB_NAME = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
-class Version:
+class FileVersion:
     """What changes in a file's status when it is written or replaced, but not with its mode, owner or links."""
 
     device: int
@@ -49,13 +49,13 @@ class Version:
     modified_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Self:
+    def from_stat(cls, status: os.stat_result) -> Self:
         """Return the version of the file that has this status."""
         return cls(device=status.st_dev, inode=status.st_ino, size=status.st_size, modified_ns=status.st_mtime_ns)
 
 
 @dataclass(frozen=True)
-class Digest:
+class FileDigest:
     """A file's SHA-256, with the times that say whether it is still valid. A memo is these fields as JSON."""
 
     sha256: str
@@ -72,14 +72,14 @@ def memo_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvloom", "digests")
 
 
-def digest_file(path: Path, not_before_ns: int) -> Digest:
+def digest_file(path: Path, not_before_ns: int) -> FileDigest:
     """Return a file's digest: from its memo, from the process that is hashing it, or by hashing it.
 
     Where the file's times prove nothing, an earlier digest is used only if its reading began after `not_before_ns`.
     Raises `OSError` if the file is written meanwhile.
     """
     with path.open("rb") as file:
-        version = Version.of(os.fstat(file.fileno()))
+        version = FileVersion.from_stat(os.fstat(file.fileno()))
         with _locked_memo(version) as memo:
             status = os.fstat(file.fileno())  # The file may have changed during the wait for the lock.
             previous = _read_memo(memo, version) if memo else None
@@ -87,7 +87,7 @@ def digest_file(path: Path, not_before_ns: int) -> Digest:
                 return previous
 
             digest = _hash_file(file, path, previous)
-            if Version.of(os.fstat(file.fileno())) != version:
+            if FileVersion.from_stat(os.fstat(file.fileno())) != version:
                 raise OSError(f"{path} is being written")
             if memo:
                 _write_memo(memo, digest)
@@ -104,7 +104,7 @@ def first_release_digest(path: Path) -> str | None:
         return None
 
 
-def hub_blob(path: Path) -> str | None:
+def hub_blob_name(path: Path) -> str | None:
     """Return the name of the blob that a file of a Hugging Face snapshot links to.
 
     A large file's blob is named by its SHA-256, and a small one's by its git hash of 40 digits. The result is None for
@@ -132,13 +132,13 @@ def hub_blob(path: Path) -> str | None:
     return blob.name
 
 
-def _is_still_valid(digest: Digest, status: os.stat_result, not_before_ns: int) -> bool:
+def _is_still_valid(digest: FileDigest, status: os.stat_result, not_before_ns: int) -> bool:
     is_recent = digest.read_at_ns >= not_before_ns
     is_provably_unchanged = digest.shows_writes and digest.changed_ns == status.st_ctime_ns
     return is_recent or is_provably_unchanged
 
 
-def _hash_file(file: io.BufferedReader, path: Path, previous: Digest | None) -> Digest:
+def _hash_file(file: io.BufferedReader, path: Path, previous: FileDigest | None) -> FileDigest:
     """Read and hash a whole file. `previous` is its last digest with the same size and modification time."""
     # A write through a memory map updates the times only when it finds the page clean, so clean every page.
     with contextlib.suppress(OSError):  # A read-only file system may refuse.
@@ -147,12 +147,12 @@ def _hash_file(file: io.BufferedReader, path: Path, previous: Digest | None) -> 
     now_ns = time.time_ns()
 
     has_whole_second_times = status.st_ctime_ns % 10**9 == 0
-    settle_ns = _WHOLE_SECOND_SETTLE_NS if has_whole_second_times else SETTLE_NS
+    settle_ns = _WHOLE_SECOND_SETTLE_NS if has_whole_second_times else FILE_TIME_RESOLUTION_NS
     has_settled = now_ns - status.st_ctime_ns > settle_ns
     shows_writes = has_settled and _file_system_type(path) not in _RAM_FILE_SYSTEMS + _IMAGE_FILE_SYSTEMS
 
     sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Digest(
+    return FileDigest(
         sha256=sha256,
         size=status.st_size,
         modified_ns=status.st_mtime_ns,
@@ -174,11 +174,11 @@ def _file_system_type(path: Path) -> str:
     return ""
 
 
-def _read_memo(memo: BinaryIO, version: Version) -> Digest | None:
+def _read_memo(memo: BinaryIO, version: FileVersion) -> FileDigest | None:
     """Return the digest in a memo, if it is of this version of the file."""
     try:
         memo.seek(0)
-        digest = Digest(**json.loads(memo.read()))
+        digest = FileDigest(**json.loads(memo.read()))
     except (OSError, ValueError, TypeError):  # The memo is new, or its writer was killed.
         return None
     if digest.size != version.size or digest.modified_ns != version.modified_ns:
@@ -188,14 +188,14 @@ def _read_memo(memo: BinaryIO, version: Version) -> Digest | None:
     return digest
 
 
-def _write_memo(memo: BinaryIO, digest: Digest) -> None:
+def _write_memo(memo: BinaryIO, digest: FileDigest) -> None:
     with contextlib.suppress(OSError):
         memo.truncate(0)
         memo.write(json.dumps(asdict(digest)).encode())
 
 
 @contextlib.contextmanager
-def _locked_memo(version: Version) -> Iterator[BinaryIO | None]:
+def _locked_memo(version: FileVersion) -> Iterator[BinaryIO | None]:
     """Open and lock a file's memo. Yield None if that fails: with a read-only home, every process hashes the file."""
     # This runs in an engine, so it avoids `filelock`, which hooks every fork and every audited call of its process.
     with contextlib.ExitStack() as stack:

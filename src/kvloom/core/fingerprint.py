@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-from kvloom.core.keys import encode
+from kvloom.core.keys import encode_for_hash
 
 # This lists what to leave out, and not what to keep, so that a field which kvloom has never seen causes a miss.
 _FIELDS_THAT_DO_NOT_AFFECT_KV = frozenset(
@@ -22,15 +22,15 @@ _FIELDS_THAT_DO_NOT_AFFECT_KV = frozenset(
 )
 
 
-def fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
+def compute_fingerprint(digests: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
     """Return the fingerprint of tensors or files, given by name and digest, and of settings that are JSON values."""
     settings_json = json.dumps(settings, sort_keys=True, default=str)
-    return sha256(encode((sorted(digests.items()), settings_json))).hexdigest()
+    return sha256(encode_for_hash((sorted(digests.items()), settings_json))).hexdigest()
 
 
 def tensor_digest(dtype: str, shape: tuple[int, ...], data: memoryview) -> bytes:
     """Return the SHA-256 of a tensor, whose elements `data` has in row-major order."""
-    hasher = sha256(encode((dtype, shape)))
+    hasher = sha256(encode_for_hash((dtype, shape)))
     hasher.update(data)
     return hasher.digest()
 

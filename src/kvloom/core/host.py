@@ -13,11 +13,11 @@ from pathlib import Path
 
 import psutil
 
-MAX_SOCKET_PATH = 103  # bytes: the shortest sun_path among Unix systems, less its NUL
+MAX_SOCKET_PATH_BYTES = 103  # bytes: the shortest sun_path among Unix systems, less its NUL
 _MAX_SOCKET_NAME_BYTES = 29  # of the sockets that kvloom makes in the runtime directory
 
 
-class Unavailable(ValueError):
+class ResourceUnavailable(ValueError):
     """The settings cannot be met now, but may be in a moment: a port is in use, or memory is short.
 
     A command exits with status 1 for it, so that a supervisor starts it again, and with 2 for any other ValueError.
@@ -27,7 +27,7 @@ class Unavailable(ValueError):
 # CPUs.
 
 
-def cores(root: Path = Path("/")) -> int:
+def available_cores(root: Path = Path("/")) -> int:
     """Return how many threads can run at once: the CPUs that this process may use, or its cgroup's quota if less."""
     num_cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for cgroup in _cgroups(root, "cpu"):
@@ -140,7 +140,7 @@ def runtime_directories() -> list[Path]:
     return [path for path in _candidate_directories() if _is_private_directory(path)]
 
 
-def node() -> str:
+def node_id() -> str:
     """Return an id that is equal for processes that can reach each other's daemons."""
     try:
         shared_path = runtime_directory()
@@ -155,7 +155,7 @@ def _candidate_directories() -> list[Path]:
     # /tmp comes first, so that processes agree on the directory whatever their variables.
     parents = ["/tmp", os.environ.get("TMPDIR", ""), os.environ.get("XDG_RUNTIME_DIR", ""), "/dev/shm"]
     paths = dict.fromkeys(Path(parent, f"kvloom-{os.getuid()}") for parent in parents if os.path.isabs(parent))
-    max_directory_bytes = MAX_SOCKET_PATH - len("/") - _MAX_SOCKET_NAME_BYTES
+    max_directory_bytes = MAX_SOCKET_PATH_BYTES - len("/") - _MAX_SOCKET_NAME_BYTES
     return [path for path in paths if len(bytes(path)) <= max_directory_bytes]
 
 

@@ -18,14 +18,14 @@ from hashlib import sha256
 from typing import Self
 
 from kvloom.core.model import Model
-from kvloom.core.parsing import expect, whole_number
+from kvloom.core.parsing import check_int, check_type
 from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE, Media, Prompt
 
 SCHEMA = 1  # A change to any byte that is hashed here needs a new number.
 DEFAULT_CHUNK_SIZE = 256  # tokens
 TAIL_STEP = 16  # A tail's length is a multiple of this many tokens.
-LOSSLESS = "lossless"  # the codec that restores KV bit for bit
-LOSSY = ("int8", "fp8", "int4")  # the codecs that quantise KV
+LOSSLESS_CODEC = "lossless"  # the codec that restores KV bit for bit
+LOSSY_CODECS = ("int8", "fp8", "int4")  # the codecs that quantise KV
 
 # hashlib releases the GIL for a longer input. Beside a busy thread, getting it back takes 5 ms for every chunk.
 _MAX_BYTES_HASHED_WITH_GIL = 2047
@@ -34,9 +34,9 @@ _EMPTY_SHA256 = sha256()  # Copying this is faster than constructing a new one.
 
 def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZE, tail: bool = False) -> list[bytes]:
     """Return the key of each whole chunk. With `tail`, add a key for the rest, rounded down to 16 tokens."""
-    chunk_size = whole_number("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
-    expect("prompt", prompt, Prompt)
-    expect("model", model, Model)
+    chunk_size = check_int("chunk_size", chunk_size, 1, MAX_CHUNK_SIZE)
+    check_type("prompt", prompt, Prompt)
+    check_type("model", model, Model)
 
     root = root_key(prompt, model, chunk_size)
     keys = _whole_chunk_keys(prompt, root, chunk_size)
@@ -66,7 +66,7 @@ def entry_keys(chunks: list[bytes], model: Model) -> list[bytes]:
 
 
 @dataclass(frozen=True, slots=True)
-class Chain:
+class KeyChain:
     """The keys of a prompt's entries, and the arithmetic of which entries a hit needs.
 
     An `entry` is an index into `keys`, which go chunk by chunk: `chunk * len(model.kinds) + kind`.
@@ -77,12 +77,12 @@ class Chain:
     model: Model
     chunk_size: int
     keys: list[bytes]  # one for each entry
-    tokens: int  # how many the chunks cover; only the last chunk can be short
+    num_tokens: int  # how many the chunks cover; only the last chunk can be short
     window_only: bool  # whether a hit needs just the window of a sliding-window layer, and not every chunk
     ignored_kinds: frozenset[int] = frozenset()  # kinds that a hit does not need, as their layers are in other pages
 
     @classmethod
-    def of(
+    def from_prompt(
         cls,
         prompt: Prompt,
         model: Model,
@@ -97,28 +97,28 @@ class Chain:
             model=model,
             chunk_size=chunk_size,
             keys=entry_keys(chunks, model),
-            tokens=len(chunks) * chunk_size,
+            num_tokens=len(chunks) * chunk_size,
             window_only=window_only,
             ignored_kinds=ignored_kinds,
         )
 
     @property
-    def width(self) -> int:
+    def entries_per_chunk(self) -> int:
         """The number of entries in each chunk."""
         return len(self.model.kinds)
 
-    def span(self, entry: int) -> tuple[int, int]:
+    def token_range(self, entry: int) -> tuple[int, int]:
         """Return the start and the end of the tokens that an entry covers."""
-        start = entry // self.width * self.chunk_size
-        return start, min(start + self.chunk_size, self.tokens)
+        start = entry // self.entries_per_chunk * self.chunk_size
+        return start, min(start + self.chunk_size, self.num_tokens)
 
-    def parent(self, chunk: int) -> bytes:
+    def parent_key(self, chunk: int) -> bytes:
         """Return the key of the chunk before `chunk`, or the root key for the first."""
         if chunk == 0:
             return root_key(self.prompt, self.model, self.chunk_size)
-        return self.keys[(chunk - 1) * self.width]
+        return self.keys[(chunk - 1) * self.entries_per_chunk]
 
-    def tail_ends(self, chunk: int) -> range:
+    def possible_tail_ends(self, chunk: int) -> range:
         """Return every position at which a tail in the place of `chunk` could end, furthest first."""
         start = chunk * self.chunk_size
         max_length = min(self.chunk_size - 1, len(self.prompt) - start)
@@ -126,19 +126,19 @@ class Chain:
 
     def tail_keys(self, chunk: int, end: int) -> list[bytes]:
         """Return the entry keys of a tail that takes the place of `chunk` and ends at `end`."""
-        key = _tail_key(self.parent(chunk), self.prompt, chunk * self.chunk_size, end)
+        key = _tail_key(self.parent_key(chunk), self.prompt, chunk * self.chunk_size, end)
         return entry_keys([key], self.model)
 
     def with_tail(self, chunk: int, end: int) -> Self:
         """Return a chain of the chunks before `chunk`, followed by a tail that ends at `end`."""
-        keys = self.keys[: chunk * self.width] + self.tail_keys(chunk, end)
-        return replace(self, keys=keys, tokens=end)
+        keys = self.keys[: chunk * self.entries_per_chunk] + self.tail_keys(chunk, end)
+        return replace(self, keys=keys, num_tokens=end)
 
-    def needed(self, start: int, end: int) -> list[int]:
+    def entries_needed(self, start: int, end: int) -> list[int]:
         """Return, in order, the entries that an engine with `start` computed tokens must load to reach `end`."""
         if end <= start:
             return []
-        num_kinds = self.width
+        num_kinds = self.entries_per_chunk
         num_chunks = -(-end // self.chunk_size)
         entries: list[int] = []
         for kind in range(num_kinds):
@@ -147,17 +147,17 @@ class Chain:
                 entries.extend(range(first_entry, num_chunks * num_kinds, num_kinds))
         return sorted(entries)
 
-    def reach(self, present: Sequence[object], start: int, limit: int) -> int:
+    def longest_hit_end(self, present: Sequence[object], start: int, limit: int) -> int:
         """Return the end of the longest hit from `start`, up to `limit`. It is `start` if there is no hit.
 
         `present[entry]` is true if that entry is available. A missing entry of full attention ends the hit. A missing
         entry of a sliding window rules out only the ends whose window includes it, so a later end may still be a hit.
         """
-        limit = min(limit, self.tokens)
+        limit = min(limit, self.num_tokens)
         if all(present):
             return max(start, limit)
 
-        num_kinds = self.width
+        num_kinds = self.entries_per_chunk
         hit_end = start
         last_missing_chunks: list[int | None] = [None] * num_kinds  # by kind
         for chunk in range(start // self.chunk_size, -(-limit // self.chunk_size)):
@@ -202,28 +202,28 @@ def lossy_model(model: Model, codec: str) -> Model:
     return replace(model, fingerprint=_lossy_fingerprint(model.fingerprint, codec))
 
 
-def fingerprints_of(fingerprint: str) -> set[str]:
+def fingerprint_variants(fingerprint: str) -> set[str]:
     """Return every fingerprint under which a model's KV may be stored: its own, the lossy and the approximate ones."""
-    unblended = {fingerprint, *(_lossy_fingerprint(fingerprint, codec) for codec in LOSSY)}
+    unblended = {fingerprint, *(_lossy_fingerprint(fingerprint, codec) for codec in LOSSY_CODECS)}
     return unblended | set(map(_approximate_fingerprint, unblended))
 
 
 def _approximate_fingerprint(fingerprint: str) -> str:
-    return sha256(encode(("kvloom approximate", fingerprint))).hexdigest()
+    return sha256(encode_for_hash(("kvloom approximate", fingerprint))).hexdigest()
 
 
 def _lossy_fingerprint(fingerprint: str, codec: str) -> str:
-    return sha256(encode(("kvloom lossy", codec, fingerprint))).hexdigest()
+    return sha256(encode_for_hash(("kvloom lossy", codec, fingerprint))).hexdigest()
 
 
 def tenant_digest(salt: str | None) -> str:
     """Return the id of a salt's tenant, which records can carry without revealing the salt. No salt gives ""."""
     if salt is None:
         return ""
-    return sha256(encode(("kvloom tenant", salt))).hexdigest()[:32]
+    return sha256(encode_for_hash(("kvloom tenant", salt))).hexdigest()[:32]
 
 
-def encode(value: object) -> bytes:
+def encode_for_hash(value: object) -> bytes:
     """Serialise a value for hashing, so that no two values give the same bytes.
 
     The bytes are a letter for the type, then a number or a length, then any content.
@@ -239,7 +239,7 @@ def encode(value: object) -> bytes:
         case bytes():
             return struct.pack("<cQ", b"b", len(value)) + value
         case list() | tuple():
-            return struct.pack("<cQ", b"l", len(value)) + b"".join(map(encode, value))
+            return struct.pack("<cQ", b"l", len(value)) + b"".join(map(encode_for_hash, value))
     raise TypeError(f"a key cannot hold a {type(value).__name__}")
 
 
@@ -248,7 +248,7 @@ def _root_key(model: Model, chunk_size: int, adapter: str | None, salt: str | No
     geometry = (model.layers, model.kv_heads, model.head_dim, model.value_dim)
     windows = [(kind.window, *kind.layers) for kind in model.kinds if kind.window]
     fields = ("kvloom", SCHEMA, chunk_size, model.fingerprint, model.dtype_name, geometry, windows, adapter, salt, tags)
-    return sha256(encode(fields)).digest()
+    return sha256(encode_for_hash(fields)).digest()
 
 
 def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[bytes]:
@@ -261,7 +261,7 @@ def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[byte
         return keys
 
     key = keys[-1] if keys else root
-    tokens = prompt.packed
+    tokens = prompt.token_bytes
     chunk_bytes = BYTES_PER_TOKEN * chunk_size
     for chunk, preamble in enumerate(_chunk_preambles(prompt, new_chunks, chunk_size), new_chunks.start):
         offset = chunk * chunk_bytes
@@ -275,7 +275,7 @@ def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[byte
 def _tail_key(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
     """Return the key of the tokens from `start` to `end`, which follow the chunk that has the key `parent`."""
     media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
-    tokens = prompt.packed[BYTES_PER_TOKEN * start : BYTES_PER_TOKEN * end]
+    tokens = prompt.token_bytes[BYTES_PER_TOKEN * start : BYTES_PER_TOKEN * end]
     return _digest(parent + _preamble(end - start, media) + tokens)
 
 
@@ -297,7 +297,9 @@ def _chunk_preambles(prompt: Prompt, chunks: range, chunk_size: int) -> list[byt
 @functools.lru_cache(256)
 def _preamble(num_tokens: int, media: tuple[Media, ...]) -> bytes:
     """Return what is hashed before a chunk's tokens: their number, and the media items that overlap them."""
-    return encode(num_tokens) + encode([(_encodable_id(item), item.offset, item.length) for item in media])
+    return encode_for_hash(num_tokens) + encode_for_hash(
+        [(_encodable_id(item), item.offset, item.length) for item in media]
+    )
 
 
 def _encodable_id(item: Media) -> object:

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from kvloom.core.keys import TAIL_STEP, encode
+from kvloom.core.keys import TAIL_STEP, encode_for_hash
 from kvloom.core.prompt import BYTES_PER_TOKEN, Prompt
 
 DIGEST_BYTES = 8  # of a lineage's digest, which is the first half of a hash state
@@ -30,9 +30,9 @@ class Lineage(NamedTuple):
     """Which tokens an entry covers and which it follows, whatever model, codec or blend computed it."""
 
     chunk_size: int
-    start: bytes  # the digest of the first few tokens of the prompt
-    follows: bytes  # the digest of all tokens before the entry; for a prompt's first entry, the same as `start`
-    through: bytes  # the digest of all tokens up to the entry's end
+    start_digest: bytes  # the digest of the first few tokens of the prompt
+    digest_before: bytes  # the digest of all tokens before the entry; for a prompt's first entry, the same as `start`
+    digest_after: bytes  # the digest of all tokens up to the entry's end
 
     def pack(self) -> bytes:
         """Return the bytes that a header carries."""
@@ -50,7 +50,7 @@ class PromptDigests:
     """A hash chain over one prompt's chunks, which gives each entry's lineage. It covers the adapter, salt and tags."""
 
     def __init__(self, prompt: Prompt, chunk_size: int) -> None:
-        self._tokens = prompt.packed
+        self._tokens = prompt.token_bytes
         self._chunk_size = chunk_size
         self._states = _hash_states(prompt, chunk_size)
         self._start_bytes = BYTES_PER_TOKEN * min(TAIL_STEP, chunk_size)  # the tokens of the shortest entry
@@ -92,7 +92,7 @@ def _hash_states(prompt: Prompt, chunk_size: int) -> list[bytes]:
         return states
 
     state = states[-1]
-    tokens = prompt.packed
+    tokens = prompt.token_bytes
     chunk_bytes = BYTES_PER_TOKEN * chunk_size
     for offset in range(num_hashed * chunk_bytes, num_chunks * chunk_bytes, chunk_bytes):
         state = xxhash.xxh3_128_digest(state + tokens[offset : offset + chunk_bytes])
@@ -104,7 +104,7 @@ def _hash_states(prompt: Prompt, chunk_size: int) -> list[bytes]:
 
 @functools.lru_cache(256)
 def _root_state(chunk_size: int, adapter: str | None, salt: str | None, tags: tuple[object, ...]) -> bytes:
-    return sha256(encode(("kvloom lineage", chunk_size, adapter, salt, tags))).digest()[:_STATE_BYTES]
+    return sha256(encode_for_hash(("kvloom lineage", chunk_size, adapter, salt, tags))).digest()[:_STATE_BYTES]
 
 
 class PromptSignature(NamedTuple):
@@ -114,27 +114,27 @@ class PromptSignature(NamedTuple):
     so the order of the fields is fixed.
     """
 
-    start: str  # the digest of the first few tokens
-    first: str  # the digest of the first chunk's tokens
-    second: str  # the digest of the second chunk's tokens, or "" unless that chunk is whole
+    first_tokens: str  # the digest of the first few tokens
+    first_chunk: str  # the digest of the first chunk's tokens
+    second_chunk: str  # the digest of the second chunk's tokens, or "" unless that chunk is whole
     adapter: str  # the digest of the LoRA adapter's id, or ""
     tags: str  # the digest of the tags, or ""
     chunk_size: str
     dtype: str
 
     @classmethod
-    def of(cls, prompt: Prompt, dtype: str, chunk_size: int) -> Self:
+    def from_prompt(cls, prompt: Prompt, dtype: str, chunk_size: int) -> Self:
         """Compute a prompt's plain signature, which does not depend on its salt."""
         digest = xxhash.xxh3_64_hexdigest
-        tokens = prompt.packed
+        tokens = prompt.token_bytes
         chunk_bytes = BYTES_PER_TOKEN * chunk_size
         has_second_chunk = len(tokens) >= 2 * chunk_bytes
         return cls(
-            start=digest(tokens[: BYTES_PER_TOKEN * _SIGNATURE_START_TOKENS]),
-            first=digest(tokens[:chunk_bytes]),
-            second=digest(tokens[chunk_bytes : 2 * chunk_bytes]) if has_second_chunk else "",
-            adapter=digest(encode(prompt.adapter)) if prompt.adapter else "",
-            tags=digest(encode(tuple(prompt.tags.items()))) if prompt.tags else "",
+            first_tokens=digest(tokens[: BYTES_PER_TOKEN * _SIGNATURE_START_TOKENS]),
+            first_chunk=digest(tokens[:chunk_bytes]),
+            second_chunk=digest(tokens[chunk_bytes : 2 * chunk_bytes]) if has_second_chunk else "",
+            adapter=digest(encode_for_hash(prompt.adapter)) if prompt.adapter else "",
+            tags=digest(encode_for_hash(tuple(prompt.tags.items()))) if prompt.tags else "",
             chunk_size=str(chunk_size),
             dtype=dtype[:_MAX_DTYPE_CHARACTERS],
         )
@@ -151,12 +151,12 @@ class PromptSignature(NamedTuple):
         def add_salt(digest: str) -> str:
             if not digest:
                 return ""
-            return sha256(encode(("kvloom opening", salt, digest))).hexdigest()[:16]
+            return sha256(encode_for_hash(("kvloom opening", salt, digest))).hexdigest()[:16]
 
         return self._replace(
-            start=add_salt(self.start),
-            first=add_salt(self.first),
-            second=add_salt(self.second),
+            first_tokens=add_salt(self.first_tokens),
+            first_chunk=add_salt(self.first_chunk),
+            second_chunk=add_salt(self.second_chunk),
             adapter=add_salt(self.adapter),
             tags=add_salt(self.tags),
         )

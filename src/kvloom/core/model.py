@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvloom.core.parsing import check_length, text, whole_number
+from kvloom.core.parsing import check_int, check_length, check_str
 
 MAX_FINGERPRINT_CHARACTERS = 256  # so that it fits in a record's header
 MAX_LAYERS = 1024
@@ -40,15 +40,15 @@ class Model:
     def __post_init__(self) -> None:
         _check_fingerprint(self.fingerprint)
         _check_dtype(self.dtype)
-        num_layers = whole_number("layers", self.layers, 1, MAX_LAYERS)
+        num_layers = check_int("layers", self.layers, 1, MAX_LAYERS)
         value_dim = self.head_dim if self.value_dim is None else self.value_dim
         # Fill in the defaults, and convert to plain ints and tuples. `vars` is the way into a frozen dataclass.
         vars(self).update(
             layers=num_layers,
             windows=_window_of_each_layer(self.windows, num_layers),
-            kv_heads=whole_number("kv_heads", self.kv_heads, 1, MAX_HEADS),
-            head_dim=whole_number("head_dim", self.head_dim, 1),
-            value_dim=whole_number("value_dim", value_dim, 1),
+            kv_heads=check_int("kv_heads", self.kv_heads, 1, MAX_HEADS),
+            head_dim=check_int("head_dim", self.head_dim, 1),
+            value_dim=check_int("value_dim", value_dim, 1),
         )
         if len(self.kinds) > MAX_KINDS:
             raise ValueError(f"the model has {len(self.kinds)} different windows; the limit is {MAX_KINDS}")
@@ -68,7 +68,7 @@ class Model:
 
 
 def _check_fingerprint(fingerprint: str) -> None:
-    text("fingerprint", fingerprint)
+    check_str("fingerprint", fingerprint)
     if not 0 < len(fingerprint) <= MAX_FINGERPRINT_CHARACTERS:
         raise ValueError(f"fingerprint must have 1 to {MAX_FINGERPRINT_CHARACTERS} characters")
     if not fingerprint.isprintable():
@@ -89,8 +89,8 @@ def _window_of_each_layer(windows: Sequence[int | None] | None, num_layers: int)
     check_length("windows", windows, MAX_LAYERS)
     if not isinstance(windows, Sequence) or len(windows) != num_layers:
         raise ValueError(f"windows must have one item for each of the {num_layers} layers")
-    return tuple(None if window is None else whole_number("a window", window, 1) for window in windows)
+    return tuple(None if window is None else check_int("a window", window, 1) for window in windows)
 
 
 # The placeholder for a cache that is opened before its model is known.
-UNIDENTIFIED = Model("unidentified", layers=1, kv_heads=1, head_dim=1, dtype="float32")
+UNIDENTIFIED_MODEL = Model("unidentified", layers=1, kv_heads=1, head_dim=1, dtype="float32")

@@ -6,7 +6,6 @@ its error, as only its caller knows the name, and whether the value is a secret.
 Invariant: the parser of a setting accepts its own result, which may be passed to another process and parsed again.
 """
 
-import codecs
 import difflib
 import itertools
 import operator
@@ -51,7 +50,7 @@ _SECONDS_PER_UNIT: dict[str, Decimal | int] = {
 # Python arguments. `name` is what the error calls the argument.
 
 
-def whole_number(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
+def check_int(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 - 1) -> int:
     """Check that `value` is an integer within the bounds, and return it as an int.
 
     The integers of numpy and torch pass. A bool does not.
@@ -69,14 +68,14 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: int = 2**63 -
     return number
 
 
-def text(name: str, value: object) -> str:
+def check_str(name: str, value: object) -> str:
     """Check that `value` is a string, and return it."""
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {type(value).__name__}")
     return value
 
 
-def expect(name: str, value: object, expected_type: type[T]) -> T:
+def check_type(name: str, value: object, expected_type: type[T]) -> T:
     """Check that `value` is an instance of one of kvloom's public classes, and return it."""
     if not isinstance(value, expected_type):
         raise ValueError(f"{name} must be a kvloom.{expected_type.__name__}, not {type(value).__name__}")
@@ -114,7 +113,7 @@ def parse_count(value: object, maximum: int) -> int:
         if not match:
             raise ValueError("it must be a whole number")
         value = int(match["digits"])
-    return whole_number("it", value, 1, maximum)
+    return check_int("it", value, 1, maximum)
 
 
 def parse_size(value: object) -> int:
@@ -128,15 +127,15 @@ def parse_size(value: object) -> int:
     size = int(Decimal(match["number"]) * _BYTES_PER_UNIT[match["unit"]])
     if size < _MIN_SIZE_BYTES:
         raise ValueError("a size must be at least 4KiB, and a bare number means bytes; add a unit such as GiB")
-    return whole_number("a size", size)
+    return check_int("a size", size)
 
 
-def parse_seconds(value: object) -> float:
+def parse_timeout(value: object) -> float:
     """Parse how long something may wait, in seconds. It is more than zero, and at most a day."""
     return _parse_duration(value, min_seconds=1e-9, max_seconds=_SECONDS_PER_DAY)
 
 
-def parse_lifetime(value: object) -> float:
+def parse_ttl(value: object) -> float:
     """Parse how long something is kept, in seconds. It is at least a second."""
     return _parse_duration(value, min_seconds=1, max_seconds=365_000 * _SECONDS_PER_DAY)
 
@@ -152,7 +151,7 @@ def _parse_duration(value: object, min_seconds: float, max_seconds: float) -> fl
     return seconds
 
 
-def parse_share(value: object) -> float:
+def parse_fraction(value: object) -> float:
     """Parse a fraction from 0 to 1, which may be written as a percentage."""
     advice = "write a number from 0 to 1, such as 0.15 or 15%"
     match = re.fullmatch(r"(?P<number>[\d.e+-]{1,30})\s*(?P<percent>%?)", _normalise(value))
@@ -169,7 +168,7 @@ def parse_share(value: object) -> float:
     return fraction
 
 
-def parse_switch(value: object) -> bool:
+def parse_bool(value: object) -> bool:
     """Parse a boolean: true or false, yes or no, on or off, 1 or 0."""
     word = _normalise(value)
     if word in ("true", "yes", "on", "1"):
@@ -201,16 +200,15 @@ def _normalise(value: object) -> str:
 
 
 def read_text_file(path: str | os.PathLike[str], max_bytes: int) -> str:
-    """Read a text file of at most `max_bytes`: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    """Read a text file of at most `max_bytes`, in UTF-8 with or without a byte-order mark."""
     with open(path, "rb") as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise ValueError(f"it is larger than {format_size(max_bytes)}")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    return content.decode("utf-8-sig")
 
 
-def read_object(body: bytes) -> dict[str, Any]:
+def parse_json_body(body: bytes) -> dict[str, Any]:
     """Parse the body of an HTTP request or a command, which must be a JSON object. An empty body counts as `{}`."""
     # An estimate from the raw bytes, so that a hostile body is refused before it takes any memory.
     num_objects = body.count(b"[") + body.count(b"{") + body.count(b'"') // 2
@@ -222,7 +220,7 @@ def read_object(body: bytes) -> dict[str, Any]:
         raise ValueError(f"the body is not a JSON object: {error}") from None
 
 
-def unique_names(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+def dict_without_duplicates(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     """Return the pairs as a dict, or refuse them if a name is given twice."""
     values: dict[str, T] = {}
     for name, value in pairs:
@@ -249,7 +247,7 @@ def did_you_mean(word: str, known: Iterable[str], others: Iterable[str] = ()) ->
     return f"choose from {', '.join(choices)}"
 
 
-def brief(error: BaseException) -> str:
+def shorten_error(error: BaseException) -> str:
     """Return an error's message, without its middle if it is long. A library's error may quote all of its input."""
     message = str(error)
     if len(message) <= _MAX_ERROR_CHARACTERS:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, Protocol, TypeVar
 
-from kvloom.core.parsing import check_length, whole_number
+from kvloom.core.parsing import check_int, check_length
 from kvloom.core.prompt import MAX_TOKENS
 
 TokenIds = TypeVar("TokenIds")
@@ -29,7 +29,7 @@ class PlaceholderRange(Protocol):
 
 def mm_hash_to_token_values(identifier: object, length: int) -> list[int]:
     """Return `length` 31-bit values that depend on all of `identifier`. A shorter run is a prefix of a longer one."""
-    length = whole_number("length", length, 0, MAX_TOKENS)
+    length = check_int("length", length, 0, MAX_TOKENS)
     seed = sha256(str(identifier).encode()).digest()
     num_digests = -(-length // _VALUES_PER_DIGEST)
     stream = b"".join(sha256(seed + counter.to_bytes(8, "big")).digest() for counter in range(num_digests))
@@ -74,4 +74,4 @@ def _check_token_ids(ids: Any) -> None:
 def _offset_and_length(position: PlaceholderRange) -> tuple[int, int]:
     if not (hasattr(position, "offset") and hasattr(position, "length")):
         raise ValueError("each position must have an offset and a length, as kvloom.Media does")
-    return whole_number("an offset", position.offset), whole_number("a length", position.length)
+    return check_int("an offset", position.offset), check_int("a length", position.length)

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
 
-from kvloom.core.parsing import bounded_list, check_length, text, whole_number
+from kvloom.core.parsing import bounded_list, check_int, check_length, check_str
 
 BYTES_PER_TOKEN = 4  # A packed token id is a little-endian uint32.
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
+TOKEN_ID_BYTES = 4  # of each token in `Prompt.token_bytes`
 MAX_CHUNK_SIZE = 65_536  # tokens
 MAX_MEDIA = 2**18  # items in a prompt
 MAX_MEDIA_POSITIONS = 4 * MAX_TOKENS  # Items may overlap, and each is hashed into every chunk that it covers.
@@ -44,8 +45,8 @@ class Media:
             raise ValueError(
                 f"a media id must be a number, or a non-empty string or bytes, not {reprlib.repr(self.id)}"
             )
-        object.__setattr__(self, "offset", whole_number("a media offset", self.offset, 0, MAX_TOKENS))
-        object.__setattr__(self, "length", whole_number("a media length", self.length, 1, MAX_TOKENS))
+        object.__setattr__(self, "offset", check_int("a media offset", self.offset, 0, MAX_TOKENS))
+        object.__setattr__(self, "length", check_int("a media length", self.length, 1, MAX_TOKENS))
 
     @property
     def end(self) -> int:
@@ -61,7 +62,7 @@ class Prompt:
     as in a chunked prefill.
     """
 
-    packed: memoryview  # the token ids, each as 4 little-endian bytes
+    token_bytes: memoryview  # the token ids, each as 4 little-endian bytes
     media: tuple[Media, ...]  # sorted by position
     adapter: str | None  # identifies the LoRA adapter
     salt: str | None  # separates tenants
@@ -78,10 +79,10 @@ class Prompt:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         vars(self).update(  # `vars` is the way into a frozen dataclass.
-            packed=_pack_tokens(tokens),
+            token_bytes=_pack_tokens(tokens),
             media=_sorted_media(media),
-            adapter=None if adapter is None else text("adapter", adapter),
-            salt=None if salt is None else text("salt", salt),
+            adapter=None if adapter is None else check_str("adapter", adapter),
+            salt=None if salt is None else check_str("salt", salt),
             tags=_sorted_tags(tags),
             hash_memo=None,
         )
@@ -89,11 +90,11 @@ class Prompt:
     @property
     def tokens(self) -> list[int]:
         """The token ids, as a new list."""
-        return list(struct.unpack(f"<{len(self)}I", self.packed))
+        return list(struct.unpack(f"<{len(self)}I", self.token_bytes))
 
-    def head(self, count: int) -> Self:
+    def prefix(self, count: int) -> Self:
         """Return the prompt cut to its first `count` tokens, without copying them."""
-        return self._replace(packed=self.packed[: BYTES_PER_TOKEN * count])
+        return self._replace(token_bytes=self.token_bytes[: BYTES_PER_TOKEN * count])
 
     def _replace(self, **fields: object) -> Self:
         """Return a copy with these fields changed. Nothing is validated."""
@@ -102,7 +103,7 @@ class Prompt:
         return copy
 
     def __len__(self) -> int:
-        return len(self.packed) // BYTES_PER_TOKEN
+        return len(self.token_bytes) // BYTES_PER_TOKEN
 
     def __reduce__(self) -> tuple[object, ...]:
         # `copy` and `pickle` cannot handle a memoryview.
@@ -121,10 +122,12 @@ class GrowingPrompt:
     """
 
     def __init__(self, start: Prompt) -> None:
-        self._template = start._replace(packed=memoryview(b""), hash_memo={})  # every field of a prefix but its tokens
+        self._template = start._replace(
+            token_bytes=memoryview(b""), hash_memo={}
+        )  # every field of a prefix but its tokens
         self._buffer = memoryview(b"")
         self._used_bytes = 0
-        self.append(start.packed)
+        self.append(start.token_bytes)
 
     def __len__(self) -> int:
         return self._used_bytes // BYTES_PER_TOKEN
@@ -141,14 +144,14 @@ class GrowingPrompt:
         self._buffer[self._used_bytes : end] = packed
         self._used_bytes = end
 
-    def head(self, count: int) -> Prompt:
+    def prefix(self, count: int) -> Prompt:
         """Return the first `count` tokens as a prompt, without copying them."""
         if not 0 <= count <= len(self):
             raise ValueError(f"cannot take {count} of {len(self)} tokens")
-        return self._template._replace(packed=self._buffer[: BYTES_PER_TOKEN * count].toreadonly())
+        return self._template._replace(token_bytes=self._buffer[: BYTES_PER_TOKEN * count].toreadonly())
 
 
-def last_stop(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
+def align_hit_end(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:
     """Round the end of a hit down to a multiple of `step`.
 
     With `whole_media`, the result is also outside every media item, as some models must compute an item in one piece.
@@ -171,7 +174,7 @@ def _pack_tokens(tokens: Iterable[int]) -> memoryview:
         except (TypeError, OverflowError):
             # Find the bad id, for an error that names its position.
             for position, token in enumerate(batch, len(packed)):
-                whole_number(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
+                check_int(f"the token id at position {position}", token, 0, MAX_TOKEN_ID)
             raise
         check_length("tokens in the prompt", packed, MAX_TOKENS)
     if sys.byteorder == "big":
@@ -222,5 +225,5 @@ def _sorted_tags(tags: Mapping[str, str] | None) -> Mapping[str, str]:
     if not isinstance(tags, Mapping):
         raise ValueError(f"tags must map strings to strings, not be a {type(tags).__name__}")
     check_length("tags", tags, MAX_TAGS)
-    pairs = [(text("a tag's name", name), text(f"tag {name!r}", value)) for name, value in tags.items()]
+    pairs = [(check_str("a tag's name", name), check_str(f"tag {name!r}", value)) for name, value in tags.items()]
     return MappingProxyType(dict(sorted(pairs)))

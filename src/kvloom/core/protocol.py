@@ -18,7 +18,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from kvloom.core.keys import LOSSY, Chain, lossy_model, tenant_digest
+from kvloom.core.keys import LOSSY_CODECS, KeyChain, lossy_model, tenant_digest
 from kvloom.core.lineage import PromptDigests, PromptSignature
 from kvloom.core.model import Model
 from kvloom.core.prompt import MAX_CHUNK_SIZE
@@ -93,7 +93,7 @@ class ModelSpec(msgspec.Struct, frozen=True, gc=False):
             value_dim=model.value_dim,
             windows=windows,
             chunk_size=chunk_size,
-            codec=codec if codec in LOSSY else None,
+            codec=codec if codec in LOSSY_CODECS else None,
         )
 
     def __post_init__(self) -> None:
@@ -116,7 +116,7 @@ class Lookup(Message):
     keys: list[Key]
     tiers: list[str] | None
     wait: Seconds
-    pace: PrefillSpeed | None = None  # with it, a tier that is slower than the engine is passed over
+    prefill_speed: PrefillSpeed | None = None  # with it, a tier that is slower than the engine is passed over
 
 
 class Contains(Message):
@@ -133,7 +133,7 @@ class Read(Message):
 
     keys: list[Key]
     wait: Seconds
-    ahead: bool = False  # no copy follows yet
+    is_prefetch: bool = False  # no copy follows yet
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -149,7 +149,7 @@ class Reserve(Message):
     keys: list[Key]
     writes: list[Write]
     tiers: list[str] | None
-    card: ModelSpec | None = None
+    model_spec: ModelSpec | None = None
     expires: Position | None = None  # with it, this is also a `Claim` on `keys`
 
 
@@ -240,19 +240,19 @@ class RequestReport(Message):
     exact: Counts = {}  # tokens after those, by tier
     blended: Counts = {}
     keys: list[Key] = []  # of its whole chunks
-    width: Count = 1  # entries in a chunk
+    entries_per_chunk: Count = 1  # entries in a chunk
     chunk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)] = 1
     model: Name = ""
     tenant: Name = ""
     adapter: Name = ""
-    opening: Name = ""
-    salted_opening: Name = ""
+    signature: Name = ""
+    salted_signature: Name = ""
     digests: bytes = b""  # its packed `PromptDigests`
     reason: MissReason | None = None  # why the rest missed, if the engine knows
-    seconds: Seconds = 0  # that the engine would have taken to compute what it reused
+    seconds_saved: Seconds = 0  # that the engine would have taken to compute what it reused
 
     @classmethod
-    def of(cls, chain: Chain, name: str = "") -> Self:
+    def of(cls, chain: KeyChain, name: str = "") -> Self:
         """Build the report of a request for `chain`, with no hit yet."""
         signature, salted_signature = signatures_of(chain)
         return cls(
@@ -260,20 +260,20 @@ class RequestReport(Message):
             name=name[:MAX_NAME_LENGTH],
             tokens=len(chain.prompt),
             keys=chain.keys,
-            width=chain.width,
+            entries_per_chunk=chain.entries_per_chunk,
             chunk_size=chain.chunk_size,
             model=chain.model.fingerprint,
             tenant=tenant_digest(chain.prompt.salt),
             adapter=(chain.prompt.adapter or "")[:MAX_NAME_LENGTH],
-            opening=signature,
-            salted_opening=salted_signature,
+            signature=signature,
+            salted_signature=salted_signature,
             digests=PromptDigests(chain.prompt, chain.chunk_size).pack(),
         )
 
 
-def signatures_of(chain: Chain) -> tuple[str, str]:
+def signatures_of(chain: KeyChain) -> tuple[str, str]:
     """Return a prompt's signature as text, and the salted one that its record has instead, or "" without a salt."""
-    signature = PromptSignature.of(chain.prompt, chain.model.dtype_name, chain.chunk_size)
+    signature = PromptSignature.from_prompt(chain.prompt, chain.model.dtype_name, chain.chunk_size)
     salt = chain.prompt.salt
     return str(signature), "" if salt is None else str(signature.salted(salt))
 
@@ -356,7 +356,7 @@ class MatchedSegment(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Matched(Message):
     """The segments that a `Match` found, in order."""
 
-    pieces: list[MatchedSegment]
+    segments: list[MatchedSegment]
 
 
 class Flushed(Message):

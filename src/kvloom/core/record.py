@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import msgspec
 import xxhash
 
-from kvloom.core.keys import LOSSLESS, LOSSY
+from kvloom.core.keys import LOSSLESS_CODEC, LOSSY_CODECS
 from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE
 
 VERSION = 1
@@ -39,7 +39,7 @@ Position = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 _LENGTH_BYTES = 8  # safetensors starts with the length of its JSON
 _JSON_BYTES = HEADER_BYTES - _LENGTH_BYTES
-_CODECS = ("raw", LOSSLESS, *LOSSY)
+_CODECS = ("raw", LOSSLESS_CODEC, *LOSSY_CODECS)
 _PARSE_ERRORS = (
     msgspec.MsgspecError,
     ValueError,
@@ -75,52 +75,52 @@ class Header(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     # For blending: the root key under which the entry can be matched, and its packed token ids up to any media item.
     scope: Annotated[bytes, msgspec.Meta(max_length=MAX_KEY_BYTES)] = b""
-    text: Annotated[bytes, msgspec.Meta(max_length=MAX_TOKEN_ID_BYTES)] = b""
+    token_bytes: Annotated[bytes, msgspec.Meta(max_length=MAX_TOKEN_ID_BYTES)] = b""
 
     # For codecs.
     form: Name = ""  # the dtype, K's dim and any V's dim, such as "bfloat16:128:128"
     codec: Name = ""  # which one the lower tiers use; "" is the daemon's
-    stored: Position = 0  # the size of an encoded payload in bytes; 0 if the payload is raw
+    encoded_bytes: Position = 0  # the size of an encoded payload in bytes; 0 if the payload is raw
 
     expires: Position = 0  # in seconds of Unix time; 0 is never
 
     # For `explain`, on a prompt's first entry only. "Opening" is the record format's word for a `PromptSignature`.
-    opening: Name = ""  # the plain signature, which a salted prompt's record omits
-    salted_opening: Name = ""  # the signature that such a record has instead
+    signature: Name = ""  # the plain signature, which a salted prompt's record omits
+    salted_signature: Name = ""  # the signature that such a record has instead
 
     # For `clear`: a packed `Lineage`.
     lineage: Annotated[bytes, msgspec.Meta(max_length=_MAX_LINEAGE_BYTES)] = b""
 
     @property
-    def parts(self) -> int:
+    def num_parts(self) -> int:
         """The number of parts in the entry."""
         return self.heads * self.layers
 
     @property
-    def size(self) -> int:
+    def kv_bytes(self) -> int:
         """The size of the entry's KV in bytes, before any codec."""
         return self.heads * self.layers * self.part_bytes
 
     @property
     def record_bytes(self) -> int:
         """The size of the whole record."""
-        return HEADER_BYTES + (self.stored or self.size) + len(self.text)
+        return HEADER_BYTES + (self.encoded_bytes or self.kv_bytes) + len(self.token_bytes)
 
     @property
-    def expired(self) -> bool:
+    def is_expired(self) -> bool:
         """Whether the entry's TTL has run out."""
         return 0 < self.expires <= time.time()
 
     @property
-    def raw(self) -> Self:
+    def without_codec(self) -> Self:
         """This header as it would be if the record had no codec."""
-        return msgspec.structs.replace(self, form="", codec="", stored=0)
+        return msgspec.structs.replace(self, form="", codec="", encoded_bytes=0)
 
     @property
-    def bare(self) -> Self:
+    def without_optional_fields(self) -> Self:
         """This header with only its required fields, on which all writers of one key must agree."""
         return msgspec.structs.replace(
-            self.raw, scope=b"", text=b"", expires=0, opening="", salted_opening="", lineage=b""
+            self.without_codec, scope=b"", token_bytes=b"", expires=0, signature="", salted_signature="", lineage=b""
         )
 
 
@@ -133,7 +133,7 @@ def is_blob(model: str, tenant: str) -> bool:
     return model.startswith(BLOB_PREFIX) or tenant == UNKNOWN_TENANT
 
 
-def checksum() -> xxhash.xxh3_64:
+def new_checksum() -> xxhash.xxh3_64:
     """Start a record's checksum. Feed it the payload, then use it once to build or to verify the header block."""
     return xxhash.xxh3_64()
 
@@ -141,15 +141,15 @@ def checksum() -> xxhash.xxh3_64:
 # Writing.
 
 
-def sealed(header: Header, payload: Sequence[memoryview]) -> list[memoryview]:
+def build_record(header: Header, payload: Sequence[memoryview]) -> list[memoryview]:
     """Return a whole record as buffers to write in order: the header block, the payload's, and the token ids."""
-    payload_checksum = checksum()
+    payload_checksum = new_checksum()
     for buffer in payload:
         payload_checksum.update(buffer)
-    return [memoryview(seal(header, payload_checksum)), *payload, memoryview(header.text)]
+    return [memoryview(build_header_block(header, payload_checksum)), *payload, memoryview(header.token_bytes)]
 
 
-def seal(header: Header, payload_checksum: xxhash.xxh3_64) -> bytes:
+def build_header_block(header: Header, payload_checksum: xxhash.xxh3_64) -> bytes:
     """Return a record's header block, given a checksum that has been fed the payload."""
     document = msgspec.json.encode({"__metadata__": _metadata(header), **_tensor_table(header)})
     block = _JSON_BYTES.to_bytes(_LENGTH_BYTES, "little") + document.ljust(_JSON_BYTES)
@@ -175,17 +175,17 @@ def _metadata(header: Header) -> dict[str, str]:
     if header.expires:
         metadata["expires"] = str(header.expires)
     # A salted prompt's plain signature must not leave the daemon's RAM.
-    if header.tenant and header.salted_opening:
-        metadata["salted_opening"] = header.salted_opening
-    if not header.tenant and header.opening:
-        metadata["opening"] = header.opening
+    if header.tenant and header.salted_signature:
+        metadata["salted_opening"] = header.salted_signature
+    if not header.tenant and header.signature:
+        metadata["opening"] = header.signature
     if header.lineage:
         metadata["lineage"] = header.lineage.hex()
-    if header.stored:
+    if header.encoded_bytes:
         metadata["codec"] = header.codec
         metadata["form"] = header.form
         metadata["shape"] = f"{header.heads}:{header.layers}:{header.part_bytes}"
-    if header.text:
+    if header.token_bytes:
         metadata["scope"] = header.scope.hex()
         metadata["text_xxh3"] = _token_id_checksum(header)
     return metadata
@@ -193,14 +193,14 @@ def _metadata(header: Header) -> dict[str, str]:
 
 def _tensor_table(header: Header) -> dict[str, dict[str, object]]:
     """Return the safetensors description of the payload, and of the token ids if there are any."""
-    payload_bytes = header.stored or header.size
-    shape = [header.stored] if header.stored else [header.heads, header.layers, header.part_bytes]
+    payload_bytes = header.encoded_bytes or header.kv_bytes
+    shape = [header.encoded_bytes] if header.encoded_bytes else [header.heads, header.layers, header.part_bytes]
     tensors: dict[str, dict[str, object]] = {"kv": {"dtype": "U8", "shape": shape, "data_offsets": [0, payload_bytes]}}
-    if header.text:
+    if header.token_bytes:
         tensors["tokens"] = {
             "dtype": "U32",
-            "shape": [len(header.text) // BYTES_PER_TOKEN],
-            "data_offsets": [payload_bytes, payload_bytes + len(header.text)],
+            "shape": [len(header.token_bytes) // BYTES_PER_TOKEN],
+            "data_offsets": [payload_bytes, payload_bytes + len(header.token_bytes)],
         }
     return tensors
 
@@ -217,13 +217,13 @@ def parse(block: bytes, key: bytes, record_bytes: int, last_bytes: Callable[[int
     header, token_section = _parse_block(block, key)
     check_size(record_bytes, header.record_bytes + token_section.size)
     if token_section.size:
-        header = msgspec.structs.replace(header, scope=token_section.scope, text=last_bytes(token_section.size))
+        header = msgspec.structs.replace(header, scope=token_section.scope, token_bytes=last_bytes(token_section.size))
         if token_section.checksum != _token_id_checksum(header):
             raise BadRecord("the checksum of its tokens does not match")
     return header
 
 
-def outline(block: bytes, key: bytes) -> tuple[Header, int]:
+def parse_header_block(block: bytes, key: bytes) -> tuple[Header, int]:
     """Parse a header block alone. Return the unverified header, without token ids, and their size in bytes."""
     header, token_section = _parse_block(block, key)
     return header, token_section.size
@@ -305,14 +305,14 @@ def _parse_header(metadata: dict[str, Any], payload_shape: list[Any], key: bytes
         *codec_fields,
     ]
     header = msgspec.convert(fields, Header)
-    if is_encoded and not 0 < header.stored <= header.size:
+    if is_encoded and not 0 < header.encoded_bytes <= header.kv_bytes:
         raise BadRecord("its shape is impossible")
 
     return msgspec.structs.replace(
         header,
         expires=max(int(metadata.get("expires", 0)), 0),
-        opening=str(metadata.get("opening", ""))[:MAX_NAME_CHARACTERS],
-        salted_opening=str(metadata.get("salted_opening", ""))[:MAX_NAME_CHARACTERS],
+        signature=str(metadata.get("opening", ""))[:MAX_NAME_CHARACTERS],
+        salted_signature=str(metadata.get("salted_opening", ""))[:MAX_NAME_CHARACTERS],
         lineage=bytes.fromhex(metadata.get("lineage", ""))[:_MAX_LINEAGE_BYTES],
     )
 
@@ -322,8 +322,8 @@ def _is_unlabelled_blob(header: Header) -> bool:
     # Any other entry at position 0 has a signature, token ids, or a longer key.
     is_first = header.position == 0 and len(header.key) == 32
     has_unprefixed_fingerprint = len(header.model) == 64
-    is_unlabelled = not (header.tenant or header.opening or header.lineage)
-    return is_first and has_unprefixed_fingerprint and header.parts == 1 and is_unlabelled
+    is_unlabelled = not (header.tenant or header.signature or header.lineage)
+    return is_first and has_unprefixed_fingerprint and header.num_parts == 1 and is_unlabelled
 
 
 def _checksum_field(record_checksum: xxhash.xxh3_64) -> bytes:
@@ -334,4 +334,4 @@ def _checksum_field(record_checksum: xxhash.xxh3_64) -> bytes:
 def _token_id_checksum(header: Header) -> str:
     """Return the checksum of the token ids, and of the fields that say which entry they belong to."""
     position = f"{header.position}:{header.tokens}:".encode()
-    return xxhash.xxh3_64_hexdigest(header.key + header.parent + header.scope + position + header.text)
+    return xxhash.xxh3_64_hexdigest(header.key + header.parent + header.scope + position + header.token_bytes)

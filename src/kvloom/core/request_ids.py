@@ -20,7 +20,7 @@ class _EngineRequest(NamedTuple):
     sample: int
 
 
-def split_sample(engine_id: str) -> tuple[int | None, str]:
+def split_sample_index(engine_id: str) -> tuple[int | None, str]:
     """Return the index of the sample, or None unless `n` is above 1, and the id that all of the samples share."""
     match = _SAMPLE_ID.fullmatch(engine_id)
     if not match:
@@ -28,7 +28,7 @@ def split_sample(engine_id: str) -> tuple[int | None, str]:
     return int(match["sample"]), match["parent_id"]
 
 
-def find_parts(request_id: str, engine_ids: Sequence[str]) -> list[int]:
+def find_engine_requests(request_id: str, engine_ids: Sequence[str]) -> list[int]:
     """Return the position in `engine_ids` of each part of a request, in the order of the parts.
 
     A part is represented by its first sample, as the others reuse that one's prompt. If an id is repeated, its last
@@ -46,7 +46,7 @@ def _match_parts(request_id: str, part_pattern: str, engine_ids: Sequence[str]) 
     pattern = re.compile(f"{re.escape(request_id)}(?P<part>{part_pattern}){_RANDOM_SUFFIX}")
     by_part: dict[str, _EngineRequest] = {}
     for position, engine_id in enumerate(engine_ids):
-        sample, parent_id = split_sample(engine_id)
+        sample, parent_id = split_sample_index(engine_id)
         # The caller's own id may look as if it began with a sample's index.
         match = pattern.fullmatch(parent_id) or pattern.fullmatch(engine_id)
         if not match:

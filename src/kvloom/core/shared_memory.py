@@ -46,7 +46,7 @@ def create(size: int) -> int:
     return fd
 
 
-def largest_arena() -> int:
+def max_arena_bytes() -> int:
     """Return the most bytes of shared memory that can be created, provided that there is enough RAM."""
     fd = _create_memfd()
     if fd is None:
@@ -98,7 +98,7 @@ class SharedMemory:
         self.view = _map_aligned(fd, self.size)
         self.address = _address_of(self.view)
         _libc.madvise(self.address, self.size, _MADV_DONTDUMP)  # It contains every tenant's KV.
-        self.warm = threading.Event()  # is set when pre-faulting has ended
+        self.prefault_done = threading.Event()  # is set when pre-faulting has ended
 
         nodes = host.numa_nodes()
         self._prefault_offsets = [0] * len(nodes)  # for each NUMA node, how far it has pre-faulted its share
@@ -111,14 +111,14 @@ class SharedMemory:
             ).start()
 
     @property
-    def faulted_bytes(self) -> int:
+    def prefaulted_bytes(self) -> int:
         """The length of the leading part of the arena that pre-faulting is done with."""
         return min(self._prefault_offsets)
 
     def _record_prefault_progress(self, node: int, offset: int) -> None:
         self._prefault_offsets[node] = offset
-        if self.faulted_bytes == self.size:
-            self.warm.set()
+        if self.prefaulted_bytes == self.size:
+            self.prefault_done.set()
 
 
 def _map_aligned(fd: int, size: int) -> memoryview:

@@ -28,7 +28,7 @@ class ThreadPool(Executor):
     _stop_threads: Callable[[], object] | None  # None while no threads are running
 
     def __init__(self, name: str, count: int) -> None:
-        self.count = count
+        self.num_threads = count
         self._thread_name = f"kvloom-{name}"
         self._reset_for_this_process()
 
@@ -40,7 +40,7 @@ class ThreadPool(Executor):
         with self._lock:
             if self._stop_threads is None:
                 self._jobs = queue.SimpleQueue()
-                for _ in range(self.count):
+                for _ in range(self.num_threads):
                     threading.Thread(target=_run_jobs, args=(self._jobs,), name=self._thread_name, daemon=True).start()
                 finalizer = weakref.finalize(self, self._jobs.put, None)
                 finalizer.atexit = False

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from kvloom.core.parsing import did_you_mean, parse_seconds
+from kvloom.core.parsing import did_you_mean, parse_timeout
 
 T = TypeVar("T")
 
 MAX_URLS = 8
 MAX_URL_CHARACTERS = 4096
 DEFAULT_TIMEOUT_SECONDS = 5.0
-HIDDEN = "***"  # is shown in the place of a secret
+REDACTED = "***"  # is shown in the place of a secret
 REDIS_SCHEMES = [
     name + mode for name in ("redis", "rediss", "valkey", "valkeys") for mode in ("", "+cluster", "+sentinel")
 ]
@@ -64,13 +64,13 @@ class Url:
             password=unquote(password),
             options={name.lower(): value for name, value in parse_qsl(query, keep_blank_values=True)},
         )
-        url.option("timeout", parse_seconds)  # raises for a bad one
+        url.option("timeout", parse_timeout)  # raises for a bad one
         return url
 
     @property
     def timeout(self) -> float:
         """The seconds after which a silent connection is given up."""
-        return self.option("timeout", parse_seconds) or DEFAULT_TIMEOUT_SECONDS
+        return self.option("timeout", parse_timeout) or DEFAULT_TIMEOUT_SECONDS
 
     def option(self, name: str, parse: Callable[[object], T]) -> T | None:
         """Return an option's value as `parse` converts it, or None if the URL does not have the option."""
@@ -101,17 +101,18 @@ class Url:
         """Return `text` without this URL's credentials, or any cloud credentials that are in the environment."""
         # The longest goes first, as one secret may contain another.
         for secret in sorted(self._secrets(), key=len, reverse=True):
-            text = text.replace(secret, HIDDEN)
+            text = text.replace(secret, REDACTED)
         return _redact_logins(text)
 
     def shown(self) -> str:
         """Return the whole URL, with its options, and with `***` for each credential."""
-        login = f"{HIDDEN}@" if self.username or self.password else ""
+        login = f"{REDACTED}@" if self.username or self.password else ""
         without_options = f"{self.scheme}://{login}{self._redacted_hosts()}{quote(self.path)}"
         if not self.options:
             return without_options
         options = {
-            name: HIDDEN if _SECRET_NAME.search(name) else _redact_logins(value) for name, value in self.options.items()
+            name: REDACTED if _SECRET_NAME.search(name) else _redact_logins(value)
+            for name, value in self.options.items()
         }
         return f"{without_options}?{urlencode(options, safe='*:/', quote_via=quote)}"
 
@@ -128,7 +129,7 @@ class Url:
 
     def _redacted_hosts(self) -> str:
         """Return the hosts without any port that is not a number: if "@HOST" was forgotten, that is the password."""
-        return re.sub(r":(?!\d*(,|$))[^\]]*$", f":{HIDDEN}", self.place)
+        return re.sub(r":(?!\d*(,|$))[^\]]*$", f":{REDACTED}", self.place)
 
 
 def parse_urls(value: object) -> str:
@@ -151,4 +152,4 @@ def parse_urls(value: object) -> str:
 
 def _redact_logins(text: str) -> str:
     """Hide the "USER:PASSWORD" of every URL in `text`."""
-    return re.sub(r"://[^/\s]*@", f"://{HIDDEN}@", text)
+    return re.sub(r"://[^/\s]*@", f"://{REDACTED}@", text)

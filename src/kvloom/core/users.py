@@ -31,11 +31,11 @@ _DIAG_REPLY = struct.Struct("=xB62xII")  # state, uid, inode
 _MAX_REPLY_BYTES = 4096
 
 
-class Untrusted(PermissionError):
+class UntrustedPeer(PermissionError):
     """The other end of a connection is another user, or cannot be identified."""
 
 
-class Process(NamedTuple):
+class PeerProcess(NamedTuple):
     """The process at the other end of a Unix socket."""
 
     pid: int  # 0 if it is outside this process's PID namespace
@@ -58,7 +58,7 @@ def connect_unix(path: str, timeout: float) -> socket.socket:
         connection.connect(path)
         server = unix_peer(connection)
         if not _is_trusted_server(server.uid, path):
-            raise Untrusted(
+            raise UntrustedPeer(
                 f"{_describe_user(server.uid)} listens at {path}, so nothing is sent there; run the daemon as this "
                 "user, with its socket in a directory that only that user can write"
             )
@@ -68,11 +68,11 @@ def connect_unix(path: str, timeout: float) -> socket.socket:
     return connection
 
 
-def unix_peer(connection: socket.socket) -> Process:
+def unix_peer(connection: socket.socket) -> PeerProcess:
     """Return the process that made the other end of a Unix socket."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _gid = _CREDENTIALS.unpack(credentials)
-    return Process(pid, uid)
+    return PeerProcess(pid, uid)
 
 
 def check_tcp_peer(connection: socket.socket) -> int:
@@ -80,9 +80,9 @@ def check_tcp_peer(connection: socket.socket) -> int:
     try:
         uid = _tcp_peer_uid(connection)
     except OSError as error:
-        raise Untrusted(f"the user at the other end is unknown ({error.strerror or error})") from None
+        raise UntrustedPeer(f"the user at the other end is unknown ({error.strerror or error})") from None
     if not is_trusted(uid):
-        raise Untrusted(f"the other end is {_describe_user(uid)}")
+        raise UntrustedPeer(f"the other end is {_describe_user(uid)}")
     return uid
 
 

@@ -15,8 +15,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvloom.config import Settings
-from kvloom.config.lmcache.routes import directory_question
-from kvloom.core.parsing import brief, read_object
+from kvloom.config.lmcache.http_routes import translate_coordinator_lookup
+from kvloom.core.parsing import parse_json_body, shorten_error
 from kvloom.core.threads import ThreadPool
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet.directory import FleetDirectory
@@ -29,7 +29,7 @@ NUM_THREADS = 8
 MAX_WAITING_REQUESTS = 256  # any more are refused
 
 
-async def coordinate(settings: Settings, endpoint: str) -> None:
+async def run_coordinator(settings: Settings, endpoint: str) -> None:
     """Run a coordinator on `endpoint` until SIGTERM or SIGINT."""
     stopping = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
@@ -90,7 +90,7 @@ class _CoordinatorApi:
                         result = await asyncio.wrap_future(self._threads.submit(answer, body))
                     return web.json_response(result)
             except (ValueError, msgspec.MsgspecError) as error:
-                return error_response(400, brief(error))
+                return error_response(400, shorten_error(error))
             except OSError as error:
                 if not current_caller.get():  # an unidentified caller must not learn where the directory is
                     return error_response(503, "the directory fails")
@@ -102,5 +102,5 @@ class _CoordinatorApi:
 
 def _parse_query(body: bytes) -> RoutingQuery:
     """Parse a lookup's JSON body, whose fields may have kvloom's names or LMCache's."""
-    fields = directory_question(read_object(body))
+    fields = translate_coordinator_lookup(parse_json_body(body))
     return msgspec.convert(fields, RoutingQuery)

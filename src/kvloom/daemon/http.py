@@ -17,11 +17,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvloom.core import users
-from kvloom.core.host import Unavailable
+from kvloom.core.host import ResourceUnavailable
 from kvloom.core.parsing import split_endpoint
 
 MAX_BODY_BYTES = 16 << 20
-MAX_UNIDENTIFIED = 4096  # connections; past that the oldest is closed
+MAX_UNIDENTIFIED_CONNECTIONS = 4096  # connections; past that the oldest is closed
 SHUTDOWN_SECONDS = 1.0  # for the requests that are still being answered
 LIVENESS_PATHS = ("/", "/healthcheck")  # always open, as probes have no key
 MONITORING_PATHS = ("/health", "/healthz", "/metrics")  # open unless there is a key
@@ -66,7 +66,7 @@ async def _listen(endpoint: str, new_connection: Callable[[], web.RequestHandler
         return await asyncio.get_running_loop().create_server(new_connection, host, port)
     except OSError as error:
         cause = error.strerror or error
-        raise Unavailable(f"cannot serve HTTP on {endpoint} ({cause}); set 'http' or turn it off") from None
+        raise ResourceUnavailable(f"cannot serve HTTP on {endpoint} ({cause}); set 'http' or turn it off") from None
 
 
 @web.middleware
@@ -87,7 +87,7 @@ class _AccessControl:
         self._unidentified: dict[web.RequestHandler, None] = {}  # oldest first
         # A router may open hundreds before its first request, but a stranger must not use up the descriptors.
         max_descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._max_unidentified = min(MAX_UNIDENTIFIED, max_descriptors // 2)
+        self._max_unidentified = min(MAX_UNIDENTIFIED_CONNECTIONS, max_descriptors // 2)
 
     def add_connection(self, connection: web.RequestHandler) -> None:
         """Count a new connection as unidentified. At the limit, close the oldest of those."""
@@ -108,7 +108,7 @@ class _AccessControl:
             return error_response(403, "without 'http_key', the Host header must be localhost or an IP address")
         try:
             caller = _identify_by_key(request, self._key) if self._key else _identify_by_user(request)
-        except users.Untrusted as error:
+        except users.UntrustedPeer as error:
             if request.path not in self._open_paths:
                 fix = _SEND_THE_KEY if self._key else _BE_THE_USER_OR_SET_A_KEY
                 return error_response(401, f"{error}; {fix}")
@@ -124,16 +124,16 @@ def _identify_by_key(request: web.Request, key: str) -> str:
     authorization = request.headers.get("Authorization", "").encode(errors="replace")
     scheme, _, token = authorization.partition(b" ")
     if scheme.lower() != b"bearer" or not hmac.compare_digest(token, key.encode()):
-        raise users.Untrusted("the key is missing or wrong")
+        raise users.UntrustedPeer("the key is missing or wrong")
     return f"{request.remote} with http_key over HTTP"
 
 
 def _identify_by_user(request: web.Request) -> str:
     """Return the caller's description for the log, or raise unless its socket belongs to this user or root."""
     if any(name in request.headers for name in _PROXY_HEADERS):
-        raise users.Untrusted("the request came through a proxy, so its user is unknown")
+        raise users.UntrustedPeer("the request came through a proxy, so its user is unknown")
     if request.transport is None:
-        raise users.Untrusted("the caller has gone")
+        raise users.UntrustedPeer("the caller has gone")
     uid = users.check_tcp_peer(request.transport.get_extra_info("socket"))
     return f"uid {uid} over HTTP"
 

@@ -57,7 +57,7 @@ def _default_state_path(socket_path: str) -> str:
     return os.path.join(os.path.abspath(state_home), "kvloom", f"{name}.json")
 
 
-class Embedded:
+class EmbeddedDaemon:
     """A daemon on a thread of this process. It serves on `address` as soon as it has been built."""
 
     def __init__(self, settings: Settings) -> None:
@@ -89,7 +89,7 @@ class Embedded:
             started.set_exception(error)
 
 
-class Private:
+class PrivateDaemon:
     """The daemon of one engine. Each of the engine's processes derives its address from the same `engine_id`."""
 
     def __init__(self, settings: Settings, engine_id: str) -> None:
@@ -97,7 +97,7 @@ class Private:
         self.address = settings.listen or str(host.runtime_directory() / f"{name}.sock")
         self._settings = dataclasses.replace(settings, listen=self.address)
 
-    def ensure(self) -> None:
+    def ensure_running(self) -> None:
         """Start the daemon unless it is running.
 
         Raises ValueError if the daemon refuses its settings, and OSError if it cannot be started.
@@ -115,7 +115,7 @@ class Private:
         with process.stdout:
             with process.stdin:
                 process.stdin.write(msgspec.json.encode(self._settings))
-            answer = next_line(process.stdout, START_SECONDS)
+            answer = read_line(process.stdout, START_SECONDS)
         if not answer:
             process.kill()
             raise OSError("the private daemon did not start")
@@ -139,7 +139,7 @@ def start_module(name: str, *arguments: str) -> subprocess.Popen[bytes]:
     return process
 
 
-def next_line(pipe: IO[bytes], seconds: float) -> str:
+def read_line(pipe: IO[bytes], seconds: float) -> str:
     """Return the pipe's next line, stripped, or an empty string if none comes within `seconds`."""
     readable = select.poll()
     readable.register(pipe, select.POLLIN)

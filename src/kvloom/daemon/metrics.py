@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kvloom.core.protocol import MEMORY, PEER, TIERS
-from kvloom.daemon.requests import BUCKETS
+from kvloom.daemon.requests import LATENCY_BUCKETS
 
 # Each of these tables gives the help texts of metrics that are named after their statistics.
 _TRAFFIC_COUNTERS = {
@@ -137,7 +137,7 @@ def _latency_histogram(traffic: Mapping[str, Any]) -> Metric:
     histogram = HistogramMetricFamily(
         "kvloom_latency_seconds", "Duration of calls to the cache, as engines timed them.", labels=["work"]
     )
-    upper_bounds = [*map(str, BUCKETS), "+Inf"]
+    upper_bounds = [*map(str, LATENCY_BUCKETS), "+Inf"]
     for call, latency in traffic["latency"].items():
         cumulative_counts = itertools.accumulate(latency["counts"])
         buckets = list(zip(upper_bounds, cumulative_counts, strict=True))

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvloom.core.keys import fingerprints_of
+from kvloom.core.keys import fingerprint_variants
 from kvloom.core.lineage import PromptSignature
 from kvloom.core.protocol import TOO_SLOW, ClientMetrics, MissReason, ModelSpec, RequestReport
-from kvloom.core.request_ids import find_parts, split_sample
+from kvloom.core.request_ids import find_engine_requests, split_sample_index
 from kvloom.daemon.admin.commands import UNSALTED
 from kvloom.store.miss_history import MissHistory, StoredPrompt
 from kvloom.store.selection import Selection
@@ -21,11 +21,11 @@ MAX_RECENT_REQUESTS = 1024
 MAX_RECENT_KEYS = 1 << 18  # of all recent requests together
 MAX_LABELS = 64  # of one counter; any more are counted as "other"
 MAX_MODELS = 64
-BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)  # seconds
+LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)  # seconds
 _TIMED_CALLS = ("lookup", "match", "load", "store")
 _LABELLED_COUNTERS = ("exact_tokens", "blended_tokens", "missed_tokens", "misses", "faults", "bypasses", "not_blended")
 
-MEANINGS = {
+MISS_REASON_MEANINGS = {
     "never_stored": "no prompt with these tokens was stored, as far back as the daemon remembers",
     "diverged": "a stored prompt differs from this one, in tokens or media, in the chunk at token {at}",
     "partial_chunk": "the rest is shorter than a chunk; 'tail' caches that too, in steps of 16 tokens",
@@ -85,13 +85,13 @@ class RequestOutcome:
 
 @dataclass(slots=True)
 class _LatencyHistogram:
-    """The number of calls in each of `BUCKETS` and beyond the last, and their total seconds.
+    """The number of calls in each of `LATENCY_BUCKETS` and beyond the last, and their total seconds.
 
     This is no `prometheus_client.Histogram`: under PROMETHEUS_MULTIPROC_DIR, which a daemon inherits from its engine,
     that keeps its values in the engine's files.
     """
 
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BUCKETS) + 1))
     seconds: float = 0.0
 
 
@@ -113,7 +113,7 @@ class RequestLog:
         outcome = RequestOutcome(request, miss_reason(self._store, request))
         request.name = request.name or str(next(self._default_names))
         self._totals.update(requests=1, prompt_tokens=request.tokens, engine_tokens=request.num_computed_tokens)
-        self._seconds_saved += request.seconds
+        self._seconds_saved += request.seconds_saved
         self._add_counts("exact_tokens", request.exact)
         self._add_counts("blended_tokens", request.blended)
         if outcome.reason:
@@ -133,7 +133,7 @@ class RequestLog:
             self._add_counts(name, metrics.counts[name])
         for call, seconds in metrics.timings:
             if histogram := self._latencies.get(call):
-                histogram.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+                histogram.counts[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += 1
                 histogram.seconds += seconds
 
     def find(self, name: str) -> list[RequestOutcome]:
@@ -142,8 +142,8 @@ class RequestLog:
         names = [outcome.request.name for outcome in recent]
         wanted = name
         if name == "last" and names:
-            _, wanted = split_sample(names[-1])
-        positions = find_parts(wanted, names)
+            _, wanted = split_sample_index(names[-1])
+        positions = find_engine_requests(wanted, names)
         if not positions:
             raise ValueError(f"none of the last {len(recent)} requests is {name!r}; `kvloom explain` lists them")
         return [recent[position] for position in positions]
@@ -156,8 +156,8 @@ class RequestLog:
                 self._num_recent_keys -= len(request.keys)
                 request.keys = []
                 request.digests = b""
-                request.opening = ""
-                request.salted_opening = ""
+                request.signature = ""
+                request.salted_signature = ""
 
     def stats(self) -> dict[str, Any]:
         """Return the `traffic` part of the daemon's statistics."""
@@ -208,7 +208,7 @@ class ModelRegistry:
             self.names[spec.fingerprint] = name
         fingerprints = {known.fingerprint for known in self.specs}
         self.names = {fingerprint: self.names[fingerprint] for fingerprint in fingerprints & self.names.keys()}
-        self._base_fingerprints = {derived: base for base in fingerprints for derived in fingerprints_of(base)}
+        self._base_fingerprints = {derived: base for base in fingerprints for derived in fingerprint_variants(base)}
 
     def name_of(self, fingerprint: str) -> str | None:
         """Return the name of the model whose KV is stored under this fingerprint, if it has one."""
@@ -233,12 +233,12 @@ def miss_reason(store: Store, request: RequestReport) -> MissReason | None:
         return None
     if request.reason:  # the engine knows better
         name = request.reason.name
-        return MissReason(name, request.reason.detail or MEANINGS.get(name, ""))
+        return MissReason(name, request.reason.detail or MISS_REASON_MEANINGS.get(name, ""))
 
     chunk, tokens_into_chunk = divmod(hit_tokens, request.chunk_size)
     if tokens_into_chunk and not _missing_keys(store, request, chunk):  # the engine has rounded the hit down
         chunk += 1
-    if chunk * request.width >= len(request.keys):
+    if chunk * request.entries_per_chunk >= len(request.keys):
         return _make_reason("partial_chunk")
     missing_keys = _missing_keys(store, request, chunk)
     if not missing_keys:
@@ -254,7 +254,7 @@ def miss_reason(store: Store, request: RequestReport) -> MissReason | None:
         return _make_reason(removal_reason)
     if chunk == 0:
         return _first_chunk_miss_reason(history, request)
-    previous_key = request.keys[(chunk - 1) * request.width]
+    previous_key = request.keys[(chunk - 1) * request.entries_per_chunk]
     if history.successor_tokens(previous_key) >= request.chunk_size:
         return _make_reason("diverged", at_token=chunk * request.chunk_size)
     return _make_reason("never_stored")
@@ -262,7 +262,7 @@ def miss_reason(store: Store, request: RequestReport) -> MissReason | None:
 
 def _missing_keys(store: Store, request: RequestReport, chunk: int) -> list[bytes]:
     """Return the keys of one chunk of a request that this machine does not contain."""
-    keys = request.keys[chunk * request.width : (chunk + 1) * request.width]
+    keys = request.keys[chunk * request.entries_per_chunk : (chunk + 1) * request.entries_per_chunk]
     return [key for key in keys if not store.find_local_tier(key)]
 
 
@@ -270,12 +270,12 @@ def _first_chunk_miss_reason(history: MissHistory, request: RequestReport) -> Mi
     """Explain a miss at the first chunk by the stored prompts that start in the same way."""
     same_first_chunk = []  # how each stored prompt with the same first chunk differs
     similar = []  # how each with the same first tokens, or the same second chunk, differs
-    for signature in filter(None, map(PromptSignature.parse, (request.opening, request.salted_opening))):
+    for signature in filter(None, map(PromptSignature.parse, (request.signature, request.salted_signature))):
         requested = StoredPrompt(signature, request.model, request.tenant)
-        for stored in history.prompts_with(signature.first):
-            if stored.signature.first == signature.first:
+        for stored in history.prompts_with(signature.first_chunk):
+            if stored.signature.first_chunk == signature.first_chunk:
                 same_first_chunk.append(_differences(requested, stored))
-        for stored in (*history.prompts_with(signature.start), *history.prompts_with(signature.second)):
+        for stored in (*history.prompts_with(signature.first_tokens), *history.prompts_with(signature.second_chunk)):
             similar.append(_differences(requested, stored))
 
     fewest_differences = min(same_first_chunk, key=len, default=None)
@@ -305,5 +305,5 @@ def _differences(requested: StoredPrompt, stored: StoredPrompt) -> list[str]:
 
 
 def _make_reason(name: str, *, detail: str = "", at_token: int = 0) -> MissReason:
-    meaning = MEANINGS[name].format(at=at_token)
+    meaning = MISS_REASON_MEANINGS[name].format(at=at_token)
     return MissReason(name, f"{meaning} ({detail})" if detail else meaning)

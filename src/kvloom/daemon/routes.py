@@ -12,8 +12,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from kvloom.config.lmcache.routes import ACCEPTED, Routes
-from kvloom.core.parsing import brief
+from kvloom.config.lmcache.http_routes import ASYNC_PATHS, LMCacheRoutes
+from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.service import AdminService, TooManyCommands
 from kvloom.daemon.http import current_caller, error_response
@@ -30,9 +30,9 @@ def make_routes(admin: AdminService) -> list[web.RouteDef]:
     for name, command_type in commands.COMMANDS.items():
         handler = _make_json_handler(partial(_run_requested_command, admin, name))
         routes.append(web.post(f"/{name}", handler))
-        if command_type in commands.READING and name != "status":  # that one has its GET above
+        if command_type in commands.GET_COMMANDS and name != "status":  # that one has its GET above
             routes.append(web.route("GET", f"/{name}", handler))
-    lmcache_routes = Routes(partial(_run_command, admin))
+    lmcache_routes = LMCacheRoutes(partial(_run_command, admin))
     for method, path, answer in lmcache_routes.table:
         routes.append(web.route(method, path, _make_json_handler(answer)))
     return routes
@@ -77,13 +77,13 @@ def _make_json_handler(answer: Callable[[web.Request], Awaitable[Any]]) -> Handl
         try:
             result = await answer(request)
         except ValueError as error:
-            return error_response(400, brief(error))
+            return error_response(400, shorten_error(error))
         except TooManyCommands as error:
             return error_response(429, str(error))
         except OSError as error:
             return error_response(503, str(error))
         if isinstance(result, dict) and result.get("failed"):  # the command ran, but a part of it failed
             return web.json_response(result, status=503)
-        return web.json_response(result, status=202 if request.path in ACCEPTED else 200)
+        return web.json_response(result, status=202 if request.path in ASYNC_PATHS else 200)
 
     return handle

@@ -15,10 +15,10 @@ from typing import Any
 import psutil
 
 import kvloom
-from kvloom.config import FIELDS, Settings, shown
+from kvloom.config import SETTING_SPECS, Settings, redacted_settings
 from kvloom.core import host, protocol, threads, users
-from kvloom.core.host import Unavailable
-from kvloom.core.keys import LOSSLESS
+from kvloom.core.host import ResourceUnavailable
+from kvloom.core.keys import LOSSLESS_CODEC
 from kvloom.core.parsing import format_size
 from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.admin.state import StateFile
@@ -27,7 +27,7 @@ from kvloom.daemon.session import Session
 from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
-from kvloom.store.tiers.schemes import needing, open_tiers
+from kvloom.store.tiers.schemes import explain_missing_package, open_tiers
 
 log = logging.getLogger("kvloom")
 
@@ -102,7 +102,7 @@ class Daemon:
         member = None
         with contextlib.ExitStack() as on_failure:
             if settings.fleet:
-                with needing("'fleet'"):
+                with explain_missing_package("'fleet'"):
                     from kvloom.daemon.fleet.member import FleetMember
 
                 member = FleetMember(settings, self._models)
@@ -111,7 +111,7 @@ class Daemon:
             for tier in open_tiers(settings.remote):
                 on_failure.callback(tier.close)
                 remote_tiers.append(tier)
-            codec = LOSSLESS if settings.codec == LOSSLESS else ""  # only a client can choose a lossy one
+            codec = LOSSLESS_CODEC if settings.codec == LOSSLESS_CODEC else ""  # only a client can choose a lossy one
             store = Store(memory, disk, remote_tiers, codec, settings.eviction)
             stack.callback(store.close)
             on_failure.pop_all()
@@ -198,7 +198,7 @@ class Daemon:
         loop.remove_reader(listener)
         loop.call_later(ACCEPT_RETRY_SECONDS, resume)
 
-    def _admit(self, caller: users.Process) -> bool:
+    def _admit(self, caller: users.PeerProcess) -> bool:
         """Return whether to serve `caller`. The socket's mode is not enough: a chmod or a capability gets past it."""
         if users.is_trusted(caller.uid):
             return True
@@ -215,7 +215,9 @@ class Daemon:
 
     def _own_stats(self) -> dict[str, Any]:
         """Return the statistics that only the daemon knows."""
-        settings = {name: value for name, value in shown(self._settings).items() if FIELDS[name]["daemon"]}
+        settings = {
+            name: value for name, value in redacted_settings(self._settings).items() if SETTING_SPECS[name]["daemon"]
+        }
         return {
             "version": kvloom.__version__,
             "pid": os.getpid(),
@@ -242,7 +244,9 @@ def _check_memory(memory: int) -> None:
         f"container has only {format_size(available)} ({available} bytes) left"
     )
     if memory <= psutil.virtual_memory().total:
-        raise Unavailable(message)  # it may fit later: after a crash, engines keep the last arena mapped for a moment
+        raise ResourceUnavailable(
+            message
+        )  # it may fit later: after a crash, engines keep the last arena mapped for a moment
     raise ValueError(message)
 
 

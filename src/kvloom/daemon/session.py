@@ -13,7 +13,7 @@ from typing import cast
 import msgspec
 
 from kvloom.core import protocol, threads, users
-from kvloom.core.parsing import brief
+from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.store.index import Lease
@@ -143,7 +143,7 @@ class Session(asyncio.BufferedProtocol):
     async def _read(self, request: protocol.Read, lease: Lease) -> None:
         result = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
         self._reply(protocol.Slots(request.id, result.slots, lost=result.is_next_lost))
-        if not request.ahead:
+        if not request.is_prefetch:
             self._store.counters["loaded_bytes"] += sum(slot.parts * slot.part_bytes for slot in result.slots)
 
     def _reserve(self, request: protocol.Reserve) -> None:
@@ -151,8 +151,8 @@ class Session(asyncio.BufferedProtocol):
         self._reply(protocol.Slots(request.id, self._store.reserve(lease, request.writes, request.tiers)))
         if request.expires is not None:
             self._store.extend_expiry(request.keys, request.expires, request.tiers)
-        if request.card:
-            self._models.add(request.card)
+        if request.model_spec:
+            self._models.add(request.model_spec)
 
     async def _match(self, request: protocol.Match) -> None:
         self._reply(protocol.Matched(request.id, await self._store.match(request)))
@@ -220,7 +220,7 @@ class Session(asyncio.BufferedProtocol):
         if isinstance(error, MemoryError):
             threads.stop_daemon(error)
         is_bad_input = isinstance(error, protocol.BadFrame | msgspec.MsgspecError)
-        log.warning("dropped a client: %r", brief(error), exc_info=None if is_bad_input else error)
+        log.warning("dropped a client: %r", shorten_error(error), exc_info=None if is_bad_input else error)
         self._store.counters["dropped_clients"] += 1
         self._unparsed.clear()
         if not self._is_closed:

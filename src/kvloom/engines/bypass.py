@@ -22,15 +22,14 @@ class Bypass(Exception):
         self.miss_reason = MissReason.of(reason, detail)  # both, as they are reported to the daemon
 
 
-class Bypasses(Counter[str]):
+class BypassCounter(Counter[str]):
     """A connector's running count of bypasses, by reason."""
 
-    def count(self, bypass: Bypass) -> str:
+    def record(self, bypass: Bypass) -> None:
         """Count and log a bypass. The first of each reason is a warning."""
         self[bypass.reason] += 1
         level = logging.WARNING if self[bypass.reason] == 1 else logging.INFO
         log.log(level, "request not cached (%s): %s", bypass.reason, bypass)
-        return str(bypass.miss_reason)
 
 
 def as_bypass(error: Exception) -> Bypass:
@@ -45,7 +44,7 @@ def no_identity(why: str) -> Bypass:
     return Bypass("no_identity", f"{why}, so KV is reused only within this run of the engine")
 
 
-def shortfall(*hits: Hit) -> Bypass | None:
+def explain_short_lookup(*hits: Hit) -> Bypass | None:
     """Return why these lookups may have found less than is cached, or None if they found all of it."""
     for hit in hits:
         if hit.fault:

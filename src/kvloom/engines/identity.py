@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from kvloom.checkpoint import code_files
-from kvloom.core.fingerprint import fingerprint, tensor_digest
+from kvloom.core.fingerprint import compute_fingerprint, tensor_digest
 
 # The model types whose KV is shared between engines. An engine is free to order K's dimensions as it likes, and for
 # these types, tests show by logits that the engines agree.
@@ -26,43 +26,43 @@ Checksum = tuple[torch.dtype, torch.Size, bool | tuple[int, ...], bytes]
 # Fingerprints.
 
 
-def specialise(checkpoint: str, differences: Mapping[str, Any]) -> str:
+def derive_fingerprint(checkpoint: str, differences: Mapping[str, Any]) -> str:
     """Return the fingerprint of a checkpoint that an engine runs with settings which change its KV.
 
     With no such differences it is the checkpoint's own fingerprint, which all engines share.
     """
     if not differences:
         return checkpoint
-    return fingerprint({}, {"checkpoint": checkpoint, **differences})
+    return compute_fingerprint({}, {"checkpoint": checkpoint, **differences})
 
 
-def of_ranks(*fingerprints: str) -> str:
+def combine_rank_fingerprints(*fingerprints: str) -> str:
     """Return a model's fingerprint, given each rank's. Those differ for a sharded checkpoint, or if a branch moved."""
     if len(set(fingerprints)) == 1:
         return fingerprints[0]
-    return specialise("ranks", {"ranks": fingerprints})
+    return derive_fingerprint("ranks", {"ranks": fingerprints})
 
 
 # Tensors in memory.
 
 
-def digest(tensor: torch.Tensor) -> bytes:
+def tensor_sha256(tensor: torch.Tensor) -> bytes:
     """Return the SHA-256 of a tensor's dtype, shape and content. It is the same on any device and in any layout."""
     return tensor_digest(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), _host_bytes(tensor))
 
 
-def checksum(tensor: torch.Tensor) -> Checksum:
+def tensor_checksum(tensor: torch.Tensor) -> Checksum:
     """Return a tensor's checksum, which is many times faster to compute than its SHA-256.
 
     It shows an accidental change, but an attacker could make two tensors with the same checksum.
     """
-    return checksums([tensor])[0]
+    return tensor_checksums([tensor])[0]
 
 
-def checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
+def tensor_checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
     """Return each tensor's checksum. Of a tensor on a device, only its sums are copied to the host."""
     # Launch all of a device's work before waiting for any of it.
-    summaries = [tensor if tensor.is_cpu else line_sums(tensor) for tensor in tensors]
+    summaries = [tensor if tensor.is_cpu else row_and_column_sums(tensor) for tensor in tensors]
     results: list[Checksum] = []
     for tensor, summary in zip(tensors, summaries, strict=True):
         layout = True if tensor.is_cpu else tensor.stride()
@@ -70,7 +70,7 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
     return results
 
 
-def line_sums(tensor: torch.Tensor) -> torch.Tensor:
+def row_and_column_sums(tensor: torch.Tensor) -> torch.Tensor:
     """Reduce a tensor, on its own device, to the sum of each row's bits and the sum of each column's values.
 
     A dense tensor is not copied. One that has no rows of whole, aligned 64-bit words is returned as it is.
@@ -111,9 +111,9 @@ class StreamedWeights:
 
     def __init__(self) -> None:
         self.digests: dict[str, bytes] = {}  # of the tensors so far, in the form that `files_fingerprint` takes
-        self.unreadable: str | None = None  # the name of a tensor that could not be hashed
+        self.unreadable_tensor: str | None = None  # the name of a tensor that could not be hashed
 
-    def passing(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def hash_while_streaming(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield the same weights, and hash each on its way to the loader."""
         for name, tensor in weights:
             self.add(name, tensor)
@@ -125,14 +125,14 @@ class StreamedWeights:
             hasher = xxhash.xxh3_128(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
             hasher.update(_host_bytes(tensor))
         except Exception:  # noqa: BLE001 (the engine boundary)
-            self.unreadable = name
+            self.unreadable_tensor = name
             return
         # Of two tensors with one name, the loader keeps the later, so their order counts.
         label = f"tensor {name}"
         self.digests[label] = self.digests.get(label, b"") + hasher.digest()
 
 
-def imported_code() -> dict[str, bytes]:
+def remote_code_digests() -> dict[str, bytes]:
     """Return the digests of all the code that `trust_remote_code` has imported into this process.
 
     This is for an engine that does not show its model to a connector.

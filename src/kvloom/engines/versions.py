@@ -4,7 +4,7 @@ _TRANSFORMERS_MAJOR = 5
 _MIN_TRANSFORMERS_MINOR = 19
 
 # By package name, as messages show them.
-TESTED = {
+TESTED_VERSIONS = {
     "vllm": ("0.32.0", "0.35.0", "0.36.0"),
     "sglang": ("1.0.1",),
     "transformers": (f"{_TRANSFORMERS_MAJOR}.{_MIN_TRANSFORMERS_MINOR} to {_TRANSFORMERS_MAJOR}.x",),
@@ -16,7 +16,7 @@ def is_tested(package: str, version: str) -> bool:
     if package == "transformers":
         return _is_tested_transformers(version)
     release, _, _build = version.partition("+")
-    return release in TESTED[package]
+    return release in TESTED_VERSIONS[package]
 
 
 def _is_tested_transformers(version: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def wrap(owner: object, name: str, hook: Callable[..., Any]) -> Callable[[], None]:
+def wrap_function(owner: object, name: str, hook: Callable[..., Any]) -> Callable[[], None]:
     """Replace `owner.name` with a function that calls `hook(original, *args, **kwargs)`.
 
     `owner` is a module, a class or an instance. Return a function that puts the original back.

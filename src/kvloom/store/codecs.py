@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvloom.core.keys import LOSSLESS, LOSSY
+from kvloom.core.keys import LOSSLESS_CODEC, LOSSY_CODECS
 from kvloom.core.record import BadRecord, Header
 from kvloom.store.breaker import heartbeat
 
@@ -69,22 +69,22 @@ def encode(header: Header, payload: Sequence[memoryview], default_codec: str) ->
     """Return the record's header and payload. What a codec cannot take, or would not shrink, is kept without loss."""
     codec = header.codec or default_codec
     data = None
-    if codec in LOSSY:
+    if codec in LOSSY_CODECS:
         try:
             data = _quantise(header, payload, codec)
         except _CannotQuantise:
-            codec = LOSSLESS
-    if codec == LOSSLESS:
+            codec = LOSSLESS_CODEC
+    if codec == LOSSLESS_CODEC:
         data = _compress(header, payload)
-    if data is None or len(data) >= header.size:
-        return header.raw, payload
-    return msgspec.structs.replace(header, codec=codec, stored=len(data)), [memoryview(data)]
+    if data is None or len(data) >= header.kv_bytes:
+        return header.without_codec, payload
+    return msgspec.structs.replace(header, codec=codec, encoded_bytes=len(data)), [memoryview(data)]
 
 
 def decode(header: Header, data: memoryview, into: Sequence[memoryview]) -> None:
     """Fill `into` from an encoded payload. Raise BadRecord if it cannot be decoded."""
     try:
-        if header.codec == LOSSLESS:
+        if header.codec == LOSSLESS_CODEC:
             _decompress(header, data, into)
         else:
             _dequantise(header, data, into)
@@ -210,7 +210,7 @@ def _dequantise(header: Header, data: memoryview, into: Sequence[memoryview]) ->
     if layout is None:
         raise ValueError("its form is unknown")
     source = io.BytesIO(data)
-    row_bytes = len(data) // header.parts
+    row_bytes = len(data) // header.num_parts
     for batch in _part_batches(into, header.part_bytes):
         rows = np.frombuffer(source.read(len(batch) * row_bytes), np.uint8).reshape(len(batch), -1)
         _dequantise_batch(rows, batch, layout, header.codec)

@@ -38,7 +38,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 
     def slot(self, granted: bytes = b"") -> Slot:
         """Return where a client finds the entry in the arena. `granted` is a bitmap of the parts that it may write."""
-        return Slot(self.header.parts, self.header.part_bytes, self.extents, granted)
+        return Slot(self.header.num_parts, self.header.part_bytes, self.extents, granted)
 
 
 class PartialEntry(msgspec.Struct, eq=False):
@@ -125,14 +125,14 @@ class Index:
         """
         if self.is_frozen:
             return None
-        if not self.enforce_quota(header.tenant, header.size, is_reloadable):
+        if not self.enforce_quota(header.tenant, header.kv_bytes, is_reloadable):
             self.history.record_removal(header.key, "quota")
             return None
         extents = self._allocate_space(header, is_reloadable)
         if extents is None:
             self.history.record_removal(header.key, "no_room")
             return None
-        self.ledger.charge(header.tenant, header.size)
+        self.ledger.charge(header.tenant, header.kv_bytes)
         if header.expires:
             self.ledger.has_seen_expiry = True  # already now, as a partial entry's expiry can be extended too
         header = msgspec.structs.replace(  # so that millions of entries share a few strings
@@ -200,7 +200,7 @@ class Index:
         if commit:
             target.committed_parts |= parts
         if target in self.partial_entries.get(header.key, ()):  # otherwise it was removed, or another one won
-            if target.committed_parts.bit_count() == header.parts:
+            if target.committed_parts.bit_count() == header.num_parts:
                 self.publish(target.entry)
             elif not target.committed_parts and not target.granted_parts:
                 self._drop_partial_entry(target)
@@ -236,7 +236,7 @@ class Index:
             return
         for key in keys:
             entry = self.entries.get(key)
-            if entry and entry.header.expired:
+            if entry and entry.header.is_expired:
                 self._remove_expired(key)
 
     def expire_partial_entries(self, changed_before: float) -> None:
@@ -245,21 +245,21 @@ class Index:
         for partial_entry in partial_entries:
             entry = partial_entry.entry
             is_being_written = entry.lease_count > 1
-            if not is_being_written and (partial_entry.changed_at < changed_before or entry.header.expired):
+            if not is_being_written and (partial_entry.changed_at < changed_before or entry.header.is_expired):
                 self._drop_partial_entry(partial_entry)
                 self.history.record_removal(entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
 
     def _allocate_space(self, header: Header, is_reloadable: KeyFilter | None) -> Extents | None:
         """Evict until the entry fits, in few extents if that is cheap."""
-        if header.size > self.allocator.capacity:
+        if header.kv_bytes > self.allocator.capacity:
             return None
         choose_victim = self.ledger.policy.victim
-        while self.allocator.would_fragment(header.parts, header.part_bytes):
+        while self.allocator.would_fragment(header.num_parts, header.part_bytes):
             if not self._evict_one(choose_victim, None, "evicted"):
                 break
         while True:
-            extents = self.allocator.allocate(header.parts, header.part_bytes)
+            extents = self.allocator.allocate(header.num_parts, header.part_bytes)
             if extents is not None:
                 return extents
             if not self._evict_one(choose_victim, is_reloadable, "evicted"):
@@ -286,7 +286,7 @@ class Index:
 
     def _free(self, entry: Entry) -> None:
         self.allocator.free(entry.extents, entry.header.part_bytes)
-        self.ledger.charge(entry.header.tenant, -entry.header.size)
+        self.ledger.charge(entry.header.tenant, -entry.header.kv_bytes)
 
     def _remove_expired(self, key: bytes) -> None:
         self.remove(key, "expired")
@@ -295,7 +295,10 @@ class Index:
     def _partial_entry_for(self, header: Header, parts: int) -> PartialEntry | None:
         """Return a partial entry of this shape in which nobody is writing `parts`, allocating one if need be."""
         for partial_entry in self.partial_entries.get(header.key, ()):
-            if partial_entry.entry.header.bare == header.bare and not partial_entry.granted_parts & parts:
+            if (
+                partial_entry.entry.header.without_optional_fields == header.without_optional_fields
+                and not partial_entry.granted_parts & parts
+            ):
                 return partial_entry
         entry = self.allocate(header)
         if entry is None:

@@ -41,7 +41,7 @@ class MissHistory:
             self._removal_reasons.pop(header.key, None)
             longest = self._successor_tokens.get(header.parent, 0)
             self._successor_tokens[header.parent] = max(header.tokens, longest)
-            signature = PromptSignature.parse(header.opening or header.salted_opening)
+            signature = PromptSignature.parse(header.signature or header.salted_signature)
             if signature:
                 self._add_prompt(signature, header)
 
@@ -93,7 +93,7 @@ class MissHistory:
             tokens=header.tokens,
             lineage=header.lineage,
         )
-        for digest in {signature.start, signature.first, signature.second}:
+        for digest in {signature.first_tokens, signature.first_chunk, signature.second_chunk}:
             if digest:
                 others = [prompt for prompt in self.prompts_with(digest) if prompt != new]
                 self._prompts_by_digest[digest] = (new, *others)[:MAX_PROMPTS_PER_DIGEST]

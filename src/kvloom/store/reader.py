@@ -69,7 +69,7 @@ class TierReader:
         self._counters = counters
         # Queries have threads of their own, so that a lookup never queues behind a long load.
         query_threads = DISK_QUERY_THREADS if self.is_local else REMOTE_QUERY_THREADS
-        read_threads = min(max(host.cores(), MIN_READ_THREADS), MAX_READ_THREADS)
+        read_threads = min(max(host.available_cores(), MIN_READ_THREADS), MAX_READ_THREADS)
         self._queries = CircuitBreaker(f"{tier.name}_probe", query_threads, counters)
         self._reads = CircuitBreaker(f"{tier.name}_read", read_threads, counters)
         self._health_checks = None if self.is_local else threads.critical_task(self._check_health_forever())
@@ -141,9 +141,9 @@ class TierReader:
         self._reads.record_success()
         self._counters[f"{self.tier.name}_reads"] += 1
         self._counters[f"{self.tier.name}_read_bytes"] += header.record_bytes
-        if entry.is_cleared or header.expired:
+        if entry.is_cleared or header.is_expired:
             return False
-        if header.text:  # a remote tier gives the token ids only with the whole record
+        if header.token_bytes:  # a remote tier gives the token ids only with the whole record
             entry.header = header
         entry.backed_by = self.tier_bit
         self._index.publish(entry)
@@ -173,9 +173,9 @@ class TierReader:
         """Read and decode a record, on a worker thread. Return its header, or None if it is gone."""
         if not self.is_local and self.is_unavailable:  # or each load in the queue would wait for its own timeout
             return None
-        if not header.stored:  # it has no codec
+        if not header.encoded_bytes:  # it has no codec
             return self.tier.read(header, into)
-        encoded = np.empty(header.stored, np.uint8).data
+        encoded = np.empty(header.encoded_bytes, np.uint8).data
         full_header = self.tier.read(header, [encoded])
         if full_header is not None:
             codecs.decode(header, encoded, into)

@@ -75,10 +75,10 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
         if lineage is None:
             is_tail = entry.tokens not in self.chunk_sizes
             return is_tail and parent in self.chunks
-        if lineage.through in self.chunks or lineage.follows in self.tips:
+        if lineage.digest_after in self.chunks or lineage.digest_before in self.tips:
             return True
         is_tail = entry.tokens < lineage.chunk_size
-        return is_tail and (lineage.follows in self.chunks or lineage.follows in self.starts)
+        return is_tail and (lineage.digest_before in self.chunks or lineage.digest_before in self.starts)
 
     def is_undecidable(self, entry: SelectableEntry) -> bool:
         """Return whether an entry that does not match may still belong to the prompt."""
@@ -100,8 +100,8 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
             lineage = Lineage.unpack(entry.lineage)
             digests = _key_digest(key)
             if lineage:
-                digests += lineage.through
-                children[lineage.follows] += digests
+                digests += lineage.digest_after
+                children[lineage.digest_before] += digests
             children[_key_digest(entry.parent)] += digests
 
         tips = set(self.tips)
@@ -122,7 +122,7 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
         present = key_digests(entries) | self.chunks
         for entry in entries.values():
             if lineage := Lineage.unpack(entry.lineage):
-                present.add(lineage.through)
+                present.add(lineage.digest_after)
 
         missing_parents: set[bytes] = set()
         for key, entry in entries.items():
@@ -133,7 +133,7 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
                 continue
             lineage = Lineage.unpack(entry.lineage)
             if lineage:
-                is_orphan = lineage.start in self.starts and lineage.follows not in present
+                is_orphan = lineage.start_digest in self.starts and lineage.digest_before not in present
             else:  # nothing shows how its prompt starts
                 is_orphan = entry.model in self.keyed_models
             if is_orphan:

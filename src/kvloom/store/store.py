@@ -26,14 +26,14 @@ from kvloom.core.record import Header
 from kvloom.store.allocator import spans
 from kvloom.store.index import Entry, Index, Lease
 from kvloom.store.loader import Loader, ReadResult
-from kvloom.store.matching.matcher import Matcher, gaps_left
+from kvloom.store.matching.matcher import TextMatcher, unmatched_gaps
 from kvloom.store.reader import TierReader, max_useful_wait
 from kvloom.store.renewals import TtlRenewer
 from kvloom.store.selection import Selection
 from kvloom.store.tiers.base import LocalTier, NoteStore, Tier
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter, WriteJob
 
-DRAFT_SECONDS = 60.0  # how long a partial entry waits for its other ranks
+PARTIAL_ENTRY_SECONDS = 60.0  # how long a partial entry waits for its other ranks
 MEASURE_ENTRIES = 16  # that are loaded to measure a slow tier again
 REWRITE_ENTRIES = 16  # that are leased at once, to be written with a later expiry
 BATCH_SECONDS = 60.0  # for one batch of either kind
@@ -114,7 +114,7 @@ class Store:
                 self.writers.append(TierWriter(reader, own_disk, self.index, self.views_of, self.counters, codec))
         self._local_readers = [reader for reader in self.readers if reader.is_local]
         self._loader = Loader(self.index, self.readers, disk, self.being_cleared)
-        self._matcher = Matcher(self.index, disk, self._local_readers, self.counters)
+        self._matcher = TextMatcher(self.index, disk, self._local_readers, self.counters)
         self.renewer = TtlRenewer(self.index, self.readers, self._rewrite_records)
         for writer in self.writers:
             writer.scheduled_renewals = self.renewer
@@ -180,11 +180,11 @@ class Store:
             if not missing or not _allows(request.tiers, reader.tier.kind):
                 continue
             tier_deadline = deadline
-            if request.pace and not reader.is_local:
-                tier_deadline = min(deadline, time.monotonic() + max_useful_wait(len(missing), request.pace))
+            if request.prefill_speed and not reader.is_local:
+                tier_deadline = min(deadline, time.monotonic() + max_useful_wait(len(missing), request.prefill_speed))
             answers = await reader.contains([keys[position] for position in missing], tier_deadline)
             hits = list(itertools.compress(missing, answers))
-            if request.pace and reader.speed.is_too_slow(len(hits), request.pace):
+            if request.prefill_speed and reader.speed.is_too_slow(len(hits), request.prefill_speed):
                 found.too_slow = True
                 self._pass_over(reader, [keys[position] for position in hits[:MEASURE_ENTRIES]])
                 continue
@@ -208,7 +208,7 @@ class Store:
         segments = await self._matcher.match(request, self.wait_for_first_scan)
         if local_only or not (self.fleet and self.fleet.shares_text):
             return segments
-        gaps = gaps_left(request.gaps, segments)
+        gaps = unmatched_gaps(request.gaps, segments)
         if not gaps:
             return segments
         rest = msgspec.structs.replace(request, gaps=gaps, wait=max(deadline - time.monotonic(), 0))
@@ -279,17 +279,17 @@ class Store:
     def _reserve_slot(self, lease: Lease, write: protocol.Write, *, is_transient: bool) -> Slot | None:
         """Return the slot for one write, or None if there is no room."""
         header = write.header
-        if header.text:
+        if header.token_bytes:
             self._matcher.start()
         entry = self.index.entries.get(header.key)
         if entry:
-            if entry.header.bare == header.bare:
+            if entry.header.without_optional_fields == header.without_optional_fields:
                 entry.is_transient &= is_transient
                 self._update_header(entry, header)
                 return entry.slot()
             self.index.remove(header.key)  # it was stored with values and this is without, or the reverse
 
-        all_parts = (1 << header.parts) - 1
+        all_parts = (1 << header.num_parts) - 1
         grant = self.index.begin_write(header, int.from_bytes(write.parts, "little") & all_parts)
         if grant is None:
             return None
@@ -299,7 +299,7 @@ class Store:
 
     def _update_header(self, entry: Entry, header: Header) -> None:
         """Take over the token ids or the codec that a second store of an entry brings."""
-        if header.text and not entry.header.text:  # it was stored without blend
+        if header.token_bytes and not entry.header.token_bytes:  # it was stored without blend
             entry.header = msgspec.structs.replace(header, expires=entry.header.expires)
             entry.backed_by = 0  # its records lack the token ids
             self.index.notify_watchers(header.key)
@@ -457,7 +457,7 @@ class Store:
         if self._has_seen_expiry():
             self.renewer.tick()
             self.index.expire()
-        self.index.expire_partial_entries(time.monotonic() - DRAFT_SECONDS)
+        self.index.expire_partial_entries(time.monotonic() - PARTIAL_ENTRY_SECONDS)
 
     def freeze(self) -> None:
         """Allocate nothing from now on, so that leases can end while their clients may still be copying."""
@@ -470,7 +470,7 @@ class Store:
             "memory_capacity": self.index.allocator.capacity,
             "entries": len(self.index.entries),
             "leases": self._num_leases,
-            "arena_warm": self._arena.warm.is_set(),
+            "arena_warm": self._arena.prefault_done.is_set(),
             "disk_bytes": 0,
             "tiers": [reader.tier.name for reader in self.readers],
         }

@@ -56,7 +56,7 @@ class TierWriter:
         self.tier_bit = reader.tier_bit
         self.breaker = CircuitBreaker(
             f"{self.tier.name}_write",
-            num_threads=min(host.cores(), MAX_DISK_THREADS if disk else MAX_REMOTE_THREADS),
+            num_threads=min(host.available_cores(), MAX_DISK_THREADS if disk else MAX_REMOTE_THREADS),
             counters=counters,
             stall_seconds=STALL_SECONDS if disk else REMOTE_STALL_SECONDS,
         )
@@ -258,7 +258,7 @@ class TierWriter:
         if self._uses_codec(header):
             header, payload = codecs.encode(header, payload, self._default_codec)
         else:
-            header = header.raw
+            header = header.without_codec
         return header.record_bytes if self.tier.write(header, payload, keep) else 0
 
     def _uses_codec(self, header: Header) -> bool:

@@ -171,7 +171,7 @@ def serve_as_an_engine_does(cache, request, rng):
     for position in range(num_hits, len(keys)):
         touch_at_random(keys[:position])
         header = make_header(keys[position], 1)
-        all_parts = (1 << header.parts) - 1
+        all_parts = (1 << header.num_parts) - 1
         if grant := index.begin_write(header, all_parts):
             index.finish_write(grant, commit=True)
     index.unpin(keys)

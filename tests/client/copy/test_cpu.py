@@ -42,8 +42,8 @@ def make_random_pages(model, layout, num_blocks, block_size):
 def check_round_trip(cache, source, target, target_pools, num_tokens, skip=0):
     """Store from `source` and load into `target`. Every byte of its pools must be what torch would have left there."""
     request = kvloom.Prompt(range(num_tokens))
-    source_blocks = torch.randperm(source.block_count)
-    target_blocks = torch.randperm(target.block_count)
+    source_blocks = torch.randperm(source.num_blocks)
+    target_blocks = torch.randperm(target.num_blocks)
     num_cached = cache.store(request, source, source_blocks)
     assert num_cached == num_tokens - num_tokens % cache.chunk_size
 

@@ -33,12 +33,12 @@ def cache(open_cache, engine):
 def started_processes(monkeypatch):
     """The copy processes that the test starts. It sees none that an earlier test left running."""
     started = []
-    monkeypatch.setattr(process, "_current", started)
+    monkeypatch.setattr(process, "_copy_processes", started)
     return started
 
 
 def running_copy_process():
-    copy_process, _ = process.current()
+    copy_process, _ = process.get_copy_process()
     return psutil.Process(copy_process.pid)
 
 
@@ -150,7 +150,7 @@ def test_any_prompt_gets_the_keys_that_the_engine_would_give_it(open_cache, engi
 
 def test_pages_are_shared_once_and_let_go_with_their_cache(open_cache, engine, monkeypatch):
     shared_pages = []
-    share = transfers.share
+    share = transfers.share_pages
 
     def record_and_share(pages):
         shared_pages.append(pages)
@@ -160,7 +160,7 @@ def test_pages_are_shared_once_and_let_go_with_their_cache(open_cache, engine, m
         paths = [mapping.path for mapping in running_copy_process().memory_maps()]
         return any("/torch_" in path and "shm" in path for path in paths)
 
-    monkeypatch.setattr(transfers, "share", record_and_share)
+    monkeypatch.setattr(transfers, "share_pages", record_and_share)
     with open_cache(transfer="server") as cache:
         cache.prepare(engine.pages)
         assert engine.store(cache, prompt(CHUNK)) == engine.load(cache, prompt(CHUNK)) == CHUNK
@@ -176,7 +176,7 @@ def test_pages_that_cannot_be_shared_miss_or_with_auto_stay_with_the_engine(
         raise RuntimeError("no room")
 
     engine.pools[0].share_memory_()
-    monkeypatch.setattr(transfers, "share", refuse)
+    monkeypatch.setattr(transfers, "share_pages", refuse)
     cache = open_cache(transfer=transfer)
     cache.prepare(engine.pages)
     assert engine.store(cache, prompt(CHUNK)) == stored
@@ -184,7 +184,7 @@ def test_pages_that_cannot_be_shared_miss_or_with_auto_stay_with_the_engine(
 
 
 def test_auto_leaves_pages_that_were_never_prepared_with_the_engine(open_cache, engine, monkeypatch):
-    monkeypatch.setattr(process, "current", None)
+    monkeypatch.setattr(process, "get_copy_process", None)
     engine.pools[0].share_memory_()
     assert engine.store(open_cache(transfer="auto"), prompt(CHUNK)) == CHUNK
 

@@ -55,7 +55,7 @@ def test_a_server_started_with_lmcaches_flags_serves_the_engines_that_name_its_p
     log = start("server", *flags, "--coordinator-url=http://127.0.0.1:1", *noted_flags)
     assert [line["level"] for line in log].count("WARNING") == len(noted_flags) + 1
     assert f"10.24 MiB of RAM, and 1 GiB in {tmp_path}" in log[-1]["message"]
-    assert services.listens(http)
+    assert services.is_port_listening(http)
     cache = cleanup.enter_context(kvloom.Cache(MODEL, **{"lmcache.mp.port": port}))
     assert engine.store(cache, prompt(100)) == engine.load(cache, prompt(100)) == 64
     assert not cache.settings.blend
@@ -67,7 +67,7 @@ def test_a_coordinator_takes_lmcaches_flags(start, cleanup, tmp_path):
     noted_flags = flags_that_get_a_note(COORDINATOR_FLAGS)
     flags = ["--host=localhost", f"--port={port}", "--blend-probe-stride=2", f"--fleet={directory.fresh_url()}"]
     assert len(start("coordinator", *flags, *noted_flags)) == len(noted_flags) + 1
-    assert services.listens(port)
+    assert services.is_port_listening(port)
 
 
 def test_a_blend_server_turns_blending_on_in_the_clients_that_do_not_say(start_daemon, open_cache, engine):

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from kvloom.config.lmcache.routes import directory_question
+from kvloom.config.lmcache.http_routes import translate_coordinator_lookup
 
 from support import CHUNK, ENTRY, Api, hit, prompt, wait_until
 
@@ -56,9 +56,9 @@ def test_the_probes_and_the_state_answer(cache, api):
 
 def test_a_coordinators_lookup_may_use_lmcaches_field_names():
     body = {"model_name": "m", "world_size": 2, "cache_salt": "a"}
-    packed = base64.b64encode(PROMPT.packed).decode()
+    packed = base64.b64encode(PROMPT.token_bytes).decode()
     for tokens in ({"token_ids": PROMPT.tokens}, {"tokens_b64": packed}):
-        assert directory_question(body | tokens) == {"tokens": PROMPT.tokens, "salt": "a"}
-    assert directory_question({"token_ids": [1], "cache_salt": ""}) == {"tokens": [1]}
+        assert translate_coordinator_lookup(body | tokens) == {"tokens": PROMPT.tokens, "salt": "a"}
+    assert translate_coordinator_lookup({"token_ids": [1], "cache_salt": ""}) == {"tokens": [1]}
     with pytest.raises(ValueError, match="base64"):
-        directory_question({"tokens_b64": "abc="})
+        translate_coordinator_lookup({"tokens_b64": "abc="})

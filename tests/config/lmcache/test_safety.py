@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kvloom
-from kvloom.config import load_settings, named_daemon
+from kvloom.config import configured_daemon_address, load_settings
 from kvloom.config.lmcache.sources import option_from_flag
 
 from support import MODEL, kvloom_command
@@ -160,4 +160,4 @@ def test_a_connector_key_that_skips_tokens_is_never_only_a_note():
 def test_a_command_that_starts_nothing_still_finds_its_daemon(export, monkeypatch, cache):
     export(FORCE_SKIP_SAVE=1, API_KEY_FILE="/no/key", CONFIG_FILE="/no/such.yaml")
     monkeypatch.setenv("KVLOOM_ADDRESS", cache.address)
-    assert named_daemon() == kvloom.Admin().address == cache.address
+    assert configured_daemon_address() == kvloom.Admin().address == cache.address

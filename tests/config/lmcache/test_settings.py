@@ -6,7 +6,7 @@ import os
 import pytest
 
 import kvloom
-from kvloom.config import has_credentials, ignore_users_settings, load_settings, resolve
+from kvloom.config import has_credentials, load_settings, resolve_settings, unset_settings_variables
 from kvloom.core import host
 
 from support import MODEL, prompt
@@ -108,7 +108,7 @@ def test_a_connector_key_beats_a_variable_which_beats_the_file(write_file, expor
 
 
 def test_our_names_beat_lmcaches_at_the_same_level(write_file, export, monkeypatch):
-    settings, notes = resolve({}, write_file("memory: 1GiB\nmax_local_cpu_size: 2"))
+    settings, notes = resolve_settings({}, write_file("memory: 1GiB\nmax_local_cpu_size: 2"))
     assert settings.memory == GB
     assert "'memory' is set" in notes[-1]
     assert load_settings({"lmcache.chunk_size": 16, "chunk_size": 32}).chunk_size == 32
@@ -149,7 +149,7 @@ def test_a_typo_in_a_key_or_a_variable_is_an_error_and_a_strangers_variable_a_no
     with pytest.raises(ValueError, match=r"write 'lmcache\.local_disk'"):
         load_settings({"local_disk": "/a"})
     export(IMAGE_TAG="1")
-    assert resolve({}).notes == ["LMCache's 'LMCACHE_IMAGE_TAG' in the environment is unknown, and not used"]
+    assert resolve_settings({}).notes == ["LMCache's 'LMCACHE_IMAGE_TAG' in the environment is unknown, and not used"]
     export(CHUNK_SZIE="1")
     with pytest.raises(ValueError, match="did you mean 'LMCACHE_CHUNK_SIZE'"):
         load_settings({})
@@ -160,7 +160,7 @@ def test_a_typo_in_a_key_or_a_variable_is_an_error_and_a_strangers_variable_a_no
     ["lookup_url", "distributed_url", "max_local_cache_size", "enable_nixl", "remote_server", "local_disk_type", "x"],
 )
 def test_a_key_of_an_older_release_or_a_fork_is_a_note(write_file, key):
-    settings, notes = resolve({}, write_file(f"chunk_size: 64\nsave_unfull_chunk: true\n{key}: 5"))
+    settings, notes = resolve_settings({}, write_file(f"chunk_size: 64\nsave_unfull_chunk: true\n{key}: 5"))
     assert settings == load_settings({"chunk_size": 64, "tail": True, "memory": settings.memory})
     assert len(notes) == 1
     assert f"'{key}' in " in notes[0]
@@ -182,7 +182,7 @@ def test_an_older_key_alone_shows_a_file_to_be_lmcaches_but_one_of_ours_takes_no
 )
 def test_a_vendors_variable_that_shares_words_with_a_real_one_is_a_note(export, name):
     export(**{name: "1"})
-    (note,) = resolve({}).notes
+    (note,) = resolve_settings({}).notes
     assert f"'LMCACHE_{name}' in the environment is unknown, and not used" in note
 
 
@@ -210,7 +210,7 @@ def test_a_disk_of_size_0_is_off_and_the_lookups_timeout_is_the_one_that_counts(
     content = (
         "local_disk: /a\nmax_local_disk_size: 0\nlookup_timeout_ms: 3000\nblocking_timeout_secs: 10\nenable_pd: no"
     )
-    settings, notes = resolve({}, write_file(content))
+    settings, notes = resolve_settings({}, write_file(content))
     assert (settings.disk, settings.timeout, len(notes)) == (None, 3, 3)
 
 
@@ -244,7 +244,7 @@ def test_autostart_is_a_private_daemon_on_the_ports_socket_with_the_servers_flag
 def test_variables_that_kubernetes_sets_beside_a_service_named_lmcache_mean_nothing(export):
     export(PORT="tcp://10.0.0.1:80", MP_PORT="tcp://10.0.0.1:5555", MP_SERVICE_HOST="10.0.0.1")
     export(SERVICE_PORT_HTTP="80", MP_PORT_5555_TCP_ADDR="10.0.0.1")
-    settings, notes = resolve({})
+    settings, notes = resolve_settings({})
     assert not (settings.address or notes)
     export(MP_PORT="5555")
     assert load_settings({}).address
@@ -263,7 +263,7 @@ def test_variables_that_protect_nothing_fail_no_program_that_has_settings_of_our
     own = cleanup.enter_context(kvloom.Cache(MODEL, memory="8MiB"))
     joined = cleanup.enter_context(kvloom.Cache(MODEL, address=own.address))
     assert engine.store(own, prompt(256)) == engine.load(joined, prompt(256)) == 256
-    settings, notes = resolve({"tail": True})
+    settings, notes = resolve_settings({"tail": True})
     assert (settings.memory or 0) <= host.available_memory()
     assert len(notes) >= 2
 
@@ -275,7 +275,7 @@ def test_a_separator_in_a_variable_makes_no_program_with_settings_of_ours_load_a
 
 def test_a_command_with_a_cache_of_its_own_ignores_lmcaches_variables_too(export):
     export(LOCAL_DISK="/kv")
-    ignore_users_settings()
+    unset_settings_variables()
     assert "LMCACHE_LOCAL_DISK" not in os.environ
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvloom.config import FIELDS, load_settings, resolve
+from kvloom.config import SETTING_SPECS, load_settings, resolve_settings
 from kvloom.config.lmcache import tables
 from kvloom.config.lmcache.rules import Support
 
@@ -58,7 +58,7 @@ def test_every_name_maps_to_a_real_setting_or_says_why_not():
     for rules, _ in TABLES.values():
         for rule in rules.values():
             if rule.setting:
-                assert rule.setting in FIELDS
+                assert rule.setting in SETTING_SPECS
             else:
                 assert rule.text
 
@@ -69,7 +69,7 @@ def test_no_key_is_dropped_silently():
         key, _, extra_key = name.replace("*", "x").partition(".")
         value = {extra_key: "7"} if extra_key else "7"
         try:
-            settings, notes = resolve({"memory": "1GiB", f"lmcache.{key}": value})
+            settings, notes = resolve_settings({"memory": "1GiB", f"lmcache.{key}": value})
         except ValueError as error:
             if rule.support not in TRANSLATED:
                 assert rule.support == Support.REFUSED

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvloom.config import load_settings, resolve
+from kvloom.config import load_settings, resolve_settings
 from kvloom.config.lmcache.sources import option_from_flag
 from kvloom.core.urls import Url
 
@@ -17,7 +17,7 @@ EXPRESS_BUCKET = "kv--use1-az4--x-s3"
 def resolve_l2_adapters(*specs):
     """Return the settings and the notes for one `--l2-adapter` flag for each spec."""
     flag = option_from_flag("--l2-adapter", [json.dumps(spec) for spec in specs])
-    return resolve({}, lmcache_flags=[flag])
+    return resolve_settings({}, lmcache_flags=[flag])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import uuid
 import pytest
 
 import kvloom
-from kvloom.config.lmcache.routes import Routes
+from kvloom.config.lmcache.http_routes import LMCacheRoutes
 from kvloom.core.keys import tenant_digest
 from kvloom.daemon.admin import commands
 from kvloom.daemon.server import is_listening
@@ -31,7 +31,7 @@ def closed_routes():
     """Return a request for each route that only a trusted caller may use."""
     bodies = {"clear": {"all": True}, "quota": {"tenant": "default", "memory": 0}}
     ours = [(method, f"/{name}", bodies.get(name, TARGET)) for name in commands.COMMANDS for method in ("GET", "POST")]
-    lmcaches = [(method, path.format(name="a", salt="a"), None) for method, path, _ in Routes(None).table]
+    lmcaches = [(method, path.format(name="a", salt="a"), None) for method, path, _ in LMCacheRoutes(None).table]
     return [request for request in ours + lmcaches if request not in OPEN_ROUTES]
 
 
@@ -66,7 +66,9 @@ def test_a_daemon_answers_its_own_user_and_root(cleanup):
     api = Api()
     flags = [f"--listen={folder}/kv.sock", f"--state={folder}/state", f"--http={api.endpoint}", "--memory=1MiB"]
     command = [*as_user(OWNER), sys.executable, "-m", "kvloom", "server", *flags]
-    services.Process(cleanup, command, lambda: is_listening(f"{folder}/kv.sock") and services.listens(port_of(api)))
+    services.ServerProcess(
+        cleanup, command, lambda: is_listening(f"{folder}/kv.sock") and services.is_port_listening(port_of(api))
+    )
     clear = [("POST", "/clear", {"all": True})]
     assert [send_as(uid, api.endpoint, clear)[0][0] for uid in (OWNER, 0, STRANGER)] == [200, 200, 401]
     assert kvloom.Admin(folder / "kv.sock").status()["healthy"]  # root, to the owner of the socket's directory
@@ -92,7 +94,7 @@ def test_a_proxy_of_the_daemons_user_does_not_lend_its_rights(open_cache):
 
 def test_idle_connections_cannot_use_up_the_descriptors_or_push_a_known_caller_out(open_cache, cleanup, monkeypatch):
     max_unidentified = 256
-    monkeypatch.setattr("kvloom.daemon.http.MAX_UNIDENTIFIED", max_unidentified)
+    monkeypatch.setattr("kvloom.daemon.http.MAX_UNIDENTIFIED_CONNECTIONS", max_unidentified)
     api = Api()
     open_cache(http=api.endpoint)
     known = http.client.HTTPConnection(api.endpoint, timeout=30)
@@ -128,7 +130,7 @@ def test_a_coordinator_answers_another_user_only_about_its_health(cleanup, tmp_p
     valkey = services.Valkey(cleanup, tmp_path)
     api = Api()
     command = [sys.executable, "-m", "kvloom", "coordinator", "--fleet", valkey.url, "--http", api.endpoint]
-    services.Process(cleanup, command, lambda: services.listens(port_of(api)))
+    services.ServerProcess(cleanup, command, lambda: services.is_port_listening(port_of(api)))
     requests = [("GET", "/health", None), ("GET", "/healthz", None), ("GET", "/instances", None)]
     requests += [("POST", f"/directory/{route}", TARGET) for route in ("lookup", "blend-lookup")]
     assert [status for status, _ in send_as(STRANGER, api.endpoint, requests)] == [200, 200, 401, 401, 401]

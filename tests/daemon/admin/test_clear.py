@@ -21,8 +21,9 @@ from kvloom.cli.main import app
 from kvloom.core.keys import tenant_digest
 from kvloom.core.lineage import PromptDigests
 from kvloom.core.record import Header
-from kvloom.daemon.admin import clear_follower, clear_log, tier_ops
-from kvloom.daemon.admin.clear import broadcast, coordinator
+from kvloom.daemon.admin import tier_ops
+from kvloom.daemon.admin.clear import broadcast, coordinator, follower
+from kvloom.daemon.admin.clear import log as clear_log
 from kvloom.daemon.admin.clear.sweeper import TierSweeper
 from kvloom.store.matching.index import TextIndex
 from kvloom.store.tiers.disk import DiskTier
@@ -41,7 +42,7 @@ STORED = Path(__file__).parents[2] / "stored"
 
 @pytest.fixture(autouse=True)
 def quick_logs(monkeypatch):
-    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(follower, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(broadcast, "POLL_SECONDS", 0.02)
 
 
@@ -114,7 +115,7 @@ def count_entries(admin):
     "store",
     [
         lambda cache: Engine().store(cache, ANSWERED),
-        lambda cache: [Engine().store(cache.with_settings(tail=True), ANSWERED.head(n)) for n in (16, 48, 80, 176)],
+        lambda cache: [Engine().store(cache.with_settings(tail=True), ANSWERED.prefix(n)) for n in (16, 48, 80, 176)],
         lambda cache: Engine(SLIDING).store(cache.for_model(SLIDING), ANSWERED),
         lambda cache: Engine().store(cache, ANSWERED, approximate_from=CHUNK),
         lambda cache: Engine().store(cache, ANSWERED, approximate_from=3 * CHUNK),
@@ -139,19 +140,19 @@ def test_every_entry_of_a_prompt_goes_and_other_prompts_stay(open_cache, tmp_pat
 def test_a_prompt_that_is_shorter_than_a_chunk_takes_its_answer_with_it(cache, engine, admin_of):
     engine.store(cache, ANSWERED)
     engine.store(cache, OTHER)
-    assert not admin_of(cache).clear(ANSWERED.head(20))["failed"]
+    assert not admin_of(cache).clear(ANSWERED.prefix(20))["failed"]
     assert (cache.stats()["entries"], hit(cache, OTHER)) == (2, 2 * CHUNK)
 
 
 def test_a_prompt_that_is_too_short_to_find_is_an_error(cache, engine, admin_of):
     engine.store(cache, ANSWERED)
-    assert "under 16 tokens" in admin_of(cache).clear(ANSWERED.head(10))["failed"]["search"]
+    assert "under 16 tokens" in admin_of(cache).clear(ANSWERED.prefix(10))["failed"]["search"]
 
 
 def test_an_answer_is_followed_from_tier_to_tier(open_cache, engine, tmp_path, shared, admin_of):
     cache = open_cache(disk=tmp_path / "disk", remote=shared)
     for end, tier in ((3, "disk"), (4, "remote"), (5, "memory")):
-        engine.store(cache, ANSWERED.head(end * CHUNK), skip=(end - 1) * CHUNK, tiers=[tier])
+        engine.store(cache, ANSWERED.prefix(end * CHUNK), skip=(end - 1) * CHUNK, tiers=[tier])
     assert count_entries(admin_of(cache)) == {"memory": 1, "disk": 1, "remote": 1}
     assert not admin_of(cache).clear(SECRET)["failed"]
     assert not count_entries(admin_of(cache))
@@ -199,7 +200,7 @@ def test_a_gap_costs_another_prompt_only_the_copies_that_cannot_be_told_from_the
 def test_a_prompt_that_is_whole_in_ram_keeps_the_rest_of_it_on_other_tiers(open_cache, engine, shared, admin_of):
     cache = open_cache(remote=shared)
     sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(8 * CHUNK, seed=2).tokens], salt="a")
-    engine.store(cache, sibling.head(5 * CHUNK), tiers=["memory"])
+    engine.store(cache, sibling.prefix(5 * CHUNK), tiers=["memory"])
     engine.store(cache, sibling, skip=5 * CHUNK, tiers=["remote"])
     assert count_entries(admin_of(cache)) == {"memory": 5, "remote": 3}
     assert not admin_of(cache).clear(SECRET)["failed"]
@@ -213,7 +214,7 @@ def test_a_request_with_several_prompts_spares_a_sibling_and_names_a_prompt_that
     cache = open_cache(disk=tmp_path)
     sibling = kvloom.Prompt([*ANSWERED.tokens[: 3 * CHUNK], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
     engine.store(cache, sibling)
-    for number, each in enumerate([ANSWERED, OTHER.head(shortest)]):
+    for number, each in enumerate([ANSWERED, OTHER.prefix(shortest)]):
         engine.store(cache, each)
         cache.notes.report_request(cache._chain(each), 0, {}, name=f"job-{number}")
     assert cache.flush()
@@ -247,7 +248,7 @@ def test_records_of_the_first_release_are_an_error_until_their_engine_joins(open
 def test_the_answer_and_tails_of_entries_without_a_lineage_go_too(open_cache, engine, admin_of, monkeypatch):
     cache = open_cache(tail=True)
     monkeypatch.setattr("kvloom.core.lineage.Lineage.pack", lambda _: b"")
-    for each in (ANSWERED, ANSWERED.head(16), ANSWERED.head(48), OTHER):
+    for each in (ANSWERED, ANSWERED.prefix(16), ANSWERED.prefix(48), OTHER):
         engine.store(cache, each)
     assert not admin_of(cache).clear(SECRET)["failed"]
     assert cache.stats()["entries"] == 2
@@ -274,7 +275,7 @@ def test_the_matchers_tokens_and_the_fleets_anchors_go_also_from_before_a_restar
     wait_until(lambda: cache.match(kvloom.Prompt([7, *long.tokens], salt="a")) and cache.flush())
     assert cache.stats()["matcher_chunks"] == 8
     assert valkey.call("KEYS", "kvloom:fleet:a*")
-    assert not admin_of(cache).clear(long.head(2 * CHUNK))["failed"]
+    assert not admin_of(cache).clear(long.prefix(2 * CHUNK))["failed"]
     assert cache.stats()["matcher_chunks"] == 0
     assert not valkey.call("KEYS", "kvloom:fleet:[ae]*")
 
@@ -294,9 +295,9 @@ def test_the_text_index_wipes_the_tokens_that_leave_it():
     for key in (b"a" * 32, b"b" * 32):  # twins, which share their text
         index.add(Header(key, bytes(32), 0, 64, "", "", 1, 1, 1, bytes(32), tokens.tobytes()))
     index.remove(b"a" * 32)
-    assert index._t.text.tobytes().count(tokens.tobytes()) == 1
+    assert index._tables.text.tobytes().count(tokens.tobytes()) == 1
     index.remove(b"b" * 32)
-    assert tokens.tobytes() not in index._t.text.tobytes()
+    assert tokens.tobytes() not in index._tables.text.tobytes()
 
 
 # What is under way
@@ -325,7 +326,7 @@ def test_the_writes_for_a_tier_that_has_gone_down_do_not_wait_for_its_log(join, 
     def write(*_):
         raise OSError("it is down")
 
-    monkeypatch.setattr(clear_follower.ClearFollower, "refresh", refresh)
+    monkeypatch.setattr(follower.ClearFollower, "refresh", refresh)
     monkeypatch.setattr(RemoteTier, "write", write)
     monkeypatch.setattr("kvloom.store.breaker.RETRY_SECONDS", 3)
     cache = join(remote=shared)
@@ -397,7 +398,7 @@ def test_a_claim_that_falls_due_during_a_clear_writes_no_answer_back(join, share
 
 
 def test_a_read_in_flight_brings_nothing_back(join, tmp_path, admin_of, monkeypatch):
-    cache = join(SECRET.head(CHUNK), disk=tmp_path, timeout=60)
+    cache = join(SECRET.prefix(CHUNK), disk=tmp_path, timeout=60)
     admin = admin_of(cache)
     admin.clear(tier="memory")
     with ThreadPoolExecutor() as pool:
@@ -525,10 +526,10 @@ def test_a_disk_with_a_long_scan_still_gets_the_clears_that_it_missed(
     monkeypatch.setattr(clear_log.ClearLog, "read_notice", signal_and_read_notice)
     with stuck(monkeypatch, DiskTier, "tidy"):
         if log_is_late:
-            monkeypatch.setattr(clear_follower, "LOG_TIMEOUT_SECONDS", 0.1)
+            monkeypatch.setattr(follower, "LOG_TIMEOUT_SECONDS", 0.1)
             with stuck(monkeypatch, RemoteTier, "read_note"):
                 back = open_cache(**settings)
-                time.sleep(5 * clear_follower.LOG_TIMEOUT_SECONDS)  # the daemon starts without the log
+                time.sleep(5 * follower.LOG_TIMEOUT_SECONDS)  # the daemon starts without the log
         else:
             back = open_cache(**settings)
         assert has_found_the_clear.wait(30)
@@ -542,7 +543,7 @@ def test_a_disk_that_waits_for_its_scan_delays_no_other_tier(join, open_cache, s
     join(SECRET, OTHER, **settings).close()
     admin_of(open_cache(remote=shared)).clear(SECRET)
     monkeypatch.setattr("kvloom.store.reader.OPENING_SECONDS", 0.1)
-    monkeypatch.setattr(clear_follower, "LOG_TIMEOUT_SECONDS", 600)
+    monkeypatch.setattr(follower, "LOG_TIMEOUT_SECONDS", 600)
     with ThreadPoolExecutor() as pool, stuck(monkeypatch, DiskTier, "tidy"):
         back = open_cache(**settings)
         assert pool.submit(lambda: (hit(back, SECRET), hit(back, OTHER))).result(20) == (0, 2 * CHUNK)
@@ -661,8 +662,8 @@ def test_daemons_that_stop_at_the_same_moment_do_not_fail_the_next_clear(
 
 
 def test_a_daemon_that_was_cut_off_reads_the_log_before_it_writes(join, shared, tmp_path, admin_of, monkeypatch):
-    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 600)
-    monkeypatch.setattr(clear_follower, "FRESH_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "POLL_SECONDS", 600)
+    monkeypatch.setattr(follower, "FRESH_SECONDS", 0.01)
     monkeypatch.setattr(broadcast, "START_SECONDS", 0.1)
     absent = join(SECRET, remote=shared)
     time.sleep(0.3)  # for the poll that its own clear has asked for; the next is in 600 s
@@ -712,11 +713,11 @@ def test_a_clear_reads_the_reports_of_many_daemons_at_once(join, shared, tmp_pat
 
 @pytest.mark.parametrize(("daemons", "reads_per_second"), [(2, 20), (50, 100), (1000, 1000)])
 def test_a_large_fleet_reads_the_log_no_more_often_during_a_clear(monkeypatch, daemons, reads_per_second):
-    monkeypatch.setattr(clear_follower, "POLL_SECONDS", 1.0)
+    monkeypatch.setattr(follower, "POLL_SECONDS", 1.0)
     board = clear_log.ClearBoard(id=bytes(8), daemons={number.to_bytes(8) for number in range(daemons)})
-    assert clear_follower.poll_seconds(board) == 1
+    assert follower.poll_seconds(board) == 1
     board.clears[bytes(8)] = clear_log.LoggedClear(1, 0, clear_log.ClearStage.BEGUN)
-    assert daemons / clear_follower.poll_seconds(board) == pytest.approx(reads_per_second)
+    assert daemons / follower.poll_seconds(board) == pytest.approx(reads_per_second)
 
 
 def test_the_log_has_no_token_key_or_salt(join, shared, tmp_path, admin_of):
@@ -728,4 +729,4 @@ def test_the_log_has_no_token_key_or_salt(join, shared, tmp_path, admin_of):
     notes = b"".join(path.read_bytes() for path in tmp_path.glob("shared/v1/notes/clear*"))
     unsalted = PromptDigests(kvloom.Prompt(asked.tokens), CHUNK).pack()
     assert PromptDigests(asked, CHUNK).pack()[:8] in notes
-    assert not any(secret in notes for secret in (b"secret", bytes(asked.packed[:8]), keys[0][:16], unsalted[:8]))
+    assert not any(secret in notes for secret in (b"secret", bytes(asked.token_bytes[:8]), keys[0][:16], unsalted[:8]))

@@ -8,7 +8,7 @@ import torch
 
 import kvloom
 from kvloom.core.lineage import PromptSignature
-from kvloom.daemon.requests import MEANINGS
+from kvloom.daemon.requests import MISS_REASON_MEANINGS
 from kvloom.store import store
 from kvloom.store.tiers.disk import DiskTier
 
@@ -111,7 +111,7 @@ def test_a_salted_record_has_no_digest_that_a_guess_at_the_prompt_confirms(open_
     secret = prompt(4 * CHUNK, salt=salt, adapter="a", tags={"user": "ann"})
     with open_cache(disk=tmp_path / "disk", remote=f"file://{tmp_path}/shared") as cache:
         engine.store(cache, secret)
-    guess = PromptSignature.of(prompt(4 * CHUNK, adapter="a", tags={"user": "ann"}), "", CHUNK)
+    guess = PromptSignature.from_prompt(prompt(4 * CHUNK, adapter="a", tags={"user": "ann"}), "", CHUNK)
     for tier in ("disk", "shared"):
         stored = b"".join(path.read_bytes() for path in (tmp_path / tier).rglob("*.safetensors"))
         assert [digest.encode() in stored for digest in guess[:5]] == [salt is None] * 5
@@ -164,7 +164,7 @@ def test_no_room(open_cache, engine, hit_and_reason):
 
 
 def test_incomplete(cache, engine, hit_and_reason, monkeypatch):
-    monkeypatch.setattr(store, "DRAFT_SECONDS", 0)
+    monkeypatch.setattr(store, "PARTIAL_ENTRY_SECONDS", 0)
     cache.store(FOUR, kvloom.Pages(*(views[:1] for views in engine.pages.sides)), engine.blocks)
     wait_until(lambda: cache.stats()["expired_drafts"] == 4)
     assert hit_and_reason(cache, FOUR) == (0, "incomplete")
@@ -215,8 +215,12 @@ def test_not_loaded(cache, engine, admin_of):
 
 
 def test_every_reason_has_its_test():
-    assert all(f"test_{name}" in globals() or name.startswith("other_") for name in MEANINGS)
-    assert {name for name in MEANINGS if "other_" in name} == {*OTHER_MODELS, *OTHER_PROMPTS, "other_chunk_size"}
+    assert all(f"test_{name}" in globals() or name.startswith("other_") for name in MISS_REASON_MEANINGS)
+    assert {name for name in MISS_REASON_MEANINGS if "other_" in name} == {
+        *OTHER_MODELS,
+        *OTHER_PROMPTS,
+        "other_chunk_size",
+    }
 
 
 def test_a_lookup_and_its_load_are_one_request_and_a_load_alone_is_one_too(cache, engine, admin_of):

@@ -175,7 +175,7 @@ def test_no_request_gets_or_revives_what_has_expired_before_the_sweep_comes(cach
 def test_a_record_that_expires_while_it_is_read_is_a_miss(open_cache, engine, tmp_path, monkeypatch, no_sweep):
     def slow_read(tier, header, into):
         found = read(tier, header, into)
-        while header.expires and not header.expired:
+        while header.expires and not header.is_expired:
             heartbeat()  # or the request would give the disk up as stalled
             time.sleep(0.01)
         return found

@@ -34,7 +34,7 @@ def namespaces(cleanup):
             cleanup.callback(ip, f"netns delete {name}")
             ip(f"-n {name} link set lo up")
     except (OSError, subprocess.CalledProcessError):
-        services.missing("needs iproute2, and the right to make network namespaces")
+        services.skip_or_fail("needs iproute2, and the right to make network namespaces")
     hub, *nodes = names
     ip(f"-n {hub} link add hub type bridge")
     ip(f"-n {hub} address add {HUB}/24 dev hub")
@@ -55,13 +55,13 @@ def test_faults_fail_no_request_give_no_wrong_byte_and_heal_unaided(
     stop_traffic = threading.Event()
 
     def start_in(namespace, command, unix_socket):
-        return services.Process(
+        return services.ServerProcess(
             cleanup, ["ip", "netns", "exec", namespace, *command], lambda: is_listening(unix_socket)
         )
 
     def start_redis(port):
         unix_socket = f"{socket_path}{port}"
-        command = [services.program("valkey-server", "redis-server"), "--bind", HUB, "--port", port]
+        command = [services.find_program("valkey-server", "redis-server"), "--bind", HUB, "--port", port]
         command += ["--requirepass", "tests", "--save", "", "--dir", tmp_path, "--unixsocket", unix_socket]
         return start_in(hub, command, unix_socket)
 

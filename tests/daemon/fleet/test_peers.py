@@ -12,7 +12,7 @@ import kvloom
 from kvloom.core import record
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import FleetDirectory, entry_set
+from kvloom.daemon.fleet.directory import FleetDirectory, entry_set_name
 from kvloom.daemon.fleet.trust import PeerTrust
 
 import services
@@ -37,7 +37,7 @@ def unusable_nodes(cache):
 
 def count_holders(fleet, stored_prompt=FOUR_CHUNKS):
     """Return how many nodes the directory names for each chunk."""
-    set_names = [entry_set(key) for key in kvloom.chunk_keys(stored_prompt, MODEL, CHUNK)]
+    set_names = [entry_set_name(key) for key in kvloom.chunk_keys(stored_prompt, MODEL, CHUNK)]
     with contextlib.closing(FleetDirectory(Url.parse(fleet))) as directory:
         return [len(node_ids) for node_ids in directory.find_holders(set_names).node_ids]
 
@@ -109,14 +109,14 @@ def test_a_cluster_that_loses_one_shard_is_refilled(service, open_cache):
 def test_a_byte_that_changes_on_its_way_is_a_counted_miss(fleet, open_cache, engine):
     fill(open_cache(fleet=fleet))
     cache = open_cache(fleet=fleet)
-    build = record.sealed
+    build = record.build_record
 
     def build_with_other_checksum(header, payload):
         """Take the checksum of a payload with one bit flipped. The server then sends the true one from its arena."""
         first, *rest = payload
         return build(header, [memoryview(bytes([first[0] ^ 1])), first[1:], *rest])
 
-    with mock.patch.object(record, "sealed", build_with_other_checksum):
+    with mock.patch.object(record, "build_record", build_with_other_checksum):
         assert engine.load(cache, FOUR_CHUNKS) == 0
         assert cache.stats()["corrupt_records"] > 0
     assert engine.load(cache, FOUR_CHUNKS) == 4 * CHUNK
@@ -202,7 +202,7 @@ class CoordinatorProcess:
         process = stack.enter_context(subprocess.Popen([sys.executable, "-m", "kvloom", "coordinator", *flags]))
         stack.callback(process.terminate)
         _, port = self._api.endpoint.split(":")
-        wait_until(lambda: services.listens(int(port)))
+        wait_until(lambda: services.is_port_listening(int(port)))
 
     def send(self, path, body=None, **headers):
         """Return the status and the JSON of the reply to a GET, or to a POST of `body`."""

@@ -22,7 +22,7 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost  # noqa: E40
 from sglang.srt.runtime_context import get_context  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 
-from kvloom.checkpoint import Identity  # noqa: E402
+from kvloom.checkpoint import CheckpointIdentity  # noqa: E402
 from kvloom.engines.sglang import backend  # noqa: E402
 from kvloom.engines.sglang.identity import EngineIdentity  # noqa: E402
 from kvloom.engines.sglang.scheduler import scheduler_hooks  # noqa: E402
@@ -74,7 +74,7 @@ def start(start_daemon, cleanup, monkeypatch):
     address = start_daemon().address
     monkeypatch.setenv("SGLANG_RUN_ID", "test")
     monkeypatch.setattr(backend, "get_server_args", lambda: SimpleNamespace(hicache_storage_backend="dynamic"))
-    monkeypatch.setattr(backend, "engine_identity", lambda: EngineIdentity(Identity("0" * 64)))
+    monkeypatch.setattr(backend, "engine_identity", lambda: EngineIdentity(CheckpointIdentity("0" * 64)))
     monkeypatch.setattr(scheduler_hooks(), "weights_changed", False)
     monkeypatch.setattr(scheduler_hooks(), "miss_reason", None)
 
@@ -188,7 +188,9 @@ def test_nothing_is_cached_once_the_weights_may_have_changed(start, method, comm
 def test_each_reply_says_if_the_model_has_no_lasting_identity(start):
     start(host_pool())
     assert new_request().customized_info is None
-    with mock.patch.object(backend, "engine_identity", lambda: EngineIdentity(Identity("1" * 64), "it is noise")):
+    with mock.patch.object(
+        backend, "engine_identity", lambda: EngineIdentity(CheckpointIdentity("1" * 64), "it is noise")
+    ):
         start(host_pool())
     assert new_request().customized_info["kvloom"][0].startswith("no_identity: it is noise")
 

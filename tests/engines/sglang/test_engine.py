@@ -56,9 +56,8 @@ def test_a_new_process_hits_with_the_same_tokens_and_misses_for_another_salt_or_
 
 
 def test_without_the_fingerprint_other_weights_get_wrong_kv(saved, daemon, monkeypatch):
-    patch = (
-        "from kvloom.engines.sglang import identity\nidentity._identify_load = lambda load: identity.Identity('0' * 64)"
-    )
+    patch = "from kvloom.engines.sglang import identity\n"
+    patch += "identity._identify_load = lambda load: identity.CheckpointIdentity('0' * 64)"
     monkeypatch.setenv("SGLANG_TEST_PATCH", patch)
     settings = {"address": daemon.address}
     model = saved(seed=4)

@@ -117,7 +117,7 @@ def test_a_file_counts_only_if_it_is_read(llama, llama_copy):
     (llama_copy / "head").mkdir()
     head = llama_copy / "head" / "model.safetensors"
     safetensors.torch.save_file({"weight": torch.ones(4)}, head)
-    assert start(llama).identity.former is None
+    assert start(llama).identity.legacy_fingerprint is None
     assert fingerprint_of(llama_copy) == fingerprint_of(llama)
 
     def read_head():  # as some models' own code does

@@ -8,7 +8,7 @@ import torch
 
 import kvloom
 from kvloom.blend import blender, passes, rope
-from kvloom.config import SELECTORS
+from kvloom.config import BLEND_SELECTORS
 
 from support import wait_until
 from tiny import ARCHITECTURES, check, ids, left_padded, run, tiny
@@ -68,7 +68,7 @@ def test_an_architecture_blends_and_a_ratio_of_1_is_a_full_prefill(warmed, kind,
     assert error(cached) < 1e-4
     assert cached.last.blended_tokens == cached.last.recomputed_tokens == PASSAGE_TOKENS
     assert cached.last.not_blended is None
-    for selector in SELECTORS:
+    for selector in BLEND_SELECTORS:
         cached = warmed(cached.model, blend_selector=selector)
         run(cached, PROMPT)
         assert (cached.last.blended_tokens, cached.last.recomputed_tokens) == (PASSAGE_TOKENS, 50)
@@ -117,7 +117,7 @@ def test_the_question_chooses_the_tokens_that_it_attends_to(warmed, attention):
     weights /= torch.cat([torch.arange(passage.shape[1]) + 4 for passage in PASSAGES])
     model.set_attn_implementation(attention)
     cached = warmed(model)
-    with mock.patch.object(passes.Pass, "run", autospec=True, side_effect=passes.Pass.run) as run_pass:
+    with mock.patch.object(passes.BlendPass, "run", autospec=True, side_effect=passes.BlendPass.run) as run_pass:
         run(cached, prompt)
     last_pass = run_pass.call_args.args[0]
     assert last_pass.positions[9:-11].tolist() == sorted((weights.topk(50).indices + 9).tolist())
@@ -128,12 +128,12 @@ def test_recomputing_more_comes_closer(warmed):
     assert errors[0] > 2 * errors[1] > errors[2]
 
 
-@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("selector", BLEND_SELECTORS)
 def test_no_mask_is_square_and_smaller_passes_change_nothing(warmed, monkeypatch, selector):
     prompt = torch.cat([ids(100, 7), PROMPT], 1)
     whole = run(warmed(blend_selector=selector), prompt).logits
     cached = warmed(blend_selector=selector)
-    make_mask = passes.Recompute.mask
+    make_mask = passes.RecomputePass.mask
     shapes = []
 
     def record_mask(*args):
@@ -141,8 +141,8 @@ def test_no_mask_is_square_and_smaller_passes_change_nothing(warmed, monkeypatch
         shapes.append(mask.shape)
         return mask
 
-    monkeypatch.setattr(blender, "MASK_CELLS", 16 * 450)
-    monkeypatch.setattr(passes.Recompute, "mask", record_mask)
+    monkeypatch.setattr(blender, "MAX_MASK_ELEMENTS", 16 * 450)
+    monkeypatch.setattr(passes.RecomputePass, "mask", record_mask)
     torch.testing.assert_close(run(cached, prompt).logits, whole, atol=1e-4, rtol=1e-4)
     assert cached.last.blended_tokens
     assert max(rows for rows, _ in shapes) <= 16

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 import kvloom
 from kvloom.client.copy.copier import Copier
 from kvloom.engines.transformers import CachedModel
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT
+from kvloom.engines.transformers.forward_pass import CACHE_ARGUMENT
 from kvloom.store.tiers.disk import DiskTier
 
 from support import records, wait_until

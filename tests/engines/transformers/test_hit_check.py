@@ -8,8 +8,8 @@ import torch
 
 from kvloom.client.copy.copier import Copier
 from kvloom.engines.transformers import model_checks
+from kvloom.engines.transformers.forward_pass import CACHE_ARGUMENT
 from kvloom.engines.transformers.inspection import patches
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT
 
 from tiny import MIXED, check, ids, left_padded, run, tiny
 

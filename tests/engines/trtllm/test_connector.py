@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.checkpoint import Identity, file_digests, files_fingerprint
+from kvloom.checkpoint import CheckpointIdentity, file_digests, files_fingerprint
 from kvloom.client.admin import Admin
 
 from hub_cache import HubCache
@@ -434,7 +434,7 @@ def test_what_the_first_release_stored_still_hits(start, llama, tmp_path, has_st
         (model / "training_args.bin").write_text("unread")
     files = [*model.glob("*.safetensors"), *model.glob("*.bin")]
     config = json.loads((model / "config.json").read_bytes())
-    first_release = Identity(files_fingerprint(file_digests(files), config))
+    first_release = CheckpointIdentity(files_fingerprint(file_digests(files), config))
     with mock.patch("kvloom.engines.trtllm.identity.identify_weights", return_value=first_release):
         start(model, ranks=2).run(100)
     engine = start(model, ranks=2)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvloom.config import SELECTORS
+from kvloom.config import BLEND_SELECTORS
 from kvloom.engines.transformers import CachedModel
 
 from support import records, wait_until
@@ -65,7 +65,7 @@ def as_transformers_blends(model, daemon, request, selector):
     return {"tokens": output.sequences[0, -4:].tolist(), "logprobs": best.tolist()}
 
 
-@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("selector", BLEND_SELECTORS)
 def test_transformers_blends_to_the_same_logits(vllm, model, daemon, selector):
     (answer,) = vllm.generate(request := mixed(2, blend_selector=selector, skip_save=True))
     assert same(answer, as_transformers_blends(model, daemon, request, selector))
@@ -94,9 +94,9 @@ def test_after_a_blend_an_exact_request_gives_the_cold_answer_from_either_cache(
 
 def test_other_requests_decode_in_every_step_of_a_blend_and_no_step_does_more_than_its_share(vllm):
     steps = vllm.run(f"""
-from kvloom.blend.passes import Pass
-engine, run, passes, result = llm.llm_engine, Pass.run, [], []
-Pass.run = lambda one, forward, ids: passes.append(len(ids)) or run(one, forward, ids)
+from kvloom.blend.passes import BlendPass
+engine, run, passes, result = llm.llm_engine, BlendPass.run, [], []
+BlendPass.run = lambda one, forward, ids: passes.append(len(ids)) or run(one, forward, ids)
 engine.add_request("decoding", *driver._request({{"tokens": [5] * 9, "sampling": {{"max_tokens": 500}}}})[:2])
 for name, request in { ({"a": mixed(3, blend_ratio=0.5), "b": mixed(4, blend_ratio=0.5)}) }.items():
     engine.add_request(name, *driver._request(request)[:2])
@@ -106,7 +106,7 @@ while len(driver.scheduler.requests) > 1:
     passes.clear(), engine.step()
     result.append((sum(passes), decoding.num_tokens - before))
 engine.abort_request([decoding.request_id], internal=True)
-Pass.run = run""")
+BlendPass.run = run""")
     assert max(work for work, _ in steps) <= 64 < REUSED < sum(work for work, _ in steps)
     assert all(decoded == 1 for work, decoded in steps if work)
 
@@ -134,7 +134,7 @@ def test_a_blend_that_fails_midway_is_recomputed_and_aborts_leave_nothing(vllm, 
 
 def test_two_ranks_blend_as_one_does(start_vllm, vllm, model, daemon):
     two = start(start_vllm, model, daemon.address, tensor_parallel_size=2)
-    requests = [mixed(7 + at, blend_selector=selector, skip_save=True) for at, selector in enumerate(SELECTORS)]
+    requests = [mixed(7 + at, blend_selector=selector, skip_save=True) for at, selector in enumerate(BLEND_SELECTORS)]
     for answer, wanted in zip(two.generate(*requests), vllm.generate(*requests), strict=True):
         assert same(answer, wanted) and counts(answer)[1] == REUSED
 

@@ -143,7 +143,7 @@ def test_on_a_gpus_path_copies_are_ordered_against_the_engines_stream(start, run
     with runtime.stream(runtime.Stream()):
         assert [vllm.check(ask(770, new=1)) for _ in range(2)] == [[0], [768]]
         with (
-            mock.patch("kvloom.engines.vllm.copies.carry", lambda _, job, after: job),
+            mock.patch("kvloom.engines.vllm.copies.wrap_for_other_thread", lambda _, job, after: job),
             pytest.raises(AssertionError, match="wrong"),
         ):
             for seed in (1, 1, 2, 2, 3, 3):

@@ -135,12 +135,12 @@ def test_a_hit_on_a_tier_slower_than_prefill_is_recomputed_and_the_reply_says_so
     requests = [{"tokens": tokens(300, seed)} for seed in (5, 6)]
     wanted = first.generate(*requests)
     flush(first)
-    slow = "from kvloom.store.tiers.shared import SharedDirectory as D\nimport time\n"
+    slow = "from kvloom.store.tiers.shared_directory import SharedDirectory as D\nimport time\n"
     slow += "D.open = lambda *args, plain=D.open: time.sleep(1.6) or plain(*args)\n"
     slow += "from kvloom.client import cache_client\n"  # one daemon on a thread, which the patch reaches
-    slow += "def embedded(settings, daemons=[], start=cache_client.Embedded):\n"
+    slow += "def embedded(settings, daemons=[], start=cache_client.EmbeddedDaemon):\n"
     slow += " daemons[:] = daemons or [start(settings)]\n return daemons[0]\n"
-    slow += "cache_client.Embedded = embedded\n"
+    slow += "cache_client.EmbeddedDaemon = embedded\n"
     slow += "cache_client._link_to_daemon = lambda s, _, link=cache_client._link_to_daemon: link(s, None)"
     vllm = start_vllm(llama, connector(remote=url, timeout=30, memory="64MiB"), first=slow)
     for seed in range(10, 14):
@@ -164,7 +164,7 @@ def test_a_producer_prefills_and_a_consumer_decodes_through_the_example_proxy(ll
     command = [sys.executable, Path(__file__).parents[3] / "examples/hand_off_proxy.py", f"--port={port}"]
     proxy = cleanup.enter_context(subprocess.Popen([*command, "--prefill", next(urls), "--decode", next(urls)]))
     cleanup.callback(proxy.terminate)
-    wait_until(lambda: services.listens(port))
+    wait_until(lambda: services.is_port_listening(port))
 
     def ask(client, length, params=None, **options):
         extra = {"return_token_ids": True, "ignore_eos": True, "kv_transfer_params": params}

@@ -21,11 +21,11 @@ def test_each_layer_waits_for_its_slow_load(vllm):
     vllm.check(request := {"tokens": tokens(600, seed=4)})
     vllm.generate({"tokens": tokens(4000, seed=5), "params": COLD})
     vllm.run(
-        "import time\nfrom kvloom.client.copy.copier import Copier\ndriver.copy = copy = Copier._on_threads\n"
-        "Copier._on_threads = lambda *args: time.sleep(0.1) or copy(*args)"
+        "import time\nfrom kvloom.client.copy.copier import Copier\ndriver.copy = copy = Copier._copy_on_cpu\n"
+        "Copier._copy_on_cpu = lambda *args: time.sleep(0.1) or copy(*args)"
     )
     assert vllm.check(request) == [512]
-    vllm.run("from kvloom.client.copy.copier import Copier\nCopier._on_threads = driver.copy")
+    vllm.run("from kvloom.client.copy.copier import Copier\nCopier._copy_on_cpu = driver.copy")
 
 
 def test_a_load_that_fails_under_a_forward_pass_is_recomputed_and_no_junk_is_saved(vllm):
@@ -57,7 +57,7 @@ def test_a_failed_load_whose_request_is_aborted_leaves_no_junk_in_vllms_own_cach
 
 def test_transfer_server_is_refused_if_the_pages_cannot_be_shared(start_vllm, llama):
     fail = "from kvloom.client.copy_process import transfers\n"
-    fail += "def share(_): raise RuntimeError('no room')\ntransfers.share = share"
+    fail += "def share(_): raise RuntimeError('no room')\ntransfers.share_pages = share"
     with pytest.raises(RuntimeError, match="cannot share this KV cache"):
         start_vllm(llama, connector(memory="128MiB", transfer="server"), first=fail)
 
@@ -68,6 +68,6 @@ def test_a_copier_process_does_the_copies_and_its_death_changes_no_token(start_v
     vllm = start_vllm(llama, transfer, first="import support\nsupport.forbid_local_copies()")
     request = {"tokens": tokens(600)}
     assert [vllm.check(request) for _ in range(2)] == [[0], [512]]
-    vllm.run("from kvloom.client.copy_process import process\nprocess.current()[0]._process.kill()")
+    vllm.run("from kvloom.client.copy_process import process\nprocess.get_copy_process()[0]._process.kill()")
     assert vllm.check(request) == [0]
     wait_until(lambda: vllm.check(request) == [512], 120)

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from services import free_port, listens
+from services import free_port, is_port_listening
 from support import wait_until
 from vllm_engine import connector, tokens
 
@@ -14,7 +14,7 @@ def test_a_server_with_lmcaches_flags_serves_a_blended_hit(cleanup, start_vllm, 
     flags = f"--l1-size-gb 2 --eviction-policy LRU --engine-type blend --port {port} --http-port {http}".split()
     server = cleanup.enter_context(subprocess.Popen([sys.executable, "-m", "kvloom", "server", *flags]))
     cleanup.callback(server.terminate)
-    wait_until(lambda: listens(http))
+    wait_until(lambda: is_port_listening(http))
     theirs = {"lmcache.mp.host": "tcp://localhost", "lmcache.mp.port": port}
     vllm = start_vllm(saved(num_hidden_layers=4), connector(**theirs))
     assert "blending is on (from 'blend_clients' of the daemon at" in "".join(capfd.readouterr())

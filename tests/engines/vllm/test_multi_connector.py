@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from services import free_port, missing
+from services import free_port, skip_or_fail
 from vllm_engine import COLD, connector, is_old, same, tokens
 
 BLOCK_BYTES = 128 * 2 * 2 * 64 * 2 * 4
@@ -239,7 +239,7 @@ def test_kvlooms_counters_are_among_vllms_metrics(vllm):
 @pytest.fixture(scope="module")
 def start_with_nixl(start_for_module, llama, daemon):
     if not find_spec("nixl"):
-        missing("needs NIXL, which `make test-vllm` installs")
+        skip_or_fail("needs NIXL, which `make test-vllm` installs")
 
     def start_with_nixl(role):
         nixl = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}

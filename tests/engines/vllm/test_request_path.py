@@ -10,10 +10,10 @@ MAX_FILES_OF_A_REQUEST = 42
 START_TRACE = """
 import os, call_trace
 from kvloom.config import load_settings
-from kvloom.daemon.launch import Embedded
+from kvloom.daemon.launch import EmbeddedDaemon
 call_trace.current = call_trace.CallTrace()
 call_trace.current.install()
-call_trace.daemon = Embedded(load_settings({settings!r}))
+call_trace.daemon = EmbeddedDaemon(load_settings({settings!r}))
 os.environ["KVLOOM_ADDRESS"] = call_trace.daemon.address
 """
 TRACE_REQUESTS = """

@@ -11,7 +11,7 @@ import torch
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 import kvloom
-from kvloom.checkpoint import Identity
+from kvloom.checkpoint import CheckpointIdentity
 
 from vllm_engine import connector, tokens
 from vllm_filled import Attention, Filled, Recurrent
@@ -52,7 +52,7 @@ def test_kv_is_stored_under_the_keys_that_it_was_released_with(cleanup, llama, s
     options = {
         "tensor_parallel_size": ranks,
         "disable_hybrid_kv_cache_manager": False,
-        "identity": Identity("checkpoint"),
+        "identity": CheckpointIdentity("checkpoint"),
     }
     with contextlib.closing(Filled(llama, connector(address=daemon.address), KINDS[kind], **options)) as vllm:
         vllm.generate({"tokens": tokens(780), "sampling": {"max_tokens": 1}})

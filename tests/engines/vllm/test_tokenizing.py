@@ -9,7 +9,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers import chat_utils, hf
 from vllm.renderers.base import BaseRenderer
 
-from kvloom.cli.tokenizing import request_tokens
+from kvloom.cli.tokenizing import tokenize_request
 
 from tiny_media import tokenizer
 from vllm_engine import is_old
@@ -72,4 +72,4 @@ def test_a_chat_is_rendered_as_by_the_server(config, template, body):
     theirs = hf.safe_apply_chat_template(
         config, words, messages, tools=tools, chat_template=template, tokenize=False, **options
     )
-    assert bytes(request_tokens(body, words)).decode() == theirs
+    assert bytes(tokenize_request(body, words)).decode() == theirs

@@ -118,7 +118,7 @@ def test_whatever_comes_and_goes_every_segment_is_true_and_nothing_is_left(steps
         texts.count_matched(sources[source][length // 2 :] + sources[source - 1])
     assert len(texts.index) == len(texts.chunks)
     texts.remove(list(texts.chunks))
-    assert not texts.index._t.buckets.any()
+    assert not texts.index._tables.buckets.any()
     assert not texts.count_matched(sources[0])
 
 

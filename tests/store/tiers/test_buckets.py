@@ -108,7 +108,7 @@ def test_what_other_nodes_wrote_is_counted_in_full_and_deleted_in_one_request(se
     backend = backend_of(url)
     with ThreadPoolExecutor(4) as pool:
         headers = map(make_header, range(60))
-        list(pool.map(lambda header: backend.put(header.key, record.sealed(header, PAYLOAD)), headers))
+        list(pool.map(lambda header: backend.put(header.key, record.build_record(header, PAYLOAD)), headers))
     proxy.deleting.clear()
     tier = open_tier(f"{url}&size={10 * RECORD_BYTES}&timeout=60&{proxy.option}")
     wait_until(proxy.deletes)

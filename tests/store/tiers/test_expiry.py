@@ -17,7 +17,7 @@ from kvloom.store.tiers.folder import FolderMarkers
 from kvloom.store.tiers.markers import Marker, MemoryMarkers
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
-from kvloom.store.tiers.shared import SharedDirectory
+from kvloom.store.tiers.shared_directory import SharedDirectory
 
 from services import backend_of
 from support import CHUNK, Engine, hit, prompt, wait_until
@@ -100,7 +100,7 @@ def test_records_that_the_first_release_left_with_an_expiry_are_removed(store, s
     later = in_seconds(3600)
     for number, expires in ((1, in_seconds(-10)), (2, in_seconds(1)), (3, later), (4, NEVER)):
         header = make_header(number, expires)
-        pieces = record.sealed(header, PAYLOAD)
+        pieces = record.build_record(header, PAYLOAD)
         if store.kind == "redis":  # it gave each key a day, and no field `expires`
             name = store.backend._hash_name(header.key)
             service("redis").call("HSET", name, "size", header.record_bytes, "0", pieces[0], "1", pieces[1])
@@ -132,7 +132,7 @@ def test_a_large_store_has_its_headers_read_once_and_then_only_those_that_are_du
     backend = backend_of(url)
     for number in range(20):
         header = make_header(number, in_seconds(3600))
-        backend.put(header.key, record.sealed(header, PAYLOAD))
+        backend.put(header.key, record.build_record(header, PAYLOAD))
     with contextlib.closing(next(open_tiers(url))) as first:
         first.expire()
         wait_until(lambda: backend.read_note(reaper.SURVEYED_NOTE) is not None)
@@ -214,7 +214,7 @@ def test_a_bounded_store_is_seldom_listed_while_nothing_changes(tmp_path, monkey
     clock.advance(3600)
     listings.clear()
     header = make_header(1, NEVER)
-    backend_of(f"file://{tmp_path}").put(header.key, record.sealed(header, PAYLOAD))
+    backend_of(f"file://{tmp_path}").put(header.key, record.build_record(header, PAYLOAD))
     clock.advance(10)
     assert not listings
     clock.advance(size_limit.MAX_IDLE_PAUSE_SECONDS)

@@ -63,7 +63,7 @@ def test_health_follows_a_server_that_dies_and_returns_with_no_traffic(own_redis
 
 
 def test_a_sentinels_failover_is_followed(cleanup, tmp_path, open_cache, engine):
-    group = services.Sentinel(cleanup, tmp_path, patience=500)
+    group = services.Sentinel(cleanup, tmp_path, down_after_ms=500)
     cache = open_cache(remote=group.url)
     assert fill(cache)
     wait_until(lambda: len(record_keys(group.servers[1])) == 4 and group.sentinel.call("SENTINEL", "REPLICAS", "main"))
@@ -280,7 +280,7 @@ def test_a_record_that_is_replaced_during_its_read_is_not_taken_for_damaged(own_
     read_record = remote._read_record
 
     def replace_and_read(stream, raw, header, into):
-        backend.put(header.key, record.sealed(header, [memoryview(bytes(header.size))]))
+        backend.put(header.key, record.build_record(header, [memoryview(bytes(header.kv_bytes))]))
         return read_record(stream, raw, header, into)
 
     monkeypatch.setattr(remote, "_read_record", replace_and_read)

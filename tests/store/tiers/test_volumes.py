@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import kvloom
-from kvloom.core.host import Unavailable
+from kvloom.core.host import ResourceUnavailable
 from kvloom.daemon.server import is_listening
 from kvloom.store.tiers import mounts
 from kvloom.store.tiers.folder import Folder
@@ -30,7 +30,7 @@ THREE_USERS_PROGRAM = """
 import encodings.idna, os, sys, time
 from kvloom.core.record import Header
 from kvloom.store.tiers.schemes import open_tiers
-import kvloom.store.tiers.shared
+import kvloom.store.tiers.shared_directory
 
 directory, group = sys.argv[1], int(sys.argv[2])
 expires = int(time.time()) + 3600
@@ -166,7 +166,7 @@ def test_an_empty_mount_point_of_fstab_is_refused(tmp_path, open_cache, monkeypa
     fstab.write_text(f"# a comment\nserver:/export {tmp_path}/a\\040volume nfs nofail 0 0\n")
     monkeypatch.setattr(mounts, "FSTAB", fstab)
     for directory in (mount_point, mount_point / "kv"):
-        with pytest.raises(Unavailable, match="a volume is not mounted"):
+        with pytest.raises(ResourceUnavailable, match="a volume is not mounted"):
             open_cache(disk=directory)
     assert not any(mount_point.iterdir())
     open_cache(disk=tmp_path / "a volume 2")
@@ -195,7 +195,7 @@ def test_a_volume_that_is_unmounted_gets_no_local_stand_in_and_is_used_again_onc
         f"--disk={mount_point}/disk",
         f"--remote=file://{mount_point}/shared",
     ]
-    services.Process(cleanup, command, lambda: is_listening(socket_path))
+    services.ServerProcess(cleanup, command, lambda: is_listening(socket_path))
     cache = open_cache(address=socket_path)
     admin = kvloom.Admin(socket_path)
     admin.quota(salt="a", disk="1MiB")  # so there is a file of state, which is written again when it is deleted

@@ -14,7 +14,7 @@ import numpy as np
 from kvloom.cli.bench import squad
 from kvloom.cli.bench.blend_engines import ANSWER_TOKENS, ENGINES, BlendEngine, BlendSetting, EngineAnswer
 from kvloom.cli.bench.real_model import load_text_config, load_tokenizer, max_kv_bytes, mean_kl_divergence
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core import host
 

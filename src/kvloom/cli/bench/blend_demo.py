@@ -13,7 +13,7 @@ from kvloom.cli.bench.real_model import (
     max_kv_bytes,
 )
 from kvloom.cli.bench.squad import make_prompt
-from kvloom.cli.measuring import ReportProgress
+from kvloom.cli.output import ReportProgress
 from kvloom.engines.transformers import CachedModel
 
 MAX_PASSAGES = 8

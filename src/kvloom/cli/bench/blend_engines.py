@@ -16,8 +16,8 @@ from kvloom.cli.bench.harness import CALL_TIMEOUT_SECONDS
 from kvloom.cli.bench.real_model import TtftStreamer, load_model
 from kvloom.core.keys import TAIL_STEP
 from kvloom.engines.transformers import CachedModel
-from kvloom.engines.transformers.buffers import Buffers
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT
+from kvloom.engines.transformers.buffers import KVBuffers
+from kvloom.engines.transformers.forward_pass import CACHE_ARGUMENT
 
 ANSWER_TOKENS = 16
 FORCED_LOGIT = 1e9  # so high that greedy sampling picks its token
@@ -111,7 +111,7 @@ class TransformersBlendEngine:
     @torch.no_grad()
     def _logits_after_each(self, tokens: list[int], kv_cache: Any, num_prompt_tokens: int) -> torch.Tensor:
         """Rewind the KV cache to the end of the prompt, and run the model on these tokens."""
-        buffers, _ = Buffers.behind(kv_cache)
+        buffers, _ = KVBuffers.of_cache(kv_cache)
         prompt_cache = buffers.as_cache(num_prompt_tokens)
         logits: torch.Tensor = self._model(input_ids=torch.tensor([tokens]), **{CACHE_ARGUMENT: prompt_cache}).logits
         return logits[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kvloom.cli.measuring import Results
+from kvloom.cli.output import Results
 
 
 def save_plot(report: Results, path: Path) -> None:

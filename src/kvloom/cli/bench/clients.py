@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kvloom.cli.bench.fake_engine import KV_BYTES_PER_TOKEN, MODEL, FakeEngine, check_arguments, time_lookup
 from kvloom.cli.bench.hardware_limits import MemcpyLimit, compare_with_limit
 from kvloom.cli.bench.harness import CALL_TIMEOUT_SECONDS, p99, random_tokens, served_cache
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.client.cache import Cache
 
 LOOKUPS_PER_CLIENT = 200

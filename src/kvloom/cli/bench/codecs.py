@@ -14,17 +14,17 @@ import torch
 from kvloom.cli.bench import squad
 from kvloom.cli.bench.harness import CALL_TIMEOUT_SECONDS, expect, timed
 from kvloom.cli.bench.real_model import load_model, load_tokenizer, mean_kl_divergence
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.client.cache import Cache
-from kvloom.core.keys import LOSSLESS, LOSSY
+from kvloom.core.keys import LOSSLESS_CODEC, LOSSY_CODECS
 from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt
-from kvloom.engines.transformers.buffers import Buffers
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT
+from kvloom.engines.transformers.buffers import KVBuffers
+from kvloom.engines.transformers.forward_pass import CACHE_ARGUMENT
 
 NO_CODEC = "none"
-CODECS = (NO_CODEC, LOSSLESS, *LOSSY)  # the first is the reference for the others
+CODECS = (NO_CODEC, LOSSLESS_CODEC, *LOSSY_CODECS)  # the first is the reference for the others
 CACHED_TOKENS = 768
 SCORED_TOKENS = 64  # they follow the cached ones
 PROMPT_TOKENS = CACHED_TOKENS + SCORED_TOKENS
@@ -54,8 +54,8 @@ def measure(model_name: str, paragraphs: list[squad.Paragraph], num_prompts: int
     divergences: dict[str, list[float]] = defaultdict(list)
     for number, tokens in enumerate(prompts, start=1):
         progress(f"prompt {number} of {num_prompts}")
-        model_kv = Buffers.empty(float32_model, [0], PROMPT_TOKENS)
-        original_kv = Buffers.empty(bfloat16_model, [0], PROMPT_TOKENS)
+        model_kv = KVBuffers.empty(float32_model, [0], PROMPT_TOKENS)
+        original_kv = KVBuffers.empty(bfloat16_model, [0], PROMPT_TOKENS)
         model(tokens[None, :CACHED_TOKENS], logits_to_keep=1, **{CACHE_ARGUMENT: model_kv.as_cache(0)})
         _copy_cached_tokens(model_kv, original_kv)
 
@@ -82,10 +82,10 @@ def _cut_prompts(tokenizer: Tokenizer, paragraphs: list[squad.Paragraph], num_pr
     return torch.tensor(token_ids[: num_prompts * stride]).view(num_prompts, stride)[:, :PROMPT_TOKENS]
 
 
-def _store_and_load(kv: Buffers, model: Model, prompt: Prompt, codec: str) -> tuple[Buffers, _DiskRoundTrip]:
+def _store_and_load(kv: KVBuffers, model: Model, prompt: Prompt, codec: str) -> tuple[KVBuffers, _DiskRoundTrip]:
     """Store the KV on disk with this codec, and return it as it loads from there."""
-    loaded_kv = Buffers.empty(model, [0], CACHED_TOKENS)
-    kv_bytes = sum(keys.nbytes + values.nbytes for keys, values in kv.pairs)
+    loaded_kv = KVBuffers.empty(model, [0], CACHED_TOKENS)
+    kv_bytes = sum(keys.nbytes + values.nbytes for keys, values in kv.layers)
     with (
         tempfile.TemporaryDirectory() as disk,
         Cache(model, memory=2 * kv_bytes, disk=disk, codec=codec, timeout=CALL_TIMEOUT_SECONDS) as cache,
@@ -106,8 +106,8 @@ def _store_and_load(kv: Buffers, model: Model, prompt: Prompt, codec: str) -> tu
     return loaded_kv, _DiskRoundTrip(disk_bytes, write_seconds, read_seconds)
 
 
-def _copy_cached_tokens(source: Buffers, target: Buffers) -> None:
-    for source_layer, target_layer in zip(source.pairs, target.pairs, strict=True):
+def _copy_cached_tokens(source: KVBuffers, target: KVBuffers) -> None:
+    for source_layer, target_layer in zip(source.layers, target.layers, strict=True):
         for source_tensor, target_tensor in zip(source_layer, target_layer, strict=True):
             target_tensor[:, :, :CACHED_TOKENS] = source_tensor[:, :, :CACHED_TOKENS]
 

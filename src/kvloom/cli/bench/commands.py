@@ -9,15 +9,15 @@ from typing import Annotated
 
 import typer
 
-from kvloom.cli import measuring
-from kvloom.cli.measuring import generic_table, run_and_print
-from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, Json
-from kvloom.config import SELECTORS, ignore_users_settings, load_settings
+from kvloom.cli import output
+from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, JsonFlag
+from kvloom.cli.output import generic_table, run_and_print
+from kvloom.config import BLEND_SELECTORS, load_settings, unset_settings_variables
 from kvloom.core.parsing import parse_choice
 
 _DEFAULT_BLEND_SETTINGS = [
     "first:0",  # only rotates K to its new positions, and recomputes nothing
-    *(f"{selector}:{ratio}" for selector in SELECTORS for ratio in (0.05, 0.15)),
+    *(f"{selector}:{ratio}" for selector in BLEND_SELECTORS for ratio in (0.05, 0.15)),
 ]
 
 bench_app = typer.Typer()
@@ -49,7 +49,7 @@ def bench(
     concurrency: Annotated[int, _endpoint_flag("Requests in flight at once.", min=1)] = 1,
     seed: Annotated[int, _endpoint_flag("Seed of the prompts. Change it to start with a cold cache.")] = 0,
     reset_prefix_cache: Annotated[bool, _endpoint_flag("Reset vLLM's own prefix cache before each round.")] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure KV copies, lookups and hashing against this machine's limits, or an engine's TTFT through its API."""
     if context.invoked_subcommand:
@@ -57,10 +57,10 @@ def bench(
     if url is not None:
         from kvloom.cli.bench import endpoint
 
-        load = endpoint.Workload(
+        load = endpoint.EndpointWorkload(
             workload, tokens, sessions, rounds, output_tokens, concurrency, seed, reset_prefix_cache
         )
-        run_and_print(functools.partial(endpoint.measure, url, model, load), measuring.endpoint_table, as_json=as_json)
+        run_and_print(functools.partial(endpoint.measure, url, model, load), output.endpoint_table, as_json=as_json)
     elif transfers:
         _bench_transfers(tokens, repeats, layout, as_json=as_json)
     elif scaling:
@@ -74,7 +74,7 @@ def _bench_copies(tokens: int, repeats: int, layout: str, directory: Path | None
 
     measure = functools.partial(copies.measure, tokens, repeats, layout, directory)
     title = f"{tokens} tokens, {layout}"
-    make_table = functools.partial(measuring.copies_table, title=title, limit_names=copies.LIMIT_NAMES)
+    make_table = functools.partial(output.copies_table, title=title, limit_names=copies.LIMIT_NAMES)
     run_and_print(measure, make_table, as_json=as_json)
 
 
@@ -82,13 +82,13 @@ def _bench_transfers(tokens: int, repeats: int, layout: str, *, as_json: bool) -
     from kvloom.cli.bench import transfers
 
     measure = functools.partial(transfers.measure, tokens, repeats, layout)
-    run_and_print(measure, measuring.transfers_table, as_json=as_json)
+    run_and_print(measure, output.transfers_table, as_json=as_json)
 
 
 def _bench_scaling(*, as_json: bool) -> None:
     from kvloom.cli.bench.scaling import measure
 
-    run_and_print(measure, measuring.scaling_table, as_json=as_json)
+    run_and_print(measure, output.scaling_table, as_json=as_json)
 
 
 @bench_app.command("clients")
@@ -97,7 +97,7 @@ def bench_clients(
     tokens: Annotated[int, typer.Option(min=256, help="Tokens in a prompt, at 128 KiB each.")] = 4096,
     cached_prompts: Annotated[int, typer.Option("--held", min=1, help="Prompts that each client keeps cached.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each measurement.")] = 7,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure many clients on one daemon, or one large daemon, against memcpy."""
     from kvloom.cli.bench.clients import measure
@@ -108,7 +108,7 @@ def bench_clients(
 @bench_app.command("eviction")
 def bench_eviction(
     entries: Annotated[int, typer.Option(min=10_000, help="Entries in the full index.")] = 1_000_000,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure each eviction policy's cost per entry, in a full index and in one a hundredth of its size."""
     from kvloom.cli.bench.eviction import measure
@@ -129,26 +129,26 @@ def bench_blend(
     inside: Annotated[bool, typer.Option(help="Cache the passages as parts of another prompt, not alone.")] = False,
     seed: Annotated[int, typer.Option(help="Seed of the prompts.")] = 0,
     plot: Annotated[Path | None, typer.Option(help="Plot the results into this .png, .svg or .pdf file.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure the answer quality and TTFT of blending, on RAG prompts of shuffled passages."""
     from kvloom.cli.bench import squad
 
     # All that can fail quickly comes before the slow import and the long run.
-    ignore_users_settings()
+    unset_settings_variables()
     parsed_settings = [_parse_blend_setting(text) for text in setting or _DEFAULT_BLEND_SETTINGS]
     unique_settings = list(dict.fromkeys(parsed_settings))
     engine = parse_choice(engine, "transformers", "vllm")
     paragraphs = squad.read_paragraphs(data)
     if plot:
-        measuring.check_picture(plot)
+        output.check_plot_path(plot)
         from kvloom.cli.bench import blend_plot  # fails here if matplotlib is missing
 
     from kvloom.cli.bench import blend
 
     workload = blend.BlendWorkload(num_prompts=prompts, num_passages=passages, inside_other_prompt=inside, seed=seed)
     measure = functools.partial(blend.measure, engine, model, paragraphs, workload, unique_settings)
-    report = run_and_print(measure, measuring.blend_table, as_json=as_json)
+    report = run_and_print(measure, output.blend_table, as_json=as_json)
     if plot:
         blend_plot.save_plot(report, plot)
 
@@ -162,7 +162,7 @@ def _parse_blend_setting(text: str) -> tuple[str, float]:
 
 @bench_app.command("matcher")
 def bench_matcher(
-    chunks: Annotated[int, typer.Option(min=1, help="Chunks in the index.")] = 1 << 20, as_json: Json = False
+    chunks: Annotated[int, typer.Option(min=1, help="Chunks in the index.")] = 1 << 20, as_json: JsonFlag = False
 ) -> None:
     """Measure a search for cached text in a prompt of 32,768 tokens, against an index of many chunks."""
     from kvloom.cli.bench.matcher import measure
@@ -174,7 +174,7 @@ def bench_matcher(
 def bench_fleet(
     tokens: Annotated[int, typer.Option(min=256, help="Tokens of KV to transfer, at 128 KiB each.")] = 8192,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of each transfer; the best counts.")] = 7,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure KV transfer with Redis and with a peer, against raw TCP. Starts its own valkey-server or redis-server."""
     from kvloom.cli.bench.fleet import measure_transfers
@@ -186,7 +186,7 @@ def bench_fleet(
 def bench_directory(
     nodes: Annotated[int, typer.Option(min=1, max=500, help="Number of simulated nodes.")] = 100,
     entries: Annotated[int, typer.Option(min=32, max=1 << 20, help="Entries on each node.")] = 4096,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure the load of simulated nodes on the fleet's directory. Starts its own valkey-server or redis-server."""
     from kvloom.cli.bench.fleet import measure_directory
@@ -199,7 +199,7 @@ def bench_codecs(
     data: Annotated[Path, typer.Argument(help="Passages, in SQuAD's JSON format.")],
     model: Annotated[str, typer.Option(help="A model's name on Hugging Face, or its folder.")] = DEMO_MODEL,
     prompts: Annotated[int, typer.Option(min=1, max=1000, help="Number of prompts.")] = 8,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure each codec's compression ratio, speed and error on a model's KV cache."""
     from kvloom.cli.bench import squad

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvloom.cli.bench.fake_engine import KV_BYTES_PER_TOKEN, MODEL, FakeEngine, check_arguments, time_lookup
 from kvloom.cli.bench.hardware_limits import FileLimit, MemcpyLimit, compare_with_limit
 from kvloom.cli.bench.harness import p99, random_tokens, served_cache, timed
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.core import host
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys
 from kvloom.core.prompt import Prompt
@@ -66,7 +66,13 @@ def measure(num_tokens: int, repeats: int, layout: str, directory: Path | None, 
             progress("lookups")
             lookup_seconds = [time_lookup(cache, tokens) for _ in range(NUM_LOOKUPS)]
 
-    setup = {"tokens": num_tokens, "layout": layout, "repeats": repeats, "threads": num_threads, "cores": host.cores()}
+    setup = {
+        "tokens": num_tokens,
+        "layout": layout,
+        "repeats": repeats,
+        "threads": num_threads,
+        "cores": host.available_cores(),
+    }
     results: Results = {"setup": setup}
     for name, limit_name in LIMIT_NAMES.items():
         results[name] = compare_with_limit(num_bytes, seconds[name], seconds[limit_name])

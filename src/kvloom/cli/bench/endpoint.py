@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.core.parsing import parse_choice
 
 # Each is common enough to be one token, with the space before it.
@@ -26,7 +26,7 @@ MAX_QUOTED_CHARACTERS = 300  # of an error's body
 
 
 @dataclass(frozen=True, slots=True)
-class Workload:
+class EndpointWorkload:
     """The requests to send. In each round, every session sends its context with a new question.
 
     The context stays the same ("documents"), grows by each question and answer ("chat"), or is new ("unique").
@@ -56,7 +56,7 @@ class _Round(NamedTuple):
 class _EndpointClient:
     """Makes the benchmark's HTTP requests."""
 
-    def __init__(self, session: aiohttp.ClientSession, base_url: str, workload: Workload) -> None:
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, workload: EndpointWorkload) -> None:
         self._session = session
         self._base_url = base_url
         self._max_tokens = workload.output_tokens
@@ -92,7 +92,7 @@ class _EndpointClient:
                 return await _read_completion(response, started)
 
 
-def measure(url: str, model: str | None, workload: Workload, progress: ReportProgress) -> Results:
+def measure(url: str, model: str | None, workload: EndpointWorkload, progress: ReportProgress) -> Results:
     """Send the workload, and summarise its first round apart from the later ones."""
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"--url must start with http:// or https://, not be {url!r}")
@@ -103,7 +103,7 @@ def measure(url: str, model: str | None, workload: Workload, progress: ReportPro
         raise ValueError(f"the endpoint at {base_url} failed: {str(error) or 'it fell silent'}") from None
 
 
-async def _measure(base_url: str, model: str | None, workload: Workload, progress: ReportProgress) -> Results:
+async def _measure(base_url: str, model: str | None, workload: EndpointWorkload, progress: ReportProgress) -> Results:
     kind = parse_choice(workload.kind, *WORKLOAD_KINDS)
     rng = random.Random(workload.seed)
 

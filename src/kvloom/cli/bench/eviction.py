@@ -6,10 +6,10 @@ A third of the requests repeat an earlier prompt. The others are new, and so evi
 import random
 import time
 
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.simulate.replay import SimulatedCache
 from kvloom.cli.simulate.trace import TraceRequest
-from kvloom.config import EVICTIONS
+from kvloom.config import EVICTION_POLICIES
 
 CHUNKS_PER_REQUEST = 20
 NUM_TIMED_REQUESTS = 5000
@@ -19,7 +19,7 @@ REPEAT_PROBABILITY = 1 / 3
 def measure(num_entries: int, progress: ReportProgress) -> Results:
     """Time each policy in an index of a hundredth of `num_entries`, and then in one of the whole size."""
     results = {}
-    for policy in EVICTIONS:
+    for policy in EVICTION_POLICIES:
         for size in (num_entries // 100, num_entries):
             name = f"{policy}, {size:,} entries"
             progress(name)

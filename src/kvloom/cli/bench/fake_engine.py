@@ -72,7 +72,7 @@ class FakeEngine:
         expect("load", self._digest_kv(), self._expected_digest)
 
     def _shuffled_blocks(self) -> list[int]:
-        blocks: list[int] = self._rng.permutation(self.pages.block_count).tolist()
+        blocks: list[int] = self._rng.permutation(self.pages.num_blocks).tolist()
         return blocks
 
     def _digest_kv(self) -> str:

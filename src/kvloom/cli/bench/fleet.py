@@ -20,16 +20,23 @@ from typing import NamedTuple
 from kvloom.cli.bench.fake_engine import KV_BYTES_PER_TOKEN, MODEL, FakeEngine, check_arguments
 from kvloom.cli.bench.hardware_limits import TcpLimit, compare_with_limit
 from kvloom.cli.bench.harness import CALL_TIMEOUT_SECONDS, expect, p99, random_tokens, served_cache, timed, wait_for
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.core.urls import Url
 from kvloom.store.miss_history import MissHistory
-from kvloom.store.tiers.schemes import needing
+from kvloom.store.tiers.schemes import explain_missing_package
 
-with needing("this benchmark"):
+with explain_missing_package("this benchmark"):
     from kvloom.daemon.fleet.announcer import Announcer
-    from kvloom.daemon.fleet.directory import DEFAULT_TTL, ID_BYTES, FleetDirectory, FleetNode, NodeFormat, entry_set
-    from kvloom.daemon.fleet.peers import CANDIDATES
-    from kvloom.store.tiers.valkey import Valkey
+    from kvloom.daemon.fleet.directory import (
+        DEFAULT_NODE_TTL_SECONDS,
+        NODE_ID_BYTES,
+        FleetDirectory,
+        FleetNode,
+        NodeFormat,
+        entry_set_name,
+    )
+    from kvloom.daemon.fleet.peers import MAX_HOLDERS_PER_KEY
+    from kvloom.store.tiers.redis_connection import RedisConnection
 
 # The hardware limit that each transfer is compared with.
 LIMIT_NAMES = {"pages_to_redis": "tcp_for_redis", "redis_to_pages": "tcp_for_redis", "peer_to_pages": "tcp_for_peer"}
@@ -41,14 +48,14 @@ SYSTEM_PROMPT_CHUNKS = 4  # the first of a lookup's chunks, which every node has
 
 
 @contextlib.contextmanager
-def private_redis() -> Iterator[Valkey]:
+def private_redis() -> Iterator[RedisConnection]:
     """Start a Valkey or Redis server, and yield a client of it."""
     program = shutil.which("valkey-server") or shutil.which("redis-server")
     if not program:
         raise ValueError("this benchmark starts a server of its own, so it needs valkey-server or redis-server on PATH")
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    client = Valkey(Url.parse(f"redis://127.0.0.1:{port}?timeout={CALL_TIMEOUT_SECONDS}"))
+    client = RedisConnection(Url.parse(f"redis://127.0.0.1:{port}?timeout={CALL_TIMEOUT_SECONDS}"))
 
     def is_listening() -> bool:
         with socket.socket() as probe:
@@ -127,14 +134,14 @@ def measure_directory(num_nodes: int, entries_per_node: int, progress: ReportPro
     with private_redis() as redis, contextlib.ExitStack() as stack:
         announcers = []
         for index in range(num_nodes):
-            announcer = _start_node(redis.url, rng.randbytes(ID_BYTES), f"node-{index}", counters)
+            announcer = _start_node(redis.url, rng.randbytes(NODE_ID_BYTES), f"node-{index}", counters)
             stack.callback(announcer.close)
             announcers.append(announcer)
         futures.wait([announcer.flush() for announcer in announcers])
 
         progress("idle")
         at_start = _read_usage(redis)
-        time.sleep(DEFAULT_TTL)
+        time.sleep(DEFAULT_NODE_TTL_SECONDS)
         after_idling = _read_usage(redis)
 
         progress("announcing")
@@ -149,10 +156,10 @@ def measure_directory(num_nodes: int, entries_per_node: int, progress: ReportPro
         queries = []
         for _ in range(NUM_LOOKUPS):
             keys = shared_keys + rng.choice(keys_by_node)[: CHUNKS_PER_LOOKUP - SYSTEM_PROMPT_CHUNKS]
-            queries.append([entry_set(key) for key in keys])
+            queries.append([entry_set_name(key) for key in keys])
         nodes_by_key = directory.find_holders(queries[0])[0]
         expect("lookup", (all(nodes_by_key), counters["fleet_errors"]), (True, 0))
-        lookup_seconds = [timed(directory.find_holders, query, CANDIDATES) for query in queries]
+        lookup_seconds = [timed(directory.find_holders, query, MAX_HOLDERS_PER_KEY) for query in queries]
         after_lookups = _read_usage(redis)
 
     num_entries = num_nodes * (SYSTEM_PROMPT_CHUNKS + num_own_keys)
@@ -162,7 +169,7 @@ def measure_directory(num_nodes: int, entries_per_node: int, progress: ReportPro
         "bytes_an_entry": (after_announcing.memory_bytes - after_idling.memory_bytes) / num_entries,
         "server_us_an_entry": 1e6 * (after_announcing.cpu_seconds - after_idling.cpu_seconds) / num_entries,
         "server_us_a_lookup": 1e6 * (after_lookups.cpu_seconds - after_announcing.cpu_seconds) / NUM_LOOKUPS,
-        "idle_share_of_a_core": (after_idling.cpu_seconds - at_start.cpu_seconds) / DEFAULT_TTL,
+        "idle_share_of_a_core": (after_idling.cpu_seconds - at_start.cpu_seconds) / DEFAULT_NODE_TTL_SECONDS,
         "lookup_ms": 1e3 * statistics.median(lookup_seconds),
         "lookup_p99_ms": 1e3 * p99(lookup_seconds),
     }
@@ -177,6 +184,6 @@ def _start_node(url: Url, node_id: bytes, name: str, counters: Counter[str]) -> 
     return announcer
 
 
-def _read_usage(redis: Valkey) -> _RedisUsage:
+def _read_usage(redis: RedisConnection) -> _RedisUsage:
     (info,) = redis.batch(lambda batch: batch.info())
     return _RedisUsage(info["used_cpu_sys"] + info["used_cpu_user"], info["used_memory"])

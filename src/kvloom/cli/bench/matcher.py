@@ -13,7 +13,7 @@ import psutil
 from numpy.typing import NDArray
 
 from kvloom.cli.bench.harness import VOCAB_SIZE, timed
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.core import host
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.protocol import Gap
@@ -90,7 +90,7 @@ def _add_prompt(index: TextIndex, packed_tokens: bytes) -> None:
             layers=1,
             part_bytes=1,
             scope=scope,
-            text=packed_chunk,
+            token_bytes=packed_chunk,
         )
         index.add(header)
         parent = key

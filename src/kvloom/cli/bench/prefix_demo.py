@@ -20,7 +20,7 @@ from kvloom.cli.bench.real_model import (
     load_tokenizer,
     max_kv_bytes,
 )
-from kvloom.cli.measuring import ReportProgress
+from kvloom.cli.output import ReportProgress
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.engines.transformers import CachedModel
 

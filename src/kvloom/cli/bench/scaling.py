@@ -9,7 +9,7 @@ import torch
 
 from kvloom.cli.bench.harness import expect, random_tokens, served_cache, timed
 from kvloom.cli.bench.layouts import make_pages
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt

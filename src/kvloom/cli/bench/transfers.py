@@ -17,7 +17,7 @@ import torch
 from kvloom.cli.bench.fake_engine import BLOCK_SIZE, MODEL, check_arguments
 from kvloom.cli.bench.harness import expect, random_tokens, served_cache, timed
 from kvloom.cli.bench.layouts import make_pages
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.client.cache import Cache
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.prompt import Prompt
@@ -34,7 +34,7 @@ class _RandomPages:
         self._pages, layer_tensors = make_pages(MODEL, layout, num_tokens // BLOCK_SIZE, BLOCK_SIZE)
         self.num_bytes = sum(tensor.nbytes for tensor in layer_tensors)
         self._layers = [tensor.view(torch.int32).random_() for tensor in layer_tensors]
-        self._blocks = np.random.default_rng(0).permutation(self._pages.block_count)
+        self._blocks = np.random.default_rng(0).permutation(self._pages.num_blocks)
         self._seeds = itertools.count()
 
     @contextlib.contextmanager

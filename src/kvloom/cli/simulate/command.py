@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from kvloom.cli.measuring import Results, check_picture
-from kvloom.cli.options import Json
-from kvloom.config import EVICTIONS
+from kvloom.cli.options import JsonFlag
+from kvloom.cli.output import Results, check_plot_path
+from kvloom.config import EVICTION_POLICIES
 from kvloom.core.parsing import format_size, parse_choice
 from kvloom.core.prompt import MAX_CHUNK_SIZE
 
@@ -20,7 +20,7 @@ def simulate(
     capacity_tokens: Annotated[
         int | None, typer.Option(min=0, max=2**62, metavar="N", help="Replay at this size alone, with no sweep.")
     ] = None,
-    policy: Annotated[str, typer.Option(help="adaptive or lru.")] = EVICTIONS[0],
+    policy: Annotated[str, typer.Option(help="adaptive or lru.")] = EVICTION_POLICIES[0],
     model: Annotated[str | None, typer.Option(help="A name on Hugging Face, or a folder: gives sizes in GiB.")] = None,
     bytes_per_token: Annotated[
         int | None, typer.Option(min=1, max=2**32, metavar="N", help="Bytes of KV for each token, instead of --model.")
@@ -30,7 +30,7 @@ def simulate(
         int | None, typer.Option(min=1, max=MAX_CHUNK_SIZE, metavar="N", help="By default 256, and 512 for Mooncake.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the sweep into this .png, .svg or .pdf file.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Replay a trace of requests with no KV, to find the hit rate at each size of cache."""
     from kvloom.cli import tokenizing
@@ -41,7 +41,7 @@ def simulate(
     if model and bytes_per_token:
         raise ValueError("give --model or --bytes-per-token, not both")
     if plot:
-        check_picture(plot)
+        check_plot_path(plot)
         if capacity_tokens is not None:
             raise ValueError("--plot draws a sweep; leave out --capacity-tokens")
         if not model and not bytes_per_token:
@@ -51,13 +51,13 @@ def simulate(
     with Console(stderr=True).status("reading") as spinner:
         if model:
             bytes_per_token = kv_size.kv_bytes_per_token(model)
-        loaded_tokenizer = tokenizing.load(tokenizer) if tokenizer else None
+        loaded_tokenizer = tokenizing.load_tokenizer(tokenizer) if tokenizer else None
         loaded_trace = formats.read_trace(trace, loaded_tokenizer, chunk_size)
         spinner.update("replaying")
         if capacity_tokens is None:
             report = sweep.sweep_capacities(loaded_trace, policy, bytes_per_token, spinner.update)
         else:
-            report = sweep.measure(loaded_trace, capacity_tokens, policy, bytes_per_token)
+            report = sweep.measure_capacity(loaded_trace, capacity_tokens, policy, bytes_per_token)
     report |= sweep.describe_run(loaded_trace, policy, bytes_per_token)
 
     if as_json:
@@ -70,7 +70,7 @@ def simulate(
 
 def _parse_policy(policy: str) -> str:
     try:
-        return parse_choice(policy, *EVICTIONS)
+        return parse_choice(policy, *EVICTION_POLICIES)
     except ValueError as error:
         raise ValueError(f"unknown policy {policy!r}; {error}") from None
 

@@ -15,7 +15,7 @@ from kvloom.cli.simulate.json_lines import JsonObject, as_object, read_field, re
 from kvloom.cli.simulate.trace import PrefixKeyTable, Trace, TraceRequest
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys, root_key
-from kvloom.core.model import UNIDENTIFIED
+from kvloom.core.model import UNIDENTIFIED_MODEL
 from kvloom.core.parsing import did_you_mean
 from kvloom.core.prompt import MAX_TOKEN_ID, MAX_TOKENS, Prompt
 
@@ -75,13 +75,13 @@ class _TokensFormat:
         # The model's name stands in for a LoRA adapter, so that it keeps requests apart in the same way.
         adapter = _optional_text(fields, "model")
         prompt = Prompt(self._token_ids(fields), adapter=adapter, salt=_optional_text(fields, "cache_salt"))
-        keys = chunk_keys(prompt, UNIDENTIFIED, self.chunk_size)
+        keys = chunk_keys(prompt, UNIDENTIFIED_MODEL, self.chunk_size)
         return TraceRequest(
             num_tokens=len(prompt),
             keys=keys,
             entry_tokens=[self.chunk_size] * len(keys),
-            packed_tokens=bytes(prompt.packed),
-            root_key=root_key(prompt, UNIDENTIFIED, self.chunk_size),
+            packed_tokens=bytes(prompt.token_bytes),
+            root_key=root_key(prompt, UNIDENTIFIED_MODEL, self.chunk_size),
         )
 
     def _token_ids(self, fields: JsonObject) -> list[int]:
@@ -92,7 +92,7 @@ class _TokensFormat:
             raise ValueError("a request with text needs a tokenizer; give the model's with --tokenizer")
         if isinstance(fields.get("messages"), list):
             fields["messages"] = [_normalise_message(message) for message in fields["messages"]]
-        return tokenizing.request_tokens(fields, self._tokenizer)
+        return tokenizing.tokenize_request(fields, self._tokenizer)
 
 
 class _MooncakeFormat:

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from kvloom.cli.measuring import Results
+from kvloom.cli.output import Results
 
 GIB = 1 << 30
 

@@ -3,7 +3,7 @@
 The results are dicts, as `kvloom simulate --json` prints them. Every capacity is in tokens.
 """
 
-from kvloom.cli.measuring import ReportProgress, Results
+from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.simulate.blend_replay import blend_hit_rate
 from kvloom.cli.simulate.replay import optimum_hit_rate, prefix_hit_rate
 from kvloom.cli.simulate.trace import Trace
@@ -18,7 +18,7 @@ NO_BLEND_NOTE = (
 )
 
 
-def measure(trace: Trace, capacity: int, policy: str, bytes_per_token: int | None) -> Results:
+def measure_capacity(trace: Trace, capacity: int, policy: str, bytes_per_token: int | None) -> Results:
     """Return the hit rates at one capacity."""
     return {
         "hit_rate": prefix_hit_rate(trace, capacity, policy),
@@ -34,7 +34,7 @@ def sweep_capacities(trace: Trace, policy: str, bytes_per_token: int | None, pro
     rows = []
     for capacity in _choose_capacities(trace, bytes_per_token or 1):
         progress(f"replaying at {capacity:,} tokens")
-        row = measure(trace, capacity, policy, bytes_per_token)
+        row = measure_capacity(trace, capacity, policy, bytes_per_token)
         row["lru_hit_rate"] = row["hit_rate"] if policy == "lru" else prefix_hit_rate(trace, capacity, "lru")
         rows.append(row)
     return {

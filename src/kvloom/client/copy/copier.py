@@ -1,6 +1,6 @@
 """`Copier` runs a `CopyPlan`: on threads for pages on a CPU, and through staging buffers for pages on a GPU.
 
-Invariant: no copy is still running when `run` or `by_layer` ends, because its lease is about to end.
+Invariant: no copy is still running when `run` or `run_by_layer` ends, because its lease is about to end.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from kvloom.client.copy.gpu.page_lock import PageLock, start_page_lock
 from kvloom.client.copy.gpu.staging import QueuedCopy, Staging, open_staging
 from kvloom.client.copy.plan import CopyPlan, compile_part_addresses
 from kvloom.client.rpc import CacheFault
-from kvloom.config import DEFAULT_STAGING
+from kvloom.config import DEFAULT_STAGING_BYTES
 from kvloom.core.shared_memory import SharedMemory
 from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
@@ -28,7 +28,7 @@ MIN_BYTES_PER_THREAD = 2 << 20  # less than this is copied sooner than a thread 
 class Copier:
     """The copy threads and the staging buffers of one client. Threads may share it."""
 
-    def __init__(self, threads: int, staging_bytes: int = DEFAULT_STAGING) -> None:
+    def __init__(self, threads: int, staging_bytes: int = DEFAULT_STAGING_BYTES) -> None:
         """Compile the CPU's kernels now, so that no request waits for that. `threads` includes the caller's own."""
         self._helper_threads = ThreadPool("copy", threads - 1)
         self._staging_bytes = staging_bytes
@@ -40,7 +40,7 @@ class Copier:
         """On a GPU, take the staging buffers and compile the kernels."""
         self._staging_for(device)
 
-    def lock_arena(self, arena: SharedMemory) -> PageLock | None:
+    def page_lock_arena(self, arena: SharedMemory) -> PageLock | None:
         """Start to page-lock the arena in the background. Return None if this copier has not used a GPU."""
         devices = list(self._stagings)  # a snapshot, as another thread may add one
         return start_page_lock(arena, devices[0]) if devices else None
@@ -50,11 +50,11 @@ class Copier:
         _check_not_forked(plan)
         staging = self._staging_for(plan.pages.device)
         if staging is None:
-            self._on_threads(plan, plan.pages.layers)
+            self._copy_on_cpu(plan, plan.pages.layers)
         else:
             staging.run(plan, plan.pages.layers)
 
-    def by_layer(self, plan: CopyPlan) -> Generator[None, None, None]:
+    def run_by_layer(self, plan: CopyPlan) -> Generator[None, None, None]:
         """Copy the layers in order, and yield after each but the last."""
         _check_not_forked(plan)
         last_layer = plan.pages.layers[-1]
@@ -70,7 +70,7 @@ class Copier:
         device = plan.pages.device
         staging = self._staging_for(device)
         assert staging is not None
-        return staging.queue(plan, plan.pages.layers, streams.mark(device))
+        return staging.queue(plan, plan.pages.layers, streams.record_event(device))
 
     def copy_runs(self, runs: NDArray[np.int64]) -> None:
         """Copy ranges of this process's memory. Each row of `runs` is a target address, a source address and a size."""
@@ -96,14 +96,14 @@ class Copier:
         staging = self._staging_for(plan.pages.device)
         if staging is None:
             for layer in plan.pages.layers:
-                self._on_threads(plan, [layer])
+                self._copy_on_cpu(plan, [layer])
                 yield layer
         elif plan.storing:
             yield from staging.store_by_layer(plan)
         else:
             yield from staging.load_by_layer(plan)
 
-    def _on_threads(self, plan: CopyPlan, layers: list[int]) -> None:
+    def _copy_on_cpu(self, plan: CopyPlan, layers: list[int]) -> None:
         """Copy `layers` of pages that are on the CPU."""
         pages = plan.pages
         for kind in plan.kinds_for(layers):
@@ -117,7 +117,7 @@ class Copier:
                 itemsize=pages.keys[0].element_size(),
                 storing=plan.storing,
             )
-            num_bytes = kind.num_tokens * len(kind.layers) * pages.heads * pages.token_bytes
+            num_bytes = kind.num_tokens * len(kind.layers) * pages.num_heads * pages.token_bytes
             self._run_kernel(kernel, num_jobs=len(kind.parts) * len(kind.layers), num_bytes=num_bytes)
 
     def _run_kernel(self, kernel: Callable[[cpu.JobCounter], None], *, num_jobs: int, num_bytes: int) -> None:
@@ -126,7 +126,7 @@ class Copier:
         Each thread takes the next job when it is free, so a thread that starts late or runs slowly delays no other.
         """
         job_counter = cpu.new_job_counter()
-        num_helpers = min(self._helper_threads.count, num_jobs - 1, num_bytes // MIN_BYTES_PER_THREAD - 1)
+        num_helpers = min(self._helper_threads.num_threads, num_jobs - 1, num_bytes // MIN_BYTES_PER_THREAD - 1)
         helpers: list[futures.Future[None]] = []
         try:
             for _ in range(num_helpers):

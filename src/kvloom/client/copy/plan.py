@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kvloom.client.pages import Pages
 from kvloom.client.rpc import CacheFault
 from kvloom.core.jit import compiled_with_gil
-from kvloom.core.keys import Chain
+from kvloom.core.keys import KeyChain
 from kvloom.core.model import LayerKind, Model
 from kvloom.core.protocol import Slot
 from kvloom.core.shared_memory import SharedMemory
@@ -69,7 +69,7 @@ class CopyPlan:
         self.pid = os.getpid()  # of the process whose lease covers the slots
         self.kinds: list[KindPlan] = []
 
-        heads = range(pages.first_head, pages.first_head + pages.heads)
+        heads = range(pages.first_head, pages.first_head + pages.num_heads)
         for kind, entries in zip(model.kinds, entries_by_kind, strict=True):
             layer_indices = _indices_of_local_layers(pages, kind)
             if not entries or not layer_indices:
@@ -87,7 +87,7 @@ class CopyPlan:
     @classmethod
     def for_chain(
         cls,
-        chain: Chain,
+        chain: KeyChain,
         slots: dict[int, Slot],
         arena: SharedMemory,
         pages: Pages,
@@ -97,9 +97,9 @@ class CopyPlan:
         storing: bool,
     ) -> Self:
         """Return the plan that copies each of the chain's entries in `slots` at its own position, within `tokens`."""
-        num_kinds = chain.width
+        num_kinds = chain.entries_per_chunk
         chunk_size = chain.chunk_size
-        stop = min(tokens.stop, chain.tokens)
+        stop = min(tokens.stop, chain.num_tokens)
         entries_by_kind: list[list[tuple[Slot, EntrySpan]]] = [[] for _ in range(num_kinds)]
         for entry, slot in slots.items():
             chunk_start = entry // num_kinds * chunk_size
@@ -107,10 +107,15 @@ class CopyPlan:
             if tokens.start <= chunk_start and chunk_end <= stop:  # a shortcut for all chunks but the two at the ends
                 span = (chunk_start, chunk_size, chunk_start, chunk_end)
             else:
-                chunk_end = min(chunk_end, chain.tokens)
+                chunk_end = min(chunk_end, chain.num_tokens)
                 span = (chunk_start, chunk_end - chunk_start, max(chunk_start, tokens.start), min(chunk_end, stop))
-            if pages.opaque:
-                span = (pages.rows(span[0]), pages.rows(span[1]), pages.rows(span[2]), pages.rows(span[3]))
+            if pages.is_opaque:
+                span = (
+                    pages.rows_for_tokens(span[0]),
+                    pages.rows_for_tokens(span[1]),
+                    pages.rows_for_tokens(span[2]),
+                    pages.rows_for_tokens(span[3]),
+                )
             entries_by_kind[entry % num_kinds].append((slot, span))
         return cls(chain.model, entries_by_kind, arena, pages, blocks, storing=storing)
 
@@ -121,10 +126,10 @@ class CopyPlan:
         return [kind for kind in kinds if kind.layers]
 
 
-def parts_of(pages: Pages, kind: LayerKind) -> int:
+def bitmap_of_parts(pages: Pages, kind: LayerKind) -> int:
     """Return a bitmap of the parts that these pages have of an entry of this kind."""
     layer_bits = sum(1 << index for index in _indices_of_local_layers(pages, kind))
-    heads = range(pages.first_head, pages.first_head + pages.heads)
+    heads = range(pages.first_head, pages.first_head + pages.num_heads)
     return sum(layer_bits << (head * len(kind.layers)) for head in heads)
 
 

@@ -69,7 +69,7 @@ def has_streams(device: torch.device) -> bool:
     return device.type in RUNTIMES
 
 
-def mark(device: torch.device) -> GpuEvent:
+def record_event(device: torch.device) -> GpuEvent:
     """Return an event behind all that is queued on the current stream. A thread that waits for it does not spin."""
     runtime = RUNTIMES[device.type]
     with runtime.device(device):
@@ -78,14 +78,14 @@ def mark(device: torch.device) -> GpuEvent:
     return event
 
 
-def settle(device: torch.device) -> None:
+def wait_for_current_stream(device: torch.device) -> None:
     """Wait for all that is queued on the current stream. On a CPU, it does nothing."""
     if has_streams(device):
-        mark(device).synchronize()
+        record_event(device).synchronize()
 
 
 @contextlib.contextmanager
-def on(device: torch.device, stream: GpuStream) -> Iterator[None]:
+def use_stream(device: torch.device, stream: GpuStream) -> Iterator[None]:
     """Make `stream` the current stream within the block."""
     runtime = RUNTIMES[device.type]
     # The device is set too. A new thread's current device is GPU 0, and leaving the stream would start a context there.
@@ -93,7 +93,7 @@ def on(device: torch.device, stream: GpuStream) -> Iterator[None]:
         yield
 
 
-def carry(device: torch.device, job: Callable[[], T], after: GpuEvent | None = None) -> Callable[[], T]:
+def wrap_for_other_thread(device: torch.device, job: Callable[[], T], after: GpuEvent | None = None) -> Callable[[], T]:
     """Wrap a job for another thread, so that the job's GPU work runs after the event `after`.
 
     By default, it runs after all that the calling thread has queued so far. On a CPU, the job is returned as it is.
@@ -101,14 +101,14 @@ def carry(device: torch.device, job: Callable[[], T], after: GpuEvent | None = N
     if not has_streams(device):
         return job
     runtime = RUNTIMES[device.type]
-    event = after or mark(device)
+    event = after or record_event(device)
 
     def run_after_event() -> T:
         stream = _thread_streams.by_device.get((runtime, device))
         if stream is None:
             stream = runtime.Stream(device)
             _thread_streams.by_device[runtime, device] = stream
-        with on(device, stream):
+        with use_stream(device, stream):
             stream.wait_event(event)
             return job()
 
@@ -124,7 +124,7 @@ class Lane:
         self.stream = RUNTIMES[device.type].Stream(device, priority)
         self._allocate(size)
 
-    def grow(self, size: int) -> None:
+    def ensure_size(self, size: int) -> None:
         """Make the buffer at least `size` bytes long. Its contents may be lost."""
         if self.size < size:
             self.stream.synchronize()
@@ -132,7 +132,7 @@ class Lane:
 
     def _allocate(self, size: int) -> None:
         # torch reuses freed memory in the order of the stream that allocated it, so that must be this stream.
-        with on(self._device, self.stream):
+        with use_stream(self._device, self.stream):
             self.buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         self.address: int = self.buffer.data_ptr()
         self.size: int = size

@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 from kvloom.client.copy.copier import Copier
-from kvloom.client.copy_process.server import Server
+from kvloom.client.copy_process.server import CopyProcessServer
 from kvloom.core import host
 from kvloom.daemon.launch import READY
 
@@ -23,7 +23,7 @@ def main(socket_path: str) -> NoReturn:
     Copier(threads=1)  # loads the kernels, so that no command waits for that
     listener = socket.create_server(socket_path, family=socket.AF_UNIX)
     try:
-        threading.Thread(target=Server().serve, args=(listener,), daemon=True).start()
+        threading.Thread(target=CopyProcessServer().serve, args=(listener,), daemon=True).start()
         print(READY, flush=True)
         sys.stdin.read()
     finally:

@@ -13,7 +13,7 @@ import numpy as np
 from kvloom.client.copy_process.sharing import SharedPages
 from kvloom.client.pages import Pages
 from kvloom.client.transfer import CopyRequest, LoadResult, StoreOptions
-from kvloom.core.keys import Chain
+from kvloom.core.keys import KeyChain
 from kvloom.core.model import Model
 from kvloom.core.prompt import Media, Prompt
 
@@ -45,11 +45,11 @@ class EncodedRequest(msgspec.Struct):
         shape = [model.layers, model.kv_heads, model.head_dim, model.dtype_name, model.value_dim, model.windows]
         return cls(
             pages_id=pages_id,
-            packed_tokens=bytes(prompt.packed),
+            packed_tokens=bytes(prompt.token_bytes),
             prompt_and_model=json.dumps([prompt_fields, [model.fingerprint, *shape]]),
             keys=chain.keys,
             chunk_size=chain.chunk_size,
-            num_chain_tokens=chain.tokens,
+            num_chain_tokens=chain.num_tokens,
             window_only=chain.window_only,
             ignored_kinds=chain.ignored_kinds,
             blocks=request.blocks.tolist(),
@@ -66,7 +66,7 @@ class EncodedRequest(msgspec.Struct):
             media.append(Media(bytes(media_id) if isinstance(media_id, list) else media_id, offset, length))
         prompt = Prompt(np.frombuffer(self.packed_tokens, "<u4"), media, adapter, salt, tags)
         model = Model(*model_fields)
-        chain = Chain(
+        chain = KeyChain(
             prompt, model, self.chunk_size, self.keys, self.num_chain_tokens, self.window_only, self.ignored_kinds
         )
         return CopyRequest(chain, pages, np.array(self.blocks, np.int64), range(self.start, self.stop), self.allow_tail)

@@ -15,7 +15,7 @@ from kvloom.client.copy_process.messages import CopyCommand, CopyReply, Detach, 
 from kvloom.client.rpc import CacheFault
 from kvloom.core import host, users
 from kvloom.core.protocol import Channel
-from kvloom.daemon.launch import READY, next_line, start_module
+from kvloom.daemon.launch import READY, read_line, start_module
 
 START_SECONDS = 120.0  # the longest that a start may take
 STUCK_SECONDS = 120.0  # the longest wait for a reply, even from a process that answers pings
@@ -36,7 +36,7 @@ class CopyProcess:
         threading.Thread(target=self._wait_for_start, name="kvloom-copier", daemon=True).start()
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         """Whether it is starting or running, and belongs to this process."""
         return not self._is_abandoned and self._process.returncode is None
 
@@ -44,7 +44,7 @@ class CopyProcess:
         """Return whether it takes commands. With `wait`, first wait for its start to succeed or fail."""
         if wait:
             self._start_ended.wait()
-        return self._has_started and self.alive
+        return self._has_started and self.is_alive
 
     def call(self, command: CopyCommand, timeout: float) -> Generator[CopyReply, None, None]:
         """Send a command, and yield each of its replies. Closing the generator ends a layer-by-layer copy.
@@ -64,7 +64,7 @@ class CopyProcess:
                         channel.send(NextLayer())
                         reply = self._receive_reply(channel, timeout)
                 except GeneratorExit:
-                    if self.alive:
+                    if self.is_alive:
                         connection.shutdown(socket.SHUT_WR)  # tells the process to drop the copy
                         reply = self._receive_reply(channel, timeout)
                     return
@@ -96,7 +96,7 @@ class CopyProcess:
     def _wait_for_start(self) -> None:
         assert self._process.stdout
         with self._process.stdout as pipe:
-            self._has_started = next_line(pipe, START_SECONDS) == READY
+            self._has_started = read_line(pipe, START_SECONDS) == READY
         if not self._has_started:
             self.kill()
         self._start_ended.set()
@@ -121,31 +121,31 @@ class CopyProcess:
             Channel(connection, CopyReply).ask(Detach())
 
 
-_current: list[CopyProcess] = []  # the first copy process of this process, and then its latest replacement
-_current_mutex = threading.Lock()
+_copy_processes: list[CopyProcess] = []  # the first copy process of this process, and then its latest replacement
+_copy_processes_mutex = threading.Lock()
 
 
-def current() -> tuple[CopyProcess, bool]:
+def get_copy_process() -> tuple[CopyProcess, bool]:
     """Return this process's copy process, and whether that is its first.
 
     The first call starts one. A dead one is replaced, though no sooner than MIN_RESTART_SECONDS after it started.
     """
-    with _current_mutex:
-        if not _current:
-            _current.append(CopyProcess())
-            return _current[0], True
-        latest = _current[-1]
-        if not latest.alive and time.monotonic() >= latest.start_time + MIN_RESTART_SECONDS:
+    with _copy_processes_mutex:
+        if not _copy_processes:
+            _copy_processes.append(CopyProcess())
+            return _copy_processes[0], True
+        latest = _copy_processes[-1]
+        if not latest.is_alive and time.monotonic() >= latest.start_time + MIN_RESTART_SECONDS:
             latest.kill()  # removes its socket, and closes its pipe
-            _current[1:] = [CopyProcess()]
-        return _current[-1], len(_current) == 1
+            _copy_processes[1:] = [CopyProcess()]
+        return _copy_processes[-1], len(_copy_processes) == 1
 
 
 def _abandon_after_fork() -> None:
-    global _current_mutex
+    global _copy_processes_mutex
     _current_mutex = threading.Lock()  # another thread may have had it at the fork
-    while _current:
-        _current.pop().abandon()
+    while _copy_processes:
+        _copy_processes.pop().abandon()
 
 
 os.register_at_fork(after_in_child=_abandon_after_fork)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from kvloom.client.copy.copier import Copier
 from kvloom.client.copy_process.messages import Attach, CopyCommand, CopyReply, Detach, LoadCommand, StoreCommand
-from kvloom.client.copy_process.sharing import open_shared
+from kvloom.client.copy_process.sharing import open_shared_pages
 from kvloom.client.pages import Pages
 from kvloom.client.rpc import CacheFault, DaemonLink
 from kvloom.client.transfer import LocalTransfers
@@ -48,7 +48,7 @@ class _AttachedClient:
                 self._reported_faults = faults
 
 
-class Server:
+class CopyProcessServer:
     """Answers an engine's commands, each on a thread of its own."""
 
     def __init__(self) -> None:
@@ -115,14 +115,14 @@ class Server:
                         channel.ask(CopyReply(done=False))
 
     def _attach(self, command: Attach) -> None:
-        pages = open_shared(command.pages)
+        pages = open_shared_pages(command.pages)
         with self._lock:
             if command.client_id not in self._clients:
                 self._clients[command.client_id] = _AttachedClient(command)
             client = self._clients[command.client_id]
         self._pages[command.pages_id] = (client, pages)
         client.copier.prepare(pages.device)
-        client.link.follow_arenas(client.copier.lock_arena)
+        client.link.follow_arenas(client.copier.page_lock_arena)
 
     def _detach(self, command: Detach) -> None:
         for pages_id in command.pages_ids:

@@ -43,7 +43,7 @@ def can_share_in_place(pages: Pages) -> bool:
     return all(view.is_shared() for views in pages.sides for view in views)
 
 
-def share(pages: Pages) -> SharedPages:
+def share_pages(pages: Pages) -> SharedPages:
     """Return handles to the pages for another process.
 
     On a CPU, this moves their memory into /dev/shm unless it is there already. Every view of that memory follows.
@@ -65,11 +65,11 @@ def share(pages: Pages) -> SharedPages:
         first_head=pages.first_head,
         layers=pages.layers,
         groups=pages.groups,
-        tokens_per_block=pages.tokens_per_block if pages.opaque else None,
+        tokens_per_block=pages.tokens_per_block if pages.is_opaque else None,
     )
 
 
-def open_shared(shared: SharedPages) -> Pages:
+def open_shared_pages(shared: SharedPages) -> Pages:
     """Map the pages that another process has shared."""
     storages = _open_storages(shared)
     dtype = getattr(torch, shared.dtype)

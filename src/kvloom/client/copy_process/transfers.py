@@ -20,7 +20,7 @@ from kvloom.client.copy_process.messages import (
     StoreCommand,
 )
 from kvloom.client.copy_process.process import CopyProcess
-from kvloom.client.copy_process.sharing import can_share_in_place, share
+from kvloom.client.copy_process.sharing import can_share_in_place, share_pages
 from kvloom.client.pages import Pages
 from kvloom.client.rpc import CacheFault, DaemonLink
 from kvloom.client.transfer import CopyRequest, LoadResult, StoreOptions
@@ -58,7 +58,7 @@ class CopyProcessTransfers:
             return False
         if not is_preparing or self._link.is_closed:  # with no daemon yet, preparing still spares a request the start
             self._link.connection()
-        copy_process, is_first = process.current()
+        copy_process, is_first = process.get_copy_process()
         try:
             if not copy_process.is_ready(wait=is_preparing or (is_first and is_required)):
                 raise CacheFault("copier", "the copier process is not running")
@@ -100,12 +100,14 @@ class CopyProcessTransfers:
             for reply in replies:
                 yield reply.stored_tokens
                 if not reply.done:
-                    streams.settle(request.pages.device)  # the engine has queued the next layer's forward pass
+                    streams.wait_for_current_stream(
+                        request.pages.device
+                    )  # the engine has queued the next layer's forward pass
 
     def close(self) -> None:
         """Have the copy process forget this client and its pages."""
         copy_process = self._copy_process
-        if copy_process and copy_process.alive:
+        if copy_process and copy_process.is_alive:
             attachments = list(self._attachments.values())
             pages_ids = [attachment.pages_id for attachment in attachments if attachment.pages_id is not None]
             with contextlib.suppress(CacheFault):
@@ -121,7 +123,7 @@ class CopyProcessTransfers:
         copy_process = attachment.copy_process
         encoded = EncodedRequest.of(attachment.pages_id, request)
         command = LoadCommand(encoded, by_layer) if options is None else StoreCommand(encoded, options, by_layer)
-        streams.settle(request.pages.device)  # the copy process's streams know nothing of the engine's
+        streams.wait_for_current_stream(request.pages.device)  # the copy process's streams know nothing of the engine's
         with contextlib.closing(copy_process.call(command, self._settings.timeout)) as replies:
             for reply in replies:
                 self._link.faults.update(reply.faults)
@@ -146,7 +148,7 @@ class CopyProcessTransfers:
                 timeout=self._settings.timeout,
                 threads=self._settings.threads or 1,
                 staging=self._settings.staging,
-                pages=share(pages),
+                pages=share_pages(pages),
             )
             # While CUDA starts, it keeps the GIL of the copy process, which then cannot show that it is alive.
             min_timeout = process.START_SECONDS if pages.keys[0].is_cuda else 0

@@ -8,5 +8,5 @@ three steps:
 3. `translation` applies the rules. It calls `values` to convert a single value, `composite` where several options
    make up one setting, and `tiers` to build a tier's URL.
 
-Two more modules serve LMCache's API while kvloom runs: its per-request options, and its HTTP routes.
+`request_options` and `http_routes` serve LMCache's API while kvloom runs.
 """

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from kvloom.config.lmcache import tiers, values
 from kvloom.config.lmcache.rules import LMCacheOption, Translated, errors_naming
 from kvloom.config.lmcache.tables import COORDINATOR_PREFIX, MP_PREFIX
-from kvloom.core.parsing import parse_switch
+from kvloom.core.parsing import parse_bool
 
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "")
 _SERVER_HTTP_PORT = 8080
@@ -171,4 +171,4 @@ def is_autostart_on(reader: OptionReader) -> bool:
     if not autostart:
         return False
     with errors_naming(autostart):
-        return parse_switch(autostart.value)
+        return parse_bool(autostart.value)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kvloom.core.parsing import brief
+from kvloom.core.parsing import shorten_error
 
 
 class Precedence(enum.IntEnum):
@@ -71,7 +71,7 @@ def errors_naming(option: LMCacheOption, quoted_value: str = "") -> Iterator[Non
         raise
     except ValueError as error:
         subject = f"bad value {quoted_value}" if quoted_value else "bad value"
-        raise BadOptionValue(f"{subject} for {option}: {brief(error)}") from None
+        raise BadOptionValue(f"{subject} for {option}: {shorten_error(error)}") from None
 
 
 class Support(enum.StrEnum):

@@ -17,7 +17,7 @@ from urllib.parse import quote, urlencode
 from kvloom.config.lmcache import values
 from kvloom.config.lmcache.rules import LMCacheOption, Support, WithNote, errors_naming
 from kvloom.config.lmcache.tables import EXTRA_PREFIX, L2_ADAPTER_KEYS, L2_ADAPTER_TYPES, URL_SCHEMES
-from kvloom.core.parsing import did_you_mean, parse_choice, parse_lifetime, parse_switch
+from kvloom.core.parsing import did_you_mean, parse_bool, parse_choice, parse_ttl
 from kvloom.core.urls import REDIS_SCHEMES, Url
 
 # LMCache's schemes for Redis, and kvloom's for the same thing.
@@ -150,7 +150,7 @@ def _convert_redis_url(url: Url, get_option: GetOption) -> Url:
 
     ttl = None
     ttl_switch = get_option("valkey_enable_ttl")
-    if ttl_switch is None or parse_switch(ttl_switch):
+    if ttl_switch is None or parse_bool(ttl_switch):
         ttl = get_option("valkey_ttl_sec", "ttl_seconds")
 
     url = dataclasses.replace(url, scheme=scheme, path=path, username=username, password=password)
@@ -159,7 +159,7 @@ def _convert_redis_url(url: Url, get_option: GetOption) -> Url:
 
 def _is_on(get_option: GetOption, name: str) -> bool:
     try:
-        return parse_switch(get_option(name) or False)
+        return parse_bool(get_option(name) or False)
     except ValueError as error:
         raise ValueError(f"{error} for {name!r}") from None
 
@@ -256,7 +256,7 @@ def _refuse_unsupported(spec: _L2Spec) -> None:
         if name not in L2_ADAPTER_KEYS:
             raise ValueError(f"unknown key {name[:100]!r}; {did_you_mean(name, L2_ADAPTER_KEYS)}")
     values.check_serde(spec.unread.get("serde"))
-    if not parse_switch(spec.unread.get("persist_enabled", True)):
+    if not parse_bool(spec.unread.get("persist_enabled", True)):
         raise ValueError("'persist_enabled' is false, but records outlive the daemon; set 'ttl', or use no such tier")
 
 
@@ -342,19 +342,19 @@ def _list_redis_protections(url: Url, options: Mapping[str, LMCacheOption]) -> l
     protocol, _, mode = url.scheme.partition("+")
     has_tls = protocol in ("rediss", "valkeys")
     has_database = mode != "cluster" and url.path.rpartition("/")[2].isdecimal()
-    url_ttl = url.option("ttl", parse_lifetime)
+    url_ttl = url.option("ttl", parse_ttl)
     ttl_switch = options.get(table_name("valkey_enable_ttl"))
     is_ttl_off = ttl_switch is not None and values.is_off(ttl_switch.value)
 
     def expires_within(asked_ttl: object) -> bool:
         if is_ttl_off or values.is_off(asked_ttl):
             return True
-        return url_ttl is not None and url_ttl <= parse_lifetime(asked_ttl)
+        return url_ttl is not None and url_ttl <= parse_ttl(asked_ttl)
 
     write_login = "write USER:PASSWORD@ in the URL"
     write_database = "end the URL with the database's number, which a cluster does not have"
     return [
-        _Protection(("tls_enable",), lambda value: has_tls or not parse_switch(value), "write rediss:// for TLS"),
+        _Protection(("tls_enable",), lambda value: has_tls or not parse_bool(value), "write rediss:// for TLS"),
         _Protection(_PASSWORD_OPTIONS, lambda _: bool(url.password), write_login),
         _Protection(_USERNAME_OPTIONS, lambda _: bool(url.username), write_login),
         _Protection(("valkey_ttl_sec",), expires_within, "give the URL that ttl"),

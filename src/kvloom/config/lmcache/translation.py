@@ -23,7 +23,7 @@ from kvloom.config.lmcache import composite, sources, unknown_names, values
 from kvloom.config.lmcache.composite import OptionReader
 from kvloom.config.lmcache.rules import LMCacheOption, Precedence, Rule, Support, Translated, errors_naming, find_rule
 from kvloom.config.lmcache.tables import EXTRA_PREFIX, MP_PREFIX, OPTION_RULES
-from kvloom.config.settings import DAEMON_SETTINGS, FIELDS
+from kvloom.config.settings import DAEMON_SETTINGS, SETTING_SPECS
 from kvloom.core import host
 
 _SOCKET_SETTINGS = ("address", "listen")
@@ -172,7 +172,7 @@ class Translation:
             if setting == "address" and self._serving:
                 setting = "listen"
             with errors_naming(source, _quote_value(source, setting)):
-                value = FIELDS[setting]["parse"](translated.value)
+                value = SETTING_SPECS[setting]["parse"](translated.value)
             if source.is_inherited and self._has_native_settings and (reason := _reason_to_fail(setting, value)):
                 raise ValueError(f"{source} {reason}")
             self._set(Translated(source, setting, value))
@@ -264,7 +264,7 @@ def _rank(translated: Translated) -> tuple[Precedence, bool]:
 
 def _quote_value(option: LMCacheOption, setting: str) -> str:
     """Return the option's value for an error message, or "" unless it is certainly no credential."""
-    if setting not in FIELDS or FIELDS[setting]["secret"]:
+    if setting not in SETTING_SPECS or SETTING_SPECS[setting]["secret"]:
         return ""
     if _rule_of(option).support != Support.MAPPED or sources.has_credentials([option]):
         return ""

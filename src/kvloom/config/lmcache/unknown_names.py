@@ -20,7 +20,7 @@ from kvloom.config.lmcache.tables import (
     VARIABLE_PREFIX,
     VARIABLES,
 )
-from kvloom.config.settings import FIELDS
+from kvloom.config.settings import SETTING_SPECS
 
 _MAX_COMPARED_CHARACTERS = 100
 # Least similarity, by difflib's ratio, at which a message suggests a real name.
@@ -34,7 +34,7 @@ _REAL_VARIABLES = _REAL_FILE_KEYS | {
     name.removeprefix(VARIABLE_PREFIX).lower(): rule.is_protective for name, rule in VARIABLES.items()
 }
 # A file may also have kvloom's settings. They count as protective, as a typo in one is not meant for another program.
-_REAL_NAMES_IN_A_FILE = dict.fromkeys(FIELDS, True) | _REAL_FILE_KEYS
+_REAL_NAMES_IN_A_FILE = dict.fromkeys(SETTING_SPECS, True) | _REAL_FILE_KEYS
 
 # Words that suggest protection. The short ones must start or end a word: "lossless" and "insecure" do not match.
 _PROTECTIVE_WORD = re.compile(

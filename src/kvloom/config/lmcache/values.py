@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from kvloom.config.lmcache.rules import WithNote
 from kvloom.core import host
-from kvloom.core.parsing import parse_choice, parse_switch, read_text_file, unique_names
+from kvloom.core.parsing import dict_without_duplicates, parse_bool, parse_choice, read_text_file
 
 DEFAULT_PORT = 5555  # of `lmcache server`
 MAX_KEY_FILE_BYTES = 64 << 10
@@ -71,7 +71,7 @@ def parse_mapping(value: object) -> dict[str, object]:
     """Return a dict, or the JSON text of one, as a dict with lowercase keys."""
     if isinstance(value, str):
         try:
-            value = json.loads(value, object_pairs_hook=unique_names)
+            value = json.loads(value, object_pairs_hook=dict_without_duplicates)
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"it is not JSON ({error})") from None
     if not isinstance(value, dict):
@@ -199,7 +199,7 @@ def check_serde(value: object) -> WithNote:
 
 def check_local_cpu(value: object) -> WithNote:
     """Return the note on the switch for the RAM tier, which kvloom cannot turn off."""
-    if parse_switch(value):
+    if parse_bool(value):
         return WithNote(None, "is not needed: RAM is always the first tier")
     return WithNote(None, "is unsupported when false: RAM is always the first tier; give a small 'memory'")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from kvloom.core.keys import tenant_digest
-from kvloom.core.parsing import brief, did_you_mean, read_object
+from kvloom.core.parsing import did_you_mean, parse_json_body, shorten_error
 from kvloom.core.prompt import Media, Prompt
 from kvloom.core.protocol import ModelSpec
 from kvloom.core.record import Name
@@ -55,13 +55,13 @@ class PromptFields(AdminCommand, kw_only=True):
     tags: dict[str, str] = {}
     media: Annotated[list[MediaItem], msgspec.Meta(max_length=MAX_MEDIA_ITEMS)] = []
 
-    def prompt(self) -> Prompt:
+    def to_prompt(self) -> Prompt:
         """Return the prompt that the fields describe."""
         media = [item.to_media() for item in self.media]
         return Prompt(self.tokens or [], media=media, adapter=self.adapter, salt=self.salt, tags=self.tags)
 
 
-class Target(PromptFields, kw_only=True):
+class PromptTarget(PromptFields, kw_only=True):
     """The prompt that a command acts on, given by its tokens or as a recent `request`, and its model."""
 
     request: Name | None = None
@@ -79,7 +79,7 @@ class Target(PromptFields, kw_only=True):
         return self.card.fingerprint if self.card else self.model
 
 
-class EntryFilter(Target, kw_only=True):
+class EntryFilter(PromptTarget, kw_only=True):
     """Selects the entries that fit every field that is given."""
 
     tier: TierKind | None = None
@@ -100,7 +100,7 @@ class RequestsCommand(AdminCommand, kw_only=True):
     limit: Limit = 20
 
 
-class ExplainCommand(Target):
+class ExplainCommand(PromptTarget):
     """Return how much of a prompt hits, and why the rest misses."""
 
 
@@ -118,11 +118,11 @@ class ClearCommand(EntryFilter, kw_only=True):
     forget_stopped: bool = False  # silent daemons, and the disks of stopped ones, are gone for good
 
 
-class PrefetchCommand(Target):
+class PrefetchCommand(PromptTarget):
     """Load a prompt into RAM."""
 
 
-class MoveCommand(Target, kw_only=True):
+class MoveCommand(PromptTarget, kw_only=True):
     """Move a prompt from one kind of tier to another."""
 
     to: TierKind
@@ -130,7 +130,7 @@ class MoveCommand(Target, kw_only=True):
     keep: bool = False  # keep the source's copy
 
 
-class PinCommand(Target, kw_only=True):
+class PinCommand(PromptTarget, kw_only=True):
     """Keep a prompt from being evicted."""
 
     tier: Literal["memory", "disk"] = "memory"
@@ -138,7 +138,7 @@ class PinCommand(Target, kw_only=True):
     ttl: str | float | None = None
 
 
-class UnpinCommand(Target, kw_only=True):
+class UnpinCommand(PromptTarget, kw_only=True):
     """End the pin with this name, or each pin that lies within the prompt."""
 
     name: Name | None = None
@@ -171,7 +171,7 @@ def command_name(command_type: type[AdminCommand]) -> str:
 
 
 # HTTP also serves these by GET.
-READING: tuple[type[AdminCommand], ...] = (StatusCommand, RequestsCommand, ListCommand, PinsCommand, QuotasCommand)
+GET_COMMANDS: tuple[type[AdminCommand], ...] = (StatusCommand, RequestsCommand, ListCommand, PinsCommand, QuotasCommand)
 _POST_COMMANDS: tuple[type[AdminCommand], ...] = (
     ExplainCommand,
     ClearCommand,
@@ -182,7 +182,7 @@ _POST_COMMANDS: tuple[type[AdminCommand], ...] = (
     QuotaCommand,
     ProbeCommand,
 )
-COMMANDS = {command_name(command_type): command_type for command_type in READING + _POST_COMMANDS}
+COMMANDS = {command_name(command_type): command_type for command_type in GET_COMMANDS + _POST_COMMANDS}
 
 
 def parse_command(name: str, body: bytes | dict[str, Any]) -> AdminCommand:
@@ -193,7 +193,7 @@ def parse_command(name: str, body: bytes | dict[str, Any]) -> AdminCommand:
     if name not in COMMANDS:
         raise ValueError(f"unknown command {name[:MAX_QUOTED_CHARACTERS]!r}; {did_you_mean(name, COMMANDS)}")
     command_type = COMMANDS[name]
-    fields = body if isinstance(body, dict) else read_object(body)
+    fields = body if isinstance(body, dict) else parse_json_body(body)
     known_fields = command_type.__struct_fields__
     if unknown_fields := fields.keys() - set(known_fields):
         field = unknown_fields.pop()
@@ -202,7 +202,7 @@ def parse_command(name: str, body: bytes | dict[str, Any]) -> AdminCommand:
     try:
         return msgspec.convert(fields, command_type, strict=False)
     except msgspec.ValidationError as error:
-        raise ValueError(f"bad {name} command: {brief(error)}") from None
+        raise ValueError(f"bad {name} command: {shorten_error(error)}") from None
 
 
 def tenant_of(command: EntryFilter | QuotaCommand) -> str | None:

@@ -106,7 +106,7 @@ class EntryCommands:
     async def _list_memory(self) -> Listing:
         headers = [entry.header for entry in self._store.index.entries.values()]
         return await self._tier_ops.run_cpu_work(
-            lambda: {header.key: EntryInfo.from_header(header, header.size) for header in headers}
+            lambda: {header.key: EntryInfo.from_header(header, header.kv_bytes) for header in headers}
         )
 
     def _sum_by_model_and_tenant(self, tier: str, listing: Listing) -> dict[tuple[str, str], Counter[str]]:

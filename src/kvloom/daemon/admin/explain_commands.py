@@ -56,7 +56,7 @@ def _hit_tokens_by_tier(prompt: ResolvedPrompt, tier_by_key: dict[bytes, str]) -
     hit_tokens = prompt.hit_tokens(tier_by_key)
     tokens_by_tier = Counter[str]()
     for chunk, start in enumerate(range(0, hit_tokens, request.chunk_size)):
-        keys = request.keys[chunk * request.width : (chunk + 1) * request.width]
+        keys = request.keys[chunk * request.entries_per_chunk : (chunk + 1) * request.entries_per_chunk]
         if not keys:  # the hit ends with a tail
             keys = [key for key in prompt.tail_tokens if key in tier_by_key]
         slowest_tier = max((tier_by_key[key] for key in keys), key=protocol.TIERS.index)

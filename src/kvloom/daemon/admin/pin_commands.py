@@ -9,11 +9,11 @@ import time
 import msgspec
 
 from kvloom.core import protocol
-from kvloom.core.parsing import format_size, parse_lifetime
+from kvloom.core.parsing import format_size, parse_ttl
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.commands import CommandResult
 from kvloom.daemon.admin.pins import PinTable
-from kvloom.daemon.admin.state import PinRecord, PinTier, State, StateWatcher
+from kvloom.daemon.admin.state import PinRecord, PinsAndQuotas, PinTier, StateWatcher
 from kvloom.daemon.admin.targets import TargetResolver
 from kvloom.daemon.admin.tier_ops import TIER_TIMEOUT_SECONDS, TierOps
 from kvloom.store.store import Store
@@ -46,7 +46,7 @@ class PinCommands:
             raise ValueError("none of this prompt is cached; send it to the engine first")
         name = command.name or _default_name(keys, command.tier)
 
-        def add_pin(state: State) -> State:
+        def add_pin(state: PinsAndQuotas) -> PinsAndQuotas:
             return msgspec.structs.replace(state, pins=state.pins | {name: pin})
 
         async with self._pin_lock:
@@ -87,7 +87,7 @@ class PinCommands:
         else:
             raise ValueError(f"no pin is called {command.name!r}; `kvloom pins` lists them")
 
-        def remove_pins(state: State) -> State:
+        def remove_pins(state: PinsAndQuotas) -> PinsAndQuotas:
             kept = {name: pin for name, pin in state.pins.items() if name not in names}
             return msgspec.structs.replace(state, pins=kept)
 
@@ -117,7 +117,7 @@ class PinCommands:
         """Return the bytes that these keys take together, as entries in RAM or as records on disk."""
         headers = await self._store.describe(keys, time.monotonic() + TIER_TIMEOUT_SECONDS)
         if tier == protocol.MEMORY:
-            return sum(header.size for header in headers.values())
+            return sum(header.kv_bytes for header in headers.values())
         return sum(header.record_bytes for header in headers.values())
 
     def _describe(self, name: str, pin: PinRecord) -> CommandResult:
@@ -150,7 +150,7 @@ def _expiry_after(ttl: str | float | None) -> float:
     if ttl is None:
         return 0
     try:
-        return time.time() + parse_lifetime(ttl)
+        return time.time() + parse_ttl(ttl)
     except ValueError as error:
         raise ValueError(f"bad value for 'ttl': {error}") from None
 

@@ -13,13 +13,13 @@ from kvloom.store.store import Store
 from kvloom.store.tiers.base import Tier
 
 PROBE_MODEL = "kvloom doctor"
-TENANTS = ("", "0" * 32)  # no salt, and a salt that nobody has, as either may have a quota of 0
+PROBE_TENANTS = ("", "0" * 32)  # no salt, and a salt that nobody has, as either may have a quota of 0
 PROBE_BYTES = 4096
 PROBE_KEY_BYTES = 32
 PROBE_TTL_SECONDS = 600  # for a record that could not be deleted
 
 
-def header_of(size: int, tenant: str) -> Header:
+def make_probe_header(size: int, tenant: str) -> Header:
     """Return the header of a test record with `size` bytes of payload and a random key."""
     return Header(
         key=os.urandom(PROBE_KEY_BYTES),
@@ -57,8 +57,8 @@ async def probe_tiers(store: Store, tier_ops: TierOps) -> CommandResult:
 
 def _write_and_read_back(tier: Tier, pinned_keys: Container[bytes]) -> None:
     """Raise OSError unless the tier returns a record as it was written. No pinned key is evicted for it."""
-    tenant = max(TENANTS, key=tier.capacity_for)
-    header = header_of(PROBE_BYTES, tenant)
+    tenant = max(PROBE_TENANTS, key=tier.capacity_for)
+    header = make_probe_header(PROBE_BYTES, tenant)
     sent = os.urandom(PROBE_BYTES)
     received = bytearray(PROBE_BYTES)
     if not tier.write(header, [memoryview(sent)], pinned_keys):

@@ -8,7 +8,7 @@ import msgspec
 from kvloom.core.parsing import parse_size
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.commands import CommandResult
-from kvloom.daemon.admin.state import PinTier, State, StateWatcher
+from kvloom.daemon.admin.state import PinsAndQuotas, PinTier, StateWatcher
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.store.eviction import find_quota
 from kvloom.store.store import Store
@@ -33,7 +33,7 @@ class QuotaCommands:
         if tenant is None or not new_quotas:
             raise ValueError("give a salt or a tenant, and a size for memory, disk or both")
 
-        def edit_quotas(state: State) -> State:
+        def edit_quotas(state: PinsAndQuotas) -> PinsAndQuotas:
             quotas = {tier: dict(state.quotas.get(tier, {})) for tier in given}
             for tier, quota in new_quotas.items():
                 quotas[tier].pop(tenant, None)

@@ -18,7 +18,7 @@ from kvloom.daemon.admin.pin_commands import PinCommands
 from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.probe import probe_tiers
 from kvloom.daemon.admin.quota_commands import QuotaCommands
-from kvloom.daemon.admin.state import State, StateFile, StateWatcher
+from kvloom.daemon.admin.state import PinsAndQuotas, StateFile, StateWatcher
 from kvloom.daemon.admin.targets import TargetResolver
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.daemon.requests import ModelRegistry, RequestLog
@@ -127,7 +127,7 @@ class AdminService:
         self._pin_table.close()
         self._tier_ops.close()
 
-    def _apply_state(self, state: State) -> None:
+    def _apply_state(self, state: PinsAndQuotas) -> None:
         """Put the state file's pins and quotas in force. The pins are first, so that no quota evicts their entries."""
         self._pin_table.set_pins(state.unexpired_pins())
         self._quota_commands.apply_quotas(state.quotas)

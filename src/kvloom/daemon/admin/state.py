@@ -18,7 +18,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 import msgspec
 
-from kvloom.core.parsing import brief, read_text_file
+from kvloom.core.parsing import read_text_file, shorten_error
 from kvloom.core.record import Key, Name, Position
 from kvloom.core.threads import ThreadPool
 from kvloom.store.tiers.folder import VERSION_FOLDER, Folder
@@ -51,7 +51,7 @@ class PinRecord(msgspec.Struct, frozen=True):
         return 0 < self.expires <= time.time()
 
 
-class State(msgspec.Struct, frozen=True):
+class PinsAndQuotas(msgspec.Struct, frozen=True):
     """The contents of the state file."""
 
     version: Literal[1] = 1
@@ -81,7 +81,7 @@ class StateFile:
         self.path = path
         self._spare_path = spare_path
         self._disk_folder: Folder | None = None  # if the file is in the disk tier's directory
-        self._state = State()
+        self._state = PinsAndQuotas()
         self._last_stamp: _FileStamp | None = None  # of the file that `_state` was read from or written to
 
     @classmethod
@@ -94,7 +94,7 @@ class StateFile:
         file._disk_folder.ensure_exists()
         return file
 
-    def read(self) -> State:
+    def read(self) -> PinsAndQuotas:
         """Return the state, as the same object while the file is unchanged. A deleted file is written again."""
         if not self.path:
             return self._state
@@ -107,7 +107,7 @@ class StateFile:
         self._load(self.path)
         return self._state
 
-    def change(self, edit: Callable[[State], State]) -> State:
+    def change(self, edit: Callable[[PinsAndQuotas], PinsAndQuotas]) -> PinsAndQuotas:
         """Apply `edit` to the latest state, write the result without its expired pins, and return it."""
         if not self.path:
             self._state = edit(self._state)
@@ -139,17 +139,17 @@ class StateFile:
             self.path = self._spare_path
             self._spare_path = None
             # The pins and quotas that are known so far must be written to the new path.
-            self._last_stamp = None if self._state == State() else _STALE_STAMP
+            self._last_stamp = None if self._state == PinsAndQuotas() else _STALE_STAMP
 
     def _load(self, path: str) -> None:
         stamp = _stamp_of(path)  # before the read, so that a change during it is noticed later
         if _is_foreign(path):
             raise OSError(f"{path} is not a file of kvloom's pins and quotas; give 'state' another path")
         try:
-            self._state = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES), type=State)
+            self._state = msgspec.json.decode(read_text_file(path, MAX_FILE_BYTES), type=PinsAndQuotas)
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             advice = "mend or remove it, or give 'state' another path"
-            raise OSError(f"cannot read pins and quotas from {path} ({brief(error)}); {advice}") from None
+            raise OSError(f"cannot read pins and quotas from {path} ({shorten_error(error)}); {advice}") from None
         self._last_stamp = stamp
 
     @contextlib.contextmanager
@@ -166,11 +166,11 @@ class StateFile:
 class StateWatcher:
     """The event loop's access to the state file. It calls `on_change` whenever this daemon or another changes it."""
 
-    def __init__(self, file: StateFile, on_change: Callable[[State], object]) -> None:
+    def __init__(self, file: StateFile, on_change: Callable[[PinsAndQuotas], object]) -> None:
         self.last_error: str | None = None  # why the file cannot be read
         self._file = file
         self._on_change = on_change
-        self._state: State | None = None
+        self._state: PinsAndQuotas | None = None
         self._thread = ThreadPool("state", 1).start()
         self._poll_task: asyncio.Task[None] | None = None
 
@@ -180,10 +180,10 @@ class StateWatcher:
             self._notify_if_changed(self._file.read())
         self._poll_task = asyncio.create_task(self._poll_forever())
 
-    async def change(self, edit: Callable[[State], State]) -> None:
+    async def change(self, edit: Callable[[PinsAndQuotas], PinsAndQuotas]) -> None:
         """Edit the file's state, and call `on_change`. Raise ValueError if it would have too many pins or quotas."""
 
-        def edit_within_limits(state: State) -> State:
+        def edit_within_limits(state: PinsAndQuotas) -> PinsAndQuotas:
             state = edit(state)
             num_quotas = sum(len(by_tenant) for by_tenant in state.quotas.values())
             if len(state.pins) > MAX_PINS or num_quotas > MAX_QUOTAS:
@@ -199,7 +199,7 @@ class StateWatcher:
             self._poll_task.cancel()
         self._thread.shutdown()
 
-    def _notify_if_changed(self, state: State) -> None:
+    def _notify_if_changed(self, state: PinsAndQuotas) -> None:
         if state is not self._state:
             self._state = state
             self._on_change(state)
@@ -244,7 +244,7 @@ def _is_foreign(path: str) -> bool:
         return True
     if "pins" not in fields and "quotas" not in fields:
         return True
-    return any(name not in State.__struct_fields__ for name in fields)
+    return any(name not in PinsAndQuotas.__struct_fields__ for name in fields)
 
 
 def _write_atomically(path: str, data: bytes) -> None:

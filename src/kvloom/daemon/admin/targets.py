@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvloom.core.keys import Chain, approximate_model, fingerprints_of, tenant_digest
+from kvloom.core.keys import KeyChain, approximate_model, fingerprint_variants, tenant_digest
 from kvloom.core.lineage import PromptDigests, split_digests
 from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import ModelSpec, RequestReport
 from kvloom.core.record import BLOB_PREFIX, is_blob
-from kvloom.daemon.admin.commands import Target
+from kvloom.daemon.admin.commands import PromptTarget
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.store.selection import PromptTrace, key_digests
@@ -46,8 +46,8 @@ class ResolvedPrompt:
         request = self.request
         for position, key in enumerate(request.keys):
             if key not in present_keys:
-                return position // request.width * request.chunk_size
-        num_chunks = len(request.keys) // request.width
+                return position // request.entries_per_chunk * request.chunk_size
+        num_chunks = len(request.keys) // request.entries_per_chunk
         longest_tail = max((tokens for key, tokens in self.tail_tokens.items() if key in present_keys), default=0)
         return num_chunks * request.chunk_size + longest_tail
 
@@ -87,11 +87,11 @@ class TargetResolver:
             return _with_derived(named)
         known = stored | {spec.fingerprint for spec in self.models.specs}
         if model in known or len(model) < MIN_PREFIX_CHARACTERS:
-            return fingerprints_of(model)
+            return fingerprint_variants(model)
         matches = {fingerprint for fingerprint in known if fingerprint.startswith(model)}
         if len(matches) > 1:
             raise ValueError(f"{len(matches)} fingerprints start with {model!r}; give more of it")
-        return fingerprints_of(matches.pop() if matches else model)
+        return fingerprint_variants(matches.pop() if matches else model)
 
     def knows_any(self, fingerprints: set[str]) -> bool:
         """Return whether an engine with one of these fingerprints has joined the daemon."""
@@ -102,7 +102,7 @@ class TargetResolver:
         is_known = model in self.models.names.values() or self.knows_any({model})
         return is_known or _WHOLE_FINGERPRINT.fullmatch(model) is not None
 
-    def _specs_for(self, target: Target) -> list[ModelSpec]:
+    def _specs_for(self, target: PromptTarget) -> list[ModelSpec]:
         """Return the models that a target may mean, the most recently used first."""
         specs = list(reversed(self.models.specs))
         if target.requested_model is not None:
@@ -120,7 +120,7 @@ class TargetResolver:
 
     # Prompts
 
-    async def resolve(self, target: Target) -> list[ResolvedPrompt]:
+    async def resolve(self, target: PromptTarget) -> list[ResolvedPrompt]:
         """Return the prompt under each model that it may mean, the most recently used first.
 
         For a request, return each of its prompts.
@@ -138,7 +138,7 @@ class TargetResolver:
             lambda: [_resolve(prompt, spec.model(), spec.chunk_size) for spec in specs]
         )
 
-    async def find_cached(self, target: Target) -> tuple[ResolvedPrompt, list[bytes]]:
+    async def find_cached(self, target: PromptTarget) -> tuple[ResolvedPrompt, list[bytes]]:
         """Return the prompt under the model with the longest hit, and those of its keys that some tier contains."""
         candidates = []
         for prompt in await self.resolve(target):
@@ -151,7 +151,7 @@ class TargetResolver:
 
         return max(candidates, key=amount_cached)
 
-    async def trace(self, target: Target, chunk_sizes: set[int]) -> TracedPrompt:
+    async def trace(self, target: PromptTarget, chunk_sizes: set[int]) -> TracedPrompt:
         """Return what identifies a prompt's entries under any model. Its tokens are digested for `chunk_sizes` too."""
         if requests := self._find_requests(target):
             possible_models = self._related_fingerprints({request.model for request in requests})
@@ -161,7 +161,7 @@ class TargetResolver:
         all_chunk_sizes = chunk_sizes | {spec.chunk_size for spec in specs}
         return await self._tier_ops.run_cpu_work(_trace_tokens, prompt, specs, all_chunk_sizes)
 
-    def _find_requests(self, target: Target) -> list[RequestReport]:
+    def _find_requests(self, target: PromptTarget) -> list[RequestReport]:
         """Return a report for each prompt of the target's request, or an empty list if the target gives tokens."""
         if (target.tokens is None) == (target.request is None):
             raise ValueError("give either a prompt's tokens, or a recent request")
@@ -174,12 +174,12 @@ class TargetResolver:
 
 def _with_derived(fingerprints: set[str]) -> set[str]:
     """Return these fingerprints, and those of the same models' blended and lossy KV."""
-    return {derived for fingerprint in fingerprints for derived in fingerprints_of(fingerprint)}
+    return {derived for fingerprint in fingerprints for derived in fingerprint_variants(fingerprint)}
 
 
-def _checked_prompt(target: Target, specs: list[ModelSpec]) -> Prompt:
+def _checked_prompt(target: PromptTarget, specs: list[ModelSpec]) -> Prompt:
     """Return the target's prompt, or raise ValueError if it would have too many keys under these models."""
-    prompt = target.prompt()
+    prompt = target.to_prompt()
     num_keys = sum(len(prompt) // spec.chunk_size * len(spec.model().kinds) for spec in specs)
     if num_keys > MAX_KEYS:
         raise ValueError(f"the prompt has over {MAX_KEYS} chunks in all; name a model, or send less of it")
@@ -187,12 +187,12 @@ def _checked_prompt(target: Target, specs: list[ModelSpec]) -> Prompt:
 
 
 def _resolve(prompt: Prompt, model: Model, chunk_size: int) -> ResolvedPrompt:
-    chain = Chain.of(prompt, model, chunk_size, window_only=False)
-    tail_chunk = chain.tokens // chain.chunk_size
+    chain = KeyChain.from_prompt(prompt, model, chunk_size, window_only=False)
+    tail_chunk = chain.num_tokens // chain.chunk_size
     tail_tokens = {}
-    for end in chain.tail_ends(tail_chunk)[:MAX_TAILS]:
+    for end in chain.possible_tail_ends(tail_chunk)[:MAX_TAILS]:
         for key in chain.tail_keys(tail_chunk, end):
-            tail_tokens[key] = end - chain.tokens
+            tail_tokens[key] = end - chain.num_tokens
     return ResolvedPrompt(RequestReport.of(chain), tail_tokens)
 
 
@@ -203,7 +203,7 @@ def _trace_requests(requests: list[RequestReport], possible_models: set[str]) ->
             raise ValueError("SGLang's pages cannot be found by request; clear its tenant with --salt")
         if not request.model:
             raise ValueError("that request was never looked up, so its prompt is not known; give its tokens")
-    if not any(request.opening for request in requests):
+    if not any(request.signature for request in requests):
         possible_models = set()  # an earlier clear has removed all of the request, so no entry can be part of it
     trace = _build_trace(
         num_tokens=min(request.tokens for request in requests),
@@ -226,7 +226,7 @@ def _trace_tokens(prompt: Prompt, specs: list[ModelSpec], chunk_sizes: set[int])
     for spec in specs:
         for model in (spec.model(), approximate_model(spec.model())):
             resolved_prompts.append(_resolve(prompt, model, spec.chunk_size))
-            short_prompt = prompt.head(spec.chunk_size - 1)
+            short_prompt = prompt.prefix(spec.chunk_size - 1)
             first_chunk_tails.extend(_resolve(short_prompt, model, spec.chunk_size).tail_tokens)
     trace = _build_trace(
         num_tokens=len(prompt),

@@ -19,7 +19,14 @@ from concurrent.futures import Future
 
 import msgspec
 
-from kvloom.daemon.fleet.directory import HINT_TTL_SECONDS, FleetDirectory, FleetNode, Hint, anchor_set, entry_set
+from kvloom.daemon.fleet.directory import (
+    HINT_TTL_SECONDS,
+    FleetDirectory,
+    FleetNode,
+    Hint,
+    anchor_set_name,
+    entry_set_name,
+)
 from kvloom.store.miss_history import MissHistory
 
 log = logging.getLogger("kvloom")
@@ -196,10 +203,10 @@ class Announcer:
 
     def _hints_of(self, key: bytes, anchors: bytes) -> list[Hint]:
         """Return the hint of an entry, and one for each anchor of its chunk."""
-        hints = [(entry_set(key), self._node_id)]
+        hints = [(entry_set_name(key), self._node_id)]
         for start in range(0, len(anchors), ANCHOR_BYTES):
             # The member names the chunk too, as other chunks of this node may have the same anchor.
-            hints.append((anchor_set(anchors[start : start + ANCHOR_BYTES]), self._node_id + key[:4]))
+            hints.append((anchor_set_name(anchors[start : start + ANCHOR_BYTES]), self._node_id + key[:4]))
         return hints
 
     # Heartbeats and refills
@@ -223,7 +230,7 @@ class Announcer:
     def _choose_sample_hints(self) -> list[Hint]:
         """Return a few hints that the directory should have."""
         announced = [key for key in self._sample_keys if key in self._anchors_by_key and key not in self._to_add]
-        return [(entry_set(key), self._node_id) for key in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
+        return [(entry_set_name(key), self._node_id) for key in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
 
     def _start_refill(self, now: float) -> None:
         if self._last_refill_at:  # the one at the first heartbeat is not counted

@@ -22,13 +22,13 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from redis.client import Pipeline
 
-from kvloom.core.parsing import parse_lifetime
+from kvloom.core.parsing import parse_ttl
 from kvloom.core.protocol import ModelSpec
 from kvloom.core.urls import Url
-from kvloom.store.tiers import valkey
+from kvloom.store.tiers import redis_connection
 
-ID_BYTES = 8  # of a node's id
-DEFAULT_TTL = 15.0  # seconds after its last heartbeat for which a node counts as alive
+NODE_ID_BYTES = 8  # of a node's id
+DEFAULT_NODE_TTL_SECONDS = 15.0  # seconds after its last heartbeat for which a node counts as alive
 HINT_TTL_SECONDS = 6 * 3600
 NODE_CACHE_SECONDS = 1.0  # for which a node's description is not read again
 # A roster is a set of names, with a `FleetNode` stored for each.
@@ -90,13 +90,13 @@ class _CachedNode(NamedTuple):
     fresh_until: float
 
 
-def entry_set(key: bytes) -> bytes:
+def entry_set_name(key: bytes) -> bytes:
     """Return the name of the set of the nodes that contain an entry."""
     # Most of the chunk's digest is left out: with the whole key, a reader of the directory could ask for the KV.
     return b"e" + key[:12] + key[32:]
 
 
-def anchor_set(anchor: bytes) -> bytes:
+def anchor_set_name(anchor: bytes) -> bytes:
     """Return the name of the set of the nodes that contain an anchor."""
     return b"a" + anchor
 
@@ -105,10 +105,10 @@ class FleetDirectory:
     """A client of the directory, for any thread. Its methods block, and raise OSError if the server fails."""
 
     def __init__(self, url: Url) -> None:
-        url.allow_only(["ttl", *valkey.OPTIONS])
+        url.allow_only(["ttl", *redis_connection.CONNECTION_OPTIONS])
         self.url = url
-        self.node_ttl = url.option("ttl", parse_lifetime) or DEFAULT_TTL
-        self.server = valkey.Valkey(url)
+        self.node_ttl = url.option("ttl", parse_ttl) or DEFAULT_NODE_TTL_SECONDS
+        self.server = redis_connection.RedisConnection(url)
         self._prefix = f"{self.server.prefix}:fleet:".encode()
         self._node_cache: dict[bytes, _CachedNode] = {}  # replaced and never changed, so it needs no lock
 
@@ -219,13 +219,13 @@ class FleetDirectory:
                     pipeline.smembers(self._prefix + set_name)
 
         members_by_set: list[list[bytes]] = self._run_pipeline(queue_commands, list[bytes])
-        ids_by_set = [{member[:ID_BYTES] for member in members} for members in members_by_set]
+        ids_by_set = [{member[:NODE_ID_BYTES] for member in members} for members in members_by_set]
         nodes = self.live_nodes(set().union(*ids_by_set))
         dead_hints = [
             (set_name, member)
             for set_name, members in zip(set_names, members_by_set, strict=True)
             for member in members
-            if member[:ID_BYTES] not in nodes
+            if member[:NODE_ID_BYTES] not in nodes
         ]
         self._remove_if_allowed(dead_hints)
         return Holders([nodes.keys() & node_ids for node_ids in ids_by_set], nodes)

@@ -14,13 +14,13 @@ import msgspec
 import kvloom
 from kvloom.config import Settings
 from kvloom.core import keys, protocol
-from kvloom.core.host import Unavailable
+from kvloom.core.host import ResourceUnavailable
 from kvloom.core.parsing import split_endpoint
 from kvloom.core.record import Header
 from kvloom.core.urls import Url
 from kvloom.daemon.fleet import peer_protocol
 from kvloom.daemon.fleet.announcer import Announcer
-from kvloom.daemon.fleet.directory import ID_BYTES, FleetDirectory, FleetNode, NodeFormat
+from kvloom.daemon.fleet.directory import NODE_ID_BYTES, FleetDirectory, FleetNode, NodeFormat
 from kvloom.daemon.fleet.peer_server import MAX_CONNECTIONS, PeerServer
 from kvloom.daemon.fleet.peers import PeerBackend
 from kvloom.daemon.fleet.trust import PeerTrust
@@ -105,7 +105,7 @@ class FleetMember:
         host, port = self._advertised_address()
         chunk_size = settings.chunk_size or keys.DEFAULT_CHUNK_SIZE
         return FleetNode(
-            id=os.urandom(ID_BYTES),
+            id=os.urandom(NODE_ID_BYTES),
             name=settings.fleet_name or f"{host}:{port}",
             host=host,
             port=port,
@@ -132,7 +132,7 @@ class FleetMember:
     def _announce_anchors(self, header: Header) -> None:
         from kvloom.daemon.fleet.text_matching import compute_anchors  # numba is slow to import
 
-        digests = {digest for _, digest in compute_anchors(header.scope, header.text)}
+        digests = {digest for _, digest in compute_anchors(header.scope, header.token_bytes)}
         self._announcer.announce(header.key, anchors=b"".join(digests))
 
 
@@ -142,7 +142,7 @@ def _listen(endpoint: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
     except OSError as error:
-        raise Unavailable(f"cannot serve peers on {endpoint} ({error.strerror}); set 'fleet_listen'") from None
+        raise ResourceUnavailable(f"cannot serve peers on {endpoint} ({error.strerror}); set 'fleet_listen'") from None
 
 
 def _own_address_towards(destination: tuple[str, int], family: socket.AddressFamily) -> str:

@@ -140,7 +140,7 @@ class PeerChannel:
         """Raise unless the other end is a process of this user, or of root, on this machine."""
         try:
             users.check_tcp_peer(self.socket)
-        except users.Untrusted as error:
+        except users.UntrustedPeer as error:
             raise HandshakeRefused(f"{error}; give both ends one 'fleet_token'") from None
 
     # Frames and bytes

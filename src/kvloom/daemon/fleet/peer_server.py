@@ -146,8 +146,8 @@ class PeerServer:
 
     def _send_record(self, channel: PeerChannel, entry: Entry) -> None:
         """Send a leased entry as a record without a codec, and wait until the peer has read it."""
-        header = entry.header.raw
-        header_block, *payload, token_bytes = record.sealed(header, self._store.views_of(entry))
+        header = entry.header.without_codec
+        header_block, *payload, token_bytes = record.build_record(header, self._store.views_of(entry))
         channel.send(peer_protocol.Sending(size=header.record_bytes))
         self._store.counters["fleet_served"] += 1
         channel.socket.sendall(header_block)
@@ -184,5 +184,5 @@ def _make_head(header: Header) -> tuple[bytes, int]:
 
     The block's checksum is not the record's, as that would take a pass over the payload.
     """
-    header_block = record.seal(header.raw, record.checksum())
-    return header_block.rstrip(), header.raw.record_bytes
+    header_block = record.build_header_block(header.without_codec, record.new_checksum())
+    return header_block.rstrip(), header.without_codec.record_bytes

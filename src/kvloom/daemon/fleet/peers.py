@@ -23,13 +23,13 @@ from cachetools import FIFOCache
 
 from kvloom.core.threads import ThreadPool
 from kvloom.daemon.fleet import peer_protocol
-from kvloom.daemon.fleet.directory import FleetDirectory, FleetNode, Holders, entry_set
+from kvloom.daemon.fleet.directory import FleetDirectory, FleetNode, Holders, entry_set_name
 from kvloom.daemon.fleet.peer_protocol import MessageT, PeerChannel
 from kvloom.daemon.fleet.trust import PeerTrust
 from kvloom.store.breaker import heartbeat
 from kvloom.store.tiers.backend import Backend, Head, Stream
 
-CANDIDATES = 8  # the most holders of one key that are considered
+MAX_HOLDERS_PER_KEY = 8  # the most holders of one key that are considered
 LOOKUP_ROUNDS = 2  # a key that its first holder does not confirm is tried on another
 NUM_LOOKUP_THREADS = 16
 NUM_RETRY_THREADS = 4
@@ -70,7 +70,7 @@ class PeerBackend(Backend):
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
         """Return the head of each key's record, or None where no peer confirms the key."""
-        untried_holders, nodes = self.find_holders([entry_set(key) for key in keys])
+        untried_holders, nodes = self.find_holders([entry_set_name(key) for key in keys])
         heads: list[Head | None] = [None] * len(keys)
         for _ in range(LOOKUP_ROUNDS):
             positions_by_node = self._assign_to_holders(untried_holders)
@@ -94,7 +94,7 @@ class PeerBackend(Backend):
 
     def find_holders(self, set_names: Sequence[bytes]) -> Holders:
         """Return a sample of the nodes in each of the directory's sets, without this node and the unusable ones."""
-        holders = self._directory.find_holders(set_names, sample_size=CANDIDATES)
+        holders = self._directory.find_holders(set_names, sample_size=MAX_HOLDERS_PER_KEY)
         heartbeat()
         for node in holders.nodes.values():
             if node.id != self._own_node.id and (reason := self._find_incompatibility(node)):

@@ -13,8 +13,8 @@ from kvloom.core import keys
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import ModelSpec
 from kvloom.daemon.admin.commands import MAX_TOKENS, PromptFields
-from kvloom.daemon.fleet.directory import NODE_CACHE_SECONDS, FleetDirectory, FleetNode, anchor_set, entry_set
-from kvloom.store.matching import RUN, WINDOW
+from kvloom.daemon.fleet.directory import NODE_CACHE_SECONDS, FleetDirectory, FleetNode, anchor_set_name, entry_set_name
+from kvloom.store.matching import RUN_WINDOWS, WINDOW_TOKENS
 
 MAX_KEYS = 1 << 16  # of one query, over all models
 
@@ -44,7 +44,7 @@ class RoutingService:
 
     def look_up_prefix(self, query: RoutingQuery) -> list[Instance]:
         """Return the nodes that have a prefix of the prompt, with its length in tokens, the longest first."""
-        prompt = query.prompt()
+        prompt = query.to_prompt()
         specs = self._find_model_specs(query.model)
         num_keys = sum(len(prompt) // spec.chunk_size * len(spec.model().kinds) for spec in specs)
         if num_keys > MAX_KEYS:
@@ -56,7 +56,7 @@ class RoutingService:
 
     def look_up_segments(self, query: RoutingQuery) -> list[Instance]:
         """Return the nodes that have text from anywhere in the prompt, with its spans as far as anchors show them."""
-        prompt = query.prompt()
+        prompt = query.to_prompt()
         stride = query.stride or self._default_stride
         hits = []
         for spec in self._find_model_specs(query.model):
@@ -67,7 +67,7 @@ class RoutingService:
         """Return each node's leading run of whole chunks, for one model."""
         model = spec.model()
         entry_keys = keys.entry_keys(keys.chunk_keys(prompt, model, spec.chunk_size), model)
-        holders = self._directory.find_holders([entry_set(key) for key in entry_keys])
+        holders = self._directory.find_holders([entry_set_name(key) for key in entry_keys])
         if not holders.node_ids:
             return []
         hits = []
@@ -85,9 +85,9 @@ class RoutingService:
         anchors = []
         for model in (exact_model, keys.approximate_model(exact_model)):
             scope = keys.root_key(prompt, model, spec.chunk_size)
-            anchors += compute_anchors(scope, bytes(prompt.packed), stride)
+            anchors += compute_anchors(scope, bytes(prompt.token_bytes), stride)
         anchors.sort()
-        holders = self._directory.find_holders([anchor_set(digest) for _, digest in anchors])
+        holders = self._directory.find_holders([anchor_set_name(digest) for _, digest in anchors])
 
         positions_by_node = defaultdict[bytes, list[int]](list)
         for (position, _), node_ids in zip(anchors, holders.node_ids, strict=True):
@@ -119,13 +119,13 @@ def _count_leading_sets_with(node_id: bytes, sets: list[set[bytes]]) -> int:
 
 def _join_into_spans(anchor_positions: list[int], stride: int) -> list[tuple[int, int]]:
     """Return the start and end of each run of anchors that are close enough to be from one passage."""
-    max_gap = 2 * RUN * stride  # twice the longest step between anchors, as a chunk's end can cost one
+    max_gap = 2 * RUN_WINDOWS * stride  # twice the longest step between anchors, as a chunk's end can cost one
     spans: list[tuple[int, int]] = []
     for position in anchor_positions:
         start = position
         if spans and position - spans[-1][1] <= max_gap:
             start, _ = spans.pop()
-        spans.append((start, position + WINDOW))
+        spans.append((start, position + WINDOW_TOKENS))
     return spans
 
 

@@ -13,15 +13,15 @@ import msgspec
 import xxhash
 
 from kvloom.core import protocol
-from kvloom.daemon.fleet.directory import anchor_set
+from kvloom.core.prompt import TOKEN_ID_BYTES
+from kvloom.daemon.fleet.directory import anchor_set_name
 from kvloom.daemon.fleet.peers import PeerBackend
 from kvloom.store.breaker import heartbeat
 from kvloom.store.matching.index import find_anchors
-from kvloom.store.matching.matcher import gaps_left
+from kvloom.store.matching.matcher import unmatched_gaps
 
 MAX_NODES_ASKED = 8  # about one prompt
 MAX_ANCHORS = 8192  # of one text; for a longer one, the stride grows
-_TOKEN_BYTES = 4
 
 Anchor = tuple[int, bytes]  # its position in tokens, and its digest
 
@@ -43,7 +43,7 @@ def match_on_peers(peers: PeerBackend, request: protocol.Match, stride: int) -> 
     """
     deadline = time.monotonic() + request.wait
     anchors = _compute_anchors_in_gaps(request, stride)
-    holders = peers.find_holders([anchor_set(digest) for _, digest in anchors])
+    holders = peers.find_holders([anchor_set_name(digest) for _, digest in anchors])
     known_anchors = [
         (position, node_ids) for (position, _), node_ids in zip(anchors, holders.node_ids, strict=True) if node_ids
     ]
@@ -67,9 +67,9 @@ def match_on_peers(peers: PeerBackend, request: protocol.Match, stride: int) -> 
         reply = peers.ask(holders.nodes[node_id], request_for_rest, protocol.Matched)
         heartbeat()
         if reply:
-            new_segments = _keep_valid_segments(reply.pieces, gaps)
+            new_segments = _keep_valid_segments(reply.segments, gaps)
             segments += new_segments
-            gaps = gaps_left(gaps, new_segments)
+            gaps = unmatched_gaps(gaps, new_segments)
     return segments
 
 
@@ -78,7 +78,7 @@ def _compute_anchors_in_gaps(request: protocol.Match, stride: int) -> list[Ancho
     anchors = []
     for scope in request.scopes:
         for gap in request.gaps:
-            token_bytes = request.text[_TOKEN_BYTES * gap.start : _TOKEN_BYTES * gap.end]
+            token_bytes = request.text[TOKEN_ID_BYTES * gap.start : TOKEN_ID_BYTES * gap.end]
             anchors += [(gap.start + offset, digest) for offset, digest in compute_anchors(scope, token_bytes, stride)]
     return anchors
 

@@ -24,20 +24,20 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.runtime_context import get_server_args
 
-from kvloom.checkpoint import Identity
+from kvloom.checkpoint import CheckpointIdentity
 from kvloom.client.blobs import Blobs, MemoryRuns
 from kvloom.config import Settings, load_settings
 from kvloom.core.threads import ThreadPool
-from kvloom.engines.bypass import Bypass, Bypasses, as_bypass, no_identity
-from kvloom.engines.identity import specialise
+from kvloom.engines.bypass import Bypass, BypassCounter, as_bypass, no_identity
+from kvloom.engines.identity import derive_fingerprint
 from kvloom.engines.sglang.identity import engine_id, engine_identity
 from kvloom.engines.sglang.scheduler import model_changed, scheduler_hooks
 from kvloom.engines.sglang.tenants import current_tenant, watch_tenants
-from kvloom.engines.versions import TESTED
+from kvloom.engines.versions import TESTED_VERSIONS
 
 log = logging.getLogger("kvloom")
 
-(TESTED_VERSION,) = TESTED["sglang"]
+(TESTED_VERSION,) = TESTED_VERSIONS["sglang"]
 CLEAR_TIMEOUT_SECONDS = 60.0  # for which a clear may block SGLang's scheduler
 
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1")  # the rest of the extra config is ours
@@ -63,7 +63,7 @@ class KVLoomStorage(HiCacheStorage):  # type: ignore[misc]
         self._scheduler = scheduler_hooks()
         if engine.error:
             self._scheduler.miss_reason = no_identity(engine.error).miss_reason
-        self.bypasses = Bypasses()
+        self.bypasses = BypassCounter()
         self._config = config
         self._identity = engine.identity
         self._clear_thread = ThreadPool("clear", 1)
@@ -193,7 +193,11 @@ class KVLoomStorage(HiCacheStorage):  # type: ignore[misc]
         page_tokens = l3_page_span(self._pools[_KV_POOL]) if is_reported else 0
         identity = self._pool_identity(pool_name)
         return self._blobs.lookup(
-            identity.fingerprint, keys, page_tokens, former=identity.former, reason=self._scheduler.miss_reason
+            identity.fingerprint,
+            keys,
+            page_tokens,
+            former=identity.legacy_fingerprint,
+            reason=self._scheduler.miss_reason,
         )
 
     def _load_pages(self, pool_name: str, keys: list[str], host_indices: torch.Tensor) -> list[bool]:
@@ -217,13 +221,13 @@ class KVLoomStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _load_blobs(self, pool_name: str, keys: list[str], memory: Sequence[MemoryRuns]) -> int:
         identity = self._pool_identity(pool_name)
-        return self._blobs.load(identity.fingerprint, keys, memory, former=identity.former)
+        return self._blobs.load(identity.fingerprint, keys, memory, former=identity.legacy_fingerprint)
 
     def _store_blobs(self, pool_name: str, keys: list[str], memory: Sequence[MemoryRuns], *, page_tokens: int) -> int:
         identity = self._pool_identity(pool_name)
         return self._blobs.store(identity.fingerprint, keys, memory, page_tokens, tenant=current_tenant())
 
-    def _pool_identity(self, pool_name: str) -> Identity:
+    def _pool_identity(self, pool_name: str) -> CheckpointIdentity:
         """Return the identity of a pool's pages on this rank. Its fingerprints are the spaces of their blobs."""
         config = self._config
         pool = self._pools[_KV_POOL if pool_name == _FLAT_POOL else str(pool_name)]
@@ -235,7 +239,7 @@ class KVLoomStorage(HiCacheStorage):  # type: ignore[misc]
         ranks = [tensor_parallel, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
         layout = [getattr(pool, name, None) for name in ("layout", "dtype", "storage_format_tag", "start_layer")]
         pages = [str(pool_name), pool_type, l3_page_span(pool), *layout]
-        return self._identity.map(lambda fingerprint: specialise(fingerprint, {"ranks": ranks, "pages": pages}))
+        return self._identity.map(lambda fingerprint: derive_fingerprint(fingerprint, {"ranks": ranks, "pages": pages}))
 
     def _check_weights_unchanged(self) -> None:
         # Stores stop too: SGLang's own caches may still have pages of the old weights, and would pass them on.
@@ -248,7 +252,7 @@ class KVLoomStorage(HiCacheStorage):  # type: ignore[misc]
         try:
             yield
         except Exception as error:  # noqa: BLE001 (the engine boundary)
-            self.bypasses.count(as_bypass(error))
+            self.bypasses.record(as_bypass(error))
 
 
 def _read_settings(extra_config: dict[str, Any]) -> Settings:

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from kvloom.checkpoint import Identity, Unidentified, combine, file_digests, files_fingerprint
-from kvloom.core.file_digests import hub_blob
+from kvloom.checkpoint import CheckpointIdentity, Unidentified, combine_identities, file_digests, files_fingerprint
+from kvloom.core.file_digests import hub_blob_name
 from kvloom.engines.bypass import no_identity
-from kvloom.engines.identity import imported_code, of_ranks, specialise
+from kvloom.engines.identity import combine_rank_fingerprints, derive_fingerprint, remote_code_digests
 from kvloom.engines.sglang.model_config import ConfigInUse, find_config
 from kvloom.engines.sglang.model_load import ModelLoad, current_model_load
 
@@ -90,7 +90,7 @@ _OTHER_ARGS_THAT_CHANGE_KV = (
 class EngineIdentity:
     """The identity of the model, as one rank or the whole engine runs it."""
 
-    identity: Identity
+    identity: CheckpointIdentity
     error: str = ""  # why the model could not be identified, in which case `identity` lasts only for this run
 
 
@@ -104,10 +104,10 @@ def engine_identity() -> EngineIdentity:
     """Identify the model that was loaded. Every rank must call it, as each one's KV depends on all their weights."""
     this_rank = _identify_this_rank()
     ranks = _gather_from_ranks(this_rank)
-    identity = combine(of_ranks, *(rank.identity for rank in ranks))
+    identity = combine_identities(combine_rank_fingerprints, *(rank.identity for rank in ranks))
     if error := this_rank.error or max(rank.error for rank in ranks):
         log.warning("%s", no_identity(error))
-        return EngineIdentity(Identity(identity.fingerprint), error)
+        return EngineIdentity(CheckpointIdentity(identity.fingerprint), error)
     return EngineIdentity(identity)
 
 
@@ -116,15 +116,15 @@ def _identify_this_rank() -> EngineIdentity:
         return EngineIdentity(_identify_load(current_model_load()))
     except Exception as error:  # noqa: BLE001 (the engine boundary)
         error_text = str(error) if isinstance(error, Unidentified) else repr(error)
-        return EngineIdentity(Identity(secrets.token_hex(_FINGERPRINT_BYTES)), error_text)
+        return EngineIdentity(CheckpointIdentity(secrets.token_hex(_FINGERPRINT_BYTES)), error_text)
 
 
-def _identify_load(load: ModelLoad) -> Identity:
+def _identify_load(load: ModelLoad) -> CheckpointIdentity:
     """Return the identity of all that this rank has loaded, and of its settings. Raise `Unidentified`."""
     load.finish()
     _check_reads_only_files(load.server_args)
-    code = imported_code()
-    identities_by_name: dict[str, list[Identity]] = {}
+    code = remote_code_digests()
+    identities_by_name: dict[str, list[CheckpointIdentity]] = {}
     for weights in load.named_weights:
         identity = weights.checkpoint.identify(code if weights.config else None)
         identities_by_name.setdefault(weights.name, []).append(identity)
@@ -149,9 +149,11 @@ def _identify_load(load: ModelLoad) -> Identity:
     def derive(model_fingerprint: str, *other_fingerprints: str) -> str:
         draft_fingerprint = other_fingerprints[0] if drafts else None
         adapter_fingerprints = other_fingerprints[len(drafts) :]
-        return specialise(model_fingerprint, settings | {"draft": draft_fingerprint, "adapters": adapter_fingerprints})
+        return derive_fingerprint(
+            model_fingerprint, settings | {"draft": draft_fingerprint, "adapters": adapter_fingerprints}
+        )
 
-    return combine(derive, *with_roles)
+    return combine_identities(derive, *with_roles)
 
 
 def _check_reads_only_files(server_args: Mapping[str, Any]) -> None:
@@ -165,8 +167,8 @@ def _check_reads_only_files(server_args: Mapping[str, Any]) -> None:
 
 
 def _identify_main_model(
-    load: ModelLoad, identities_by_name: Mapping[str, list[Identity]], code: dict[str, bytes]
-) -> tuple[Identity, ConfigInUse]:
+    load: ModelLoad, identities_by_name: Mapping[str, list[CheckpointIdentity]], code: dict[str, bytes]
+) -> tuple[CheckpointIdentity, ConfigInUse]:
     """Return the identity and the configuration of the model that `--model-path` names."""
     server_args = load.server_args
     name = server_args["model_path"]
@@ -176,7 +178,9 @@ def _identify_main_model(
     if server_args["load_format"] in _FORMATS_THAT_ONLY_OPEN_FILES and load.opened_files:
         # The weights are among the opened files, which the caller hashes as "more weights".
         config = find_config(server_args, name, server_args["revision"])
-        return Identity(files_fingerprint(file_digests(config.other_files.values()) | code, config.values)), config
+        return CheckpointIdentity(
+            files_fingerprint(file_digests(config.other_files.values()) | code, config.values)
+        ), config
     raise Unidentified(f"none of SGLang's loaders was seen to read {name}")
 
 
@@ -198,12 +202,12 @@ def _digest_settings_files(load: ModelLoad, config: ConfigInUse) -> dict[str, by
         files.append(Path(scales_file))
     digests = file_digests(files)
     for file in files:
-        if file.stat().st_mtime_ns > load.started_ns and not hub_blob(file):
+        if file.stat().st_mtime_ns > load.started_ns and not hub_blob_name(file):
             raise Unidentified(f"{file} changed while the model was loading")
     return digests
 
 
-def _fingerprints(identities: list[Identity]) -> set[str]:
+def _fingerprints(identities: list[CheckpointIdentity]) -> set[str]:
     return {identity.fingerprint for identity in identities}
 
 
@@ -234,4 +238,4 @@ def _unpack_identity(row: torch.Tensor, rank: int) -> EngineIdentity:
     first = bytes(fingerprint_bytes[:_FINGERPRINT_BYTES]).hex()
     last = bytes(fingerprint_bytes[_FINGERPRINT_BYTES:]).hex()
     error = f"rank {rank} cannot identify its weights" if has_error else ""
-    return EngineIdentity(Identity(first, last), error)
+    return EngineIdentity(CheckpointIdentity(first, last), error)

@@ -20,10 +20,10 @@ import psutil
 import safetensors.torch
 import torch
 
-from kvloom.checkpoint import Checkpoint, Identity, Unidentified, file_digests, files_fingerprint, find_folder
+from kvloom.checkpoint import Checkpoint, CheckpointIdentity, Unidentified, file_digests, files_fingerprint, find_folder
 from kvloom.engines.identity import StreamedWeights
 from kvloom.engines.sglang.model_config import ConfigInUse, find_config
-from kvloom.engines.wrapping import wrap
+from kvloom.engines.wrapping import wrap_function
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -39,12 +39,12 @@ class ObjectStoreCheckpoint:
             quantisation_files = config.folder.glob("*quant*_config.json")
             self._file_digests = file_digests([*config.other_files.values(), *quantisation_files])
 
-    def identify(self, code: Mapping[str, bytes] | None = None) -> Identity:
+    def identify(self, code: Mapping[str, bytes] | None = None) -> CheckpointIdentity:
         """Return the identity of what has arrived. `code` has the digests of any remote code."""
-        if self.weights.unreadable:
-            raise Unidentified(f"cannot digest the tensor {self.weights.unreadable}")
+        if self.weights.unreadable_tensor:
+            raise Unidentified(f"cannot digest the tensor {self.weights.unreadable_tensor}")
         digests = self.weights.digests | self._file_digests | dict(code or {})
-        return Identity(files_fingerprint(digests, self._config_values))
+        return CheckpointIdentity(files_fingerprint(digests, self._config_values))
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class ModelLoad:
         ]
         with contextlib.ExitStack() as unwrap:
             for owner, name, hook in hooks:
-                unwrap.callback(wrap(owner, name, hook))
+                unwrap.callback(wrap_function(owner, name, hook))
             self._unwrap = unwrap.pop_all()
         self._is_watched = True
 
@@ -151,7 +151,7 @@ class ModelLoad:
             config = self._find_config(source.model_or_path, source.revision, weights_folder=None)
             checkpoint = ObjectStoreCheckpoint(config)
             self.named_weights.append(NamedWeights(source.model_or_path, checkpoint, config))
-            return checkpoint.weights.passing(weights)
+            return checkpoint.weights.hash_while_streaming(weights)
         return weights
 
     def _on_gguf(self, original: Callable[..., str], loader: Any, name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.wrapping import wrap
+from kvloom.engines.wrapping import wrap_function
 
 _ENDS_IN_ADAPTER_ID = re.compile(r"[0-9a-f]{12}5[0-9a-f]{3}[89ab][0-9a-f]{15}\Z")  # a version 5 UUID
 
@@ -33,13 +33,13 @@ class SchedulerHooks:
         self.is_switching_role = False  # between prefill and decode
         self.clear_failed = False  # the backend sets it during a clear
         self.miss_reason: MissReason | None = None  # one that holds for every request
-        wrap(SchedulerWeightUpdaterManager, "_observe_weight_load", self._on_weight_update)
-        wrap(SchedulerWeightUpdaterManager, "begin_weight_update", self._on_weight_update)
-        wrap(SchedulerWeightUpdaterManager, "release_memory_occupation", self._on_release_memory)
-        wrap(SchedulerWeightUpdaterManager, "check_weights", self._on_check_weights)
-        wrap(Scheduler, "clear_hicache_storage_wrapped", self._on_clear)
-        wrap(role_switch, "_release_prefix_cache_for_role_switch", self._on_role_switch)
-        wrap(Req, "__init__", self._on_new_request)
+        wrap_function(SchedulerWeightUpdaterManager, "_observe_weight_load", self._on_weight_update)
+        wrap_function(SchedulerWeightUpdaterManager, "begin_weight_update", self._on_weight_update)
+        wrap_function(SchedulerWeightUpdaterManager, "release_memory_occupation", self._on_release_memory)
+        wrap_function(SchedulerWeightUpdaterManager, "check_weights", self._on_check_weights)
+        wrap_function(Scheduler, "clear_hicache_storage_wrapped", self._on_clear)
+        wrap_function(role_switch, "_release_prefix_cache_for_role_switch", self._on_role_switch)
+        wrap_function(Req, "__init__", self._on_new_request)
 
     def _mark_weights_changed(self) -> None:
         self.weights_changed = True

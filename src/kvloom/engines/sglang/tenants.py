@@ -16,7 +16,7 @@ from cachetools import LRUCache
 
 from kvloom.core.keys import tenant_digest
 from kvloom.core.record import UNKNOWN_TENANT
-from kvloom.engines.wrapping import wrap
+from kvloom.engines.wrapping import wrap_function
 
 _DERIVED_SALT_PREFIX = "sglang-mm-"  # SGLang gives a request with media a salt of its own, made from the caller's
 _MAX_DERIVED_SALTS = 1 << 16
@@ -39,14 +39,14 @@ def watch_tenants() -> None:
     from sglang.srt.mem_cache.buffer_mode.pipeline import BufferModePipeline
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-    wrap(Req, "bind_multimodal_cache_namespace", _on_salt_derived)
+    wrap_function(Req, "bind_multimodal_cache_namespace", _on_salt_derived)
     # The three places that queue a store. Each makes a `StorageOperation`.
-    wrap(UnifiedRadixCache, "write_backup_storage", _on_queue_tree_node)
-    wrap(BufferModePipeline, "finish_backup_ack", _on_queue_buffer)
-    wrap(DecodeKVCacheOffloadManager, "_trigger_backup", _on_queue_decoded_tokens)
-    wrap(StorageOperation, "__init__", _on_new_operation)
+    wrap_function(UnifiedRadixCache, "write_backup_storage", _on_queue_tree_node)
+    wrap_function(BufferModePipeline, "finish_backup_ack", _on_queue_buffer)
+    wrap_function(DecodeKVCacheOffloadManager, "_trigger_backup", _on_queue_decoded_tokens)
+    wrap_function(StorageOperation, "__init__", _on_new_operation)
     # On the backup thread, this calls the backend.
-    wrap(HiCacheController, "_page_backup_or_log", _on_run_operation)
+    wrap_function(HiCacheController, "_page_backup_or_log", _on_run_operation)
 
 
 # Each hook is given SGLang's own function, and then its arguments.

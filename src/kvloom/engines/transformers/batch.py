@@ -17,7 +17,7 @@ from kvloom.config import Settings
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import specialise
+from kvloom.engines.identity import derive_fingerprint
 from kvloom.engines.transformers.model_checks import CheckedModel
 from kvloom.engines.transformers.request import GenerateRequest
 
@@ -49,7 +49,7 @@ class CacheViews:
             current=[view(fingerprint, window_only=True) for fingerprint in current],
             # A legacy hit is stored again under a current fingerprint, so its sliding layers are loaded whole.
             legacy=[view(fingerprint, window_only=False) for fingerprint in legacy],
-            spare=view(specialise(identity.fingerprint, {"spare": True}), window_only=True),
+            spare=view(derive_fingerprint(identity.fingerprint, {"spare": True}), window_only=True),
         )
 
 
@@ -91,7 +91,7 @@ class RowHit:
         """The position at which the last exact KV ends."""
         if self.blend_plan is None:
             return self.num_tokens
-        return max((segment.end for segment in self.blend_plan.pieces if segment.exact), default=0)
+        return max((segment.end for segment in self.blend_plan.segments if segment.exact), default=0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,11 +13,11 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
-from kvloom.blend.passes import PagedKV, Pass, additive
+from kvloom.blend.passes import BlendPass, PagedKV, additive_mask
 from kvloom.blend.plan import NotBlended
-from kvloom.blend.select import Question
-from kvloom.engines.transformers.buffers import ROW_BLOCKS, Buffers, LayerKV
-from kvloom.engines.transformers.probe import (
+from kvloom.blend.select import QuestionPass
+from kvloom.engines.transformers.buffers import ROW_BLOCKS, KVBuffers, LayerKV
+from kvloom.engines.transformers.forward_pass import (
     CACHE_ARGUMENT,
     forward_parameters,
     prefill,
@@ -50,7 +50,7 @@ def make_blender(model: PreTrainedModel, traits: ModelTraits) -> Blender:
     device = traits.devices[0]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            rotations = rope.measure(forward, traits.kv_shape.layers, max_positions, vocabulary, device)
+            rotations = rope.measure_rotations(forward, traits.kv_shape.layers, max_positions, vocabulary, device)
             _check_scattered_tokens(model, traits, forward)
     except NotBlended:
         raise
@@ -60,18 +60,18 @@ def make_blender(model: PreTrainedModel, traits: ModelTraits) -> Blender:
 
 
 class _TransformersForward:
-    """The blend's `Forward`: runs the model on the tokens of one pass."""
+    """The blend's `ModelForward`: runs the model on the tokens of one pass."""
 
     def __init__(self, model: PreTrainedModel, traits: ModelTraits) -> None:
         self._model = model
         self._windows = set(traits.kv_shape.windows or ())
         self._takes_logits_to_keep = "logits_to_keep" in forward_parameters(model)
 
-    def __call__(self, tokens: torch.Tensor, attention: Pass) -> None:
+    def __call__(self, tokens: torch.Tensor, attention: BlendPass) -> None:
         masks = {}
         for window in self._windows:
             layer_type = "sliding_attention" if window else "full_attention"
-            masks[layer_type] = additive(attention.mask(window), self._model.dtype)[None, None]
+            masks[layer_type] = additive_mask(attention.mask(window), self._model.dtype)[None, None]
         inputs: dict[str, Any] = {
             "input_ids": tokens[None],
             "position_ids": attention.positions[None],
@@ -89,10 +89,10 @@ class _TransformersForward:
 class _PassCache(DynamicCache):
     """A cache that keeps nothing. It gives each layer's new KV to a pass, which returns the KV to attend to."""
 
-    def __init__(self, blend_pass: Pass) -> None:
+    def __init__(self, blend_pass: BlendPass) -> None:
         super().__init__()
         self._pass = blend_pass
-        self._key_class = _make_reporting_tensor_class(blend_pass) if blend_pass.watching else None
+        self._key_class = _make_reporting_tensor_class(blend_pass) if blend_pass.watches_attention else None
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
@@ -106,7 +106,7 @@ class _PassCache(DynamicCache):
         return keys, values
 
 
-def _make_reporting_tensor_class(blend_pass: Pass) -> type[torch.Tensor]:
+def _make_reporting_tensor_class(blend_pass: BlendPass) -> type[torch.Tensor]:
     """Return a tensor class for keys, through which a pass sees the attention of a model that is not changed."""
 
     class AttentionReportingTensor(torch.Tensor):
@@ -120,12 +120,12 @@ def _make_reporting_tensor_class(blend_pass: Pass) -> type[torch.Tensor]:
             with torch._C.DisableTorchFunctionSubclass():
                 result = func(*args, **kwargs)
                 if func in _SOFTMAX_FUNCTIONS:
-                    blend_pass.note_weights(result[0, :, blend_pass.asking])
+                    blend_pass.on_attention_weights(result[0, :, blend_pass.watched_tokens])
                 else:
                     queries = args[0][0].transpose(0, 1)
                     keys = args[1][0].transpose(0, 1)
                     scale = kwargs.get("scale") or queries.shape[-1] ** -0.5
-                    blend_pass.note_queries(queries, keys, scale, kwargs["attn_mask"][0, 0])
+                    blend_pass.compute_attention_weights(queries, keys, scale, kwargs["attn_mask"][0, 0])
             return result
 
     return AttentionReportingTensor
@@ -134,19 +134,19 @@ def _make_reporting_tensor_class(blend_pass: Pass) -> type[torch.Tensor]:
 def _check_scattered_tokens(model: PreTrainedModel, traits: ModelTraits, forward: _TransformersForward) -> None:
     """Raise `NotBlended` unless tokens that are computed again on their own get the same KV, and show attention."""
     token_ids = self_test_tokens(model, 0, _TEST_PROMPT_TOKENS)
-    buffers = Buffers.empty(traits.kv_shape, [0], _TEST_PROMPT_TOKENS, traits.devices)
+    buffers = KVBuffers.empty(traits.kv_shape, [0], _TEST_PROMPT_TOKENS, traits.devices)
     prefill(model, token_ids[None], torch.ones_like(token_ids[None]), buffers.as_cache(0))
     kv = PagedKV(buffers.pages(), ROW_BLOCKS)
-    last_layer = kv.layers - 1
-    prefilled = [side.clone() for side in kv.sides(last_layer)]
+    last_layer = kv.num_layers - 1
+    prefilled = [side.clone() for side in kv.keys_and_values(last_layer)]
 
     positions = torch.tensor(_TEST_POSITIONS)
     question_start = _TEST_PROMPT_TOKENS - 1
     scores = torch.zeros(question_start, device=kv.device)
-    question = Question(scores, positions, kv, question_start, lambda _layer: None)
+    question = QuestionPass(scores, positions, kv, question_start, lambda _layer: None)
     question.run(forward, token_ids[positions].to(kv.device))
 
-    for prefilled_side, recomputed_side in zip(prefilled, kv.sides(last_layer), strict=True):
+    for prefilled_side, recomputed_side in zip(prefilled, kv.keys_and_values(last_layer), strict=True):
         expected = prefilled_side[:, positions].float()
         actual = recomputed_side[:, positions].float()
         if not (expected - actual).norm() <= rounding_tolerance(buffers.dtype) * expected.norm():  # a NaN fails too

@@ -27,10 +27,10 @@ _MALLOC_THRESHOLD_BYTES = 31 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Buffers:
+class KVBuffers:
     """The KV of a batch. Rows are padded on the left, so a row's token `n` is in column `pad + n`."""
 
-    pairs: list[LayerKV]
+    layers: list[LayerKV]
     windows: Sequence[int | None]  # of each layer; None for full attention
 
     @classmethod
@@ -48,7 +48,7 @@ class Buffers:
         return cls(list(zip(keys, values, strict=True)), model.windows or ())
 
     @classmethod
-    def behind(cls, kv_cache: DynamicCache) -> tuple[Self, int]:
+    def of_cache(cls, kv_cache: DynamicCache) -> tuple[Self, int]:
         """Return the buffers that a cache from `as_cache` has now, and the number of columns that are written."""
         layers = _layers_of(kv_cache)
         buffers = cls([layer.buffers for layer in layers], [layer.window for layer in layers])
@@ -57,39 +57,39 @@ class Buffers:
     @property
     def dtype(self) -> torch.dtype:
         """The type of the elements."""
-        first_keys, _ = self.pairs[0]
+        first_keys, _ = self.layers[0]
         return first_keys.dtype
 
     @property
     def devices(self) -> list[torch.device]:
         """The device of each layer."""
-        return [keys.device for keys, _ in self.pairs]
+        return [keys.device for keys, _ in self.layers]
 
     def to(self, devices: Sequence[torch.device]) -> Self:
         """Return buffers with each layer on its own device. A layer that is there already is not copied."""
-        pairs = [(k.to(device), v.to(device)) for (k, v), device in zip(self.pairs, devices, strict=True)]
+        pairs = [(k.to(device), v.to(device)) for (k, v), device in zip(self.layers, devices, strict=True)]
         return type(self)(pairs, self.windows)
 
     def repeat_rows(self, times: int) -> Self:
         """Return buffers with each row repeated, as `generate` repeats a prompt for its beams or samples."""
         if times == 1:
             return self
-        pairs = [(k.repeat_interleave(times, dim=0), v.repeat_interleave(times, dim=0)) for k, v in self.pairs]
+        pairs = [(k.repeat_interleave(times, dim=0), v.repeat_interleave(times, dim=0)) for k, v in self.layers]
         return type(self)(pairs, self.windows)
 
     def row(self, row: int, pad: int) -> Self:
         """Return a view of one row, without its padding."""
-        return type(self)([(k[row, None, :, pad:], v[row, None, :, pad:]) for k, v in self.pairs], self.windows)
+        return type(self)([(k[row, None, :, pad:], v[row, None, :, pad:]) for k, v in self.layers], self.windows)
 
     def rows(self, rows: slice) -> Self:
         """Return a view of some rows, with their padding."""
-        return type(self)([(k[rows], v[rows]) for k, v in self.pairs], self.windows)
+        return type(self)([(k[rows], v[rows]) for k, v in self.layers], self.windows)
 
     def pages(self) -> Pages:
         """Return pages in which each row is one block: views, or for layers on several devices, copies on the CPU."""
         device = _transfer_device(self.devices)
-        keys = [k.to(device).transpose(1, 2) for k, _ in self.pairs]
-        values = [v.to(device).transpose(1, 2) for _, v in self.pairs]
+        keys = [k.to(device).transpose(1, 2) for k, _ in self.layers]
+        values = [v.to(device).transpose(1, 2) for _, v in self.layers]
         return Pages(keys, values)
 
     def as_cache(self, num_written: int) -> DynamicCache:
@@ -97,7 +97,7 @@ class Buffers:
         kv_cache = DynamicCache()
         kv_cache.layer_class_to_replicate = None
         kv_cache.layers = []
-        for pair, window in zip(self.pairs, self.windows, strict=True):
+        for pair, window in zip(self.layers, self.windows, strict=True):
             layer = _InPlaceSlidingLayer(window) if window else _InPlaceLayer()
             layer.attach(pair, num_written)
             kv_cache.layers.append(layer)

@@ -23,18 +23,18 @@ from kvloom.blend.separator import Separator
 from kvloom.client.cache import override_settings
 from kvloom.client.cache_client import CacheClient
 from kvloom.config import Settings
-from kvloom.core.keys import LOSSLESS, TAIL_STEP
+from kvloom.core.keys import LOSSLESS_CODEC, TAIL_STEP
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import MissReason
-from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.bypass import Bypass, BypassCounter
 from kvloom.engines.transformers.batch import Batch, CacheViews, LoadedBatch
 from kvloom.engines.transformers.buffers import measure_prefill, num_written_columns
+from kvloom.engines.transformers.forward_pass import CACHE_ARGUMENT
 from kvloom.engines.transformers.inspection.checkpoint_origin import find_checkpoint, known_checkpoint_fingerprints
 from kvloom.engines.transformers.inspection.hooks import check_hooks, watch_hooks
 from kvloom.engines.transformers.inspection.identity import unwrap_model
 from kvloom.engines.transformers.load import BatchLoader
 from kvloom.engines.transformers.model_checks import CheckedModel, ModelChecker
-from kvloom.engines.transformers.probe import CACHE_ARGUMENT
 from kvloom.engines.transformers.request import GenerateRequest, as_token_batch
 from kvloom.engines.transformers.store import may_have_new_chunks, store_batch
 
@@ -94,7 +94,7 @@ class CachedModel:
         self._separator = Separator(self.client.settings.blend_separator, tokenizer or model.name_or_path)
         self._checker = ModelChecker()
         self._checkpoint_fingerprints = functools.lru_cache(1)(known_checkpoint_fingerprints)  # it reads files
-        self._bypasses = Bypasses()
+        self._bypasses = BypassCounter()
         self._not_blended = Counter[str]()
         self.client.telemetry.leave_to_adapter(bypasses=self._bypasses, not_blended=self._not_blended)
         with contextlib.suppress(Bypass), _errors_as_bypass():  # each call will meet the same bypass, and count it
@@ -119,7 +119,7 @@ class CachedModel:
         if ttl is not None:
             settings = override_settings(settings, ttl=ttl)
         if exact and self.client.lossy:
-            settings = override_settings(settings, codec=LOSSLESS)
+            settings = override_settings(settings, codec=LOSSLESS_CODEC)
         streamer = None
         if kwargs.get("streamer") is not None:
             streamer = _RestartableStreamer(kwargs["streamer"])
@@ -284,7 +284,7 @@ class CachedModel:
     def _report_reuse(self, loaded: LoadedBatch, not_blended: MissReason | None) -> ReuseReport:
         """Count the load's miss reasons, and set `last` to the report that is returned."""
         if loaded.shortfall:
-            self._bypasses.count(loaded.shortfall)
+            self._bypasses.record(loaded.shortfall)
         if not_blended:
             self._not_blended[not_blended.name] += 1
         hit = loaded.hit
@@ -304,7 +304,7 @@ class CachedModel:
 
     def _count_bypass(self, bypass: Bypass, report: ReuseReport) -> None:
         """Count a bypass, and set `last` to `report` with its reason."""
-        self._bypasses.count(bypass)
+        self._bypasses.record(bypass)
         self.last = replace(report, reason=str(bypass.miss_reason))
 
 

@@ -11,15 +11,15 @@ import torch
 
 from kvloom.core.model import Model
 from kvloom.engines.transformers.batch import Batch, BatchHit
-from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.buffers import KVBuffers
+from kvloom.engines.transformers.forward_pass import prefill, rounding_tolerance
 from kvloom.engines.transformers.inspection.hooks import hidden_from_hooks
-from kvloom.engines.transformers.probe import prefill, rounding_tolerance
 
 MAX_CHECKED_TOKENS = 8
 LOSSY_TOLERANCE = 0.5  # the relative error that a lossy codec can explain
 
 
-def is_hit_reproduced(batch: Batch, hit: BatchHit, buffers: Buffers) -> bool:
+def is_hit_reproduced(batch: Batch, hit: BatchHit, buffers: KVBuffers) -> bool:
     """Return whether the model computes the loaded KV for the end of each row's exact hit. `buffers` do not change."""
     # Rows whose hits end at one column share a forward pass.
     rows_by_end_column = defaultdict[int, list[int]](list)
@@ -51,7 +51,7 @@ def _checkable_tokens(kv_shape: Model, hit_end: int, chunk_size: int) -> int:
 
 
 def _are_columns_reproduced(
-    batch: Batch, hit: BatchHit, buffers: Buffers, rows: Collection[int], start: int, end: int
+    batch: Batch, hit: BatchHit, buffers: KVBuffers, rows: Collection[int], start: int, end: int
 ) -> bool:
     """Compute these rows again from column `start` to `end`. In each row and layer, the median token must agree."""
     request = batch.request
@@ -72,7 +72,7 @@ def _are_columns_reproduced(
     row_buffers = buffers.rows(row_slice)
 
     # The pass overwrites the loaded KV, which is put back afterwards: a hit is used as it was stored.
-    in_buffers = [side[:, :, start:end] for pair in row_buffers.pairs for side in pair]  # K, V, K, V, ...
+    in_buffers = [side[:, :, start:end] for pair in row_buffers.layers for side in pair]  # K, V, K, V, ...
     loaded = [view.clone() for view in in_buffers]
     kv_cache = row_buffers.as_cache(start)
     prefill(batch.model, token_ids[row_slice], attention_mask[row_slice], kv_cache, positions=positions)

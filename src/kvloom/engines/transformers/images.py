@@ -13,10 +13,10 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from kvloom.core.keys import encode
+from kvloom.core.keys import encode_for_hash
 from kvloom.core.prompt import Media
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import digest
+from kvloom.engines.identity import tensor_sha256
 
 ModelInputs = Mapping[str, Any]  # the model's arguments, other than the token ids
 ImageTensors = list[torch.Tensor]  # all that the model is told of one image
@@ -206,5 +206,5 @@ class RequestImages:
                 raise Bypass("media", "the images do not match the image tokens")
             first_token += num_tokens
             # Token types change an image's attention or its positions, so whether they are given counts too.
-            image_digest = sha256(encode([*map(digest, tensors), int(token_types is None)])).digest()
+            image_digest = sha256(encode_for_hash([*map(tensor_sha256, tensors), int(token_types is None)])).digest()
             yield PlacedImage(image_digest, row, first_column, last_column + 1)

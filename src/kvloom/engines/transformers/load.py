@@ -12,17 +12,17 @@ from collections.abc import Callable
 import torch
 
 from kvloom.blend.blender import Blender
-from kvloom.blend.plan import NotBlended, prepare
+from kvloom.blend.plan import NotBlended, plan_blend
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache
 from kvloom.client.lookup import Hit, fastest_tokens
 from kvloom.client.matches import Matches
 from kvloom.core.protocol import MissReason
-from kvloom.engines.bypass import Bypass, shortfall
+from kvloom.engines.bypass import Bypass, explain_short_lookup
 from kvloom.engines.transformers.batch import Batch, BatchHit, LoadedBatch, RowHit
-from kvloom.engines.transformers.buffers import ROW_BLOCKS, Buffers
+from kvloom.engines.transformers.buffers import ROW_BLOCKS, KVBuffers
+from kvloom.engines.transformers.forward_pass import prefill
 from kvloom.engines.transformers.hit_check import is_hit_reproduced
-from kvloom.engines.transformers.probe import prefill
 
 SPARE_COLUMNS = 256  # for generated tokens, before the buffers have to grow
 FORWARD_PASS_COST_TOKENS = 64  # what one more forward pass costs, in tokens of prefill
@@ -76,24 +76,24 @@ class BatchLoader:
             return hit.cache
         return writable[0] if writable else None
 
-    def _fill_new_buffers(self) -> tuple[Buffers, BatchHit]:
+    def _fill_new_buffers(self) -> tuple[KVBuffers, BatchHit]:
         """Return buffers in which every row has KV up to the hit's resume column, and that hit."""
         request = self._request
         traits = self._batch.traits
-        buffers = Buffers.empty(traits.kv_shape, request.pads, request.num_columns + SPARE_COLUMNS, traits.devices)
+        buffers = KVBuffers.empty(traits.kv_shape, request.pads, request.num_columns + SPARE_COLUMNS, traits.devices)
         hit = self._blend_or_load(buffers)
         buffers = buffers.to(traits.devices)
         self._prefill_short_rows(buffers, hit)
         return buffers, hit
 
-    def _blend_or_load(self, buffers: Buffers) -> BatchHit:
+    def _blend_or_load(self, buffers: KVBuffers) -> BatchHit:
         if not self._candidates:
             return BatchHit(self._rejected[-1], [RowHit() for _ in self._batch.prompts], resume_column=0)
         if self._blender and (hit := self._blend_rows(buffers, self._blender)):
             return hit
         return self._load_prefixes(buffers)
 
-    def _prefill_short_rows(self, buffers: Buffers, hit: BatchHit) -> None:
+    def _prefill_short_rows(self, buffers: KVBuffers, hit: BatchHit) -> None:
         """Compute each row from the end of its own hit up to the resume column."""
         for row, pad in enumerate(self._request.pads):
             num_loaded = hit.rows[row].num_tokens
@@ -104,7 +104,7 @@ class BatchLoader:
 
     # Exact prefixes
 
-    def _load_prefixes(self, buffers: Buffers) -> BatchHit:
+    def _load_prefixes(self, buffers: KVBuffers) -> BatchHit:
         """Load each row's exact prefix, as far as the column at which the batch is best resumed."""
         prompts = self._batch.prompts
         hits: dict[int, Hit] = {}
@@ -157,7 +157,7 @@ class BatchLoader:
                 return best, num_tokens_by_row
             column = best
 
-    def _retrieve_row(self, cache: Cache, buffers: Buffers, row: int, limit: int) -> int:
+    def _retrieve_row(self, cache: Cache, buffers: KVBuffers, row: int, limit: int) -> int:
         """Load a row's prefix of up to `limit` tokens, and return its length."""
         pages = buffers.row(row, self._request.pads[row]).pages()
         return int(cache.retrieve(self._batch.prompts[row], pages, ROW_BLOCKS, limit=limit).sum())
@@ -165,11 +165,11 @@ class BatchLoader:
     def _record_shortfall(self, hit: Hit) -> None:
         """Keep the first reason that a lookup found less than may be cached."""
         if self._shortfall is None:
-            self._shortfall = shortfall(hit)
+            self._shortfall = explain_short_lookup(hit)
 
     # Blends
 
-    def _blend_rows(self, buffers: Buffers, blender: Blender) -> BatchHit | None:
+    def _blend_rows(self, buffers: KVBuffers, blender: Blender) -> BatchHit | None:
         """Blend the rows that gain by it, and load the others' exact prefixes. Return None if no row gains."""
         blended_rows: dict[int, RowHit] = {}
         caches = self._candidates
@@ -198,7 +198,7 @@ class BatchLoader:
     def _find_most_matches(self, caches: list[Cache], row: int, pins: contextlib.ExitStack) -> tuple[Cache, Matches]:
         """Return the cache in which most of a row's tokens match, and those matches."""
         prompt = self._batch.prompts[row]
-        breaks = self._separator.breaks(prompt)
+        breaks = self._separator.find_in(prompt)
         matches = {}
         for cache in caches:
             matches[cache] = pins.enter_context(
@@ -207,28 +207,30 @@ class BatchLoader:
         best = max(caches, key=lambda cache: sum(segment.end - segment.start for segment in matches[cache].pieces))
         return best, matches[best]
 
-    def _blend_row(self, cache: Cache, matches: Matches, buffers: Buffers, row: int, blender: Blender) -> RowHit | None:
+    def _blend_row(
+        self, cache: Cache, matches: Matches, buffers: KVBuffers, row: int, blender: Blender
+    ) -> RowHit | None:
         """Blend a row's matches, or raise `NotBlended`. Return None if a load of its prefix gets as much."""
         traits = self._batch.traits
         prompt = self._batch.prompts[row]
-        plan = prepare(matches, 0, len(prompt), traits.kv_shape.layers, traits.devices[0].type, cache.settings)
+        plan = plan_blend(matches, 0, len(prompt), traits.kv_shape.layers, traits.devices[0].type, cache.settings)
         if plan is None:
             return None
         pages = buffers.row(row, self._request.pads[row]).pages()
-        with contextlib.closing(cache.hold_pieces(prompt, plan.pieces, pages)) as leased:
-            if leased.pieces != plan.pieces:
+        with contextlib.closing(cache.hold_pieces(prompt, plan.segments, pages)) as leased:
+            if leased.pieces != plan.segments:
                 raise NotBlended("short_load", "a part of the match was lost")
-            for _ in blender.steps(plan, prompt.tokens, leased, pages, ROW_BLOCKS):
+            for _ in blender.blend_in_steps(plan, prompt.tokens, leased, pages, ROW_BLOCKS):
                 pass  # the pauses are for an engine that has other requests to run
-        plan.report()
+        plan.log_request()
         return RowHit(
             num_tokens=plan.end,
             exact_by_tier=matches.exact_tokens_by_tier(plan.end),
-            blended_by_tier=matches.blended_tokens_by_tier(plan.pieces),
+            blended_by_tier=matches.blended_tokens_by_tier(plan.segments),
             blend_plan=plan,
         )
 
-    def _load_whole_prefix(self, cache: Cache, buffers: Buffers, row: int) -> RowHit:
+    def _load_whole_prefix(self, cache: Cache, buffers: KVBuffers, row: int) -> RowHit:
         """Load a row's exact prefix, wherever the other rows end."""
         prompt = self._batch.prompts[row]
         limit = len(prompt) - 1

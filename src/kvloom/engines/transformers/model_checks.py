@@ -15,7 +15,7 @@ from kvloom.blend.plan import NotBlended
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.blending import make_blender
-from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.buffers import KVBuffers
 from kvloom.engines.transformers.inspection.hooks import check_hooks, hidden_from_hooks
 from kvloom.engines.transformers.inspection.identity import ModelIdentifier, ModelIdentity
 from kvloom.engines.transformers.self_test import ModelTraits, compute_probe_kv, is_same_kv, run_self_test
@@ -61,7 +61,7 @@ class ModelChecker:
         self._self_test: _SelfTestOutcome | None = None
         self._blender: _BlenderOutcome | None = None
         # By fingerprint and adapter, the KV for the probe that the model first computed.
-        self._probe_kv = cachetools.LRUCache[tuple[str, str | None], Buffers](MAX_PROBED_IDENTITIES)
+        self._probe_kv = cachetools.LRUCache[tuple[str, str | None], KVBuffers](MAX_PROBED_IDENTITIES)
 
     def check(self, model: PreTrainedModel) -> CheckedModel:
         """Identify the model, or raise `Bypass`. If it is new, run the self-test and record its KV for the probe."""

@@ -11,8 +11,8 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.generation.configuration_utils import GenerationMode
 
 from kvloom.engines.bypass import Bypass
+from kvloom.engines.transformers.forward_pass import vocabulary_size
 from kvloom.engines.transformers.images import RequestImages
-from kvloom.engines.transformers.probe import vocabulary_size
 
 _GENERATE_SIGNATURE = inspect.signature(GenerationMixin.generate)
 _SUPPORTED_MODES = (

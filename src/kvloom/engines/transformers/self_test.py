@@ -13,9 +13,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvloom.core.model import Model
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.transformers.buffers import Buffers
+from kvloom.engines.transformers.buffers import KVBuffers
+from kvloom.engines.transformers.forward_pass import forward_parameters, prefill, rounding_tolerance, self_test_tokens
 from kvloom.engines.transformers.inspection.identity import ModelIdentity
-from kvloom.engines.transformers.probe import forward_parameters, prefill, rounding_tolerance, self_test_tokens
 from kvloom.engines.transformers.request import max_cacheable_tokens
 
 PROBE_TOKENS = 8
@@ -55,7 +55,7 @@ def run_self_test(model: PreTrainedModel, identity: ModelIdentity) -> ModelTrait
         raise Bypass("model", f"the self-test failed with {error!r}") from error
 
 
-def compute_probe_kv(model: PreTrainedModel, traits: ModelTraits) -> Buffers:
+def compute_probe_kv(model: PreTrainedModel, traits: ModelTraits) -> KVBuffers:
     """Return the model's KV for the probe."""
     token_ids = _test_prompt(model, PROBE_TOKENS)
     buffers = _row_buffers(traits, PROBE_TOKENS)
@@ -63,7 +63,7 @@ def compute_probe_kv(model: PreTrainedModel, traits: ModelTraits) -> Buffers:
     return buffers
 
 
-def is_same_kv(first: Buffers, second: Buffers) -> bool:
+def is_same_kv(first: KVBuffers, second: KVBuffers) -> bool:
     """Return whether two results of `compute_probe_kv` differ by no more than other hardware would round."""
     return _is_close(first, second.to(first.devices), rounding_tolerance(first.dtype))
 
@@ -74,8 +74,8 @@ def _check_short_passes(model: PreTrainedModel, identity: ModelIdentity) -> Mode
     mask = torch.ones_like(token_ids)
     kv_shape, devices = _measure_kv_shape(model, identity.fingerprint, token_ids)
 
-    def compute(token_ids: torch.Tensor, *, pad: int = 0, use_class_forward: bool = False) -> Buffers:
-        buffers = Buffers.empty(kv_shape, [pad], pad + PROBE_TOKENS + 1).to(devices)
+    def compute(token_ids: torch.Tensor, *, pad: int = 0, use_class_forward: bool = False) -> KVBuffers:
+        buffers = KVBuffers.empty(kv_shape, [pad], pad + PROBE_TOKENS + 1).to(devices)
         mask = torch.ones_like(token_ids)
         mask[:, :pad] = 0
         return _append_kv(model, token_ids, mask, buffers, use_class_forward=use_class_forward)
@@ -154,14 +154,14 @@ def _append_kv(
     model: PreTrainedModel,
     token_ids: torch.Tensor,
     mask: torch.Tensor,
-    buffers: Buffers,
+    buffers: KVBuffers,
     *,
     use_class_forward: bool = False,
-) -> Buffers:
+) -> KVBuffers:
     """Compute the last tokens that `mask` covers, after those in `buffers`, and return the KV of all of them."""
     kv_cache = buffers.as_cache(mask.shape[1] - token_ids.shape[1])
     prefill(model, token_ids, mask, kv_cache, use_class_forward=use_class_forward)
-    filled, num_columns = Buffers.behind(kv_cache)
+    filled, num_columns = KVBuffers.of_cache(kv_cache)
     if num_columns != mask.shape[1]:
         raise Bypass("model", "the model does not keep one key and one value a token")
     return filled
@@ -171,14 +171,14 @@ def _test_prompt(model: PreTrainedModel, num_tokens: int) -> torch.Tensor:
     return self_test_tokens(model, 1, num_tokens + 1)[None]
 
 
-def _row_buffers(traits: ModelTraits, num_tokens: int) -> Buffers:
-    return Buffers.empty(traits.kv_shape, [0], num_tokens, traits.devices).to(traits.devices)
+def _row_buffers(traits: ModelTraits, num_tokens: int) -> KVBuffers:
+    return KVBuffers.empty(traits.kv_shape, [0], num_tokens, traits.devices).to(traits.devices)
 
 
-def _is_close(first: Buffers, second: Buffers, tolerance: float, num_tokens: int = PROBE_TOKENS) -> bool:
+def _is_close(first: KVBuffers, second: KVBuffers, tolerance: float, num_tokens: int = PROBE_TOKENS) -> bool:
     """Return whether the K and the V of the first tokens agree in every layer, within a relative `tolerance`."""
     results = []  # read only at the end, as each reading waits for a GPU
-    for first_pair, second_pair in zip(first.pairs, second.pairs, strict=True):
+    for first_pair, second_pair in zip(first.layers, second.layers, strict=True):
         for first_side, second_side in zip(first_pair, second_pair, strict=True):
             expected = first_side[:, :, :num_tokens].float()
             actual = second_side[:, :, :num_tokens].float()

@@ -3,7 +3,7 @@
 import torch
 
 from kvloom.engines.transformers.batch import Batch, LoadedBatch
-from kvloom.engines.transformers.buffers import ROW_BLOCKS, Buffers, num_written_columns
+from kvloom.engines.transformers.buffers import ROW_BLOCKS, KVBuffers, num_written_columns
 from kvloom.engines.transformers.request import GenerateRequest
 
 
@@ -26,7 +26,7 @@ def store_batch(batch: Batch, loaded: LoadedBatch, sequences: torch.Tensor | Non
     if cache is None:
         return 0
     request = batch.request
-    buffers, num_columns = Buffers.behind(loaded.kv_cache)
+    buffers, num_columns = KVBuffers.of_cache(loaded.kv_cache)
     num_cached = 0
     # `generate` repeats each row. Samples have an answer each. Beams are shuffled at every step, so only their
     # prompt is stored, from the first.

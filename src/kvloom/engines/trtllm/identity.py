@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from kvloom.checkpoint import Checkpoint, Identity, Unidentified, file_digests, find_folder
-from kvloom.engines.identity import imported_code, specialise
+from kvloom.checkpoint import Checkpoint, CheckpointIdentity, Unidentified, file_digests, find_folder
+from kvloom.engines.identity import derive_fingerprint, remote_code_digests
 
 # Of the engine's arguments. Their names and values are hashed, so a change here loses all stored KV.
 _ARGS_THAT_CHANGE_KV = (
@@ -40,7 +40,7 @@ class ModelFolder(NamedTuple):
 class RankIdentity(NamedTuple):
     """The model's identity, as far as one rank knows it."""
 
-    identity: Identity
+    identity: CheckpointIdentity
     error: str = ""  # why the weights could not be identified, in which case `identity` is random
 
 
@@ -62,16 +62,16 @@ def identify_model(llm_args: Any, folder: Path, engine_version: str) -> RankIden
         weights = identify_weights(llm_args, folder)
     except Unidentified as error:
         error_text = str(error)
-        weights = Identity(secrets.token_hex(32))
+        weights = CheckpointIdentity(secrets.token_hex(32))
     settings = {name: getattr(llm_args, name, None) for name in _ARGS_THAT_CHANGE_KV}
     settings["tokens_per_block"] = llm_args.kv_cache_config.tokens_per_block
     settings["kv"] = llm_args.kv_cache_config.dtype
     settings["files"] = file_digests(folder.glob("*processor_config.json"))
     settings["engine"] = ["trtllm", engine_version]
-    return RankIdentity(weights.map(lambda fingerprint: specialise(fingerprint, settings)), error_text)
+    return RankIdentity(weights.map(lambda fingerprint: derive_fingerprint(fingerprint, settings)), error_text)
 
 
-def identify_weights(llm_args: Any, folder: Path) -> Identity:
+def identify_weights(llm_args: Any, folder: Path) -> CheckpointIdentity:
     """Return the identity of the folder's weights. Raise `Unidentified` unless they are as they were loaded."""
     is_folder_certain = (
         _loaded_folder(llm_args) is not None
@@ -87,11 +87,11 @@ def identify_weights(llm_args: Any, folder: Path) -> Identity:
         others={"params.json": folder / "params.json"} if is_mistral else None,
         loaded_after_ns=int(psutil.Process().create_time() * 1e9),
     )
-    identity = checkpoint.identify(imported_code())
+    identity = checkpoint.identify(remote_code_digests())
     if is_mistral:
         # The first release's fingerprint did not say which format was loaded, and the two formats order a key's
         # dimensions differently. So what was stored under it must not be read.
-        return Identity(identity.fingerprint)
+        return CheckpointIdentity(identity.fingerprint)
     return identity
 
 

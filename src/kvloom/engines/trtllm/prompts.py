@@ -5,10 +5,10 @@ A request is read at its lookup, since the scheduler's later output leaves all o
 
 from typing import Any
 
-from kvloom.core.fingerprint import fingerprint
+from kvloom.core.fingerprint import compute_fingerprint
 from kvloom.core.prompt import Media, Prompt
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import digest
+from kvloom.engines.identity import tensor_sha256
 from kvloom.engines.trtllm.identity import ModelFolder
 
 _MEDIA_WORDS = ("vision", "image", "video", "audio", "sound")  # in the config's keys, of a model that takes media
@@ -72,7 +72,9 @@ def _sent_adapter_fingerprint(request: Any) -> str | None:
     """Return the fingerprint of the LoRA tensors that came with the request, or None if none did."""
     if request.lora_weights is None:
         return None
-    return fingerprint({"weights": digest(request.lora_weights), "config": digest(request.lora_config)}, {})
+    return compute_fingerprint(
+        {"weights": tensor_sha256(request.lora_weights), "config": tensor_sha256(request.lora_config)}, {}
+    )
 
 
 def _processor_options_hash(request: Any) -> str:

@@ -11,11 +11,11 @@ from tensorrt_llm._torch.pyexecutor.connectors import kv_cache_connector
 
 from kvloom.client.leased import LeasedPrefix
 from kvloom.client.lookup import fastest_tokens
-from kvloom.core.prompt import Prompt, last_stop
+from kvloom.core.prompt import Prompt, align_hit_end
 from kvloom.core.protocol import MissReason
-from kvloom.engines.bypass import Bypass, Bypasses, as_bypass
+from kvloom.engines.bypass import Bypass, BypassCounter, as_bypass
 from kvloom.engines.trtllm.worker import BlockLoad, BlockStore, KVLoomWorker, StepCopies
-from kvloom.engines.wrapping import wrap
+from kvloom.engines.wrapping import wrap_function
 
 NO_PAGE = -1  # in the engine's block table, for a block that has no memory
 
@@ -36,7 +36,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
-        self.bypasses = Bypasses()
+        self.bypasses = BypassCounter()
         # By request id.
         self.python_requests: dict[int, Any] = {}  # see `_keep_python_request`
         self._requests: dict[int, _ScheduledRequest] = {}
@@ -63,7 +63,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
             prompt = worker.prompt_reader.read(python_request)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             bypass = as_bypass(error)
-            self.bypasses.count(bypass)
+            self.bypasses.record(bypass)
             worker.cache.notes.report_bypass(len(request.get_tokens(0)), bypass.miss_reason, name)
             return 0, False
         state = _ScheduledRequest(request, prompt)
@@ -81,7 +81,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
     def _reason_not_to_load(self, request: Any, python_request: Any, num_computed_tokens: int) -> MissReason | None:
         if num_computed_tokens % self._worker.block_size:
             bypass = Bypass("partial_block", "the engine's own hit ends within a block")
-            self.bypasses.count(bypass)
+            self.bypasses.record(bypass)
             return bypass.miss_reason
         if request.return_context_logits or getattr(python_request, "py_return_context_logits", False):
             return MissReason("skip_load", "the request wants its context's logits")
@@ -96,7 +96,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
             return None
         hits = [cache.hold(prompt, worker.pages, skip=start, limit=limit) for cache in worker.caches]
         hit = max(hits, key=lambda candidate: candidate.end)  # any other is released as it is dropped
-        end = last_stop(prompt, hit.end, worker.block_size, whole_media=True)
+        end = align_hit_end(prompt, hit.end, worker.block_size, whole_media=True)
         if end <= start:
             return None
         hit.end = end
@@ -139,7 +139,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
         store_start = max(state.stored_end, paged.start)
         store_end = _round_down(min(computed_end, len(state.prompt), paged.stop), worker.cache.chunk_size)
         if store_end > store_start:
-            step.stores.append(BlockStore(state.prompt.head(store_end), blocks, store_start))
+            step.stores.append(BlockStore(state.prompt.prefix(store_end), blocks, store_start))
             state.stored_end = store_end
 
     # The end of a request
@@ -177,4 +177,4 @@ def _keep_python_request(should_add_sequence: Callable[[Any, Any], bool], manage
     return should_add_sequence(manager, request)
 
 
-wrap(kv_cache_connector.KvCacheConnectorManager, "should_add_sequence", _keep_python_request)
+wrap_function(kv_cache_connector.KvCacheConnectorManager, "should_add_sequence", _keep_python_request)

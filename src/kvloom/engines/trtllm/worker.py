@@ -15,7 +15,7 @@ import torch
 from tensorrt_llm._torch.pyexecutor.connectors import kv_cache_connector
 from tensorrt_llm._utils import mpi_allgather, mpi_broadcast, mpi_rank
 
-from kvloom.checkpoint import Identity, combine
+from kvloom.checkpoint import CheckpointIdentity, combine_identities
 from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.copy import streams
@@ -25,7 +25,7 @@ from kvloom.core.model import Model
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import no_identity
-from kvloom.engines.identity import of_ranks
+from kvloom.engines.identity import combine_rank_fingerprints
 from kvloom.engines.trtllm.identity import find_model, identify_model
 from kvloom.engines.trtllm.prompts import PromptReader
 from kvloom.engines.trtllm.support import check_engine, check_model
@@ -109,14 +109,14 @@ class KVLoomWorker(kv_cache_connector.KvCacheConnectorWorker):  # type: ignore[m
         if mpi_rank() == LEADER_RANK:
             KVLoomWorker.leader = self
 
-    def _agree_on_identity(self) -> Identity:
+    def _agree_on_identity(self) -> CheckpointIdentity:
         """Return one identity for all ranks, as each rank's KV depends on the weights of all."""
         ranks = mpi_allgather(self._rank_identity)
         if error := max(rank.error for rank in ranks):
             bypass = no_identity(error)
             log.warning("%s: %s", bypass.reason, bypass)
             self.miss_reason = bypass.miss_reason
-        return combine(of_ranks, *(rank.identity for rank in ranks))
+        return combine_identities(combine_rank_fingerprints, *(rank.identity for rank in ranks))
 
     def _view_pool(self, kv_cache_tensor: torch.Tensor) -> torch.Tensor:
         """Return the engine's [block, layer, K or V, content] with the content as [token, head, dim].
@@ -134,7 +134,7 @@ class KVLoomWorker(kv_cache_connector.KvCacheConnectorWorker):  # type: ignore[m
             raise ValueError("the engine's MLA blocks are not of tokens_per_block tokens; set that to 64")
         return torch.unflatten(kv_cache_tensor, 3, (self.block_size, 1, -1))
 
-    def _open_caches(self, identity: Identity) -> list[Cache]:
+    def _open_caches(self, identity: CheckpointIdentity) -> list[Cache]:
         """Return a view for each of the identity's fingerprints, all of one client."""
         # With one `engine_id`, the ranks of a node share a private daemon, unless the settings name another.
         client = CacheClient.open(engine_id=mpi_broadcast(uuid.uuid4().hex, root=LEADER_RANK))
@@ -215,7 +215,7 @@ class KVLoomWorker(kv_cache_connector.KvCacheConnectorWorker):  # type: ignore[m
     def _on_stream(self, stream: Any) -> contextlib.AbstractContextManager[None]:
         """Return a context in which copies are ordered with the engine's work on `stream`."""
         device = self.pages.device
-        return streams.on(device, stream) if streams.has_streams(device) else contextlib.nullcontext()
+        return streams.use_stream(device, stream) if streams.has_streams(device) else contextlib.nullcontext()
 
 
 def _as_pages(pool: torch.Tensor, *, first_head: int) -> Pages:

@@ -23,14 +23,21 @@ from vllm.v1.request import Request
 from kvloom.client.cache_client import CacheClient
 from kvloom.config import has_credentials
 from kvloom.core.protocol import MissReason
-from kvloom.engines.versions import TESTED, is_tested
+from kvloom.engines.versions import TESTED_VERSIONS, is_tested
 from kvloom.engines.vllm.features.layerwise import LAYERWISE_IS_OFF, engine_allows_layerwise
 from kvloom.engines.vllm.features.multi_connector import find_multi_connector
 from kvloom.engines.vllm.messages import StepMetadata, WorkerHandshake, WorkerOutput
 from kvloom.engines.vllm.reporting import ConnectorPromMetrics, ConnectorStats, StatsCollector
 from kvloom.engines.vllm.scheduler import ConnectorScheduler
 from kvloom.engines.vllm.startup.plan import Rank
-from kvloom.engines.vllm.support import FAULT, WORKER_FAULT, Refusal, check_engine, resolve_settings, vllm_version
+from kvloom.engines.vllm.startup.support import (
+    FAULT,
+    WORKER_FAULT,
+    Refusal,
+    check_engine,
+    connector_settings,
+    vllm_version,
+)
 from kvloom.engines.vllm.worker import ConnectorWorker
 
 log = logging.getLogger("kvloom")
@@ -83,9 +90,11 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     def _start(self, config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
         if not is_tested("vllm", vllm_version()):
-            log.warning("vLLM %s is untested; kvloom is tested with %s", vllm_version(), ", ".join(TESTED["vllm"]))
+            log.warning(
+                "vLLM %s is untested; kvloom is tested with %s", vllm_version(), ", ".join(TESTED_VERSIONS["vllm"])
+            )
         extra_config = config.kv_transfer_config.kv_connector_extra_config
-        check_engine(config, resolve_settings(extra_config))
+        check_engine(config, connector_settings(extra_config))
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
         self._client = CacheClient.open(engine_id=engine_id, **extra_config)
@@ -126,12 +135,12 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        return resolve_settings(extra_config).layerwise
+        return connector_settings(extra_config).layerwise
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
         # The copy process maps the KV cache by CUDA IPC, which cannot export vLLM's extensible cache.
-        if resolve_settings(kv_transfer_config.kv_connector_extra_config).transfer == "server":
+        if connector_settings(kv_transfer_config.kv_connector_extra_config).transfer == "server":
             return base.KVCacheAccess.LEGACY_IPC
         return base.KVCacheAccess.IN_PROCESS
 

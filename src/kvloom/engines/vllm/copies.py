@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
-from kvloom.client.copy.streams import GpuEvent, carry
+from kvloom.client.copy.streams import GpuEvent, wrap_for_other_thread
 from kvloom.client.pages import Pages
 from kvloom.client.transfer import PendingStore
 from kvloom.core.prompt import Prompt
@@ -186,7 +186,7 @@ class CopyThreads:
     def _submit(self, threads: ThreadPool, job: Callable[[], T], after: GpuEvent | None = None) -> futures.Future[T]:
         """On a GPU, the job runs after the event `after`, or else after all that the engine has queued so far."""
         if self.gpu is not None:
-            job = carry(self.gpu, job, after)
+            job = wrap_for_other_thread(self.gpu, job, after)
         return threads.submit(job)
 
     def _run_counting_faults(self, copy: Callable[[], int], spec: CopySpec) -> int:

@@ -26,7 +26,7 @@ from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.lookup import ChainLookup, Hit
 from kvloom.core import protocol
-from kvloom.core.prompt import Prompt, last_stop
+from kvloom.core.prompt import Prompt, align_hit_end
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.features.blend_lookup import BlendFinder
@@ -128,7 +128,7 @@ class LookupRunner:
                 media_identifier=self._media_identifier,
             )
             query = PrefixQuery(
-                prompt=prompt.tokens.head(len(token_ids)) if known_tokens is None else known_tokens,
+                prompt=prompt.tokens.prefix(len(token_ids)) if known_tokens is None else known_tokens,
                 span=range(span.start, min(span.stop, prompt.max_cacheable_tokens)),
                 options=options,
                 num_request_tokens=num_request_tokens,
@@ -262,7 +262,9 @@ class PrefixFinder:
             needed = _entries_to_load(stored, lookup, hit)
             needed_entries.append(needed)
             in_memory = [entry for entry, tier in enumerate(lookup.entry_tiers) if tier == protocol.MEMORY]
-            pinned_bytes |= {chain.keys[entry]: stored.entry_bytes[entry % chain.width] for entry in in_memory + needed}
+            pinned_bytes |= {
+                chain.keys[entry]: stored.entry_bytes[entry % chain.entries_per_chunk] for entry in in_memory + needed
+            }
         result.budget_share = self._pin_budget.reserve(pinned_bytes, force=query.ignores_budget)
         if result.budget_share is None:
             result.entries_over_budget = pinned_bytes
@@ -287,12 +289,14 @@ def _with_lookup_settings(cache: Cache, stored: StoredModel, options: RequestOpt
 def _entries_to_load(stored: StoredModel, lookup: ChainLookup, hit: PrefixHit) -> list[int]:
     """Return the entries of one model that a hit loads, in order."""
     chain = lookup.chain
-    num_entries = -(-hit.end // chain.chunk_size) * chain.width
+    num_entries = -(-hit.end // chain.chunk_size) * chain.entries_per_chunk
     entries: list[int] = []
     for kind, group_ids in enumerate(stored.group_ids):
         first_token = max(min(hit.first_needed_token[group_id] for group_id in group_ids), lookup.span.start)
         if first_token < hit.end:
-            entries += range(first_token // chain.chunk_size * chain.width + kind, num_entries, chain.width)
+            entries += range(
+                first_token // chain.chunk_size * chain.entries_per_chunk + kind, num_entries, chain.entries_per_chunk
+            )
     return sorted(entries)
 
 
@@ -397,16 +401,19 @@ class HitRule:
         return PrefixHit(span.start, {}, attention_end)
 
     def _align(self, prompt: Prompt, end: int) -> int:
-        return last_stop(prompt, end, self._plan.alignment, self._keeps_media_whole)
+        return align_hit_end(prompt, end, self._plan.alignment, self._keeps_media_whole)
 
     def _make_pool(self, groups: _AlikeGroups, lookups: Sequence[ChainLookup], start: int) -> _StoredBlockPool:
         if groups.entries:
-            tiers = [lookups[index].entry_tiers[kind :: lookups[index].chain.width] for index, kind in groups.entries]
+            tiers = [
+                lookups[index].entry_tiers[kind :: lookups[index].chain.entries_per_chunk]
+                for index, kind in groups.entries
+            ]
             is_chunk_stored = list(map(all, zip(*tiers, strict=False)))
-            stop = min(lookups[index].chain.tokens for index, _ in groups.entries)
+            stop = min(lookups[index].chain.num_tokens for index, _ in groups.entries)
         else:  # this node has no layer of these groups, so they count as stored as far as the first model could be
             is_chunk_stored = [True] * len(lookups[0].entry_tiers)
-            stop = lookups[0].chain.tokens
+            stop = lookups[0].chain.num_tokens
         return _StoredBlockPool(self._block_size, self._plan.chunk_size, is_chunk_stored, range(start, stop))
 
     def _ask_manager(

@@ -10,8 +10,7 @@ from typing import NamedTuple, Self
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvloom.blend.plan import BlendPlan
-from kvloom.client.transfer import TOKEN_BYTES
-from kvloom.core.prompt import Prompt
+from kvloom.core.prompt import TOKEN_ID_BYTES, Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.engines.vllm.identity.weights import RankWeights
 from kvloom.engines.vllm.request import LookupResult, RequestState
@@ -219,6 +218,6 @@ class StepBuilder:
         is_new = prompt_id not in self._num_sent_tokens
         offset = self._num_sent_tokens.get(prompt_id, 0)
         if is_new or offset < len(prompt):
-            token_bytes = bytes(prompt.packed[TOKEN_BYTES * offset :])
-            self.step.new_tokens.append(NewTokens(prompt_id, offset, token_bytes, prompt.head(0) if is_new else None))
+            token_bytes = bytes(prompt.token_bytes[TOKEN_ID_BYTES * offset :])
+            self.step.new_tokens.append(NewTokens(prompt_id, offset, token_bytes, prompt.prefix(0) if is_new else None))
             self._num_sent_tokens[prompt_id] = len(prompt)

@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from kvloom.engines.vllm.support import Refusal
+from kvloom.engines.vllm.startup.support import Refusal
 
 log = logging.getLogger("kvloom")
 

@@ -14,11 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import metrics
 
 from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
-from kvloom.config.lmcache.requests import reply_fields
+from kvloom.config.lmcache.request_options import lmcache_reply_fields
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.core.threads import ThreadPool
-from kvloom.engines.bypass import Bypass, Bypasses
+from kvloom.engines.bypass import Bypass, BypassCounter
 from kvloom.engines.vllm.features.samples import SampleReplies
 from kvloom.engines.vllm.lookup import PrefixFinder
 from kvloom.engines.vllm.request import AWAIT_TOKENS_OPTION, LookupResult, RequestState
@@ -59,7 +59,7 @@ class Reporter:
         self._sample_replies = SampleReplies()
         self._thread = ThreadPool("vllm-reports", 1)
 
-        self._bypasses = Bypasses()
+        self._bypasses = BypassCounter()
         self._loaded_tokens = Counter[str]()
         self._blended_tokens = Counter[str]()
         self._not_blended = Counter[str]()
@@ -90,7 +90,7 @@ class Reporter:
 
     def record_miss(self, state: RequestState, bypass: Bypass) -> None:
         """Count a reason why some of a request is not cached, and keep it for the reply."""
-        self._bypasses.count(bypass)
+        self._bypasses.record(bypass)
         state.record_miss(bypass.miss_reason)
 
     def record_shortfall(self, state: RequestState, result: LookupResult, num_external_tokens: int) -> None:
@@ -108,7 +108,7 @@ class Reporter:
             return
         blended = {}
         if state.blend_plan and result.matches:
-            blended = result.matches.blended_tokens_by_tier(state.blend_plan.pieces)
+            blended = result.matches.blended_tokens_by_tier(state.blend_plan.segments)
         num_loaded_tokens = sum(state.loaded_tokens_by_tier.values()) + sum(blended.values())
         self._reported[state] = _ReportedHit(state.num_local_computed_tokens, num_loaded_tokens)
         if state.may_load and not num_loaded_tokens:  # the workers log a request that loads
@@ -124,7 +124,7 @@ class Reporter:
         )
         if state.may_save:  # the request saves nothing of its hit, yet needs it for as long as what it does save
             hit_end = min(max(result.end, state.num_local_computed_tokens), state.options.max_offload_tokens)
-            self._thread.submit(_claim, self._finder.caches, result.prompt.head(hit_end), state.options.ttl)
+            self._thread.submit(_claim, self._finder.caches, result.prompt.prefix(hit_end), state.options.ttl)
 
     def on_prefill_scheduled(self, state: RequestState) -> None:
         """Start to time a request's prefill."""
@@ -157,7 +157,7 @@ class Reporter:
         hit = self._reported.pop(state, _ReportedHit(state.num_local_computed_tokens, 0))
         reply: dict[str, Any] = {"kvloom": self._summarize(state)}
         if request.kv_transfer_params:
-            reply |= reply_fields(request.kv_transfer_params, hit.num_local_tokens, hit.num_loaded_tokens)
+            reply |= lmcache_reply_fields(request.kv_transfer_params, hit.num_local_tokens, hit.num_loaded_tokens)
         if state.options.do_remote_decode:  # a proxy sends this reply's parameters on to the consumer
             reply[AWAIT_TOKENS_OPTION] = num_handed_off_tokens
         if "_" in request.request_id:  # as in the id of each sample of a request with `n` above 1
@@ -214,7 +214,7 @@ def _retain(finder: PrefixFinder, seconds_by_name: Mapping[str, float], prompt: 
     for stored, cache in zip(finder.models, finder.caches, strict=True):
         entries_per_chunk = len(stored.entry_bytes)
         if stored.is_checkpointed:
-            keys = cache.entry_keys(prompt.head(num_saved_tokens))[-entries_per_chunk:]
+            keys = cache.entry_keys(prompt.prefix(num_saved_tokens))[-entries_per_chunk:]
         else:
             keys = cache.entry_keys(prompt)
         mean_entry_bytes = sum(stored.entry_bytes) // entries_per_chunk

@@ -19,16 +19,16 @@ from kvloom.blend.plan import BlendPlan
 from kvloom.checkpoint import Unidentified
 from kvloom.client.lookup import Hit, fastest_tokens
 from kvloom.client.matches import Matches
-from kvloom.config import FIELDS
-from kvloom.config.lmcache.requests import translate
+from kvloom.config import SETTING_SPECS
+from kvloom.config.lmcache.request_options import translate_request_options
 from kvloom.core import protocol
-from kvloom.core.parsing import did_you_mean, parse_lifetime, parse_switch, whole_number
+from kvloom.core.parsing import check_int, did_you_mean, parse_bool, parse_ttl
 from kvloom.core.prompt import GrowingPrompt, Media, Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.vllm.identity.adapters import identify_adapter
 from kvloom.engines.vllm.identity.media import MediaIdentifier, identify_prompt_embeds
-from kvloom.engines.vllm.support import is_vllm_before
+from kvloom.engines.vllm.startup.support import is_vllm_before
 
 OPTION_PREFIX = "kvloom."
 AWAIT_TOKENS_OPTION = "kvloom.await_tokens"
@@ -97,8 +97,8 @@ class RequestPrompt:
             length = max(request.num_tokens - self.lookahead, 0)
         if length > len(self.tokens):
             new_token_ids = request.all_token_ids[len(self.tokens) + self.lookahead : length + self.lookahead]
-            self.tokens.append(Prompt(new_token_ids).packed)
-        return self.tokens.head(length)
+            self.tokens.append(Prompt(new_token_ids).token_bytes)
+        return self.tokens.prefix(length)
 
 
 @dataclass(slots=True)
@@ -334,7 +334,7 @@ def identify_prompt(
         media = [first_tokens, *(_extend_backwards(item, lookahead) for item in media)]
 
     tokens = GrowingPrompt(Prompt([], media, adapter, request.cache_salt, tags))
-    tokens.append(Prompt(token_ids).packed)
+    tokens.append(Prompt(token_ids).token_bytes)
     return RequestPrompt(
         tokens=tokens,
         lookahead=lookahead,
@@ -361,7 +361,7 @@ def parse_options(params: Mapping[str, Any] | None) -> RequestOptions:
         return RequestOptions()
     options = RequestOptions(do_remote_decode=params.get("do_remote_decode") is True)  # as vLLM's proxies send it
     try:
-        params = translate(params)
+        params = translate_request_options(params)
     except ValueError as error:
         raise Bypass("options", str(error)) from None
     for key, value in params.items():
@@ -390,7 +390,7 @@ def parse_hints(request: Request) -> RequestHints:
 def _set_option(options: RequestOptions, key: str, value: Any) -> None:
     name = key.removeprefix(OPTION_PREFIX)
     if key == "max_load_tokens":
-        options.max_load_tokens = whole_number("it", value)
+        options.max_load_tokens = check_int("it", value)
     elif key == "kv_load_tiers":
         options.load_tiers = _parse_load_tiers(value)
     elif not key.startswith(OPTION_PREFIX):
@@ -400,13 +400,13 @@ def _set_option(options: RequestOptions, key: str, value: Any) -> None:
             raise ValueError("a tag is a string")
         options.tags[name.removeprefix("tag.")] = str(value)
     elif name in BOOL_OPTIONS:
-        setattr(options, name, parse_switch(value))
+        setattr(options, name, parse_bool(value))
     elif name in INT_OPTIONS:
-        setattr(options, name, whole_number("it", int(value) if isinstance(value, str) else value))
+        setattr(options, name, check_int("it", int(value) if isinstance(value, str) else value))
     elif name in BLEND_OPTIONS:
-        options.blend_settings[name] = FIELDS[name]["parse"](value)
+        options.blend_settings[name] = SETTING_SPECS[name]["parse"](value)
     elif name == "ttl":
-        options.ttl = parse_lifetime(value)
+        options.ttl = parse_ttl(value)
     else:
         known = [OPTION_PREFIX + option for option in ("tag.NAME", "ttl", *BOOL_OPTIONS, *INT_OPTIONS, *BLEND_OPTIONS)]
         raise ValueError(f"it is unknown; {did_you_mean(key, known)}")

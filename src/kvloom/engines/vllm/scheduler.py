@@ -34,7 +34,7 @@ from kvloom.engines.vllm.request import LookupResult, Phase, RequestState
 from kvloom.engines.vllm.saves import BlockReferences, PlannedSave, SavePlanner, SavesInFlight
 from kvloom.engines.vllm.startup.engine_planner import EnginePlanner
 from kvloom.engines.vllm.startup.plan import Rank, StoragePlan
-from kvloom.engines.vllm.support import FAULT
+from kvloom.engines.vllm.startup.support import FAULT
 from kvloom.engines.vllm.weight_watch import EngineWatch
 
 log = logging.getLogger("kvloom")
@@ -280,7 +280,7 @@ class ConnectorScheduler:
         self._builder.step.plan = plan
         if self._save_planner is None:  # later plans differ only in their fingerprints
             self._save_planner = SavePlanner(self._config, self._client.settings, plan, manager, self._references)
-        if models := plan.models.get(host.node()):
+        if models := plan.models.get(host.node_id()):
             hit_rule = HitRule(self._config, plan, models, group_managers)
             self._finder = PrefixFinder(plan, models, self._client, hit_rule, self._lookups.pin_budget)
             self._why_not_caching = None

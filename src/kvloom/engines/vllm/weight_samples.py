@@ -76,7 +76,7 @@ class _GpuSamples:
         self._device = device
         self._driver = open_driver(device)
         self._lane = Lane(device, 0, priority=-1)
-        with streams.on(device, self._lane.stream):
+        with streams.use_stream(device, self._lane.stream):
             self._lane.stream.synchronize()  # binds the device's context to this thread
             self._kernel = self._driver.load(COMPARE)
         self._changed_flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda").numpy()
@@ -91,7 +91,7 @@ class _GpuSamples:
         calls = CallList(self._driver)
         if layouts != self._layouts:
             addresses = np.concatenate([_sampled_addresses(weight) for weight in weights])
-            self._lane.grow((ADDRESS_BYTES + 1) * len(addresses))
+            self._lane.ensure_size((ADDRESS_BYTES + 1) * len(addresses))
             calls.upload(stream.cuda_stream, self._lane.address, addresses)
             self._num_bytes = len(addresses)
         address_table = self._lane.address
@@ -102,13 +102,13 @@ class _GpuSamples:
 
         self._changed_flag[0] = 0
         self._layouts = []  # until the addresses are known to be on the device
-        engine_event = streams.mark(self._device)
-        with streams.on(self._device, stream):
+        engine_event = streams.record_event(self._device)
+        with streams.use_stream(self._device, stream):
             stream.wait_event(engine_event)
             try:
                 calls.run()
             finally:
-                streams.settle(self._device)
+                streams.wait_for_current_stream(self._device)
         self._layouts = layouts
         return bool(self._changed_flag[0]) or self._num_bytes != num_bytes_before
 

@@ -19,7 +19,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import checksums
+from kvloom.engines.identity import tensor_checksums
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.identity.weights import loaded_models
 from kvloom.engines.vllm.messages import StepMetadata
@@ -248,7 +248,7 @@ class LiveWeights:
         return _WeightsSnapshot(
             code=[_code_of(module) for module in self._modules],
             floats=[repr(vars(module).get(name)) for module, name in self._float_names],
-            tensor_checksums=checksums(self.readable_tensors()),
+            tensor_checksums=tensor_checksums(self.readable_tensors()),
         )
 
     def is_snapshot_complete(self, *, is_after_sleep: bool) -> bool:

@@ -17,11 +17,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvloom.blend.plan import NotBlended
 from kvloom.checkpoint import Unidentified
 from kvloom.client.cache_client import CacheClient
-from kvloom.client.copy.streams import GpuEvent, has_streams, mark
+from kvloom.client.copy.streams import GpuEvent, has_streams, record_event
 from kvloom.core import host
 from kvloom.core.prompt import GrowingPrompt, Prompt
 from kvloom.core.protocol import MissReason
-from kvloom.engines.vllm import gpu_memory
 from kvloom.engines.vllm.copies import CopyTask, CopyThreads, FinishedLoad, RankPages, Spec, make_rank_pages
 from kvloom.engines.vllm.features.blend_worker import BlendRunner, make_blender
 from kvloom.engines.vllm.features.layerwise import LayerwiseStep
@@ -29,9 +28,9 @@ from kvloom.engines.vllm.features.lora import LoadedAdapters
 from kvloom.engines.vllm.identity.loaders import take_startup_loads
 from kvloom.engines.vllm.identity.weights import RankWeights, identify_rank_weights
 from kvloom.engines.vllm.messages import LoadSpec, NewTokens, SaveSpec, StepMetadata, WorkerHandshake, WorkerOutput
-from kvloom.engines.vllm.startup import layout
+from kvloom.engines.vllm.startup import gpu_memory, layout
 from kvloom.engines.vllm.startup.plan import Rank, StoragePlan
-from kvloom.engines.vllm.support import Refusal
+from kvloom.engines.vllm.startup.support import Refusal
 from kvloom.engines.vllm.weight_watch import WeightWatch
 
 IDLE_WAIT_SECONDS = 0.02  # a step with nothing to compute waits for copies, rather than compete with them
@@ -130,7 +129,7 @@ class ConnectorWorker:
             self._weight_check = self._threads.start_weight_check(check)
         # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it zeroes blocks.
         loads_overlap_forward = step.loads and self._is_gpu and not self._kv_cache_config.needs_kv_cache_zeroing
-        self._before_forward_event = mark(self._device) if loads_overlap_forward else None
+        self._before_forward_event = record_event(self._device) if loads_overlap_forward else None
         self._step_began_cleanly = True
         if self._is_layerwise and has_copies:
             self._begin_layerwise_step()
@@ -235,7 +234,7 @@ class ConnectorWorker:
         if self._client.settings.transfer == "server" and self._client.faults.get("unshared"):
             raise Refusal("transfer 'server' cannot share this KV cache, as logged above; use transfer 'engine'")
         return WorkerHandshake(
-            node=host.node(),
+            node=host.node_id(),
             weights=self._startup_weights,
             layers=layers,
             dcp_rank=dcp_rank,
@@ -309,7 +308,7 @@ class ConnectorWorker:
         tokens = self._prompts.get(spec.prompt_id)
         if not self._step_began_cleanly or not self._rank_pages or tokens is None or len(tokens) < spec.prompt_length:
             return CopyTask(spec, Prompt([]), self._rank_pages, are_weights_unchanged=None)
-        prompt = tokens.head(spec.prompt_length)
+        prompt = tokens.prefix(spec.prompt_length)
         weights_version = self._weight_watch.version  # read before the changes, so that none is missed
         has_other_adapter = spec.lora_id is not None and self._adapters.differs(spec.lora_id, prompt.adapter)
         if self._weight_watch.unplanned_changes() or has_other_adapter:

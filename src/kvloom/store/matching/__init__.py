@@ -7,6 +7,6 @@
 This module has only constants, so that the daemon can use them without importing numba.
 """
 
-WINDOW = 16  # the tokens that one hash covers
-RUN = 32  # of any so many windows in a row, at least one is an anchor
+WINDOW_TOKENS = 16  # the tokens that one hash covers
+RUN_WINDOWS = 32  # of any so many windows in a row, at least one is an anchor
 MIN_MATCH_TOKENS = 32  # a shorter match saves less than the recomputation at its boundaries costs

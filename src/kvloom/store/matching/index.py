@@ -32,7 +32,7 @@ class TextIndex:
     """The token ids of a set of chunks, searchable at any offset."""
 
     def __init__(self) -> None:
-        self._t = _empty_tables()
+        self._tables = _empty_tables()
         self._window_hashes = np.empty(MAX_CHUNK_SIZE, np.int64)  # scratch space for one chunk
         self._is_anchor = np.empty(MAX_CHUNK_SIZE, np.bool_)
         self._num_rows_touched = 0  # in `Tables.chunks`, whether in use or free
@@ -48,7 +48,7 @@ class TextIndex:
     @property
     def nbytes(self) -> int:
         """The bytes of the arrays that have been touched. The rest of each array takes no memory."""
-        tables = self._t
+        tables = self._tables
         node_bytes = tables.nodes[: tables.node_counts[kernels.FIRST_UNUSED]].nbytes
         row_bytes = _ROW_BYTES * self._num_rows_touched
         text_bytes = BYTES_PER_TOKEN * self._num_tokens_touched
@@ -56,11 +56,11 @@ class TextIndex:
 
     def add(self, header: Header) -> None:
         """Index a chunk, unless it is there already, has no token ids, or has the longer key of a special layer."""
-        tokens = _unpack_tokens(header.text)
+        tokens = _unpack_tokens(header.token_bytes)
         if not len(tokens) or len(header.key) != _DIGEST_BYTES:
             return
         row = _make_row(header.key, header.parent, header.scope)
-        if kernels.find_chunk(self._t, row, kernels.KEY) >= 0:
+        if kernels.find_chunk(self._tables, row, kernels.KEY) >= 0:
             return
 
         block_size = _text_block_size(len(tokens))
@@ -71,9 +71,9 @@ class TextIndex:
         row[kernels.NUM_TOKENS] = header.tokens
         row[kernels.TEXT_START] = text_start
         row[kernels.TEXT_LENGTH] = len(tokens)
-        self._t.chunks[chunk] = row
-        self._t.text[text_start : text_start + len(tokens)] = tokens
-        uses_own_text = kernels.add_chunk(self._t, chunk, self._window_hashes, self._is_anchor)
+        self._tables.chunks[chunk] = row
+        self._tables.text[text_start : text_start + len(tokens)] = tokens
+        uses_own_text = kernels.add_chunk(self._tables, chunk, self._window_hashes, self._is_anchor)
         if not uses_own_text:
             self._free_text(text_start, len(tokens))
 
@@ -81,13 +81,13 @@ class TextIndex:
         """Remove a chunk, if it is indexed."""
         if len(key) != _DIGEST_BYTES:
             return
-        chunk = kernels.find_chunk(self._t, _make_row(key), kernels.KEY)
+        chunk = kernels.find_chunk(self._tables, _make_row(key), kernels.KEY)
         if chunk < 0:
             return
-        text_start = self._t.chunks.item(chunk, kernels.TEXT_START)
-        text_length = self._t.chunks.item(chunk, kernels.TEXT_LENGTH)
+        text_start = self._tables.chunks.item(chunk, kernels.TEXT_START)
+        text_length = self._tables.chunks.item(chunk, kernels.TEXT_LENGTH)
         self._grow_for(text_length)  # a twin may need nodes, to take over the anchors
-        is_text_free = kernels.remove_chunk(self._t, chunk, self._window_hashes, self._is_anchor)
+        is_text_free = kernels.remove_chunk(self._tables, chunk, self._window_hashes, self._is_anchor)
         if is_text_free:
             self._free_text(text_start, text_length)
         self._free_rows.append(chunk)
@@ -116,7 +116,7 @@ class TextIndex:
                     base = start
                     query_row = scope_row
                 count = kernels.search(
-                    self._t, query_row, query, base, start, end, window_hashes, is_anchor, result_rows
+                    self._tables, query_row, query, base, start, end, window_hashes, is_anchor, result_rows
                 )
                 segments = self._to_messages(result_rows[:count])
                 if gap.parent:
@@ -128,7 +128,7 @@ class TextIndex:
 
     def _to_messages(self, results: Segments) -> list[MatchedSegment]:
         """Convert a search's result, a column at a time, as a long prompt has hundreds of segments."""
-        rows = self._t.chunks[results[:, kernels.SEGMENT_CHUNK]]
+        rows = self._tables.chunks[results[:, kernels.SEGMENT_CHUNK]]
         columns = (  # in the order of `MatchedSegment`'s fields
             results[:, kernels.SEGMENT_START].tolist(),
             results[:, kernels.SEGMENT_END].tolist(),
@@ -150,8 +150,8 @@ class TextIndex:
         for number, segment in enumerate(segments):
             if segment.parent != parent or segment.position != base or segment.shift != 0:
                 return
-            text_start = self._t.chunks[chunks[number], kernels.TEXT_START]
-            tokens_before = self._t.text[text_start : text_start + segment.offset]
+            text_start = self._tables.chunks[chunks[number], kernels.TEXT_START]
+            tokens_before = self._tables.text[text_start : text_start + segment.offset]
             if not np.array_equal(tokens_before, query[base : segment.start]):
                 return
             segments[number] = msgspec.structs.replace(segment, exact=True)
@@ -177,14 +177,14 @@ class TextIndex:
         return start
 
     def _free_text(self, start: int, length: int) -> None:
-        self._t.text[start : start + length] = 0  # a prompt that was cleared or has expired must not linger in RAM
+        self._tables.text[start : start + length] = 0  # a prompt that was cleared or has expired must not linger in RAM
         self._free_text_starts[_text_block_size(length)].append(start)
 
     def _grow_for(self, num_tokens: int) -> None:
         """Make sure that the arrays have room for one more chunk, even if each of its tokens starts an anchor."""
-        old = self._t
+        old = self._tables
         num_nodes = old.node_counts[kernels.FIRST_UNUSED] + num_tokens + _ID_NODES_PER_CHUNK
-        self._t = Tables(
+        self._tables = Tables(
             buckets=old.buckets,
             nodes=_with_room(old.nodes, num_nodes),
             chunks=_with_room(old.chunks, self._num_rows_touched + 1),
@@ -192,20 +192,29 @@ class TextIndex:
             node_counts=old.node_counts,
         )
         if old.node_counts[kernels.NUM_IN_USE] > len(old.buckets):
-            self._t = self._t._replace(buckets=np.zeros(2 * len(old.buckets), np.int32))
-            kernels.rehash(self._t)
+            self._tables = self._tables._replace(buckets=np.zeros(2 * len(old.buckets), np.int32))
+            kernels.rehash(self._tables)
 
     def _compile_kernels(self) -> None:
         """Call each kernel once, so that no request waits for numba."""
         key = bytes(_DIGEST_BYTES)
         text = bytes(BYTES_PER_TOKEN)
         header = Header(
-            key, parent=b"", position=0, tokens=1, model="", tenant="", heads=1, layers=1, part_bytes=1, text=text
+            key,
+            parent=b"",
+            position=0,
+            tokens=1,
+            model="",
+            tenant="",
+            heads=1,
+            layers=1,
+            part_bytes=1,
+            token_bytes=text,
         )
         self.add(header)
         self.match([b""], text, [Gap(0, 1)])
         self.remove(key)
-        kernels.rehash(self._t)
+        kernels.rehash(self._tables)
         find_anchors(text)
 
 

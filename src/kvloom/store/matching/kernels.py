@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvloom.core.jit import compiled
-from kvloom.store.matching import MIN_MATCH_TOKENS, RUN, WINDOW
+from kvloom.store.matching import MIN_MATCH_TOKENS, RUN_WINDOWS, WINDOW_TOKENS
 
-SURE_MATCH_TOKENS = WINDOW + RUN - 1  # a match of this many tokens within one chunk is always found
+SURE_MATCH_TOKENS = WINDOW_TOKENS + RUN_WINDOWS - 1  # a match of this many tokens within one chunk is always found
 
 # One lookup in the table tries so many chunks, and walks past so many nodes, so that any query takes linear time.
 MAX_CANDIDATES = 16
@@ -118,25 +118,25 @@ def winnow(tokens: Tokens, start: int, end: int, hashes: Hashes, is_anchor: Flag
     """Fill in the hash of each window between `start` and `end`, and whether it is an anchor."""
     rolling_hash = 0
     oldest_weight = 1  # of the token that leaves the window
-    for _ in range(WINDOW):
+    for _ in range(WINDOW_TOKENS):
         oldest_weight *= _HASH_BASE
-    smallest = -1  # the window with the smallest hash among the last RUN
+    smallest = -1  # the window with the smallest hash among the last RUN_WINDOWS
     for position in range(start, end):
-        leaving = oldest_weight * tokens[position - WINDOW] if position - WINDOW >= start else 0
+        leaving = oldest_weight * tokens[position - WINDOW_TOKENS] if position - WINDOW_TOKENS >= start else 0
         rolling_hash = rolling_hash * _HASH_BASE + tokens[position] - leaving
-        window = position - WINDOW + 1
+        window = position - WINDOW_TOKENS + 1
         if window < start:
             continue
         hashes[window] = _mix(rolling_hash)
         is_anchor[window] = False
         if smallest < 0 or hashes[window] < hashes[smallest]:
             smallest = window
-        elif smallest <= window - RUN:  # it has left the run
+        elif smallest <= window - RUN_WINDOWS:  # it has left the run
             smallest = window
-            for earlier in range(window - 1, window - RUN, -1):
+            for earlier in range(window - 1, window - RUN_WINDOWS, -1):
                 if hashes[earlier] < hashes[smallest]:
                     smallest = earlier
-        if window - start >= RUN - 1 or position == end - 1:  # a text shorter than one run gets an anchor too
+        if window - start >= RUN_WINDOWS - 1 or position == end - 1:  # a text shorter than one run gets an anchor too
             is_anchor[smallest] = True
 
 
@@ -259,7 +259,7 @@ def _is_crowded(tables: Tables, node: int) -> bool:
 def _add_anchors(tables: Tables, chunk: int, hashes: Hashes, is_anchor: Flags) -> None:
     """Add nodes for a chunk's anchors, and for its first and last windows."""
     row = tables.chunks[chunk]
-    num_windows = row[TEXT_LENGTH] - WINDOW + 1
+    num_windows = row[TEXT_LENGTH] - WINDOW_TOKENS + 1
     previous_anchor = -1
     is_crowded = False
     winnow(tables.text[row[TEXT_START] :], 0, row[TEXT_LENGTH], hashes, is_anchor)
@@ -278,7 +278,7 @@ def _add_anchors(tables: Tables, chunk: int, hashes: Hashes, is_anchor: Flags) -
     if not is_crowded:
         return
     # Text such as log lines has the same anchors throughout. Some of its other windows tell the lines apart.
-    for window in range(WINDOW, num_windows - 1, WINDOW):
+    for window in range(WINDOW_TOKENS, num_windows - 1, WINDOW_TOKENS):
         if not is_anchor[window]:
             _add_node(tables, chunk, ANCHOR_NODES, _make_tag(row[SCOPE], hashes[window]), window)
 
@@ -423,7 +423,7 @@ def search(
     first_chunk = _find_best_child(tables, query_row, PARENT, query, base, end)
     if first_chunk >= 0:
         match_end, num_found = _extend_forwards(tables, first_chunk, 0, query, base, end, start, segments, 0)
-        if num_found and match_end >= WINDOW:
+        if num_found and match_end >= WINDOW_TOKENS:
             matched_until = match_end
             num_segments = num_found
 
@@ -433,10 +433,10 @@ def search(
     next_window = start
     exhaustive_until = start
     rewound_at = -1
-    while next_window <= end - WINDOW:
+    while next_window <= end - WINDOW_TOKENS:
         window = next_window
         next_window += 1
-        if window + WINDOW <= matched_until or not (is_anchor[window] or window < exhaustive_until):
+        if window + WINDOW_TOKENS <= matched_until or not (is_anchor[window] or window < exhaustive_until):
             continue
 
         # Find the candidate whose match adds the most tokens.
@@ -469,7 +469,7 @@ def search(
 
         is_ambiguous = num_candidates > 1
         if is_ambiguous and window >= exhaustive_until and window > rewound_at:  # at most once for any window
-            next_window = max(window - SURE_MATCH_TOKENS, matched_until - WINDOW + 1, start)
+            next_window = max(window - SURE_MATCH_TOKENS, matched_until - WINDOW_TOKENS + 1, start)
             exhaustive_until = window + SURE_MATCH_TOKENS
             rewound_at = window
             continue
@@ -482,7 +482,7 @@ def search(
             tables, chunk, offset, query, position, end, matched_until, segments, num_segments
         )
         matched_until = max(matched_until, match_end)
-        if matched_until < window + WINDOW:
+        if matched_until < window + WINDOW_TOKENS:
             # Among many children of one chunk, that walk took another than the anchor's. Go on in the anchor's own.
             chunk, offset = best_anchor
             min_position = window - min(offset, window - base)

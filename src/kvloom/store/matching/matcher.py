@@ -36,7 +36,7 @@ READ_SECONDS = 5.0  # for the disk to give one batch of headers
 MAX_BACKOFF_SECONDS = 60.0  # between attempts to read the headers that the disk failed to give
 
 
-class Matcher:
+class TextMatcher:
     """The event loop's side of the text index. A failure here costs matches, and never a store."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Matcher:
         # The disk appends to these two queues from its threads. A change comes with the header that RAM had, as RAM
         # may evict the entry to the disk before the change is handled.
         self._changes: deque[tuple[bytes, Header | None]] = deque()
-        self._arrived: deque[bytes] = deque()  # records on the disk, whose token ids are still to be read
+        self._arrived_on_disk: deque[bytes] = deque()  # records on the disk, whose token ids are still to be read
         self._changes_task: asyncio.Task[None] | None = None
         self._disk_task: asyncio.Task[None] | None = None
 
@@ -75,21 +75,23 @@ class Matcher:
         self.is_started = True
         self._started_at = time.monotonic()
         self._index.watchers.append(self._on_memory_change)
-        self._changes.extend((key, entry.header) for key, entry in self._index.entries.items() if entry.header.text)
+        self._changes.extend(
+            (key, entry.header) for key, entry in self._index.entries.items() if entry.header.token_bytes
+        )
         if self._disk:
             self._disk.watch(self._on_disk_change)
 
     def tick(self) -> None:
         """Start a task for each queue that has work and no task."""
         if self._failed_reads and time.monotonic() >= self._retry_at:
-            self._arrived.extend(self._failed_reads)
+            self._arrived_on_disk.extend(self._failed_reads)
             self._failed_reads.clear()
             self._retry_at = time.monotonic() + self._backoff_seconds
             self._backoff_seconds = min(2 * self._backoff_seconds, MAX_BACKOFF_SECONDS)
         if self._changes and not _is_running(self._changes_task):
-            self._changes_task = asyncio.create_task(self._follow())
-        if self._arrived and not _is_running(self._disk_task):
-            self._disk_task = asyncio.create_task(self._restore())
+            self._changes_task = asyncio.create_task(self._apply_changes())
+        if self._arrived_on_disk and not _is_running(self._disk_task):
+            self._disk_task = asyncio.create_task(self._index_disk_records())
 
     async def match(
         self, request: Match, wait_for_first_scan: Callable[[float], Awaitable[object]]
@@ -141,14 +143,14 @@ class Matcher:
 
     def _on_disk_change(self, key: bytes, has_arrived: bool) -> None:
         if has_arrived:
-            self._arrived.append(key)
+            self._arrived_on_disk.append(key)
         else:
             self._changes.append((key, None))
 
     def _is_stored(self, key: bytes) -> bool:
         return key in self._index.entries or bool(self._disk and self._disk.is_indexed(key))
 
-    async def _follow(self) -> None:
+    async def _apply_changes(self) -> None:
         """Apply the queued changes to the index, a batch at a time."""
         while self._changes:
             await self._call_on_thread(self._take_changes())
@@ -168,10 +170,10 @@ class Matcher:
                 added.append(header)
         return partial(self._update_index, added=added, removed=removed)
 
-    async def _restore(self) -> None:
+    async def _index_disk_records(self) -> None:
         """Index the queued records that only the disk contains, by reading their token ids."""
-        while self._arrived:
-            batch = [self._arrived.popleft() for _ in range(min(BATCH_KEYS, len(self._arrived)))]
+        while self._arrived_on_disk:
+            batch = [self._arrived_on_disk.popleft() for _ in range(min(BATCH_KEYS, len(self._arrived_on_disk)))]
             for reader in self._readers:
                 disk_only = [key for key in batch if key not in self._index.entries and self._is_stored(key)]
                 if disk_only:
@@ -188,7 +190,7 @@ class Matcher:
 
     async def _call_on_thread(self, work: Callable[["TextIndex"], T], deadline: float | None = None) -> T | None:
         """Return the result of `work` on the index, or None if it failed or is late. Late work still runs."""
-        result = asyncio.wrap_future(self._thread.submit(self._run, work))
+        result = asyncio.wrap_future(self._thread.submit(self._run_on_index, work))
         timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
         try:
             return await asyncio.wait_for(asyncio.shield(result), timeout)
@@ -198,7 +200,7 @@ class Matcher:
 
     # The remaining methods run on the index's thread.
 
-    def _run(self, work: Callable[["TextIndex"], T]) -> T | None:
+    def _run_on_index(self, work: Callable[["TextIndex"], T]) -> T | None:
         """Return the result of `work` on the index, which is created if need be. Count a failure, and return None."""
         try:
             if self._text_index is None:
@@ -224,13 +226,13 @@ class Matcher:
         for key in removed:
             text_index.remove(key)
         for header in added:
-            if header.text:
+            if header.token_bytes:
                 text_index.add(header)
                 self.on_text(header)
         return True
 
 
-def gaps_left(gaps: Sequence[Gap], segments: Sequence[MatchedSegment]) -> list[Gap]:
+def unmatched_gaps(gaps: Sequence[Gap], segments: Sequence[MatchedSegment]) -> list[Gap]:
     """Return the parts of `gaps` that the sorted `segments` leave unmatched, where they are long enough for a match."""
     remaining = []
     unseen_segments = deque(segments)

@@ -202,7 +202,7 @@ def expiry_of(start: bytes, key: bytes) -> int:
     if b'"expires"' not in start:  # most records have no expiry, and this spares parsing them
         return 0
     try:
-        header, _ = record.outline(start, key)
+        header, _ = record.parse_header_block(start, key)
     except record.BadRecord:
         return 0
     return header.expires

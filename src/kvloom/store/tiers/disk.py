@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import NamedTuple
 
 from kvloom.core import record
-from kvloom.core.host import Unavailable
+from kvloom.core.host import ResourceUnavailable
 from kvloom.core.protocol import DISK
 from kvloom.core.record import HEADER_BYTES, BadRecord, Header
 from kvloom.store.allocator import split_views
@@ -56,7 +56,7 @@ class DiskTier:
     kind = DISK
 
     def __init__(self, directory: str, capacity: int) -> None:
-        """Raise ValueError if the directory cannot be used, and `Unavailable` if its volume is not mounted."""
+        """Raise ValueError if the directory cannot be used, and `ResourceUnavailable` if its volume is not mounted."""
         self.capacity = capacity
         self.used = 0  # bytes of the records, and of those being written
         self._folder = Folder(directory, private=True)
@@ -135,7 +135,7 @@ class DiskTier:
         with suppress_gone():
             with self._open_record(key) as fd:
                 header = _parse_header(fd, os.pread(fd, HEADER_BYTES, 0), key)
-            if not header.expired:
+            if not header.is_expired:
                 self._update_expiry(header)
                 return header
             self.delete([key], "expired")
@@ -157,7 +157,7 @@ class DiskTier:
             raw_header = os.read(fd, HEADER_BYTES)
             if _parse_header(fd, raw_header, header.key) != header:
                 return None  # it was replaced since `describe`
-            checksum = record.checksum()
+            checksum = record.new_checksum()
             for piece in split_views(into):
                 if os.readv(fd, [piece]) != len(piece):
                     raise BadRecord("it ends early")
@@ -174,7 +174,7 @@ class DiskTier:
         """Store or replace a record, evicting others if need be. Return False if there is no room."""
         if header.expires:
             with contextlib.suppress(OSError, BadRecord):
-                replaced, _ = record.outline(read_first_bytes(self._path(header.key)), header.key)
+                replaced, _ = record.parse_header_block(read_first_bytes(self._path(header.key)), header.key)
                 header = with_later_expiry(header, replaced)
         try:
             return self._try_write(header, payload, keep)
@@ -266,7 +266,7 @@ class DiskTier:
         try:
             self._folder.ensure_exists()
         except NotMounted as error:
-            raise Unavailable(f"cannot use {directory} for 'disk': {error}") from None
+            raise ResourceUnavailable(f"cannot use {directory} for 'disk': {error}") from None
         except OSError as error:
             raise ValueError(f"cannot use {directory} for 'disk': {error.strerror}") from None
         for path in (directory, f"{directory}/{VERSION_FOLDER}"):
@@ -392,7 +392,7 @@ class DiskTier:
             start = read_first_bytes(self._path(key))
             if not is_record(start, key):
                 return None
-            header, _ = record.outline(start, key)
+            header, _ = record.parse_header_block(start, key)
         except (OSError, BadRecord):  # it takes room all the same
             header = Header(key, parent=key, position=0, tokens=0, model="", tenant="", heads=1, layers=1, part_bytes=1)
         return _ScannedRecord(status.st_mtime_ns, header, status.st_size)
@@ -498,11 +498,11 @@ def _parse_header(fd: int, raw_header: bytes, key: bytes) -> Header:
 def _write_record(file: io.BufferedWriter, header: Header, payload: Sequence[memoryview]) -> None:
     """Write the payload and the token ids, and then the header, which has their checksum."""
     # There is no fsync: a record that a power cut tears fails its checksum, and is a miss.
-    checksum = record.checksum()
+    checksum = record.new_checksum()
     file.seek(HEADER_BYTES)
     for piece in split_views(payload):
         file.write(piece)
         checksum.update(piece)
-    file.write(header.text)
+    file.write(header.token_bytes)
     file.seek(0)
-    file.write(record.seal(header, checksum))
+    file.write(record.build_header_block(header, checksum))

@@ -173,7 +173,7 @@ class ExpiryReaper:
 def _is_expired_or_damaged(key: bytes, head: Head) -> bool:
     """Return whether to remove a record whose marker is due. It may have been rewritten with a later expiry."""
     try:
-        header, _ = record.outline(head.start, key)
+        header, _ = record.parse_header_block(head.start, key)
     except BadRecord:
         return True
-    return header.expired
+    return header.is_expired

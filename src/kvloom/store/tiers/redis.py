@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from redis import Connection
 
-from kvloom.core.parsing import parse_lifetime
+from kvloom.core.parsing import parse_ttl
 from kvloom.core.urls import Url
 from kvloom.store.allocator import split_views
 from kvloom.store.tiers.backend import Backend, Head, Stream, expiry_of
 from kvloom.store.tiers.folder import VERSION_FOLDER
 from kvloom.store.tiers.markers import Markers
-from kvloom.store.tiers.valkey import OPTIONS, Pipeline, Valkey
+from kvloom.store.tiers.redis_connection import CONNECTION_OPTIONS, Pipeline, RedisConnection
 
 DEFAULT_TTL_SECONDS = 86_400
 TTL_SLACK_MS = 1000  # by which a key's TTL may differ from its record's expiry without being set again
@@ -57,9 +57,9 @@ class RedisBackend(Backend):
         super().__init__(url)
         if "size" in url.options:
             raise ValueError(f"{url} takes no 'size'; set the server's maxmemory, with the policy volatile-lru")
-        url.allow_only(["ttl", *OPTIONS])
-        self._server = Valkey(url)
-        self._full_ttl_ms = round(1000 * (url.option("ttl", parse_lifetime) or DEFAULT_TTL_SECONDS))
+        url.allow_only(["ttl", *CONNECTION_OPTIONS])
+        self._server = RedisConnection(url)
+        self._full_ttl_ms = round(1000 * (url.option("ttl", parse_ttl) or DEFAULT_TTL_SECONDS))
 
     def heads(self, keys: Sequence[bytes]) -> list[Head | None]:
         """Return each record's head, in one pipeline."""

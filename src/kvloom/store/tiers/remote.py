@@ -87,7 +87,7 @@ class RemoteTier:
         for position, header in enumerate(headers):
             if isinstance(header, BadRecord):
                 damaged.append(keys[position])
-            elif header is not None and header.expired:
+            elif header is not None and header.is_expired:
                 expired.append(header.key)
                 headers[position] = None
         self._try_delete(damaged, "damaged")
@@ -139,11 +139,11 @@ class RemoteTier:
                 (replaced,) = self._fetch_headers([header.key])
                 header = with_later_expiry(header, replaced)
             self._add_marker(header)
-            self._backend.put(header.key, record.sealed(header, payload))
+            self._backend.put(header.key, record.build_record(header, payload))
             if header.expires < time.time() + CLOCK_SKEW_SECONDS:
                 # Another node may have found the marker due before the record was there, and removed the marker.
                 self._add_marker(header)
-        if header.expired:  # during the write
+        if header.is_expired:  # during the write
             self.describe_all([header.key])  # removes the record, unless another node has renewed it
         return True
 
@@ -221,7 +221,7 @@ class RemoteTier:
 def _parse_head(key: bytes, head: Head) -> Header | BadRecord:
     """Return a record's unverified header, or what is wrong with that or with the record's size."""
     try:
-        header, token_id_bytes = record.outline(head.start, key)
+        header, token_id_bytes = record.parse_header_block(head.start, key)
         record.check_size(head.size, header.record_bytes + token_id_bytes)
     except BadRecord as error:
         return error
@@ -238,10 +238,10 @@ def _is_servable(key: bytes, head: Head) -> bool:
 
 def _read_record(stream: Stream, raw_header: bytes, header: Header, into: Sequence[memoryview]) -> Header | None:
     """Read and verify what follows a record's header. Return None if the record is not the one that `header` is of."""
-    stored_header, token_id_bytes = record.outline(raw_header, header.key)
+    stored_header, token_id_bytes = record.parse_header_block(raw_header, header.key)
     if stored_header != header:
         return None  # it was replaced since `describe_all`
-    checksum = record.checksum()
+    checksum = record.new_checksum()
     for piece in split_views(into, READ_PIECE_BYTES):
         _read_exactly(stream, piece)
         checksum.update(piece)

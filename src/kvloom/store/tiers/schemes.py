@@ -16,7 +16,7 @@ ENTRY_POINT_GROUP = "kvloom.tiers"
 _BUILT_IN_BACKENDS = {
     **dict.fromkeys(REDIS_SCHEMES, "kvloom.store.tiers.redis:RedisBackend"),
     **dict.fromkeys(("s3", "gs", "az"), "kvloom.store.tiers.object_store:ObjectBackend"),
-    "file": "kvloom.store.tiers.shared:SharedDirectory",
+    "file": "kvloom.store.tiers.shared_directory:SharedDirectory",
 }
 _EXTRA_BY_PACKAGE = {"redis": "redis", "obstore": "s3", "botocore": "s3", "zstandard": "zstd"}
 
@@ -34,13 +34,13 @@ def open_backend(url: Url) -> Backend:
     backends = plugins | _BUILT_IN_BACKENDS  # a plugin cannot take over a built-in scheme
     if url.scheme not in backends:
         raise ValueError(f"no tier is known for {url.scheme}:// in 'remote'; {did_you_mean(url.scheme, backends)}")
-    with needing(str(url)):
+    with explain_missing_package(str(url)):
         backend_class: type[Backend] = metadata.EntryPoint(url.scheme, backends[url.scheme], ENTRY_POINT_GROUP).load()
         return backend_class(url)
 
 
 @contextlib.contextmanager
-def needing(feature: str) -> Iterator[None]:
+def explain_missing_package(feature: str) -> Iterator[None]:
     """Turn the failed import of an optional package into a ValueError that says what to install for `feature`."""
     try:
         yield

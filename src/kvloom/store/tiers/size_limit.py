@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from cachetools import FIFOCache
 
-from kvloom.core.parsing import parse_lifetime, parse_size
+from kvloom.core.parsing import parse_size, parse_ttl
 from kvloom.store.tiers.backend import Backend, Listed, is_note_key
 from kvloom.store.tiers.base import as_os_errors, batches
 from kvloom.store.tiers.markers import Marker, Markers
@@ -46,7 +46,7 @@ class SizeLimiter:
     def __init__(self, name: str, backend: Backend, markers: Markers | None) -> None:
         self.capacity = backend.url.option("size", parse_size)  # in bytes
         self.last_error: str | None = None  # of the last sweep
-        self._ttl_seconds = backend.url.option("ttl", parse_lifetime)
+        self._ttl_seconds = backend.url.option("ttl", parse_ttl)
         self._url_has_limit = bool(self.capacity or self._ttl_seconds)
         self._name = name
         self._backend = backend

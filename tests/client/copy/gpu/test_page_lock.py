@@ -72,11 +72,11 @@ def test_the_arena_is_unlocked_when_it_goes(runtime, engine):
     with kvloom.Cache(MODEL, memory=ARENA_BYTES) as cache:
         cache.prepare(engine.pages)
         wait_until_locked(cache)
-        assert list(runtime.pinned.values()) == [ARENA_BYTES]
+        assert list(runtime.page_locked.values()) == [ARENA_BYTES]
 
     def is_unlocked():
         gc.collect()
-        return not runtime.pinned
+        return not runtime.page_locked
 
     wait_until(is_unlocked)
 

@@ -112,7 +112,7 @@ def race_outcome(request, monkeypatch, runtime, backend, cache, engine):
         return contextlib.nullcontext()
 
     queue = Staging.queue
-    past_event = streams.mark(engine.pages.device)
+    past_event = streams.record_event(engine.pages.device)
     monkeypatch.setattr(Staging, "queue", lambda staging, plan, layers, _: queue(staging, plan, layers, past_event))
     return pytest.raises(AssertionError)
 
@@ -135,7 +135,9 @@ def test_a_store_waits_for_the_kernels_that_compute_its_kv(cache, engine, runtim
         if mode == "at once":
             cache.store(request, engine.pages, engine.blocks)
         elif mode == "on another thread":
-            job = streams.carry(engine.pages.device, lambda: cache.store(request, engine.pages, engine.blocks))
+            job = streams.wrap_for_other_thread(
+                engine.pages.device, lambda: cache.store(request, engine.pages, engine.blocks)
+            )
             thread.submit(job).result()
     runtime.synchronize()
     with race_outcome:
@@ -235,7 +237,7 @@ def test_a_stream_that_waits_for_a_queued_store_may_overwrite_its_pages(cache, e
             for event in pending.events:
                 runtime.current_stream().wait_event(event)
         engine.wipe(shuffle=False)
-        streams.settle(engine.pages.device)
+        streams.wait_for_current_stream(engine.pages.device)
     assert hit(cache, request) == 0
     pending.finish(commit=True)
     with contextlib.nullcontext() if waits else pytest.raises(AssertionError):

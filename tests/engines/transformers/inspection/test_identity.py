@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LogitsProcessor
 
-from kvloom.engines.identity import line_sums
+from kvloom.engines.identity import row_and_column_sums
 
 from tiny import check, ids, run, tiny
 
@@ -106,7 +106,7 @@ def test_the_checksum_for_tensors_on_a_device_sees_edits(dtype):
     nudged[7, 9] *= 1.01
     edits = [weight, nudged, -weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T.contiguous()]
     edits.append(weight * torch.tensor([1, 1, 1, -1] * 16).to(dtype))
-    assert len({tuple(line_sums(edit).tolist()) for edit in [*edits, weight.clone()]}) == len(edits)
+    assert len({tuple(row_and_column_sums(edit).tolist()) for edit in [*edits, weight.clone()]}) == len(edits)
 
 
 def test_a_replaced_forward_method_and_unreadable_weights_run_uncached(wrap):

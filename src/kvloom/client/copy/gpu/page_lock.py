@@ -24,7 +24,7 @@ from kvloom.core.shared_memory import SharedMemory
 log = logging.getLogger("kvloom")
 
 PIECE_BYTES = 64 << 20  # the process's other CUDA calls wait while one piece is being page-locked
-PAGE_TABLE_SHARE = 8 / 4096  # the GPU memory that a page-locked byte takes: 8 bytes for each small page
+PAGE_TABLE_FRACTION = 8 / 4096  # the GPU memory that a page-locked byte takes: 8 bytes for each small page
 MIN_FREE_GPU_BYTES = 256 << 20  # with less, page-locking waits, as the engine needs that memory more
 PREFAULT_POLL_SECONDS = 0.005
 FREE_MEMORY_POLL_SECONDS = 1.0
@@ -118,7 +118,7 @@ class PageLock:
     def _is_prefaulted(self, num_bytes: int) -> bool:
         """Return whether the first `num_bytes` of the arena have been faulted in."""
         arena = self._arena()
-        return arena is not None and arena.faulted_bytes >= num_bytes
+        return arena is not None and arena.prefaulted_bytes >= num_bytes
 
     def _gpu_has_free_memory(self) -> bool:
         with _cuda_call_mutex, self._runtime.device(self._device):

@@ -84,7 +84,7 @@ class Staging:
 
     def run(self, plan: CopyPlan, layers: Sequence[int]) -> None:
         """Copy `layers` after all that is queued on the current stream, and wait for the copy to end."""
-        queued = self.queue(plan, layers, streams.mark(self.device))
+        queued = self.queue(plan, layers, streams.record_event(self.device))
         try:
             queued.wait()
         except BaseException:
@@ -102,7 +102,7 @@ class Staging:
         layers = plan.pages.layers
         groups = [layers[start : start + LAYERS_PER_GROUP] for start in range(0, len(layers), LAYERS_PER_GROUP)]
         # One event serves all groups, so that none waits for the forward pass that runs between the steps.
-        after = streams.mark(self.device)
+        after = streams.record_event(self.device)
         queued: list[QueuedCopy] = []
         num_ended = 0
         try:

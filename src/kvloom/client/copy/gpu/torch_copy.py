@@ -76,10 +76,10 @@ class TorchCopy:
     ) -> None:
         part_bytes = batch.entry_tokens * pages.token_bytes
         batch_bytes = batch.parts.size * part_bytes
-        lane.grow(batch_bytes)  # the smallest batch, one layer of one entry, may not fit
+        lane.ensure_size(batch_bytes)  # the smallest batch, one layer of one entry, may not fit
         buffer = lane.buffer[:batch_bytes]
         arena_runs = _find_arena_runs(batch.parts.ravel(), part_bytes, locked)
-        with streams.on(pages.device, lane.stream), torch.inference_mode():
+        with streams.use_stream(pages.device, lane.stream), torch.inference_mode():
             if storing:
                 self._gather_or_scatter(pages, block_table, batch, buffer, storing=True)
                 for offset, run in arena_runs:
@@ -209,7 +209,7 @@ def _cut_into_batches(pages: Pages, kind: KindPlan, capacity: int) -> Iterator[_
 
     all_layer_indices = list(range(len(kind.layers)))
     for (entry_tokens, tokens), same_shape in itertools.groupby(range(len(shapes)), key=shapes.__getitem__):
-        layer_bytes = entry_tokens * pages.heads * pages.token_bytes
+        layer_bytes = entry_tokens * pages.num_heads * pages.token_bytes
         max_layers = max(capacity // layer_bytes, 1)
         max_entries = max(max_layers // len(kind.layers), 1)
         for entries in _split(list(same_shape), max_entries):

@@ -71,7 +71,7 @@ class TritonCopy:
         view_words = 2 * VIEW_WORDS * num_layers
         tables = np.empty(span_words + view_words + blocks.size, np.int64)
         views = pages.view_table(kind.layers)
-        entry_token_bytes = num_layers * pages.heads * pages.token_bytes
+        entry_token_bytes = num_layers * pages.num_heads * pages.token_bytes
         table_words, max_entry_tokens, is_aligned = _fill_tables(
             kind.spans, views, blocks, pages.block_size, itemsize, entry_token_bytes, tables
         )
@@ -82,7 +82,7 @@ class TritonCopy:
         # Cut the parts into batches that fit behind the tables.
         max_part_bytes = max_entry_tokens * pages.token_bytes
         for lane in lanes:
-            lane.grow(kv_offset + max_part_bytes)
+            lane.ensure_size(kv_offset + max_part_bytes)
         capacity = min(lane.size for lane in lanes) - kv_offset
         kv_addresses = np.array([lane.address + kv_offset for lane in lanes], np.int64)
         max_runs_per_part = 2 + max_part_bytes // locked.piece_bytes
@@ -96,7 +96,7 @@ class TritonCopy:
         spec = MOVE_ALIGNED if is_aligned else MOVE_BYTES
         kernel = self._move_aligned if is_aligned else self._move_bytes
         programs_per_part = -(-max_entry_tokens // spec.constants["TOKENS"])
-        geometry = (num_layers, pages.heads, pages.block_size, key_bytes, value_bytes, itemsize)
+        geometry = (num_layers, pages.num_heads, pages.block_size, key_bytes, value_bytes, itemsize)
         calls = CallList(self._driver)
         keep_alive.append(calls)
         for index, batch in enumerate(batches[:num_batches].tolist()):

@@ -8,8 +8,7 @@ import time
 from collections.abc import Iterable
 
 from kvloom.daemon.admin import tier_ops
-from kvloom.daemon.admin.clear.sweeper import ClearSweep
-from kvloom.daemon.admin.clear_log import (
+from kvloom.daemon.admin.clear.log import (
     RETENTION_SECONDS,
     ClearBoard,
     ClearLog,
@@ -18,6 +17,7 @@ from kvloom.daemon.admin.clear_log import (
     DaemonReport,
     ListedDisk,
 )
+from kvloom.daemon.admin.clear.sweeper import ClearSweep
 
 START_SECONDS = 10.0  # for a daemon to report that it has started on a clear
 SILENT_START_SECONDS = 3.0  # the same for a daemon whose report is gone or old, as perhaps only its clock is wrong

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 from kvloom.core import threads
 from kvloom.daemon.admin.clear.broadcast import ClearBroadcast
+from kvloom.daemon.admin.clear.follower import LOG_TIMEOUT_SECONDS, ClearFollower
+from kvloom.daemon.admin.clear.log import ID_BYTES, ClearLog, ClearNotice, ClearStage
 from kvloom.daemon.admin.clear.sweeper import ClearSweep, TierSweeper
-from kvloom.daemon.admin.clear_follower import LOG_TIMEOUT_SECONDS, ClearFollower
-from kvloom.daemon.admin.clear_log import ID_BYTES, ClearLog, ClearNotice, ClearStage
 from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.daemon.requests import RequestLog

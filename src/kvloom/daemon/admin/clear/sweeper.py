@@ -173,7 +173,7 @@ class TierSweeper:
                 if not sweep.force and self._pin_table.is_pinned(key, tier):
                     sweep.pinned_keys.add(key)
                 else:
-                    sizes[key] = entry.size
+                    sizes[key] = entry.kv_bytes if isinstance(entry, Header) else entry.size
             elif selection.is_undecidable(entry):
                 sweep.undecidable[key] = entry.model
             elif is_whole_tier and selection.prompt:

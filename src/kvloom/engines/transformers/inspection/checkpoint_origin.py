@@ -17,7 +17,15 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from kvloom.checkpoint import Checkpoint, Identity, Unidentified, code_files, find_folder, recall, remember
+from kvloom.checkpoint import (
+    Checkpoint,
+    CheckpointIdentity,
+    Unidentified,
+    code_files,
+    find_folder,
+    load_saved_digest,
+    save_digest,
+)
 from kvloom.core import host
 from kvloom.engines.identity import SHARED_MODEL_TYPES
 from kvloom.engines.transformers.inspection.identity import ModelIdentifier
@@ -37,7 +45,7 @@ NUM_SAMPLED_MATRICES = 8
 
 def known_checkpoint_fingerprints(model_fingerprint: str) -> list[str]:
     """Return the fingerprints of the checkpoints that were shown to give this model, the latest first."""
-    saved = [recall(f"{model_fingerprint}-{suffix}") for suffix in ("last", "former", "first")]
+    saved = [load_saved_digest(f"{model_fingerprint}-{suffix}") for suffix in ("last", "former", "first")]
     return list(dict.fromkeys(digest.hex() for digest in saved if digest))
 
 
@@ -68,13 +76,13 @@ def find_checkpoint(model: PreTrainedModel, model_fingerprint: str, identifier: 
         return
 
 
-def _save_checkpoint_fingerprints(model_fingerprint: str, checkpoint: Identity) -> None:
+def _save_checkpoint_fingerprints(model_fingerprint: str, checkpoint: CheckpointIdentity) -> None:
     """Save a checkpoint as the model's latest, with its legacy fingerprint, and as its first if it has none yet."""
-    remember(f"{model_fingerprint}-last", bytes.fromhex(checkpoint.fingerprint))
-    if checkpoint.former:
-        remember(f"{model_fingerprint}-former", bytes.fromhex(checkpoint.former))
-    if not recall(f"{model_fingerprint}-first"):
-        remember(f"{model_fingerprint}-first", bytes.fromhex(checkpoint.fingerprint))
+    save_digest(f"{model_fingerprint}-last", bytes.fromhex(checkpoint.fingerprint))
+    if checkpoint.legacy_fingerprint:
+        save_digest(f"{model_fingerprint}-former", bytes.fromhex(checkpoint.legacy_fingerprint))
+    if not load_saved_digest(f"{model_fingerprint}-first"):
+        save_digest(f"{model_fingerprint}-first", bytes.fromhex(checkpoint.fingerprint))
 
 
 def _candidate_folders(name_or_path: str) -> Iterator[Path]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from kvloom.core.fingerprint import fingerprint, normalise_config
+from kvloom.core.fingerprint import compute_fingerprint, normalise_config
 from kvloom.engines.bypass import Bypass
 from kvloom.engines.transformers.inspection.introspection import is_library_class
 from kvloom.engines.transformers.inspection.model_code import ModelCode
@@ -51,7 +51,7 @@ class _ModelContent:
 
     def hash(self, digests: Mapping[str, bytes]) -> str:
         """Return the fingerprint of the tensors and settings. `digests` has at least these tensors."""
-        return fingerprint({path: digests[path] for path in self.tensors}, self.settings)
+        return compute_fingerprint({path: digests[path] for path in self.tensors}, self.settings)
 
 
 def unwrap_model(model: nn.Module) -> PreTrainedModel:
@@ -101,7 +101,7 @@ class ModelIdentifier:
         legacy_fingerprint = None
         if own_code or differences.attributes:
             extras = {"model": base_fingerprint, "code": own_code, "attributes": differences.attributes}
-            full_fingerprint = fingerprint({}, extras)
+            full_fingerprint = compute_fingerprint({}, extras)
             # The first release hashed no extras. Without a custom module, that fingerprint is the stock model's too.
             if differences.has_custom_module and not differences.has_edited_stock_module:
                 legacy_fingerprint = base_fingerprint

@@ -11,7 +11,7 @@ import torch
 from kvloom.core import host
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.bypass import Bypass
-from kvloom.engines.identity import Checksum, checksum, checksums, digest
+from kvloom.engines.identity import Checksum, tensor_checksum, tensor_checksums, tensor_sha256
 
 MAX_DIGEST_THREADS = 8
 MAX_KNOWN_DIGESTS_PER_TENSOR = 16  # room for several adapters, but not for a training run's history
@@ -21,7 +21,7 @@ class TensorDigests:
     """Computes the SHA-256 of tensors, and remembers each under the tensor's checksum."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPool("digest", min(host.cores(), MAX_DIGEST_THREADS))
+        self._threads = ThreadPool("digest", min(host.available_cores(), MAX_DIGEST_THREADS))
         self._known_digests: dict[Checksum, bytes] = {}
 
     def digest_all(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
@@ -33,7 +33,7 @@ class TensorDigests:
         if all(tensor.is_cpu for tensor in largest_first):
             results = list(self._threads.map(self._checksum_and_digest, largest_first))
         else:  # on the caller's thread, whose stream orders the reads after its writes
-            results = list(map(self._checksum_and_digest, largest_first, checksums(largest_first)))
+            results = list(map(self._checksum_and_digest, largest_first, tensor_checksums(largest_first)))
 
         if len(self._known_digests) > MAX_KNOWN_DIGESTS_PER_TENSOR * len(largest_first):
             self._known_digests = {}
@@ -54,11 +54,11 @@ class TensorDigests:
 
     def _checksum_and_digest(self, tensor: torch.Tensor, key: Checksum | None = None) -> tuple[Checksum, bytes]:
         """Return a tensor's checksum and its digest. `key` is the checksum, if the caller has just taken it."""
-        key = key or checksum(tensor)
+        key = key or tensor_checksum(tensor)
         if known_digest := self._known_digests.get(key):
             return key, known_digest
-        sha256 = digest(tensor)
-        if checksum(tensor) != key:
+        sha256 = tensor_sha256(tensor)
+        if tensor_checksum(tensor) != key:
             raise Bypass("model_changed", "the weights are being changed")
         return key, sha256
 

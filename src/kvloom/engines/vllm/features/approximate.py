@@ -29,7 +29,7 @@ def make_blocks_private(state: RequestState, position: int, hash_block_size: int
 
 def record_blend(state: RequestState, blend_plan: BlendPlan, hash_block_size: int) -> None:
     """Log a blend, and keep what it makes approximate out of every exact cache."""
-    blend_plan.report()
+    blend_plan.log_request()
     state.record_blend(blend_plan)
     if blend_plan.approximate_from is not None:
         make_blocks_private(state, blend_plan.approximate_from, hash_block_size)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvloom.blend.plan import NotBlended, prepare
+from kvloom.blend.plan import NotBlended, plan_blend
 from kvloom.blend.separator import Separator
 from kvloom.client.cache import Cache
 from kvloom.config import Settings
@@ -88,17 +88,17 @@ class BlendFinder:
             raise NotBlended(reason.name, reason.detail)
         if request.mm_features or request.prompt_embeds is not None:
             raise NotBlended("media", "the prompt has media or embeddings")
-        breaks = self._separator.breaks(prompt)
+        breaks = self._separator.find_in(prompt)
         matches = cache.find(prompt, skip=start, limit=len(prompt) - 1, breaks=breaks, prefetch=False)
         entry_bytes = {segment.key: self._entry_bytes for segment in matches.pieces}
         budget_share = reserve_budget(entry_bytes)
         if budget_share is None:
             return LookupResult(prompt, start, start, entries_over_budget=entry_bytes)
         settings = dataclasses.replace(self._settings, **options.blend_settings)
-        blend_plan = prepare(matches, start, len(prompt), cache.model.layers, self._device_type, settings)
+        blend_plan = plan_blend(matches, start, len(prompt), cache.model.layers, self._device_type, settings)
         if blend_plan is None:
             return None
-        if blend_plan.moved and not can_make_blocks_private(request, self._config):
+        if blend_plan.blended_spans and not can_make_blocks_private(request, self._config):
             raise NotBlended("cost", "the prompt is shorter than one of vLLM's blocks")
         return LookupResult(
             prompt, start, blend_plan.end, matches=matches, blend_plan=blend_plan, budget_share=budget_share
@@ -106,4 +106,4 @@ class BlendFinder:
 
 
 def _pack(token_ids: list[int]) -> bytes:
-    return bytes(Prompt(token_ids).packed)
+    return bytes(Prompt(token_ids).token_bytes)

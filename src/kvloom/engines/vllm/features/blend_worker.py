@@ -20,7 +20,7 @@ from vllm.forward_context import set_forward_context
 
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
-from kvloom.blend.passes import Pass, additive
+from kvloom.blend.passes import BlendPass, additive_mask
 from kvloom.blend.plan import BlendPlan, NotBlended
 from kvloom.client.leased import LeasedSegments
 from kvloom.core.threads import ThreadPool
@@ -43,7 +43,7 @@ def make_blender(config: VllmConfig, model: Any, layers: list[LayerLayout], devi
     forward = functools.partial(_forward, config, model, attention_modules)
     try:
         vocab_size = min(config.model_config.get_vocab_size(), SELF_TEST_VOCAB_SIZE)
-        rotations = rope.measure(forward, len(layers), config.model_config.max_model_len, vocab_size, device)
+        rotations = rope.measure_rotations(forward, len(layers), config.model_config.max_model_len, vocab_size, device)
     except NotBlended:
         raise
     except Exception as error:
@@ -79,19 +79,19 @@ def _is_plain_attention(module: Any) -> bool:
 
 @torch.inference_mode()
 def _forward(
-    config: VllmConfig, model: Any, attention_modules: list[Any], token_ids: torch.Tensor, blend_pass: Pass
+    config: VllmConfig, model: Any, attention_modules: list[Any], token_ids: torch.Tensor, blend_pass: BlendPass
 ) -> None:
     """Run the model's own forward, uncompiled, with attention that reads and writes the pass's KV."""
     num_tokens = len(token_ids)
-    mask = additive(blend_pass.mask(), config.model_config.dtype)
+    mask = additive_mask(blend_pass.mask(), config.model_config.dtype)
 
     def attend(layer: int, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **_: Any) -> Any:
         queries = query.reshape(num_tokens, module.num_heads, -1)
         new_keys = key.reshape(num_tokens, module.num_kv_heads, -1)
         new_values = value.reshape(num_tokens, module.num_kv_heads, -1)
         keys, values = blend_pass.update(layer, new_keys, new_values)
-        if blend_pass.watching:
-            blend_pass.note_queries(queries, keys, module.impl.scale, mask)
+        if blend_pass.watches_attention:
+            blend_pass.compute_attention_weights(queries, keys, module.impl.scale, mask)
         # The query heads that share a KV head count as its batch, so that its keys are not copied for each.
         batch = queries.unflatten(1, (module.num_kv_heads, -1)).permute(2, 1, 0, 3)
         keys = keys.transpose(0, 1).expand(len(batch), -1, -1, -1)
@@ -163,7 +163,7 @@ class BlendRunner:
     def start(self, task: CopyTask[LoadSpec], plan: BlendPlan, loaders: ThreadPool) -> None:
         """Add a blend, and start to lease its segments on a thread."""
         (target,) = task.rank_pages
-        leased = loaders.submit(target.cache.hold_pieces, task.prompt, plan.pieces, target.pages)
+        leased = loaders.submit(target.cache.hold_pieces, task.prompt, plan.segments, target.pages)
         self._blends.append(_RunningBlend(task, plan, target, leased))
 
     def advance(self, max_wait_seconds: float) -> list[FinishedLoad]:
@@ -223,7 +223,7 @@ class BlendRunner:
 
     def _begin(self, blend: _RunningBlend) -> None:
         """Start to load a blend's segments into its pages. That involves no other rank."""
-        if blend.leased.exception() or blend.leased.result().pieces != blend.plan.pieces:
+        if blend.leased.exception() or blend.leased.result().pieces != blend.plan.segments:
             blend.has_failed = True
             return
 
@@ -231,7 +231,7 @@ class BlendRunner:
             blend.loaded = loaded
 
         block_table: Any = blend.target.place(blend.task.spec).block_table
-        blend.passes = self._blender.steps(
+        blend.passes = self._blender.blend_in_steps(
             blend.plan,
             blend.task.prompt.tokens,
             blend.leased.result(),

@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import FIFOCache
 
-from kvloom.core.request_ids import split_sample
+from kvloom.core.request_ids import split_sample_index
 
 MAX_REMEMBERED_REQUESTS = 4096  # whose first sample has finished while others may be running
 
@@ -21,7 +21,7 @@ class SampleReplies:
 
     def choose(self, request_id: str, own_reply: dict[str, Any]) -> dict[str, Any]:
         """Return the reply for a finished request: that of its first sample if it is known, or else its own."""
-        sample_index, parent_id = split_sample(request_id)
+        sample_index, parent_id = split_sample_index(request_id)
         if sample_index is None:
             return own_reply
         if sample_index == 0:

@@ -6,16 +6,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kvloom.checkpoint import Checkpoint, Identity, Unidentified, find_folder
-from kvloom.core.file_digests import SETTLE_NS, Version
-from kvloom.engines.identity import specialise
+from kvloom.checkpoint import Checkpoint, CheckpointIdentity, Unidentified, find_folder
+from kvloom.core.file_digests import FILE_TIME_RESOLUTION_NS, FileVersion
+from kvloom.engines.identity import derive_fingerprint
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")  # vLLM reads the first it finds
 MAX_REMEMBERED_ADAPTERS = 4096
 
 
-def identify_adapter(lora_request: Any, lora_config: Any) -> Identity:
+def identify_adapter(lora_request: Any, lora_config: Any) -> CheckpointIdentity:
     """Return the identity of a request's adapter, as a worker would load it now, or raise `Unidentified`."""
     settings = _adapter_settings(lora_request, lora_config)
     if lora_request.load_inplace:
@@ -28,12 +28,12 @@ def identify_adapter(lora_request: Any, lora_config: Any) -> Identity:
     except OSError as error:
         raise Unidentified(f"cannot read {folder}: {error}") from None
     changed_ns = max(stat.st_ctime_ns for stat in stats)
-    if lora_request.load_inplace or time.time_ns() - changed_ns < SETTLE_NS:
+    if lora_request.load_inplace or time.time_ns() - changed_ns < FILE_TIME_RESOLUTION_NS:
         identity = _identify_files(folder)
     else:
-        file_versions = tuple(Version.of(stat) for stat in stats)
+        file_versions = tuple(FileVersion.from_stat(stat) for stat in stats)
         identity = _identify_files_once(folder, (lora_request.lora_int_id, file_versions, changed_ns))
-    return identity.map(lambda fingerprint: specialise(fingerprint, settings))
+    return identity.map(lambda fingerprint: derive_fingerprint(fingerprint, settings))
 
 
 class AdapterLoad:
@@ -52,15 +52,15 @@ class AdapterLoad:
         folder = _find_adapter_folder(self._lora_request)
         if folder != self._folder or _weight_files(folder) != self._weight_files:
             raise Unidentified("the adapter was updated while it was loading")
-        return specialise(self._checkpoint.identify().fingerprint, self._settings)
+        return derive_fingerprint(self._checkpoint.identify().fingerprint, self._settings)
 
 
-def _identify_files(folder: Path) -> Identity:
+def _identify_files(folder: Path) -> CheckpointIdentity:
     return Checkpoint(folder, _weight_files(folder), config=CONFIG_FILE).identify()
 
 
 @functools.lru_cache(MAX_REMEMBERED_ADAPTERS)
-def _identify_files_once(folder: Path, cache_key: object) -> Identity:
+def _identify_files_once(folder: Path, cache_key: object) -> CheckpointIdentity:
     """Digest the files once for each `cache_key`. The worker that loads them catches an edit that changes no key."""
     return _identify_files(folder)
 

@@ -16,12 +16,19 @@ from typing import Any
 
 import torch
 
-from kvloom.checkpoint import Checkpoint, Identity, Unidentified, code_files, combine, files_fingerprint
+from kvloom.checkpoint import (
+    Checkpoint,
+    CheckpointIdentity,
+    Unidentified,
+    code_files,
+    combine_identities,
+    files_fingerprint,
+)
 from kvloom.core.threads import ThreadPool
-from kvloom.engines.identity import StreamedWeights, checksums, specialise
+from kvloom.engines.identity import StreamedWeights, derive_fingerprint, tensor_checksums
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.identity.config_files import recorded_config_files
-from kvloom.engines.vllm.support import WORKER_FAULT
+from kvloom.engines.vllm.startup.support import WORKER_FAULT
 from kvloom.engines.vllm.weight_samples import is_readable
 
 # Files that some models open by themselves, without the loader.
@@ -41,10 +48,10 @@ class WeightsLoad:
         self._launched_ns = launched_ns
         self._checkpoints: list[Checkpoint] = []  # the model's own, and then any secondary weights
         self._has_missed_files = False
-        self._identity: Future[Identity] | None = None
+        self._identity: Future[CheckpointIdentity] | None = None
         self._why_unidentified = WORKER_FAULT  # until the load has ended
 
-    def identity(self) -> Identity:
+    def identity(self) -> CheckpointIdentity:
         """Wait for the digests, and return the weights' identity, or raise `Unidentified`."""
         if self._identity is None:
             raise Unidentified(self._why_unidentified)
@@ -80,8 +87,8 @@ class WeightsLoad:
                 self.is_shard = True
                 for name, tensor in model.state_dict().items():
                     self.streamed.add(name, tensor)
-            if self.streamed.unreadable:
-                raise Unidentified(f"the tensor {self.streamed.unreadable} cannot be read")
+            if self.streamed.unreadable_tensor:
+                raise Unidentified(f"the tensor {self.streamed.unreadable_tensor} cannot be read")
             if not (self._checkpoints or self.streamed.digests):
                 raise Unidentified("the loader read no weights that kvloom could see")
         except Unidentified as error:
@@ -89,20 +96,20 @@ class WeightsLoad:
             return
         self._identity = _digest_thread.submit(self._identify, config_files["settings"], other_digests)
 
-    def _identify(self, settings: dict[str, Any], other_digests: dict[str, bytes]) -> Identity:
+    def _identify(self, settings: dict[str, Any], other_digests: dict[str, bytes]) -> CheckpointIdentity:
         if self.streamed.digests:
-            return Identity(files_fingerprint(self.streamed.digests | other_digests, settings))
+            return CheckpointIdentity(files_fingerprint(self.streamed.digests | other_digests, settings))
         main, *secondary = self._checkpoints
         identity = main.identify(other_digests)
         if not secondary:
             return identity
 
         def with_secondary(main_fingerprint: str, *secondary_fingerprints: str) -> str:
-            return specialise(main_fingerprint, {"secondary": secondary_fingerprints})
+            return derive_fingerprint(main_fingerprint, {"secondary": secondary_fingerprints})
 
         # The legacy fingerprint left secondary weights out, so it must not be used.
-        without_legacy = Identity(identity.fingerprint)
-        return combine(with_secondary, without_legacy, *(checkpoint.identify() for checkpoint in secondary))
+        without_legacy = CheckpointIdentity(identity.fingerprint)
+        return combine_identities(with_secondary, without_legacy, *(checkpoint.identify() for checkpoint in secondary))
 
     def _other_files(self, folder: Path) -> dict[str, Path]:
         """Return, by name, the files that shape the model though they are neither weights nor its configuration."""
@@ -161,7 +168,7 @@ class StartupLoads:
 
     def wrap_weights_iterator(self, loader: Any, weights: Any) -> Any:
         if self._running and _is_streaming(loader, self._running.model_config):
-            return self._running.streamed.passing(weights)
+            return self._running.streamed.hash_while_streaming(weights)
         return weights
 
     def on_model_loaded(self, worker: Any) -> None:
@@ -205,4 +212,4 @@ def _class_name(loader: Any) -> str:
 def _parameter_checksums(model: torch.nn.Module) -> dict[str, object]:
     """Return a checksum of each parameter that can be read, by its name and device."""
     readable = {f"{name} {weight.device}": weight for name, weight in model.named_parameters() if is_readable(weight)}
-    return dict(zip(readable, checksums(list(readable.values())), strict=True))
+    return dict(zip(readable, tensor_checksums(list(readable.values())), strict=True))

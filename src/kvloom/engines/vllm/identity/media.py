@@ -16,9 +16,9 @@ import xxhash
 from cachetools import LRUCache
 
 from kvloom.checkpoint import Unidentified, file_digests
-from kvloom.core.fingerprint import fingerprint
+from kvloom.core.fingerprint import compute_fingerprint
 from kvloom.core.prompt import Media
-from kvloom.engines.identity import checksum, digest
+from kvloom.engines.identity import tensor_checksum, tensor_sha256
 from kvloom.engines.vllm.identity.config_files import find_config_folder
 
 EMBEDDING_RUN_TOKENS = 256  # so many tokens of prompt embeddings share a digest
@@ -63,7 +63,7 @@ class MediaIdentifier:
 def identify_prompt_embeds(embeddings: torch.Tensor) -> list[Media]:
     """Return a prompt's embeddings as media items, in runs, so that two prompts can share a prefix."""
     runs = embeddings.split(EMBEDDING_RUN_TOKENS)
-    return [Media(digest(run), index * EMBEDDING_RUN_TOKENS, len(run)) for index, run in enumerate(runs)]
+    return [Media(tensor_sha256(run), index * EMBEDDING_RUN_TOKENS, len(run)) for index, run in enumerate(runs)]
 
 
 def _fingerprint_processor(config: Any) -> str | None:
@@ -80,13 +80,13 @@ def _fingerprint_processor(config: Any) -> str | None:
         digests |= file_digests([Path(scales_path)])
     settings = {name: getattr(mm_config, name, None) for name in PROCESSOR_SETTINGS}
     settings["tower"] = getattr(config.lora_config, "enable_tower_connector_lora", False)
-    return fingerprint(digests, settings)
+    return compute_fingerprint(digests, settings)
 
 
 def _checksum(value: object) -> str:
     """Return a fast checksum, as a video's tensors are large. It only has to tell apart items that share an id."""
     if isinstance(value, torch.Tensor):
-        value = checksum(value.cpu())
+        value = tensor_checksum(value.cpu())
     elif isinstance(value, Mapping):
         value = sorted((name, _checksum(field)) for name, field in value.items())
     elif isinstance(value, list | tuple):

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from kvloom.checkpoint import Identity, Unidentified, combine
-from kvloom.engines.identity import SHARED_MODEL_TYPES, specialise
+from kvloom.checkpoint import CheckpointIdentity, Unidentified, combine_identities
+from kvloom.engines.identity import SHARED_MODEL_TYPES, derive_fingerprint
 from kvloom.engines.vllm.identity.config_files import NO_PLUGIN
 from kvloom.engines.vllm.identity.loaders import StartupLoads
 from kvloom.engines.vllm.identity.own_code import own_code_digests
-from kvloom.engines.vllm.support import uses_legacy_layout_names
+from kvloom.engines.vllm.startup.support import uses_legacy_layout_names
 
 
 @dataclass(frozen=True, slots=True)
 class RankWeights:
     """What one worker has loaded. In a pipeline, only the last stage has the draft models."""
 
-    model: Identity
-    drafts: tuple[Identity, ...] = ()
+    model: CheckpointIdentity
+    drafts: tuple[CheckpointIdentity, ...] = ()
     is_shard: bool = False  # the identities name only this rank's part of the weights
     own_code: tuple[str, ...] = ()  # the digests of any code in its modules that is not vLLM's
 
@@ -53,7 +53,7 @@ def identify_rank_weights(config: Any, startup_loads: StartupLoads | None, worke
     )
 
 
-def identify_engine_weights(config: Any, weights_by_rank: Mapping[Any, RankWeights | str]) -> Identity:
+def identify_engine_weights(config: Any, weights_by_rank: Mapping[Any, RankWeights | str]) -> CheckpointIdentity:
     """Return the identity of all ranks' weights, or raise `Unidentified`. A string says why a rank has none."""
     ranks = []
     for _, weights in sorted(weights_by_rank.items()):
@@ -63,7 +63,7 @@ def identify_engine_weights(config: Any, weights_by_rank: Mapping[Any, RankWeigh
     are_shards = any(rank.is_shard for rank in ranks)
     model = _merge_ranks([rank.model for rank in ranks], are_shards=are_shards)
     if own_code := sorted({digest for rank in ranks for digest in rank.own_code}):
-        model = Identity(specialise(model.fingerprint, {"code": own_code}))
+        model = CheckpointIdentity(derive_fingerprint(model.fingerprint, {"code": own_code}))
 
     drafts_by_rank = [rank.drafts for rank in ranks if rank.drafts]
     drafts = [_merge_ranks(list(draft), are_shards=are_shards) for draft in zip(*drafts_by_rank, strict=True)]
@@ -76,9 +76,9 @@ def identify_engine_weights(config: Any, weights_by_rank: Mapping[Any, RankWeigh
     method = getattr(config.speculative_config, "method", None)
 
     def with_drafts(model_fingerprint: str, *draft_fingerprints: str) -> str:
-        return specialise(model_fingerprint, {"draft": [*draft_fingerprints, method]})
+        return derive_fingerprint(model_fingerprint, {"draft": [*draft_fingerprints, method]})
 
-    return combine(with_drafts, model, *(drafts or [model]))
+    return combine_identities(with_drafts, model, *(drafts or [model]))
 
 
 def kv_differences(config: Any) -> dict[str, Any]:
@@ -133,13 +133,13 @@ def total_kv_heads(config: Any) -> int:
     return total
 
 
-def _merge_ranks(identities: list[Identity], *, are_shards: bool) -> Identity:
+def _merge_ranks(identities: list[CheckpointIdentity], *, are_shards: bool) -> CheckpointIdentity:
     """Return the identity of one model from what each rank says of it."""
     fingerprints = [identity.fingerprint for identity in identities]
     if are_shards:
-        return Identity(specialise(fingerprints[0], {"ranks": fingerprints}))
+        return CheckpointIdentity(derive_fingerprint(fingerprints[0], {"ranks": fingerprints}))
     if len(set(fingerprints)) > 1:
         raise Unidentified("the ranks have loaded different checkpoints")
     if len(set(identities)) > 1:  # they disagree on the legacy fingerprint
-        return Identity(fingerprints[0])
+        return CheckpointIdentity(fingerprints[0])
     return identities[0]

@@ -6,14 +6,14 @@ import uuid
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvloom.checkpoint import Identity, Unidentified
+from kvloom.checkpoint import CheckpointIdentity, Unidentified
 from kvloom.client.cache_client import CacheClient
 from kvloom.core.protocol import MissReason
 from kvloom.engines.bypass import no_identity
 from kvloom.engines.vllm.identity.weights import identify_engine_weights, kv_differences, total_kv_heads
 from kvloom.engines.vllm.messages import WorkerHandshake
 from kvloom.engines.vllm.startup.plan import Rank, RankLayers, StoragePlan, make_plan
-from kvloom.engines.vllm.support import LOSSY_NEEDS_PLAIN_KV, Refusal
+from kvloom.engines.vllm.startup.support import LOSSY_NEEDS_PLAIN_KV, Refusal
 
 log = logging.getLogger("kvloom")
 
@@ -28,7 +28,7 @@ class EnginePlanner:
         self._differences = kv_differences(config)
         self._hits_are_whole_blocks = len(kv_cache_config.kv_cache_groups) > 1 or kv_cache_config.needs_kv_cache_zeroing
         self._ranks: dict[Rank, RankLayers] = {}
-        self._identity: Identity | None = None
+        self._identity: CheckpointIdentity | None = None
         self._chunk_size: int | None = None  # that of the first plan, even if the daemon's changes later
 
     def on_handshake(self, handshakes: dict[Rank, WorkerHandshake], *, sees_worker_calls: bool) -> None:
@@ -50,7 +50,7 @@ class EnginePlanner:
         """Give the weights a random fingerprint, so that no KV is shared with other engines or earlier weights."""
         self.no_identity_reason = no_identity(why).miss_reason
         log.warning("%s", self.no_identity_reason)
-        self._identity = Identity(uuid.uuid4().hex)
+        self._identity = CheckpointIdentity(uuid.uuid4().hex)
 
     def make_plan(self, scheduler_block_size: int, weight_changes: frozenset[str]) -> StoragePlan:
         """Return the plan for the current identity, or raise `Refusal`."""
@@ -58,7 +58,7 @@ class EnginePlanner:
         plan = make_plan(
             self._ranks,
             checkpoint=self._identity.fingerprint,
-            legacy_checkpoint=self._identity.former,
+            legacy_checkpoint=self._identity.legacy_fingerprint,
             differences=self._differences,
             total_kv_heads=total_kv_heads(self._config),
             chunk_size=self._chunk_size or self._client.chunk_size,

@@ -16,7 +16,7 @@ import torch
 
 from kvloom.client.pages import Pages
 from kvloom.core.prompt import MAX_TOKENS
-from kvloom.engines.vllm.support import (
+from kvloom.engines.vllm.startup.support import (
     CPU_MLA,
     PLAIN_QUANT_MODES,
     Unsupported,

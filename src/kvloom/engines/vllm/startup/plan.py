@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kvloom.core.model import Model
-from kvloom.engines.identity import specialise
+from kvloom.engines.identity import derive_fingerprint
 from kvloom.engines.vllm.startup.layout import LayerLayout
-from kvloom.engines.vllm.support import Unsupported
+from kvloom.engines.vllm.startup.support import Unsupported
 
 Rank = tuple[int, int]  # its pipeline-parallel rank, and its tensor-parallel rank
 
@@ -147,9 +147,9 @@ def make_plan(
     for (node, _), members in by_shape.items():
         sharding = _find_sharding(members, tp_size, total_kv_heads)
         model_differences = {**differences, **_layout_differences(sharding, tp_size, is_only_model=len(by_shape) == 1)}
-        model = _make_model(sharding, specialise(checkpoint, model_differences))
+        model = _make_model(sharding, derive_fingerprint(checkpoint, model_differences))
         if legacy_checkpoint:
-            legacy_models[model] = replace(model, fingerprint=specialise(legacy_checkpoint, model_differences))
+            legacy_models[model] = replace(model, fingerprint=derive_fingerprint(legacy_checkpoint, model_differences))
         models[node].append(_describe_entries(model, sharding.layers, groups, chunk_size))
         for rank, share in _make_shares(model, members, sharding):
             shares[rank].append(share)

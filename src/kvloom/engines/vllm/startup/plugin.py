@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from kvloom.engines.vllm import patches
 from kvloom.engines.vllm.identity.config_files import recording_config_files
-from kvloom.engines.vllm.support import CONNECTOR_NAME, check_engine, find_extra_config, resolve_settings
+from kvloom.engines.vllm.startup.support import CONNECTOR_NAME, check_engine, connector_settings, find_extra_config
 
 
 def register_connector(module_path: str) -> None:
@@ -29,12 +29,12 @@ def _preparing_worker(worker_wrapper: Any) -> Iterator[None]:
     if extra_config is None:
         yield
         return
-    settings = resolve_settings(extra_config)
+    settings = connector_settings(extra_config)
     check_engine(config, settings)
     yield
     # These are imported late, so that an engine that does not use the connector never loads them.
-    from kvloom.engines.vllm.gpu_memory import reserve_gpu_memory
     from kvloom.engines.vllm.identity.loaders import follow_startup_loads
+    from kvloom.engines.vllm.startup.gpu_memory import reserve_gpu_memory
 
     follow_startup_loads(config, worker_wrapper.worker)
     reserve_gpu_memory(worker_wrapper.worker, settings)

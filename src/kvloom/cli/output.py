@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvloom.config import ignore_users_settings
+from kvloom.config import unset_settings_variables
 
 Results = dict[str, Any]  # as `--json` prints them
 ReportProgress = Callable[[str], object]  # takes a few words on the step that starts
@@ -27,7 +27,7 @@ def run_and_print(
     measure: Callable[[ReportProgress], Results], make_table: Callable[[Results], Table], *, as_json: bool
 ) -> Results:
     """Run a benchmark apart from the user's own cache, print its results, and return them."""
-    ignore_users_settings()
+    unset_settings_variables()
     with Console(stderr=True).status("starting") as spinner:
         results = measure(spinner.update)
     if as_json:
@@ -37,7 +37,7 @@ def run_and_print(
     return results
 
 
-def check_picture(path: Path) -> None:
+def check_plot_path(path: Path) -> None:
     """Raise ValueError if a plot cannot be saved at this path, so that a long run does not end in that error."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.absolute().parent.is_dir():
         raise ValueError(f"cannot draw into {path}: name a .png, .svg or .pdf file in a folder that exists")

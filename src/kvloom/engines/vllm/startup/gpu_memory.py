@@ -8,16 +8,16 @@ import logging
 import os
 from typing import Any
 
-from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_SHARE
+from kvloom.client.copy.gpu.page_lock import PAGE_TABLE_FRACTION
 from kvloom.client.copy.gpu.staging import open_staging
 from kvloom.client.copy.streams import RUNTIMES, Lane, has_streams
 from kvloom.client.rpc import read_hello
 from kvloom.config import Settings
-from kvloom.config.sources import MAX_DEFAULT_MEMORY
+from kvloom.config.sources import MAX_DEFAULT_MEMORY_BYTES
 from kvloom.core.parsing import format_size
 from kvloom.core.users import connect_unix
 from kvloom.engines.vllm import patches
-from kvloom.engines.vllm.support import Refusal
+from kvloom.engines.vllm.startup.support import Refusal
 
 log = logging.getLogger("kvloom")
 
@@ -61,7 +61,7 @@ def _allocate(worker: Any, settings: Settings) -> int:
 
     An extensible KV cache is sized later, from what is free then. So it is not enough to report less memory.
     """
-    page_table_bytes = int(_arena_bytes(settings) * PAGE_TABLE_SHARE)
+    page_table_bytes = int(_arena_bytes(settings) * PAGE_TABLE_FRACTION)
     reserved_bytes = 0
     may_copy_here = settings.transfer != "server"
     if may_copy_here:
@@ -85,4 +85,4 @@ def _arena_bytes(settings: Settings) -> int:
             read_hello(connection) as (_, arena_fd),
         ):
             return os.fstat(arena_fd).st_size
-    return settings.memory or MAX_DEFAULT_MEMORY
+    return settings.memory or MAX_DEFAULT_MEMORY_BYTES

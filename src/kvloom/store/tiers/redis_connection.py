@@ -23,7 +23,7 @@ from kvloom.core.urls import REDIS_SCHEMES, Url
 SERVER_PORT = 6379
 SENTINEL_PORT = 26379
 _TLS_FILE_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-OPTIONS = ("prefix", "sentinel_password", *_TLS_FILE_OPTIONS)  # of the URL, that this module reads
+CONNECTION_OPTIONS = ("prefix", "sentinel_password", *_TLS_FILE_OPTIONS)  # of the URL, that this module reads
 
 # Errors are compared by exact type. A subclass, such as "this is a replica" or "wrong password", means something else.
 _COMMAND_ERRORS = (redis.ResponseError, redis.OutOfMemoryError, redis.exceptions.NoPermissionError)
@@ -33,7 +33,7 @@ Client = redis.Redis | redis.RedisCluster
 Pipeline = Any  # a server's or a cluster's; redis-py gives them the same commands, but no common type
 
 
-class Valkey:
+class RedisConnection:
     """A client that connects at its first call, and again after any failure. That is also how it follows a failover."""
 
     def __init__(self, url: Url) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, Protocol
 
 from kvloom.core import threads
-from kvloom.daemon.admin.clear_log import ClearBoard, ClearLog, ClearNotice, ClearStage, LogPosition
+from kvloom.daemon.admin.clear.log import ClearBoard, ClearLog, ClearNotice, ClearStage, LogPosition
 from kvloom.store.selection import Selection
 
 log = logging.getLogger("kvloom")
@@ -174,22 +174,22 @@ class ClearFollower:
             await self._clear_everything(b"dropped %d" % board.dropped, at_startup=at_startup)
         for clear_id, logged in list(board.clears.items()):
             if not self._report.has_started(clear_id, logged.stage):
-                await self._start(clear_id, logged.stage, at_start=at_startup)
+                await self._start_clear(clear_id, logged.stage, at_startup=at_startup)
         self._started_through = max(self._started_through, board.last_number)
         self._prune_report(board)
         await self.save_position()
 
-    async def _start(self, clear_id: bytes, stage: ClearStage, *, at_start: bool) -> None:
+    async def _start_clear(self, clear_id: bytes, stage: ClearStage, *, at_startup: bool) -> None:
         """Read what a clear removes, and start to apply it. A notice that is missing is tried again at each poll."""
         notice = await self.log.read_notice(clear_id)
         if notice is None or notice.id != clear_id:
             now = time.monotonic()
             missing_since = self._notice_missing_since.setdefault(clear_id, now)
-            if now - missing_since < LOST_NOTICE_SECONDS and not at_start:
+            if now - missing_since < LOST_NOTICE_SECONDS and not at_startup:
                 return
             log.warning("%s has lost what a clear was to remove, so all goes", self.log.name)
-            await self._clear_everything(clear_id, at_startup=at_start)
-        elif at_start and stage == ClearStage.FINISHED:
+            await self._clear_everything(clear_id, at_startup=at_startup)
+        elif at_startup and stage == ClearStage.FINISHED:
             self._mark_started(clear_id, stage)
             self._missed.append(notice)
         else:

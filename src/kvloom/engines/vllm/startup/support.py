@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from kvloom.config import Settings, resolve
-from kvloom.core.keys import LOSSY
+from kvloom.config import Settings, resolve_settings
+from kvloom.core.keys import LOSSY_CODECS
 
 CONNECTOR_NAME = "KVLoomConnector"
 PLAIN_QUANT_MODES = ("NONE", "FP8_PER_TENSOR")  # in any other mode, a page also has scales or packed values
@@ -71,12 +71,12 @@ def find_extra_config(connector: str | None, extra_config: dict[str, Any]) -> di
     return None
 
 
-def resolve_settings(extra_config: dict[str, Any]) -> Settings:
+def connector_settings(extra_config: dict[str, Any]) -> Settings:
     """Return the settings that a connector with this `kv_connector_extra_config` will have, or raise `Refusal`."""
     overrides = dict(extra_config)
     settings_file = overrides.pop("config", None)
     try:
-        return resolve(overrides, settings_file).settings
+        return resolve_settings(overrides, settings_file).settings
     except ValueError as error:
         raise Refusal(str(error)) from None
 
@@ -100,7 +100,7 @@ def check_engine(config: Any, settings: Settings) -> None:
         raise Unsupported("HiSparse, which keeps KV in a host pool of its own")
     if model.is_hybrid and config.speculative_config is not None and is_vllm_before(0, 36):
         raise Unsupported("recurrent state under speculative decoding before vLLM 0.36")
-    if settings.codec in LOSSY and _has_opaque_pages(config):
+    if settings.codec in LOSSY_CODECS and _has_opaque_pages(config):
         raise Refusal(LOSSY_NEEDS_PLAIN_KV)
     if not config.cache_config.enable_prefix_caching:
         _check_engine_without_prefix_caching(config)

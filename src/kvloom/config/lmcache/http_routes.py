@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvloom.core.keys import tenant_digest
-from kvloom.core.parsing import did_you_mean, read_object
+from kvloom.core.parsing import did_you_mean, parse_json_body
 
 if TYPE_CHECKING:
     from aiohttp.web import Request
 
 JsonObject = dict[str, Any]
 
-ACCEPTED = ("/cache/prefetches",)  # paths whose success is answered with status 202
+ASYNC_PATHS = ("/cache/prefetches",)  # paths whose success is answered with status 202
 MAX_PREFETCHES = 1024  # the results of only this many of the latest are kept
 _BYTES_PER_GB = 1 << 30
 _MAX_QUOTA_GB = 1 << 32
@@ -31,7 +31,7 @@ class _PrefetchJob(NamedTuple):
     outcome: asyncio.Future[JsonObject]
 
 
-class Routes:
+class LMCacheRoutes:
     """The routes of `lmcache server`. `table` lists the method, the path and the handler of each.
 
     A handler returns the reply's JSON value, or raises ValueError for a bad request.
@@ -162,7 +162,7 @@ class Routes:
 
 async def _read_body(request: "Request", *known_fields: str) -> JsonObject:
     """Return the request's JSON body. Refuse an unknown field, and any parameter in the query string."""
-    body = read_object(await request.read())
+    body = parse_json_body(await request.read())
     unknown_fields = [name for name in body if name not in known_fields] + list(request.query)
     if unknown_fields:
         name = unknown_fields[0]
@@ -185,7 +185,7 @@ def _describe_quota(usage: JsonObject) -> JsonObject:
     }
 
 
-def directory_question(body: JsonObject) -> JsonObject:
+def translate_coordinator_lookup(body: JsonObject) -> JsonObject:
     """Return the body of a lookup at the coordinator, with kvloom's field names in place of LMCache's.
 
     The model's name is dropped: a coordinator knows models only by fingerprint, so it answers for all of them.

@@ -15,7 +15,7 @@ _IGNORED = ("hint.engine_computed_tokens",)
 _REFUSED = {"token_drop": "KV is never compacted; leave it out"}
 
 
-def translate(params: Mapping[str, Any]) -> dict[str, Any]:
+def translate_request_options(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of `kv_transfer_params` in which LMCache's options, and vLLM's own, have kvloom's names.
 
     Raises ValueError for an option that kvloom cannot honour, or that contradicts one under kvloom's name.
@@ -37,7 +37,7 @@ def translate(params: Mapping[str, Any]) -> dict[str, Any]:
     return translated
 
 
-def reply_fields(params: Mapping[str, Any], num_local_tokens: int, num_loaded_tokens: int) -> dict[str, Any]:
+def lmcache_reply_fields(params: Mapping[str, Any], num_local_tokens: int, num_loaded_tokens: int) -> dict[str, Any]:
     """Return LMCache's `cached_token_stats` for a reply, if the request asked for them.
 
     `num_local_tokens` hit in vLLM's own prefix cache, and kvloom loaded `num_loaded_tokens` more.
