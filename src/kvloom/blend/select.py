@@ -24,7 +24,7 @@ class QuestionPass(RecomputePass):
     all heads glance at.
     """
 
-    watching = True
+    watches_attention = True
 
     def __init__(
         self,
@@ -38,9 +38,9 @@ class QuestionPass(RecomputePass):
     ) -> None:
         super().__init__(positions, kv, end, wait_for_layer, has_kv=has_kv)
         self._scores = scores
-        self.asking = slice(self._num_written, None)
+        self.watched_tokens = slice(self._num_written, None)
 
-    def note_weights(self, weights: torch.Tensor) -> None:
+    def on_attention_weights(self, weights: torch.Tensor) -> None:
         """Add the squares of these attention weights to the scores."""
         paged = slice(self._num_paged_keys)
         self._scores[paged] += weights[:, :, paged].float().square().sum((0, 1))

@@ -212,3 +212,13 @@ def test_a_forked_child_leaves_its_parents_copy_process_alone(cache, engine):
     os.waitpid(child, 0)
     assert engine.load(cache, prompt(CHUNK)) == CHUNK
     assert not cache.stats()["faults"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_while_a_copy_process_starts_can_start_its_own():
+    with process._copy_processes_mutex:
+        child = os.fork()
+        if child == 0:
+            os._exit(process._copy_processes_mutex.locked())
+    _, status = os.waitpid(child, 0)
+    assert status == 0

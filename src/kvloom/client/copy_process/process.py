@@ -143,7 +143,7 @@ def get_copy_process() -> tuple[CopyProcess, bool]:
 
 def _abandon_after_fork() -> None:
     global _copy_processes_mutex
-    _current_mutex = threading.Lock()  # another thread may have had it at the fork
+    _copy_processes_mutex = threading.Lock()  # another thread may have had it at the fork
     while _copy_processes:
         _copy_processes.pop().abandon()
 
