@@ -21,6 +21,7 @@ REDACTED = "***"  # is shown in the place of a secret
 REDIS_SCHEMES = [
     name + mode for name in ("redis", "rediss", "valkey", "valkeys") for mode in ("", "+cluster", "+sentinel")
 ]
+BUILT_IN_SCHEMES = [*REDIS_SCHEMES, "s3", "gs", "az", "file"]  # store/tiers/schemes.py gives each its backend
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 # A comma alone separates URLs only before a scheme, as it also separates the hosts of one URL.

@@ -25,9 +25,9 @@ from kvloom.daemon.admin.state import StateFile
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.daemon.session import Session
 from kvloom.store.store import Store
-from kvloom.store.tiers.base import Tier
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.schemes import explain_missing_package, open_tiers
+from kvloom.store.tiers.tier import Tier
 
 log = logging.getLogger("kvloom")
 

@@ -1,4 +1,14 @@
-"""The store: entries in RAM, the tiers below it, and eviction. It knows nothing of sockets, engines or torch.
+"""The store: entries in RAM, the tiers below it, and eviction. It knows nothing of clients' sockets, engines or torch.
 
-Start at `store.py`, which has the lookup, read and reserve paths.
+store.py          the daemon's side of a lookup, a load and a store; start here
+index.py          which entries are in RAM, with allocator.py for their space in the arena
+eviction.py       the eviction order, quotas and expiry, for RAM and for the disk; adaptive.py is RAM's default
+loader.py         brings what RAM lacks up from the lower tiers, and chooses which of them to read
+reader.py         the queries and reads of one lower tier, through its circuit breaker in breaker.py
+writer.py         the write-behind to one lower tier, with codecs.py to shrink records
+tiers/            the lower tiers themselves
+matching/         the text index, for blending
+renewals.py       extends expiries on the lower tiers
+selection.py      which entries a `list` or a `clear` means
+miss_history.py   why entries left, for explaining misses
 """

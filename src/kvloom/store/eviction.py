@@ -38,7 +38,10 @@ class EvictionPolicy(Protocol):
         """Learn from one request, before its store. Its first `num_hits` keys were on some tier, or in the engine."""
 
     def victim(self, is_evictable: KeyFilter) -> bytes | None:
-        """Return the key to evict next, or None if no key is evictable."""
+        """Return the key to evict next, or None if no key is evictable.
+
+        A key that `is_evictable` refuses is taken to be in use, and so becomes the most recently used.
+        """
 
 
 def make_policy(name: str) -> EvictionPolicy:

@@ -12,7 +12,7 @@ from kvloom.core.record import Header
 from kvloom.store.index import Entry, Index, Lease
 from kvloom.store.reader import TierReader
 from kvloom.store.selection import Selection
-from kvloom.store.tiers.base import LocalTier
+from kvloom.store.tiers.tier import LocalTier
 
 
 class ReadResult(NamedTuple):

@@ -21,7 +21,7 @@ from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 from kvloom.store.breaker import RETRY_SECONDS, CircuitBreaker
 from kvloom.store.index import Entry, Index
-from kvloom.store.tiers.base import Tier
+from kvloom.store.tiers.tier import Tier
 
 T = TypeVar("T")
 

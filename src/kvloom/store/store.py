@@ -30,7 +30,7 @@ from kvloom.store.matching.matcher import TextMatcher, unmatched_gaps
 from kvloom.store.reader import TierReader, max_useful_wait
 from kvloom.store.renewals import TtlRenewer
 from kvloom.store.selection import Selection
-from kvloom.store.tiers.base import LocalTier, NoteStore, Tier
+from kvloom.store.tiers.tier import LocalTier, NoteStore, Tier
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter, WriteJob
 
 PARTIAL_ENTRY_SECONDS = 60.0  # how long a partial entry waits for its other ranks

@@ -19,7 +19,7 @@ from kvloom.store.breaker import STALL_SECONDS, CircuitBreaker
 from kvloom.store.eviction import expires_later
 from kvloom.store.index import Entry, Index
 from kvloom.store.reader import TierReader
-from kvloom.store.tiers.base import LocalTier
+from kvloom.store.tiers.tier import LocalTier
 
 FIRST_SCAN_TICKET = 0
 MAX_QUEUED_KEYS = 1 << 18  # in jobs, and again in touches

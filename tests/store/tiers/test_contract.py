@@ -12,7 +12,9 @@ from unittest import mock
 import pytest
 
 import kvloom
+from kvloom.core.urls import BUILT_IN_SCHEMES
 from kvloom.store import reader
+from kvloom.store.tiers import schemes
 from kvloom.store.tiers.remote import RemoteTier
 
 from services import backend_of
@@ -114,6 +116,7 @@ def peer_tier(fleet, disk, open_cache, start_daemon):
 
 @pytest.fixture(params=["redis", "tls", "cluster", "sentinel", "s3", "directory", "plugin", "peer"])
 def tier(request, service, open_cache, tmp_path, monkeypatch, start_daemon):
+    """Each kind of tier. Tests append options to its URL, which must therefore have a `?` already."""
     if request.param == "peer":
         return peer_tier(service("redis").fresh_url(), tmp_path, open_cache, start_daemon)
     if request.param == "plugin":
@@ -123,6 +126,10 @@ def tier(request, service, open_cache, tmp_path, monkeypatch, start_daemon):
         return remote_tier(f"file://{tmp_path}/shared?", open_cache)
     server = service(request.param)
     return remote_tier(server.fresh_url(), open_cache, pause=server.pause, resume=server.resume)
+
+
+def test_the_settings_know_the_scheme_of_every_built_in_backend():
+    assert set(BUILT_IN_SCHEMES) == schemes._BUILT_IN_BACKENDS.keys()
 
 
 def test_what_one_daemon_stored_another_loads_with_its_tokens(tier, engine):

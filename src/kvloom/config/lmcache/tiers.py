@@ -18,7 +18,7 @@ from kvloom.config.lmcache import values
 from kvloom.config.lmcache.rules import LMCacheOption, Support, WithNote, errors_naming
 from kvloom.config.lmcache.tables import EXTRA_PREFIX, L2_ADAPTER_KEYS, L2_ADAPTER_TYPES, URL_SCHEMES
 from kvloom.core.parsing import did_you_mean, parse_bool, parse_choice, parse_ttl
-from kvloom.core.urls import REDIS_SCHEMES, Url
+from kvloom.core.urls import BUILT_IN_SCHEMES, REDIS_SCHEMES, Url
 
 # LMCache's schemes for Redis, and kvloom's for the same thing.
 _REDIS_SCHEME_NAMES = {"resp": "redis", "redis-cluster": "redis+cluster", "redis-sentinel": "redis+sentinel"}
@@ -79,7 +79,7 @@ def convert_remote_url(value: object, get_option: GetOption) -> str | WithNote:
 
 
 def _is_kvloom_only_scheme(scheme: str) -> bool:
-    return scheme in ("gs", "az", "file") or scheme.startswith(("redis+", "valkey+")) or _is_plugin_scheme(scheme)
+    return scheme in BUILT_IN_SCHEMES or _is_plugin_scheme(scheme)
 
 
 def _is_plugin_scheme(scheme: str) -> bool:

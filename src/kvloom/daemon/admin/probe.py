@@ -10,7 +10,7 @@ from kvloom.core.record import BadRecord, Header
 from kvloom.daemon.admin.commands import CommandResult
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.store.store import Store
-from kvloom.store.tiers.base import Tier
+from kvloom.store.tiers.tier import Tier
 
 PROBE_MODEL = "kvloom doctor"
 PROBE_TENANTS = ("", "0" * 32)  # no salt, and a salt that nobody has, as either may have a quota of 0

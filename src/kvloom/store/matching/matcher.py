@@ -22,7 +22,7 @@ from kvloom.store.breaker import RETRY_SECONDS
 from kvloom.store.index import Index
 from kvloom.store.matching import MIN_MATCH_TOKENS
 from kvloom.store.reader import TierReader
-from kvloom.store.tiers.base import LocalTier
+from kvloom.store.tiers.tier import LocalTier
 
 if TYPE_CHECKING:
     from kvloom.store.matching.index import TextIndex

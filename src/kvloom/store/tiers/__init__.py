@@ -1,6 +1,6 @@
 """The tiers below RAM.
 
-    base.py            what the store asks of any tier
+    tier.py            what the store asks of any tier
     disk.py            this machine's disk
     remote.py          any tier on another machine, on top of a `Backend`
     backend.py         `Backend`, the few methods of one kind of remote store; start here to add one

@@ -22,7 +22,6 @@ from kvloom.store.allocator import split_views
 from kvloom.store.breaker import heartbeat
 from kvloom.store.eviction import EntryInfo, LruPolicy, TierLedger
 from kvloom.store.miss_history import MissHistory
-from kvloom.store.tiers.base import with_later_expiry
 from kvloom.store.tiers.folder import (
     FULL_ERRNOS,
     UNREADABLE_ERRNOS,
@@ -36,6 +35,7 @@ from kvloom.store.tiers.folder import (
 )
 from kvloom.store.tiers.markers import Marker
 from kvloom.store.tiers.mounts import NotMounted
+from kvloom.store.tiers.tier import with_later_expiry
 
 SCAN_PAUSE_FACTOR = 20  # times the last scan's duration, so that a shared directory's scans take 5% of a thread
 EXPIRE_SECONDS = 0.5  # of each second may go to removing expired records, as writes wait meanwhile

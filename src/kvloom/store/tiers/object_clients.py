@@ -11,7 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore, from_url
 
 from kvloom.core.urls import Url
-from kvloom.store.tiers.base import is_rust_panic
+from kvloom.store.tiers.tier import is_rust_panic
 
 if TYPE_CHECKING:
     from botocore.session import Session

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from kvloom.core import record
 from kvloom.core.record import BadRecord
 from kvloom.store.tiers.backend import Backend, Head, is_note_key
-from kvloom.store.tiers.base import as_os_errors, batches
 from kvloom.store.tiers.markers import Marker, Markers, MemoryMarkers
+from kvloom.store.tiers.tier import as_os_errors, batches
 
 log = logging.getLogger("kvloom")
 

@@ -20,10 +20,10 @@ from kvloom.store.breaker import heartbeat
 from kvloom.store.eviction import EntryInfo
 from kvloom.store.miss_history import MissHistory
 from kvloom.store.tiers.backend import UNREADABLE_HEAD, Backend, Head, Stream, expiry_of, is_note_key
-from kvloom.store.tiers.base import as_os_errors, batches, with_later_expiry
 from kvloom.store.tiers.markers import Marker
 from kvloom.store.tiers.reaper import ExpiryReaper
 from kvloom.store.tiers.size_limit import SizeLimiter
+from kvloom.store.tiers.tier import as_os_errors, batches, with_later_expiry
 
 BATCH_KEYS = 256  # in one call of the backend, when listing or deleting
 READ_PIECE_BYTES = 512 << 10  # small enough to be hashed while it is still in the CPU's cache

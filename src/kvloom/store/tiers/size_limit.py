@@ -15,8 +15,8 @@ from cachetools import FIFOCache
 
 from kvloom.core.parsing import parse_size, parse_ttl
 from kvloom.store.tiers.backend import Backend, Listed, is_note_key
-from kvloom.store.tiers.base import as_os_errors, batches
 from kvloom.store.tiers.markers import Marker, Markers
+from kvloom.store.tiers.tier import as_os_errors, batches
 
 log = logging.getLogger("kvloom")
 

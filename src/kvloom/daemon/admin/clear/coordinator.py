@@ -21,7 +21,7 @@ from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.daemon.requests import RequestLog
 from kvloom.store.store import Store
-from kvloom.store.tiers.base import NoteStore
+from kvloom.store.tiers.tier import NoteStore
 
 log = logging.getLogger("kvloom.changes")
 T = TypeVar("T")

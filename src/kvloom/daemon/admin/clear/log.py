@@ -29,7 +29,7 @@ import psutil
 
 from kvloom.core.threads import ThreadPool
 from kvloom.store.selection import Selection
-from kvloom.store.tiers.base import NoteStore
+from kvloom.store.tiers.tier import NoteStore
 
 T = TypeVar("T")
 
