@@ -8,6 +8,7 @@ import time
 import pytest
 
 import kvloom
+from kvloom.client.rpc import MAX_RETRY_SECONDS
 from kvloom.core import record
 
 from support import MODEL, records, wait_until
@@ -156,12 +157,12 @@ def test_killing_the_daemon_under_traffic_fails_no_request_and_changes_no_token(
     reconnected(vllm)
 
 
-def test_caching_resumes_unaided_when_the_daemon_is_back_after_a_minute(vllm, daemon, observer, request):
+def test_caching_resumes_unaided_when_the_daemon_is_back_after_a_long_absence(vllm, daemon, observer, request):
     if "async" in request.node.name:
         pytest.skip("once is enough")
     daemon.stop()
     assert vllm.check({"tokens": tokens(300, seed=99)}) == [0] and not observer.stats()["healthy"]
-    time.sleep(60)
+    time.sleep(8 * MAX_RETRY_SECONDS)  # the pause between attempts to connect has reached its limit by then
     daemon.start()
     reconnected(vllm)
     wait_until(lambda: observer.stats()["healthy"])
