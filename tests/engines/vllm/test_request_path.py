@@ -5,6 +5,7 @@ import pytest
 from vllm_engine import connector
 
 MAX_FILES_OF_A_REQUEST = 42
+DAEMON_TIMER = "daemon/server.py"  # no request calls it, but it fires during each one that lasts as long as vLLM's
 
 # The daemon runs on a thread of the engine, so that the trace covers it.
 START_TRACE = """
@@ -19,6 +20,10 @@ os.environ["KVLOOM_ADDRESS"] = call_trace.daemon.address
 TRACE_REQUESTS = """
 import call_trace
 from vllm_engine import tokens
+# Requests go straight to the engine's core, as under `vllm serve`. An in-process client adds a check of the weights.
+client = llm.llm_engine.engine_core
+core = client.engine_core
+client.add_request = lambda request, core=core: core.add_request(*core.preprocess_add_request(request))
 def serve(seed, driver=driver, tokens=tokens):
     request = {"tokens": tokens(600, seed)}
     assert [driver.generate(request)[0]["kvloom"]["exact_tokens"] for _ in range(2)] == [0, 512]
@@ -31,6 +36,7 @@ def test_a_save_a_lookup_and_a_load_enter_few_files(has_disk, start_vllm, llama,
     settings = {"memory": "64MiB", "disk": str(tmp_path)} if has_disk else {"memory": "64MiB"}
     vllm = start_vllm(llama, connector(), first=START_TRACE.format(settings=settings))
     files, files_with_timers = vllm.run(TRACE_REQUESTS)
+    files = [file for file in files if file != DAEMON_TIMER]
     print(f"{len(files)} files: {files}\n{len(files_with_timers)} with the timers: {files_with_timers}")
     assert {"engines/vllm/connector.py", "client/transfer.py", "daemon/session.py"} <= set(files)
     assert ("store/tiers/disk.py" in files) == has_disk
