@@ -24,9 +24,11 @@ TEST_PATHS = [
 
 def run_gpu_tests(rig):
     """Run pytest, and return the counts of its results with the names of the tests that failed."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", "not on_cpu", f"--device={rig.device}"]
+    # Without a GPU, `make test` runs the same cases. So a rehearsal collects them all, and runs only a few.
+    selection = "not on_cpu" if rig.full_size else "not on_cpu and test_a_closed_cache_misses"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", selection, f"--device={rig.device}"]
     command += ["--timeout=120", "--maxfail=20"]
-    if find_spec("xdist"):
+    if rig.full_size and find_spec("xdist"):
         command.append(f"--numprocesses={min(host.available_cores(), MAX_WORKERS)}")
     with tempfile.NamedTemporaryFile(suffix=".xml") as results:
         process = subprocess.run([*command, f"--junitxml={results.name}", *TEST_PATHS], cwd=ROOT)
