@@ -111,7 +111,8 @@ def _span_offsets_and_lengths(plan: BlendPlan) -> tuple[torch.Tensor, torch.Tens
     return offsets, lengths
 
 
-# By the value of the setting `blend_selector`. plan.py has the cost of each.
+# By the value of the setting `blend_selector`. A new one also needs its name in `BLEND_SELECTORS` in
+# config/settings.py, and its cost in plan.py.
 SELECTORS: dict[str, Selector] = {
     "question": score_by_question_attention,
     "deviation": score_by_kv_deviation,

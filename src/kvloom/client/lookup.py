@@ -1,4 +1,6 @@
-"""Lookups: which of a prompt's entries are cached, and on which tier. No KV moves here.
+"""Lookups: which of a prompt's entries are cached, and on which tier; and the reads that bring them into RAM.
+
+Nothing here touches an engine's pages.
 
 What a lookup finds is pinned, so eviction leaves it alone. A pin can expire, and a record on a lower tier can turn out
 to be damaged, so a load may still fall short of its lookup. leased.py has the results that cannot.

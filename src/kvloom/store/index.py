@@ -59,7 +59,7 @@ class WriteGrant(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """All that one lookup, load or store has pinned, leased or reserved."""
+    """All that one lookup, load or store has pinned, leased or reserved. A lookup's has only pins, and expires."""
 
     pinned_chain: Sequence[bytes] = ()
     entries: list[Entry] = field(default_factory=list)  # leased for reading

@@ -214,7 +214,10 @@ class PrefixFinder:
         self._pin_budget = pin_budget
 
     def find(self, query: PrefixQuery, legacy_adapter: str | None) -> LookupResult:
-        """Return the longest hit, pinned and in RAM, under the current fingerprints or else the legacy ones."""
+        """Return the longest hit, pinned, under the current fingerprints or else the legacy ones.
+
+        It is prefetched into RAM as far as room and the timeout allow. A worker's load reads the rest.
+        """
         started = time.monotonic()
         result = self._find_in(self.caches, query, started, must_pass=0)
         has_legacy_keys = self.plan.legacy_models or legacy_adapter != query.prompt.adapter

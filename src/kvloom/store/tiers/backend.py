@@ -76,7 +76,7 @@ class Backend(abc.ABC):
 
         For `shelf://user:secret@host:1234/kv?colour=red`, `url.place` is "host:1234", `url.path` is "/kv" and
         `url.options` is {"colour": "red"}. There are also `url.username`, `url.password` and `url.hosts(default_port)`.
-        `url.allow_only(names)` refuses unknown options.
+        `url.allow_only(names)` refuses any other option, so name "size" and "ttl" there if the backend has `listing`.
         """
         self.url = url
 
