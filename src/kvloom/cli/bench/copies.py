@@ -56,7 +56,8 @@ def measure(num_tokens: int, repeats: int, layout: str, directory: Path | None, 
                 seconds["pages_to_disk"].append(engine.time_store(cache, tokens, "disk"))
                 seconds["disk_to_pages"].append(engine.time_load(cache, tokens, "disk"))
                 cache.flush()
-                shutil.rmtree(disk)
+                # It is moved away first, as the daemon may write a note into it while it is being deleted.
+                shutil.rmtree(shutil.move(disk, f"{disk}-old"))
 
                 seconds["memcpy"].append(memcpy.time_copy())
                 tokens = random_tokens(num_tokens, seed=2 * run + 1)
