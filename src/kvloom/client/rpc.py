@@ -21,7 +21,7 @@ import msgspec
 
 from kvloom.core import protocol, users
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
-from kvloom.core.prompt import MAX_CHUNK_SIZE
+from kvloom.core.prompt import MAX_CHUNK_SIZE, TOKEN_ID_BYTES
 from kvloom.core.shared_memory import SharedMemory
 
 log = logging.getLogger("kvloom")
@@ -386,7 +386,7 @@ def _is_within_request(reply: protocol.Message, request: protocol.Request) -> bo
             return len(slots) <= len(keys)
         case protocol.Matched(segments=segments), protocol.Match(text=packed_tokens):
             return all(
-                0 <= segment.start < segment.end <= len(packed_tokens) // 4
+                0 <= segment.start < segment.end <= len(packed_tokens) // TOKEN_ID_BYTES
                 and 0 <= segment.offset <= segment.tokens - (segment.end - segment.start)
                 and segment.position >= 0
                 for segment in segments

@@ -19,7 +19,7 @@ from typing import Self
 
 from kvloom.core.model import Model
 from kvloom.core.parsing import check_int, check_type
-from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE, Media, Prompt
+from kvloom.core.prompt import MAX_CHUNK_SIZE, TOKEN_ID_BYTES, Media, Prompt
 
 SCHEMA = 1  # A change to any byte that is hashed here needs a new number.
 DEFAULT_CHUNK_SIZE = 256  # tokens
@@ -262,7 +262,7 @@ def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[byte
 
     key = keys[-1] if keys else root
     tokens = prompt.token_bytes
-    chunk_bytes = BYTES_PER_TOKEN * chunk_size
+    chunk_bytes = TOKEN_ID_BYTES * chunk_size
     for chunk, preamble in enumerate(_chunk_preambles(prompt, new_chunks, chunk_size), new_chunks.start):
         offset = chunk * chunk_bytes
         key = _digest(key + preamble + tokens[offset : offset + chunk_bytes])
@@ -275,7 +275,7 @@ def _whole_chunk_keys(prompt: Prompt, root: bytes, chunk_size: int) -> list[byte
 def _tail_key(parent: bytes, prompt: Prompt, start: int, end: int) -> bytes:
     """Return the key of the tokens from `start` to `end`, which follow the chunk that has the key `parent`."""
     media = tuple(item for item in prompt.media if item.offset < end and item.end > start)
-    tokens = prompt.token_bytes[BYTES_PER_TOKEN * start : BYTES_PER_TOKEN * end]
+    tokens = prompt.token_bytes[TOKEN_ID_BYTES * start : TOKEN_ID_BYTES * end]
     return _digest(parent + _preamble(end - start, media) + tokens)
 
 

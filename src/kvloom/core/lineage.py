@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import xxhash
 
 from kvloom.core.keys import TAIL_STEP, encode_for_hash
-from kvloom.core.prompt import BYTES_PER_TOKEN, Prompt
+from kvloom.core.prompt import TOKEN_ID_BYTES, Prompt
 
 DIGEST_BYTES = 8  # of a lineage's digest, which is the first half of a hash state
 _STATE_BYTES = 16
@@ -53,15 +53,15 @@ class PromptDigests:
         self._tokens = prompt.token_bytes
         self._chunk_size = chunk_size
         self._states = _hash_states(prompt, chunk_size)
-        self._start_bytes = BYTES_PER_TOKEN * min(TAIL_STEP, chunk_size)  # the tokens of the shortest entry
+        self._start_bytes = TOKEN_ID_BYTES * min(TAIL_STEP, chunk_size)  # the tokens of the shortest entry
         start_state = xxhash.xxh3_128_digest(b"start" + self._states[0] + self._tokens[: self._start_bytes])
         self._start_digest = start_state[:DIGEST_BYTES]
 
     def lineage(self, chunk: int, tokens: int) -> Lineage:
         """Return the lineage of an entry that covers the first `tokens` tokens of a chunk."""
-        offset = BYTES_PER_TOKEN * chunk * self._chunk_size
+        offset = TOKEN_ID_BYTES * chunk * self._chunk_size
         state_before = self._states[chunk]
-        state_after = xxhash.xxh3_128_digest(state_before + self._tokens[offset : offset + BYTES_PER_TOKEN * tokens])
+        state_after = xxhash.xxh3_128_digest(state_before + self._tokens[offset : offset + TOKEN_ID_BYTES * tokens])
         digest_before = state_before[:DIGEST_BYTES] if chunk else self._start_digest
         return Lineage(self._chunk_size, self._start_digest, digest_before, state_after[:DIGEST_BYTES])
 
@@ -93,7 +93,7 @@ def _hash_states(prompt: Prompt, chunk_size: int) -> list[bytes]:
 
     state = states[-1]
     tokens = prompt.token_bytes
-    chunk_bytes = BYTES_PER_TOKEN * chunk_size
+    chunk_bytes = TOKEN_ID_BYTES * chunk_size
     for offset in range(num_hashed * chunk_bytes, num_chunks * chunk_bytes, chunk_bytes):
         state = xxhash.xxh3_128_digest(state + tokens[offset : offset + chunk_bytes])
         states.append(state)
@@ -127,10 +127,10 @@ class PromptSignature(NamedTuple):
         """Compute a prompt's plain signature, which does not depend on its salt."""
         digest = xxhash.xxh3_64_hexdigest
         tokens = prompt.token_bytes
-        chunk_bytes = BYTES_PER_TOKEN * chunk_size
+        chunk_bytes = TOKEN_ID_BYTES * chunk_size
         has_second_chunk = len(tokens) >= 2 * chunk_bytes
         return cls(
-            first_tokens=digest(tokens[: BYTES_PER_TOKEN * _SIGNATURE_START_TOKENS]),
+            first_tokens=digest(tokens[: TOKEN_ID_BYTES * _SIGNATURE_START_TOKENS]),
             first_chunk=digest(tokens[:chunk_bytes]),
             second_chunk=digest(tokens[chunk_bytes : 2 * chunk_bytes]) if has_second_chunk else "",
             adapter=digest(encode_for_hash(prompt.adapter)) if prompt.adapter else "",

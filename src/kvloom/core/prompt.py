@@ -16,10 +16,9 @@ from typing import Any, Self
 
 from kvloom.core.parsing import bounded_list, check_int, check_length, check_str
 
-BYTES_PER_TOKEN = 4  # A packed token id is a little-endian uint32.
+TOKEN_ID_BYTES = 4  # A packed token id is a little-endian uint32.
 MAX_TOKEN_ID = 2**32 - 1
 MAX_TOKENS = 2**24
-TOKEN_ID_BYTES = 4  # of each token in `Prompt.token_bytes`
 MAX_CHUNK_SIZE = 65_536  # tokens
 MAX_MEDIA = 2**18  # items in a prompt
 MAX_MEDIA_POSITIONS = 4 * MAX_TOKENS  # Items may overlap, and each is hashed into every chunk that it covers.
@@ -94,7 +93,7 @@ class Prompt:
 
     def prefix(self, count: int) -> Self:
         """Return the prompt cut to its first `count` tokens, without copying them."""
-        return self._replace(token_bytes=self.token_bytes[: BYTES_PER_TOKEN * count])
+        return self._replace(token_bytes=self.token_bytes[: TOKEN_ID_BYTES * count])
 
     def _replace(self, **fields: object) -> Self:
         """Return a copy with these fields changed. Nothing is validated."""
@@ -103,7 +102,7 @@ class Prompt:
         return copy
 
     def __len__(self) -> int:
-        return len(self.token_bytes) // BYTES_PER_TOKEN
+        return len(self.token_bytes) // TOKEN_ID_BYTES
 
     def __reduce__(self) -> tuple[object, ...]:
         # `copy` and `pickle` cannot handle a memoryview.
@@ -130,7 +129,7 @@ class GrowingPrompt:
         self.append(start.token_bytes)
 
     def __len__(self) -> int:
-        return self._used_bytes // BYTES_PER_TOKEN
+        return self._used_bytes // TOKEN_ID_BYTES
 
     def append(self, packed: bytes | memoryview) -> None:
         """Append token ids that are packed as a `Prompt` packs them."""
@@ -148,7 +147,7 @@ class GrowingPrompt:
         """Return the first `count` tokens as a prompt, without copying them."""
         if not 0 <= count <= len(self):
             raise ValueError(f"cannot take {count} of {len(self)} tokens")
-        return self._template._replace(token_bytes=self._buffer[: BYTES_PER_TOKEN * count].toreadonly())
+        return self._template._replace(token_bytes=self._buffer[: TOKEN_ID_BYTES * count].toreadonly())
 
 
 def align_hit_end(prompt: Prompt, position: int, step: int, whole_media: bool) -> int:

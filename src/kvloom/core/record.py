@@ -18,13 +18,13 @@ import msgspec
 import xxhash
 
 from kvloom.core.keys import LOSSLESS_CODEC, LOSSY_CODECS
-from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE
+from kvloom.core.prompt import MAX_CHUNK_SIZE, TOKEN_ID_BYTES
 
 VERSION = 1
 HEADER_BYTES = 4096
 MAX_KEY_BYTES = 64
 MAX_NAME_CHARACTERS = 256
-MAX_TOKEN_ID_BYTES = BYTES_PER_TOKEN * MAX_CHUNK_SIZE
+MAX_TOKEN_ID_BYTES = TOKEN_ID_BYTES * MAX_CHUNK_SIZE
 _MAX_LINEAGE_BYTES = 64
 
 # A blob is an entry that is keyed by an engine's own hashes, so no prompt finds it.
@@ -199,7 +199,7 @@ def _tensor_table(header: Header) -> dict[str, dict[str, object]]:
     if header.token_bytes:
         tensors["tokens"] = {
             "dtype": "U32",
-            "shape": [len(header.token_bytes) // BYTES_PER_TOKEN],
+            "shape": [len(header.token_bytes) // TOKEN_ID_BYTES],
             "data_offsets": [payload_bytes, payload_bytes + len(header.token_bytes)],
         }
     return tensors
@@ -265,7 +265,7 @@ def _parse_block(block: bytes, key: bytes) -> tuple[Header, _TokenSection]:
             if _is_unlabelled_blob(header):
                 header = msgspec.structs.replace(header, tenant=UNKNOWN_TENANT)
             return header, _NO_TOKEN_SECTION
-        claimed_bytes = BYTES_PER_TOKEN * int(document["tokens"]["shape"][0])
+        claimed_bytes = TOKEN_ID_BYTES * int(document["tokens"]["shape"][0])
         return header, _TokenSection(
             size=max(0, min(claimed_bytes, MAX_TOKEN_ID_BYTES)),
             scope=bytes.fromhex(metadata["scope"])[:MAX_KEY_BYTES],

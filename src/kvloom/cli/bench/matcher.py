@@ -16,6 +16,7 @@ from kvloom.cli.bench.harness import VOCAB_SIZE, timed
 from kvloom.cli.output import ReportProgress, Results
 from kvloom.core import host
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
+from kvloom.core.prompt import TOKEN_ID_BYTES
 from kvloom.core.protocol import Gap
 from kvloom.core.record import Header
 from kvloom.store.matching.index import TextIndex
@@ -26,7 +27,7 @@ PASSAGE_TOKENS = range(100, 400)
 MAX_LAST_PASSAGE_TOKENS = 499
 CHUNKS_PER_PROMPT = 16
 PROMPT_TOKENS = CHUNKS_PER_PROMPT * DEFAULT_CHUNK_SIZE
-PACKED_CHUNK_BYTES = 4 * DEFAULT_CHUNK_SIZE  # a token id is a uint32
+PACKED_CHUNK_BYTES = TOKEN_ID_BYTES * DEFAULT_CHUNK_SIZE
 MAX_INDEX_BYTES_PER_CHUNK = 4096
 # As in a real query, the second scope is searched for what the first does not match.
 SCOPES = [bytes([1]) * 32, bytes([2]) * 32]

@@ -11,10 +11,9 @@ from hashlib import sha256
 from kvloom.cli.simulate.replay import SimulatedCache, make_header
 from kvloom.cli.simulate.trace import Trace, TraceRequest
 from kvloom.core.keys import TAIL_STEP
+from kvloom.core.prompt import TOKEN_ID_BYTES
 from kvloom.core.protocol import Gap
 from kvloom.core.record import Header
-
-PACKED_TOKEN_BYTES = 4
 
 
 def blend_hit_rate(trace: Trace, capacity: int) -> float:
@@ -90,7 +89,7 @@ class _ReplayByTokens:
         parent = request.root_key
         for chunk, start in enumerate(range(0, stored_end, self._chunk_size)):
             end = min(start + self._chunk_size, stored_end)
-            packed = request.packed_tokens[start * PACKED_TOKEN_BYTES : end * PACKED_TOKEN_BYTES]
+            packed = request.packed_tokens[start * TOKEN_ID_BYTES : end * TOKEN_ID_BYTES]
             key = request.keys[chunk] if chunk < len(request.keys) else sha256(parent + packed).digest()
             headers.append(
                 make_header(

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvloom.core.prompt import BYTES_PER_TOKEN, MAX_CHUNK_SIZE
+from kvloom.core.prompt import MAX_CHUNK_SIZE, TOKEN_ID_BYTES
 from kvloom.core.protocol import Gap, MatchedSegment
 from kvloom.core.record import Header
 from kvloom.store.matching import MIN_MATCH_TOKENS, kernels
@@ -51,7 +51,7 @@ class TextIndex:
         tables = self._tables
         node_bytes = tables.nodes[: tables.node_counts[kernels.FIRST_UNUSED]].nbytes
         row_bytes = _ROW_BYTES * self._num_rows_touched
-        text_bytes = BYTES_PER_TOKEN * self._num_tokens_touched
+        text_bytes = TOKEN_ID_BYTES * self._num_tokens_touched
         return tables.buckets.nbytes + node_bytes + row_bytes + text_bytes
 
     def add(self, header: Header) -> None:
@@ -198,7 +198,7 @@ class TextIndex:
     def _compile_kernels(self) -> None:
         """Call each kernel once, so that no request waits for numba."""
         key = bytes(_DIGEST_BYTES)
-        text = bytes(BYTES_PER_TOKEN)
+        text = bytes(TOKEN_ID_BYTES)
         header = Header(
             key,
             parent=b"",
@@ -245,7 +245,7 @@ def _empty_tables() -> Tables:
 
 
 def _unpack_tokens(text: bytes) -> Tokens:
-    return np.frombuffer(text, "<u4", len(text) // BYTES_PER_TOKEN)
+    return np.frombuffer(text, "<u4", len(text) // TOKEN_ID_BYTES)
 
 
 def _make_row(key: bytes = b"", parent: bytes = b"", scope: bytes = b"") -> Row:
