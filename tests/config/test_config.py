@@ -52,6 +52,8 @@ def test_a_bad_size_names_its_setting(written):
         "memory: 1GiB\ntail: on\ndisk:\n".encode("utf-16"),
         '{"memory": "1GiB",\t"tail": true}'.encode("utf-16"),
         "memory: 1GiB\t# a comment\ntail: true\xa0\ndisk: ~\t\n---\n",
+        "---\xa0\nmemory:\xa0'1GiB'\xa0\n\xa0\n\t\n\t# a comment\ntail:\xa0true\n\t",
+        "{memory:\xa01GiB,\t\n\ttail:\xa0true}\xa0",
         '\ufeff{\r\n\t"memory": "1GiB",\r\n\t"tail": true\r\n}',
     ],
 )
@@ -73,12 +75,23 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
         ("tail: true\n[a]: b", "line 2: expected one list"),
         ("remote:\n  - [redis://a]", "line 2: 'remote' takes one plain value"),
         ("disk: &path /a\nstate: *path", "line 2.*alias"),
+        ("disk: /a\n  disk_size:\xa01GiB", "line 2"),
+        ("remote:\n\t- redis://a", "line 2.*indent with blanks"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=cause):
         from_file(tmp_path, content)
+
+
+def test_a_no_break_space_after_a_colon_loses_neither_tls_nor_a_password(tmp_path):
+    content = "extra_config: {valkey_password:\xa0hunter2, tls_enable:\xa0true}\nremote_url: redis://h"
+    assert from_file(tmp_path, content).remote == "rediss://:hunter2@h"
+
+
+def test_a_no_break_space_within_a_value_is_kept(tmp_path):
+    assert from_file(tmp_path, "disk: /a\xa0b").disk == "/a\xa0b"
 
 
 def test_a_value_may_nest_eight_deep_and_no_deeper(tmp_path):

@@ -62,12 +62,28 @@ class _SettingsLoader(yaml.BaseLoader):
 
     _depth = 0
 
+    def peek(self, index: int = 0) -> str:
+        """Show the scanner a no-break space, as pasted from a web page, as a blank. Within a value, it is kept."""
+        character: str = super().peek(index)
+        return " " if character == "\xa0" else character
+
     def scan_to_next_token(self) -> None:
         """Also skip tabs that do not indent. YAML allows those, but PyYAML by itself refuses them."""
         super().scan_to_next_token()
-        while self.peek() == "\t" and not self.allow_simple_key:
-            self.forward()
+        while self.peek() == "\t" and self._skip_blanks_unless_they_indent():
             super().scan_to_next_token()
+
+    def _skip_blanks_unless_they_indent(self) -> bool:
+        """Move past the tabs and blanks that come next, and return whether it did."""
+        length = 0
+        while self.peek(length) in " \t":
+            length += 1
+        ends_line = self.peek(length) in "\0\r\n#"
+        may_indent = self.allow_simple_key and not self.flow_level
+        if may_indent and not ends_line:
+            return False
+        self.forward(length)
+        return True
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         """Refuse aliases and deep nesting, with which a small file could exhaust memory or the stack."""
@@ -100,8 +116,7 @@ class _SettingsLoader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         if node.style:  # quoted, or a block of text
             return node.value
-        text = node.value.strip()  # YAML keeps a no-break space at the end, as pasted from a web page
-        return None if text.lower() in ("", "~", "null") else text
+        return None if node.value.lower() in ("", "~", "null") else node.value
 
     def _construct_named_values(self, node: yaml.MappingNode) -> Pairs:
         pairs = []
