@@ -27,7 +27,7 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 JsonLogFlag = Annotated[bool, typer.Option("--json", help="Log one JSON object per line.")]
 
 
-@with_setting_flags(*DAEMON_SETTINGS, "chunk_size", "codec", lmcache_flags=SERVER_FLAGS)
+@with_setting_flags(*DAEMON_SETTINGS, "chunk_size", "codec", "ttl", lmcache_flags=SERVER_FLAGS)
 def server(config: ConfigFileFlag = None, as_json: JsonLogFlag = False, **flags: object) -> None:
     """Run a KV cache daemon that several engines and models share. Also takes the flags of `lmcache server`."""
     from kvloom.daemon.launch import serve

@@ -1,7 +1,7 @@
 """Declares each setting: its name, its default, its parser and its line in `--help`.
 
-A field of `Settings` is by that alone a keyword, a flag, a KVLOOM_ variable and a key of the file. A new one also needs
-a row in docs/reference/settings.md.
+A field of `Settings` is by that alone a keyword, a KVLOOM_ variable and a key of the file. If it is a daemon's, it is
+also a flag of `kvloom server`. A new one needs a row in docs/reference/settings.md.
 
 Invariant: a parser accepts its own result, because a value may be passed to another process and parsed again.
 """
