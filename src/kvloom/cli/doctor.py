@@ -313,7 +313,8 @@ def _probe_arena(admin: Admin) -> _RoundTrip:
     """Store a small entry in RAM and load it again, through the shared arena as an engine does. Then remove it."""
     tenants = admin.quotas()["tenants"]
     is_unsalted_barred = any(usage["tenant"] == UNSALTED and usage["memory_quota"] == 0 for usage in tenants)
-    header = probe.make_probe_header(_PROBE_BYTES, probe.PROBE_TENANTS[is_unsalted_barred])
+    tenant = probe.UNUSED_TENANT if is_unsalted_barred else ""
+    header = probe.make_probe_header(_PROBE_BYTES, tenant)
     written = os.urandom(header.kv_bytes)
     read_back = b""
 

@@ -22,6 +22,7 @@ from kvloom.config import Settings, load_settings, warn_of_approximate_answers
 from kvloom.core import protocol
 from kvloom.core.keys import LOSSY_CODECS, tenant_digest
 from kvloom.core.parsing import check_str
+from kvloom.core.record import MAX_NAME_CHARACTERS
 from kvloom.core.threads import ThreadPool
 from kvloom.daemon.launch import EmbeddedDaemon, PrivateDaemon
 
@@ -124,12 +125,12 @@ class CacheClient:
 
     def retain(self, name: str, keys: list[bytes], entry_bytes: int, seconds: float) -> None:
         """Ask that these entries stay in RAM for at least so long. 0 ends all that was retained under `name`."""
-        name = name[: protocol.MAX_NAME_LENGTH]
+        name = name[:MAX_NAME_CHARACTERS]
         self.link.notify(protocol.Retain(0, name, keys, entry_bytes, min(seconds, protocol.MAX_SECONDS)))
 
     def invalidate(self, name: str, salt: str | None) -> None:
         """End what was retained under `name`, and clear those of its entries that were stored with `salt`."""
-        name = name[: protocol.MAX_NAME_LENGTH]
+        name = name[:MAX_NAME_CHARACTERS]
         tenant = tenant_digest(salt)
         self.link.notify(protocol.Retain(0, name, keys=[], entry_bytes=0, seconds=0, tenant=tenant, invalidate=True))
 

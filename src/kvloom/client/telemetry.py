@@ -15,7 +15,6 @@ from kvloom.client.rpc import CacheFault, Connection, DaemonLink
 from kvloom.core.keys import KeyChain
 from kvloom.core.prompt import Prompt
 from kvloom.core.protocol import (
-    MAX_NAME_LENGTH,
     MAX_SECONDS,
     ClientMetrics,
     MissReason,
@@ -23,6 +22,7 @@ from kvloom.core.protocol import (
     PrefillSpeed,
     RequestReport,
 )
+from kvloom.core.record import MAX_NAME_CHARACTERS
 
 log = logging.getLogger("kvloom")
 
@@ -90,7 +90,7 @@ class Telemetry:
 
     def add_model(self, model_spec: ModelSpec, name: str = "") -> None:
         """Tell the daemon of a model and its name for people, now and after each restart of the daemon."""
-        name = name[-MAX_NAME_LENGTH:]
+        name = name[-MAX_NAME_CHARACTERS:]
         if model_spec not in self._model_names or (name and self._model_names[model_spec] != name):
             self._model_names = dict([*self._model_names.items(), (model_spec, name)][-MAX_MODELS:])
 
@@ -119,7 +119,7 @@ class Telemetry:
 
     def report_bypass(self, tokens: int, reason: MissReason | None, name: str = "") -> None:
         """Report a request that was not even looked up."""
-        self._link.notify(RequestReport(id=0, name=name[:MAX_NAME_LENGTH], tokens=tokens, reason=reason))
+        self._link.notify(RequestReport(id=0, name=name[:MAX_NAME_CHARACTERS], tokens=tokens, reason=reason))
 
     def send_metrics(self) -> None:
         """Send the counts, timings and models that are new, unless another thread is doing so."""

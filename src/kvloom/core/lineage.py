@@ -31,7 +31,7 @@ class Lineage(NamedTuple):
 
     chunk_size: int
     start_digest: bytes  # the digest of the first few tokens of the prompt
-    digest_before: bytes  # the digest of all tokens before the entry; for a prompt's first entry, the same as `start`
+    digest_before: bytes  # the digest of all tokens before the entry, or `start_digest` for a prompt's first
     digest_after: bytes  # the digest of all tokens up to the entry's end
 
     def pack(self) -> bytes:

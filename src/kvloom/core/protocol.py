@@ -22,13 +22,12 @@ from kvloom.core.keys import LOSSY_CODECS, KeyChain, lossy_model, tenant_digest
 from kvloom.core.lineage import PromptDigests, PromptSignature
 from kvloom.core.model import Model
 from kvloom.core.prompt import MAX_CHUNK_SIZE
-from kvloom.core.record import Count, Header, Key, Name, Position
+from kvloom.core.record import MAX_NAME_CHARACTERS, Count, Header, Key, Name, Position
 
 VERSION = 2
 MAX_FRAME_BYTES = 64 << 20
 LENGTH_BYTES = 4  # before each frame
 MAX_SECONDS = 86_400  # of any duration in a message
-MAX_NAME_LENGTH = 256
 MAX_REASON_NAME = 64
 MAX_REASON_DETAIL = 1024
 LOWER_TIER_SHARE = 0.8  # of a client's timeout that lower tiers may take; the rest is for the daemon's answer
@@ -257,14 +256,14 @@ class RequestReport(Message):
         signature, salted_signature = signatures_of(chain)
         return cls(
             id=0,
-            name=name[:MAX_NAME_LENGTH],
+            name=name[:MAX_NAME_CHARACTERS],
             tokens=len(chain.prompt),
             keys=chain.keys,
             entries_per_chunk=chain.entries_per_chunk,
             chunk_size=chain.chunk_size,
             model=chain.model.fingerprint,
             tenant=tenant_digest(chain.prompt.salt),
-            adapter=(chain.prompt.adapter or "")[:MAX_NAME_LENGTH],
+            adapter=(chain.prompt.adapter or "")[:MAX_NAME_CHARACTERS],
             signature=signature,
             salted_signature=salted_signature,
             digests=PromptDigests(chain.prompt, chain.chunk_size).pack(),

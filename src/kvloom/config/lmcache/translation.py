@@ -239,7 +239,9 @@ class Translation:
         try:
             yield
         except ValueError as error:
-            can_go_on = not self._is_starting if is_protective else self._has_native_settings
+            if is_protective and self._is_starting:  # nothing may start with less protection than was asked for
+                raise
+            can_go_on = is_protective or self._has_native_settings
             if not (is_inherited and can_go_on):
                 raise
             self.notes.append(f"passed over, as it may be meant for another program: {error}")

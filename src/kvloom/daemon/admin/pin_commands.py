@@ -1,6 +1,7 @@
 """The commands `pin`, `unpin` and `pins`, and the task that keeps pinned entries in place.
 
-A command only edits the state file. The `PinTable` is then set from that file, as after another daemon's edit.
+A command never changes the `PinTable` itself. It edits the state file, from which the table is then set, as after
+another daemon's edit.
 """
 
 import asyncio

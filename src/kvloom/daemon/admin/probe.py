@@ -13,7 +13,8 @@ from kvloom.store.store import Store
 from kvloom.store.tiers.tier import Tier
 
 PROBE_MODEL = "kvloom doctor"
-PROBE_TENANTS = ("", "0" * 32)  # no salt, and a salt that nobody has, as either may have a quota of 0
+UNUSED_TENANT = "0" * 32  # the digest of a salt that nobody has
+PROBE_TENANTS = ("", UNUSED_TENANT)  # either may have a quota of 0
 PROBE_BYTES = 4096
 PROBE_KEY_BYTES = 32
 PROBE_TTL_SECONDS = 600  # for a record that could not be deleted

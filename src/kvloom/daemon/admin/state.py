@@ -77,7 +77,7 @@ class StateFile:
     """Reads and replaces the state file. Its methods block, and raise OSError."""
 
     def __init__(self, path: str | None, spare_path: str | None = None) -> None:
-        """Without a `path`, the state is kept in memory. `spare_path` is used if another program has a file there."""
+        """Without a `path`, the state is kept in memory. If another program has a file at it, `spare_path` is used."""
         self.path = path
         self._spare_path = spare_path
         self._disk_folder: Folder | None = None  # if the file is in the disk tier's directory

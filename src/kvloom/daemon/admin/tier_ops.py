@@ -48,9 +48,10 @@ class TierOps:
     # Tiers and threads
 
     def readers_of(self, kind: str | None) -> list[TierReader]:
-        """Return the readers of the lower tiers of one kind, or with None of all. Raise ValueError if there is none.
+        """Return the readers of the lower tiers of one kind, or with None of all.
 
-        "memory" has no reader, and is no error. Peers are left out, as their entries are other daemons'.
+        It raises ValueError for a kind that has no tier, except for "memory", which has no reader. Peers are left out,
+        as their entries are other daemons'.
         """
         readers = [reader for reader in self._store.readers if reader.tier.kind != protocol.PEER]
         if kind is None:

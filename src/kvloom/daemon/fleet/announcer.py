@@ -32,6 +32,7 @@ from kvloom.store.miss_history import MissHistory
 log = logging.getLogger("kvloom")
 
 ANCHOR_BYTES = 8
+CHUNK_TAG_BYTES = 4  # of a chunk's key, in the hint of an anchor
 BATCH_KEYS = 256  # in one round trip
 HEARTBEATS_PER_TTL = 5
 GATHER_SECONDS = 0.02  # between updates, so that changes go in batches
@@ -204,9 +205,10 @@ class Announcer:
     def _hints_of(self, key: bytes, anchors: bytes) -> list[Hint]:
         """Return the hint of an entry, and one for each anchor of its chunk."""
         hints = [(entry_set_name(key), self._node_id)]
+        # The member names the chunk too, as other chunks of this node may have the same anchor.
+        member = self._node_id + key[:CHUNK_TAG_BYTES]
         for start in range(0, len(anchors), ANCHOR_BYTES):
-            # The member names the chunk too, as other chunks of this node may have the same anchor.
-            hints.append((anchor_set_name(anchors[start : start + ANCHOR_BYTES]), self._node_id + key[:4]))
+            hints.append((anchor_set_name(anchors[start : start + ANCHOR_BYTES]), member))
         return hints
 
     # Heartbeats and refills

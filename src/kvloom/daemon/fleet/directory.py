@@ -25,12 +25,14 @@ from redis.client import Pipeline
 from kvloom.core.parsing import parse_ttl
 from kvloom.core.protocol import ModelSpec
 from kvloom.core.urls import Url
+from kvloom.store.selection import CHAIN_HASH_BYTES
 from kvloom.store.tiers import redis_connection
 
-NODE_ID_BYTES = 8  # of a node's id
+NODE_ID_BYTES = 8
 DEFAULT_NODE_TTL_SECONDS = 15.0  # seconds after its last heartbeat for which a node counts as alive
 HINT_TTL_SECONDS = 6 * 3600
 NODE_CACHE_SECONDS = 1.0  # for which a node's description is not read again
+_HINTED_HASH_BYTES = 12  # of a key's chain hash, which are all that the directory learns
 # A roster is a set of names, with a `FleetNode` stored for each.
 _NODE_ROSTER = b"node"
 _FORMAT_ROSTER = b"kind"
@@ -93,7 +95,7 @@ class _CachedNode(NamedTuple):
 def entry_set_name(key: bytes) -> bytes:
     """Return the name of the set of the nodes that contain an entry."""
     # Most of the chunk's digest is left out: with the whole key, a reader of the directory could ask for the KV.
-    return b"e" + key[:12] + key[32:]
+    return b"e" + key[:_HINTED_HASH_BYTES] + key[CHAIN_HASH_BYTES:]
 
 
 def anchor_set_name(anchor: bytes) -> bytes:

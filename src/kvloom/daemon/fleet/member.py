@@ -72,7 +72,7 @@ class FleetMember:
             return match_on_peers(self._peers, request, self._settings.blend_probe_stride)
 
     def flush(self) -> Future[None]:
-        """Return a future that is done once the directory shows what the store contains now."""
+        """Return a future that is done once the directory shows what the store contains now, or is failing."""
         return self._announcer.flush()
 
     @property

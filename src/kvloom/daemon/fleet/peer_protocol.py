@@ -89,7 +89,7 @@ class HandshakeRefused(ConnectionError):
 
 
 class PeerChannel:
-    """One end of a connection between two nodes. Its methods block, and every failure is an OSError."""
+    """One end of a connection between two nodes. Its methods block, and raise OSError if it fails."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -146,7 +146,7 @@ class PeerChannel:
     # Frames and bytes
 
     def send(self, message: msgspec.Struct) -> None:
-        """Send one message."""
+        """Send one message. One that is too large for a frame raises `BadFrame`, and nothing is sent."""
         self.socket.sendall(protocol.frame(message))
 
     def receive(self, message_type: type[MessageT], max_bytes: int = protocol.MAX_FRAME_BYTES) -> MessageT:

@@ -95,7 +95,7 @@ class ClearCoordinator:
     async def _lead(self, sweep: ClearSweep, *, covered_places: frozenset[bytes], forget_stopped: bool) -> None:
         """Run a clear's steps on this machine, and on each of its places that another leader has not covered.
 
-        `covered_places` are the ids of those places' boards.
+        `covered_places` are the ids of the boards of the places to skip.
         """
         clear_id = os.urandom(ID_BYTES)
         self._store.being_cleared[clear_id] = sweep.selection

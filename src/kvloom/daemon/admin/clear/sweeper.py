@@ -31,7 +31,8 @@ class ClearSweep:
     cleared: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # totals by tier
     unrelated_keys: set[bytes] = field(default_factory=set)  # their chains show that they are other prompts'
     pinned_keys: set[bytes] = field(default_factory=set)  # selected, but kept by a pin
-    undecidable: dict[bytes, str] = field(default_factory=dict)  # by key, the model of what may be part of the prompt
+    # The model's fingerprint, by key, of each entry that cannot be shown to be in the prompt or out of it.
+    undecidable: dict[bytes, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # what went wrong, by tier, daemon or disk
 
     def record_removal(self, tier: str, sizes: dict[bytes, int]) -> None:
@@ -188,7 +189,10 @@ class TierSweeper:
                 await asyncio.sleep(0)
 
     async def _forget_prompts(self, sweep: ClearSweep) -> None:
-        """Drop the prompts' signatures, and wait until the text matcher's tokens and the fleet's hints are gone."""
+        """Drop the prompts' signatures, and wait until the text matcher's tokens and the fleet's hints are gone.
+
+        It does not wait for a directory that is failing. Its hints are withdrawn later, or expire.
+        """
         await self._tier_ops.run_cpu_work(self._store.index.history.forget_prompts, sweep.selection.matches)
         if not await self._store.wait_for_watchers(time.monotonic() + tier_ops.TIER_TIMEOUT_SECONDS):
             sweep.failed["matcher"] = "it is behind, so it or the fleet's directory may still know the tokens"
