@@ -100,6 +100,14 @@ class StepMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
     verify_weights: bool = False  # read all of the weights, as something has run that could change them
     is_after_sleep: bool = False
 
+    def __repr__(self) -> str:
+        # No token or salt may reach a log.
+        return f"StepMetadata(step {self.number}, {len(self.loads)} loads, {len(self.saves)} saves)"
+
+    def anon_repr(self) -> str:
+        """Return what vLLM logs when a step fails. Without this method, it logs every field."""
+        return repr(self)
+
 
 @dataclass
 class WorkerOutput(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
