@@ -11,7 +11,7 @@ from collections.abc import Iterator, Set
 from hashlib import sha256
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FunctionType, GetSetDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ WRAPPED_FUNCTION_ATTRIBUTES: dict[type, str] = {
     property: "fget",
     functools.partial: "func",
 }
+PLAIN_DATA_TYPES = frozenset({str, int, float, bool, tuple, list, dict, set, frozenset, GetSetDescriptorType})
 MAX_WRAPPERS = 16
 
 
@@ -82,9 +83,15 @@ def _forward_pass_members() -> list[Any]:
     modules = [
         module for name, module in sys.modules.copy().items() if module and name.startswith(FORWARD_PASS_MODULES)
     ]
-    members = [member for module in modules for member in vars(module).copy().values()]
-    classes = {id(member): member for member in members if issubclass(type(member), type)}
-    return members + [member for cls in classes.values() for member in vars(cls).copy().values()]
+    module_members = _distinct_members(modules)
+    classes = [member for member in module_members if issubclass(type(member), type)]
+    return module_members + _distinct_members(classes)
+
+
+def _distinct_members(owners: list[Any]) -> list[Any]:
+    """Return the attributes of modules or classes, each once, without plain data, which is most of them."""
+    members = {id(member): member for owner in owners for member in vars(owner).copy().values()}
+    return [member for member in members.values() if type(member) not in PLAIN_DATA_TYPES]
 
 
 def _refuse_hooks(model: torch.nn.Module, known_packages: Set[str]) -> None:
@@ -113,6 +120,8 @@ def _defining_modules(code: Any) -> Iterator[str]:
             yield str(code_type.__module__)
         if code_type in WRAPPED_FUNCTION_ATTRIBUTES:
             code = getattr(code, WRAPPED_FUNCTION_ATTRIBUTES[code_type])
+        elif code_type is FunctionType:  # as below, but many times quicker
+            code = vars(code).get("__wrapped__", vars(code).get("fn"))
         else:  # a decorator's result, or a Triton kernel
             code = inspect.getattr_static(code, "__wrapped__", inspect.getattr_static(code, "fn", None))
 
