@@ -17,6 +17,7 @@ import types
 import numpy as np
 import torch
 
+from forks import join_or_kill, start_fork
 from vllm_engine import ENVIRONMENT
 
 ENGINE_OPTIONS = {
@@ -35,14 +36,17 @@ ENGINE_OPTIONS = {
     "hicache_storage_prefetch_policy": "wait_complete",
 }
 CPU_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
+TIMEOUT_SECONDS = 500
 BACKEND = {"backend_name": "kvloom", "module_path": "kvloom.engines.sglang", "class_name": "KVLoomStorage"}
 
 
-def run(model, settings, *steps, **options):
+def run(model, settings, *steps, spawn=False, **options):
     """Take a new engine through the steps, and return the answer to each request.
 
     A step is a request as a dict, or code as a string, which runs with `engine` and `os` defined. `settings` are
     kvloom's, and `options` SGLang's. Code in the variable SGLANG_TEST_PATCH runs first in each of SGLang's processes.
+
+    With `spawn`, each of those is a new interpreter, as for a user. Otherwise they are forks, which start much sooner.
     """
     backend = {
         "hicache_storage_backend": "dynamic",
@@ -50,10 +54,22 @@ def run(model, settings, *steps, **options):
     }
     engine_options = ENGINE_OPTIONS | backend | options | {"model_path": str(model)}
     environment = os.environ | ENVIRONMENT | CPU_ENVIRONMENT
+    _let_files_age(model)
     with tempfile.NamedTemporaryFile("r") as answers:
         job = json.dumps([engine_options, steps, answers.name])
-        subprocess.run([sys.executable, __file__], input=job, text=True, env=environment, check=True, timeout=500)
+        if spawn:
+            command = [sys.executable, __file__]
+            subprocess.run(command, input=job, text=True, env=environment, check=True, timeout=TIMEOUT_SECONDS)
+        else:
+            process = start_fork("sglang_preload", environment, _run_forked_job, job)
+            assert join_or_kill(process, TIMEOUT_SECONDS) == 0
         return json.load(answers)
+
+
+def _let_files_age(folder):
+    """Wait until no file could seem newer than a new process, whose start time Linux gives up to a second early."""
+    last_written = max(entry.stat().st_mtime for entry in os.scandir(folder))
+    time.sleep(max(0, last_written + 1.1 - time.time()))
 
 
 class _NoKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -143,11 +159,20 @@ def _generate(engine, request):
     }
 
 
-def _run_job():
-    """The engine's process, which `run` starts."""
+def _apply_test_patch():
+    exec(os.environ.get("SGLANG_TEST_PATCH", ""), globals())
+
+
+def _run_forked_job(job):
+    _apply_test_patch()
+    _run_job(job)
+
+
+def _run_job(job):
+    """Start an engine, take it through the job's steps, and write its answers to the job's file."""
     import sglang
 
-    options, steps, answers_path = json.load(sys.stdin)
+    options, steps, answers_path = json.loads(job)
     engine = sglang.Engine(**options)
     variables = {"engine": engine, "os": os}  # the steps' code shares them
     answers = []
@@ -165,6 +190,6 @@ def _run_job():
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is each process that SGLang spawns
     without_a_gpu()
-    exec(os.environ.get("SGLANG_TEST_PATCH", ""))
+    _apply_test_patch()
 if __name__ == "__main__":
-    _run_job()
+    _run_job(sys.stdin.read())

@@ -1,17 +1,16 @@
 """A real vLLM engine in a process of its own. Each public method of `Driver` can be called on a `Vllm`."""
 
-import atexit
 import contextlib
 import json
-import multiprocessing.forkserver
+import multiprocessing
 import os
-import signal
 import traceback
 from importlib.metadata import version
-from multiprocessing.connection import Connection
 
 import numpy as np
 import torch
+
+from forks import join_or_kill, start_fork
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -22,7 +21,6 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_WAIT_POLICY": "PASSIVE",
 }
-PRELOADED = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.transformers"]
 COLD = {"kvloom.skip_load": True, "kvloom.skip_save": True}
 
 
@@ -59,13 +57,10 @@ class Vllm(Checks):
     """
 
     def __init__(self, model, transfer, first="", environment=None, **options):
-        forks = multiprocessing.get_context("forkserver")
-        forks.set_forkserver_preload(PRELOADED)
         environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (environment or {})
-        self._pipe, theirs = forks.Pipe()
-        with theirs, Connection(os.dup(1)) as stdout, Connection(os.dup(2)) as stderr:
-            self.process = forks.Process(target=_serve, args=(theirs, stdout, stderr, environment, first))
-            self.process.start()
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = start_fork("vllm_preload", environment, _serve, theirs, first)
         try:
             self.start(str(model), transfer, **options)
         except BaseException:
@@ -88,23 +83,10 @@ class Vllm(Checks):
 
     def close(self):
         self._pipe.close()
-        self.process.join(30)
-        if self.process.is_alive():
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.join()
+        join_or_kill(self.process, timeout=30)
 
 
-def import_anew():
-    """Have the next engine import vLLM again, as some libraries read their variables only then."""
-    multiprocessing.forkserver._forkserver._stop()
-
-
-def _serve(pipe, stdout, stderr, environment, first):
-    os.setsid()
-    os.dup2(stdout.fileno(), 1)
-    os.dup2(stderr.fileno(), 2)
-    os.environ.clear()
-    os.environ.update(environment)
+def _serve(pipe, first):
     if callable(first):
         first()
     else:
@@ -118,7 +100,6 @@ def _serve(pipe, stdout, stderr, environment, first):
             except Exception:  # noqa: BLE001 (the test gets it)
                 reply = True, traceback.format_exc()
             pipe.send(json.dumps(reply))
-    atexit._run_exitfuncs()  # a fork would skip them, and with them vLLM's shutdown
 
 
 class Driver:

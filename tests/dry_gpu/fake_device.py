@@ -9,6 +9,7 @@ import importlib.machinery
 import mmap
 import os
 import sys
+import time
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -49,6 +50,7 @@ COMPILED_MODULES = [
 ]
 SLOW_IMPORTS = [
     "kvloom.client.cache",
+    "kvloom.engines.vllm.connector",
     "vllm.compilation.backends",
     "vllm.engine.arg_utils",
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",
@@ -57,8 +59,13 @@ SLOW_IMPORTS = [
     "vllm.model_executor.models.transformers",
     "vllm.v1.attention.backends.flash_attn",
     "vllm.v1.attention.backends.flashinfer",
+    "vllm.v1.attention.backends.flex_attention",
+    "vllm.v1.attention.backends.triton_attn",
+    "vllm.v1.attention.backends.turboquant_attn",
     "vllm.v1.engine.core",
     "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid",
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator",
     "vllm.v1.worker.gpu_worker",
 ]
 
@@ -129,6 +136,7 @@ def install(gpu):
     """Fake one of GPUS, by name, and import vLLM. Call it before anything else imports vLLM. It cannot be undone."""
     os.environ.update(ENVIRONMENT)
     torch.set_num_threads(1)
+    gc.disable()
     for module in ("torch._inductor.compile_fx", "xgrammar"):  # these must not see the fakes
         importlib.import_module(module)
     numba.njit(lambda: 0)()  # numba takes a second to set itself up, which each rank would repeat
@@ -139,7 +147,9 @@ def install(gpu):
     _fake_links_between_gpus()
     for module in SLOW_IMPORTS:  # once, and not in each fork
         importlib.import_module(module)
+    torch.compile(torch.abs)  # the first call builds dynamo's tables
     gc.freeze()
+    gc.enable()
     atexit.register(gc.unfreeze)  # or Triton lists its objects as leaks
 
 
@@ -205,9 +215,11 @@ def _fake_kv_cache_memory():
 def _fake_links_between_gpus():
     """Ranks meet over gloo, and exchange no activations."""
     from torch.distributed import _symmetric_memory
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
     from vllm.platforms import cuda, current_platform
 
+    shm_broadcast.sched_yield = lambda: time.sleep(0.001)  # eight ranks that spin would starve each other
     cuda._cuda_device_count_stateless = lambda *_: DEVICE_COUNT
     current_platform.set_device = lambda _: None
     communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"

@@ -32,15 +32,16 @@ def tenants(daemon):
 
 
 def test_a_new_process_hits_with_the_same_tokens_and_misses_for_another_salt_or_other_weights(saved, tmp_path):
-    def start(*steps):
-        return run(model, {"memory": "64MiB", "disk": str(tmp_path / "kv")}, *steps, skip_tokenizer_init=True)
+    def start(*steps, spawn=False):
+        settings = {"memory": "64MiB", "disk": str(tmp_path / "kv")}
+        return run(model, settings, *steps, spawn=spawn, skip_tokenizer_init=True)
 
     model = saved(seed=1)
     other = saved(seed=2)
     cold = start(TEXT, TEXT | {"cache_salt": "A"})
     update = f"assert engine.update_weights_from_disk({str(other)!r})[0]"
     new_text = {"input_ids": tokens(720, 1)}
-    warm = start(TEXT, TEXT | {"cache_salt": "B"}, TEXT | {"cache_salt": "A"}, update, TEXT, new_text)
+    warm = start(TEXT, TEXT | {"cache_salt": "B"}, TEXT | {"cache_salt": "A"}, update, TEXT, new_text, spawn=True)
     assert loaded(cold) == [0, 0]
     assert loaded(warm) == [704, 0, 704, 0, 0]
     assert all(same(answer, cold[0]) for answer in warm[:3])

@@ -25,7 +25,8 @@ from vllm_starts import (
 from kvloom.engines.transformers import CachedModel
 
 import services
-from vllm_engine import Vllm, connector, import_anew, tokens
+from forks import import_anew
+from vllm_engine import Vllm, connector, tokens
 
 OLD = "1" * 40
 NEW = "2" * 40

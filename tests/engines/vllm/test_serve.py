@@ -14,7 +14,7 @@ from services import free_port
 from support import kvloom_command, records, wait_until
 from tiny_media import tokenizer
 from vllm_engine import connector, tokens
-from vllm_serve import serve, start
+from vllm_serve import serve, start_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,7 +35,7 @@ def test_a_long_prompt_hits_after_a_restart_with_the_same_tokens(tmp_path):
     transfer = connector(disk=str(tmp_path), memory="512MiB")
     with serve(MODEL, transfer) as client:
         cold = ask(client)
-    with serve(MODEL, transfer) as client:
+    with serve(MODEL, transfer, start=start_command) as client:
         warm = ask(client)
         for route in ("sleep", "wake_up"):
             urllib.request.urlopen(str(client.base_url.join(f"/{route}")), b"").close()
@@ -108,7 +108,7 @@ def test_ranks_on_two_nodes_start_a_daemon_each(llama, tmp_path):
     flags = ["--tensor-parallel-size=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     flags += ["--skip-tokenizer-init", "--no-enable-prefix-caching"]
     with (
-        start(llama, there, *flags, "--node-rank=1", "--headless", within=other_node),
+        start_command(llama, there, *flags, "--node-rank=1", "--headless", within=other_node),
         serve(llama, here, *flags) as client,
     ):
         answer, loaded = complete(client, seed=0)
