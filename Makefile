@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm-$(VLLM)
+# One worker more than a small machine has cores, because many tests wait.
+WORKERS ?= 3
+FILES_IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup services environments demo test test-vllm vllm-scheduler-cost test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
 
@@ -28,9 +31,9 @@ environments: $(VLLM_ENV)/ready .venv-dry-gpu/ready setup services
 demo: setup
 	$(BIN)/kvloom demo
 
-# By default, torch's idle threads spin, and so starve the other worker.
+# By default, torch's idle threads spin, and so starve the other workers.
 test: setup
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(FILES_IN_PARALLEL)
 
 # Real vLLM, built for the CPU from its source package. It needs g++ and an x86-64 machine.
 $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
@@ -41,7 +44,7 @@ $(VLLM_ENV)/ready: pyproject.toml tools/make_vllm_env.py
 	touch $@
 
 test-vllm: $(VLLM_ENV)/ready
-	$(VLLM_ENV)/bin/pytest tests/engines/vllm --numprocesses 2 --dist loadfile
+	$(VLLM_ENV)/bin/pytest tests/engines/vllm $(FILES_IN_PARALLEL)
 
 # What the connector costs vLLM's scheduler. docs/benchmarks.md has the method.
 vllm-scheduler-cost: $(VLLM_ENV)/ready

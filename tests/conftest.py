@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -26,6 +27,23 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# These start first, so that no worker is left alone with one of them at the end.
+SLOW_FILES = (
+    "tests/soak/",
+    "tests/test_install.py",
+    "tests/cli/test_commands.py",
+    "tests/store/tiers/test_contract.py",
+    "tests/test_manual.py",
+    "tests/engines/vllm/test_media.py",
+    "tests/engines/vllm/test_serve.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))
+    gc.freeze()  # or each full collection goes through all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

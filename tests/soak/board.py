@@ -7,9 +7,8 @@ import numpy as np
 
 NUM_CLIENTS = 6
 CLIENT_TIMEOUT_SECONDS = 1.0  # the clients' setting `timeout`, in seconds
-MAX_CALL_SECONDS = (
-    2 * CLIENT_TIMEOUT_SECONDS
-)  # a call may wait for the lower tiers, and then for a daemon that has fallen silent
+# A call may wait for the lower tiers, and then for a daemon that has fallen silent.
+MAX_CALL_SECONDS = 2 * CLIENT_TIMEOUT_SECONDS
 CLOCK_TICK_SECONDS = 0.01
 MAX_CLOCK_TICK_SECONDS = 0.25  # a longer tick means that the whole machine was paused
 MAX_COMPLAINT_CHARACTERS = 600

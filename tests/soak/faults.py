@@ -25,7 +25,7 @@ from support import CHUNK, ENTRY, MODEL, Engine, prompt, records
 
 CONCURRENT_FAULTS = 2
 FAULT_SECONDS = [0.1, 0.5, MAX_CALL_SECONDS + 1]  # the last outlasts every deadline
-CLIENT_START_SECONDS = 3  # a new client imports torch
+CLIENT_START_SECONDS = 1
 TRAP_TIMEOUT_SECONDS = 20
 STOP_TIMEOUT_SECONDS = 30
 

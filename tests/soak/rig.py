@@ -20,6 +20,7 @@ import psutil
 import kvloom
 
 import services
+from forks import start_fork
 from soak.board import Board
 from support import CHUNK, wait_until
 
@@ -45,10 +46,9 @@ class RigProcess:
 
     def start(self):
         """Start the process, and wait until it is ready or has exited."""
-        command = [sys.executable, "-c", self._code, *map(str, self._next_arguments())]
+        arguments = [str(argument) for argument in self._next_arguments()]
         environment = os.environ | {RIG_VARIABLE: str(self._folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-        with open(self._folder / f"{self.name}.log", "a") as log:
-            self.process = psutil.Popen(command, stdout=log, stderr=log, env=environment)
+        self.process = self._launch(arguments, environment, self._folder / f"{self.name}.log")
         wait_until(lambda: self._is_ready() or self.process.poll() is not None, START_TIMEOUT_SECONDS)
 
     def kill(self):
@@ -66,6 +66,9 @@ class RigProcess:
         return (memory.rss - memory.shared) / 2**20
 
     def _next_arguments(self):
+        raise NotImplementedError
+
+    def _launch(self, arguments, environment, log_path):
         raise NotImplementedError
 
     def _is_ready(self):
@@ -92,6 +95,10 @@ class DaemonProcess(RigProcess):
         arguments += ["--remote", self._valkey_url, "--fleet", self._valkey_url]
         return arguments
 
+    def _launch(self, arguments, environment, log_path):
+        with open(log_path, "a") as log:
+            return psutil.Popen([sys.executable, "-c", self._code, *arguments], stdout=log, stderr=log, env=environment)
+
     def _is_ready(self):
         try:
             kvloom.Admin(self.address).status()
@@ -113,6 +120,32 @@ class ClientProcess(RigProcess):
     def _next_arguments(self):
         return [self._folder, self._number, self._address, next(self._seeds)]
 
+    def _launch(self, arguments, environment, log_path):
+        return _Fork(start_fork("soak.client_preload", environment, _run_code, self._code, arguments, log_path))
+
+
+class _Fork(psutil.Process):
+    """A `multiprocessing.Process` with the methods of a `psutil.Popen`."""
+
+    def __init__(self, forked):
+        super().__init__(forked.pid)
+        self._forked = forked
+
+    def poll(self):
+        return self._forked.exitcode
+
+    def wait(self):
+        self._forked.join()
+
+
+def _run_code(code, arguments, log_path):
+    """Do what `python -c` would, with the output going to a log."""
+    with open(log_path, "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    sys.argv = ["-c", *arguments]
+    exec(code, {})
+
 
 class Rig:
     """Starts Valkey and the daemons. They, and any clients, run until the stack closes."""
@@ -133,7 +166,7 @@ class Rig:
         self.clients = [ClientProcess(self, number, seed) for number in range(num_clients)]
 
     def find_processes(self):
-        """Return the daemons and clients that run, and all that they have started, such as a copy process."""
+        """Return the daemons that run, and all that they or the clients have started, such as a copy process."""
         processes = []
         for process in psutil.process_iter(["environ"]):
             environment = process.info["environ"] or {}
