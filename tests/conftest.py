@@ -33,7 +33,7 @@ SLOW_FILES = (
     "tests/soak/",
     "tests/test_install.py",
     "tests/cli/test_commands.py",
-    "tests/store/tiers/test_contract.py",
+    "tests/store/tiers/",
     "tests/test_manual.py",
     "tests/engines/vllm/test_media.py",
     "tests/engines/vllm/test_serve.py",
@@ -118,8 +118,9 @@ def socket_path(cleanup):
 
 @pytest.fixture
 def start_daemon(cleanup, socket_path):
-    def start_daemon(*flags, address=socket_path):
-        cleanup.callback((daemon := Daemon(address, *flags)).stop)
+    def start_daemon(*flags, address=socket_path, first=""):
+        daemon = Daemon(address, *flags, first=first)
+        cleanup.callback(daemon.stop)
         return daemon
 
     return start_daemon

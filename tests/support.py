@@ -140,15 +140,17 @@ class Api:
 
 
 class Daemon:
-    """`kvloom server`."""
+    """`kvloom server`. The code `first` runs in its process before it starts."""
 
-    def __init__(self, address, *flags):
-        self.address, self.flags = str(address), [*map(str, flags)]
+    def __init__(self, address, *flags, first=""):
+        self.address = str(address)
+        self.flags = [str(flag) for flag in flags]
+        self._program = ["-c", f"{first}\nfrom kvloom.cli.main import main\nmain()"] if first else ["-m", "kvloom"]
         self.start()
 
     def start(self):
         defaults = ["--listen", self.address, "--http", "off", "--memory", "8MiB", "--chunk-size", str(CHUNK)]
-        self.process = subprocess.Popen([sys.executable, "-m", "kvloom", "server", *defaults, *self.flags])
+        self.process = subprocess.Popen([sys.executable, *self._program, "server", *defaults, *self.flags])
         wait_until(lambda: is_listening(self.address) or self.process.poll() is not None)
         assert self.process.poll() is None
 

@@ -9,6 +9,8 @@ from dry_gpu.processes import ChildError, in_a_fork
 from dry_gpu.repeat import CHUNK_SIZE, MAX_MODEL_LEN
 
 TIMEOUT = 300  # seconds for one test
+# Most tests use little of their daemon's arena, so faulting all of it in would be a third of their time.
+NO_PREFAULT = "from kvloom.core import shared_memory; shared_memory._fault_in = lambda *_: False"
 
 
 def _has_cuda_wheel():
@@ -70,7 +72,8 @@ def start(cleanup, tmp_path):
 @pytest.fixture
 def daemon(start_daemon):
     """A daemon with room for all that a test saves."""
-    return start_daemon("--memory", "1GiB", "--chunk-size", CHUNK_SIZE)
+    exec(NO_PREFAULT)  # in this test's own fork
+    return start_daemon("--memory", "1GiB", "--chunk-size", CHUNK_SIZE, first=NO_PREFAULT)
 
 
 @pytest.fixture
