@@ -223,7 +223,8 @@ class RedisBackend(Backend):
 class _PieceStream:
     """A `Stream` that reads the RESP replies with a record's pieces from the socket, straight into the arena.
 
-    redis-py would copy each piece three times.
+    redis-py would copy each piece three times. For records of 32 MiB, read by two threads from Valkey on loopback, this
+    is 1.4 times as fast as redis-py with hiredis. For records of 2 MiB, there is little difference.
     """
 
     def __init__(self, connection: Connection, replies: io.BufferedReader, hash_name: str, num_pieces: int) -> None:
