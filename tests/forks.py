@@ -7,20 +7,25 @@ import multiprocessing.forkserver
 import os
 import signal
 import sys
+import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
-from unittest import mock
+
+import pytest
+
+_environment_lock = threading.Lock()
 
 
 def start_fork(preloaded_module, environment, function, *arguments):
     """Run `function` in a new process with this environment, and return the `multiprocessing.Process`.
 
-    The first call starts the server, which imports `preloaded_module`. The process leads a process group of its own.
+    The first call starts the server, which imports `preloaded_module`. The process leads a process group of its own,
+    which is killed if the caller ends first.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([preloaded_module])
-    import_path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    with mock.patch.dict(os.environ, PYTHONPATH=import_path):
+    with _environment_lock, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), *sys.path]))
         multiprocessing.forkserver.ensure_running()
     # pytest captures each test's output in files of its own, which the server does not have.
     with Connection(os.dup(1)) as stdout, Connection(os.dup(2)) as stderr:
@@ -52,8 +57,14 @@ def freeze_imports():
     gc.enable()
 
 
+def _kill_group_after_parent():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _run(preloaded_module, environment, stdout, stderr, function, arguments):
     os.setsid()
+    threading.Thread(target=_kill_group_after_parent, daemon=True).start()
     os.dup2(stdout.fileno(), 1)
     os.dup2(stderr.fileno(), 2)
     assert preloaded_module in sys.modules, f"the server could not import {preloaded_module}"

@@ -53,6 +53,7 @@ def test_a_bad_size_names_its_setting(written):
         '{"memory": "1GiB",\t"tail": true}'.encode("utf-16"),
         "memory: 1GiB\t# a comment\ntail: true\xa0\ndisk: ~\t\n---\n",
         "---\xa0\nmemory:\xa0'1GiB'\xa0\n\xa0\n\t\n\t# a comment\ntail:\xa0true\n\t",
+        "memory: 1GiB\ntail: true\ndisk: null\u202f",
         "{memory:\xa01GiB,\t\n\ttail:\xa0true}\xa0",
         '\ufeff{\r\n\t"memory": "1GiB",\r\n\t"tail": true\r\n}',
     ],

@@ -40,6 +40,7 @@ class RigProcess:
         self.is_permanent = is_permanent
         self.lock = threading.Lock()  # taken by a fault for as long as it acts on this process
         self._folder = rig.folder
+        self._environment = os.environ | {RIG_VARIABLE: str(rig.folder), "PYTHONPATH": os.pathsep.join(sys.path)}
         self._code = f"{DUMP_STACKS_ON_SIGNAL}\n{rig.bug_code}\nfrom {module} import main\nmain()"
         self.start()
         rig.stack.callback(self.kill)
@@ -47,8 +48,7 @@ class RigProcess:
     def start(self):
         """Start the process, and wait until it is ready or has exited."""
         arguments = [str(argument) for argument in self._next_arguments()]
-        environment = os.environ | {RIG_VARIABLE: str(self._folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-        self.process = self._launch(arguments, environment, self._folder / f"{self.name}.log")
+        self.process = self._launch(arguments, self._environment, self._folder / f"{self.name}.log")
         wait_until(lambda: self._is_ready() or self.process.poll() is not None, START_TIMEOUT_SECONDS)
 
     def kill(self):

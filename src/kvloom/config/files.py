@@ -63,7 +63,7 @@ class _SettingsLoader(yaml.BaseLoader):
     _depth = 0
 
     def peek(self, index: int = 0) -> str:
-        """Show the scanner a no-break space, as pasted from a web page, as a blank. Within a value, it is kept."""
+        """Show the scanner a no-break space, as pasted from a web page, as the blank that it looks like."""
         character: str = super().peek(index)
         return " " if character == "\xa0" else character
 
@@ -116,7 +116,8 @@ class _SettingsLoader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         if node.style:  # quoted, or a block of text
             return node.value
-        return None if node.value.lower() in ("", "~", "null") else node.value
+        text = node.value.strip()  # YAML keeps Unicode's other blanks
+        return None if text.lower() in ("", "~", "null") else text
 
     def _construct_named_values(self, node: yaml.MappingNode) -> Pairs:
         pairs = []
