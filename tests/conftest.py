@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import functools
 import gc
@@ -44,6 +45,7 @@ SLOW_FILES = (
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))
     gc.freeze()  # or each full collection goes through all of torch and transformers
+    atexit.register(gc.unfreeze)  # or Triton lists its objects as leaks
 
 
 @pytest.fixture(autouse=True)
