@@ -150,6 +150,8 @@ def serve(start_daemon, open_cache, tmp_path, capfd):
         return daemon, api
 
     yield serve
+    if cache is None:  # the test was skipped for want of a service
+        return
     log = capfd.readouterr().err
     assert "Traceback" not in log, log[log.find("Traceback") :][:3000]
     engine = Engine()
