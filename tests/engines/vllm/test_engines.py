@@ -171,7 +171,7 @@ def test_a_killed_engine_leaves_no_lease(start, llama, daemon):
 def test_vllms_dump_of_a_failed_step_has_no_salt_and_no_token(start, llama, capfd, is_guarded):
     remove_guard = "from kvloom.engines.vllm.messages import StepMetadata\ndel StepMetadata.anon_repr"
     vllm = start(llama, first="" if is_guarded else remove_guard)
-    vllm.run("llm.apply_model(lambda model: setattr(model, 'compute_logits', None))")
+    vllm.run("llm.collective_rpc(lambda worker: setattr(worker.model_runner, 'sample_tokens', None))")
     with pytest.raises(RuntimeError, match="NoneType"):
         vllm.generate({"tokens": [ord("q")] * 300, "cache_salt": "a secret salt"})
     (dump,) = [line for line in "".join(capfd.readouterr()).splitlines() if "StepMetadata(" in line]

@@ -17,6 +17,7 @@ from vllm_engine import connector, tokens
 from vllm_serve import serve, start_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SKIP_SAVE = {"kvloom.skip_save": True}
 
 
 def complete(client, seed, **headers):
@@ -73,6 +74,8 @@ def test_counts_and_reasons_are_those_of_the_request_that_was_asked_about(llama,
         return [(sum(one["exact_tokens"].values()), one["reason"]) for one in (first, *first["other_prompts"])]
 
     with serve(model, connector(memory="64MiB", listen=socket_path)) as client:
+        # An engine's first lookup and report are slow, so other samples of a tiny model could overtake them.
+        explained(ask(tokens(300, 9), "first", max_tokens=1, extra_body={"kv_transfer_params": SKIP_SAVE}))
         cold = ask(tokens(600, 0), "job", n=3, max_tokens=2)
         wait_until(lambda: admin.status()["entries"] == 2)
         warm = ask(tokens(600, 0), "job-1", n=3, max_tokens=2)
