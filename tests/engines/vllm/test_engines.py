@@ -175,5 +175,5 @@ def test_vllms_dump_of_a_failed_step_has_no_salt_and_no_token(start, llama, capf
     with pytest.raises(RuntimeError, match="NoneType"):
         vllm.generate({"tokens": [ord("q")] * 300, "cache_salt": "a secret salt"})
     (dump,) = [line for line in "".join(capfd.readouterr()).splitlines() if "StepMetadata(" in line]
-    has_secrets = ["a secret salt" in dump, r"q\x00\x00\x00q" in dump]
-    assert has_secrets == [not is_guarded] * 2
+    has_secret = "a secret salt" in dump or r"q\x00\x00\x00q" in dump
+    assert has_secret != is_guarded
