@@ -173,7 +173,7 @@ def test_vllms_dump_of_a_failed_step_has_no_salt_and_no_token(start, llama, capf
     vllm = start(llama, first="" if is_guarded else remove_guard)
     vllm.run("llm.collective_rpc(lambda worker: setattr(worker.model_runner, 'sample_tokens', None))")
     with pytest.raises(RuntimeError, match="NoneType"):
-        vllm.generate({"tokens": [ord("q")] * 300, "cache_salt": "a secret salt"})
+        vllm.generate({"tokens": [ord("q")] * 300, "cache_salt": f"a secret salt {is_guarded}"})
     (dump,) = [line for line in "".join(capfd.readouterr()).splitlines() if "StepMetadata(" in line]
     has_secret = "a secret salt" in dump or r"q\x00\x00\x00q" in dump
     assert has_secret != is_guarded
