@@ -136,8 +136,12 @@ def test_a_claim_that_waits_is_written_when_the_daemon_stops(open_cache, engine,
     assert hours_left(admin_of(open_cache(disk=tmp_path))) == {"disk": [6, 6]}
 
 
-def test_a_servers_ttl_is_for_the_clients_that_have_none(start_daemon, open_cache, admin_of):
-    daemon = start_daemon("--ttl", "2h")
+@pytest.mark.parametrize(("flags", "variables"), [(["--ttl", "2h"], {}), ([], {"KVLOOM_TTL": "2h"})])
+def test_a_servers_ttl_is_for_the_clients_that_have_none(start_daemon, open_cache, admin_of, flags, variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        daemon = start_daemon(*flags)
     cache = open_cache(address=daemon.address, timeout=60)
     Engine().store(cache, PREFIX)
     Engine().store(with_hours(cache, 1), prompt(CHUNK, seed=1))

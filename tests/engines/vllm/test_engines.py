@@ -175,5 +175,7 @@ def test_vllms_dump_of_a_failed_step_has_no_salt_and_no_token(start, llama, capf
     with pytest.raises(RuntimeError, match="NoneType"):
         vllm.generate({"tokens": [ord("q")] * 300, "cache_salt": f"a secret salt {is_guarded}"})
     (dump,) = [line for line in "".join(capfd.readouterr()).splitlines() if "StepMetadata(" in line]
-    has_secret = "a secret salt" in dump or r"q\x00\x00\x00q" in dump
-    assert has_secret != is_guarded
+    has_tokens = r"q\x00\x00\x00q" in dump
+    has_salt = "a secret salt" in dump
+    assert has_tokens == (not is_guarded)
+    assert has_salt == (not is_guarded)
