@@ -30,7 +30,7 @@ def _import_all():
     numba.njit(lambda: 0)()  # numba takes a second to set itself up
 
 
-def _start_no_interpreters():
+def _fork_instead_of_spawning():
     from vllm import envs
     from vllm.model_executor.models import registry
 
@@ -47,7 +47,7 @@ def _wait_without_spinning():
 
 gc.disable()
 _import_all()
-_start_no_interpreters()
+_fork_instead_of_spawning()
 _wait_without_spinning()
 torch.compiler.set_stance("force_eager")  # even an eager engine compiles its sampler, which takes seconds
 forks.freeze_imports()
