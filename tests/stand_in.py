@@ -7,12 +7,15 @@ interpreter.
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import random
 import threading
 from collections import Counter, deque
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -111,6 +114,15 @@ def read_words(address, count):
     return list((ctypes.c_int64 * count).from_address(address))
 
 
+def widen_bfloat16(handle):
+    """Return a tensor of Triton's interpreter, which keeps bfloat16 as bits, as numbers that numpy can multiply."""
+    if not handle.dtype.is_bf16():
+        return handle
+    return dataclasses.replace(
+        handle, data=(handle.data.astype(np.uint32) << 16).view(np.float32), dtype=handle.dtype.__class__("fp32")
+    )
+
+
 def as_c_function(function, num_arguments):
     return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * num_arguments)(function)
 
@@ -186,10 +198,11 @@ class StandIn:
 
     def __init__(self, triton=True, batches=True):
         self.driver = FakeDriver(self, has_triton=triton, has_batched_copies=batches)
+        self._has_triton = triton
         self.mutex = threading.RLock()
         self.thread = _ThreadState()
         self.streams = []
-        self.launches = Counter()  # by "kernel", "dma", or the name of torch's operation
+        self.launches = Counter()  # by "kernel", "dma", or the name of torch's operation or of a blend's kernel
         self.page_locked = {}  # the size of each page-locked range, by its address
         self.page_lock_error = SUCCESS  # what an attempt to page-lock returns
         self.free_bytes = 1 << 30
@@ -200,7 +213,38 @@ class StandIn:
         """Send CPU tensors down the GPU's path, and return this stand-in."""
         monkeypatch.setitem(streams.RUNTIMES, "cpu", self)
         monkeypatch.setitem(driver.DRIVERS, "cpu", lambda device: self.driver)
+        if self._has_triton:
+            self._interpret_launches(monkeypatch)
         return self
+
+    def _interpret_launches(self, monkeypatch):
+        """Send the kernels that go through Triton's own launcher, as a blend's do, to the interpreter."""
+        from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, _patch_lang
+        from triton.runtime.jit import JITFunction
+
+        interpreted = functools.cache(InterpretedFunction)
+
+        def launch(kernel, *arguments, **options):
+            self.launches[kernel.fn.__name__] += 1
+            stream = self.thread.stream or self._launch_stream
+            stream.put(lambda: interpreted(kernel.fn).run(*arguments, **options))
+            if stream is self._launch_stream:
+                stream.synchronize()
+
+        def call_from_kernel(function, *arguments, **options):
+            patches = _patch_lang(function.fn)
+            try:
+                return interpreted(function.fn).rewrite()(*arguments, **options)
+            finally:
+                patches.restore()  # or no later test could compile a kernel
+
+        def dot(builder, a, b, *others, create_dot=InterpreterBuilder.create_dot):
+            return create_dot(builder, widen_bfloat16(a), widen_bfloat16(b), *others)
+
+        self._launch_stream = FakeStream(self)  # for launches outside any stream, which run at once
+        monkeypatch.setattr(JITFunction, "run", launch)
+        monkeypatch.setattr(JITFunction, "__call__", call_from_kernel)
+        monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
     def run_until(self, stream, num_items):
         """Run queued work until `stream` has done so many items. Other streams get few turns, so they stay late."""

@@ -164,23 +164,29 @@ def transformers(rig):
     return {"ok": ok, "target": "10 times sooner", **figures}
 
 
-def blend(rig):
-    """Eight passages in another order than they were seen in. Random weights say nothing of quality."""
-    ids = random_ids(rig, 1, (8192 if rig.full_size else 1024) + 17)
-    passages = ids[:, :-17].chunk(8, 1)
+def time_blend(rig, tokens, ratio):
+    """Blend passages of 1,024 tokens in the reverse of the order that they were seen in, and compare with a prefill."""
+    ids = random_ids(rig, 1, tokens + 17)
+    passages = ids[:, :-17].split(1024 if rig.full_size else tokens // 4, 1)
     prompt = torch.cat([ids[:, -17:-12], *reversed(passages), ids[:, -12:]], 1)
-    cold, wanted = median_run(lambda: first_logits(transformers_model(rig), prompt), 1)
-    results = {}
-    for ratio in (1, 0.15):
-        with open_cached_model(rig, blend=True, blend_ratio=ratio) as cached:
-            for passage in passages:
-                cached.warm(passage)
-            cached.flush()
-            seconds, got = median_run(functools.partial(first_logits, cached, prompt, skip_save=True), 1)
-            expect("blend", cached.last.blended_tokens, prompt.shape[1] - 17)
-        results[f"ratio {ratio}"] = {"times_sooner": cold / seconds, "logit_error": logit_error(got, wanted)}
-    ok = results["ratio 1"]["logit_error"] < MAX_ERROR and rig.meets(results["ratio 0.15"]["times_sooner"] >= 2.5)
-    return {"ok": ok, "target": "a full prefill at ratio 1, and 2.5 times sooner at 0.15", "cold_s": cold, **results}
+    repeats = min(rig.repeats, 3)
+    cold, wanted = median_run(lambda: first_logits(transformers_model(rig), prompt), repeats)
+    with open_cached_model(rig, blend=True, blend_ratio=ratio) as cached:
+        for passage in passages:
+            cached.warm(passage)
+        seconds, got = median_run(functools.partial(first_logits, cached, prompt, skip_save=True), repeats)
+        expect("blend", cached.last.blended_tokens, tokens)
+    return {"cold_s": cold, "blend_s": seconds, "times_sooner": cold / seconds, "logit_error": logit_error(got, wanted)}
+
+
+def blend(rig):
+    """`CachedModel`, on reordered passages. Random weights say nothing of quality."""
+    lengths = (8192, 32_768) if rig.full_size else (256,)
+    control = time_blend(rig, lengths[0], ratio=1)
+    results = {f"{tokens} tokens": time_blend(rig, tokens, ratio=0.15) for tokens in lengths}
+    is_fast = all(result["times_sooner"] >= 3 for result in results.values())
+    ok = control["logit_error"] < MAX_ERROR and rig.meets(is_fast)
+    return {"ok": ok, "target": "a full prefill at ratio 1, and 3 times sooner at 0.15", "ratio 1": control, **results}
 
 
 CHECKS = {"first_token": first_token, "decode": decode, "transformers": transformers, "blend": blend}

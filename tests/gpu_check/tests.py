@@ -12,6 +12,7 @@ from kvloom.core import host
 ROOT = Path(__file__).resolve().parents[2]
 MAX_WORKERS = 8
 TEST_PATHS = [
+    "tests/blend",
     "tests/client/test_cache.py",
     "tests/client/test_match.py",
     "tests/client/test_pages.py",

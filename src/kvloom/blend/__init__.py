@@ -13,6 +13,8 @@ The files take part in this order:
 6. select.py scores the tokens, by KV deviation as in the paper, or by the attention that the question pays them.
 7. passes.py has the forward passes, for that scoring and for the selective KV recompute of the chosen tokens.
 
+On a GPU, the kernels in gpu/ do the rotation and the passes' attention.
+
 Nothing here knows an engine. A connector supplies one function, which runs the model's forward pass.
 
 A prompt's tokens are of three kinds. An *exact* token was stored after the same text, so its KV is what a prefill would

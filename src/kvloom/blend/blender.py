@@ -6,8 +6,10 @@ Invariant: when a blend's generator ends, however it does, nothing is still writ
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 
+from kvloom.blend.gpu.attention import BlendKernels
 from kvloom.blend.loading import LayerLoader
 from kvloom.blend.passes import ModelForward, PagedKV, PassRunner, true_positions
 from kvloom.blend.plan import BlendPlan
@@ -17,7 +19,8 @@ from kvloom.client.leased import LeasedSegments
 from kvloom.client.pages import Pages
 from kvloom.core.threads import ThreadPool
 
-# The most tokens of a pass times the keys that they see. In a prompt of 128k tokens, that allows a pass 128 tokens.
+MAX_PASS_TOKENS = 8192
+# Under a mask, the most tokens of a pass times the keys that they see. That is 128 tokens in a prompt of 128k.
 MAX_MASK_ELEMENTS = 1 << 24
 
 
@@ -28,11 +31,16 @@ class Blender:
         self,
         forward: ModelForward,
         rotations: Rotations,
+        kernels: BlendKernels | None,
         sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda scores: scores,
     ) -> None:
-        """The last argument sums the tokens' scores over the ranks, so that all ranks choose the same tokens."""
+        """Without `kernels`, its passes attend under masks.
+
+        The last argument sums the tokens' scores over the ranks, so that all ranks choose the same tokens.
+        """
         self._forward = forward
         self._rotations = rotations
+        self._kernels = kernels
         self._sum_over_ranks = sum_over_ranks
         self._loader_thread = ThreadPool("blend", 1)
 
@@ -43,7 +51,7 @@ class Blender:
         segments: LeasedSegments,
         pages: Pages,
         blocks: Sequence[int],
-        max_pass_tokens: int = MAX_MASK_ELEMENTS,
+        max_pass_tokens: int = MAX_PASS_TOKENS,
         on_start: Callable[[Future[None]], object] = lambda all_loaded: None,
     ) -> Generator[int, None, None]:
         """Blend the leased segments into the pages, one forward pass a step.
@@ -54,8 +62,9 @@ class Blender:
         The first step yields 0. By then the layers have begun to load, and `on_start` has been given a future that
         is done when the last has been loaded.
         """
-        kv = PagedKV(pages, blocks)
-        token_ids = torch.tensor(tokens, device=pages.device)
+        kv = PagedKV(pages, blocks, self._kernels)
+        if kv.kernels is None:
+            max_pass_tokens = max(min(max_pass_tokens, MAX_MASK_ELEMENTS // plan.end), 1)
         is_new, is_blended = _classify_positions(plan)
         loader = LayerLoader(
             plan,
@@ -71,11 +80,11 @@ class Blender:
             yield 0
             runner = PassRunner(
                 forward=self._forward,
-                token_ids=token_ids,
+                token_ids=torch.from_numpy(np.array(tokens, np.int64)).to(pages.device),
                 kv=kv,
                 end=plan.end,
                 wait_for_layer=loader.wait_for_layer,
-                max_pass_tokens=max(min(max_pass_tokens, MAX_MASK_ELEMENTS // plan.end), 1),
+                max_pass_tokens=max_pass_tokens,
                 is_new=is_new,
                 is_blended=is_blended,
             )

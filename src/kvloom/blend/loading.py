@@ -11,9 +11,10 @@ from typing import NamedTuple, Self
 
 import torch
 
+from kvloom.blend.gpu.attention import BlendKernels, TokenRows
 from kvloom.blend.passes import PagedKV, PageIndex, true_positions
 from kvloom.blend.plan import BlendPlan
-from kvloom.blend.rope import Rotations
+from kvloom.blend.rope import Rotation, Rotations
 from kvloom.client.copy import streams
 from kvloom.client.leased import LeasedSegments
 from kvloom.client.matches import Span
@@ -28,6 +29,42 @@ class _RotationBatch(NamedTuple):
 
     page_index: PageIndex
     span_numbers: torch.Tensor  # [token]: which of the shifted spans it is in
+
+
+class _TorchRotator:
+    """Prepares loaded KV for passes that attend under a mask."""
+
+    def __init__(self, shifted_spans: list[Span], end: int, kv: PagedKV, new_positions: torch.Tensor) -> None:
+        self._shifts = torch.tensor([span.shift for span in shifted_spans])
+        self._batches = _rotation_batches(shifted_spans, end, kv)
+        self._new_tokens = kv.page_index(new_positions.to(kv.device))
+
+    def rotate(self, side: torch.Tensor, rotation: Rotation | None) -> None:
+        """Rotate the shifted tokens of a layer's K or V, and zero the new tokens."""
+        side[self._new_tokens] = 0  # a pass may mask them, but a NaN would get through a weight of 0
+        if rotation is None or not self._batches:
+            return
+        cos_sin = rotation.cos_sin(self._shifts).to(side.device)
+        for page_index, span_numbers in self._batches:
+            side[page_index] = rotation.apply(side[page_index], cos_sin[:, span_numbers])
+
+
+class _KernelRotator:
+    """Prepares loaded KV for passes that read it in place. Those never read a token that has no KV."""
+
+    def __init__(self, kernels: BlendKernels, shifted_spans: list[Span], end: int, kv: PagedKV) -> None:
+        shifts = torch.zeros(end, dtype=torch.int64)
+        for span in shifted_spans:
+            shifts[span.start : span.end] = span.shift
+        positions = true_positions(shifts)
+        self._kernels = kernels
+        self._shifts = shifts[positions].to(kv.device)
+        self._rows = TokenRows(*kv.page_index(positions.to(kv.device)))
+
+    def rotate(self, side: torch.Tensor, rotation: Rotation | None) -> None:
+        """Rotate the shifted tokens of a layer's K or V."""
+        if rotation is not None and len(self._rows):
+            self._kernels.rotate(side, self._rows, self._shifts, *rotation.kernel_tables(side.device))
 
 
 class LayerLoader:
@@ -50,9 +87,11 @@ class LayerLoader:
         shifted_spans = [span for span in plan.blended_spans if span.shift]
         self._kv = kv
         self._rotations = rotations
-        self._shifts = torch.tensor([span.shift for span in shifted_spans])
-        self._batches = _rotation_batches(shifted_spans, plan.end, kv)
-        self._new_tokens = kv.page_index(new_positions.to(kv.device))
+        self._rotator: _KernelRotator | _TorchRotator
+        if kv.kernels:
+            self._rotator = _KernelRotator(kv.kernels, shifted_spans, plan.end, kv)
+        else:
+            self._rotator = _TorchRotator(shifted_spans, plan.end, kv, new_positions)
 
         # On a CPU, torch on a second thread starts a second OpenMP team, which slows the small passes by a third. So
         # there a short prompt is rotated by the thread that computes.
@@ -100,14 +139,9 @@ class LayerLoader:
 
     @torch.inference_mode()
     def _rotate_layer(self, layer: int) -> None:
-        """Rotate the layer's shifted tokens to their new positions, and zero the KV of the new tokens."""
+        """Rotate the layer's shifted tokens to their new positions."""
         for side, rotation in zip(self._kv.keys_and_values(layer), self._rotations[layer], strict=True):
-            side[self._new_tokens] = 0  # a pass may mask them, but a NaN would get through a weight of 0
-            if rotation is None or not self._batches:
-                continue
-            cos_sin = rotation.cos_sin(self._shifts).to(self._kv.device)
-            for page_index, span_numbers in self._batches:
-                side[page_index] = rotation.apply(side[page_index], cos_sin[:, span_numbers])
+            self._rotator.rotate(side, rotation)
 
 
 def _rotation_batches(shifted_spans: list[Span], end: int, kv: PagedKV) -> list[_RotationBatch]:

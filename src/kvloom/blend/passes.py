@@ -4,18 +4,22 @@ The engine runs its model, and each attention layer calls the pass back: it hand
 computed, and is given those to attend to. So a pass can write some tokens' KV into the pages and attend to all the
 rest, which is CacheBlend's selective KV recompute.
 
-Keys and values are [token, head, dim] throughout. A mask has a row for each token of the pass, and never one for each
-token of the prompt.
+On a CPU, the engine attends to a copy of a layer's KV, under a mask that has a row for each token of the pass. On a
+GPU, the pass computes the attention itself, with kernels that read the pages in place.
+
+Queries, keys and values are [token, head, dim] throughout.
 """
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 
+from kvloom.blend.gpu.attention import Attended, BlendKernels, KeyList, LayerKeys, TokenRows
 from kvloom.client.pages import Pages
 
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]  # keys and values
@@ -32,14 +36,16 @@ class ModelForward(Protocol):
     """What a connector supplies: its model's forward pass, with every attention layer calling back."""
 
     def __call__(self, tokens: torch.Tensor, attention: "BlendPass", /) -> None:
-        """Run the model on `tokens` at `attention.positions`, under the pass's mask."""
+        """Run the model on `tokens` at `attention.positions`, with the attention that the pass defines."""
 
 
 class PagedKV:
     """One request's KV in an engine's pages, addressed by position."""
 
-    def __init__(self, pages: Pages, blocks: Sequence[int]) -> None:
+    def __init__(self, pages: Pages, blocks: Sequence[int], kernels: BlendKernels | None = None) -> None:
+        """It keeps the `kernels` only if they can read these pages."""
         self.pages = pages
+        self.kernels = kernels if kernels and kernels.can_read(pages.keys, pages.values or ()) else None
         self.device = pages.device
         self.num_layers = len(pages.keys)
         self._blocks = torch.tensor(blocks, device=pages.device)
@@ -70,6 +76,7 @@ class BlendPass:
     In this base class, each token attends to itself and to those before it in the pass, and nothing is kept.
     """
 
+    reads_in_place = False  # whether the engine must call `attend` instead of `update` and `mask`
     watches_attention = False  # whether the engine must show the pass each layer's attention
     watched_tokens = slice(None)  # the tokens of the pass whose attention it wants to see
 
@@ -93,6 +100,12 @@ class BlendPass:
         if window:
             mask &= self._key_positions > query_positions - window
         return mask
+
+    def attend(
+        self, layer: int, queries: torch.Tensor, kv: KeysAndValues, scale: float, window: int | None = None
+    ) -> torch.Tensor:
+        """Take what a layer has computed for the pass's tokens, and return the output of its attention."""
+        raise NotImplementedError
 
     def on_attention_weights(self, weights: torch.Tensor) -> None:
         """Take attention weights as [head, token, key], for some of the heads and some of the watched tokens."""
@@ -142,6 +155,7 @@ class RecomputePass(BlendPass):
         attend to a position for which the mask `has_kv` is false.
         """
         super().__init__(positions.to(kv.device))
+        self.reads_in_place = kv.kernels is not None
         self._kv = kv
         self._wait_for_layer = wait_for_layer
         self._last_layer = kv.num_layers - 1 if last_layer is None else last_layer
@@ -154,15 +168,7 @@ class RecomputePass(BlendPass):
 
     def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> KeysAndValues:
         """Write the layer's new keys and values into the pages, and return all that the pass's tokens attend to."""
-        if layer > self._last_layer:
-            raise _StopForward
-        self._wait_for_layer(layer)
-        self._before_write(layer, keys)
-        for side, computed in zip(self._kv.keys_and_values(layer), (keys, values), strict=True):
-            side[self._written] = computed[: self._num_written].to(side.dtype)
-        if layer == self._last_layer and not self.watches_attention:
-            raise _StopForward  # the last layer's attention changes no KV
-
+        self._write(layer, keys, values)
         paged_keys, paged_values = self._kv.read(layer, self._num_paged_keys)
         if self._num_written == len(keys):
             return paged_keys, paged_values
@@ -176,8 +182,51 @@ class RecomputePass(BlendPass):
             mask[:, : self._num_paged_keys] &= self._has_kv[: self._num_paged_keys]
         return mask
 
+    def attend(
+        self, layer: int, queries: torch.Tensor, kv: KeysAndValues, scale: float, window: int | None = None
+    ) -> torch.Tensor:
+        """Write the layer's new keys and values into the pages, and return the attention to them there."""
+        kernels = self._kv.kernels
+        assert kernels
+        self._write(layer, *kv)
+        sources = [LayerKeys(self._paged_keys, *self._kv.keys_and_values(layer))]
+        if self._num_written < len(self.positions):
+            sources.append(LayerKeys(self._unwritten_keys, *(kernels.as_aligned(side)[None] for side in kv)))
+        attended = kernels.attend(queries, sources, scale, window)
+        self._after_attend(attended, sources[0])
+        return attended.output.to(queries.dtype)
+
+    @cached_property
+    def _paged_keys(self) -> KeyList:
+        """The keys that the pass reads from the pages."""
+        positions = self._key_positions[: self._num_paged_keys]
+        if self._has_kv is not None:
+            positions = true_positions(self._has_kv[: self._num_paged_keys])
+        return KeyList(TokenRows(*self._kv.page_index(positions)), positions, self.positions)
+
+    @cached_property
+    def _unwritten_keys(self) -> KeyList:
+        """The pass's own keys that are not in the pages. All its tokens together count as one block."""
+        tokens = torch.arange(self._num_written, len(self.positions), device=self._kv.device)
+        return KeyList(TokenRows(torch.zeros_like(tokens), tokens), self.positions[tokens], self.positions)
+
+    def _write(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Write a layer's new keys and values into the pages. End the pass if nothing needs that layer's attention."""
+        if layer > self._last_layer:
+            raise _StopForward
+        self._wait_for_layer(layer)
+        self._before_write(layer, keys)
+        if self._num_written:
+            for side, computed in zip(self._kv.keys_and_values(layer), (keys, values), strict=True):
+                side[self._written] = computed[: self._num_written].to(side.dtype)
+        if layer == self._last_layer and not self.watches_attention:
+            raise _StopForward  # the last layer's attention changes no KV
+
     def _before_write(self, layer: int, keys: torch.Tensor) -> None:
         """Let a subclass see a layer's new keys while the pages still have the reused ones."""
+
+    def _after_attend(self, attended: Attended, paged: LayerKeys) -> None:
+        """Let a subclass see the attention that `attend` has computed."""
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ Each angle is read from a shift of 1, and refined on ever longer shifts.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -30,6 +30,13 @@ class Rotation:
 
     partner: torch.Tensor  # [dim]: the other dimension of its pair, or itself if it does not turn
     angles: torch.Tensor  # [dim], float64: radians a position, of opposite signs in a pair
+    _tables_by_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict, init=False)
+
+    def kernel_tables(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the partners, and the angles in whole turns, on the device. They are sent there once."""
+        if device not in self._tables_by_device:
+            self._tables_by_device[device] = (self.partner.to(device), (self.angles / math.tau).to(device))
+        return self._tables_by_device[device]
 
     def cos_sin(self, shifts: torch.Tensor) -> torch.Tensor:
         """Return the tables for moving tokens by each of `shifts` positions, as [cosine or sine, shift, 1, dim]."""

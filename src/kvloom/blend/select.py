@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator
 
 import torch
 
-from kvloom.blend.passes import PagedKV, PassRunner, RecomputePass, true_positions
+from kvloom.blend.gpu.attention import Attended, LayerKeys
+from kvloom.blend.passes import ModelForward, PagedKV, PassRunner, RecomputePass, true_positions
 from kvloom.blend.plan import MAX_QUESTION_TOKENS, BlendPlan
 
 Scoring = Generator[int, None, torch.Tensor]  # returns the scores by position, on the CPU
@@ -39,11 +40,25 @@ class QuestionPass(RecomputePass):
         super().__init__(positions, kv, end, wait_for_layer, has_kv=has_kv)
         self._scores = scores
         self.watched_tokens = slice(self._num_written, None)
+        # The kernel keeps a sum for each KV head, because atomic adds would make the choice of tokens vary by run.
+        self._sums_by_head: torch.Tensor | None = None
+
+    def run(self, forward: ModelForward, tokens: torch.Tensor) -> None:
+        """Run the model on the pass's tokens, and add to the scores."""
+        super().run(forward, tokens)
+        if self._sums_by_head is not None:
+            self._scores[self._paged_keys.positions] += self._sums_by_head.sum(0)
 
     def on_attention_weights(self, weights: torch.Tensor) -> None:
         """Add the squares of these attention weights to the scores."""
         paged = slice(self._num_paged_keys)
         self._scores[paged] += weights[:, :, paged].float().square().sum((0, 1))
+
+    def _after_attend(self, attended: Attended, paged: LayerKeys) -> None:
+        assert self._kv.kernels
+        if self._sums_by_head is None:
+            self._sums_by_head = self._scores.new_zeros(self._kv.pages.num_heads, len(paged.key_list.rows))
+        self._kv.kernels.add_squared_weights(self._sums_by_head, attended, paged, first_token=self._num_written)
 
 
 class _DeviationPass(RecomputePass):

@@ -179,7 +179,7 @@ class Settings:
     blend_selector: str = _setting("question", _one_of(*BLEND_SELECTORS), "How to choose the tokens to recompute.")
     blend_check_layer: int = _setting(1, _count_up_to(1023), "Layer at which the selector 'deviation' compares K.")
     blend_separator: str | None = _setting(None, _parse_separator, "Text that ends a reused segment.")
-    blend_step: int = _setting(512, _count_up_to(1 << 20), "In vLLM, the most tokens to blend in one step.")
+    blend_step: int | None = _setting(None, _count_up_to(1 << 20), "In vLLM, the most tokens to blend in one step.")
 
     # The daemon's tiers
     memory: int | None = _daemon_setting(None, parse_size, "Total CPU RAM for the KV cache, such as 16GiB.")

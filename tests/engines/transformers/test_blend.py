@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.blend import blender, passes, rope
+from kvloom.blend import blender, loading, passes, rope
 from kvloom.config import BLEND_SELECTORS
 
 from support import wait_until
@@ -231,14 +231,53 @@ def test_a_fault_in_a_load_costs_only_a_recompute(warmed):
     assert not cached.stats()["leases"]
 
 
-@pytest.mark.gpu
-def test_on_a_gpus_path_a_blend_gives_what_it_does_on_a_cpu(warmed, request):
-    wanted = run(warmed(), PROMPT).logits[0]
+def compare_with_cpu(warmed, request, model, **settings):
+    """Blend on a CPU and then on a GPU's path. Return the logits' largest difference, and the GPU's count of masks."""
+    wanted = run(warmed(model, **settings), PROMPT).logits[0]
     request.getfixturevalue("runtime")
     device = request.config.option.device
-    cached = warmed(tiny().to(device))
-    torch.testing.assert_close(run(cached, PROMPT.to(device)).logits[0].cpu(), wanted, atol=1e-3, rtol=1e-3)
+    cached = warmed(model.to(device), **settings)
+    make_mask = passes.RecomputePass.mask
+    with mock.patch.object(passes.RecomputePass, "mask", autospec=True, side_effect=make_mask) as mask:
+        actual = run(cached, PROMPT.to(device)).logits[0].cpu()
     assert cached.last.blended_tokens == PASSAGE_TOKENS
+    return float((actual - wanted).abs().max()), mask.call_count
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "selector"), [("llama", "question"), ("llama", "deviation"), ("gemma3_text", "question"), ("phi", "first")]
+)
+def test_on_a_gpu_a_blend_gives_what_it_does_on_a_cpu_and_makes_no_mask(warmed, request, kind, selector):
+    model = tiny(kind, **dict(BLENDING)[kind])
+    difference, num_masks = compare_with_cpu(warmed, request, model, blend_selector=selector)
+    assert difference < 1e-3
+    assert num_masks == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("config.option.device == 'cpu'", reason="too slow for Triton's interpreter")
+@pytest.mark.parametrize(("kind", "config"), BLENDING, ids=[kind for kind, _ in BLENDING])
+def test_on_a_gpu_an_architecture_blends_as_on_a_cpu(warmed, request, kind, config):
+    difference, _ = compare_with_cpu(warmed, request, tiny(kind, **config))
+    assert difference < 1e-3
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_blend_that_rotates_nothing_differs(warmed, request):
+    with mock.patch.object(loading._KernelRotator, "rotate"):
+        difference, _ = compare_with_cpu(warmed, request, tiny(), blend_ratio=0)
+    assert difference > 0.05
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_model_with_eager_attention_blends_under_masks(warmed, request, caplog):
+    model = tiny()
+    model.set_attn_implementation("eager")
+    difference, num_masks = compare_with_cpu(warmed, request, model)
+    assert difference < 1e-3
+    assert num_masks > 0
+    assert "not plain SDPA" in caplog.text
 
 
 @pytest.mark.parametrize("ttl", [None, 1])

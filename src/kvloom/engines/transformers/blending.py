@@ -1,11 +1,14 @@
 """Making a `Blender` for a transformers model, which is not changed for it.
 
 A blend's pass is a call of the model's own `forward` with explicit positions, an explicit mask, and a cache that hands
-each layer's KV to the pass. load.py runs the blends.
+each layer's KV to the pass. On a GPU, the mask is an empty one that takes over the model's call of SDPA. load.py runs
+the blends.
 """
 
+import functools
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
@@ -13,7 +16,8 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
-from kvloom.blend.passes import BlendPass, PagedKV, additive_mask
+from kvloom.blend.gpu.attention import BlendKernels, open_kernels
+from kvloom.blend.passes import BlendPass, KeysAndValues, PagedKV, additive_mask
 from kvloom.blend.plan import NotBlended
 from kvloom.blend.select import QuestionPass
 from kvloom.engines.transformers.buffers import ROW_BLOCKS, KVBuffers, LayerKV
@@ -27,6 +31,8 @@ from kvloom.engines.transformers.forward_pass import (
 )
 from kvloom.engines.transformers.request import max_cacheable_tokens
 from kvloom.engines.transformers.self_test import ModelTraits
+
+log = logging.getLogger("kvloom")
 
 _SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SOFTMAX_FUNCTIONS = (functional.softmax, torch.softmax, torch.Tensor.softmax)
@@ -51,12 +57,30 @@ def make_blender(model: PreTrainedModel, traits: ModelTraits) -> Blender:
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             rotations = rope.measure_rotations(forward, traits.kv_shape.layers, max_positions, vocabulary, device)
-            _check_scattered_tokens(model, traits, forward)
+            kernels = _open_tested_kernels(model, traits, forward)
+            if kernels is None:
+                _check_scattered_tokens(model, traits, forward, kernels=None)
     except NotBlended:
         raise
     except Exception as error:
         raise NotBlended("model", f"the self-test failed with {error!r}") from error
-    return Blender(forward, rotations)
+    return Blender(forward, rotations, kernels)
+
+
+def _open_tested_kernels(
+    model: PreTrainedModel, traits: ModelTraits, forward: "_TransformersForward"
+) -> BlendKernels | None:
+    """Return a GPU's kernels if the model computes the same KV with them as with its own attention."""
+    shape = traits.kv_shape
+    kernels = open_kernels(traits.devices[0], cast(torch.dtype, shape.dtype), shape.head_dim, shape.value_dim or 0)
+    if kernels is None:
+        return None
+    try:
+        _check_scattered_tokens(model, traits, forward, kernels)
+    except Exception as error:  # noqa: BLE001 (whatever else a model does with its mask, a real one may still serve)
+        log.warning("this model's attention is not plain SDPA (%s), so its blends use masks and are slower", error)
+        return None
+    return kernels
 
 
 class _TransformersForward:
@@ -68,17 +92,18 @@ class _TransformersForward:
         self._takes_logits_to_keep = "logits_to_keep" in forward_parameters(model)
 
     def __call__(self, tokens: torch.Tensor, attention: BlendPass) -> None:
+        kv_cache = _InPlaceCache(attention) if attention.reads_in_place else _PassCache(attention)
         masks = {}
         for window in self._windows:
             layer_type = "sliding_attention" if window else "full_attention"
-            masks[layer_type] = additive_mask(attention.mask(window), self._model.dtype)[None, None]
+            masks[layer_type] = kv_cache.make_mask(window, self._model.dtype)
         inputs: dict[str, Any] = {
             "input_ids": tokens[None],
             "position_ids": attention.positions[None],
             # Only a model with several types of layer takes a mask for each.
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
             "use_cache": True,
-            CACHE_ARGUMENT: _PassCache(attention),
+            CACHE_ARGUMENT: kv_cache,
         }
         if self._takes_logits_to_keep:
             inputs["logits_to_keep"] = 1
@@ -94,6 +119,10 @@ class _PassCache(DynamicCache):
         self._pass = blend_pass
         self._key_class = _make_reporting_tensor_class(blend_pass) if blend_pass.watches_attention else None
 
+    def make_mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """Return the model's attention mask for the layers that have this window."""
+        return additive_mask(self._pass.mask(window), dtype)[None, None]
+
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> LayerKV:
@@ -104,6 +133,52 @@ class _PassCache(DynamicCache):
         if self._key_class:
             keys = keys.as_subclass(self._key_class)
         return keys, values
+
+
+class _InPlaceCache(DynamicCache):
+    """A cache that gives the model no keys to attend to. Its masks put the pass's attention in the place of SDPA."""
+
+    def __init__(self, blend_pass: BlendPass) -> None:
+        super().__init__()
+        self._pass = blend_pass
+        self._pending: tuple[int, KeysAndValues] | None = None  # the layer that is about to attend, and its new KV
+
+    def make_mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
+        """Return the model's attention mask for the layers that have this window."""
+        positions = self._pass.positions
+        mask = positions.new_empty(1, 1, len(positions), 0, dtype=dtype).as_subclass(_AttendingMask)
+        mask.attend = functools.partial(self._attend, window)
+        return mask
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> LayerKV:
+        if self._pending:
+            raise NotBlended("model", "a layer does not call SDPA with the mask that it was given")
+        self._pending = (layer_idx, (key_states[0].transpose(0, 1), value_states[0].transpose(0, 1)))
+        return key_states[:, :, :0], value_states[:, :, :0]
+
+    def _attend(self, window: int | None, queries: torch.Tensor, scale: float | None) -> torch.Tensor:
+        if self._pending is None:
+            raise NotBlended("model", "a layer calls SDPA more than once")
+        layer, kv = self._pending
+        self._pending = None
+        scale = queries.shape[-1] ** -0.5 if scale is None else scale
+        return self._pass.attend(layer, queries[0].transpose(0, 1), kv, scale, window).transpose(0, 1)[None]
+
+
+class _AttendingMask(torch.Tensor):
+    """A mask of no keys. A call of SDPA that is given one becomes a call of its `attend`."""
+
+    attend: Callable[[torch.Tensor, float | None], torch.Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            return kwargs["attn_mask"].attend(args[0], kwargs.get("scale"))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
 
 
 def _make_reporting_tensor_class(blend_pass: BlendPass) -> type[torch.Tensor]:
@@ -131,12 +206,14 @@ def _make_reporting_tensor_class(blend_pass: BlendPass) -> type[torch.Tensor]:
     return AttentionReportingTensor
 
 
-def _check_scattered_tokens(model: PreTrainedModel, traits: ModelTraits, forward: _TransformersForward) -> None:
+def _check_scattered_tokens(
+    model: PreTrainedModel, traits: ModelTraits, forward: _TransformersForward, kernels: BlendKernels | None
+) -> None:
     """Raise `NotBlended` unless tokens that are computed again on their own get the same KV, and show attention."""
     token_ids = self_test_tokens(model, 0, _TEST_PROMPT_TOKENS)
     buffers = KVBuffers.empty(traits.kv_shape, [0], _TEST_PROMPT_TOKENS, traits.devices)
     prefill(model, token_ids[None], torch.ones_like(token_ids[None]), buffers.as_cache(0))
-    kv = PagedKV(buffers.pages(), ROW_BLOCKS)
+    kv = PagedKV(buffers.pages(), ROW_BLOCKS, kernels)
     last_layer = kv.num_layers - 1
     prefilled = [side.clone() for side in kv.keys_and_values(last_layer)]
 

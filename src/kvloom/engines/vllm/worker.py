@@ -22,7 +22,7 @@ from kvloom.core import host
 from kvloom.core.prompt import GrowingPrompt, Prompt
 from kvloom.core.protocol import MissReason
 from kvloom.engines.vllm.copies import CopyTask, CopyThreads, FinishedLoad, RankPages, Spec, make_rank_pages
-from kvloom.engines.vllm.features.blend_worker import BlendRunner, make_blender
+from kvloom.engines.vllm.features.blend_worker import BlendRunner, make_blender, tokens_per_step
 from kvloom.engines.vllm.features.layerwise import LayerwiseStep
 from kvloom.engines.vllm.features.lora import LoadedAdapters
 from kvloom.engines.vllm.identity.loaders import take_startup_loads
@@ -281,8 +281,7 @@ class ConnectorWorker:
             blender = make_blender(self._config, self._weight_watch.model, layers, self._device)
         except NotBlended as error:
             return error.miss_reason
-        tokens_per_step = min(settings.blend_step, self._config.scheduler_config.max_num_batched_tokens)
-        self._blends = BlendRunner(blender, tokens_per_step)
+        self._blends = BlendRunner(blender, tokens_per_step(self._config, settings.blend_step, self._device))
         return None
 
     def _make_rank_pages(self) -> None:

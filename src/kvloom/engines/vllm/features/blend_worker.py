@@ -20,8 +20,10 @@ from vllm.forward_context import set_forward_context
 
 from kvloom.blend import rope
 from kvloom.blend.blender import Blender
+from kvloom.blend.gpu.attention import open_kernels
 from kvloom.blend.passes import BlendPass, additive_mask
 from kvloom.blend.plan import BlendPlan, NotBlended
+from kvloom.client.copy import streams
 from kvloom.client.leased import LeasedSegments
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm import patches
@@ -31,6 +33,7 @@ from kvloom.engines.vllm.startup.layout import LayerLayout
 
 log = logging.getLogger("kvloom")
 
+CPU_TOKENS_PER_STEP = 512
 MAX_OVERLAPPED_TOKENS = 8192  # a longer load must end before its blend's first pass, or that would delay its step
 SELF_TEST_VOCAB_SIZE = 61  # the self-test of RoPE uses token ids below this
 
@@ -48,7 +51,20 @@ def make_blender(config: VllmConfig, model: Any, layers: list[LayerLayout], devi
         raise
     except Exception as error:
         raise NotBlended("model", f"the self-test failed with {error!r}") from error
-    return Blender(forward, rotations, lambda scores: _all_reduce(scores, torch.distributed.ReduceOp.SUM))
+    kernels = open_kernels(device, config.model_config.dtype, layers[0].key_dim, layers[0].value_dim or 0)
+    # Passes under a mask are smaller, so the ranks would not take the same ones if only some had the kernels.
+    if not _all_reduce(torch.tensor([int(kernels is not None)]), torch.distributed.ReduceOp.MIN):
+        kernels = None
+    return Blender(forward, rotations, kernels, lambda scores: _all_reduce(scores, torch.distributed.ReduceOp.SUM))
+
+
+def tokens_per_step(config: VllmConfig, blend_step: int | None, device: torch.device) -> int:
+    """Return the most tokens that blends compute in one step. `blend_step` is the setting."""
+    max_batch_tokens: int = config.scheduler_config.max_num_batched_tokens
+    if blend_step is None:
+        # vLLM has left memory for a compiled pass over a full batch. An uncompiled pass takes more for each token.
+        blend_step = max(max_batch_tokens // 2, 1) if streams.has_streams(device) else CPU_TOKENS_PER_STEP
+    return min(blend_step, max_batch_tokens)
 
 
 def _check_support(config: VllmConfig, layers: list[LayerLayout], attention_modules: list[Any]) -> None:
@@ -83,12 +99,14 @@ def _forward(
 ) -> None:
     """Run the model's own forward, uncompiled, with attention that reads and writes the pass's KV."""
     num_tokens = len(token_ids)
-    mask = additive_mask(blend_pass.mask(), config.model_config.dtype)
+    mask = None if blend_pass.reads_in_place else additive_mask(blend_pass.mask(), config.model_config.dtype)
 
     def attend(layer: int, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **_: Any) -> Any:
         queries = query.reshape(num_tokens, module.num_heads, -1)
         new_keys = key.reshape(num_tokens, module.num_kv_heads, -1)
         new_values = value.reshape(num_tokens, module.num_kv_heads, -1)
+        if mask is None:
+            return blend_pass.attend(layer, queries, (new_keys, new_values), module.impl.scale).flatten(1)
         keys, values = blend_pass.update(layer, new_keys, new_values)
         if blend_pass.watches_attention:
             blend_pass.compute_attention_weights(queries, keys, module.impl.scale, mask)
