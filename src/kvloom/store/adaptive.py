@@ -76,7 +76,8 @@ def _classify(num_requests: int, num_new_keys: int) -> int:
 class AdaptivePolicy:
     """An `EvictionPolicy` that learns which classes of keys are requested again, and how soon."""
 
-    def __init__(self) -> None:
+    def __init__(self, ghosts: int | None = None) -> None:
+        self._min_ghosts = GHOSTS if ghosts is None else ghosts
         self._nodes = _NodeTable()
         self._residents = _LinkedQueue()
         self._ghosts = _LinkedQueue()  # keys that are remembered, but not in RAM
@@ -134,8 +135,11 @@ class AdaptivePolicy:
         self._mark_used([node for key in chain if (node := self._nodes.get(key))])
         self._trim(len(chain))
 
-    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
-        """Count the keys that have returned, and classify and link all of the chain."""
+    def record_request(self, chain: Sequence[bytes], num_hits: int, *, num_new_keys: int | None = None) -> None:
+        """Count the keys that have returned, and classify and link all of the chain.
+
+        If `chain` is only a sample of the request's keys, `num_new_keys` says how many of them all are new.
+        """
         if not chain:
             return
         reuse = self._reuse
@@ -150,7 +154,8 @@ class AdaptivePolicy:
 
         # A key that hit was requested before, even if only a lower tier remembers that.
         earlier_requests = [node.num_requests or int(depth < num_hits) for depth, node in enumerate(nodes)]
-        num_new_keys = earlier_requests.count(0)
+        if num_new_keys is None:
+            num_new_keys = earlier_requests.count(0)
         classes = [_classify(count, num_new_keys) for count in earlier_requests]
         parent = None
         for node, count, key_class in zip(nodes, earlier_requests, classes, strict=True):
@@ -282,7 +287,7 @@ class AdaptivePolicy:
         """Shrink the shadow and the ghosts by at most `limit` each, so that a call after a large clear is short too."""
         for _ in range(min(limit, self._shadow.size - self._residents.size)):
             self._leave_shadow(self._nodes[self._shadow.oldest.key])
-        for _ in range(min(limit, self._ghosts.size - GHOSTS - 2 * self._residents.size)):
+        for _ in range(min(limit, self._ghosts.size - self._min_ghosts - 2 * self._residents.size)):
             node: _KeyNode = self._ghosts.oldest
             if node.num_requests and node.key_class is not None:
                 self._reuse.stop_watching(node.key_class, node.tick, 1, has_returned=False)

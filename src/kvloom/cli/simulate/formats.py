@@ -1,33 +1,40 @@
-"""Reads trace files: token ids or OpenAI requests, Mooncake's format, and RAGPulse's.
+"""Reads trace files: token ids or text, Mooncake's format, RAGPulse's, and coding agents' conversations.
 
-The fields of a file's first line show which format it has. docs/guides/sizing.md describes them.
+The fields of the first line show which format a trace has. docs/guides/sizing.md describes them.
 """
 
+import contextlib
 import reprlib
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from kvloom.cli import tokenizing
-from kvloom.cli.simulate.json_lines import JsonObject, as_object, read_field, read_json_lines
-from kvloom.cli.simulate.trace import PrefixKeyTable, Trace, TraceRequest
+from kvloom.cli.simulate.conversations import DEFAULT_SESSIONS, ConversationFormat, run_side_by_side
+from kvloom.cli.simulate.json_lines import JsonObject, as_object, read_field, read_json_lines, read_optional_text
+from kvloom.cli.simulate.trace import PrefixKeyTable, TokenCount, Trace, TraceRequest
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys, root_key
 from kvloom.core.model import UNIDENTIFIED_MODEL
 from kvloom.core.parsing import did_you_mean
-from kvloom.core.prompt import MAX_TOKEN_ID, MAX_TOKENS, Prompt
+from kvloom.core.prompt import MAX_TOKEN_ID, Prompt
 
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
-TokenCount = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 SegmentId = Annotated[int, Meta(ge=0)]
 Timestamp = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]  # any finite number
 
 TOKEN_ID_FIELDS = ("tokens", "token_ids", "input_ids", "prompt_token_ids")
-PROMPT_FIELDS = (*TOKEN_ID_FIELDS, "messages", "prompt")
+PROMPT_FIELDS = (*TOKEN_ID_FIELDS, "messages", "prompt", "input")
 MOONCAKE_BLOCK_TOKENS = 512
 RAGPULSE_TRACE_FILE = "0_trace.jsonl"
+TRACE_SUFFIXES = (".json", ".jsonl", ".ndjson")  # of the files that are read from a folder
+MAX_UNIX_SECONDS = 1e11  # a larger timestamp is in milliseconds, microseconds or nanoseconds
 
 
 class _LengthFile(NamedTuple):
@@ -47,25 +54,61 @@ _RAGPULSE_LENGTH_FILES = {
 }
 
 
-def read_trace(path: Path, tokenizer: Tokenizer = None, chunk_size: int | None = None) -> Trace:
-    """Read a trace from a file, or from RAGPulse's folder. Requests with text need a tokenizer."""
-    if path.is_dir():
-        path = _find_file(path, RAGPULSE_TRACE_FILE)
-    parser = _TraceParser(path.parent, tokenizer, chunk_size)
-    lines = read_json_lines(path, parser.parse_line)
-    if not any(line.request.num_tokens for line in lines):
-        raise ValueError(f"{path} has no request with any tokens")
-    if all(line.timestamp is not None for line in lines):
-        lines.sort(key=lambda line: line.timestamp or 0)
+def read_trace(
+    paths: Path | Sequence[Path],
+    tokenizer: Tokenizer = None,
+    chunk_size: int | None = None,
+    num_sessions: int | None = None,
+) -> Trace:
+    """Read one trace from files and folders of one format. Requests with text need a tokenizer.
+
+    The requests are sorted by time if all have one. `num_sessions` is how many agents' conversations run at once.
+    """
+    paths = [paths] if isinstance(paths, Path) else paths
+    files = {file.resolve(): file for path in paths for file in _list_trace_files(path)}  # each only once
+    parser = _TraceParser(tokenizer, chunk_size)
+    lines = [line for file in files.values() for line in read_json_lines(file, partial(parser.parse, file.parent))]
+    if not any(request.num_tokens for line in lines for request in line):
+        raise ValueError(f"{', '.join(map(str, paths))} has no request with any tokens")
+
     assert parser.format is not None
-    return Trace(parser.format.name, [line.request for line in lines], parser.format.chunk_size)
+    if isinstance(parser.format, ConversationFormat):
+        requests = run_side_by_side(lines, num_sessions or DEFAULT_SESSIONS)
+    elif num_sessions:
+        raise ValueError("--sessions is for agents' conversations; this trace gives the order of its requests itself")
+    else:
+        requests = [request for line in lines for request in line]
+    return Trace(parser.format.name, _in_order_of_time(requests), parser.format.chunk_size)
+
+
+def _list_trace_files(path: Path) -> list[Path]:
+    """Return the file itself, or a folder's trace files in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    if (ragpulse_file := _find_file(path, RAGPULSE_TRACE_FILE)).exists():
+        return [ragpulse_file]
+    visible_files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()]
+    files = [file for file in visible_files if file.suffix.lower() in TRACE_SUFFIXES]
+    if not files:
+        raise ValueError(f"the folder {path} has no file that ends in {', '.join(TRACE_SUFFIXES)}")
+    return files
+
+
+def _in_order_of_time(requests: list[TraceRequest]) -> list[TraceRequest]:
+    """Sort the requests, and count time from the first. If one has no time, keep their order and drop all times."""
+    times = [request.time for request in requests if request.time is not None]
+    if len(times) < len(requests):
+        return [replace(request, time=None) for request in requests]
+    start = min(times)
+    pairs = sorted(zip(times, requests, strict=True), key=lambda pair: pair[0])
+    return [replace(request, time=time - start) for time, request in pairs]
 
 
 class _TokensFormat:
-    """Token ids, or an OpenAI request. Such a trace is replayed in the order of its lines."""
+    """Token ids, an OpenAI request, or a log's `input`. An `output` is not read, as the next input repeats it."""
 
     name = "tokens"
-    has_timestamps = False
+    timestamps_per_second = 1
 
     def __init__(self, tokenizer: Tokenizer, chunk_size: int | None) -> None:
         self.chunk_size = chunk_size or DEFAULT_CHUNK_SIZE
@@ -73,8 +116,8 @@ class _TokensFormat:
 
     def parse(self, fields: JsonObject) -> TraceRequest:
         # The model's name stands in for a LoRA adapter, so that it keeps requests apart in the same way.
-        adapter = _optional_text(fields, "model")
-        prompt = Prompt(self._token_ids(fields), adapter=adapter, salt=_optional_text(fields, "cache_salt"))
+        adapter = read_optional_text(fields, "model")
+        prompt = Prompt(self._token_ids(fields), adapter=adapter, salt=read_optional_text(fields, "cache_salt"))
         keys = chunk_keys(prompt, UNIDENTIFIED_MODEL, self.chunk_size)
         return TraceRequest(
             num_tokens=len(prompt),
@@ -85,6 +128,10 @@ class _TokensFormat:
         )
 
     def _token_ids(self, fields: JsonObject) -> list[int]:
+        if all(fields.get(name) is None for name in PROMPT_FIELDS if name != "input"):
+            value = fields["input"]
+            is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+            fields["messages" if is_chat else "prompt"] = value
         if name := _find_token_id_field(fields):
             token_ids: list[int] = read_field(fields, name, list[TokenId])
             return token_ids
@@ -99,7 +146,7 @@ class _MooncakeFormat:
     """`input_length`, and `hash_ids` with an id for each block. An id stands for the whole prefix up to its block."""
 
     name = "mooncake"
-    has_timestamps = True
+    timestamps_per_second = 1000
 
     def __init__(self, chunk_size: int | None) -> None:
         self.chunk_size = chunk_size or MOONCAKE_BLOCK_TOKENS
@@ -122,7 +169,7 @@ class _RagPulseFormat:
     """`hash_ids` with the ids of a prompt's segments, by role. Each segment is one entry, however short it is."""
 
     name = "ragpulse"
-    has_timestamps = True
+    timestamps_per_second = 1
     chunk_size = 0
 
     def __init__(self, folder: Path, chunk_size: int | None) -> None:
@@ -176,57 +223,79 @@ class _RagPulseFormat:
         return lengths
 
 
-_TraceFormat = _TokensFormat | _MooncakeFormat | _RagPulseFormat
-
-
-class _TraceLine(NamedTuple):
-    timestamp: float | None
-    request: TraceRequest
+_TraceFormat = _TokensFormat | _MooncakeFormat | _RagPulseFormat | ConversationFormat
 
 
 class _TraceParser:
-    """Parses the lines of one file, which must all have the format of the first."""
+    """Parses the lines of a trace's files, which must all have the format of the first."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, chunk_size: int | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, chunk_size: int | None) -> None:
         self.format: _TraceFormat | None = None
-        self._folder = folder
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
 
-    def parse_line(self, value: Any) -> _TraceLine:
-        fields = {"tokens": value} if isinstance(value, list) else as_object("a request", value)
+    def parse(self, folder: Path, value: Any) -> list[TraceRequest]:
+        """Return the requests in one line of a file in `folder`: one, or a whole conversation's."""
+        outer_fields = {"tokens": value} if isinstance(value, list) else as_object("a request", value)
+        fields = outer_fields
         if isinstance(fields.get("body"), dict):  # a line of one of OpenAI's batch files
             fields = as_object("'body'", fields["body"])
 
         format_name = _detect_format(fields)
         if self.format is None:
-            self.format = self._make_format(format_name)
+            self.format = self._make_format(format_name, folder)
         if format_name != self.format.name:
             raise ValueError(
                 f"it is in the format {format_name!r}, but the lines before it are in {self.format.name!r}"
             )
+        if isinstance(self.format, ConversationFormat):
+            return self.format.parse(fields)
 
-        timestamp = None
-        if self.format.has_timestamps and fields.get("timestamp") is not None:
-            timestamp = read_field(fields, "timestamp", Timestamp)
-        return _TraceLine(timestamp, self.format.parse(fields))
+        time = _read_time(fields | outer_fields, self.format.timestamps_per_second)
+        session = read_optional_text(fields | outer_fields, "session_id")
+        return [replace(self.format.parse(fields), session=session, time=time)]
 
-    def _make_format(self, name: str) -> _TraceFormat:
+    def _make_format(self, name: str, folder: Path) -> _TraceFormat:
         if name == _RagPulseFormat.name:
-            return _RagPulseFormat(self._folder, self._chunk_size)
+            return _RagPulseFormat(folder, self._chunk_size)
         if name == _MooncakeFormat.name:
             return _MooncakeFormat(self._chunk_size)
+        if name == ConversationFormat.name:
+            return ConversationFormat(self._chunk_size)
         return _TokensFormat(self._tokenizer, self._chunk_size)
 
 
+def _read_time(fields: JsonObject, timestamps_per_second: int) -> float | None:
+    """Return `timestamp` in seconds. It may be a date in ISO 8601, or Unix time in any unit."""
+    value = fields.get("timestamp")
+    if value is None:
+        return None
+    if isinstance(value, str) and not value.strip().isdecimal():
+        with contextlib.suppress(ValueError):  # then it must be a number
+            date = datetime.fromisoformat(value.strip())
+            return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    try:
+        timestamp: float = read_field(fields, "timestamp", Timestamp)
+    except ValueError:
+        raise ValueError(
+            f"bad value {reprlib.repr(value)} for 'timestamp'; give a number, or a date such as 2026-01-31T12:00:00Z"
+        ) from None
+    seconds = timestamp / timestamps_per_second
+    while abs(seconds) > MAX_UNIX_SECONDS:
+        seconds /= 1000
+    return seconds
+
+
 def _detect_format(fields: JsonObject) -> str:
+    if fields.get("requests") is not None:
+        return ConversationFormat.name
     if isinstance(fields.get("hash_ids"), dict):
         return _RagPulseFormat.name
     if fields.get("hash_ids") is not None:
         return _MooncakeFormat.name
     if any(fields.get(name) is not None for name in PROMPT_FIELDS):
         return _TokensFormat.name
-    raise ValueError(f"a request needs one of the fields hash_ids, {', '.join(PROMPT_FIELDS)}")
+    raise ValueError(f"a request needs one of the fields hash_ids, requests, {', '.join(PROMPT_FIELDS)}")
 
 
 def _find_token_id_field(fields: JsonObject) -> str | None:
@@ -245,11 +314,6 @@ def _normalise_message(value: Any) -> JsonObject:
     message = as_object("a message", value)
     message["role"] = str(read_field(message, "role", Any)).strip().lower()
     return message
-
-
-def _optional_text(fields: JsonObject, name: str) -> str | None:
-    value = fields.get(name)
-    return None if value is None else str(value)
 
 
 def _find_file(folder: Path, name: str) -> Path:

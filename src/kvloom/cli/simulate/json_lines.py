@@ -1,9 +1,10 @@
-"""Reads a JSON Lines file in UTF-8. Whatever is wrong with a line is a ValueError that names the file and the line.
+"""Reads a JSON Lines or JSON file in UTF-8. Whatever is wrong is a ValueError that names the file and the line.
 
 It accepts what export tools write: byte-order marks, blank lines, field names in any case, and quoted numbers.
 """
 
 import io
+import re
 import reprlib
 from collections.abc import Callable
 from pathlib import Path
@@ -17,23 +18,29 @@ T = TypeVar("T")
 JsonObject = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 29
-MAX_LINE_CHARACTERS = 1 << 24
+MAX_LINE_CHARACTERS = 1 << 27
 MAX_DEPTH = 64  # of nested lists and objects
+
+# A file whose first line is one opening bracket has one value, indented over many lines.
+_OPEN_FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{][ \t]*\r?\n")
 
 
 def read_json_lines(path: Path, parse: Callable[[Any], T]) -> list[T]:
-    """Return what `parse` makes of the JSON value on each line that is not blank."""
+    """Return what `parse` makes of the JSON value on each line that is not blank, or of the file's one value."""
+    content = _read_file(path)
+    is_one_value = _OPEN_FIRST_LINE.match(content)
     results = []
-    for number, raw_line in enumerate(io.BytesIO(_read_file(path)), start=1):
+    for number, raw_line in enumerate([content] if is_one_value else io.BytesIO(content), start=1):
+        place = path if is_one_value else f"{path}, line {number}"
         try:
             # Each line is decoded alone, because files that were concatenated have a byte-order mark each.
             line = raw_line.decode("utf-8-sig").strip()
             if line:
                 results.append(parse(_decode_json(line)))
         except UnicodeDecodeError:
-            raise ValueError(f"{path}, line {number}: it is not UTF-8 text") from None
+            raise ValueError(f"{place}: it is not UTF-8 text") from None
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+            raise ValueError(f"{place}: {error}") from None
     return results
 
 
@@ -59,6 +66,17 @@ def read_field(fields: JsonObject, name: str, field_type: Any) -> Any:
         return msgspec.convert(value, field_type, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"bad value {reprlib.repr(value)} for {name!r}: {error}") from None
+
+
+def read_optional_field(fields: JsonObject, name: str, field_type: Any) -> Any:
+    """Return a field as `read_field` does, or None if it is missing."""
+    return None if fields.get(name) is None else read_field(fields, name, field_type)
+
+
+def read_optional_text(fields: JsonObject, name: str) -> str | None:
+    """Return a name or an id as text, or None if it is missing."""
+    value = fields.get(name)
+    return None if value is None else str(value)
 
 
 def _read_file(path: Path) -> bytes:
@@ -94,4 +112,6 @@ def _is_deeper_than(depth: int, value: Any) -> bool:
     if depth == 0:
         return True
     children = value.values() if isinstance(value, dict) else value
+    if {dict, list}.isdisjoint(map(type, children)):  # which is quick for a long list of ids
+        return False
     return any(_is_deeper_than(depth - 1, child) for child in children)

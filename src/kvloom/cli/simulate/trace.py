@@ -3,6 +3,13 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvloom.core.prompt import MAX_TOKENS
+
+TokenCount = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +26,9 @@ class TraceRequest:
     packed_tokens: bytes = b""
     root_key: bytes = b""  # the parent of the first key
 
+    session: str | None = None  # the conversation that it is a turn of, if the trace says
+    time: float | None = None  # in seconds since the trace's first request, if every request has one
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -27,6 +37,7 @@ class Trace:
     format: str
     requests: Sequence[TraceRequest]
     chunk_size: int = 0  # 0 if the entries differ in size
+    bytes_per_token: int | None = None  # if the trace says
 
     @cached_property
     def num_tokens(self) -> int:
