@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -82,8 +83,9 @@ def _make_json_handler(answer: Callable[[web.Request], Awaitable[Any]]) -> Handl
             return error_response(429, str(error))
         except OSError as error:
             return error_response(503, str(error))
+        body = msgspec.json.encode(result)  # a long list in it is encoded already, as `msgspec.Raw`
         if isinstance(result, dict) and result.get("failed"):  # the command ran, but a part of it failed
-            return web.json_response(result, status=503)
-        return web.json_response(result, status=202 if request.path in ASYNC_PATHS else 200)
+            return web.json_response(body=body, status=503)
+        return web.json_response(body=body, status=202 if request.path in ASYNC_PATHS else 200)
 
     return handle
