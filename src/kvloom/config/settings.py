@@ -11,7 +11,7 @@ import importlib.util
 import ipaddress
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -48,6 +48,11 @@ def parse_path(value: object) -> str:
     if not isinstance(path, str) or not path.strip() or "\0" in path or "://" in path:
         raise ValueError("write a path on this machine")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def list_directories(disk: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return the directories in a parsed value of the setting `disk`."""
+    return (disk,) if isinstance(disk, str) else tuple(disk or ())
 
 
 def _parse_socket_path(value: object) -> str:
@@ -189,6 +194,7 @@ class Settings:
     eviction: str = _daemon_setting("adaptive", _one_of(*EVICTION_POLICIES), "Eviction policy: adaptive or lru.")
     pin_timeout: float = _daemon_setting(300.0, parse_timeout, "Seconds after which a forgotten pin expires.")
     state: str | None = _daemon_setting(None, parse_path, "File that keeps pins and quotas across restarts.")
+    trace: str | None = _daemon_setting(None, parse_path, "Directory in which to record requests' keys, as a trace.")
 
     # How the daemon serves
     listen: str | None = _daemon_setting(None, _parse_socket_path, "Unix socket on which the daemon listens.")
@@ -205,6 +211,11 @@ class Settings:
     fleet_tls: str | None = _daemon_setting(None, parse_path, "Directory with tls.crt, tls.key and ca.crt.")
     fleet_blend: bool = _daemon_setting(False, parse_bool, "Find text to blend on the other nodes too.")
     blend_probe_stride: int = _daemon_setting(1, _count_up_to(1024), "Ask the directory for only every n-th anchor.")
+
+    @property
+    def disk_directories(self) -> tuple[str, ...]:
+        """The directories in `disk`, of which there may be none."""
+        return list_directories(self.disk)
 
 
 SETTING_SPECS: dict[str, SettingSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Settings)}

@@ -182,7 +182,8 @@ def test_a_full_disk_never_stops_ram_and_is_used_again_once_freed(tmp_path, star
     process.rlimit(resource.RLIMIT_FSIZE, usual_limit)
     engine.store(cache, FOUR_CHUNKS)
     assert cache.flush()
-    assert (len(records(tmp_path)), cache.stats()["healthy"]) == (4, True)
+    assert 4 <= len(records(tmp_path)) <= 12  # with what was still in RAM
+    assert (hit(cache, FOUR_CHUNKS, tiers=["disk"]), cache.stats()["healthy"]) == (4 * CHUNK, True)
 
 
 def test_a_directory_that_is_deleted_under_the_daemon_fills_again(disk, open_cache, engine):

@@ -55,8 +55,11 @@ class DiskTier:
     name = DISK
     kind = DISK
 
-    def __init__(self, directory: str, capacity: int) -> None:
+    def __init__(self, directories: str | Sequence[str], capacity: int, eviction: str = "lru") -> None:
         """Raise ValueError if the directory cannot be used, and `ResourceUnavailable` if its volume is not mounted."""
+        (directory,) = [directories] if isinstance(directories, str) else directories
+        self.num_directories = 1
+        self.has_absent_directories = False
         self.capacity = capacity
         self.used = 0  # bytes of the records, and of those being written
         self._folder = Folder(directory, private=True)
@@ -119,6 +122,17 @@ class DiskTier:
         self._watchers.append(on_change)
         for key in list(self._records):
             on_change(key, True)
+
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Do nothing, as LRU needs only `touch`."""
+
+    def start_clear(self) -> str | None:
+        """Return None, as a clear of one directory fails if that is absent."""
+        return None
+
+    def find_directory_with(self, relative_paths: Sequence[str]) -> str:
+        """Return the only directory."""
+        return self._folder.path
 
     # Reading
 

@@ -7,7 +7,8 @@ To add a remote store, subclass `backend.Backend` instead, which is far smaller.
 import contextlib
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -19,6 +20,14 @@ from kvloom.store.miss_history import MissHistory
 T = TypeVar("T")
 
 MAX_ERROR_CHARACTERS = 400
+
+
+class AbandonedRead(Exception):
+    """A read has hung, and its tier goes on without it. It may write into its buffers until `ended` is done."""
+
+    def __init__(self, ended: Future[Any]) -> None:
+        super().__init__("a read hangs")
+        self.ended = ended
 
 
 class NoteStore(Protocol):
@@ -74,6 +83,7 @@ class Tier(NoteStore, Protocol):
         """Fill `into` with the verified payload, and return the record's header with its token ids.
 
         Return None if the record is gone or was replaced. A bad record is removed, and raises BadRecord.
+        After AbandonedRead, the caller must not reuse `into` until that read has ended.
         """
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
@@ -96,7 +106,18 @@ class Tier(NoteStore, Protocol):
 
 
 class LocalTier(Tier, Protocol):
-    """A tier on this machine, which also keeps an index of its records in memory. Only `tidy` of these blocks."""
+    """A tier on this machine, which also keeps an index of its records in memory.
+
+    Of these methods, only `tidy`, `start_clear` and `find_directory_with` block.
+    """
+
+    @property
+    def num_directories(self) -> int:
+        """How many directories it uses in parallel."""
+
+    @property
+    def has_absent_directories(self) -> bool:
+        """Whether it works without some of its directories, whose records the index may lack."""
 
     @property
     def has_seen_expiry(self) -> bool:
@@ -113,6 +134,15 @@ class LocalTier(Tier, Protocol):
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         """Set the tenants' quotas, in bytes. The next `tidy` with `force_scan` applies them."""
+
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Tell the eviction policy of a request, as `EvictionPolicy.record_request` does."""
+
+    def start_clear(self) -> str | None:
+        """Prepare for a clear. If it will miss some directories, return which, and what becomes of them."""
+
+    def find_directory_with(self, relative_paths: Sequence[str]) -> str:
+        """Return the working directory that has the latest file at one of these paths, or else the first."""
 
     def tidy(self, force_scan: bool, keep: Container[bytes]) -> None:
         """Catch up with other processes, and get within capacity. Without `force_scan`, only if that is cheap."""
