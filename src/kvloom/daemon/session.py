@@ -103,7 +103,7 @@ class Session(asyncio.BufferedProtocol):
             case protocol.Reserve():
                 self._reserve(request)
             case protocol.Use():
-                self._store.index.record_request(request.keys, min(request.hits, len(request.keys)))
+                self._store.record_request(request.keys, min(request.hits, len(request.keys)))
             case protocol.Claim():
                 self._store.extend_expiry(request.keys, request.expires)
             case protocol.Read():

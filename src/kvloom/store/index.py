@@ -8,7 +8,6 @@ Invariants:
 - A part has one writer at a time. A second writer gets a partial entry of its own, and the first to be whole wins.
 """
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvloom.core.containers import intern_name
 from kvloom.core.protocol import Slot
 from kvloom.core.record import Header
 from kvloom.store.allocator import Allocator, Extents
@@ -137,10 +137,10 @@ class Index:
             self.ledger.has_seen_expiry = True  # already now, as a partial entry's expiry can be extended too
         header = msgspec.structs.replace(  # so that millions of entries share a few strings
             header,
-            model=sys.intern(header.model),
-            tenant=sys.intern(header.tenant),
-            form=sys.intern(header.form),
-            codec=sys.intern(header.codec),
+            model=intern_name(header.model),
+            tenant=intern_name(header.tenant),
+            form=intern_name(header.form),
+            codec=intern_name(header.codec),
         )
         return Entry(header, extents, lease_count=1)
 

@@ -21,7 +21,7 @@ from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 from kvloom.store.breaker import RETRY_SECONDS, CircuitBreaker
 from kvloom.store.index import Entry, Index
-from kvloom.store.tiers.tier import Tier
+from kvloom.store.tiers.tier import AbandonedRead, Tier
 
 T = TypeVar("T")
 
@@ -135,6 +135,10 @@ class TierReader:
         """Fill and publish an entry from `Index.allocate`. The caller must keep its lease until this returns."""
         with self.speed.measuring():
             header = await self._reads.run(partial(self._read_record, entry.header, self._views_of(entry)))
+            if isinstance(header, AbandonedRead):  # it may yet write into the entry
+                entry.lease_count += 1
+                asyncio.wrap_future(header.ended).add_done_callback(lambda _: self._index.release(entry))
+                return False
             if header is None:
                 return False
             self.speed.record_load(header.model, header.tokens)
@@ -169,14 +173,17 @@ class TierReader:
         self._reads.close()
         self.tier.close()
 
-    def _read_record(self, header: Header, into: list[memoryview]) -> Header | None:
+    def _read_record(self, header: Header, into: list[memoryview]) -> Header | AbandonedRead | None:
         """Read and decode a record, on a worker thread. Return its header, or None if it is gone."""
         if not self.is_local and self.is_unavailable:  # or each load in the queue would wait for its own timeout
             return None
-        if not header.encoded_bytes:  # it has no codec
-            return self.tier.read(header, into)
-        encoded = np.empty(header.encoded_bytes, np.uint8).data
-        full_header = self.tier.read(header, [encoded])
+        try:
+            if not header.encoded_bytes:  # it has no codec
+                return self.tier.read(header, into)
+            encoded = np.empty(header.encoded_bytes, np.uint8).data
+            full_header = self.tier.read(header, [encoded])
+        except AbandonedRead as error:
+            return error.with_traceback(None)
         if full_header is not None:
             codecs.decode(header, encoded, into)
         return full_header

@@ -150,6 +150,12 @@ class Store:
         for writer in self.writers:
             writer.touch(lease.pinned_chain)
 
+    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+        """Tell eviction of a request for `chain`, whose first `num_hits` keys were cached."""
+        self.index.record_request(chain, num_hits)
+        if self.disk:
+            self.disk.record_request(chain, num_hits)
+
     # Lookup
 
     def find_in_memory(self, keys: Sequence[bytes]) -> list[str | None]:
