@@ -166,11 +166,18 @@ class BlendKernels:
                     KEYS=self._tiling.keys,
                     num_warps=self._tiling.num_warps,
                     num_stages=self._tiling.num_stages,
+                    enable_fp_fusion=True,
                 )
                 first_split += num_splits
             if first_split > 1:
                 self._kernels.merge_splits[num_tokens * num_heads,](
-                    outputs, log_sums, first_split, VALUE_DIM=self._value_dim, PADDED_DIM=self._padded_dim, num_warps=1
+                    outputs,
+                    log_sums,
+                    first_split,
+                    VALUE_DIM=self._value_dim,
+                    PADDED_DIM=self._padded_dim,
+                    num_warps=1,
+                    enable_fp_fusion=True,
                 )
         return Attended(outputs[0], log_sums[0], queries, scale, window)
 
@@ -203,6 +210,7 @@ class BlendKernels:
                 ROWS=tile_size,
                 KEYS=tile_size,
                 num_stages=1,
+                enable_fp_fusion=True,
             )
 
     def rotate(
@@ -224,6 +232,7 @@ class BlendKernels:
                 VECTOR=self._vector,
                 TOKENS=ROTATION_TILE_TOKENS,
                 num_stages=1,
+                enable_fp_fusion=True,
             )
 
     def as_aligned(self, tensor: torch.Tensor) -> torch.Tensor:
