@@ -16,7 +16,7 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Literal, NamedTuple
@@ -32,6 +32,7 @@ from kvloom.cli.views import plain_text
 from kvloom.client.admin import Admin, find_daemon
 from kvloom.client.rpc import CacheFault, Connection
 from kvloom.config import Settings, load_settings
+from kvloom.config.settings import list_directories
 from kvloom.core import host, protocol, shared_memory
 from kvloom.core.parsing import format_size
 from kvloom.daemon.admin import probe
@@ -178,23 +179,25 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
     yield Finding("daemon", "ok", "no running daemon was checked; a trial daemon runs with these settings")
     yield _check_planned_memory(settings.memory or 0)
     with contextlib.ExitStack() as stack:
-        trial_disk = None
-        if settings.disk:
+        trial_folders = {}  # by directory; in folders of its own, the trial daemon cannot evict the user's records
+        for directory in settings.disk_directories:
             try:
-                os.makedirs(settings.disk, mode=0o700, exist_ok=True)
-                # In a folder of its own, the trial daemon cannot evict the user's records.
-                trial_disk = stack.enter_context(tempfile.TemporaryDirectory(prefix="doctor-", dir=settings.disk))
-                yield _check_disk_space(settings.disk, settings.disk_size, _directory_size(settings.disk))
+                os.makedirs(directory, mode=0o700, exist_ok=True)
+                trial_folder = tempfile.TemporaryDirectory(prefix="doctor-", dir=directory)
+                trial_folders[directory] = stack.enter_context(trial_folder)
             except OSError as error:
-                yield Finding("disk", "error", f"{settings.disk}: {error.strerror}", _TIER_FIXES["disk"])
+                yield Finding("disk", "error", f"{directory}: {error.strerror}", _TIER_FIXES["disk"])
+        if usable := list(trial_folders):
+            yield _check_disk_space(usable, settings.disk_size, sum(map(_directory_size, usable)))
         trial_settings = dataclasses.replace(
             settings,
             memory=_TRIAL_MEMORY_BYTES,
-            disk=trial_disk,
+            disk=next(iter(trial_folders.values()), None),
             # A running daemon may be using these.
             listen=None,
             http=None,
             state=None,
+            trace=None,
             fleet_listen=None,
             fleet_advertise=None,
             fleet_name=None,
@@ -237,9 +240,9 @@ def _check_running_daemon(admin: Admin) -> Iterator[Finding]:
     yield from _check_tiers(admin)
 
     status = admin.status()  # the round trip waited for the scan of the disk, so its size is known by now
-    disk = status["settings"]["disk"]
-    if disk and os.path.isdir(disk):  # it is not there if the daemon runs in another container
-        yield _check_disk_space(disk, status["disk_capacity"], status["disk_bytes"])
+    # They are not there if the daemon runs in another container.
+    if directories := list(filter(os.path.isdir, list_directories(status["settings"]["disk"]))):
+        yield _check_disk_space(directories, status["disk_capacity"], status["disk_bytes"])
     if status["traffic"]["requests"] >= MIN_REQUESTS_FOR_HIT_RATE:
         yield _check_hit_rate(status["traffic"])
 
@@ -342,13 +345,16 @@ def _probe_arena(admin: Admin) -> _RoundTrip:
     return _RoundTrip("arena", seconds, error=None)
 
 
-def _check_disk_space(path: str, limit_bytes: int, used_bytes: int) -> Finding:
-    free_bytes = shutil.disk_usage(path).free
-    if _file_system_type(path) in ("tmpfs", "ramfs"):
-        return Finding("disk space", "warning", f"{path} is in RAM", "give that RAM to 'memory', or use a real disk")
+def _check_disk_space(directories: Sequence[str], limit_bytes: int, used_bytes: int) -> Finding:
+    for path in directories:
+        if _file_system_type(path) in ("tmpfs", "ramfs"):
+            fix = "give that RAM to 'memory', or use a real disk"
+            return Finding("disk space", "warning", f"{path} is in RAM", fix)
+    free_bytes_by_volume = {os.stat(path).st_dev: shutil.disk_usage(path).free for path in directories}
+    free_bytes = sum(free_bytes_by_volume.values())
     found = (
         f"'disk_size' is {format_size(limit_bytes)}; "
-        f"{path} contains {format_size(used_bytes)}, and has {format_size(free_bytes)} free"
+        f"{format_size(used_bytes)} is in use in {' and '.join(directories)}, and {format_size(free_bytes)} is free"
     )
     usable_bytes = used_bytes + free_bytes
     if limit_bytes > usable_bytes:
