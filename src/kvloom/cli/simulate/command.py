@@ -16,7 +16,9 @@ from kvloom.core.prompt import MAX_CHUNK_SIZE
 
 
 def simulate(
-    trace: Annotated[Path, typer.Argument(help="JSON Lines: Mooncake, RAGPulse, token ids or OpenAI requests.")],
+    traces: Annotated[
+        list[Path], typer.Argument(help="Files or folders: requests, token ids, Mooncake, RAGPulse or coding agents.")
+    ],
     capacity_tokens: Annotated[
         int | None, typer.Option(min=0, max=2**62, metavar="N", help="Replay at this size alone, with no sweep.")
     ] = None,
@@ -28,6 +30,9 @@ def simulate(
     tokenizer: Annotated[str | None, typer.Option(help="For requests with text: a name or a folder.")] = None,
     chunk_size: Annotated[
         int | None, typer.Option(min=1, max=MAX_CHUNK_SIZE, metavar="N", help="By default 256, and 512 for Mooncake.")
+    ] = None,
+    sessions: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Coding agents' conversations at once. By default 32.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the sweep into this .png, .svg or .pdf file.")] = None,
     as_json: JsonFlag = False,
@@ -52,7 +57,7 @@ def simulate(
         if model:
             bytes_per_token = kv_size.kv_bytes_per_token(model)
         loaded_tokenizer = tokenizing.load_tokenizer(tokenizer) if tokenizer else None
-        loaded_trace = formats.read_trace(trace, loaded_tokenizer, chunk_size)
+        loaded_trace = formats.read_trace(traces, loaded_tokenizer, chunk_size, sessions)
         spinner.update("replaying")
         if capacity_tokens is None:
             report = sweep.sweep_capacities(loaded_trace, policy, bytes_per_token, spinner.update)
@@ -65,7 +70,7 @@ def simulate(
     else:
         _print_report(report)
     if plot:
-        save_plot(report, trace.absolute().name, plot)
+        save_plot(report, traces[0].absolute().name, plot)
 
 
 def _parse_policy(policy: str) -> str:
