@@ -42,9 +42,9 @@ def served_cache(model: Model, memory: int, *daemon_flags: str, **settings: Any)
             daemon.communicate()
 
 
-def wait_for(condition: Callable[[], object]) -> None:
+def wait_for(condition: Callable[[], object], seconds: float = WAIT_TIMEOUT_SECONDS) -> None:
     """Poll until the condition is true, or raise TimeoutError."""
-    deadline = time.monotonic() + WAIT_TIMEOUT_SECONDS
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("a server of the benchmark is not ready")
