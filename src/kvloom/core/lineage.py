@@ -22,6 +22,7 @@ from kvloom.core.prompt import TOKEN_ID_BYTES, Prompt
 DIGEST_BYTES = 8  # of a lineage's digest, which is the first half of a hash state
 _STATE_BYTES = 16
 _LINEAGE_FORMAT = struct.Struct(f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s")
+LINEAGE_BYTES = _LINEAGE_FORMAT.size
 _SIGNATURE_START_TOKENS = 16
 _MAX_DTYPE_CHARACTERS = 32
 
@@ -41,9 +42,14 @@ class Lineage(NamedTuple):
     @classmethod
     def unpack(cls, packed: bytes) -> Self | None:
         """Return the lineage in a header's bytes, or None for an entry that was stored without one."""
-        if len(packed) != _LINEAGE_FORMAT.size:
+        if len(packed) != LINEAGE_BYTES:
             return None
         return cls(*_LINEAGE_FORMAT.unpack(packed))
+
+
+def chunk_size_in(packed: bytes) -> int:
+    """Return the chunk size in a packed `Lineage`, or 0 if there is none. It is quicker than `Lineage.unpack`."""
+    return _LINEAGE_FORMAT.unpack(packed)[0] if len(packed) == LINEAGE_BYTES else 0
 
 
 class PromptDigests:

@@ -22,6 +22,7 @@ from kvloom.core.keys import LOSSLESS_CODEC
 from kvloom.core.parsing import format_size
 from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.admin.state import StateFile
+from kvloom.daemon.interpreter import InterpreterTuner
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.daemon.session import Session
 from kvloom.store.store import Store
@@ -52,6 +53,7 @@ class Daemon:
         self._is_private = private
         self._default_ttl = default_ttl
         self._failure: BaseException | None = None
+        self._tuner = InterpreterTuner()
         self._models = ModelRegistry()
         self._sessions: set[Session] = set()
         self._connecting: set[asyncio.Task[Any]] = set()  # accepted clients whose sessions have not started yet
@@ -76,13 +78,15 @@ class Daemon:
 
             self._store = self._open_store(settings.memory, stack)
             self._request_log = RequestLog(self._store)
-            state_file = StateFile.from_settings(settings.state, settings.disk)
+            state_file = StateFile.from_settings(settings.state, self._store.disk)
             self._admin = AdminService(self._store, self._request_log, self._models, state_file, self._own_stats)
             stack.callback(self._admin.close)
             await self._start_http(stack)
 
+            self._tuner.start()
             loop.add_reader(listener, self._accept, listener)
-            disk = f", and {format_size(settings.disk_size)} in {settings.disk}" if settings.disk else ""
+            directories = ", ".join(settings.disk_directories)
+            disk = f", and {format_size(settings.disk_size)} in {directories}" if directories else ""
             log.info("serving on %s with %s of RAM%s", settings.listen, format_size(settings.memory), disk)
             on_ready()
             await self._tick_until_stopped()
@@ -97,7 +101,7 @@ class Daemon:
     def _open_store(self, memory: int, stack: contextlib.AsyncExitStack) -> Store:
         """Open the tiers and the store, and join any fleet. `stack` closes them."""
         settings = self._settings
-        disk = DiskTier(settings.disk, settings.disk_size) if settings.disk else None
+        disk = DiskTier(settings.disk_directories, settings.disk_size, settings.eviction) if settings.disk else None
         remote_tiers: list[Tier] = []
         member = None
         with contextlib.ExitStack() as on_failure:
@@ -133,6 +137,7 @@ class Daemon:
     async def _tick_until_stopped(self) -> None:
         while not self.stopping.is_set():
             now = time.monotonic()
+            self._tuner.tick()
             self._store.tick()
             for session in self._sessions:
                 session.expire_pins(pinned_before=now - self._settings.pin_timeout)

@@ -10,16 +10,19 @@ Invariant: a selection names keys and tokens only by short digests, as daemons p
 can fetch KV by one, or confirm a guess at a prompt without its salt.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+import bisect
+from collections.abc import Iterable, Sequence
 from typing import Protocol, Self
 
 import msgspec
+import numpy as np
 
 from kvloom.core.keys import TAIL_STEP
-from kvloom.core.lineage import DIGEST_BYTES, Lineage, split_digests
+from kvloom.core.lineage import DIGEST_BYTES, Lineage
 from kvloom.core.protocol import RequestReport
 from kvloom.core.record import UNKNOWN_TENANT
+from kvloom.store.eviction import EntryInfo
+from kvloom.store.listing import DigestSet, Listing, Mask, find_reachable
 
 SHORT_KEY_BYTES = 12
 CHAIN_HASH_BYTES = 32  # at the start of every key
@@ -44,17 +47,10 @@ class SelectableEntry(Protocol):
     def lineage(self) -> bytes: ...
 
 
-class PositionedEntry(SelectableEntry, Protocol):
-    """An entry that also says at which token of its prompt it starts."""
-
-    @property
-    def position(self) -> int: ...
-
-
 class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
     """Identifies a prompt's entries: its chunks, the tails after them, and all that follows its last whole chunk.
 
-    A *tail* is an entry that is shorter than a chunk. `chunks`, `starts` and `tips` each have two kinds of digest:
+    A *tail* is an entry that is shorter than a chunk. `chunks`, `tips` and `descendants` each have two kinds of digest:
     those of tokens, as in a `Lineage`, and the first bytes of keys, for the entries that were stored without one.
     """
 
@@ -65,82 +61,105 @@ class PromptTrace(msgspec.Struct, frozen=True, kw_only=True):
     chunk_sizes: frozenset[int]  # the chunk sizes for which the digests of tokens were computed
     keyed_models: frozenset[str]  # the models for which the keys were computed
     possible_models: frozenset[str] | None  # the models that may have stored the prompt; None is any
+    descendants: bytes = b""  # further tips, of the entries that were found to continue it: a `DigestSet`'s array
+
+    def __post_init__(self) -> None:
+        if len(self.descendants) % DIGEST_BYTES:
+            raise ValueError("'descendants' ends within a digest")
 
     def matches(self, key: bytes, entry: SelectableEntry) -> bool:
         """Return whether an entry is a part of the prompt, or continues it."""
         parent = _key_digest(entry.parent)
-        if _key_digest(key) in self.chunks or parent in self.tips:
+        if _key_digest(key) in self.chunks or self._is_tip(parent):
             return True
         lineage = Lineage.unpack(entry.lineage)
         if lineage is None:
             is_tail = entry.tokens not in self.chunk_sizes
             return is_tail and parent in self.chunks
-        if lineage.digest_after in self.chunks or lineage.digest_before in self.tips:
+        if lineage.digest_after in self.chunks or self._is_tip(lineage.digest_before):
             return True
         is_tail = entry.tokens < lineage.chunk_size
         return is_tail and (lineage.digest_before in self.chunks or lineage.digest_before in self.starts)
 
-    def is_undecidable(self, entry: SelectableEntry) -> bool:
-        """Return whether an entry that does not match may still belong to the prompt."""
-        if not entry.tokens:  # such as a damaged record
-            return False
-        if self.possible_models is not None and entry.model not in self.possible_models:
-            return False
-        lineage = Lineage.unpack(entry.lineage)
-        if lineage is None:  # only its key can identify it
-            return entry.model not in self.keyed_models
-        is_shorter_than_any_entry = self.tokens < min(TAIL_STEP, lineage.chunk_size)
-        return is_shorter_than_any_entry or lineage.chunk_size not in self.chunk_sizes
+    def matching_rows(self, listing: Listing) -> Mask:
+        """Return what `matches` does, for all entries of a listing."""
+        rows = listing.rows
+        chunks = DigestSet.of(self.chunks)
+        tips = self._all_tips()
+        by_key = chunks.contains(rows["key_digest"]) | tips.contains(rows["parent_digest"])
 
-    def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
-        """Return a trace that also matches those `entries` which continue the prompt, at any depth."""
-        # Each parent's children are packed digests, as a million lists would set off the garbage collector.
-        children = defaultdict[bytes, bytearray](bytearray)
-        for key, entry in entries:
-            lineage = Lineage.unpack(entry.lineage)
-            digests = _key_digest(key)
-            if lineage:
-                digests += lineage.digest_after
-                children[lineage.digest_before] += digests
-            children[_key_digest(entry.parent)] += digests
+        is_tail = ~np.isin(rows["tokens"], list(self.chunk_sizes))
+        without_lineage = is_tail & chunks.contains(rows["parent_digest"])
 
-        tips = set(self.tips)
-        unvisited = list(tips)
-        while unvisited:
-            packed_children = bytes(children.pop(unvisited.pop(), b""))
-            new_tips = set(split_digests(packed_children)) - tips
-            tips |= new_tips
-            unvisited += new_tips
-        return msgspec.structs.replace(self, tips=frozenset(tips))
+        with_lineage = chunks.contains(rows["digest_after"]) | tips.contains(rows["digest_before"])
+        is_tail = rows["tokens"] < rows["chunk_size"]
+        with_lineage |= is_tail & DigestSet.of(self.chunks | self.starts).contains(rows["digest_before"])
+        return by_key | np.where(rows["has_lineage"], with_lineage, without_lineage)
 
-    def with_orphans(self, entries: Mapping[bytes, PositionedEntry], unrelated: Container[bytes]) -> Self:
-        """Return a trace that also matches the orphans among one tier's `entries`, and all that follows them.
+    def undecidable_rows(self, listing: Listing) -> Mask:
+        """Return the entries that may belong to the prompt even if they do not match."""
+        rows = listing.rows
+        is_possible: Mask = rows["tokens"] > 0  # a damaged record has none
+        if self.possible_models is not None:
+            is_possible &= listing.where_model(self.possible_models.__contains__)
+        without_lineage = ~listing.where_model(self.keyed_models.__contains__)  # only its key can identify it
+        is_shorter_than_any_entry = self.tokens < np.minimum(TAIL_STEP, rows["chunk_size"])
+        with_lineage = is_shorter_than_any_entry | ~np.isin(rows["chunk_size"], list(self.chunk_sizes))
+        return is_possible & np.where(rows["has_lineage"], with_lineage, without_lineage)
+
+    def with_descendants(self, listings: Sequence[Listing]) -> Self:
+        """Return a trace that also matches those of the listings' entries which continue the prompt, at any depth."""
+        return self._with_tips_that_follow(self._all_tips(), listings)
+
+    def with_orphans(self, listing: Listing, unrelated: DigestSet) -> Self:
+        """Return a trace that also matches the orphans among one tier's entries, and all that follows them.
 
         An orphan starts like the prompt and lies past its end, but its previous chunk is missing. So it may be a part
-        of the answer, unless another tier has shown its key or that chunk's to be `unrelated`.
+        of the answer, unless another tier has shown its key's digest or that chunk's to be `unrelated`.
         """
-        present = key_digests(entries) | self.chunks
-        for entry in entries.values():
-            if lineage := Lineage.unpack(entry.lineage):
-                present.add(lineage.digest_after)
+        rows = listing.rows
+        has_lineage = rows["has_lineage"]
+        present = DigestSet(rows["key_digest"], rows["digest_after"][has_lineage], DigestSet.of(self.chunks).digests)
+        is_orphan = (rows["position"] > self.tokens) & ~present.contains(rows["parent_digest"])
+        is_orphan &= ~unrelated.contains(rows["key_digest"]) & ~unrelated.contains(rows["parent_digest"])
+        starts_alike = DigestSet.of(self.starts).contains(rows["start_digest"])
+        with_lineage = starts_alike & ~present.contains(rows["digest_before"])
+        without_lineage = listing.where_model(self.keyed_models.__contains__)  # nothing shows how its prompt starts
+        is_orphan &= np.where(has_lineage, with_lineage, without_lineage)
 
-        missing_parents: set[bytes] = set()
-        for key, entry in entries.items():
-            parent = _key_digest(entry.parent)
-            if entry.position <= self.tokens or parent in present:
-                continue
-            if key in unrelated or entry.parent in unrelated:
-                continue
-            lineage = Lineage.unpack(entry.lineage)
-            if lineage:
-                is_orphan = lineage.start_digest in self.starts and lineage.digest_before not in present
-            else:  # nothing shows how its prompt starts
-                is_orphan = entry.model in self.keyed_models
-            if is_orphan:
-                missing_parents.add(parent)
-        if missing_parents <= self.tips:
+        missing_parents = rows["parent_digest"][is_orphan]
+        tips = self._all_tips()
+        if tips.contains(missing_parents).all():
             return self
-        return msgspec.structs.replace(self, tips=self.tips | missing_parents).with_descendants(entries.items())
+        return self._with_tips_that_follow(tips.union(missing_parents), [listing])
+
+    def _with_tips_that_follow(self, tips: DigestSet, listings: Sequence[Listing]) -> Self:
+        """Return a trace that has `tips`, and the digests of each entry that follows them at any depth."""
+        if not listings:
+            return self
+        sources = []
+        targets = []
+        for listing in listings:
+            rows = listing.rows
+            has_lineage = rows["has_lineage"]
+            key_digests = rows["key_digest"][has_lineage]
+            # An entry is reached by its parent's key or by the tokens before it, and leads on by both of its own.
+            sources += [rows["parent_digest"], rows["digest_before"][has_lineage], key_digests]
+            targets += [rows["key_digest"], key_digests, rows["digest_after"][has_lineage]]
+        reached = find_reachable(tips, np.concatenate(sources), np.concatenate(targets))
+        descendants = reached.difference(DigestSet.of(self.tips))
+        return msgspec.structs.replace(self, descendants=descendants.digests.tobytes())
+
+    def _all_tips(self) -> DigestSet:
+        return DigestSet.of(self.tips).union(np.frombuffer(self.descendants, np.uint64))
+
+    def _is_tip(self, digest: bytes) -> bool:
+        """Return whether a digest is among `tips` or `descendants`."""
+        # Not with numpy, which would give up the GIL for each key of a load.
+        descendants = memoryview(self.descendants).cast("Q")
+        wanted = int.from_bytes(digest, "little")
+        position = bisect.bisect_left(descendants, wanted)
+        return digest in self.tips or wanted in descendants[position : position + 1]
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
@@ -153,43 +172,45 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
 
     def matches(self, key: bytes, entry: SelectableEntry) -> bool:
         """Return whether an entry is selected."""
-        if not self._in_scope(entry):
-            return False
-        if self.keys is not None and short_key(key) not in self.keys:
-            return False
-        return self.prompt is None or self.prompt.matches(key, entry)
+        return self._is_candidate(key, entry) and (self.prompt is None or self.prompt.matches(key, entry))
 
-    def is_undecidable(self, entry: SelectableEntry) -> bool:
-        """Return whether an entry that does not match may still belong to the selected prompt."""
-        return self.prompt is not None and self._in_scope(entry) and self.prompt.is_undecidable(entry)
+    def list_candidates(self, entries: Iterable[tuple[bytes, EntryInfo]]) -> Listing:
+        """Return the entries that fit every field but the prompt. The methods that take a listing need such a one."""
+        return Listing((key, info) for key, info in entries if self._is_candidate(key, info))
 
-    def with_descendants(self, entries: Iterable[tuple[bytes, SelectableEntry]]) -> Self:
-        """Return a selection that also matches those `entries` which continue its prompt."""
+    def matching_rows(self, listing: Listing) -> Mask:
+        """Return the selected entries."""
+        if self.prompt is None:
+            return np.ones(len(listing.rows), np.bool_)
+        return self.prompt.matching_rows(listing)
+
+    def with_descendants(self, listings: Sequence[Listing]) -> Self:
+        """Return a selection that also matches those of the listings' entries which continue its prompt."""
         if self.prompt is None:
             return self
-        in_scope = ((key, entry) for key, entry in entries if self._in_scope(entry))
-        return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(in_scope))
+        return msgspec.structs.replace(self, prompt=self.prompt.with_descendants(listings))
 
-    def with_orphans(self, entries: Mapping[bytes, PositionedEntry], unrelated: Container[bytes]) -> Self:
-        """Return a selection that also matches the orphans among one tier's `entries`, as `PromptTrace` has them."""
+    def with_orphans(self, listing: Listing, unrelated: DigestSet) -> Self:
+        """Return a selection that also matches the orphans among one tier's entries, as `PromptTrace` has them."""
         if self.prompt is None:
             return self
-        in_scope = {key: entry for key, entry in entries.items() if self._in_scope(entry)}
-        return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(in_scope, unrelated))
+        return msgspec.structs.replace(self, prompt=self.prompt.with_orphans(listing, unrelated))
 
     def covers_request(self, request: RequestReport) -> bool:
         """Return whether the whole of a request's prompt is selected."""
         if self.keys is not None or not self._in_scope(request):
             return False
-        if self.prompt is None:
-            return True
-        return not self.prompt.tips.isdisjoint(split_digests(request.digests))
+        return self.prompt is None or any(tip in request.digests for tip in self.prompt.tips)
 
     def with_unknown_tenant(self) -> Self:
         """Return a selection that also matches the blobs whose tenant is not known, as they may be anybody's."""
         if self.tenants is None:
             return self
         return msgspec.structs.replace(self, tenants=self.tenants | {UNKNOWN_TENANT})
+
+    def _is_candidate(self, key: bytes, entry: SelectableEntry) -> bool:
+        """Return whether the entry fits every field but the prompt."""
+        return self._in_scope(entry) and (self.keys is None or short_key(key) in self.keys)
 
     def _in_scope(self, entry: SelectableEntry | RequestReport) -> bool:
         """Return whether the entry's tenant and model are selected."""

@@ -2,24 +2,30 @@
 
 import asyncio
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from kvloom.core import protocol
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
-from kvloom.core.lineage import Lineage
+from kvloom.core.lineage import chunk_size_in
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.clear.coordinator import ClearCoordinator
 from kvloom.daemon.admin.clear.sweeper import ClearSweep
 from kvloom.daemon.admin.commands import CommandResult
 from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.targets import TargetResolver
-from kvloom.daemon.admin.tier_ops import TIER_IS_BEHIND, TIER_TIMEOUT_SECONDS, Listing, TierOps
-from kvloom.store.eviction import DEFAULT_TENANT, EntryInfo
+from kvloom.daemon.admin.tier_ops import TIER_IS_BEHIND, TIER_TIMEOUT_SECONDS, TierOps
+from kvloom.store.eviction import DEFAULT_TENANT
+from kvloom.store.listing import KEYS_PER_BATCH, Listing, Mask
+from kvloom.store.reader import TierReader
 from kvloom.store.selection import CHAIN_HASH_BYTES, Selection, short_key
 from kvloom.store.store import Store
+from kvloom.store.tiers.tier import batches
 
 CLEAR_SECONDS = 570.0  # after this, `clear` answers with what is done so far; it is under the limit of all commands
 MAX_CHUNK_SIZES = 16  # for which a prompt's tokens are digested
@@ -64,7 +70,7 @@ class EntryCommands:
                 sweep.failed["clear"] = f"the shared tiers were not done in {CLEAR_SECONDS:g} s; it goes on"
         return {
             "cleared": {tier: dict(totals) for tier, totals in reversed(sweep.cleared.items())},
-            "pinned_entries": len(sweep.pinned_keys),
+            "pinned_entries": len(sweep.pinned),
             "failed": sweep.leftovers(),
         }
 
@@ -84,57 +90,63 @@ class EntryCommands:
         listings: dict[str, Listing] = {}  # by the tier's name
         for reader in reversed(readers):
             try:
-                listings[reader.tier.name] = await self._tier_ops.list_entries(reader, keys_to_list)
+                listings[reader.tier.name] = await self._tier_ops.list_tier(reader, selection, keys_to_list)
             except OSError as error:
                 failed[reader.tier.name] = str(error)
         if command.tier in (None, protocol.MEMORY):
-            listings[protocol.MEMORY] = await self._list_memory()
-        all_entries = itertools.chain.from_iterable(listing.items() for listing in listings.values())
-        selection = await self._tier_ops.run_cpu_work(selection.with_descendants, all_entries)
+            listings[protocol.MEMORY] = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), selection)
+        result = await self._tier_ops.run_cpu_work(self._describe_listings, listings, selection, command.limit)
+        return result | {"failed": failed}
 
-        groups: list[dict[str, Any]] = []
-        entries: list[dict[str, Any]] = []
+    def _describe_listings(self, listings: dict[str, Listing], selection: Selection, limit: int) -> CommandResult:
+        """Return the `groups` and the `entries` of a result. This runs on a thread."""
+        selection = selection.with_descendants(list(listings.values()))
+        groups = []
+        entries = []
         for tier, listing in listings.items():
-            selected = await self._tier_ops.run_cpu_work(_filter_listing, listing, selection)
-            totals = await self._tier_ops.run_cpu_work(self._sum_by_model_and_tenant, tier, selected)
-            for (model, tenant), counts in sorted(totals.items()):
-                groups.append(self._describe_group(tier, model, tenant) | counts)
-            for key, info in itertools.islice(selected.items(), command.limit - len(entries)):
-                entries.append(self._describe_entry(tier, key, info))
-        return {"groups": groups, "entries": entries, "failed": failed}
+            selected = selection.matching_rows(listing)
+            groups.append(self._describe_groups(tier, listing, selected))
+            entries.append(self._describe_entries(tier, listing, selected))
+        return {
+            "groups": _encode_list(itertools.chain(*groups)),
+            "entries": _encode_list(itertools.islice(itertools.chain(*entries), limit)),
+        }
 
-    async def _list_memory(self) -> Listing:
-        headers = [entry.header for entry in self._store.index.entries.values()]
-        return await self._tier_ops.run_cpu_work(
-            lambda: {header.key: EntryInfo.from_header(header, header.kv_bytes) for header in headers}
-        )
+    def _describe_groups(self, tier: str, listing: Listing, selected: Mask) -> Iterator[dict[str, Any]]:
+        """Yield the totals of each model and tenant that has selected entries."""
+        rows = listing.rows
+        is_first_of_chunk = rows["key_length"] <= CHAIN_HASH_BYTES  # a chunk's other entries have longer keys
+        totals = {
+            "entries": listing.sum_by_owner(selected, selected),
+            "tokens": listing.sum_by_owner(rows["tokens"], selected & is_first_of_chunk),
+            "bytes": listing.sum_by_owner(rows["size"], selected),
+            "pinned_entries": listing.sum_by_owner(
+                selected, self._pin_table.pinned_rows(listing, tier, among=selected)
+            ),
+        }
+        for number, owner in sorted(enumerate(listing.owners), key=lambda numbered: numbered[1]):
+            if totals["entries"][number]:
+                yield self._describe_owner(tier, *owner) | {name: sums[number] for name, sums in totals.items()}
 
-    def _sum_by_model_and_tenant(self, tier: str, listing: Listing) -> dict[tuple[str, str], Counter[str]]:
-        totals = defaultdict[tuple[str, str], Counter[str]](Counter)
-        for key, info in listing.items():
-            is_first_of_chunk = len(key) <= CHAIN_HASH_BYTES  # a chunk's other entries have longer keys
-            counts = totals[info.model, info.tenant]
-            counts["entries"] += 1
-            counts["tokens"] += info.tokens if is_first_of_chunk else 0
-            counts["bytes"] += info.size
-            counts["pinned_entries"] += 1 if self._pin_table.is_pinned(key, tier) else 0
-        return totals
+    def _describe_entries(self, tier: str, listing: Listing, selected: Mask) -> Iterator[dict[str, Any]]:
+        row_numbers = np.flatnonzero(selected)
+        keys = itertools.chain.from_iterable(listing.key_batches(row_numbers))
+        for row_number, key in zip(row_numbers, keys, strict=True):
+            row = listing.rows[row_number]
+            yield self._describe_owner(tier, *listing.owners[row["owner"]]) | {
+                "key": key.hex(),
+                "tokens": int(row["tokens"]),
+                "bytes": int(row["size"]),
+                "pinned": self._pin_table.is_pinned(key, tier),
+                "expires": int(row["expires"]) or None,
+            }
 
-    def _describe_group(self, tier: str, model: str, tenant: str) -> dict[str, Any]:
+    def _describe_owner(self, tier: str, model: str, tenant: str) -> dict[str, Any]:
         return {
             "tier": tier,
             "model": model,
             "model_name": self._targets.models.name_of(model),
             "tenant": tenant or commands.UNSALTED,
-        }
-
-    def _describe_entry(self, tier: str, key: bytes, info: EntryInfo) -> dict[str, Any]:
-        return self._describe_group(tier, info.model, info.tenant) | {
-            "key": key.hex(),
-            "tokens": info.tokens,
-            "bytes": info.size,
-            "pinned": self._pin_table.is_pinned(key, tier),
-            "expires": info.expires or None,
         }
 
     # From a filter to a selection
@@ -182,8 +194,7 @@ class EntryCommands:
             if model in stored:  # it is a whole fingerprint after all
                 break
             try:
-                listing = await self._tier_ops.list_entries(reader, None)
-                stored |= await self._tier_ops.run_cpu_work(_models_of, listing)
+                stored |= await self._tier_ops.run_on_tier(reader, partial(_list_models, reader))
             except OSError:
                 has_seen_all_tiers = False
         fingerprints = self._targets.fingerprints(model, stored=stored)
@@ -197,14 +208,15 @@ class EntryCommands:
 
     async def _chunk_sizes(self) -> set[int]:
         """Return the daemon's chunk size, and the most common ones among the entries on this machine."""
-        headers = [entry.header for entry in self._store.index.entries.values()]
+        headers = self._tier_ops.visible_headers()
         await self._tier_ops.wait_for_first_scan(TIER_TIMEOUT_SECONDS)
 
         def find_most_common() -> set[int]:
             in_memory = (header.lineage for header in headers)
             on_disk = (info.lineage for disk in self._tier_ops.disks for _, info in disk.tier.list_entries(None))
-            lineages = map(Lineage.unpack, itertools.chain(in_memory, on_disk))
-            counts = Counter(lineage.chunk_size for lineage in lineages if lineage and lineage.chunk_size)
+            counts = Counter(
+                size for lineage in itertools.chain(in_memory, on_disk) if (size := chunk_size_in(lineage))
+            )
             return {size for size, _ in counts.most_common(MAX_CHUNK_SIZES)}
 
         return await self._tier_ops.run_cpu_work(find_most_common) | {self._chunk_size}
@@ -217,9 +229,16 @@ def _parse_keys(hex_keys: list[str]) -> set[bytes]:
         raise ValueError("a key is written in hex, as `kvloom list --limit N` shows it") from None
 
 
-def _filter_listing(listing: Listing, selection: Selection) -> Listing:
-    return {key: info for key, info in listing.items() if selection.matches(key, info)}
+def _list_models(reader: TierReader) -> set[str]:
+    return {info.model for _, info in reader.tier.list_entries(None)}
 
 
-def _models_of(listing: Listing) -> set[str]:
-    return {info.model for info in listing.values()}
+def _encode_list(items: Iterable[object]) -> msgspec.Raw:
+    """Return a list as JSON. It is encoded in batches, as one call for a long list would keep the GIL throughout."""
+    encoded = bytearray(b"[")
+    for number, batch in enumerate(batches(items, KEYS_PER_BATCH)):
+        if number:
+            encoded += b","
+        encoded += msgspec.json.encode(batch)[1:-1]
+    encoded += b"]"
+    return msgspec.Raw(encoded)

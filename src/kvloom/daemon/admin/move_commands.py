@@ -6,7 +6,9 @@ from kvloom.daemon.admin.commands import CommandResult
 from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.targets import TargetResolver
 from kvloom.daemon.admin.tier_ops import TierOps
+from kvloom.store.listing import KEYS_PER_BATCH
 from kvloom.store.store import Store
+from kvloom.store.tiers.tier import batches
 
 
 class MoveCommands:
@@ -45,10 +47,10 @@ class MoveCommands:
         if not command.keep:
             leaving = [key for key in keys if key in arrived and not self._pin_table.is_pinned(key, source)]
         if source == protocol.MEMORY:
-            await self._tier_ops.remove_from_memory(leaving, "evicted")
+            await self._tier_ops.remove_from_memory(batches(leaving, KEYS_PER_BATCH), "evicted")
         else:
             for reader in source_readers:
-                await self._tier_ops.delete_records(reader, leaving, "evicted")
+                await self._tier_ops.delete_records(reader, [leaving], "evicted")
 
         still_at_source = await self._tier_ops.locate(keys, source)
         result: CommandResult = {

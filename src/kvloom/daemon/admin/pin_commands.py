@@ -98,8 +98,9 @@ class PinCommands:
 
     async def list_pins(self, _: commands.PinsCommand) -> CommandResult:
         """Return the pins, the names of what engines retain, and the pinned bytes of each tier."""
+        pins = sorted(self._pin_table.pins.items())
         return {
-            "pins": [self._describe(name, pin) for name, pin in sorted(self._pin_table.pins.items())],
+            "pins": await self._tier_ops.run_cpu_work(lambda: [self._describe(name, pin) for name, pin in pins]),
             "retained": sorted(self._pin_table.retained),
             "bytes": dict(self._pin_table.pinned_bytes),
         }
@@ -143,6 +144,7 @@ class PinCommands:
                 if pin.tier == protocol.MEMORY and not all(self._store.find_in_memory(pin.keys)):
                     cached_keys = list(await self._tier_ops.locate(pin.keys))
                     await self._tier_ops.load_into_memory(cached_keys)
+                await asyncio.sleep(0)
             await asyncio.sleep(RENEW_SECONDS)
 
 

@@ -7,9 +7,12 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+import numpy as np
+
 from kvloom.core import protocol
 from kvloom.daemon.admin.state import PinRecord, PinTier
 from kvloom.store.index import Index
+from kvloom.store.listing import Listing, Mask
 
 MAX_RETAINED_SHARE = 0.5  # of RAM; past it, engines' requests to retain are refused
 MAX_RETAINED_PINS = 4096
@@ -37,6 +40,12 @@ class PinTable:
         if key in self._pinned_keys["memory"]:
             return True
         return tier != protocol.MEMORY and key in self._pinned_keys["disk"]
+
+    def pinned_rows(self, listing: Listing, tier: str, *, among: Mask) -> Mask:
+        """Return those of a listing's rows `among` that are pinned on a tier. Any thread may call this."""
+        if not any(self._pinned_keys.values()):
+            return np.zeros_like(among)
+        return listing.where_key(lambda key: self.is_pinned(key, tier), among)
 
     def pinned_bytes_with(self, pin: PinRecord) -> int:
         """Return how many bytes of its tier would be pinned if `pin` were added."""

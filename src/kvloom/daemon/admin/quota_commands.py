@@ -3,8 +3,12 @@
 A command only edits the state file. The tiers' quotas are then set from that file, as after another daemon's edit.
 """
 
+import asyncio
+import math
+
 import msgspec
 
+from kvloom.core import threads
 from kvloom.core.parsing import parse_size
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.commands import CommandResult
@@ -12,6 +16,8 @@ from kvloom.daemon.admin.state import PinsAndQuotas, PinTier, StateWatcher
 from kvloom.daemon.admin.tier_ops import TierOps
 from kvloom.store.eviction import find_quota
 from kvloom.store.store import Store
+
+QUOTA_STEPS = 256  # in which a tenant is brought down to a lower quota in RAM, one in each turn of the event loop
 
 TenantBytes = dict[PinTier, dict[str, int]]  # by tier, and then by tenant
 
@@ -24,6 +30,7 @@ class QuotaCommands:
         self._tier_ops = tier_ops
         self._state = state
         self._quotas: TenantBytes = {}  # those in force
+        self._lowering: asyncio.Task[None] | None = None  # evicts from RAM what is over them
 
     async def set_quota(self, command: commands.QuotaCommand) -> CommandResult:
         """Set or remove a tenant's quotas, and return its use once they are enforced."""
@@ -42,6 +49,8 @@ class QuotaCommands:
             return msgspec.structs.replace(state, quotas=quotas)
 
         await self._state.change(edit_quotas)
+        while self._lowering and not self._lowering.done():  # a later change replaces the task
+            await asyncio.wait([self._lowering])
         await self._tier_ops.flush()  # the disk evicts for a lowered quota at its scan
         return self._describe(tenant, self._used_bytes())
 
@@ -52,17 +61,40 @@ class QuotaCommands:
         return {"tenants": [self._describe(tenant, used_bytes) for tenant in sorted(tenants)]}
 
     def apply_quotas(self, quotas: TenantBytes) -> None:
-        """Put quotas in force, and evict what is over them."""
+        """Put quotas in force, and start to evict what is over them."""
         if quotas == self._quotas:
             return
         self._quotas = quotas
-        index = self._store.index
-        index.ledger.quotas = quotas.get("memory", {})
-        for tenant in list(index.ledger.used_by_tenant):
-            index.enforce_quota(tenant)
+        ledger = self._store.index.ledger
+        wanted = quotas.get("memory", {})
+        ledger.quotas = wanted
+        # A store evicts all that its tenant has over its quota, at once. So that quota starts at what the tenant uses.
+        over_quota = {tenant: used for tenant, used in ledger.used_by_tenant.items() if used > ledger.quota(tenant)}
+        in_force = wanted | over_quota
+        ledger.quotas = in_force
+        self.close()
+        self._lowering = threads.critical_task(self._lower_quotas(in_force, wanted, list(over_quota)))
         if self._store.disk:
             self._store.disk.set_quotas(quotas.get("disk", {}))
         self._store.start_scan()
+
+    def close(self) -> None:
+        """Stop evicting for a lowered quota."""
+        if self._lowering:
+            self._lowering.cancel()
+
+    async def _lower_quotas(self, in_force: dict[str, int], wanted: dict[str, int], tenants: list[str]) -> None:
+        """Bring the quotas in RAM of these tenants down to the wanted ones, and evict at each step."""
+        index = self._store.index
+        for tenant in tenants:
+            quota = find_quota(wanted, tenant) or 0
+            step = math.ceil((in_force[tenant] - quota) / QUOTA_STEPS)
+            while in_force[tenant] > quota:
+                in_force[tenant] = max(index.ledger.used_by_tenant.get(tenant, 0) - step, quota)
+                if not index.enforce_quota(tenant):  # the rest is pinned or in use
+                    in_force[tenant] = quota
+                await asyncio.sleep(0)
+        index.ledger.quotas = wanted
 
     def _used_bytes(self) -> TenantBytes:
         disk = self._store.disk

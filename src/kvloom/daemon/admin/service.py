@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from kvloom.config.settings import list_directories
 from kvloom.core import protocol
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.audit import log_change, log_invalidation
@@ -65,7 +66,8 @@ class AdminService:
         self._state.start()  # pins must be in force now, as the disk is about to be brought within its size
 
         settings = daemon_stats()["settings"]
-        self._clears = ClearCoordinator(store, tier_ops, self._pin_table, request_log, settings.get("disk"))
+        directories = ", ".join(list_directories(settings.get("disk")))
+        self._clears = ClearCoordinator(store, tier_ops, self._pin_table, request_log, directories)
         entry_commands = EntryCommands(store, tier_ops, targets, self._pin_table, self._clears, settings["chunk_size"])
         explain_commands = ExplainCommands(store, tier_ops, targets, request_log)
         move_commands = MoveCommands(store, tier_ops, targets, self._pin_table)
@@ -123,6 +125,7 @@ class AdminService:
         """Stop all background work."""
         self._clears.close()
         self._pin_commands.close()
+        self._quota_commands.close()
         self._state.close()
         self._pin_table.close()
         self._tier_ops.close()

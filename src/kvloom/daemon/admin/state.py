@@ -22,6 +22,7 @@ from kvloom.core.parsing import read_text_file, shorten_error
 from kvloom.core.record import Key, Name, Position
 from kvloom.core.threads import ThreadPool
 from kvloom.store.tiers.folder import VERSION_FOLDER, Folder
+from kvloom.store.tiers.tier import LocalTier
 
 log = logging.getLogger("kvloom")
 
@@ -85,12 +86,14 @@ class StateFile:
         self._last_stamp: _FileStamp | None = None  # of the file that `_state` was read from or written to
 
     @classmethod
-    def from_settings(cls, state: str | None, disk: str | None) -> Self:
-        """Return the file that the settings `state` and `disk` ask for."""
+    def from_settings(cls, state: str | None, disk: LocalTier | None) -> Self:
+        """Return the file that the setting `state` names, or else the one in a directory of the disk tier."""
         if state or not disk:
             return cls(state)
-        file = cls(os.path.join(disk, FILE_NAME), spare_path=os.path.join(disk, VERSION_FOLDER, FILE_NAME))
-        file._disk_folder = Folder(disk, private=True)
+        spare_name = os.path.join(VERSION_FOLDER, FILE_NAME)
+        directory = disk.find_directory_with([FILE_NAME, spare_name])
+        file = cls(os.path.join(directory, FILE_NAME), spare_path=os.path.join(directory, spare_name))
+        file._disk_folder = Folder(directory, private=True)
         file._disk_folder.ensure_exists()
         return file
 

@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
 from kvloom.core import protocol
+from kvloom.core.record import Header
 from kvloom.core.threads import ThreadPool
 from kvloom.store.eviction import EntryInfo
+from kvloom.store.listing import Listing
 from kvloom.store.reader import TierReader
+from kvloom.store.selection import Selection
 from kvloom.store.store import Store
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter
 
@@ -21,13 +24,9 @@ T = TypeVar("T")
 
 TIER_TIMEOUT_SECONDS = 60.0  # for one wait on a tier, such as a batch of entries or a flush
 BATCH_ENTRIES = 16  # that are read at once, and that a copy leases at once
-KEYS_PER_TURN = 1024  # that are removed before the event loop gets a turn
 TIER_THREADS = 8
 CPU_THREADS = 4
 TIER_IS_BEHIND = "it is behind with its writes or its scan, so some entries were not seen"
-
-# By key. A list of a million pairs would keep the garbage collector busy.
-Listing = dict[bytes, EntryInfo]
 
 
 class TierOps:
@@ -83,9 +82,23 @@ class TierOps:
         found = await self._store.look_up(protocol.Lookup(0, list(keys), tiers=kinds, wait=TIER_TIMEOUT_SECONDS))
         return {key: tier for key, tier in zip(keys, found.tiers, strict=True) if tier}
 
-    async def list_entries(self, reader: TierReader, keys: Iterable[bytes] | None) -> Listing:
-        """Return a lower tier's records of these keys, or with None all of its records."""
-        return await self.run_on_tier(reader, lambda: dict(reader.tier.list_entries(keys)))
+    async def list_tier(self, reader: TierReader, selection: Selection, keys: Iterable[bytes] | None) -> Listing:
+        """Return a selection's candidates among a lower tier's records of these keys, or with None among all."""
+        return await self.run_on_tier(reader, lambda: selection.list_candidates(reader.tier.list_entries(keys)))
+
+    async def list_headers(self, headers: Sequence[Header], selection: Selection) -> Listing:
+        """Return a selection's candidates among entries in RAM. A key that has several headers counts once."""
+
+        def make_listing() -> Listing:
+            by_key = {header.key: header for header in headers}
+            entries = ((key, EntryInfo.from_header(header, header.kv_bytes)) for key, header in by_key.items())
+            return selection.list_candidates(entries)
+
+        return await self.run_cpu_work(make_listing)
+
+    def visible_headers(self) -> list[Header]:
+        """Return the header of each whole entry in RAM."""
+        return [entry.header for entry in self._store.index.entries.values()]
 
     # Waiting for writes and scans
 
@@ -153,13 +166,23 @@ class TierOps:
                 return
             remaining = remaining[num_loaded:]
 
-    async def delete_records(self, reader: TierReader, keys: Sequence[bytes], reason: str) -> None:
+    async def delete_records(self, reader: TierReader, key_batches: Iterable[list[bytes]], reason: str) -> None:
         """Delete records from a lower tier. `reason` explains later misses."""
-        await self.run_on_tier(reader, lambda: reader.tier.delete(keys, reason))
 
-    async def remove_from_memory(self, keys: Sequence[bytes], reason: str) -> None:
+        def delete() -> None:
+            for keys in key_batches:
+                reader.tier.delete(keys, reason)
+
+        await self.run_on_tier(reader, delete)
+
+    async def remove_from_memory(self, key_batches: Iterable[list[bytes]], reason: str) -> None:
         """Remove entries from RAM. `reason` explains later misses."""
-        for count, key in enumerate(keys, 1):
-            self._store.index.remove(key, reason)
-            if count % KEYS_PER_TURN == 0:
-                await asyncio.sleep(0)
+        await call_in_turns(lambda key: self._store.index.remove(key, reason), key_batches)
+
+
+async def call_in_turns(call: Callable[[bytes], object], key_batches: Iterable[list[bytes]]) -> None:
+    """Call a function for each key on the event loop, which gets a turn after each batch."""
+    for keys in key_batches:
+        for key in keys:
+            call(key)
+        await asyncio.sleep(0)

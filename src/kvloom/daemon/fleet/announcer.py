@@ -14,11 +14,12 @@ import random
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import msgspec
 
+from kvloom.core.containers import ShardedDict
 from kvloom.daemon.fleet.directory import (
     HINT_TTL_SECONDS,
     FleetDirectory,
@@ -28,6 +29,7 @@ from kvloom.daemon.fleet.directory import (
     entry_set_name,
 )
 from kvloom.store.miss_history import MissHistory
+from kvloom.store.tiers.tier import batches
 
 log = logging.getLogger("kvloom")
 
@@ -74,10 +76,11 @@ class Announcer:
         self._thread = threading.Thread(target=self._run, name="kvloom-announcer", daemon=True)
 
         # Only the announcer's thread uses the rest.
-        self._anchors_by_key: dict[bytes, bytes] = {}  # for every key that the node contains
-        self._to_add: dict[bytes, None] = {}  # an ordered set
+        self._anchors_by_key = ShardedDict[bytes, bytes]()  # for every key that the node contains
+        self._to_add = ShardedDict[bytes, None]()  # a set
         self._to_withdraw: deque[_KeyAndAnchors] = deque(maxlen=MAX_WITHDRAWALS)
-        self._to_refill: list[bytes] = []
+        self._refill_batches: Iterator[list[bytes]] = iter(())
+        self._to_refill: list[bytes] = []  # the next batch, which is empty unless a refill is under way
         self._sample_keys: deque[bytes] = deque(maxlen=MAX_SAMPLE_KEYS)
         self._last_refill_at = 0.0
         self._next_refill_at = 0.0
@@ -155,7 +158,7 @@ class Announcer:
     def _queue_change(self, key: bytes, anchors: bytes) -> None:
         known_anchors = self._anchors_by_key.get(key)
         if not self._contains(key):
-            self._to_add.pop(key, None)
+            self._to_add.discard(key)
             if known_anchors is not None:
                 self._to_withdraw.append((key, known_anchors))
                 del self._anchors_by_key[key]
@@ -171,15 +174,14 @@ class Announcer:
         while self._to_withdraw:  # first, as a key may have come back since
             self._withdraw_batch()
             self._heartbeat_if_due()
-        while self._to_add:
-            keys = list(itertools.islice(self._to_add, BATCH_KEYS))
+        for keys in batches(self._to_add, BATCH_KEYS):
             self._add_hints(keys)
             for key in keys:
                 del self._to_add[key]
             self._heartbeat_if_due()
         if self._to_refill:
-            self._add_hints([key for key in self._to_refill[-BATCH_KEYS:] if key in self._anchors_by_key])
-            del self._to_refill[-BATCH_KEYS:]
+            self._add_hints([key for key in self._to_refill if key in self._anchors_by_key])
+            self._to_refill = next(self._refill_batches, [])
 
     def _withdraw_batch(self) -> None:
         batch = list(itertools.islice(self._to_withdraw, BATCH_KEYS))
@@ -235,9 +237,10 @@ class Announcer:
         return [(entry_set_name(key), self._node_id) for key in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
 
     def _start_refill(self, now: float) -> None:
-        if self._last_refill_at:  # the one at the first heartbeat is not counted
+        if self._last_refill_at:  # at the first heartbeat, nothing has been announced yet
             self._counters["fleet_refills"] += 1
-        self._to_refill = [key for key in self._anchors_by_key if key not in self._to_add]
+            self._refill_batches = batches(self._anchors_by_key, BATCH_KEYS)
+            self._to_refill = next(self._refill_batches, [])
         self._last_refill_at = now
         self._next_refill_at = now + REFILL_SECONDS
 

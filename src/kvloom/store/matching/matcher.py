@@ -61,6 +61,7 @@ class TextMatcher:
         # may evict the entry to the disk before the change is handled.
         self._changes: deque[tuple[bytes, Header | None]] = deque()
         self._arrived_on_disk: deque[bytes] = deque()  # records on the disk, whose token ids are still to be read
+        self._disk_watched: asyncio.Future[None] | None = None  # done once the records so far are in that queue
         self._changes_task: asyncio.Task[None] | None = None
         self._disk_task: asyncio.Task[None] | None = None
 
@@ -79,7 +80,8 @@ class TextMatcher:
             (key, entry.header) for key, entry in self._index.entries.items() if entry.header.token_bytes
         )
         if self._disk:
-            self._disk.watch(self._on_disk_change)
+            # It starts by reporting every record, which is too much for the event loop.
+            self._disk_watched = asyncio.wrap_future(self._thread.submit(self._disk.watch, self._on_disk_change))
 
     def tick(self) -> None:
         """Start a task for each queue that has work and no task."""
@@ -102,9 +104,9 @@ class TextMatcher:
         startup_deadline = min(deadline, self._started_at + STARTUP_SECONDS)
         if startup_deadline > time.monotonic():
             await wait_for_first_scan(startup_deadline)
+            await _wait_until(self._disk_watched, startup_deadline)
             self.tick()
-            if self._disk_task:
-                await asyncio.wait([self._disk_task], timeout=max(startup_deadline - time.monotonic(), 0))
+            await _wait_until(self._disk_task, startup_deadline)
 
         update = self._take_changes()
 
@@ -251,6 +253,12 @@ def unmatched_gaps(gaps: Sequence[Gap], segments: Sequence[MatchedSegment]) -> l
                 remaining.append(Gap(start, end, gap.base, parent))
             start = next_start
     return remaining
+
+
+async def _wait_until(work: asyncio.Future[None] | None, deadline: float) -> None:
+    """Wait for any work to be done, or for the deadline."""
+    if work:
+        await asyncio.wait([work], timeout=max(deadline - time.monotonic(), 0))
 
 
 def _is_running(task: asyncio.Task[None] | None) -> bool:

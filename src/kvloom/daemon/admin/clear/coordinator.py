@@ -36,7 +36,7 @@ class ClearCoordinator:
     """Owns a daemon's logs of clears and their followers, and runs the steps of each clear."""
 
     def __init__(
-        self, store: Store, tier_ops: TierOps, pin_table: PinTable, request_log: RequestLog, disk_directory: str | None
+        self, store: Store, tier_ops: TierOps, pin_table: PinTable, request_log: RequestLog, disk_directories: str
     ) -> None:
         self._store = store
         self._tier_ops = tier_ops
@@ -47,7 +47,7 @@ class ClearCoordinator:
         self._leading: set[bytes] = set()  # the ids of the clears that this daemon has begun and not finished
         self._applying: dict[tuple[bytes, ClearStage], asyncio.Task[str]] = {}  # other daemons' clears, by id and stage
 
-        logs = self._open_logs(disk_directory)
+        logs = self._open_logs(disk_directories)
         self._disk_log = next((logs[disk.tier.name] for disk in tier_ops.disks), None)
         self._followers = {place: ClearFollower(clear_log, self._disk_log, self) for place, clear_log in logs.items()}
         for disk in tier_ops.disks:
@@ -204,14 +204,14 @@ class ClearCoordinator:
 
     # Startup
 
-    def _open_logs(self, disk_directory: str | None) -> dict[str, ClearLog]:
+    def _open_logs(self, disk_directories: str) -> dict[str, ClearLog]:
         """Return the log of each of this daemon's places, by the place's name."""
         places: dict[str, NoteStore] = {reader.tier.name: reader.tier for reader in self._tier_ops.readers_of(None)}
         if self._store.fleet:
             places["fleet"] = self._store.fleet.notes
         host = socket.gethostname()
         daemon_name = f"{host} (pid {os.getpid()})"
-        disk_name = f"{host}:{disk_directory}"
+        disk_name = f"{host}:{disk_directories}"
         return {name: ClearLog(name, notes, self._daemon_id, daemon_name, disk_name) for name, notes in places.items()}
 
     async def _start_following(self) -> None:
@@ -237,6 +237,8 @@ class ClearCoordinator:
     async def _is_disk_empty(self) -> bool:
         """Return whether the disk is known to have no record, or there is no disk."""
         if not await self._tier_ops.wait_for_first_scan(EMPTY_SCAN_SECONDS):
+            return False
+        if self._store.disk and self._store.disk.has_absent_directories:
             return False
         for disk in self._tier_ops.disks:
             if disk.tier.used or self._tier_ops.writer_of(disk).last_scan_failed:

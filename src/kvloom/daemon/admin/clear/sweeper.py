@@ -3,19 +3,20 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from kvloom.core import host, protocol
-from kvloom.core.record import Header
 from kvloom.daemon.admin import tier_ops
 from kvloom.daemon.admin.pins import PinTable
-from kvloom.daemon.admin.tier_ops import KEYS_PER_TURN, TIER_IS_BEHIND, TierOps
-from kvloom.store.eviction import EntryInfo
+from kvloom.daemon.admin.tier_ops import TIER_IS_BEHIND, TierOps, call_in_turns
+from kvloom.store.listing import DigestSet, Listing, Mask, RowNumbers
 from kvloom.store.reader import TierReader
 from kvloom.store.selection import Selection
 from kvloom.store.store import Store
 
+MAX_KNOWN_KEYS = 1 << 14  # that a clear gathers from what it removes; each tier's listing finds any others
 WRITE_POLL_SECONDS = 0.02
 MAX_SHOWN_MODELS = 8
 SHOWN_FINGERPRINT_CHARACTERS = 17
@@ -29,28 +30,39 @@ class ClearSweep:
     force: bool  # whether pinned entries go too
     known_keys: set[bytes] = field(default_factory=set)  # whole keys, which a tier can delete without a listing
     cleared: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # totals by tier
-    unrelated_keys: set[bytes] = field(default_factory=set)  # their chains show that they are other prompts'
-    pinned_keys: set[bytes] = field(default_factory=set)  # selected, but kept by a pin
-    # The model's fingerprint, by key, of each entry that cannot be shown to be in the prompt or out of it.
-    undecidable: dict[bytes, str] = field(default_factory=dict)
+    unrelated: DigestSet = field(default_factory=DigestSet)  # of keys whose chains show that they are other prompts'
+    pinned: DigestSet = field(default_factory=DigestSet)  # the hashes of the selected keys that a pin keeps
+    # By the model's fingerprint, the hashes of the keys that cannot be shown to be in the prompt or out of it.
+    undecidable: dict[str, DigestSet] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # what went wrong, by tier, daemon or disk
 
-    def record_removal(self, tier: str, sizes: dict[bytes, int]) -> None:
-        """Count entries as removed from a tier. `sizes` has the bytes of each, by its key."""
-        self.cleared[tier].update(entries=len(sizes), bytes=sum(sizes.values()))
-        if self.selection.prompt:
-            self.known_keys.update(sizes)
+    def record_removal(self, tier: str, listing: Listing, removed: RowNumbers) -> None:
+        """Count some of a listing's entries as removed from a tier."""
+        self.cleared[tier].update(entries=len(removed), bytes=int(listing.rows["size"][removed].sum()))
+        if self.selection.prompt and len(self.known_keys) < MAX_KNOWN_KEYS:
+            self.known_keys.update(listing.keys(removed[:MAX_KNOWN_KEYS]))
+
+    def record_undecidable(self, listing: Listing, *, undecidable: Mask, selected: Mask) -> None:
+        """Note a listing's undecidable entries, and forget those that earlier listings had and this one decides."""
+        key_hashes = listing.rows["key_hash"]
+        decided = DigestSet(key_hashes[selected])
+        by_model = {model: hashes.difference(decided) for model, hashes in self.undecidable.items()}
+        for model in {owner.model for owner in listing.owners}:
+            of_model = undecidable & listing.where_model(model.__eq__)
+            by_model[model] = by_model.get(model, DigestSet()).union(key_hashes[of_model])
+        self.undecidable = {model: hashes for model, hashes in by_model.items() if hashes}
 
     def leftovers(self) -> dict[str, str]:
         """Return why entries are left, by where they are. It is empty if the clear is complete."""
         leftovers = dict(self.failed)
-        if self.pinned_keys:
-            leftovers["pins"] = f"{len(self.pinned_keys):,} pinned entries are left; unpin them, or give --force"
+        if self.pinned:
+            leftovers["pins"] = f"{len(self.pinned):,} pinned entries are left; unpin them, or give --force"
         if self.undecidable:
-            fingerprints = sorted({model[:SHOWN_FINGERPRINT_CHARACTERS] for model in self.undecidable.values()})
+            fingerprints = sorted({model[:SHOWN_FINGERPRINT_CHARACTERS] for model in self.undecidable})
+            num_entries = sum(map(len, self.undecidable.values()))
             models = ", ".join(fingerprints[:MAX_SHOWN_MODELS])
             leftovers["search"] = (
-                f"{len(self.undecidable):,} entries of this tenant are left that may hold the prompt, of the models "
+                f"{num_entries:,} entries of this tenant are left that may hold the prompt, of the models "
                 f"{models}. Entries of an earlier release or another chunk size are found only by tokens, once their "
                 "engine has joined; SGLang's pages, and a prompt of under 16 tokens, never are. Clear the tenant with "
                 "--salt, or name the prompt's model with --model"
@@ -77,19 +89,18 @@ class TierSweeper:
         if self._tier_ops.disks:
             await self.sweep_memory(sweep)  # the disk may have shown more descendants
         await self._forget_prompts(sweep)
-        await self._tier_ops.run_cpu_work(host.release_free_memory)  # a listing takes hundreds of bytes for each entry
+        await self._tier_ops.run_cpu_work(host.release_free_memory)  # a listing takes over 100 bytes for each entry
 
     async def sweep_memory(self, sweep: ClearSweep) -> None:
         """Remove the entries from RAM, and undo their loads and writes that are under way."""
-        keys = await self._select_in_memory(sweep, self._store.headers_in_memory())
-        for start in range(0, len(keys), KEYS_PER_TURN):
-            for key in keys[start : start + KEYS_PER_TURN]:
-                self._store.clear_from_memory(key)
-            await asyncio.sleep(0)
+        listing = await self._tier_ops.list_headers(self._store.headers_in_memory(), sweep.selection)
+        removed = await self._select_in_memory(sweep, listing)
+        await call_in_turns(self._store.clear_from_memory, listing.key_batches(removed))
 
     async def sweep_disk(self, sweep: ClearSweep, *, at_startup: bool = False) -> None:
         """Clear the disk after a new scan. `at_startup`, wait only for the first scan, and for no write."""
         for disk in self._tier_ops.disks:
+            await self._start_disk_clear(sweep, at_startup=at_startup)
             if at_startup:
                 is_scanned = await self._tier_ops.wait_for_first_scan()
             else:
@@ -106,15 +117,17 @@ class TierSweeper:
     async def sweep_tiers_of_kind(self, sweep: ClearSweep, kind: str) -> None:
         """Clear the tiers of one kind. Queued writes land first, as the other tiers are to keep their copies."""
         readers = self._tier_ops.readers_of(kind)
+        if kind == protocol.DISK:
+            await self._start_disk_clear(sweep, at_startup=False)
         late_tiers = await self._tier_ops.flush()
         for reader in readers:
             if reader.tier.name in late_tiers:
                 sweep.failed[reader.tier.name] = TIER_IS_BEHIND
             await self._sweep_lower_tier(sweep, reader)
         if kind == protocol.MEMORY:
-            headers = [entry.header for entry in self._store.index.entries.values()]
-            keys = await self._select_in_memory(sweep, headers)
-            await self._tier_ops.remove_from_memory(keys, "cleared")
+            listing = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), sweep.selection)
+            removed = await self._select_in_memory(sweep, listing)
+            await self._tier_ops.remove_from_memory(listing.key_batches(removed), "cleared")
 
     async def wait_for_cleared_writes(self, sweep: ClearSweep, reader: TierReader) -> None:
         """Wait until no write of a cleared entry is on its way to the tier, as it could land after the deletes."""
@@ -126,12 +139,23 @@ class TierSweeper:
                 return
             await asyncio.sleep(WRITE_POLL_SECONDS)
 
-    async def _select_in_memory(self, sweep: ClearSweep, headers: Sequence[Header]) -> list[bytes]:
-        """Return the keys among `headers` that are to leave RAM, and count them as removed."""
-        entries = await self._tier_ops.run_cpu_work(lambda: {header.key: header for header in headers})
-        sizes = await self._tier_ops.run_cpu_work(self._select, sweep, protocol.MEMORY, entries, is_whole_tier=True)
-        sweep.record_removal(protocol.MEMORY, sizes)
-        return list(sizes)
+    async def _start_disk_clear(self, sweep: ClearSweep, *, at_startup: bool) -> None:
+        """Have each failed directory of the disk emptied when it comes back, and name it in the sweep."""
+        assert self._store.disk
+        (reader,) = self._tier_ops.disks
+        try:
+            missed = await self._tier_ops.run_on_tier(reader, self._store.disk.start_clear)
+        except OSError as error:
+            sweep.failed[reader.tier.name] = f"entries may be left on it: {error}"
+            return
+        if missed and not at_startup:  # at startup, one failed directory would keep the others closed
+            sweep.failed[reader.tier.name] = missed
+
+    async def _select_in_memory(self, sweep: ClearSweep, listing: Listing) -> RowNumbers:
+        """Return the entries that are to leave RAM, and count them as removed."""
+        removed = await self._tier_ops.run_cpu_work(self._select, sweep, protocol.MEMORY, listing, is_whole_tier=True)
+        await self._tier_ops.run_cpu_work(sweep.record_removal, protocol.MEMORY, listing, removed)
+        return removed
 
     async def _sweep_lower_tier(self, sweep: ClearSweep, reader: TierReader) -> None:
         """Delete the keys that are known, which is quick, and then what a listing of the tier finds."""
@@ -152,41 +176,31 @@ class TierSweeper:
     async def _delete_selected(self, sweep: ClearSweep, reader: TierReader, *, among: list[bytes] | None) -> None:
         """Delete the records that the clear selects among some keys, or with None on the whole tier."""
         name = reader.tier.name
-        entries = await self._tier_ops.list_entries(reader, among)
-        sizes = await self._tier_ops.run_cpu_work(self._select, sweep, name, entries, is_whole_tier=among is None)
-        await self._tier_ops.delete_records(reader, list(sizes), "cleared")
-        sweep.record_removal(name, sizes)
-        await self._cancel_renewals(sizes)
+        listing = await self._tier_ops.list_tier(reader, sweep.selection, among)
+        removed = await self._tier_ops.run_cpu_work(self._select, sweep, name, listing, is_whole_tier=among is None)
+        await self._tier_ops.delete_records(reader, listing.key_batches(removed), "cleared")
+        await self._tier_ops.run_cpu_work(sweep.record_removal, name, listing, removed)
+        # A pending write of a later expiry would put its record back.
+        await call_in_turns(self._store.renewer.cancel, listing.key_batches(removed))
 
-    def _select(
-        self, sweep: ClearSweep, tier: str, entries: Mapping[bytes, Header | EntryInfo], *, is_whole_tier: bool
-    ) -> dict[bytes, int]:
-        """Return the size of each entry to remove, by its key. Record in the sweep why each of the others stays."""
-        sweep.selection = sweep.selection.with_descendants(entries.items())
+    def _select(self, sweep: ClearSweep, tier: str, listing: Listing, *, is_whole_tier: bool) -> RowNumbers:
+        """Return the entries to remove. Record in the sweep why each of the others stays."""
+        sweep.selection = sweep.selection.with_descendants([listing])
         selection = sweep.selection
         if is_whole_tier:
             # Orphans count on this tier only. Another may have their whole chain, and show them to be another prompt's.
-            selection = selection.with_orphans(entries, sweep.unrelated_keys)
-        sizes = {}
-        for key, entry in entries.items():
-            if selection.matches(key, entry):
-                sweep.undecidable.pop(key, None)
-                if not sweep.force and self._pin_table.is_pinned(key, tier):
-                    sweep.pinned_keys.add(key)
-                else:
-                    sizes[key] = entry.kv_bytes if isinstance(entry, Header) else entry.size
-            elif selection.is_undecidable(entry):
-                sweep.undecidable[key] = entry.model
-            elif is_whole_tier and selection.prompt:
-                sweep.unrelated_keys.add(key)
-        return sizes
-
-    async def _cancel_renewals(self, keys: Iterable[bytes]) -> None:
-        """Cancel the pending writes of later expiries for these keys, which would put their records back."""
-        for count, key in enumerate(keys, 1):
-            self._store.renewer.cancel(key)
-            if count % KEYS_PER_TURN == 0:
-                await asyncio.sleep(0)
+            selection = selection.with_orphans(listing, sweep.unrelated)
+        selected = selection.matching_rows(listing)
+        if selection.prompt:
+            undecidable = selection.prompt.undecidable_rows(listing) & ~selected
+            sweep.record_undecidable(listing, undecidable=undecidable, selected=selected)
+            if is_whole_tier:
+                sweep.unrelated = sweep.unrelated.union(listing.rows["key_digest"][~selected & ~undecidable])
+        if not sweep.force:
+            pinned = self._pin_table.pinned_rows(listing, tier, among=selected)
+            sweep.pinned = sweep.pinned.union(listing.rows["key_hash"][pinned])
+            selected &= ~pinned
+        return np.flatnonzero(selected)
 
     async def _forget_prompts(self, sweep: ClearSweep) -> None:
         """Drop the prompts' signatures, and wait until the text matcher's tokens and the fleet's hints are gone.
