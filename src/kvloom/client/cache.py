@@ -29,7 +29,7 @@ from kvloom.client.pages import Pages
 from kvloom.client.transfer import CopyRequest, LoadResult, PendingStore, StoreOptions, Transfers, expiry_after
 from kvloom.config import SETTING_SPECS, Settings
 from kvloom.core import protocol
-from kvloom.core.keys import LOSSY_CODECS, KeyChain, approximate_model, lossy_model
+from kvloom.core.keys import LOSSY_CODECS, KeyChain, approximate_model, entry_keys, lossy_model
 from kvloom.core.model import MAX_LAYERS, Model
 from kvloom.core.parsing import bounded_list, check_int, check_str, check_type, did_you_mean
 from kvloom.core.prompt import MAX_CHUNK_SIZE, Prompt
@@ -117,6 +117,12 @@ class Cache:
         """Return a view with another `tail`, `codec`, `always_load` or `ttl`."""
         view = copy.copy(self)
         view.settings = override_settings(self.settings, **settings)
+        return view
+
+    def kept_in_pool(self) -> Self:
+        """Return a view whose stores full RAM may decline, as the engine has promised a late save."""
+        view = copy.copy(self)
+        view._pool_role = protocol.POOL_KEEPS
         return view
 
     # Lookups
@@ -230,6 +236,16 @@ class Cache:
         for request, options in requests:
             pending.queue(self.client.copier, request, options)
         return pending
+
+    def store_late(self, chunk_keys: list[bytes], pages: Pages, blocks: Blocks) -> None:
+        """Store chunks of any prompts again, if RAM dropped them for the engine's pool. `blocks` has them in a row."""
+        num_tokens = len(chunk_keys) * self.chunk_size
+        blank = Prompt(np.zeros(num_tokens, np.uint32))  # the daemon has kept all that it needs to know of the prompts
+        chain = KeyChain(blank, self.model, self.chunk_size, entry_keys(chunk_keys, self.model), num_tokens, False)
+        table = pages.checked_block_table(blocks, 0, num_tokens, writing=False)
+        request = CopyRequest(chain, pages, table, range(num_tokens))
+        with self._link.counting_faults():
+            self._transfers_for(pages).store(request, StoreOptions(pool_role=protocol.POOL_EVICTS))
 
     # Matching, for blends
 
@@ -393,6 +409,7 @@ class Cache:
         self.notes = client.telemetry
         self._link = client.link
         self._window_only = False
+        self._pool_role: protocol.PoolRole | None = None
         self._ignored_kinds = frozenset[int]()
 
     def _model_spec(self) -> protocol.ModelSpec:
@@ -481,6 +498,7 @@ class Cache:
             codec=self.settings.codec or "",
             model_spec=None if is_approximate else self._model_spec(),
             expires=expiry_after(self.settings.ttl),
+            pool_role=self._pool_role,
         )
         check_type("pages", pages, Pages).check_fits(self.model)
         chain = self._with_longest_tail(self._chain(prompt, is_approximate=is_approximate))

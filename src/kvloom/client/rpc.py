@@ -138,13 +138,14 @@ class Connection:
         chain_keys: list[bytes],
         writes: list[protocol.Write],
         *,
-        expires: int,
+        expires: int | None,
         tiers: list[str] | None = None,
         model_spec: protocol.ModelSpec | None = None,
+        pool_role: protocol.PoolRole | None = None,
     ) -> Iterator[tuple[list[protocol.Slot], SharedMemory]]:
         """Yield slots for as many leading writes as fit, and the arena. They are committed unless the block raises."""
         with self.lease() as (lease, arena):
-            request = protocol.Reserve(lease, chain_keys, writes, tiers, model_spec, expires)
+            request = protocol.Reserve(lease, chain_keys, writes, tiers, model_spec, expires, pool_role)
             yield self.call(request, protocol.Slots, spin=False).slots, arena
             self.release(lease, commit=True)
 

@@ -51,6 +51,7 @@ class StoreOptions:
     codec: str = ""  # for the lower tiers
     model_spec: protocol.ModelSpec | None = None  # None for approximate KV, which no operator addresses
     expires: int = 0  # in seconds of Unix time; 0 is never
+    pool_role: protocol.PoolRole | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,7 +239,12 @@ def _reserve_chunks(connection: Connection, request: CopyRequest, options: Store
     chain = request.chain
     writes = _describe_writes(request, options)
     with connection.reserve(
-        chain.keys, list(writes.values()), tiers=options.tiers, model_spec=options.model_spec, expires=options.expires
+        chain.keys,
+        list(writes.values()),
+        tiers=options.tiers,
+        model_spec=options.model_spec,
+        expires=None if options.pool_role == protocol.POOL_EVICTS else options.expires,  # a late save claims nothing
+        pool_role=options.pool_role,
     ) as (all_slots, arena):
         slots = {entry: slot for entry, slot in zip(writes, all_slots, strict=False) if any(slot.granted)}
         if misshapen_entries(slots, chain, request.pages):

@@ -14,7 +14,7 @@ answers with what it has. Any change to a message needs a new `VERSION`.
 import functools
 import socket
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
@@ -39,6 +39,11 @@ DISK = "disk"
 PEER = "peer"
 REMOTE = "remote"
 TIERS = (MEMORY, DISK, PEER, REMOTE)  # in the order in which a lookup asks them
+
+# What the engine's own pool does with the KV of a store. store/pools.py says what follows from that.
+PoolRole = Literal["keeps", "evicts"]
+POOL_KEEPS: PoolRole = "keeps"
+POOL_EVICTS: PoolRole = "evicts"
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 Counts = Annotated[dict[Name, Position], msgspec.Meta(max_length=64)]
@@ -150,6 +155,7 @@ class Reserve(Message):
     tiers: list[str] | None
     model_spec: ModelSpec | None = None
     expires: Position | None = None  # with it, this is also a `Claim` on `keys`
+    pool_role: PoolRole | None = None  # with it, the daemon may decline a write
 
 
 class Claim(Message):
@@ -296,6 +302,23 @@ class Retain(Message):
     invalidate: bool = False  # with 0 seconds: also clear this tenant's entries among those that were retained
 
 
+class PoolUpdate(Message):
+    """What has changed in the engine's own KV pool, in the order of the fields. Answered by `PoolStatus`."""
+
+    model: Name
+    size: Position  # the RAM that its tokens would take, in bytes
+    serves_others: bool  # other clients load what this engine stores, as after a hand-off
+    is_empty: bool  # it holds nothing of what it held before
+    released: list[Key]
+    held: list[Key]  # the engine will store these again before its pool evicts them
+
+
+class PoolStatus(Message):
+    """Whether RAM drops entries that the pool holds, or soon will."""
+
+    wants_late_saves: bool
+
+
 class Command(Message):
     """An operator's command, as daemon/admin/commands.py defines it. Answered by `Answer`."""
 
@@ -374,8 +397,8 @@ class Stats(Message):
 
 
 Notification = Claim | Use | RequestReport | ClientMetrics | Retain  # these get no reply
-Request = Lookup | Contains | Read | Reserve | Match | Release | Flush | Status | Command | Notification
-Reply = Found | Slots | Matched | Flushed | Stats | Answer
+Request = Lookup | Contains | Read | Reserve | Match | Release | Flush | Status | PoolUpdate | Command | Notification
+Reply = Found | Slots | Matched | Flushed | Stats | PoolStatus | Answer
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 

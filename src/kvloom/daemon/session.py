@@ -62,6 +62,7 @@ class Session(asyncio.BufferedProtocol):
         # A killed client sends no release: its closed socket is the only signal.
         self._is_closed = True
         self._sessions.discard(self)
+        self._store.pools.leave(self)
         for lease_id in list(self._leases):
             self._release(lease_id)
 
@@ -118,6 +119,9 @@ class Session(asyncio.BufferedProtocol):
                 self._start_task(self._send_status(request))
             case protocol.RequestReport():
                 self._request_log.record_request(request)
+                self._store.pools.record_request(self, request)
+            case protocol.PoolUpdate():
+                self._reply(self._store.pools.update(self, request))
             case protocol.ClientMetrics():
                 self._request_log.record_metrics(request)
                 for spec, name in request.models:
@@ -148,7 +152,8 @@ class Session(asyncio.BufferedProtocol):
 
     def _reserve(self, request: protocol.Reserve) -> None:
         lease = self._open_lease(request.id, request.keys)
-        self._reply(protocol.Slots(request.id, self._store.reserve(lease, request.writes, request.tiers)))
+        slots = self._store.reserve(lease, request.writes, request.tiers, request.pool_role)
+        self._reply(protocol.Slots(request.id, slots))
         if request.expires is not None:
             self._store.extend_expiry(request.keys, request.expires, request.tiers)
         if request.model_spec:

@@ -87,6 +87,8 @@ class Index:
         self.disk_pins: dict[bytes, int] = {}  # these keys stay on disk, and may leave RAM
         self.is_frozen = False  # once set, nothing more is allocated
         self.watchers: list[Callable[[bytes], object]] = []  # called with a key after it has arrived or left
+        # Names an entry to evict before any other, if there is one. It is then evicted at once.
+        self.first_victim: Callable[[KeyFilter], bytes | None] = lambda is_evictable: None
         self._counters = counters
 
     # Pins and uses
@@ -254,7 +256,10 @@ class Index:
         """Evict until the entry fits, in few extents if that is cheap."""
         if header.kv_bytes > self.allocator.capacity:
             return None
-        choose_victim = self.ledger.policy.victim
+
+        def choose_victim(is_evictable: KeyFilter) -> bytes | None:
+            return self.first_victim(is_evictable) or self.ledger.policy.victim(is_evictable)
+
         while self.allocator.would_fragment(header.num_parts, header.part_bytes):
             if not self._evict_one(choose_victim, None, "evicted"):
                 break

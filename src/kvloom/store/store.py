@@ -27,6 +27,7 @@ from kvloom.store.allocator import spans
 from kvloom.store.index import Entry, Index, Lease
 from kvloom.store.loader import Loader, ReadResult
 from kvloom.store.matching.matcher import TextMatcher, unmatched_gaps
+from kvloom.store.pools import EnginePools
 from kvloom.store.reader import TierReader, max_useful_wait
 from kvloom.store.renewals import TtlRenewer
 from kvloom.store.selection import Selection
@@ -38,6 +39,7 @@ MEASURE_ENTRIES = 16  # that are loaded to measure a slow tier again
 REWRITE_ENTRIES = 16  # that are leased at once, to be written with a later expiry
 BATCH_SECONDS = 60.0  # for one batch of either kind
 CLEAR_POLL_SECONDS = 0.05
+DECLINED = Slot(parts=0, part_bytes=0, extents=())  # for a write that is not wanted
 _COUNTERS = (
     "evictions",
     "expired_drafts",
@@ -102,6 +104,7 @@ class Store:
         self.arena_fd = shared_memory.create(memory)
         self._arena = shared_memory.SharedMemory(self.arena_fd)
         self.index = Index(memory, self.counters, eviction)
+        self.pools = EnginePools(self.index, self.counters)
 
         self.readers: list[TierReader] = []
         self.writers: list[TierWriter] = []
@@ -145,6 +148,7 @@ class Store:
             self.index.finish_write(grant, commit=commit)
         self.index.unpin(lease.pinned_chain)
         self.index.touch(lease.pinned_chain)
+        self.pools.on_lease_ended()
         if commit:
             self.write_behind(lease.pinned_chain, lease.keys_to_write, lease.tiers_to_write)
         for writer in self.writers:
@@ -263,7 +267,13 @@ class Store:
 
     # Store
 
-    def reserve(self, lease: Lease, writes: Sequence[protocol.Write], tiers: Sequence[str] | None) -> list[Slot]:
+    def reserve(
+        self,
+        lease: Lease,
+        writes: Sequence[protocol.Write],
+        tiers: Sequence[str] | None,
+        pool_role: protocol.PoolRole | None = None,
+    ) -> list[Slot]:
         """Return slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""
         lease.keys_to_write = [write.header.key for write in writes]
         lease.tiers_to_write = tiers
@@ -275,6 +285,9 @@ class Store:
             for write in writes:
                 if default_expiry and not write.header.expires:
                     write.header = msgspec.structs.replace(write.header, expires=default_expiry)
+                if pool_role and not self.pools.admit(write, pool_role, has_lower_tiers=bool(self.writers)):
+                    slots.append(DECLINED)
+                    continue
                 slot = self._reserve_slot(lease, write, is_transient=is_transient)
                 if slot is None:
                     break
@@ -423,14 +436,14 @@ class Store:
     # Clear
 
     def headers_in_memory(self) -> list[Header]:
-        """Return the header of all that has bytes in RAM: whole or partial, or being loaded or written."""
+        """Return the header of all that is in RAM, even in part, or that a running copy or a late save may bring."""
         entries = list(self.index.entries.values())
         for partial_entries in self.index.partial_entries.values():
             entries += [partial_entry.entry for partial_entry in partial_entries]
         entries += [load.entry for load in self._loader.running.values()]
         for writer in self.writers:
             entries += writer.in_flight.values()
-        return [entry.header for entry in entries]
+        return [entry.header for entry in entries] + self.pools.dropped_headers()
 
     def clear_from_memory(self, key: bytes) -> None:
         """Remove a key from RAM, and undo the load and the writes of it that are under way."""
@@ -440,6 +453,7 @@ class Store:
             if entry := writer.in_flight.get(key):
                 entry.is_cleared = True
         self.renewer.cancel(key)
+        self.pools.forget(key)
         self.index.remove(key, "cleared")
 
     # For the daemon
