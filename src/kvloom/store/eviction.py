@@ -5,19 +5,19 @@ RAM and the disk tier each keep one `TierLedger`. The ledger only chooses keys; 
 
 import heapq
 import math
-import sys
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self
 
+from kvloom.core.containers import intern_name
 from kvloom.core.record import Header
 from kvloom.store.adaptive import AdaptivePolicy
 from kvloom.store.miss_history import MissHistory
 
 DEFAULT_TENANT = "default"  # among quotas, it stands for each salt that has no quota of its own
-EXPIRY_BATCH = 1024  # keys
-MIN_STALE_EXPIRIES = 1024  # outdated items that the expiry heap may always have
+EXPIRY_BATCH = 512  # keys
+MIN_STALE_SECONDS = 1024  # with no key left, that the expiry heap may always have
 
 KeyFilter = Callable[[bytes], bool]
 
@@ -95,41 +95,47 @@ def expires_later(expires: int, other: int) -> bool:
 
 
 class ExpiryQueue:
-    """Keys, ordered by the Unix time at which each is due."""
+    """Keys, ordered by the second of Unix time at which each is due."""
 
     def __init__(self) -> None:
         self._expiries: dict[bytes, int] = {}
-        self._heap: list[tuple[int, bytes]] = []  # also has stale items, for keys that have left or changed
+        self._keys_by_second: dict[int, set[bytes]] = {}
+        self._seconds: list[int] = []  # a heap, which also has seconds with no key left
 
     def __len__(self) -> int:
         return len(self._expiries)
 
     def set(self, key: bytes, expires: int) -> None:
         """Set when a key is due. 0 means never, and removes the key."""
+        if old := self._expiries.pop(key, 0):
+            self._keys_by_second[old].remove(key)
+            if not self._keys_by_second[old]:
+                del self._keys_by_second[old]
         if not expires:
-            self._expiries.pop(key, None)
-            return
-        if self._expiries.get(key) == expires:
             return
         self._expiries[key] = expires
-        heapq.heappush(self._heap, (expires, key))
-        if len(self._heap) > 2 * len(self._expiries) + MIN_STALE_EXPIRIES:
-            self._heap = sorted((due_at, queued_key) for queued_key, due_at in self._expiries.items())
+        if expires not in self._keys_by_second:
+            self._keys_by_second[expires] = set()
+            heapq.heappush(self._seconds, expires)
+            if len(self._seconds) > 2 * len(self._keys_by_second) + MIN_STALE_SECONDS:
+                self._seconds = sorted(self._keys_by_second)
+        self._keys_by_second[expires].add(key)
 
     @property
     def may_have_due(self) -> bool:
-        """Whether some key may be due. A stale item can make this true."""
-        return bool(self._heap) and self._heap[0][0] <= time.time()
+        """Whether some key may be due. A second that has no key left can make this true."""
+        return bool(self._seconds) and self._seconds[0] <= time.time()
 
     def pop_due(self, limit: int = EXPIRY_BATCH) -> list[bytes]:
         """Remove and return up to `limit` keys that are due, the earliest first."""
         due: list[bytes] = []
-        now = time.time()
-        while self._heap and self._heap[0][0] <= now and len(due) < limit:
-            expires, key = heapq.heappop(self._heap)
-            if self._expiries.get(key) == expires:
-                del self._expiries[key]
-                due.append(key)
+        while len(due) < limit and self.may_have_due:
+            keys = self._keys_by_second.get(self._seconds[0])
+            if keys:
+                due.append(keys.pop())
+                del self._expiries[due[-1]]
+            else:
+                self._keys_by_second.pop(heapq.heappop(self._seconds), None)
         return due
 
 
@@ -156,8 +162,8 @@ class EntryInfo(NamedTuple):
     def from_header(cls, header: Header, size: int) -> Self:
         """Summarise an entry that takes `size` bytes."""
         return cls(
-            model=sys.intern(header.model),
-            tenant=sys.intern(header.tenant),
+            model=intern_name(header.model),
+            tenant=intern_name(header.tenant),
             tokens=header.tokens,
             size=size,
             expires=header.expires,
