@@ -3,10 +3,9 @@
 It keeps only numbers, strings and bytes. The garbage collector passes those over, so a full history costs it no time.
 """
 
-import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -88,14 +87,15 @@ class MissHistory:
             prompt = _decode_prompt(encoded)
             return is_cleared(prompt.key, prompt)
 
-        # The lock is taken for one digest at a time, as the event loop must not wait for the whole pass.
+        # The pass is over a copy, as the event loop must not wait for the lock that long.
         with self._lock:
-            digest_hashes = list(self._prompts_by_digest)
-        for digest_hash in digest_hashes:
-            with self._lock:
-                prompts = self._prompts_by_digest.get(digest_hash) or ()
-            if cleared := set(filter(is_encoded_cleared, prompts)):
-                self._remove_prompts(digest_hash, cleared)
+            generations = self._prompts_by_digest.copy_generations()
+        for generation in generations:
+            distinct = {encoded for prompts in generation.values() for encoded in prompts}
+            cleared = set(filter(is_encoded_cleared, distinct))
+            for digest_hash, prompts in generation.items():
+                if not cleared.isdisjoint(prompts):
+                    self._remove_prompts(digest_hash, cleared)
 
     def _remove_prompts(self, digest_hash: int, cleared: set[bytes]) -> None:
         with self._lock:
@@ -128,8 +128,8 @@ class _RecentItems(Generic[V]):
     def __init__(self) -> None:
         self._generations: deque[dict[int, V]] = deque([{}], maxlen=GENERATIONS + 1)  # the newest first
 
-    def __iter__(self) -> Iterator[int]:
-        return itertools.chain(*self._generations)
+    def copy_generations(self) -> list[dict[int, V]]:
+        return [generation.copy() for generation in self._generations]
 
     def get(self, key: int) -> V | None:
         for generation in self._generations:
