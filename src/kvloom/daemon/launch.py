@@ -43,8 +43,10 @@ def serve(settings: Settings, *, on_ready: Callable[[], object] = lambda: None, 
 
     async def run() -> None:
         daemon = Daemon(settings, private=private, default_ttl=default_ttl)
+        loop = asyncio.get_running_loop()
         for signal_number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(signal_number, daemon.stopping.set)
+            # Not `add_signal_handler`, which loses a signal that comes while a burst fills the loop's wake-up pipe.
+            signal.signal(signal_number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(daemon.stopping.set))
         await daemon.run(on_ready)
 
     asyncio.run(run())

@@ -78,6 +78,11 @@ class EnginePools:
         """The size of all pools, as the RAM that their tokens would take. It is 0 if no engine has told it."""
         return sum(pool.size for pool in self._pools.values())
 
+    @property
+    def adding_bytes(self) -> int:
+        """The part of `total_bytes` that adds to RAM's size, as RAM need not keep copies of it."""
+        return sum(pool.size for pool in self._pools.values() if not pool.is_shared)
+
     # What clients say
 
     def update(self, client: Hashable, update: protocol.PoolUpdate) -> protocol.PoolStatus:
