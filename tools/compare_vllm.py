@@ -1,9 +1,12 @@
 #!/usr/bin/env python3
-"""Measure vLLM alone, with kvloom and, if it is installed, with LMCache. Run it with vLLM's own Python.
+"""Measure vLLM alone, with kvloom and, if it is installed, with LMCache. Run it with vLLM's own Python. It prints JSON.
 
-All servers are up at once and take turns, so that each meets the same noise. It prints JSON.
+With no argument, it times single hits. All servers are up at once and take turns, so that each meets the same noise.
+With traces, it replays them against one server after another, each with the same pool and the same RAM for its cache.
+It is made for a CPU, where vLLM's own offloading does not run.
 """
 
+import argparse
 import contextlib
 import json
 import math
@@ -12,12 +15,16 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
+from kvloom.cli.bench import trace_replay
 from kvloom.cli.bench.endpoint import EndpointWorkload, measure
+from kvloom.cli.simulate.formats import read_trace
+from kvloom.cli.simulate.kv_size import kv_bytes_per_token
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 4100
@@ -25,6 +32,7 @@ HIT_TURNS = 20
 HITS_A_TURN = 3
 UNIQUE_TOKENS = 1030
 UNIQUE_TURNS = 30
+ANSWER_ROOM_TOKENS = 128  # in the context, beyond the longest prompt
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -38,6 +46,8 @@ ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
     "LMCACHE_MP_TRANSFER_MODE": "engine_driven",
 }
+
+Connector = dict[str, object]
 
 
 def free_port() -> int:
@@ -60,33 +70,42 @@ def start(stack: contextlib.ExitStack, command: str, *more: str) -> int:
     sys.exit(f"{program} did not start")
 
 
-def start_engine(stack: contextlib.ExitStack, connector: dict[str, object] | None) -> str:
-    """Return the URL of a new `vllm serve`."""
-    serve = f"vllm serve {MODEL} --dtype float32 --enforce-eager --enable-prompt-tokens-details"
-    serve += f" --kv-cache-memory-bytes {512 << 20} --gpu-memory-utilization 0.1"
-    flags = ["--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"})] if connector else []
-    return f"http://127.0.0.1:{start(stack, serve, *flags)}"
+def start_engine(
+    stack: contextlib.ExitStack, connector: Connector | None, *flags: str, model: str = MODEL, pool: int = 512 << 20
+) -> str:
+    """Return the URL of a new `vllm serve`, with `pool` bytes of its own for KV."""
+    serve = "vllm serve --dtype float32 --enforce-eager --enable-prompt-tokens-details"
+    serve += f" --kv-cache-memory-bytes {pool} --gpu-memory-utilization 0.1"
+    if connector:
+        flags += ("--kv-transfer-config", json.dumps(connector | {"kv_role": "kv_both"}))
+    return f"http://127.0.0.1:{start(stack, serve, model, *flags)}"
+
+
+def kvloom_connector(memory: int, **settings: object) -> Connector:
+    return {"kv_connector": "KVLoomConnector", "kv_connector_extra_config": {"memory": f"{memory}B", **settings}}
+
+
+def start_lmcache(stack: contextlib.ExitStack, memory: int) -> Connector:
+    """Start LMCache's server, and return the connector for it."""
+    flags = f"--l1-size-gb {memory / 2**30} --eviction-policy LRU --supported-transfer-mode engine_driven"
+    flags += f" --shm-name peer{os.getpid()} --http-host 127.0.0.1 --http-port {free_port()}"
+    port = start(stack, f"lmcache server {flags}")
+    return {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port},
+    }
 
 
 def start_engines(stack: contextlib.ExitStack) -> dict[str, str]:
+    memory = 1 << 30
     connectors = {
         "vllm": None,
-        "kvloom": {"kv_connector": "KVLoomConnector", "kv_connector_extra_config": {"memory": "1GiB"}},
-        "layerwise": {
-            "kv_connector": "KVLoomConnector",
-            "kv_connector_extra_config": {"memory": "1GiB", "layerwise": True},
-        },
+        "kvloom": kvloom_connector(memory),
+        "layerwise": kvloom_connector(memory, layerwise=True),
     }
     if find_spec("lmcache"):
-        flags = (
-            f"--l1-size-gb 1 --eviction-policy LRU --supported-transfer-mode engine_driven --shm-name peer{os.getpid()}"
-        )
-        port = start(stack, f"lmcache server {flags} --http-host 127.0.0.1 --http-port {free_port()}")
-        connectors["lmcache"] = {
-            "kv_connector": "LMCacheMPConnector",
-            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-            "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port},
-        }
+        connectors["lmcache"] = start_lmcache(stack, memory)
     return {name: start_engine(stack, connector) for name, connector in connectors.items()}
 
 
@@ -102,7 +121,8 @@ def in_turn_order(names: list[str], turn: int) -> list[str]:
     return names[::-1] if turn % 2 else names
 
 
-def main() -> None:
+def compare_hits() -> dict[str, object]:
+    """Time a hit on each engine, and throughput when nothing hits."""
     runs = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as stack:
         urls = start_engines(stack)
@@ -128,7 +148,54 @@ def main() -> None:
         pairs += [("lmcache", "kvloom"), ("lmcache", "vllm")]
     ratios = {f"hit: {a} / {b}": paired(runs[a]["hit_ms"], runs[b]["hit_ms"]) for a, b in pairs}
     ratios["unique: kvloom / vllm"] = paired(*(runs[name]["unique_prompt_tokens_per_s"] for name in ("kvloom", "vllm")))
-    print(json.dumps({"medians": medians, "ratios": ratios, "runs": runs}, indent=2))
+    return {"medians": medians, "ratios": ratios, "runs": runs}
+
+
+def save_first_layers(folder: str, num_layers: int) -> None:
+    """Save the model with only its first layers. That shrinks its prefill and its KV alike, so a replay can be long."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=num_layers).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+
+def compare_on_traces(arguments: argparse.Namespace) -> dict[str, object]:
+    """Replay the same requests against each engine, from a cold start."""
+    trace = read_trace(arguments.traces, num_sessions=arguments.sessions)
+    options = trace_replay.ReplayOptions(arguments.tokens, arguments.requests)
+    results = {}
+    with tempfile.TemporaryDirectory() as model:
+        save_first_layers(model, arguments.layers)
+        bytes_per_token = 2 * kv_bytes_per_token(model)  # in float32
+        pool = arguments.pool_tokens * bytes_per_token
+        memory = arguments.cache_tokens * bytes_per_token
+        for name in arguments.engines:
+            with contextlib.ExitStack() as stack:
+                connector = None
+                if name == "kvloom":
+                    connector = kvloom_connector(memory)
+                elif name == "lmcache":
+                    connector = start_lmcache(stack, memory)
+                context_flag = f"--max-model-len={arguments.tokens + ANSWER_ROOM_TOKENS}"
+                url = start_engine(stack, connector, context_flag, model=model, pool=pool)
+                results[name] = trace_replay.measure(url, None, trace, options, lambda _: None) | {"model": MODEL}
+            print(name, results[name], file=sys.stderr)
+    return {"layers": arguments.layers, "pool_bytes": pool, "cache_bytes": memory, "results": results}
+
+
+def main() -> None:
+    engines = ["vllm", "kvloom", "lmcache"] if find_spec("lmcache") else ["vllm", "kvloom"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("traces", nargs="*", type=Path, help="files or folders that `kvloom simulate` reads")
+    parser.add_argument("--engines", nargs="+", choices=engines, default=engines, help="to replay the traces against")
+    parser.add_argument("--requests", type=int, default=200, help="replay the first so many")
+    parser.add_argument("--sessions", type=int, help="agents' conversations that run at once")
+    parser.add_argument("--tokens", type=int, default=4096, help="of the longest prompt, once shortened")
+    parser.add_argument("--layers", type=int, default=3, help="of the model's 30")
+    parser.add_argument("--pool-tokens", type=int, default=12_288, help="that vLLM's own pool has room for")
+    parser.add_argument("--cache-tokens", type=int, default=12_288, help="that each cache's RAM has room for")
+    arguments = parser.parse_args()
+    print(json.dumps(compare_on_traces(arguments) if arguments.traces else compare_hits(), indent=2))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, JsonFlag
 from kvloom.cli.output import generic_table, run_and_print
 from kvloom.config import BLEND_SELECTORS, load_settings, unset_settings_variables
 from kvloom.core.parsing import parse_choice
+from kvloom.core.prompt import MAX_CHUNK_SIZE
 
 _DEFAULT_BLEND_SETTINGS = [
     "first:0",  # only rotates K to its new positions, and recomputes nothing
@@ -89,6 +90,39 @@ def _bench_scaling(*, as_json: bool) -> None:
     from kvloom.cli.bench.scaling import measure
 
     run_and_print(measure, output.scaling_table, as_json=as_json)
+
+
+@bench_app.command("trace")
+def bench_trace(
+    traces: Annotated[list[Path], typer.Argument(help="Files or folders, in any format of 'kvloom simulate'.")],
+    url: Annotated[str, typer.Option(help="An OpenAI-compatible endpoint.")],
+    model: Annotated[str | None, typer.Option(help="The served model name. By default, the first listed.")] = None,
+    tokens: Annotated[int, typer.Option(min=256, help="Shorten all prompts alike, until none is longer.")] = 8000,
+    requests: Annotated[int | None, typer.Option(min=1, metavar="N", help="Send only the first so many.")] = None,
+    sessions: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Coding agents' conversations at once. By default 32.")
+    ] = None,
+    output_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 1,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests in flight at once.")] = 1,
+    speedup: Annotated[
+        float | None, typer.Option(min=0.001, help="Keep the trace's pauses, so many times shorter. By default, none.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Seed of the prompts. Change it to start with a cold cache.")] = 0,
+    tokenizer: Annotated[str | None, typer.Option(help="For a trace with text: a name or a folder.")] = None,
+    chunk_size: Annotated[
+        int | None, typer.Option(min=1, max=MAX_CHUNK_SIZE, metavar="N", help="As for 'kvloom simulate'.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay a trace against an engine, with random words for its prompts, and measure tokens computed and TTFT."""
+    from kvloom.cli import tokenizing
+    from kvloom.cli.bench import trace_replay
+    from kvloom.cli.simulate.formats import read_trace
+
+    trace = read_trace(traces, tokenizing.load_tokenizer(tokenizer) if tokenizer else None, chunk_size, sessions)
+    options = trace_replay.ReplayOptions(tokens, requests, output_tokens, concurrency, speedup, seed)
+    measure = functools.partial(trace_replay.measure, url, model, trace, options)
+    run_and_print(measure, trace_replay.make_table, as_json=as_json)
 
 
 @bench_app.command("clients")

@@ -4,10 +4,12 @@ The prompts are random words from a seed, so they need no tokenizer and no data 
 """
 
 import asyncio
+import functools
 import os
 import random
 import statistics
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,43 +44,48 @@ class EndpointWorkload:
     reset_prefix_cache: bool  # vLLM's own, before each round, so that every hit comes from the connector
 
 
-class _Completion(NamedTuple):
+class Completion(NamedTuple):
+    """The endpoint's reply to one request."""
+
     ttft_seconds: float
     text: str
     usage: dict[str, Any]
 
 
 class _Round(NamedTuple):
-    completions: list[_Completion]
+    completions: list[Completion]
     seconds: float
 
 
-class _EndpointClient:
+class EndpointClient:
     """Makes the benchmark's HTTP requests."""
 
-    def __init__(self, session: aiohttp.ClientSession, base_url: str, workload: EndpointWorkload) -> None:
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, max_tokens: int, concurrency: int) -> None:
+        self.model = ""
         self._session = session
         self._base_url = base_url
-        self._max_tokens = workload.output_tokens
-        self._in_flight = asyncio.Semaphore(workload.concurrency)
+        self._max_tokens = max_tokens
+        self._in_flight = asyncio.Semaphore(concurrency)
 
-    async def first_model(self) -> str:
-        """Return the name of the first model that the endpoint lists."""
-        async with self._session.get(f"{self._base_url}/v1/models") as response:
-            await _check_status(response)
-            listing = await response.json()
-        name: str = listing["data"][0]["id"]
-        return name
+    async def start(self, model: str | None) -> None:
+        """Choose the model, by default the first that is listed, and get the engine's slow first request done."""
+        if model is None:
+            async with self._session.get(f"{self._base_url}/v1/models") as response:
+                await _check_status(response)
+                listing = await response.json()
+            model = listing["data"][0]["id"]
+        self.model = model
+        await self.complete(" ".join(WORDS[:QUESTION_TOKENS]))
 
     async def reset_prefix_cache(self) -> None:
         """Have vLLM empty its own prefix cache."""
         async with self._session.post(f"{self._base_url}/reset_prefix_cache") as response:
             await _check_status(response)
 
-    async def complete(self, model: str, prompt: str) -> _Completion:
+    async def complete(self, prompt: str) -> Completion:
         """Stream a greedy completion. Its TTFT does not include the wait for its turn."""
         body = {
-            "model": model,
+            "model": self.model,
             "prompt": prompt,
             "max_tokens": self._max_tokens,
             "temperature": 0,
@@ -92,18 +99,39 @@ class _EndpointClient:
                 return await _read_completion(response, started)
 
 
-def measure(url: str, model: str | None, workload: EndpointWorkload, progress: ReportProgress) -> Results:
-    """Send the workload, and summarise its first round apart from the later ones."""
+def run_with_client(
+    url: str, model: str | None, max_tokens: int, concurrency: int, run: Callable[[EndpointClient], Awaitable[Results]]
+) -> Results:
+    """Run a benchmark with a client that is ready. Any fault of the endpoint is a ValueError."""
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"--url must start with http:// or https://, not be {url!r}")
     base_url = url.rstrip("/").removesuffix("/v1")
+
+    async def connect_and_run() -> Results:
+        async with _open_session() as session:
+            client = EndpointClient(session, base_url, max_tokens, concurrency)
+            await client.start(model)
+            return await run(client)
+
     try:
-        return asyncio.run(_measure(base_url, model, workload, progress))
+        return asyncio.run(connect_and_run())
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
         raise ValueError(f"the endpoint at {base_url} failed: {str(error) or 'it fell silent'}") from None
 
 
-async def _measure(base_url: str, model: str | None, workload: EndpointWorkload, progress: ReportProgress) -> Results:
+def count_cached_tokens(completions: list[Completion]) -> int | None:
+    """Return the prompt tokens that hit, or None if no reply says. vLLM needs --enable-prompt-tokens-details."""
+    details = list(filter(None, (completion.usage.get("prompt_tokens_details") for completion in completions)))
+    return sum(detail.get("cached_tokens") or 0 for detail in details) if details else None
+
+
+def measure(url: str, model: str | None, workload: EndpointWorkload, progress: ReportProgress) -> Results:
+    """Send the workload, and summarise its first round apart from the later ones."""
+    send = functools.partial(_send_rounds, workload, progress)
+    return run_with_client(url, model, workload.output_tokens, workload.concurrency, send)
+
+
+async def _send_rounds(workload: EndpointWorkload, progress: ReportProgress, client: EndpointClient) -> Results:
     kind = parse_choice(workload.kind, *WORKLOAD_KINDS)
     rng = random.Random(workload.seed)
 
@@ -114,27 +142,21 @@ async def _measure(base_url: str, model: str | None, workload: EndpointWorkload,
         return [random_text(workload.tokens - QUESTION_TOKENS) for _ in range(workload.sessions)]
 
     rounds = []
-    async with _open_session() as session:
-        client = _EndpointClient(session, base_url, workload)
-        if model is None:
-            model = await client.first_model()
-        await client.complete(model, random_text(QUESTION_TOKENS))  # an engine's first request is slow
+    contexts = new_contexts()
+    for index in range(workload.rounds):
+        progress(f"round {index + 1} of {workload.rounds}")
+        if workload.reset_prefix_cache:
+            await client.reset_prefix_cache()
+        prompts = [context + random_text(QUESTION_TOKENS) for context in contexts]
+        started = time.perf_counter()
+        completions = await asyncio.gather(*map(client.complete, prompts))
+        rounds.append(_Round(completions, time.perf_counter() - started))
+        if kind == "chat":
+            contexts = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
+        elif kind == "unique":
+            contexts = new_contexts()
 
-        contexts = new_contexts()
-        for index in range(workload.rounds):
-            progress(f"round {index + 1} of {workload.rounds}")
-            if workload.reset_prefix_cache:
-                await client.reset_prefix_cache()
-            prompts = [context + random_text(QUESTION_TOKENS) for context in contexts]
-            started = time.perf_counter()
-            completions = await asyncio.gather(*(client.complete(model, prompt) for prompt in prompts))
-            rounds.append(_Round(completions, time.perf_counter() - started))
-            if kind == "chat":
-                contexts = [prompt + completion.text for prompt, completion in zip(prompts, completions, strict=True)]
-            elif kind == "unique":
-                contexts = new_contexts()
-
-    results = {"model": model, "first_round": _summarise(rounds[:1])}
+    results: Results = {"model": client.model, "first_round": _summarise(rounds[:1])}
     if len(rounds) > 1:
         results["later_rounds"] = _summarise(rounds[1:])
     return results
@@ -142,8 +164,11 @@ async def _measure(base_url: str, model: str | None, workload: EndpointWorkload,
 
 def _open_session() -> aiohttp.ClientSession:
     api_key = os.environ.get("OPENAI_API_KEY")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    return aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS))
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),  # a wait for a connection would count as TTFT
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        timeout=aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS),
+    )
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
@@ -152,7 +177,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
         raise ValueError(f"{response.url.path} answered {response.status}: {body[:MAX_QUOTED_CHARACTERS]}")
 
 
-async def _read_completion(response: aiohttp.ClientResponse, started: float) -> _Completion:
+async def _read_completion(response: aiohttp.ClientResponse, started: float) -> Completion:
     """Read the server-sent events of a request that was sent at the time `started`."""
     first_token_time = None
     text = ""
@@ -173,7 +198,7 @@ async def _read_completion(response: aiohttp.ClientResponse, started: float) -> 
         usage = event.get("usage") or usage
     if first_token_time is None:
         raise ValueError("the endpoint's reply had no token")
-    return _Completion(first_token_time - started, text, usage)
+    return Completion(first_token_time - started, text, usage)
 
 
 def _summarise(rounds: list[_Round]) -> dict[str, float | None]:
@@ -183,15 +208,12 @@ def _summarise(rounds: list[_Round]) -> dict[str, float | None]:
     usages = [completion.usage for completion in completions]
     num_prompt_tokens = sum(usage.get("prompt_tokens", 0) for usage in usages)
     num_output_tokens = sum(usage.get("completion_tokens", 0) for usage in usages)
-
-    # The hit rate is unknown unless the endpoint reports it. vLLM needs --enable-prompt-tokens-details.
-    details = [usage["prompt_tokens_details"] for usage in usages if usage.get("prompt_tokens_details")]
-    num_cached_tokens = sum(detail.get("cached_tokens") or 0 for detail in details)
+    num_cached_tokens = count_cached_tokens(completions)
     return {
         "requests": len(completions),
         "first_token_ms": statistics.median(ttft_ms),
         "first_token_p99_ms": ttft_ms[len(ttft_ms) * 99 // 100],
         "prompt_tokens_per_s": num_prompt_tokens / seconds,
         "output_tokens_per_s": num_output_tokens / seconds,
-        "hit_rate": num_cached_tokens / num_prompt_tokens if details else None,
+        "hit_rate": None if num_cached_tokens is None else num_cached_tokens / num_prompt_tokens,
     }
