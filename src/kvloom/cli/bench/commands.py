@@ -150,6 +150,19 @@ def bench_eviction(
     run_and_print(functools.partial(measure, entries), generic_table, as_json=as_json)
 
 
+@bench_app.command("stalls")
+def bench_stalls(
+    entries: Annotated[int, typer.Option(min=4096, help="Entries in RAM.")] = 60_000,
+    records: Annotated[int, typer.Option(min=16_384, help="Records on disk, at 8 KiB each.")] = 1_000_000,
+    directory: Annotated[Path | None, typer.Option("--dir", help="Keep the records here, for later runs.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure a large daemon's start, and the longest stall of its event loop under each command and burst."""
+    from kvloom.cli.bench.stalls import run
+
+    run_and_print(functools.partial(run.measure, entries, records, directory), run.make_table, as_json=as_json)
+
+
 @bench_app.command("blend")
 def bench_blend(
     data: Annotated[Path, typer.Argument(help="Passages and questions, in SQuAD's JSON format.")],

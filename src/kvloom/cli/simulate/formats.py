@@ -18,6 +18,7 @@ from msgspec import Meta
 from kvloom.cli import tokenizing
 from kvloom.cli.simulate.conversations import DEFAULT_SESSIONS, ConversationFormat, run_side_by_side
 from kvloom.cli.simulate.json_lines import JsonObject, as_object, read_field, read_json_lines, read_optional_text
+from kvloom.cli.simulate.recorded import RecordedFormat
 from kvloom.cli.simulate.trace import PrefixKeyTable, TokenCount, Trace, TraceRequest
 from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys, root_key
@@ -78,6 +79,8 @@ def read_trace(
         raise ValueError("--sessions is for agents' conversations; this trace gives the order of its requests itself")
     else:
         requests = [request for line in lines for request in line]
+    if isinstance(parser.format, RecordedFormat):
+        return parser.format.make_trace(_in_order_of_time(requests))
     return Trace(parser.format.name, _in_order_of_time(requests), parser.format.chunk_size)
 
 
@@ -223,7 +226,7 @@ class _RagPulseFormat:
         return lengths
 
 
-_TraceFormat = _TokensFormat | _MooncakeFormat | _RagPulseFormat | ConversationFormat
+_TraceFormat = _TokensFormat | _MooncakeFormat | _RagPulseFormat | ConversationFormat | RecordedFormat
 
 
 class _TraceParser:
@@ -262,6 +265,8 @@ class _TraceParser:
             return _MooncakeFormat(self._chunk_size)
         if name == ConversationFormat.name:
             return ConversationFormat(self._chunk_size)
+        if name == RecordedFormat.name:
+            return RecordedFormat(self._chunk_size)
         return _TokensFormat(self._tokenizer, self._chunk_size)
 
 
@@ -287,6 +292,8 @@ def _read_time(fields: JsonObject, timestamps_per_second: int) -> float | None:
 
 
 def _detect_format(fields: JsonObject) -> str:
+    if RecordedFormat.marker_field in fields:
+        return RecordedFormat.name
     if fields.get("requests") is not None:
         return ConversationFormat.name
     if isinstance(fields.get("hash_ids"), dict):

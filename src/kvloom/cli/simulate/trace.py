@@ -38,6 +38,7 @@ class Trace:
     requests: Sequence[TraceRequest]
     chunk_size: int = 0  # 0 if the entries differ in size
     bytes_per_token: int | None = None  # if the trace says
+    engine_pool_tokens: int = 0  # the size of the engine's own KV cache, if the trace says
 
     @cached_property
     def num_tokens(self) -> int:
