@@ -4,6 +4,7 @@ Each admin command is `POST /NAME`, with its fields in a JSON body. One that onl
 fields in the query.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -84,6 +85,7 @@ def _make_json_handler(answer: Callable[[web.Request], Awaitable[Any]]) -> Handl
         except OSError as error:
             return error_response(503, str(error))
         body = msgspec.json.encode(result)  # a long list in it is encoded already, as `msgspec.Raw`
+        await asyncio.sleep(0)  # a list may have tens of MiB, and sending it copies it again
         if isinstance(result, dict) and result.get("failed"):  # the command ran, but a part of it failed
             return web.json_response(body=body, status=503)
         return web.json_response(body=body, status=202 if request.path in ASYNC_PATHS else 200)
