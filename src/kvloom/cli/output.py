@@ -16,7 +16,7 @@ ReportProgress = Callable[[str], object]  # takes a few words on the step that s
 _COPY_ROW_LABELS = {
     "ram_to_pages": "RAM to pages",
     "pages_to_ram": "Pages to RAM",
-    "disk_to_pages": "Disk (warm) to pages, verified",
+    "disk_to_pages": "Disk (cold) to pages, verified",
     "pages_to_disk": "Pages to disk",
     "lookup": "Lookup, keys included",
     "keys_32k": "Keys for 32k tokens",
@@ -68,6 +68,8 @@ def copies_table(results: Results, *, title: str, limit_names: Mapping[str, str]
             f"{row['of_limit']:.2f}",
             f"{row['median_of_limit']:.2f}",
         )
+    for name, share in results.get("page_cache", {}).items():
+        table.add_row(f"Page cache {_as_label(name)}", f"{share:.3f} of the KV")
     return table
 
 
