@@ -70,7 +70,7 @@ class Blobs:
             while num_loaded < len(keys):  # more than once, if they do not fit in RAM together
                 with connection.lease() as (lease, arena):
                     request = protocol.Read(lease, keys[num_loaded:], connection.tier_timeout)
-                    slots = connection.call(request, protocol.Slots).slots
+                    slots = connection.read(request)
                     if not slots:
                         raise CacheFault("short_load")
                     self._copy(arena, slots, places[num_loaded:], storing=False)

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -26,7 +26,15 @@ from kvloom.client.leased import LeasedPrefix, LeasedSegments
 from kvloom.client.lookup import ChainLookup, Hit, TierNames, checked_span, checked_tiers
 from kvloom.client.matches import Matches, Span, find_matches
 from kvloom.client.pages import Pages
-from kvloom.client.transfer import CopyRequest, LoadResult, PendingStore, StoreOptions, Transfers, expiry_after
+from kvloom.client.transfer import (
+    CopyRequest,
+    LoadResult,
+    PendingStore,
+    StoreOptions,
+    Transfers,
+    checked_max_wait,
+    expiry_after,
+)
 from kvloom.config import SETTING_SPECS, Settings
 from kvloom.core import protocol
 from kvloom.core.keys import LOSSY_CODECS, KeyChain, approximate_model, entry_keys, lossy_model
@@ -130,19 +138,22 @@ class Cache:
     def lookup(self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: TierNames = None) -> Hit:
         """Find and pin the longest cached prefix up to `limit`. The first `skip` tokens count as cached."""
         span = checked_span(prompt, skip, limit)
-        return self._lookup(prompt, span, checked_tiers(tiers), time.monotonic(), prefetch=False)
+        return self._lookup(prompt, span, checked_tiers(tiers), time.monotonic(), prefetch_while=None)
 
     def lookup_async(
         self, prompt: Prompt, *, skip: int = 0, limit: int | None = None, tiers: TierNames = None
     ) -> Future[Hit]:
-        """Run `lookup` on a thread, and bring the hit into RAM too. Cancelling the future frees its pins."""
+        """Run `lookup` on a thread, and bring the hit into RAM too. Cancelling the future stops that, and unpins it."""
         span = checked_span(prompt, skip, limit)
         tier_names = checked_tiers(tiers)
         started = time.monotonic()
         future: Future[Hit] = Future()  # never marked as running, so that it can be cancelled until it is done
 
+        def is_wanted() -> bool:
+            return not future.cancelled()
+
         def run() -> None:
-            hit = Hit(0, {}) if future.cancelled() else self._lookup(prompt, span, tier_names, started, prefetch=True)
+            hit = self._lookup(prompt, span, tier_names, started, is_wanted) if is_wanted() else Hit(0, {})
             try:
                 future.set_result(hit)
             except InvalidStateError:
@@ -202,18 +213,21 @@ class Cache:
         skip: int = 0,
         tiers: TierNames = None,
         approximate_from: int | None = None,
+        max_wait: float | None = None,
     ) -> int:
         """Copy the chunks that start at or after `skip` into RAM, as many as fit.
 
-        Return the tokens of the prefix that is now in this machine's RAM or on its disk. It waits for no other tier.
+        Return the tokens of the prefix that is now in this machine's RAM or on its disk. Only if the prompt itself
+        fills RAM does it wait for a lower tier to make room: while that gets on, and for at most `max_wait` seconds.
         KV from `approximate_from` on is kept where only `match` finds it, and does not count in the result.
         """
+        max_wait = checked_max_wait(max_wait)
         num_cached = 0
         for request, options in self._store_requests(prompt, pages, blocks, skip, tiers, approximate_from):
             started = time.monotonic()
             num_cached = 0
             with self._link.counting_faults():
-                num_cached = self._transfers_for(pages).store(request, options)
+                num_cached = self._transfers_for(pages).store(request, dataclasses.replace(options, max_wait=max_wait))
             if num_cached:
                 self.notes.record_timing("store", started)
         return num_cached
@@ -226,15 +240,26 @@ class Cache:
         return self._store_layers(request, options)
 
     def queue_store(
-        self, prompt: Prompt, pages: Pages, blocks: Blocks, *, skip: int = 0, approximate_from: int | None = None
+        self,
+        prompt: Prompt,
+        pages: Pages,
+        blocks: Blocks,
+        *,
+        skip: int = 0,
+        approximate_from: int | None = None,
+        keeps_pages: bool = False,
     ) -> PendingStore:
-        """`store` from a GPU that returns once the copy is queued. It always copies in this process."""
+        """`store` from a GPU that returns once the copy is queued. It always copies in this process, and never waits.
+
+        With `keeps_pages`, the caller leaves the pages alone until `finish`, which can then store what finds no room.
+        """
         requests = self._store_requests(prompt, pages, blocks, skip, None, approximate_from)
         if not has_streams(pages.device):
             raise ValueError(f"queue_store needs pages on a GPU, but these are on {pages.device}; use store")
-        pending = PendingStore(self._link, on_stored=partial(self.notes.record_timing, "store", time.monotonic()))
+        on_stored = partial(self.notes.record_timing, "store", time.monotonic())
+        pending = PendingStore(self._link, self.client.local_transfers, on_stored)
         for request, options in requests:
-            pending.queue(self.client.copier, request, options)
+            pending.queue(request, options, keeps_pages=keeps_pages)
         return pending
 
     def store_late(self, chunk_keys: list[bytes], pages: Pages, blocks: Blocks) -> None:
@@ -245,7 +270,7 @@ class Cache:
         table = pages.checked_block_table(blocks, 0, num_tokens, writing=False)
         request = CopyRequest(chain, pages, table, range(num_tokens))
         with self._link.counting_faults():
-            self._transfers_for(pages).store(request, StoreOptions(pool_role=protocol.POOL_EVICTS))
+            self._transfers_for(pages).store(request, StoreOptions(pool_role=protocol.POOL_EVICTS, max_wait=0))
 
     # Matching, for blends
 
@@ -440,13 +465,20 @@ class Cache:
             connection, chain, span, allow_tail=allow_tail, tiers=tiers, started=started, prefill_speed=speed
         )
 
-    def _lookup(self, prompt: Prompt, span: range, tiers: list[str] | None, started: float, *, prefetch: bool) -> Hit:
+    def _lookup(
+        self,
+        prompt: Prompt,
+        span: range,
+        tiers: list[str] | None,
+        started: float,
+        prefetch_while: Callable[[], bool] | None,
+    ) -> Hit:
         telemetry = self.notes
         telemetry.defer_log(prompt)
         try:  # not `counting_faults`, whose own cost would show in a lookup
             lookup = self._new_lookup(prompt, span, tiers, started, allow_tail=self.settings.tail)
             whole_chunks = lookup.chain
-            lookup.pin(prefetch=prefetch)
+            lookup.pin(prefetch_while=prefetch_while)
             end = lookup.hit_end
             if end == span.start:
                 lookup.unpin()

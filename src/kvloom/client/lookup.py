@@ -6,9 +6,10 @@ What a lookup finds is pinned, so eviction leaves it alone. A pin can expire, an
 to be damaged, so a load may still fall short of its lookup. leased.py has the results that cannot.
 """
 
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from kvloom.client.rpc import Connection
@@ -80,6 +81,7 @@ class ChainLookup:
         self.span = span
         self.entry_tiers: list[str | None] = []  # None for an entry that is not cached
         self.too_slow = False
+        self.is_late = False  # a read has waited for a tier in vain
         self._allow_tail = allow_tail
         self._tiers = tiers
         self._deadline = (time.monotonic() if started is None else started) + connection.tier_timeout
@@ -87,8 +89,8 @@ class ChainLookup:
         self._spin = spin
         self._pin_ids: list[int] = []
 
-    def pin(self, *, prefetch: bool = False) -> None:
-        """Ask the daemon where the entries are, and pin them. With `prefetch`, bring the hit into RAM too."""
+    def pin(self, *, prefetch_while: Callable[[], bool] | None = None) -> None:
+        """Ask the daemon where the entries are, and pin them. With `prefetch_while`, bring the hit into RAM too."""
         try:
             chain = self.chain
             num_chunks = -(-max(self.span.start, self.span.stop) // chain.chunk_size)
@@ -96,8 +98,8 @@ class ChainLookup:
             self.entry_tiers = found + [None] * (len(chain.keys) - len(found))
             if self._allow_tail:
                 self._add_tail()
-            if prefetch:
-                self.prefetch(self.chain.entries_needed(self.span.start, self.hit_end))
+            if prefetch_while:
+                self.prefetch(self.chain.entries_needed(self.span.start, self.hit_end), prefetch_while)
         except BaseException:
             self.unpin()
             raise
@@ -121,7 +123,7 @@ class ChainLookup:
 
     @property
     def seconds_left(self) -> float:
-        """How long the daemon may still wait for lower tiers."""
+        """How long the daemon may still wait for lower tiers to say what they have."""
         return max(0.0, self._deadline - time.monotonic())
 
     def tokens_by_tier(self, end: int) -> dict[str, int]:
@@ -156,23 +158,42 @@ class ChainLookup:
         self.too_slow |= found.too_slow
         return found.tiers
 
-    def read(self, lease: int, entries: Sequence[int], *, is_prefetch: bool = False) -> dict[int, protocol.Slot]:
-        """Bring a leading run of `entries` into RAM under `lease`, and return their slots.
+    def read(self, lease: int, entries: Sequence[int]) -> dict[int, protocol.Slot]:
+        """Bring a leading run of `entries` into RAM under `lease`, and return their slots."""
+        return {entry: slot for piece in self.read_in_pieces(lease, entries) for entry, slot in piece.items()}
 
+    def read_in_pieces(
+        self, lease: int, entries: Sequence[int], *, is_prefetch: bool = False, is_batch: bool = False
+    ) -> Generator[dict[int, protocol.Slot], None, None]:
+        """`read` that yields the slots as they arrive. It goes on for as long as the tiers make progress.
+
+        With `is_batch`, the caller copies them meanwhile, and the run may end early to leave RAM to others.
         An entry that turns out to be lost is marked as not cached.
         """
         keys = [self.chain.keys[entry] for entry in entries]
-        request = protocol.Read(lease, keys, self.seconds_left, is_prefetch)
-        reply = self.connection.call(request, protocol.Slots, spin=self._spin)
-        if reply.lost:
-            self.entry_tiers[entries[len(reply.slots)]] = None
-        return dict(zip(entries, reply.slots, strict=False))
+        batch_multiple = self.chain.entries_per_chunk if is_batch else 0
+        request = protocol.Read(lease, keys, self.connection.tier_timeout, is_prefetch, batch_multiple)
+        num_arrived = 0
+        with contextlib.closing(self.connection.read_in_pieces(request, spin=self._spin)) as pieces:
+            for piece in pieces:
+                first = num_arrived
+                num_arrived += len(piece.slots)
+                self.is_late |= piece.late
+                if piece.lost:
+                    self.entry_tiers[entries[num_arrived]] = None
+                yield dict(zip(entries[first:num_arrived], piece.slots, strict=True))
 
-    def prefetch(self, entries: Sequence[int]) -> None:
-        """Bring these entries into RAM, as far as they fit. The pins keep them there."""
-        if any(self.entry_tiers[entry] != protocol.MEMORY for entry in entries):
-            with self.connection.lease() as (lease, _):
-                self.read(lease, entries, is_prefetch=True)
+    def prefetch(self, entries: Sequence[int], is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Bring these entries into RAM, as far as they fit beside what is pinned, or until they are not wanted."""
+        if all(self.entry_tiers[entry] == protocol.MEMORY for entry in entries):
+            return
+        with (
+            self.connection.lease() as (lease, _),
+            contextlib.closing(self.read_in_pieces(lease, entries, is_prefetch=True)) as pieces,
+        ):
+            for _piece in pieces:
+                if not is_wanted():
+                    return
 
     def _add_tail(self) -> None:
         """Lengthen the hit by the longest short chunk that was stored where its whole chunks end."""

@@ -96,8 +96,8 @@ def read_segments(
 ) -> dict[bytes, list[protocol.Slot]]:
     """Bring the chunks of a leading run of `segments` into RAM under `lease`. Return their slots by chunk key."""
     chunk_keys = list(dict.fromkeys(segment.key for segment in segments))
-    request = protocol.Read(lease, entry_keys(chunk_keys, lookup.chain.model), lookup.seconds_left, is_prefetch)
-    slots = lookup.connection.call(request, protocol.Slots).slots
+    keys = entry_keys(chunk_keys, lookup.chain.model)
+    slots = lookup.connection.read(protocol.Read(lease, keys, lookup.connection.tier_timeout, is_prefetch))
     width = lookup.chain.entries_per_chunk
     whole_chunks = chunk_keys[: len(slots) // width]
     return {key: slots[index * width : (index + 1) * width] for index, key in enumerate(whole_chunks)}

@@ -13,8 +13,8 @@ import socket
 import threading
 import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -57,7 +57,7 @@ class Connection:
         self.timeout = timeout
         self.fault: CacheFault | None = None
         self.next_id = itertools.count(1).__next__  # returns the id for a request
-        self._replies: dict[int, protocol.Message] = {}
+        self._replies: dict[int, deque[protocol.Message]] = {}  # for each request that awaits some
         self._received = bytearray()
         self._reader_changed = threading.Condition()
         self._has_reader = False
@@ -84,24 +84,41 @@ class Connection:
 
         The caller reads the socket itself, which saves waking a thread. Callers that wait at once take turns.
         """
-        self.send(request)
-        now = time.monotonic()
-        deadline = now + self.timeout
-        spin_until = now + SPIN_SECONDS if spin else now
+        self._replies[request.id] = deque()
         try:
-            while request.id not in self._replies and not self.fault:
-                seconds_left = deadline - time.monotonic()
-                if seconds_left <= 0:
-                    self.fail(CacheFault("timeout", f"the daemon gave no answer in {self.timeout:g} s"))
-                elif self._become_reader(request.id, seconds_left):
-                    self._receive(spin_until, seconds_left)
-        except BaseException:  # an interrupt may have lost bytes, or a turn
-            self.fail(CacheFault("disconnected", "a call was interrupted"))
-            raise
-        reply = self._replies.pop(request.id, None)
+            self.send(request)
+            reply = self._next_reply(request.id, spin=spin)
+        finally:
+            del self._replies[request.id]
         if not isinstance(reply, reply_type) or not _is_within_request(reply, request):
             raise self._new_fault()
         return reply
+
+    def read_in_pieces(self, request: protocol.Read, *, spin: bool) -> Generator[protocol.Slots, None, None]:
+        """Send a `Read`, and yield all that has arrived since the last step. The timeout is for each piece."""
+        arrived: deque[protocol.Message] = deque()
+        self._replies[request.id] = arrived
+        num_keys_left = len(request.keys)
+        try:
+            self.send(request)
+            slots: list[protocol.Slot] = []
+            while True:
+                piece = self._next_reply(request.id, spin=spin)
+                if not isinstance(piece, protocol.Slots) or len(piece.slots) + piece.lost > num_keys_left:
+                    raise self._new_fault()
+                num_keys_left -= len(piece.slots)
+                slots += piece.slots
+                if not (piece.more and arrived):
+                    yield msgspec.structs.replace(piece, slots=slots)
+                    slots = []
+                if not piece.more:
+                    return
+        finally:
+            del self._replies[request.id]
+
+    def read(self, request: protocol.Read) -> list[protocol.Slot]:
+        """Send a `Read`, and return all of its slots."""
+        return [slot for piece in self.read_in_pieces(request, spin=True) for slot in piece.slots]
 
     def send(self, request: protocol.Request) -> None:
         """Send a request without waiting for a reply. After a fault, it does nothing."""
@@ -142,10 +159,14 @@ class Connection:
         tiers: list[str] | None = None,
         model_spec: protocol.ModelSpec | None = None,
         pool_role: protocol.PoolRole | None = None,
+        wait: float = 0,
+        will_retry: bool = False,
     ) -> Iterator[tuple[list[protocol.Slot], SharedMemory]]:
         """Yield slots for as many leading writes as fit, and the arena. They are committed unless the block raises."""
         with self.lease() as (lease, arena):
-            request = protocol.Reserve(lease, chain_keys, writes, tiers, model_spec, expires, pool_role)
+            request = protocol.Reserve(
+                lease, chain_keys, writes, tiers, model_spec, expires, pool_role, wait, will_retry
+            )
             yield self.call(request, protocol.Slots, spin=False).slots, arena
             self.release(lease, commit=True)
 
@@ -181,10 +202,28 @@ class Connection:
         if hasattr(self, "_socket"):  # it has none if it could not connect
             self._socket.close()
 
+    def _next_reply(self, request_id: int, *, spin: bool) -> protocol.Message | None:
+        """Wait for a request's next reply. Return None after a fault."""
+        arrived = self._replies[request_id]
+        now = time.monotonic()
+        deadline = now + self.timeout
+        spin_until = now + SPIN_SECONDS if spin else now
+        try:
+            while not arrived and not self.fault:
+                seconds_left = deadline - time.monotonic()
+                if seconds_left <= 0:
+                    self.fail(CacheFault("timeout", f"the daemon gave no answer in {self.timeout:g} s"))
+                elif self._become_reader(request_id, seconds_left):
+                    self._receive(spin_until, seconds_left)
+        except BaseException:  # an interrupt may have lost bytes, or a turn
+            self.fail(CacheFault("disconnected", "a call was interrupted"))
+            raise
+        return arrived.popleft() if arrived else None
+
     def _become_reader(self, request_id: int, seconds: float) -> bool:
         """Return True if this thread is to read the socket. If another is, wait until that one has read something."""
         with self._reader_changed:
-            if request_id in self._replies:
+            if self._replies[request_id]:
                 return False
             if self._has_reader:
                 self._reader_changed.wait(min(seconds, POLL_SECONDS))
@@ -202,7 +241,8 @@ class Connection:
                 self._received += data
                 for body in protocol.take_frames(self._received):
                     reply = protocol.decode_reply(body)
-                    self._replies[reply.id] = reply
+                    if (arrived := self._replies.get(reply.id)) is not None:
+                        arrived.append(reply)
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             self.fail(CacheFault("disconnected", f"lost the daemon: {error}"))
         finally:

@@ -3,17 +3,18 @@
 The daemon speaks first, with `Hello` and the arena's descriptor. After that:
 
     a lookup:  Lookup -> Found, and later Release
-    a load:    a lookup, then Read -> Slots, the client's copy, and Release
+    a load:    a lookup, then Read -> Slots, which come in pieces; the client's copies, and Release
     a store:   Reserve -> Slots, the client's copy, and Release with `commit`
 
 Each request has an id that the client picks. `Lookup`, `Read` and `Reserve` open a pin or a lease under that id, so a
 client can release it even if it never saw the reply. `wait` is how long the daemon may spend on lower tiers before it
-answers with what it has. Any change to a message needs a new `VERSION`.
+answers with what it has; for a `Read`, that is how long they may be silent. Any change to a message needs a new
+`VERSION`.
 """
 
 import functools
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -24,7 +25,7 @@ from kvloom.core.model import Model
 from kvloom.core.prompt import MAX_CHUNK_SIZE
 from kvloom.core.record import MAX_NAME_CHARACTERS, Count, Header, Key, Name, Position
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 64 << 20
 LENGTH_BYTES = 4  # before each frame
 MAX_SECONDS = 86_400  # of any duration in a message
@@ -47,6 +48,11 @@ POOL_EVICTS: PoolRole = "evicts"
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 Counts = Annotated[dict[Name, Position], msgspec.Meta(max_length=64)]
+
+
+def allows(tiers: Sequence[str] | None, kind: str) -> bool:
+    """Return whether a request that names `tiers` may use this kind of tier. None allows all."""
+    return tiers is None or kind in tiers
 
 
 class Hello(msgspec.Struct):
@@ -133,11 +139,17 @@ class Contains(Message):
 
 
 class Read(Message):
-    """Bring `keys` into the arena and lease them for a copy. Answered by `Slots`."""
+    """Bring `keys` into the arena and lease them for a copy. Answered by `Slots`, perhaps several.
+
+    Its `Release` also stops the reading.
+    """
 
     keys: list[Key]
     wait: Seconds
-    is_prefetch: bool = False  # no copy follows yet
+    is_prefetch: bool = False  # no copy follows yet, so nothing is leased
+    # If not 0, the client copies the slots as they come, and then asks for the rest. The run may end after any
+    # multiple of so many keys, so that one load does not lease all of RAM.
+    batch_multiple: Position = 0
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -156,6 +168,8 @@ class Reserve(Message):
     model_spec: ModelSpec | None = None
     expires: Position | None = None  # with it, this is also a `Claim` on `keys`
     pool_role: PoolRole | None = None  # with it, the daemon may decline a write
+    wait: Seconds = 0  # for a lower tier to take the chain's earlier entries, if they have filled RAM
+    will_retry: bool = False  # the client asks again for what does not fit, unless it has waited and got nothing
 
 
 class Claim(Message):
@@ -351,10 +365,12 @@ class Slot(msgspec.Struct, array_like=True, gc=False):
 
 
 class Slots(Message):
-    """Slots for a leading run of what was asked. `lost` says that the next key is gone, not just late."""
+    """Slots for a leading run of what was asked, or the next piece of that run."""
 
     slots: list[Slot]
-    lost: bool = False
+    lost: bool = False  # the next key is gone
+    late: bool = False  # the next key has been waited for in vain
+    more: bool = False  # another piece follows; an empty piece shows that a slow read is getting on
 
 
 class MatchedSegment(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -5,6 +5,7 @@ So the daemon never hangs up on a client that it has dropped: it stops answering
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Coroutine
@@ -17,11 +18,14 @@ from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.store.index import Lease
+from kvloom.store.loader import ReadOptions
+from kvloom.store.pacer import SHORT_KEYS
 from kvloom.store.store import Store
 
 log = logging.getLogger("kvloom")
 
 RECEIVE_BYTES = 1 << 16
+SHORT_SECONDS = 0.001  # for which a client's short requests are handled, however busy the loop is
 
 
 class Session(asyncio.BufferedProtocol):
@@ -47,6 +51,8 @@ class Session(asyncio.BufferedProtocol):
         self._pinned_at: dict[int, float] = {}  # for the leases of lookups, which only pin
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False  # the client has gone, or has been dropped
+        self._is_behind = False  # requests that have arrived wait for a later turn of the loop
+        self._is_writing_paused = False
         self._dropped_writes_at_last_flush = store.dropped_writes
 
     # Callbacks of asyncio
@@ -63,31 +69,64 @@ class Session(asyncio.BufferedProtocol):
         self._is_closed = True
         self._sessions.discard(self)
         self._store.pools.leave(self)
-        for lease_id in list(self._leases):
-            self._release(lease_id)
+        self._release_for_one_turn(list(self._leases))
+        if self._leases:
+            self._start_task(self._release_all())
 
     def pause_writing(self) -> None:
         """Take no more requests from a client that reads no replies."""
+        self._is_writing_paused = True
         self.transport.pause_reading()
 
     def resume_writing(self) -> None:
         """Take requests again."""
-        self.transport.resume_reading()
+        self._is_writing_paused = False
+        if not self._is_behind:
+            self.transport.resume_reading()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         """Return the one receive buffer. Otherwise asyncio would map 256 KiB for every read."""
         return self._receive_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        """Handle each whole request that has arrived."""
+        """Handle each whole request that has arrived, or leave them to later turns of the loop if this one is over."""
         if self._is_closed:
             return
         self._unparsed += self._receive_buffer[:nbytes]
+        started = time.monotonic()
         try:
             for body in protocol.take_frames(self._unparsed):
-                self._dispatch(protocol.decode_request(body))
+                request = protocol.decode_request(body)
+                is_short = self._count_keys(request) <= SHORT_KEYS and time.monotonic() < started + SHORT_SECONDS
+                if not is_short and self._store.pacer.is_turn_over:
+                    self._is_behind = True
+                    self.transport.pause_reading()
+                    self._start_task(self._catch_up(request))
+                    return
+                self._dispatch(request)
         except Exception as error:  # noqa: BLE001 (asyncio would close the socket, and so free the leases)
             self._drop_client(error)
+
+    async def _catch_up(self, first: protocol.Request) -> None:
+        """Handle the requests that have arrived, in turns with other long work, and then take new ones."""
+        later = map(protocol.decode_request, protocol.take_frames(self._unparsed))
+        try:
+            for request in itertools.chain([first], later):
+                await self._store.pacer.pause()
+                if self._is_closed:
+                    return
+                self._dispatch(request)
+        finally:
+            self._is_behind = False
+            if not self._is_writing_paused:
+                self.transport.resume_reading()
+
+    def _count_keys(self, request: protocol.Request) -> int:
+        """Return how many keys a request has, which its cost follows."""
+        if not isinstance(request, protocol.Release):
+            return len(getattr(request, "keys", ()))
+        lease = self._leases.get(request.id)
+        return len(lease.pinned_chain) + len(lease.entries) if lease else 0
 
     # Requests
 
@@ -102,7 +141,8 @@ class Session(asyncio.BufferedProtocol):
                 tiers = [self._store.find_local_tier(key) for key in request.keys]
                 self._reply(protocol.Found(request.id, tiers))
             case protocol.Reserve():
-                self._reserve(request)
+                lease = self._open_lease(request.id, request.keys)
+                self._start_task(self._reserve(request, lease))
             case protocol.Use():
                 self._store.record_request(request.keys, min(request.hits, len(request.keys)))
             case protocol.Claim():
@@ -145,15 +185,21 @@ class Session(asyncio.BufferedProtocol):
         self._reply(await self._store.look_up(request))
 
     async def _read(self, request: protocol.Read, lease: Lease) -> None:
-        result = await self._store.read(lease, request.keys, time.monotonic() + request.wait)
-        self._reply(protocol.Slots(request.id, result.slots, lost=result.is_next_lost))
-        if not request.is_prefetch:
-            self._store.counters["loaded_bytes"] += sum(slot.parts * slot.part_bytes for slot in result.slots)
+        num_sent = 0
 
-    def _reserve(self, request: protocol.Reserve) -> None:
-        lease = self._open_lease(request.id, request.keys)
-        slots = self._store.reserve(lease, request.writes, request.tiers, request.pool_role)
-        self._reply(protocol.Slots(request.id, slots))
+        def send_piece(slots: list[protocol.Slot]) -> None:
+            nonlocal num_sent
+            num_sent += len(slots)
+            self._reply(protocol.Slots(request.id, slots, more=True))
+
+        options = ReadOptions(request.wait, request.is_prefetch, request.batch_multiple, report=send_piece)
+        slots, is_next_lost, is_next_late = await self._store.read_with(options, lease, request.keys)
+        self._reply(protocol.Slots(request.id, slots[num_sent:], lost=is_next_lost, late=is_next_late))
+        if not request.is_prefetch:
+            self._store.counters["loaded_bytes"] += sum(slot.parts * slot.part_bytes for slot in slots)
+
+    async def _reserve(self, request: protocol.Reserve, lease: Lease) -> None:
+        self._reply(protocol.Slots(request.id, await self._store.reserve(lease, request)))
         if request.expires is not None:
             self._store.extend_expiry(request.keys, request.expires, request.tiers)
         if request.model_spec:
@@ -188,9 +234,20 @@ class Session(asyncio.BufferedProtocol):
     def expire_pins(self, pinned_before: float) -> None:
         """Release the lookups that the client has forgotten. The lease of a copy never expires."""
         expired = [lease_id for lease_id, pinned_at in self._pinned_at.items() if pinned_at < pinned_before]
-        for lease_id in expired:
+        self._store.counters["expired_pins"] += self._release_for_one_turn(expired)  # the next tick goes on
+
+    def _release_for_one_turn(self, lease_ids: list[int]) -> int:
+        """Release leases until this turn of the loop is over, and return how many."""
+        for count, lease_id in enumerate(lease_ids):
+            if self._store.pacer.is_turn_over:
+                return count
             self._release(lease_id)
-            self._store.counters["expired_pins"] += 1
+        return len(lease_ids)
+
+    async def _release_all(self) -> None:
+        for lease_id in list(self._leases):
+            await self._store.pacer.pause()
+            self._release(lease_id)
 
     def _open_lease(self, lease_id: int, chain: list[bytes]) -> Lease:
         if lease_id in self._leases:

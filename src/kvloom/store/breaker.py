@@ -15,7 +15,7 @@ log = logging.getLogger("kvloom")
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.5  # the pause after a failure
-STALL_SECONDS = 2.0  # one call without progress for this long means that the tier hangs
+STALL_SECONDS = 4.0  # one call without progress for this long means that the tier hangs
 _current_thread = threading.local()
 
 
@@ -43,6 +43,7 @@ class CircuitBreaker:
         self._error: str | None = None
         self._threads = ThreadPool(name, num_threads).start()
         self._last_progress: dict[int, float] = {}  # of each running call, by its thread
+        self._last_ended_at = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -51,6 +52,11 @@ class CircuitBreaker:
             return False
         now = time.monotonic()
         return any(now - progress_at > self._stall_seconds for progress_at in list(self._last_progress.values()))
+
+    @property
+    def progress_at(self) -> float:
+        """The monotonic time at which any call last started, ended or had a heartbeat."""
+        return max([self._last_ended_at, *self._last_progress.values()])
 
     @property
     def is_open(self) -> bool:
@@ -114,4 +120,5 @@ class CircuitBreaker:
         try:
             return call()
         finally:
+            self._last_ended_at = time.monotonic()
             del self._last_progress[thread_id]

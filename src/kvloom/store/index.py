@@ -1,6 +1,7 @@
 """The index of the entries in RAM. It does no I/O, and one thread owns it.
 
 A pin keeps a key from being evicted. A lease keeps an entry's bytes from being reused, even after its key has left.
+The pins of lookups and stores are bounded: they give way if a lower tier has the entry, and RAM is short of room.
 
 Invariants:
 - An entry's space is reused only when no lease is left on it.
@@ -8,8 +9,10 @@ Invariants:
 - A part has one writer at a time. A second writer gets a partial entry of its own, and the first to be whole wins.
 """
 
+import enum
+import itertools
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +27,24 @@ from kvloom.store.allocator import Allocator, Extents
 from kvloom.store.eviction import KeyFilter, TierLedger, expires_later, make_policy
 from kvloom.store.miss_history import MissHistory
 
+MAX_PINNED_SHARE = 3 / 4  # of the entries; beyond it, pinned ones that a lower tier has are the first to be evicted
+# An eviction policy passes over the keys that are in use one by one. These bound that search.
+REFUSALS_PER_EVICTION = 8
+MAX_REFUSALS = 4096
+EXPIRY_BATCH = 256  # entries in one tick
+
+
+class Purpose(enum.Enum):
+    """What room is wanted for, which decides what may be evicted."""
+
+    PREFETCH = enum.auto()  # nothing that is pinned
+    STORE = enum.auto()  # also what leases have pinned, if a lower tier has it
+    LOAD = enum.auto()  # also what operators have pinned, if a lower tier has it
+
+
+class _LongSearch(Exception):
+    """Ends an eviction policy's search for a victim."""
+
 
 class Entry(msgspec.Struct, eq=False, gc=False):
     """One chunk's KV for one kind of layer, in RAM."""
@@ -35,6 +56,12 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     pending_tiers: int = 0  # a bit for each lower tier that they are still to go to
     is_transient: bool = False  # it is in RAM only on its way to a lower tier
     is_cleared: bool = False  # a read or a write of it that is under way must leave nothing behind
+    protected_until: float = 0.0  # until this monotonic time, it is the last to be evicted while it is unwritten
+
+    @property
+    def is_unwritten(self) -> bool:
+        """Whether it is queued for a lower tier, and none has it yet."""
+        return bool(self.pending_tiers) and not self.backed_by
 
     def slot(self, granted: bytes = b"") -> Slot:
         """Return where a client finds the entry in the arena. `granted` is a bitmap of the parts that it may write."""
@@ -83,30 +110,54 @@ class Index:
         self.ledger = TierLedger(make_policy(eviction), self.history)
         self.entries: dict[bytes, Entry] = {}
         self.partial_entries: dict[bytes, list[PartialEntry]] = {}
-        self.pins: dict[bytes, int] = {}  # counts by key; a pinned key stays on some tier
+        self.lease_pins: dict[bytes, int] = {}  # counts by key; these keys stay on some tier
+        self.pins: dict[bytes, int] = {}  # those of operators and of `retain`; these keys stay in RAM
         self.disk_pins: dict[bytes, int] = {}  # these keys stay on disk, and may leave RAM
         self.is_frozen = False  # once set, nothing more is allocated
         self.watchers: list[Callable[[bytes], object]] = []  # called with a key after it has arrived or left
         # Names an entry to evict before any other, if there is one. It is then evicted at once.
         self.first_victim: Callable[[KeyFilter], bytes | None] = lambda is_evictable: None
+        self.can_reload: Callable[[Entry], bool] = lambda entry: False  # whether a lower tier still has it
+        self.is_being_written: Callable[[Entry], bool] = lambda entry: False  # whether a working tier is to get it
         self._counters = counters
+        # With these two, no eviction has to search through all of RAM.
+        self._unpinned: OrderedDict[bytes, None] = OrderedDict()  # the keys in RAM that no lease has pinned
+        self._pinned_and_backed: dict[bytes, None] = {}  # the latest last
+        self._refusals_left = MAX_REFUSALS
 
     # Pins and uses
 
     def pin(self, chain: Sequence[bytes]) -> None:
         """Keep a chain's keys from being evicted, including those that arrive later."""
-        pins = self.pins
+        pins = self.lease_pins
         for key in chain:
-            pins[key] = pins.get(key, 0) + 1
+            if key in pins:
+                pins[key] += 1
+                continue
+            pins[key] = 1
+            self._unpinned.pop(key, None)
+            entry = self.entries.get(key)
+            if entry and entry.backed_by:
+                self._pinned_and_backed[key] = None
 
     def unpin(self, chain: Sequence[bytes]) -> None:
         """Undo one `pin` of the chain."""
-        pins = self.pins
-        for key in chain:
-            if pins[key] == 1:
-                del pins[key]
-            else:
+        pins = self.lease_pins
+        for key in reversed(chain):
+            if pins[key] > 1:
                 pins[key] -= 1
+                continue
+            del pins[key]
+            self._pinned_and_backed.pop(key, None)
+            if key in self.entries or key in self.partial_entries:
+                self._unpinned[key] = None
+
+    def mark_backed(self, entry: Entry, tier_bit: int) -> None:
+        """Note that a lower tier has an entry's bytes."""
+        entry.backed_by |= tier_bit
+        key = entry.header.key
+        if key in self.lease_pins and self.entries.get(key) is entry:
+            self._pinned_and_backed[key] = None
 
     def touch(self, chain: Sequence[bytes]) -> None:
         """Mark a chain as used."""
@@ -119,18 +170,14 @@ class Index:
 
     # The life of an entry: allocate, publish, release, remove
 
-    def allocate(self, header: Header, is_reloadable: KeyFilter | None = None) -> Entry | None:
-        """Return an invisible entry with one lease on it, or None if eviction cannot make room.
-
-        As a last resort, a load evicts pinned entries that can be reloaded from a lower tier. That is how a hit
-        larger than the arena streams through it.
-        """
+    def allocate(self, header: Header, purpose: Purpose = Purpose.STORE) -> Entry | None:
+        """Return an invisible entry with one lease on it, or None if eviction cannot make room."""
         if self.is_frozen:
             return None
-        if not self.enforce_quota(header.tenant, header.kv_bytes, is_reloadable):
+        if not self.enforce_quota(header.tenant, header.kv_bytes, purpose):
             self.history.record_removal(header.key, "quota")
             return None
-        extents = self._allocate_space(header, is_reloadable)
+        extents = self._allocate_space(header, purpose)
         if extents is None:
             self.history.record_removal(header.key, "no_room")
             return None
@@ -153,6 +200,10 @@ class Index:
             return
         self.entries[key] = entry
         self.ledger.add(entry.header)
+        if key not in self.lease_pins:
+            self._unpinned[key] = None
+        elif entry.backed_by:
+            self._pinned_and_backed[key] = None
         self.notify_watchers(key)
         for partial_entry in self.partial_entries.pop(key, ()):
             self.release(partial_entry.entry)
@@ -167,6 +218,8 @@ class Index:
         """Remove a key's entry and partial entries. `reason` explains later misses."""
         entry = self.entries.pop(key, None)
         self.ledger.remove(key, entry.header.tenant if entry else None, reason)
+        self._unpinned.pop(key, None)
+        self._pinned_and_backed.pop(key, None)
         for partial_entry in self.partial_entries.pop(key, ()):
             self.release(partial_entry.entry)
         if entry and not entry.lease_count:
@@ -210,12 +263,12 @@ class Index:
 
     # Quotas and expiry
 
-    def enforce_quota(self, tenant: str, size: int = 0, is_reloadable: KeyFilter | None = None) -> bool:
+    def enforce_quota(self, tenant: str, size: int = 0, purpose: Purpose = Purpose.STORE) -> bool:
         """Evict a tenant's entries until `size` more bytes fit in its quota. Return False if they cannot."""
         if size > self.ledger.quota(tenant):
             return False
         while not self.ledger.fits_quota(tenant, size):
-            if not self._evict_one(partial(self.ledger.tenant_victim, tenant), is_reloadable, "quota"):
+            if not self._evict(self._choose_victim(purpose, tenant), "quota"):
                 return False
         return True
 
@@ -229,7 +282,7 @@ class Index:
 
     def expire(self) -> None:
         """Remove a batch of the entries that have expired. Not even a pin keeps one."""
-        for key in self.ledger.expiries.pop_due():
+        for key in self.ledger.expiries.pop_due(EXPIRY_BATCH):
             self._remove_expired(key)
 
     def expire_among(self, keys: Iterable[bytes]) -> None:
@@ -252,36 +305,118 @@ class Index:
                 self.history.record_removal(entry.header.key, "incomplete")
                 self._counters["expired_drafts"] += 1
 
-    def _allocate_space(self, header: Header, is_reloadable: KeyFilter | None) -> Extents | None:
+    # Eviction
+
+    def is_evictable(self, key: bytes) -> bool:
+        """Return whether a key is in RAM, and nothing pins, leases or protects it."""
+        return key in self._unpinned and self._is_dispensable(key)
+
+    def _allocate_space(self, header: Header, purpose: Purpose) -> Extents | None:
         """Evict until the entry fits, in few extents if that is cheap."""
         if header.kv_bytes > self.allocator.capacity:
             return None
-
-        def choose_victim(is_evictable: KeyFilter) -> bytes | None:
-            return self.first_victim(is_evictable) or self.ledger.policy.victim(is_evictable)
-
-        while self.allocator.would_fragment(header.num_parts, header.part_bytes):
-            if not self._evict_one(choose_victim, None, "evicted"):
-                break
+        allocator = self.allocator
         while True:
-            extents = self.allocator.allocate(header.num_parts, header.part_bytes)
+            has_room = allocator.used + header.kv_bytes <= allocator.capacity
+            would_fragment = has_room and allocator.would_fragment(header.num_parts, header.part_bytes)
+            if would_fragment and self._evict(self._choose_victim(Purpose.PREFETCH), "evicted"):
+                continue
+            extents = allocator.allocate(header.num_parts, header.part_bytes)
             if extents is not None:
                 return extents
-            if not self._evict_one(choose_victim, is_reloadable, "evicted"):
+            if not self._evict(self._choose_victim(purpose), "evicted"):
                 return None
 
-    def _evict_one(
-        self, choose_victim: Callable[[KeyFilter], bytes | None], is_reloadable: KeyFilter | None, reason: str
-    ) -> bool:
-        """Evict an unpinned key, or else a reloadable one. Return False if there is neither."""
-        victim = choose_victim(lambda key: key not in self.pins and self._is_idle(key))
-        if victim is None and is_reloadable:
-            victim = choose_victim(lambda key: is_reloadable(key) and self._is_idle(key))
+    def _evict(self, victim: bytes | None, reason: str) -> bool:
         if victim is None:
             return False
         self.remove(victim, reason)
         self._counters["evictions"] += 1
         return True
+
+    def _choose_victim(self, purpose: Purpose, tenant: str | None = None) -> bytes | None:
+        """Return the key to evict next, among all or among one tenant's, or None if there is none.
+
+        That a pinned entry can go, if a lower tier has it, is how a prompt larger than RAM streams through RAM.
+        """
+        victim = None
+        if tenant is None:
+            victim = self.first_victim(self.is_evictable)
+        is_store_at_quota = tenant is not None and purpose is Purpose.STORE
+        if victim or is_store_at_quota or purpose is Purpose.PREFETCH:
+            return victim or self._unpinned_victim(self._is_dispensable, tenant)
+        if tenant is None and len(self._unpinned) < (1 - MAX_PINNED_SHARE) * len(self.entries):
+            victim = self._pinned_victim(tenant, may_be_queued=False)
+        return (
+            victim
+            or self._unpinned_victim(self._is_dispensable, tenant)
+            or self._pinned_victim(tenant, may_be_queued=False)
+            or self._pinned_victim(tenant, may_be_queued=True)
+            or self._unpinned_victim(partial(self._is_last_resort, purpose), tenant)
+        )
+
+    def _unpinned_victim(self, may_go: KeyFilter, tenant: str | None = None) -> bytes | None:
+        """Return the policy's choice among the keys that no lease has pinned, or their oldest if that takes long."""
+        unpinned = self._unpinned
+        if not unpinned:
+            return None
+
+        def is_evictable(key: bytes) -> bool:
+            if key in unpinned and may_go(key):
+                return True
+            if not self._refusals_left:
+                raise _LongSearch
+            self._refusals_left -= 1
+            return False
+
+        self._refusals_left = min(self._refusals_left + REFUSALS_PER_EVICTION, MAX_REFUSALS)
+        try:
+            if tenant is None:
+                return self.ledger.policy.victim(is_evictable)
+            return self.ledger.tenant_victim(tenant, is_evictable)
+        except _LongSearch:
+            pass
+        for _ in range(len(unpinned)):
+            key = next(iter(unpinned))
+            if may_go(key) and self._is_of(tenant, key):
+                return key
+            unpinned.move_to_end(key)
+        return None
+
+    def _pinned_victim(self, tenant: str | None, *, may_be_queued: bool) -> bytes | None:
+        """Return the key that a lease pinned last, of those that a lower tier has. So a long prompt keeps its head."""
+        victim = None
+        gone_from_tiers = []
+        for key in itertools.islice(reversed(self._pinned_and_backed), MAX_REFUSALS):
+            entry = self.entries[key]
+            is_in_use = entry.lease_count or key in self.pins or (entry.pending_tiers and not may_be_queued)
+            if is_in_use or not self._is_of(tenant, key):
+                continue
+            if self.can_reload(entry):
+                victim = key
+                break
+            gone_from_tiers.append(key)
+        for key in gone_from_tiers:
+            del self._pinned_and_backed[key]
+        return victim
+
+    def _is_dispensable(self, key: bytes) -> bool:
+        """Return whether a key is idle, has no operator's pin, and is not protected."""
+        entry = self.entries.get(key)
+        is_protected = entry and entry.protected_until and entry.is_unwritten
+        if entry and is_protected and time.monotonic() < entry.protected_until and self.is_being_written(entry):
+            return False
+        return key not in self.pins and self._is_idle(key)
+
+    def _is_last_resort(self, purpose: Purpose, key: bytes) -> bool:
+        """Return whether a key can go although it is protected or, for a load, although an operator has pinned it."""
+        if key not in self.pins:
+            return self._is_idle(key)
+        entry = self.entries.get(key)
+        return purpose is Purpose.LOAD and entry is not None and not entry.lease_count and self.can_reload(entry)
+
+    def _is_of(self, tenant: str | None, key: bytes) -> bool:
+        return tenant is None or (key in self.entries and self.entries[key].header.tenant == tenant)
 
     def _is_idle(self, key: bytes) -> bool:
         """Return whether no copy is reading or writing a key's bytes."""
@@ -311,6 +446,8 @@ class Index:
         partial_entry = PartialEntry(entry)
         self.partial_entries.setdefault(header.key, []).append(partial_entry)
         self.ledger.policy.add(header.key)  # it takes room, so it must be evictable
+        if header.key not in self.lease_pins:
+            self._unpinned[header.key] = None
         return partial_entry
 
     def _drop_partial_entry(self, partial_entry: PartialEntry) -> None:

@@ -1,25 +1,46 @@
 """Brings the entries that a read finds missing from the lower tiers into RAM.
 
+A read goes through its keys in order. It starts each load only when the tier has a thread free and it is the tenant's
+turn. So no load is ever queued: a long read delays a short one by one round, and stops as soon as its client leaves.
+
 Invariant: a key has at most one load under way, which all reads of that key share.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvloom.core.protocol import Slot
 from kvloom.core.record import Header
-from kvloom.store.index import Entry, Index, Lease
-from kvloom.store.reader import TierReader
+from kvloom.store.index import Entry, Index, Lease, Purpose
+from kvloom.store.pacer import Pacer
+from kvloom.store.reader import POLL_SECONDS, TierReader
 from kvloom.store.selection import Selection
-from kvloom.store.tiers.tier import LocalTier
+
+DESCRIBE_KEYS = 64  # whose headers a read asks for at once
+BATCH_SHARE = 1 / 4  # of RAM, that one batch of a load may lease
+ROOM_POLL_SECONDS = 0.005
+REPORTS_PER_WAIT = 4  # so that a client hears of a slow read well within its timeout
+
+
+class ReadOptions(NamedTuple):
+    """How a read is to go. `protocol.Read` explains the first three fields."""
+
+    wait: float
+    is_prefetch: bool = False
+    batch_multiple: int = 0
+    report: Callable[[list[Slot]], object] | None = None  # gets the new slots now and then, even if there are none
 
 
 class ReadResult(NamedTuple):
     """The leading run of a read's keys that is in RAM."""
 
     slots: list[Slot]
-    is_next_lost: bool  # the key after the run is gone, and not just late or short of room
+    is_next_lost: bool = False  # the key after the run is gone, and not just late or short of room
+    is_next_late: bool = False  # it has been waited for in vain
 
 
 class RunningLoad(NamedTuple):
@@ -38,106 +59,215 @@ class _Source(NamedTuple):
 
 
 class Loader:
-    """Chooses a tier for each missing key, runs the loads, and falls back to another tier if one fails."""
+    """Runs the loads that all reads share, and falls back to another tier if one fails."""
 
     def __init__(
-        self,
-        index: Index,
-        readers: Sequence[TierReader],
-        disk: LocalTier | None,
-        being_cleared: Mapping[bytes, Selection],
+        self, index: Index, being_cleared: Mapping[bytes, Selection], pacer: Pacer, is_writing: Callable[[], bool]
     ) -> None:
+        """`is_writing` says whether a lower tier is taking writes now, which will make room in RAM."""
         self.running: dict[bytes, RunningLoad] = {}
-        self._index = index
-        self._readers = readers
-        self._disk = disk
+        self.batches: set[Lease] = set()  # those that their clients will release as soon as they have copied them
+        self.index = index
+        self.pacer = pacer
         self._being_cleared = being_cleared
+        self._is_writing = is_writing
 
     async def read(
-        self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[TierReader]
+        self, lease: Lease, keys: Sequence[bytes], readers: Sequence[TierReader], options: ReadOptions
     ) -> ReadResult:
         """Add a leading run of `keys` to the lease. Each missing key comes from the first reader that has it."""
+        if options.batch_multiple:
+            self.batches.add(lease)
+        slots: list[Slot] = []
         while True:
-            result, failed_reader = await self._try_read(lease, keys, deadline, readers)
-            if failed_reader not in readers or len(readers) == 1 or lease.is_released:
-                return result
-            readers = [reader for reader in readers if reader is not failed_reader]  # another tier may have it too
-            while lease.entries:
-                self._index.release(lease.entries.pop())
+            attempt = _Attempt(self, lease, keys[len(slots) :], readers, options)
+            result = await attempt.run()
+            slots += result.slots
+            if attempt.failed_reader not in readers or len(readers) == 1 or lease.is_released:
+                return result._replace(slots=slots)
+            if options.report and attempt.unreported:
+                options.report(attempt.unreported)
+            readers = [reader for reader in readers if reader is not attempt.failed_reader]  # another may have it too
 
-    async def _try_read(
-        self, lease: Lease, keys: Sequence[bytes], deadline: float, readers: Sequence[TierReader]
-    ) -> tuple[ReadResult, TierReader | None]:
-        """Make one attempt at `read`. Also return the reader whose failed load ended the run, if any."""
-        self._index.expire_among(keys)
-        missing = {key: None for key in keys if key not in self._index.entries and key not in self.running}
-        sources = await self._find_sources(list(missing), deadline, readers)
-        if lease.is_released:  # its client left in the meantime
-            return ReadResult([], is_next_lost=False), None
+    def expects_room(self, lease: Lease) -> bool:
+        """Return whether work that is under way, other than that of `lease`, will soon let some entry be evicted."""
+        is_copying = any(batch.entries for batch in self.batches if batch is not lease)
+        return is_copying or bool(self.running) or self._is_writing()
 
-        loads = self._lease_leading_run(lease, keys, sources)
-        for reader in self._readers:
-            await reader.wait_for_tasks([load.task for load in loads.values() if load.reader is reader], deadline)
+    def is_being_cleared(self, header: Header) -> bool:
+        """Return whether a running clear selects a record, which must then not be loaded."""
+        return any(selection.matches(header.key, header) for selection in self._being_cleared.values())
 
-        slots = [entry.slot() for entry in lease.entries]
-        for position, load in loads.items():
-            if not load.task.done():
-                return ReadResult(slots[:position], is_next_lost=False), None
-            if not load.task.result():
-                return ReadResult(slots[:position], is_next_lost=True), load.reader
-        next_key = keys[len(slots)] if len(slots) < len(keys) else None
-        return ReadResult(slots, is_next_lost=next_key in missing and next_key not in sources), None
-
-    async def _find_sources(
-        self, keys: Sequence[bytes], deadline: float, readers: Sequence[TierReader]
-    ) -> dict[bytes, _Source]:
-        """Return the first reader that has each key. Entries that a running clear selects have no source."""
-        sources: dict[bytes, _Source] = {}
-        for reader in readers:
-            unfound = [key for key in keys if key not in sources]
-            if not unfound:
-                break
-            for key, header in (await reader.describe(unfound, deadline)).items():
-                sources[key] = _Source(reader, header)
-        for selection in self._being_cleared.values():
-            sources = {key: source for key, source in sources.items() if not selection.matches(key, source.header)}
-        return sources
-
-    def _lease_leading_run(
-        self, lease: Lease, keys: Sequence[bytes], sources: Mapping[bytes, _Source]
-    ) -> dict[int, RunningLoad]:
-        """Lease each key's entry, up to the first that cannot be had. Return the loads by position in the lease."""
-        loads: dict[int, RunningLoad] = {}
-        for key in keys:
-            entry = self._index.entries.get(key)
-            if entry is None:
-                load = self.running.get(key)
-                if load is None and key in sources:
-                    load = self._start_load(sources[key])
-                if load is None:
-                    break
-                loads[len(lease.entries)] = load
-                entry = load.entry
-            lease.add_entry(entry)
-        return loads
-
-    def _start_load(self, source: _Source) -> RunningLoad | None:
-        """Allocate an entry and start to fill it. Return None if there is no room."""
+    def start_load(self, source: _Source, purpose: Purpose) -> RunningLoad | None:
+        """Allocate an entry and start to fill it, or return None if there is no room. A load ends the reader's turn."""
         reader, header = source
 
-        def is_reloadable(key: bytes) -> bool:
-            if self._disk and reader.is_local:
-                return self._disk.is_indexed(key)
-            resident = self._index.entries.get(key)
-            return bool(resident and resident.backed_by & reader.tier_bit)
-
         def finish(_: object) -> None:
-            self._index.release(self.running.pop(header.key).entry)
+            self.index.release(self.running.pop(header.key).entry)
+            reader.turns.release()
 
-        entry = self._index.allocate(header, is_reloadable)
+        entry = self.index.allocate(header, purpose)
         if entry is None:
             return None
         load = RunningLoad(entry, reader, asyncio.create_task(reader.load(entry)))
         self.running[header.key] = load
         load.task.add_done_callback(finish)
         return load
+
+
+class _Attempt:
+    """One pass over a read's keys. `_start_loads` runs ahead on a task of its own, and `run` collects what arrives."""
+
+    def __init__(
+        self, loader: Loader, lease: Lease, keys: Sequence[bytes], readers: Sequence[TierReader], options: ReadOptions
+    ) -> None:
+        self.failed_reader: TierReader | None = None  # whose failed load ended the run
+        self.unreported: list[Slot] = []
+        self._loader = loader
+        self._index = loader.index
+        self._lease = lease
+        self._keys = keys
+        self._readers = readers
+        self._options = options
+        self._result = ReadResult([])
+        self._awaited: deque[tuple[Entry, RunningLoad | None]] = deque()  # in order; each has a lease of this attempt
+        self._sources: dict[bytes, _Source | None] = {}
+        self._queued_at: TierReader | None = None  # where it waits for a turn
+        self._changed = asyncio.Event()
+        self._progress_at = time.monotonic()
+        self._reported_at = time.monotonic()
+
+    async def run(self) -> ReadResult:
+        """Return the run of entries up to the first that is lost, late or short of room."""
+        self._index.expire_among(self._keys)
+        starter = asyncio.create_task(self._start_loads())
+        starter.add_done_callback(self._wake)
+        poll_seconds = min(POLL_SECONDS, self._options.wait / REPORTS_PER_WAIT)
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(poll_seconds):
+                        await self._changed.wait()
+                self._changed.clear()
+                if self._lease.is_released:
+                    return ReadResult(self._result.slots)
+                if not self._collect():
+                    return ReadResult(self._result.slots, is_next_lost=True)
+                if starter.done() and not self._awaited:
+                    starter.result()
+                    return self._result
+                if self._is_tier_silent():
+                    return ReadResult(self._result.slots, is_next_late=True)
+                self._report(poll_seconds)
+        finally:
+            starter.cancel()
+            for entry, _ in self._awaited:
+                self._index.release(entry)
+
+    def _wake(self, _: object) -> None:
+        self._changed.set()
+
+    def _collect(self) -> bool:
+        """Move the leading entries that have arrived to the lease. Return False if the next has failed."""
+        while self._awaited:
+            entry, load = self._awaited[0]
+            if load and not load.task.done():
+                break
+            if load and not load.task.result():
+                self.failed_reader = load.reader
+                return False
+            self._awaited.popleft()
+            slot = entry.slot()
+            self._result.slots.append(slot)
+            self.unreported.append(slot)
+            if not self._options.is_prefetch:
+                self._lease.add_entry(entry)
+            self._index.release(entry)
+        return True
+
+    def _is_tier_silent(self) -> bool:
+        """Return whether the tier that the read waits for has stalled, or shown no progress for the read's `wait`."""
+        load = self._awaited[0][1] if self._awaited else None
+        reader = load.reader if load else self._queued_at
+        return reader is not None and reader.gives_up(self._progress_at, self._options.wait)
+
+    def _report(self, every_seconds: float) -> None:
+        """Pass on the slots that have arrived: at once if the client copies them meanwhile, or else now and then."""
+        now = time.monotonic()
+        is_awaited = self._options.batch_multiple and self.unreported
+        if self._options.report and (is_awaited or now >= self._reported_at + every_seconds):
+            self._options.report(self.unreported)
+            self.unreported = []
+            self._reported_at = now
+
+    async def _start_loads(self) -> None:
+        """Lease each key's entry, and start its load if need be, up to the first that cannot be had."""
+        multiple = self._options.batch_multiple
+        max_bytes = BATCH_SHARE * self._index.allocator.capacity
+        leased_bytes = 0
+        for position, key in enumerate(self._keys):
+            if multiple and leased_bytes >= max_bytes and position % multiple == 0:
+                return
+            await self._loader.pacer.pause(position)
+            if not self._is_at_hand(key) and not await self._start_load(position):
+                return
+            entry = self._index.entries.get(key)
+            load = None
+            if entry is None:
+                load = self._loader.running[key]
+                load.task.add_done_callback(self._wake)
+                entry = load.entry
+            entry.lease_count += 1
+            self._awaited.append((entry, load))
+            leased_bytes += entry.header.kv_bytes
+
+    def _is_at_hand(self, key: bytes) -> bool:
+        return key in self._index.entries or key in self._loader.running
+
+    async def _start_load(self, position: int) -> bool:
+        """Make a key's entry be in RAM, or on its way there. Return False if it cannot be."""
+        key = self._keys[position]
+        if key not in self._sources:
+            await self._find_sources(position)
+        source = self._sources[key]
+        deadline = time.monotonic() + self._options.wait
+        while not self._is_at_hand(key):
+            if source is None or self._loader.is_being_cleared(source.header):
+                self._result = self._result._replace(is_next_lost=True)
+                return False
+            if await self._try_load(source):
+                break
+            # With a chunk of its own, a read makes room by ending. A prefetch is not worth waiting for.
+            has_chunk = position >= max(self._options.batch_multiple, 1)
+            if has_chunk or self._options.is_prefetch or not self._loader.expects_room(self._lease):
+                return False
+            if time.monotonic() > deadline:
+                self._result = self._result._replace(is_next_late=True)
+                return False
+            await asyncio.sleep(ROOM_POLL_SECONDS)
+        return True
+
+    async def _try_load(self, source: _Source) -> bool:
+        """Wait for the tenant's turn at the tier, and start a load. Return whether the key is at hand now."""
+        reader, header = source
+        self._queued_at = reader
+        await reader.turns.acquire(header.tenant)
+        self._queued_at = None
+        self._progress_at = time.monotonic()
+        purpose = Purpose.PREFETCH if self._options.is_prefetch else Purpose.LOAD
+        is_needed = not (self._lease.is_released or self._is_at_hand(header.key))
+        if not (is_needed and not self._loader.is_being_cleared(header) and self._loader.start_load(source, purpose)):
+            reader.turns.release()
+        return self._is_at_hand(header.key)
+
+    async def _find_sources(self, position: int) -> None:
+        """Find the first reader that has the key at `position`, and each of the next keys that RAM lacks."""
+        unfound = [key for key in self._keys[position : position + DESCRIBE_KEYS] if not self._is_at_hand(key)]
+        self._sources = dict.fromkeys(unfound)
+        deadline = time.monotonic() + self._options.wait
+        for reader in self._readers:
+            for key, header in (await reader.describe(unfound, deadline)).items():
+                self._sources[key] = _Source(reader, header)
+            unfound = [key for key in unfound if self._sources[key] is None]
+            if not unfound:
+                break

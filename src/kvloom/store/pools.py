@@ -215,8 +215,7 @@ class EnginePools:
         allocator = self._index.allocator
         if allocator.used + header.kv_bytes <= allocator.capacity:
             return True
-        pins = self._index.pins
-        return self._find_victim(lambda key: key not in pins and not self._index.entries[key].lease_count) is not None
+        return self._find_victim(self._index.is_evictable) is not None
 
     def _find_victim(self, is_evictable: KeyFilter) -> bytes | None:
         """Return an entry that a pool holds, and that nothing in RAM is waiting for."""

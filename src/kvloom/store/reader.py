@@ -7,7 +7,7 @@ read writes only into space that is still its own, and an entry becomes visible 
 import asyncio
 import contextlib
 import time
-from collections import Counter
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +21,7 @@ from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 from kvloom.store.breaker import RETRY_SECONDS, CircuitBreaker
 from kvloom.store.index import Entry, Index
-from kvloom.store.tiers.tier import AbandonedRead, Tier
+from kvloom.store.tiers.tier import AbandonedRead, Tier, batches
 
 T = TypeVar("T")
 
@@ -30,7 +30,9 @@ OPENING_SECONDS = 3.0  # after the daemon's start, for which a request waits for
 CHECK_SECONDS = 2.0  # between the round trips that show a remote tier's health
 DISK_QUERY_THREADS = 2
 REMOTE_QUERY_THREADS = 16
-MIN_READ_THREADS = 2
+DISK_QUERY_KEYS = 16  # whose headers one call reads
+READS_PER_DIRECTORY = 8  # that run at once. They mostly wait for the disk, so the cores do not limit them.
+MIN_READ_THREADS = 2  # of a remote tier
 MAX_READ_THREADS = 8
 
 HALF_LIFE_SECONDS = 2.0  # of a measurement of speed, once a newer one has come
@@ -54,7 +56,9 @@ class TierReader:
         views_of: Callable[[Entry], list[memoryview]],
         counters: Counter[str],
         tier_bit: int,
+        num_directories: int,
     ) -> None:
+        """`num_directories` is 0 for a tier that is not the disk."""
         self.tier = tier
         self.tier_bit = tier_bit  # in `Entry.backed_by` and `Entry.pending_tiers`
         self.is_local = tier.kind == DISK
@@ -70,6 +74,10 @@ class TierReader:
         # Queries have threads of their own, so that a lookup never queues behind a long load.
         query_threads = DISK_QUERY_THREADS if self.is_local else REMOTE_QUERY_THREADS
         read_threads = min(max(host.available_cores(), MIN_READ_THREADS), MAX_READ_THREADS)
+        if self.is_local:
+            query_threads *= num_directories
+            read_threads = READS_PER_DIRECTORY * num_directories
+        self.turns = FairTurns(read_threads)  # a load needs one
         self._queries = CircuitBreaker(f"{tier.name}_probe", query_threads, counters)
         self._reads = CircuitBreaker(f"{tier.name}_read", read_threads, counters)
         self._health_checks = None if self.is_local else threads.critical_task(self._check_health_forever())
@@ -101,10 +109,10 @@ class TierReader:
 
     async def query_headers(self, keys: Sequence[bytes], deadline: float) -> dict[bytes, Header | None]:
         """Return each key's header, or None if it has no good record. A key is left out if the tier did not say."""
-        batches = [[key] for key in keys] if self.is_local else [keys]
-        answers = await self.run_queries([partial(self.tier.describe_all, batch) for batch in batches], deadline)
+        groups: Sequence[Sequence[bytes]] = list(batches(keys, DISK_QUERY_KEYS)) if self.is_local else [keys]
+        answers = await self.run_queries([partial(self.tier.describe_all, batch) for batch in groups], deadline)
         headers: dict[bytes, Header | None] = {}
-        for batch, answer in zip(batches, answers, strict=True):
+        for batch, answer in zip(groups, answers, strict=True):
             if answer is None:
                 continue
             for key, described in zip(batch, answer, strict=False):
@@ -124,7 +132,7 @@ class TierReader:
             self._counters[f"{self.tier.name}_skips"] += 1
             return [None] * len(calls)
         tasks = [asyncio.create_task(self._queries.run(call)) for call in calls]
-        await self.wait_for_tasks(tasks, deadline)
+        await self._wait_for_tasks(tasks, deadline)
         # Only a late task can be cancelled. That also takes its call out of the queue, if it has not started.
         results = [None if task.cancel() else task.result() for task in tasks]
         if any(result is not None for result in results):
@@ -153,7 +161,13 @@ class TierReader:
         self._index.publish(entry)
         return True
 
-    async def wait_for_tasks(self, tasks: Collection[asyncio.Task[Any]], deadline: float) -> None:
+    def gives_up(self, since: float, seconds: float) -> bool:
+        """Return True, and count a timeout, if a read has stalled or none has made progress for `seconds`."""
+        is_silent = time.monotonic() >= max(since, self._reads.progress_at) + seconds or self._reads.is_stalled
+        self._counters[f"{self.tier.name}_timeouts"] += is_silent
+        return is_silent
+
+    async def _wait_for_tasks(self, tasks: Collection[asyncio.Task[Any]], deadline: float) -> None:
         """Wait until the tasks are done, the deadline has passed, or the tier has stalled."""
         while True:
             tasks = [task for task in tasks if not task.done()]
@@ -205,6 +219,40 @@ class TierReader:
                 await asyncio.sleep(RETRY_SECONDS)
                 if self.is_down:
                     break
+
+
+class FairTurns:
+    """A semaphore that goes round the waiting tenants, so that each gets an equal share however many reads it has."""
+
+    def __init__(self, count: int) -> None:
+        self._num_free = count
+        self._waiting: OrderedDict[str, deque[asyncio.Future[None]]] = OrderedDict()  # the next tenant first
+
+    async def acquire(self, tenant: str) -> None:
+        """Wait for a turn. `release` must follow."""
+        if self._num_free:
+            self._num_free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(tenant, deque()).append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # it had just been given
+                self.release()
+            raise
+
+    def release(self) -> None:
+        """Give a turn to the next tenant that waits for one."""
+        while self._waiting:
+            tenant, turns = self._waiting.popitem(last=False)
+            turn = turns.popleft()
+            if turns:
+                self._waiting[tenant] = turns
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self._num_free += 1
 
 
 def max_useful_wait(num_entries: int, prefill: PrefillSpeed) -> float:

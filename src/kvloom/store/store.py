@@ -12,7 +12,7 @@ import itertools
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -21,15 +21,17 @@ from typing import Any, Protocol
 import msgspec
 
 from kvloom.core import protocol, shared_memory
-from kvloom.core.protocol import DISK, MEMORY, PEER, Slot
+from kvloom.core.protocol import DISK, MEMORY, PEER, Slot, allows
 from kvloom.core.record import Header
 from kvloom.store.allocator import spans
 from kvloom.store.index import Entry, Index, Lease
-from kvloom.store.loader import Loader, ReadResult
+from kvloom.store.loader import Loader, ReadOptions, ReadResult
 from kvloom.store.matching.matcher import TextMatcher, unmatched_gaps
+from kvloom.store.pacer import Pacer
 from kvloom.store.pools import EnginePools
 from kvloom.store.reader import TierReader, max_useful_wait
 from kvloom.store.renewals import TtlRenewer
+from kvloom.store.reserver import Reserver
 from kvloom.store.selection import Selection
 from kvloom.store.tiers.tier import LocalTier, NoteStore, Tier
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter, WriteJob
@@ -39,7 +41,8 @@ MEASURE_ENTRIES = 16  # that are loaded to measure a slow tier again
 REWRITE_ENTRIES = 16  # that are leased at once, to be written with a later expiry
 BATCH_SECONDS = 60.0  # for one batch of either kind
 CLEAR_POLL_SECONDS = 0.05
-DECLINED = Slot(parts=0, part_bytes=0, extents=())  # for a write that is not wanted
+CONTINUING_HIT_SHARE = 0.5  # a request that hits so much goes on with a conversation, and is likely to go on again
+MAX_CONTINUING_KEYS = 4096
 _COUNTERS = (
     "evictions",
     "expired_drafts",
@@ -56,6 +59,8 @@ _TIER_COUNTERS = (
     "read_bytes",
     "written_bytes",
     "dropped_writes",
+    "late_writes",
+    "skipped_writes",
     "read_errors",
     "write_errors",
     "timeouts",
@@ -105,24 +110,31 @@ class Store:
         self._arena = shared_memory.SharedMemory(self.arena_fd)
         self.index = Index(memory, self.counters, eviction)
         self.pools = EnginePools(self.index, self.counters)
+        self.index.can_reload = self._can_reload
+        self.index.is_being_written = self._is_being_written
+        self.pacer = Pacer()
 
         self.readers: list[TierReader] = []
         self.writers: list[TierWriter] = []
         for number, tier in enumerate(tiers):
             tier.set_history(self.index.history)
-            reader = TierReader(tier, self.index, self.views_of, self.counters, tier_bit=1 << number)
+            own_disk = disk if tier is disk else None
+            num_directories = own_disk.num_directories if own_disk else 0
+            reader = TierReader(tier, self.index, self.views_of, self.counters, 1 << number, num_directories)
             self.readers.append(reader)
             if tier.kind != PEER:  # peers are only read
-                own_disk = disk if tier is disk else None
-                self.writers.append(TierWriter(reader, own_disk, self.index, self.views_of, self.counters, codec))
+                writer = TierWriter(reader, own_disk, self.index, self.views_of, self.counters, codec, self.pacer)
+                self.writers.append(writer)
         self._local_readers = [reader for reader in self.readers if reader.is_local]
-        self._loader = Loader(self.index, self.readers, disk, self.being_cleared)
+        self._loader = Loader(self.index, self.being_cleared, self.pacer, self._is_writing)
         self._matcher = TextMatcher(self.index, disk, self._local_readers, self.counters)
+        self._reserver = Reserver(self.index, self.writers, self.pools, self.pacer, on_token_ids=self._matcher.start)
         self.renewer = TtlRenewer(self.index, self.readers, self._rewrite_records)
         for writer in self.writers:
             writer.scheduled_renewals = self.renewer
 
         self._num_leases = 0
+        self._continuing_keys: OrderedDict[bytes, None] = OrderedDict()  # the first new key of each such request
         self._tickets = itertools.count(FIRST_SCAN_TICKET + 1)
         self._measurements: set[asyncio.Task[None]] = set()
 
@@ -140,6 +152,7 @@ class Store:
             raise ValueError("the lease has been released already")
         lease.is_released = True
         self._num_leases -= 1
+        self._loader.batches.discard(lease)
         for entry in lease.entries:
             self.index.release(entry)
         for grant in lease.grants:
@@ -150,15 +163,25 @@ class Store:
         self.index.touch(lease.pinned_chain)
         self.pools.on_lease_ended()
         if commit:
-            self.write_behind(lease.pinned_chain, lease.keys_to_write, lease.tiers_to_write)
+            is_likely = self._is_likely_read(lease)
+            self.write_behind(lease.pinned_chain, lease.keys_to_write, lease.tiers_to_write, is_likely_read=is_likely)
         for writer in self.writers:
             writer.touch(lease.pinned_chain)
 
     def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
-        """Tell eviction of a request for `chain`, whose first `num_hits` keys were cached."""
+        """Tell eviction and the writers of a request for `chain`, whose first `num_hits` keys were cached."""
         self.index.record_request(chain, num_hits)
         if self.disk:
             self.disk.record_request(chain, num_hits)
+        if not num_hits or num_hits < CONTINUING_HIT_SHARE * len(chain):
+            return
+        if num_hits < len(chain):
+            self._continuing_keys[chain[num_hits]] = None
+            if len(self._continuing_keys) > MAX_CONTINUING_KEYS:
+                self._continuing_keys.popitem(last=False)
+        for writer in self.writers:
+            if writer.is_working and writer.has_put_off(chain):
+                writer.submit(WriteJob(next(self._tickets), chain))
 
     # Lookup
 
@@ -180,14 +203,15 @@ class Store:
         """Return the fastest tier that contains each key. A tier that is slower than prefill is passed over."""
         keys = request.keys
         deadline = time.monotonic() + request.wait
-        if _allows(request.tiers, MEMORY):
+        await self.pacer.pause(len(keys))
+        if allows(request.tiers, MEMORY):
             found = protocol.Found(request.id, self.find_in_memory(keys))
         else:
             found = protocol.Found(request.id, [None] * len(keys))
 
         for reader in self.readers:
             missing = [position for position, tier in enumerate(found.tiers) if tier is None]
-            if not missing or not _allows(request.tiers, reader.tier.kind):
+            if not missing or not allows(request.tiers, reader.tier.kind):
                 continue
             tier_deadline = deadline
             if request.prefill_speed and not reader.is_local:
@@ -232,7 +256,7 @@ class Store:
         async def measure() -> None:
             lease = self.open_lease()
             try:
-                await self._loader.read(lease, sample_keys, time.monotonic() + BATCH_SECONDS, [reader])
+                await self._loader.read(lease, sample_keys, [reader], ReadOptions(BATCH_SECONDS))
             finally:
                 self.release(lease)
 
@@ -247,18 +271,27 @@ class Store:
     async def read(
         self, lease: Lease, keys: Sequence[bytes], deadline: float, *, local_only: bool = False
     ) -> ReadResult:
-        """Add a leading run of `keys` to the lease, loading what is not in RAM. Return all of the lease's slots."""
+        """`read_with` for the daemon's own work. The time until `deadline` is how long a tier may be silent."""
+        options = ReadOptions(wait=max(deadline - time.monotonic(), 0))
+        return await self.read_with(options, lease, keys, local_only=local_only)
+
+    async def read_with(
+        self, options: ReadOptions, lease: Lease, keys: Sequence[bytes], *, local_only: bool = False
+    ) -> ReadResult:
+        """Add a leading run of `keys` to the lease, loading what is not in RAM. Return the run's slots."""
+        await self.pacer.pause(len(keys))
         if lease.is_released:  # its client has left already
-            return ReadResult([], is_next_lost=False)
+            return ReadResult([])
         if all(self.find_in_memory(keys)):
-            for key in keys:
-                lease.add_entry(self.index.entries[key])
-            return ReadResult([entry.slot() for entry in lease.entries], is_next_lost=False)
+            entries = [self.index.entries[key] for key in keys]
+            for entry in entries:
+                lease.add_entry(entry)
+            return ReadResult([entry.slot() for entry in entries])
         if local_only:
             readers = self._local_readers
         else:
             readers = sorted(self.readers, key=lambda reader: reader.speed.was_too_slow)
-        return await self._loader.read(lease, keys, deadline, readers)
+        return await self._loader.read(lease, keys, readers, options)
 
     def views_of(self, entry: Entry) -> list[memoryview]:
         """Return an entry's bytes in the arena, one view for each extent."""
@@ -267,71 +300,34 @@ class Store:
 
     # Store
 
-    def reserve(
-        self,
-        lease: Lease,
-        writes: Sequence[protocol.Write],
-        tiers: Sequence[str] | None,
-        pool_role: protocol.PoolRole | None = None,
-    ) -> list[Slot]:
-        """Return slots for as many leading writes as fit now. An entry that is already there gets an empty grant."""
-        lease.keys_to_write = [write.header.key for write in writes]
-        lease.tiers_to_write = tiers
-        is_transient = not _allows(tiers, MEMORY)
-        slots: list[Slot] = []
-        if not is_transient or any(_allows(tiers, writer.tier.kind) for writer in self.writers):
-            self.index.expire_among(lease.keys_to_write)
-            default_expiry = self._default_expiry()
-            for write in writes:
-                if default_expiry and not write.header.expires:
+    async def reserve(self, lease: Lease, request: protocol.Reserve) -> list[Slot]:
+        """Return slots for as many leading writes as fit. An entry that is already there gets an empty grant."""
+        keys = [write.header.key for write in request.writes]
+        self.index.expire_among(keys)
+        if default_expiry := self._default_expiry():
+            for write in request.writes:
+                if not write.header.expires:
                     write.header = msgspec.structs.replace(write.header, expires=default_expiry)
-                if pool_role and not self.pools.admit(write, pool_role, has_lower_tiers=bool(self.writers)):
-                    slots.append(DECLINED)
-                    continue
-                slot = self._reserve_slot(lease, write, is_transient=is_transient)
-                if slot is None:
-                    break
-                slots.append(slot)
-        self.counters["unstored_entries"] += len(writes) - len(slots)
+        slots = await self._reserver.reserve(lease, request)
+        lease.keys_to_write = keys[: len(slots)]
+        lease.tiers_to_write = request.tiers
+        if not request.will_retry or (request.wait and not slots):
+            self.counters["unstored_entries"] += len(keys) - len(slots)
         return slots
 
-    def _reserve_slot(self, lease: Lease, write: protocol.Write, *, is_transient: bool) -> Slot | None:
-        """Return the slot for one write, or None if there is no room."""
-        header = write.header
-        if header.token_bytes:
-            self._matcher.start()
-        entry = self.index.entries.get(header.key)
-        if entry:
-            if entry.header.without_optional_fields == header.without_optional_fields:
-                entry.is_transient &= is_transient
-                self._update_header(entry, header)
-                return entry.slot()
-            self.index.remove(header.key)  # it was stored with values and this is without, or the reverse
-
-        all_parts = (1 << header.num_parts) - 1
-        grant = self.index.begin_write(header, int.from_bytes(write.parts, "little") & all_parts)
-        if grant is None:
-            return None
-        lease.grants.append(grant)
-        grant.target.entry.is_transient = is_transient
-        return grant.target.entry.slot(granted=grant.parts.to_bytes(len(write.parts), "little"))
-
-    def _update_header(self, entry: Entry, header: Header) -> None:
-        """Take over the token ids or the codec that a second store of an entry brings."""
-        if header.token_bytes and not entry.header.token_bytes:  # it was stored without blend
-            entry.header = msgspec.structs.replace(header, expires=entry.header.expires)
-            entry.backed_by = 0  # its records lack the token ids
-            self.index.notify_watchers(header.key)
-        elif (entry.header.form, entry.header.codec) != (header.form, header.codec):
-            entry.header = msgspec.structs.replace(entry.header, form=header.form, codec=header.codec)
-
     def write_behind(
-        self, chain: Sequence[bytes], keys: Sequence[bytes], tiers: Sequence[str] | None, *, is_renewal: bool = False
+        self,
+        chain: Sequence[bytes],
+        keys: Sequence[bytes],
+        tiers: Sequence[str] | None,
+        *,
+        is_renewal: bool = False,
+        is_likely_read: bool = True,
     ) -> dict[TierWriter, int]:
         """Queue those of a chain's `keys` that are in RAM for the lower `tiers`. Return each writer's ticket."""
         entries = self.index.entries
         resident_keys = [key for key in keys if key in entries]
-        writers = [writer for writer in self.writers if _allows(tiers, writer.tier.kind)]
+        writers = [writer for writer in self.writers if allows(tiers, writer.tier.kind)]
         if not resident_keys or not writers:
             return {}
         tier_bits = sum(writer.tier_bit for writer in writers)
@@ -339,8 +335,27 @@ class Store:
             entries[key].pending_tiers |= tier_bits
         tickets = {writer: next(self._tickets) for writer in writers}
         for writer, ticket in tickets.items():
-            writer.submit(WriteJob(ticket, chain, resident_keys, is_renewal=is_renewal))
+            job = WriteJob(ticket, chain, resident_keys, is_renewal=is_renewal, is_likely_read=is_likely_read)
+            writer.submit(job)
         return tickets
+
+    def _is_likely_read(self, lease: Lease) -> bool:
+        """Return whether a store names its tiers, goes on with a conversation, or is of a prompt larger than RAM."""
+        if lease.tiers_to_write is not None or not self._continuing_keys.keys().isdisjoint(lease.pinned_chain):
+            return True
+        return any(grant.target.entry.protected_until for grant in lease.grants)
+
+    def _can_reload(self, entry: Entry) -> bool:
+        """Return whether a lower tier that an entry came from, or went to, can be expected to give it back."""
+        is_on_disk = self.disk is not None and self.disk.is_indexed(entry.header.key)
+        readers = [reader for reader in self.readers if entry.backed_by & reader.tier_bit]
+        return any(is_on_disk if reader.is_local else not reader.is_down for reader in readers)
+
+    def _is_being_written(self, entry: Entry) -> bool:
+        return any(entry.pending_tiers & writer.tier_bit and writer.is_working for writer in self.writers)
+
+    def _is_writing(self) -> bool:
+        return any(writer.in_flight and writer.is_working for writer in self.writers)
 
     # Expiry
 
@@ -389,13 +404,16 @@ class Store:
         """Return a ticket for `wait_for_flush`, behind every write that is queued now and every renewal."""
         if self._has_seen_expiry():
             self.renewer.start_flush()
-        return self.start_scan()
+        return self.start_scan(needs_first_scan=False)
 
-    def start_scan(self) -> int:
-        """Have the disk scanned and brought within its bounds. Return a ticket behind every queued write."""
+    def start_scan(self, *, needs_first_scan: bool = True) -> int:
+        """Have the disk scanned and brought within its bounds. Return a ticket behind every queued write.
+
+        Without `needs_first_scan`, the scan is left out while a large disk's first one is running.
+        """
         ticket = next(self._tickets)
         for writer in self.writers:
-            writer.submit(WriteJob(ticket))
+            writer.submit(WriteJob(ticket, needs_first_scan=needs_first_scan))
         return ticket
 
     async def wait_for_flush(self, ticket: int, deadline: float) -> bool:
@@ -430,8 +448,9 @@ class Store:
 
     @property
     def dropped_writes(self) -> int:
-        """The writes that any lower tier has dropped so far."""
-        return sum(self.counters[f"{writer.tier.name}_dropped_writes"] for writer in self.writers)
+        """The writes that any lower tier has dropped or skipped so far."""
+        names = [f"{writer.tier.name}_{kind}_writes" for writer in self.writers for kind in ("dropped", "skipped")]
+        return sum(self.counters[name] for name in names)
 
     # Clear
 
@@ -517,8 +536,3 @@ class Store:
         self._matcher.close()
         os.close(self.arena_fd)
         del self._arena  # the store is part of reference cycles, and the memory should go now
-
-
-def _allows(tiers: Sequence[str] | None, kind: str) -> bool:
-    """Return whether a request that names `tiers` may use this kind of tier. None allows all."""
-    return tiers is None or kind in tiers

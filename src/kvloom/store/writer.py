@@ -1,15 +1,23 @@
 """Write-behind: copies entries from the arena to one lower tier, after the stores that asked for that.
 
+One task takes the jobs in order, and starts each write as a thread becomes free. It goes on to the next job while the
+last writes of one are running, so that small jobs keep a disk busy too.
+
+Two kinds of write are put off, and done later if their entries are still in RAM: those that failed, and, while the
+disk is behind, those that are unlikely ever to be read.
+
 Invariant: a queued write keeps nothing in RAM. An entry that is evicted before its turn is dropped, and counted. So a
 slow, full or hung tier costs its own records, and never stops caching in RAM.
 """
 
 import asyncio
 import contextlib
+import itertools
+import math
 import time
 from collections import ChainMap, Counter, deque
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvloom.core import host, threads
@@ -18,29 +26,43 @@ from kvloom.store import codecs
 from kvloom.store.breaker import STALL_SECONDS, CircuitBreaker
 from kvloom.store.eviction import expires_later
 from kvloom.store.index import Entry, Index
+from kvloom.store.pacer import Pacer
 from kvloom.store.reader import TierReader
-from kvloom.store.tiers.tier import LocalTier
+from kvloom.store.tiers.tier import LocalTier, batches
+from kvloom.store.touches import BATCH_KEYS, Touches
 
 FIRST_SCAN_TICKET = 0
-MAX_QUEUED_KEYS = 1 << 18  # in jobs, and again in touches
-UPKEEP_SECONDS = 1.0  # how often hits in RAM refresh the tier's records, and expired records are removed
+MAX_QUEUED_KEYS = 1 << 18  # to write, and again in the jobs' chains
+UPKEEP_SECONDS = 1.0  # how often expired records are removed, and touches that are due are passed on
 REMOTE_STALL_SECONDS = 60.0  # long, as a library's write of a large record shows no progress
-MAX_DISK_THREADS = 4
-MAX_REMOTE_THREADS = 8
+WRITES_PER_DIRECTORY = 4  # that run at once
+MAX_REMOTE_WRITES = 8
+UPKEEP_THREADS = 2  # beside those that write
+SCAN_BEFORE_WRITES_SECONDS = 1.0  # after the start, for which writes wait for the first scan
+SCAN_BEFORE_FLUSH_SECONDS = 3.0  # and for which a flush does
+
+BEHIND_SECONDS = 1.0  # a disk is the limit if a job has been queued for so long
+LATE_BATCH_KEYS = 64  # of the writes that were put off, which are done between two jobs
+FIRST_RETRY_SECONDS = 1.0  # after a failed write; it doubles while the tier keeps failing
+MAX_RETRY_SECONDS = 30.0
+MAX_FAILURES = 3  # of one entry's write, on a tier that takes others
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class WriteJob:
-    """The writes of one store. A job without a chain only has the disk scanned and brought within its bounds."""
+    """The writes of one store. A job without a chain ends all earlier writes, and then has the disk scanned."""
 
-    ticket: int  # later jobs have higher ones
+    ticket: float  # later jobs have higher ones
     chain: Sequence[bytes] = ()
     keys_to_write: Sequence[bytes] = ()
     is_renewal: bool = False  # its purpose is to give records their entries' later expiry
+    is_likely_read: bool = True  # if not, it gives way to other jobs while the disk is behind
+    needs_first_scan: bool = True  # for a job without a chain: it waits for that, however long it takes
+    queued_at: float = field(default_factory=time.monotonic)
 
 
 class TierWriter:
-    """The write side of one lower tier: a queue of jobs, and a task that does them in order."""
+    """The write side of one lower tier: a queue of jobs, and a task that starts them in order."""
 
     def __init__(
         self,
@@ -50,13 +72,17 @@ class TierWriter:
         views_of: Callable[[Entry], list[memoryview]],
         counters: Counter[str],
         default_codec: str,
+        pacer: Pacer,
     ) -> None:
         """The tier's `reader` knows its health, and closes it. `disk` is that same tier, if it is this machine's."""
         self.tier = reader.tier
         self.tier_bit = reader.tier_bit
+        max_writes = min(host.available_cores(), MAX_REMOTE_WRITES)
+        if disk:
+            max_writes = WRITES_PER_DIRECTORY * disk.num_directories
         self.breaker = CircuitBreaker(
             f"{self.tier.name}_write",
-            num_threads=min(host.available_cores(), MAX_DISK_THREADS if disk else MAX_REMOTE_THREADS),
+            num_threads=max_writes + UPKEEP_THREADS,
             counters=counters,
             stall_seconds=STALL_SECONDS if disk else REMOTE_STALL_SECONDS,
         )
@@ -72,116 +98,250 @@ class TierWriter:
         self._views_of = views_of
         self._counters = counters
         self._default_codec = default_codec
+        self._pacer = pacer
+
         self._jobs: deque[WriteJob] = deque()
         self._num_queued_keys = 0
-        self._touched: dict[bytes, None] = {}  # oldest first
-        self._finished_ticket = -1
-        self._next_expiry_at = 0.0
-        self._job_arrived = asyncio.Event()
+        self._num_chain_keys = 0
+        self._num_likely_jobs = 0
+        self._started_jobs: set[WriteJob] = set()  # that have left the queue, and have not finished
+        self._writes: dict[bytes, asyncio.Task[None]] = {}  # that are running, by key
+        self._free_threads = asyncio.Semaphore(max_writes)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._has_news = asyncio.Event()
         self._job_finished = asyncio.Event()
-        self.submit(WriteJob(FIRST_SCAN_TICKET))  # no write may come before the disk knows what it contains
-        self._task = threads.critical_task(self._run_forever())
+
+        # The writes that were put off, oldest first. All of their entries are in RAM.
+        self._failed: dict[bytes, int] = {}  # with how often each has failed on a working tier
+        self._skipped: dict[bytes, None] = {}
+        self._retry_at = 0.0
+        self._retry_seconds = FIRST_RETRY_SECONDS
+        index.watchers.append(self._forget_if_gone)
+
+        self._touches = Touches()
+        self._touching = asyncio.Lock()
+        self._next_expiry_at = 0.0
+        self._started_at = time.monotonic()
+        self._first_scan = self._start_task(self._tidy_disk(force_scan=True))
+        self._start_task(self._run_forever())
+
+    @property
+    def is_working(self) -> bool:
+        """Whether the tier takes writes: it is not down, has not just failed, and does not hang."""
+        return not (self.breaker.is_open or self._is_tier_down())
 
     def submit(self, job: WriteJob) -> None:
-        """Queue a job, or drop its writes if the queue is full."""
-        if job.chain and self._num_queued_keys + len(job.chain) > MAX_QUEUED_KEYS:
-            self._drop(job.keys_to_write)
-        elif not job.chain and self._jobs and not self._jobs[-1].chain:
-            self._jobs[-1] = job  # one scan serves both
-        else:
-            self._jobs.append(job)
-            self._num_queued_keys += len(job.chain)
-            self._job_arrived.set()
+        """Queue a job, or put off its writes if the queue is full."""
+        if job.chain and self._num_queued_keys + len(job.keys_to_write) > MAX_QUEUED_KEYS:
+            self._drop_for_now(job.keys_to_write)
+            return
+        if not job.chain and self._jobs and not self._jobs[-1].chain:  # one scan serves both
+            self._jobs[-1].needs_first_scan |= job.needs_first_scan
+            return
+        if job.keys_to_write and self._num_chain_keys + len(job.chain) > MAX_QUEUED_KEYS:
+            job.chain = job.keys_to_write  # which bounds the queue's memory, and only matters to a tiny tier
+        self._jobs.append(job)
+        self._count_queued(job, 1)
+        self._has_news.set()
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        """Have a chain's records marked as used, with the next batch."""
-        touched = self._touched
-        if len(touched) < MAX_QUEUED_KEYS:
-            for key in reversed(chain):
-                touched.pop(key, None)
-                touched[key] = None
+        """Have a chain's records marked as used, with a later batch."""
+        self._touches.add(chain)
+
+    def has_put_off(self, chain: Sequence[bytes]) -> bool:
+        """Return whether some of a chain's writes have been put off. Any job with that chain does them."""
+        return any(keys and not keys.keys().isdisjoint(chain) for keys in (self._failed, self._skipped))
 
     async def wait_for_ticket(self, ticket: int, deadline: float) -> bool:
         """Wait until the job with `ticket`, and all before it, are done. Return False if that is late."""
+        if ticket == FIRST_SCAN_TICKET:
+            return await self._wait_for_first_scan(deadline)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(deadline - time.monotonic()):
-                while self._finished_ticket < ticket:
+                while not self._has_finished(ticket):
                     self._job_finished.clear()
                     await self._job_finished.wait()
-        return self._finished_ticket >= ticket
+        return self._has_finished(ticket)
 
     def close(self) -> None:
         """Stop, and abandon the queued jobs."""
-        self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.breaker.close()
 
+    # The queue
+
     async def _run_forever(self) -> None:
+        await self._wait_for_first_scan(self._started_at + SCAN_BEFORE_WRITES_SECONDS)
         while True:
             await self._wait_for_work()
             await self._do_upkeep()
-            if self._jobs and not self._is_tier_down():
-                await self._run_job(self._pop_job())
-            # After a failure, the queued jobs would fail too. Later jobs are the retry.
-            while self._jobs and (self._is_tier_down() or self.breaker.is_open):
+            if self._is_tier_down():
+                await self._drop_queue()
+                continue
+            if late_keys := self._due_late_writes():
+                await self._run_late_writes(late_keys)
+            if self._jobs:
                 job = self._pop_job()
-                self._drop(job.keys_to_write)
-                self._finished_ticket = job.ticket
-            self._job_finished.set()
+                await (self._run_job(job) if job.chain else self._run_scan(job))
 
     async def _wait_for_work(self) -> None:
         """Wait for a job or the time for upkeep, and then for the end of any pause after a failure."""
-        self._job_arrived.clear()
+        self._has_news.clear()
         if not self._jobs:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(UPKEEP_SECONDS):
-                    await self._job_arrived.wait()
+                    await self._has_news.wait()
+        await self._pacer.pause()
         pause = self.breaker.retry_at - time.monotonic()
         if pause > 0:
             await asyncio.sleep(pause)
 
+    def _pop_job(self) -> WriteJob:
+        job = self._jobs.popleft()
+        self._count_queued(job, -1)
+        self._started_jobs.add(job)
+        return job
+
+    def _count_queued(self, job: WriteJob, sign: int) -> None:
+        self._num_queued_keys += sign * max(len(job.keys_to_write), 1)
+        self._num_chain_keys += sign * len(job.chain)
+        if job.keys_to_write and job.is_likely_read:
+            self._num_likely_jobs += sign
+
+    def _has_finished(self, ticket: int) -> bool:
+        unfinished = itertools.chain(self._started_jobs, itertools.islice(self._jobs, 1))
+        return all(job.ticket > ticket for job in unfinished)
+
+    def _finish_job(self, job: WriteJob) -> None:
+        self._started_jobs.discard(job)
+        self._job_finished.set()
+
+    async def _drop_queue(self) -> None:
+        """After a failure, the queued jobs would fail too. Later jobs, and the late writes, are the retry."""
+        while self._jobs and not self._can_write():
+            job = self._pop_job()
+            self._drop_for_now(job.keys_to_write)
+            self._finish_job(job)
+            await self._pacer.pause()
+
+    def _start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = threads.critical_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    # Upkeep and scans
+
     async def _do_upkeep(self) -> None:
-        """Pass on the touches, and have expired records removed."""
-        if self._touched and not self._is_tier_down():
-            youngest_first = list(reversed(self._touched))
-            self._touched = {}
-            await self.breaker.run(partial(self.tier.touch, youngest_first))
+        """Pass on the touches that are due, and have expired records removed."""
+        if self._touches.are_due and not self._touching.locked():
+            if len(self._touches) <= BATCH_KEYS:
+                await self._pass_on_touches()
+            else:
+                self._start_task(self._pass_on_touches())  # as writes must not wait for so many
         if time.monotonic() > self._next_expiry_at and not self._is_tier_down():
             self._next_expiry_at = time.monotonic() + UPKEEP_SECONDS
             await self.breaker.run(self.tier.expire)
 
-    def _pop_job(self) -> WriteJob:
-        job = self._jobs.popleft()
-        self._num_queued_keys -= len(job.chain)
-        return job
+    async def _pass_on_touches(self) -> None:
+        async with self._touching:
+            for _ in range(math.ceil(len(self._touches) / BATCH_KEYS)):
+                if not self._is_tier_down():
+                    await self.breaker.run(partial(self.tier.touch, self._touches.take_batch()))
 
-    async def _run_job(self, job: WriteJob) -> None:
-        # The job's chain is kept too, so that a tail which does not fit is dropped, and not written over its head.
-        keep = ChainMap(self._index.pins, self._index.disk_pins, dict.fromkeys(job.chain, 1))
-        if self._disk:
-            await self._tidy_disk(self._disk, keep, force_scan=not job.chain)
-        if job.keys_to_write:
-            up_to_date = await self._find_up_to_date(job)
-            for key in up_to_date:
-                self._mark_done(key)
-            too_large = self._find_beyond_capacity(job.chain).intersection(job.keys_to_write) - up_to_date
-            self._drop(list(too_large))
-            # The workers share one iterator, so each key is written once, and roughly in order.
-            keys = (key for key in job.keys_to_write if key not in too_large and key not in up_to_date)
-            await asyncio.gather(*(self._write_keys(keys, keep) for _ in range(self.breaker.num_threads)))
-            self.touch(job.chain)
-        self._finished_ticket = job.ticket
+    async def _run_scan(self, job: WriteJob) -> None:
+        """Start the writes that were put off, and leave the rest of the job to a task."""
+        for keys in batches([*self._failed, *self._skipped], LATE_BATCH_KEYS):
+            if self._can_write():
+                await self._run_late_writes(keys)
+        self._start_task(self._finish_scan(job, earlier_jobs=self._started_jobs - {job}))
 
-    async def _tidy_disk(self, disk: LocalTier, keep: Container[bytes], *, force_scan: bool) -> None:
-        def tidy() -> bool:
+    async def _finish_scan(self, job: WriteJob, earlier_jobs: set[WriteJob]) -> None:
+        while not earlier_jobs.isdisjoint(self._started_jobs):
+            self._job_finished.clear()
+            await self._job_finished.wait()
+        await self._pass_on_touches()
+        deadline = math.inf if job.needs_first_scan else self._started_at + SCAN_BEFORE_FLUSH_SECONDS
+        if await self._wait_for_first_scan(deadline):
+            await self._tidy_disk(force_scan=True)
+        self._finish_job(job)
+
+    async def _wait_for_first_scan(self, deadline: float) -> bool:
+        if not self._first_scan.done():
+            await asyncio.wait([self._first_scan], timeout=max(deadline - time.monotonic(), 0))
+        return self._first_scan.done()
+
+    async def _tidy_disk(self, *, force_scan: bool, chain: Sequence[bytes] = ()) -> None:
+        def tidy(disk: LocalTier, keep: Container[bytes]) -> bool:
             disk.tidy(force_scan, keep)
             return True
 
-        self.last_scan_failed = not await self.breaker.run(tidy)
+        if self._disk:
+            has_failed = not await self.breaker.run(partial(tidy, self._disk, self._keys_to_keep(chain)))
+            if force_scan or has_failed:
+                self.last_scan_failed = has_failed
 
-    async def _find_up_to_date(self, job: WriteJob) -> set[bytes]:
+    def _keys_to_keep(self, chain: Sequence[bytes]) -> Container[bytes]:
+        """Return what a write must not evict. With its own chain, a tail that does not fit leaves its head alone."""
+        index = self._index
+        return ChainMap(index.lease_pins, index.pins, index.disk_pins, dict.fromkeys(chain, 1))
+
+    # Jobs
+
+    async def _run_job(self, job: WriteJob) -> None:
+        """Start a job's writes, with those of its chain that were put off, or else put it off too."""
+        has_put_off = self.has_put_off(job.chain)
+        is_behind = self._disk and self._num_likely_jobs and time.monotonic() > job.queued_at + BEHIND_SECONDS
+        if is_behind and not job.is_likely_read:
+            self._skip(job.keys_to_write)
+            self._finish_job(job)
+            return
+        keys = job.keys_to_write
+        if has_put_off:
+            keys = list(dict.fromkeys([*filter(self._is_put_off, job.chain), *keys]))
+        await self._start_writes(job, keys, too_large=self._find_beyond_capacity(job.chain))
+
+    async def _run_late_writes(self, keys: Sequence[bytes]) -> None:
+        job = WriteJob(math.inf, chain=keys)
+        self._started_jobs.add(job)
+        await self._start_writes(job, list(filter(self._is_put_off, keys)), too_large=())
+
+    async def _start_writes(self, job: WriteJob, keys: Sequence[bytes], too_large: Container[bytes]) -> None:
+        """Start to write those of `keys` that need it. The job is finished once they have ended."""
+        if earlier_writes := [self._writes[key] for key in keys if key in self._writes]:
+            await asyncio.wait(earlier_writes)
+        if self._first_scan.done():
+            await self._tidy_disk(force_scan=False, chain=job.chain)
+        up_to_date = await self._find_up_to_date(keys, is_renewal=job.is_renewal)
+        keep = self._keys_to_keep(job.chain)
+        queued_keys = set(job.keys_to_write)
+        writes = []
+        for key in dict.fromkeys(keys):
+            await self._pacer.pause(len(keys))
+            if key in up_to_date:
+                self._mark_done(key)
+            elif key in too_large or key not in self._index.entries:
+                self._drop(key, is_counted=key in queued_keys)
+            else:
+                await self._free_threads.acquire()
+                self._writes[key] = self._start_task(self._write_key(key, keep, is_late=key not in queued_keys))
+                writes.append(self._writes[key])
+        self._start_task(self._finish_writes(job, writes))
+
+    async def _finish_writes(self, job: WriteJob, writes: Sequence[asyncio.Task[None]]) -> None:
+        if running := [write for write in writes if not write.done()]:
+            await asyncio.wait(running)
+        self.touch(job.chain)
+        self._finish_job(job)
+        await self._drop_queue()
+        if writes and (self._failed or self._skipped):
+            self._has_news.set()
+
+    async def _find_up_to_date(self, keys: Sequence[bytes], *, is_renewal: bool) -> set[bytes]:
         """Return the keys whose records can stay as they are. An entry takes over its record's later expiry."""
         entries = self._index.entries
-        resident = [entries[key] for key in job.keys_to_write if key in entries]
+        resident = [entries[key] for key in keys if key in entries]
         keys = [entry.header.key for entry in resident if entry.header.expires or not self._must_replace(entry)]
         if not keys:
             return set()
@@ -196,9 +356,10 @@ class TierWriter:
                 continue
             self._index.extend_expiry(entry, record.expires)
             needs_renewal = expires_later(entry.header.expires, record.expires)
-            if needs_renewal and (job.is_renewal or key not in self.scheduled_renewals):
+            if needs_renewal and (is_renewal or key not in self.scheduled_renewals):
                 continue
             if not self._must_replace(entry):
+                self._index.mark_backed(entry, self.tier_bit)
                 up_to_date.add(key)
         return up_to_date
 
@@ -220,21 +381,36 @@ class TierWriter:
                 beyond.add(key)
         return beyond
 
-    async def _write_keys(self, keys: Iterator[bytes], keep: Container[bytes]) -> None:
-        for key in keys:
+    # One write
+
+    async def _write_key(self, key: bytes, keep: Container[bytes], *, is_late: bool) -> None:
+        """Write a key's entry on the thread that has been taken for it. A late write has been counted already."""
+        try:
             if self.before_write and self._can_write():
                 await self._reader.ready.wait()
                 await self.before_write()
             entry = self._index.entries.get(key)
-            if entry and self._can_write() and await self._write_entry(entry, keep):
-                self._counters[f"{self.tier.name}_writes"] += 1
-                self._mark_done(key)
+            if entry is None:
+                self._drop(key, is_counted=not is_late)
+            elif not self._can_write():
+                self._drop_for_now([key], is_counted=not is_late)
             else:
-                self._drop([key])
+                was_working = self.breaker.last_error is None
+                written_bytes = await self._write_entry(entry, keep)
+                if written_bytes is None:
+                    self._note_failure(key, was_working=was_working, is_counted=not is_late)
+                elif not written_bytes:  # the tier has no room
+                    self._drop(key, is_counted=not is_late)
+                else:
+                    self._counters[f"{self.tier.name}_late_writes"] += is_late
+                    self._mark_done(key)
+        finally:
             self.progress += 1
+            del self._writes[key]
+            self._free_threads.release()
 
-    async def _write_entry(self, entry: Entry, keep: Container[bytes]) -> bool:
-        """Write one entry under a lease, and return whether that worked."""
+    async def _write_entry(self, entry: Entry, keep: Container[bytes]) -> int | None:
+        """Write one entry under a lease. Return the record's size, 0 if there is no room, or None after a failure."""
         key = entry.header.key
         entry.lease_count += 1
         self.in_flight[key] = entry
@@ -246,12 +422,14 @@ class TierWriter:
         finally:
             self.in_flight.pop(key, None)
             self._index.release(entry)
-        if not written_bytes:
-            return False
-        entry.backed_by |= self.tier_bit
-        self._counters[f"{self.tier.name}_written_bytes"] += written_bytes
-        self.breaker.record_success()
-        return True
+        if written_bytes:
+            self._index.mark_backed(entry, self.tier_bit)
+            self._counters[f"{self.tier.name}_writes"] += 1
+            self._counters[f"{self.tier.name}_written_bytes"] += written_bytes
+            self._touches.num_writes += 1
+            self._retry_seconds = FIRST_RETRY_SECONDS
+            self.breaker.record_success()
+        return written_bytes
 
     def _write_record(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> int:
         """Encode and write a record, on a worker thread. Return its size, or 0 if there is no room."""
@@ -271,15 +449,67 @@ class TierWriter:
     def _can_write(self) -> bool:
         return time.monotonic() >= self.breaker.retry_at and not self._is_tier_down()
 
-    def _drop(self, keys: Sequence[bytes]) -> None:
-        """Give up on writes. They count as dropped, unless their entries were cleared."""
+    # Writes that are not done now
+
+    def _is_put_off(self, key: bytes) -> bool:
+        return key in self._failed or key in self._skipped
+
+    def _due_late_writes(self) -> list[bytes]:
+        """Return some failed writes if it is time to try again, and some skipped ones if the queue is empty."""
+        if time.monotonic() < self._retry_at:
+            return []
+        keys = itertools.chain(self._failed, () if self._jobs else self._skipped)
+        return list(itertools.islice((key for key in keys if key not in self._writes), LATE_BATCH_KEYS))
+
+    def _note_failure(self, key: bytes, *, was_working: bool, is_counted: bool) -> None:
+        """Put off a write that has failed, unless it is the entry that the tier will not take."""
+        num_failures = self._failed.pop(key, 0) + was_working
+        if num_failures >= MAX_FAILURES:
+            self._drop(key, is_counted=is_counted)
+            return
+        self._drop_for_now([key], is_counted=is_counted)
+        if key in self._failed:
+            self._failed[key] = num_failures
+
+    def _drop_for_now(self, keys: Iterable[bytes], *, is_counted: bool = True) -> None:
+        """Count writes as dropped, and try them again after a pause if their entries stay in RAM."""
         for key in keys:
-            if self._index.history.removal_reason(key) != "cleared":
-                self._counters[f"{self.tier.name}_dropped_writes"] += 1
+            num_failures = self._failed.get(key, 0)
+            self._drop(key, is_counted=is_counted)
+            if key in self._index.entries:
+                self._failed[key] = num_failures
+        if time.monotonic() >= self._retry_at:
+            self._retry_at = time.monotonic() + self._retry_seconds
+            self._retry_seconds = min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
+
+    def _skip(self, keys: Iterable[bytes]) -> None:
+        """Leave writes until the queue is empty, or their prompt is used again."""
+        for key in keys:
             self._mark_done(key)
+            self._skipped[key] = None
+            self._forget_if_gone(key)
+
+    def _forget_if_gone(self, key: bytes) -> None:
+        """Forget a write that was put off, if its entry has left RAM. Only now does a skipped one count."""
+        if self._is_put_off(key) and key not in self._index.entries:
+            if key in self._skipped:
+                self._count_unless_cleared("skipped_writes", key)
+            self._mark_done(key)
+
+    def _drop(self, key: bytes, *, is_counted: bool) -> None:
+        """Give up on a write."""
+        if is_counted:
+            self._count_unless_cleared("dropped_writes", key)
+        self._mark_done(key)
+
+    def _count_unless_cleared(self, counter: str, key: bytes) -> None:
+        if self._index.history.removal_reason(key) != "cleared":
+            self._counters[f"{self.tier.name}_{counter}"] += 1
 
     def _mark_done(self, key: bytes) -> None:
         """Note that this tier is done with a key. A transient entry leaves RAM once every tier is."""
+        self._failed.pop(key, None)
+        self._skipped.pop(key, None)
         entry = self._index.entries.get(key)
         if entry is None:
             return

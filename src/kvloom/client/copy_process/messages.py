@@ -122,6 +122,7 @@ class CopyReply(msgspec.Struct):
     stored_tokens: int = 0
     faults: dict[str, int] = {}  # that the copy process has counted, by reason
     failure: tuple[str, str] | None = None  # the reason and the detail of a fault that ended the command
+    progress: int = 0  # in the reply to a `Detach`: it grows while any load or store gets on
 
 
 CopyCommand = Attach | Detach | LoadCommand | StoreCommand | NextLayer

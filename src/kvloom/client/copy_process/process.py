@@ -18,7 +18,7 @@ from kvloom.core.protocol import Channel
 from kvloom.daemon.launch import READY, read_line, start_module
 
 START_SECONDS = 120.0  # the longest that a start may take
-STUCK_SECONDS = 120.0  # the longest wait for a reply, even from a process that answers pings
+STUCK_SECONDS = 120.0  # the longest wait for a reply from a process that answers pings, but shows no progress
 MIN_RESTART_SECONDS = 5.0  # between two starts
 
 
@@ -108,17 +108,22 @@ class CopyProcess:
     def _receive_reply(self, channel: Channel, timeout: float) -> CopyReply:
         """Wait for the next reply, for as long as the process answers pings and is not stuck."""
         deadline = time.monotonic() + max(timeout, STUCK_SECONDS)
+        progress = None
         while time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 reply: CopyReply = channel.receive()
                 return reply
-            self._ping(timeout)
+            earlier_progress = progress
+            progress = self._ping(timeout)
+            if earlier_progress not in (None, progress):
+                deadline = time.monotonic() + max(timeout, STUCK_SECONDS)
         raise TimeoutError("its copy is stuck")
 
-    def _ping(self, timeout: float) -> None:
-        """Raise OSError unless the process answers a command that does nothing."""
+    def _ping(self, timeout: float) -> int:
+        """Return the process's progress, or raise OSError if it does not answer a command that does nothing."""
         with self._connect(timeout) as connection:
-            Channel(connection, CopyReply).ask(Detach())
+            reply: CopyReply = Channel(connection, CopyReply).ask(Detach())
+        return reply.progress
 
 
 _copy_processes: list[CopyProcess] = []  # the first copy process of this process, and then its latest replacement

@@ -75,6 +75,7 @@ class CopyProcessServer:
                         self._attach(command)
                     case Detach():
                         self._detach(command)
+                        reply.progress = sum(client.transfers.progress for client in list(self._clients.values()))
                     case LoadCommand():
                         self._load(command, channel, reply)
                     case StoreCommand():
