@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kvloom.core import protocol
+from kvloom.core import host, protocol
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
 from kvloom.core.lineage import chunk_size_in
 from kvloom.daemon.admin import commands
@@ -96,6 +96,8 @@ class EntryCommands:
         if command.tier in (None, protocol.MEMORY):
             listings[protocol.MEMORY] = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), selection)
         result = await self._tier_ops.run_cpu_work(self._describe_listings, listings, selection, command.limit)
+        listings.clear()
+        await self._tier_ops.run_cpu_work(host.release_free_memory)
         return result | {"failed": failed}
 
     def _describe_listings(self, listings: dict[str, Listing], selection: Selection, limit: int) -> CommandResult:

@@ -100,7 +100,7 @@ class TierSweeper:
     async def sweep_disk(self, sweep: ClearSweep, *, at_startup: bool = False) -> None:
         """Clear the disk after a new scan. `at_startup`, wait only for the first scan, and for no write."""
         for disk in self._tier_ops.disks:
-            await self._start_disk_clear(sweep, at_startup=at_startup)
+            await self._mark_failed_directories(sweep, at_startup=at_startup)
             if at_startup:
                 is_scanned = await self._tier_ops.wait_for_first_scan()
             else:
@@ -108,6 +108,7 @@ class TierSweeper:
             if not is_scanned:
                 sweep.failed[disk.tier.name] = TIER_IS_BEHIND
             await self._sweep_lower_tier(sweep, disk)
+            await self._mark_failed_directories(sweep, at_startup=at_startup)
 
     async def sweep_remote(self, sweep: ClearSweep, remote: TierReader) -> None:
         """Clear a remote tier, once this daemon has no cleared entry on its way there."""
@@ -118,12 +119,14 @@ class TierSweeper:
         """Clear the tiers of one kind. Queued writes land first, as the other tiers are to keep their copies."""
         readers = self._tier_ops.readers_of(kind)
         if kind == protocol.DISK:
-            await self._start_disk_clear(sweep, at_startup=False)
+            await self._mark_failed_directories(sweep, at_startup=False)
         late_tiers = await self._tier_ops.flush()
         for reader in readers:
             if reader.tier.name in late_tiers:
                 sweep.failed[reader.tier.name] = TIER_IS_BEHIND
             await self._sweep_lower_tier(sweep, reader)
+        if kind == protocol.DISK:
+            await self._mark_failed_directories(sweep, at_startup=False)
         if kind == protocol.MEMORY:
             listing = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), sweep.selection)
             removed = await self._select_in_memory(sweep, listing)
@@ -139,8 +142,11 @@ class TierSweeper:
                 return
             await asyncio.sleep(WRITE_POLL_SECONDS)
 
-    async def _start_disk_clear(self, sweep: ClearSweep, *, at_startup: bool) -> None:
-        """Have each failed directory of the disk emptied when it comes back, and name it in the sweep."""
+    async def _mark_failed_directories(self, sweep: ClearSweep, *, at_startup: bool) -> None:
+        """Have each failed directory of the disk emptied when it comes back, and name it in the sweep.
+
+        A sweep of the disk also ends with this, as the listing lacks a directory that has failed in between.
+        """
         assert self._store.disk
         (reader,) = self._tier_ops.disks
         try:
