@@ -12,6 +12,7 @@ from call_trace import CallTrace
 from support import CHUNK, hit, prompt, record_of, wait_until
 
 MAX_FILES_OF_A_REQUEST = 30
+MAX_FILES_WITH_A_DISK = 42
 
 
 def test_few_modules_lie_loose_at_the_top():
@@ -45,5 +46,5 @@ def test_a_store_a_lookup_and_a_load_enter_few_files(has_disk, cleanup, open_cac
     files, files_with_timers = trace.files_of(serve)
     print(f"{len(files)} files: {files}\n{len(files_with_timers)} with the timers: {files_with_timers}")
     assert {"client/cache.py", "daemon/session.py"} <= set(files)
-    assert ("store/tiers/disk.py" in files) == has_disk
-    assert len(files) <= MAX_FILES_OF_A_REQUEST
+    assert ("store/tiers/disk/tier.py" in files) == has_disk
+    assert len(files) <= (MAX_FILES_WITH_A_DISK if has_disk else MAX_FILES_OF_A_REQUEST)

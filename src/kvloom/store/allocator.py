@@ -10,6 +10,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 ALIGNMENT = 64  # bytes in a cache line, which streaming stores write whole
+PAGE_BYTES = 4096  # direct I/O needs addresses, offsets and lengths that are multiples of this
+MIN_PAGE_ALIGNED_BYTES = 1 << 20
 MAX_EXTENTS = 4
 SPARE_SHARE = 1 / 32
 PIECE_BYTES = 2 << 20  # small enough to be copied and hashed while it is in the CPU's cache
@@ -51,11 +53,8 @@ class Allocator:
             extents += (offset, count)
             parts -= count
             largest -= 1
-        for offset, length in spans(tuple(extents), part_bytes):
-            taken = _aligned(length)
-            hole_size = self._remove_hole(offset)
-            self._add_hole(offset + taken, hole_size - taken)
-            self.used += taken
+        for position in range(0, len(extents), 2):
+            extents[position] = self._take(extents[position], _aligned(extents[position + 1] * part_bytes))
         return tuple(extents)
 
     def free(self, extents: Extents, part_bytes: int) -> None:
@@ -69,6 +68,20 @@ class Allocator:
                 offset = self._hole_offset_by_end[offset]
                 size += self._remove_hole(offset)
             self._add_hole(offset, size)
+
+    def _take(self, hole_offset: int, size: int) -> int:
+        """Take `size` bytes from the start of a hole, and return their offset.
+
+        A large run of whole pages starts at a page if there is room for that, so that a disk can reach it directly.
+        """
+        spare = self._remove_hole(hole_offset) - size
+        padding = -hole_offset % PAGE_BYTES
+        if size < MIN_PAGE_ALIGNED_BYTES or size % PAGE_BYTES or padding > spare:
+            padding = 0
+        self._add_hole(hole_offset, padding)
+        self._add_hole(hole_offset + padding + size, spare - padding)
+        self.used += size
+        return hole_offset + padding
 
     def _add_hole(self, offset: int, size: int) -> None:
         if size:

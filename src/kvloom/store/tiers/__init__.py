@@ -1,7 +1,7 @@
 """The tiers below RAM.
 
     tier.py            what the store asks of any tier
-    disk.py            this machine's disk
+    disk/              this machine's disk
     remote.py          any tier on another machine, on top of a `Backend`
     backend.py         `Backend`, the few methods of one kind of remote store; start here to add one
     schemes.py         which backend each URL gets: Redis, an object store, a shared directory or a plugin

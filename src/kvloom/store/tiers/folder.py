@@ -18,6 +18,7 @@ import math
 import os
 import re
 import stat
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ MARKERS_FOLDER = f"{VERSION_FOLDER}/expires"
 SCRATCH_FOLDER = f"{VERSION_FOLDER}/tmp"
 RECORD_SUFFIX = ".safetensors"
 TEMPORARY_PREFIX = "kvloom-"
+NUM_SHARDS = 256  # folders of records, by their keys' first byte
 
 # This share of a volume is kept free, up to so many bytes.
 RESERVE_SHARE = 0.05
@@ -41,6 +43,7 @@ MARKER_ATTEMPTS = 3
 
 GONE_ERRNOS = (errno.ENOENT, errno.ESTALE)  # NFS gives the second for a file that another node has replaced or removed
 UNREADABLE_ERRNOS = (errno.EIO, errno.EACCES, errno.EISDIR, errno.EBADMSG, errno.ELOOP)  # faults of one file
+DEVICE_ERRNOS = (errno.EIO, errno.ENODEV, errno.ENXIO, errno.ENOTCONN, errno.ESTALE)  # faults of a whole volume
 FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 _PLAIN_KEY_BYTES = 32
@@ -155,7 +158,7 @@ class Folder:
 
     def record_files(self) -> Iterator[tuple[bytes, os.DirEntry[str]]]:
         """Yield the plain files that have a record's path. Only a file's header shows that it is one."""
-        for shard in range(256):
+        for shard in range(NUM_SHARDS):
             shard_path = f"{self.path}/{VERSION_FOLDER}/{shard:02x}"
             # A stale NFS handle is an error here, or the shard's records would pass for gone.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(shard_path) as files:
@@ -229,17 +232,19 @@ class ScratchFolder:
         self._parent = f"{folder.path}/{SCRATCH_FOLDER}"
         self._name = ""
         self._lock_fd: int | None = None
+        self._thread_lock = threading.RLock()
 
     def ensure_exists(self) -> str:
         """Return this daemon's folder, relative to the tier's directory. The user may have deleted the last one."""
-        while self._lock_fd is None or not os.path.isdir(f"{self._parent}/{self._name}"):
-            self.close()
-            self._name = temporary_name()
-            path = self._folder.make_folder(f"{SCRATCH_FOLDER}/{self._name}")
-            with suppress_gone():  # another daemon removed it before it was locked
-                self._lock_fd = os.open(path, os.O_RDONLY)
-                fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
-        return f"{SCRATCH_FOLDER}/{self._name}"
+        with self._thread_lock:
+            while self._lock_fd is None or not os.path.isdir(f"{self._parent}/{self._name}"):
+                self.close()
+                self._name = temporary_name()
+                path = self._folder.make_folder(f"{SCRATCH_FOLDER}/{self._name}")
+                with suppress_gone():  # another daemon removed it before it was locked
+                    self._lock_fd = os.open(path, os.O_RDONLY)
+                    fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
+            return f"{SCRATCH_FOLDER}/{self._name}"
 
     def daemons_changed_at(self) -> int:
         """Return when a daemon last came or went, in nanoseconds."""
@@ -248,8 +253,10 @@ class ScratchFolder:
     def remove_abandoned(self) -> bool:
         """Remove the folders that killed daemons left. Return whether another daemon is alive."""
         has_live_daemon = False
-        for other in list_folder(self._parent):
-            if other.name == self._name or not _TEMPORARY_NAME.fullmatch(other.name):
+        with self._thread_lock:
+            others = [folder for folder in list_folder(self._parent) if folder.name != self._name]
+        for other in others:
+            if not _TEMPORARY_NAME.fullmatch(other.name):
                 continue
             try:
                 fd = os.open(other, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -266,11 +273,12 @@ class ScratchFolder:
 
     def close(self) -> None:
         """Remove and unlock this daemon's folder."""
-        fd = self._lock_fd
-        self._lock_fd = None
-        if fd is not None:
-            self._remove(self._name)
-            os.close(fd)
+        with self._thread_lock:
+            fd = self._lock_fd
+            self._lock_fd = None
+            if fd is not None:
+                self._remove(self._name)
+                os.close(fd)
 
     def _remove(self, name: str) -> None:
         path = f"{self._parent}/{name}"
