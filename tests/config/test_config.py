@@ -1,5 +1,8 @@
 """kvloom's own settings: their precedence, their values, and the file."""
 
+import json
+from pathlib import Path
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -8,7 +11,7 @@ import kvloom
 from kvloom.config import SETTING_SPECS, load_settings
 from kvloom.core import host
 
-from support import MODEL, prompt
+from support import MODEL, kvloom_command, prompt
 
 
 def from_file(tmp_path, content, **keywords):
@@ -248,3 +251,29 @@ def test_a_client_names_the_daemon_that_makes_it_approximate(open_cache, caplog)
     open_cache(address=address)
     (warning,) = approximation_warnings(caplog)
     assert f"'blend_clients' of the daemon at {address}" in warning
+
+
+def test_several_directories_read_the_same_from_every_source(tmp_path, monkeypatch):
+    both = ("/kv/a", "/kv/b")
+    for content in ("disk: [/kv/a, /kv/b]", "disk:\n  - /kv/a\n  - /kv/b/\n  - /kv/a", "disk: /kv/a, /kv/b,"):
+        assert from_file(tmp_path, content).disk == both
+    assert load_settings({"disk": [Path("/kv/a"), "/kv/b"]}).disk == load_settings({"disk": both}).disk == both
+    flags = ["--disk", "/kv/a", "--disk", "/kv/b,/kv/c"]
+    assert json.loads(kvloom_command("config", "--json", *flags).stdout)["disk"] == [*both, "/kv/c"]
+    assert from_file(tmp_path, kvloom_command("config", *flags).stdout).disk == (*both, "/kv/c")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KVLOOM_DISK", "a,b")
+    assert load_settings({}).disk_directories == (f"{tmp_path}/a", f"{tmp_path}/b")
+
+
+def test_a_comma_may_be_a_part_of_one_directorys_name(tmp_path, monkeypatch):
+    assert load_settings({"disk": "/kv/8b,fp8"}).disk == "/kv/8b,fp8"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a,b").mkdir()
+    assert load_settings({"disk": "a,b"}).disk_directories == (f"{tmp_path}/a,b",)
+
+
+@pytest.mark.parametrize("value", [",", '["/a", "/b"]', ["/a", 7], "/a,s3://b", [f"/{number}" for number in range(33)]])
+def test_a_bad_list_of_directories_is_refused(value):
+    with pytest.raises(ValueError, match=r"for 'disk'.*write"):
+        load_settings({"disk": value})

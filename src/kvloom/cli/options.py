@@ -15,6 +15,7 @@ from kvloom.config import SETTING_SPECS
 from kvloom.config.lmcache import sources as lmcache
 from kvloom.config.lmcache.rules import LMCacheOption
 from kvloom.config.lmcache.tables import BOOLEAN_FLAGS
+from kvloom.config.settings import LIST_SETTINGS
 from kvloom.core.parsing import parse_bool
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,7 +64,7 @@ def _setting_parameter(name: str) -> inspect.Parameter:
     option = typer.Option(help=spec["help"], rich_help_panel="Settings", show_default=False)
     if spec["parse"] is parse_bool:
         return _optional_parameter(name, bool, option)
-    if name == "remote":  # it may be repeated
+    if name in LIST_SETTINGS:
         return _optional_parameter(name, list[str], option)
     return _optional_parameter(name, str, option)  # the setting's own parser reads the text
 

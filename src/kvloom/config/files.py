@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import yaml
 
-from kvloom.config.settings import SETTING_SPECS, normalize_name, parse_path
+from kvloom.config.settings import LIST_SETTINGS, SETTING_SPECS, normalize_name, parse_path
 from kvloom.core.parsing import dict_without_duplicates, format_size
 
 MAX_FILE_BYTES = 64 << 10
@@ -129,11 +129,11 @@ class _SettingsLoader(yaml.BaseLoader):
 
 
 def _check_shape(name: str, value: yaml.Node) -> None:
-    """Refuse a list or a mapping as the value of one of kvloom's settings, except for a flat list in 'remote'."""
+    """Refuse a list or a mapping as the value of one of kvloom's settings, except for a flat list where one is due."""
     setting = normalize_name(name)
     if setting not in SETTING_SPECS:
         return
-    items = value.value if setting == "remote" and isinstance(value, yaml.SequenceNode) else [value]
+    items = value.value if setting in LIST_SETTINGS and isinstance(value, yaml.SequenceNode) else [value]
     for item in items:
         if not isinstance(item, yaml.ScalarNode):
             raise _error_at(item, f"{name!r} takes one plain value")

@@ -33,6 +33,8 @@ from kvloom.core.urls import REDACTED, REDIS_SCHEMES, Url, parse_urls
 DEFAULT_STAGING_BYTES = 384 << 20  # bytes, in four buffers, so that a GiB takes 11 batches
 BLEND_SELECTORS = ("question", "deviation", "first")  # the ways in which blending chooses the tokens to recompute
 EVICTION_POLICIES = ("adaptive", "lru")
+LIST_SETTINGS = ("disk", "remote")  # a file may give them as lists, and their flags may be repeated
+MAX_DISK_DIRECTORIES = 32
 _MAX_PORT = 65_535
 _MAX_TEXT_CHARACTERS = 256
 
@@ -48,6 +50,28 @@ def parse_path(value: object) -> str:
     if not isinstance(path, str) or not path.strip() or "\0" in path or "://" in path:
         raise ValueError("write a path on this machine")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _parse_directories(value: object) -> str | tuple[str, ...]:
+    """Return the path of one directory, or those of several. They come as a list, or as text with commas."""
+    items = value if isinstance(value, list | tuple) else [value]
+    paths = tuple(dict.fromkeys(parse_path(path) for item in items for path in _split_paths(item)))
+    if not 0 < len(paths) <= MAX_DISK_DIRECTORIES:
+        raise ValueError(f"write 1 to {MAX_DISK_DIRECTORIES} paths on this machine")
+    return paths[0] if len(paths) == 1 else paths
+
+
+def _split_paths(value: object) -> Sequence[object]:
+    """Split text at its commas, unless it names a directory that exists."""
+    if not isinstance(value, str) or os.path.isdir(os.path.expanduser(value)):
+        return [value]
+    if value.lstrip().startswith("["):
+        raise ValueError("write the paths with commas between them, and no brackets")
+    if "," not in value:
+        return [value]
+    # In an absolute path, a comma is a part of a name unless another path starts after it.
+    separator = r",(?=\s*(?:[/~,]|\.\.?/|$))" if os.path.isabs(value) else ","
+    return [path.strip() for path in re.split(separator, value) if path.strip()]
 
 
 def list_directories(disk: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -188,8 +212,8 @@ class Settings:
 
     # The daemon's tiers
     memory: int | None = _daemon_setting(None, parse_size, "Total CPU RAM for the KV cache, such as 16GiB.")
-    disk: str | None = _daemon_setting(None, parse_path, "Directory of the disk tier.")
-    disk_size: int = _daemon_setting(32 << 30, parse_size, "Size limit of the disk tier.")
+    disk: str | tuple[str, ...] | None = _daemon_setting(None, _parse_directories, "Directories of the disk tier.")
+    disk_size: int = _daemon_setting(32 << 30, parse_size, "Size limit of the disk tier, over all its directories.")
     remote: str | None = _daemon_setting(None, _parse_remote_urls, "URLs of remote tiers, such as Redis.", secret=True)
     eviction: str = _daemon_setting("adaptive", _one_of(*EVICTION_POLICIES), "Eviction policy: adaptive or lru.")
     pin_timeout: float = _daemon_setting(300.0, parse_timeout, "Seconds after which a forgotten pin expires.")

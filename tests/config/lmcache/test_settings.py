@@ -33,7 +33,7 @@ extra_config:
 EQUIVALENT = {
     "chunk_size": 128,
     "memory": 4 * GB,
-    "disk": "/kv/a",
+    "disk": ("/kv/a", "/kv/b"),
     "disk_size": GB // 2,
     "remote": "valkey://:s3cr3t@cache:6379",
     "blend": True,
@@ -73,7 +73,7 @@ def test_json_variables_and_connector_keys_read_as_the_file_does(write_file, exp
     keys = {
         "chunk_size": 128.0,
         "max_local_cpu_size": 4.0,
-        "local_disk": "/kv/a",
+        "local_disk": "/kv/a,/kv/b",
         "max_local_disk_size": 0.5,
         "remote_url": "valkey://cache:6379",
         "extra_config": {"valkey_password": "s3cr3t"},
@@ -95,7 +95,7 @@ def test_what_is_not_followed_to_the_letter_is_noted_once_and_without_credential
     load_settings({}, file)
     noted = sorted(message.split("'")[2] for message in caplog.messages)
     extras = ["extra_config.enable_sparse", "extra_config.gpu_to_numa_mapping"]
-    assert noted == [*extras, "local_cpu", "local_disk", "max_local_cpu_size", "use_layerwise"]
+    assert noted == [*extras, "local_cpu", "max_local_cpu_size", "use_layerwise"]
     assert "not multiplied by the ranks" in caplog.text
     assert "s3cr3t" not in caplog.text
 

@@ -51,7 +51,7 @@ def build_disk(reader: OptionReader) -> list[Translated]:
 
     with errors_naming(disk):
         paths = [path.removeprefix("file://") for path in values.parse_list(disk.value)]
-        results.append(Translated.from_converted(disk, "disk", values.take_first(paths)))
+        results.append(Translated(disk, "disk", paths))
     return results
 
 

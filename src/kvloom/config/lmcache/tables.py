@@ -48,7 +48,7 @@ FILE_KEYS = build_table(
         "chunk_size": maps_to("chunk_size"),
         "max_local_cpu_size": maps_to("memory", values.convert_memory_per_rank, "the daemon's total, not each rank's"),
         "local_cpu": checked_by(values.check_local_cpu, "RAM is always the first tier, also when this is false"),
-        "local_disk": part_of("disk", "the first directory of several"),
+        "local_disk": part_of("disk", "with commas between several directories"),
         "max_local_disk_size": part_of("disk_size", "0 turns the disk off"),
         "remote_url": part_of("remote"),
         "remote_serde": protective(checked_by(values.check_serde, "records stay plain unless you set 'codec'")),
@@ -76,7 +76,7 @@ FILE_KEYS = build_table(
         "min_retrieve_tokens": not_needed("a hit is loaded if that is measured to be faster than computing it"),
         "reserve_local_cpu_size": not_needed("a 'memory' that is more than is free is refused"),
         "local_cpu_use_hugepages": _HUGE_PAGES,
-        "local_disk_path_sharding": not_needed("all ranks share one directory"),
+        "local_disk_path_sharding": not_needed("every prompt is spread over all directories"),
         "enable_kv_events": not_needed("vLLM's --kv-events-config turns the events on"),
         "local_device use_experimental pipelined_backend error_handling blend_add_special_in_precomp": not_needed(
             "LMCache itself no longer reads it"

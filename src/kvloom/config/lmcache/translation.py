@@ -23,7 +23,7 @@ from kvloom.config.lmcache import composite, sources, unknown_names, values
 from kvloom.config.lmcache.composite import OptionReader
 from kvloom.config.lmcache.rules import LMCacheOption, Precedence, Rule, Support, Translated, errors_naming, find_rule
 from kvloom.config.lmcache.tables import EXTRA_PREFIX, MP_PREFIX, OPTION_RULES
-from kvloom.config.settings import DAEMON_SETTINGS, SETTING_SPECS
+from kvloom.config.settings import DAEMON_SETTINGS, SETTING_SPECS, list_directories
 from kvloom.core import host
 
 _SOCKET_SETTINGS = ("address", "listen")
@@ -279,7 +279,7 @@ def _reason_to_fail(setting: str, value: Any) -> str | None:
         return "needs a tokenizer, which may not be there; matches need no separator, but 'blend_separator' sets one"
     if setting == "memory" and value > host.available_memory():
         return "is more than this machine has free"
-    if setting == "disk" and not _can_write_directory(Path(value)):
+    if setting == "disk" and not all(_can_write_directory(Path(path)) for path in list_directories(value)):
         return "cannot be written"
     if setting in ("remote", "fleet"):
         for url_start, package in _TIER_PACKAGES.items():

@@ -1,0 +1,214 @@
+"""A disk tier in several directories, of which one may be added, removed, fail, hang or come back."""
+
+import contextlib
+import mmap
+import os
+import threading
+
+import pytest
+
+import kvloom
+from kvloom.core.host import ResourceUnavailable
+from kvloom.core.record import Header
+from kvloom.store import breaker
+from kvloom.store.tiers import mounts
+from kvloom.store.tiers.disk import DiskTier, directory_set
+
+from support import CHUNK, ENTRY, RECORD, Engine, hit, prompt, records, wait_until
+
+LENGTH = 16 * CHUNK
+FIRST = prompt(LENGTH, seed=1, salt="first")
+SECOND = prompt(LENGTH, seed=2, salt="second")
+
+
+@pytest.fixture
+def a(tmp_path):
+    return tmp_path / "a"
+
+
+@pytest.fixture
+def b(tmp_path):
+    return tmp_path / "b"
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(directory_set, "RETRY_SECONDS", 0.05)
+
+
+def store(cache, request):
+    Engine().store(cache, request, tiers=["disk"])
+    assert cache.flush()
+
+
+def trouble(cache):
+    return cache.stats()["trouble"].get("disk", "")
+
+
+@contextlib.contextmanager
+def failed(directory):
+    """Put a file in a directory's place, so that every call on it fails."""
+    aside = directory.with_name("aside")
+    directory.rename(aside)
+    while not directory.is_file():  # the daemon may have made a new one meanwhile
+        with contextlib.suppress(OSError):
+            directory.rename(directory.with_name(f"remade-{os.urandom(4).hex()}"))
+        directory.touch()
+    yield aside
+    with contextlib.suppress(FileNotFoundError):
+        directory.unlink()
+    while aside.exists():
+        try:
+            aside.rename(directory)
+        except OSError:
+            directory.rename(directory.with_name(f"remade-{os.urandom(4).hex()}"))
+
+
+@contextlib.contextmanager
+def hanging(monkeypatch, call_name, directory):
+    """Hold each call of `os.readv` or `os.writev` on a record's KV in a directory, until the block ends."""
+    may_go_on = threading.Event()
+    real = getattr(os, call_name)
+
+    def call(fd, buffers):
+        if os.lseek(fd, 0, os.SEEK_CUR) and os.readlink(f"/proc/self/fd/{fd}").startswith(f"{directory}/"):
+            may_go_on.wait()
+        return real(fd, buffers)
+
+    monkeypatch.setattr(os, call_name, call)
+    monkeypatch.setattr(breaker, "STALL_SECONDS", 0.5)
+    try:
+        yield
+    finally:
+        may_go_on.set()
+
+
+def test_a_prompt_is_spread_over_the_directories_which_keep_one_bound(a, b, open_cache, engine):
+    cache = open_cache(disk=[a, b], disk_size=20 * RECORD)
+    store(cache, FIRST)
+    assert min(len(records(a)), len(records(b))) >= 4
+    store(cache, SECOND)
+    assert len(records(a)) + len(records(b)) == cache.stats()["disk_bytes"] / RECORD == 20
+    assert (engine.load(cache, FIRST), engine.load(cache, SECOND)) == (4 * CHUNK, LENGTH)
+
+
+def test_directories_open_whole_when_one_is_added_or_removed(a, b, tmp_path, open_cache, engine):
+    for directory, request in ((a, FIRST), (b, SECOND)):
+        with open_cache(disk=directory) as cache:
+            admin = kvloom.Admin(cache.address)
+            assert not admin.clear(all=True)["failed"]  # which must not be applied again
+            store(cache, request)
+            store(cache, prompt(CHUNK))
+            if directory == b:
+                admin.quota(salt="second", disk="1GiB")
+    for _ in range(2):
+        with open_cache(disk=[tmp_path / "new", a, b]) as cache:
+            assert engine.load(cache, FIRST) == engine.load(cache, SECOND) == LENGTH
+            assert cache.flush()
+            assert len(records(tmp_path)) == 33  # one copy of what both had
+            assert str(1 << 30) in str(kvloom.Admin(cache.address).quotas())
+    assert engine.load(open_cache(disk=b), SECOND) == LENGTH
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_directory_that_fails_stops_no_other_and_comes_back_without_what_was_cleared(is_cleared, a, b, open_cache):
+    cache = open_cache(disk=[a, b])
+    store(cache, FIRST)
+    with failed(b):
+        store(cache, SECOND)
+        assert str(b) in trouble(cache)
+        assert hit(cache, SECOND, tiers=["disk"]) == LENGTH > hit(cache, FIRST)
+        if is_cleared:
+            assert str(b) in kvloom.Admin(cache.address).clear(salt="first")["failed"]["disk"]
+    wait_until(lambda: cache.stats()["healthy"] and cache.flush())
+    assert len(records(a)) + len(records(b)) == cache.stats()["disk_bytes"] / RECORD == (16 if is_cleared else 32)
+    assert Engine().load(cache, FIRST) == (0 if is_cleared else LENGTH)
+    assert Engine().load(cache, SECOND) == LENGTH
+    num_in_b = len(records(b))
+    store(cache, prompt(LENGTH, seed=3))
+    assert len(records(b)) > num_in_b
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_a_directory_that_was_left_out_during_a_clear_is_emptied_once(is_cleared, a, b, open_cache):
+    with open_cache(disk=[a, b]) as cache:
+        store(cache, FIRST)
+    with open_cache(disk=a) as cache:
+        if is_cleared:
+            assert not kvloom.Admin(cache.address).clear(salt="first")["failed"]
+    (b / "v1/notes/mine.txt").write_text("mine")
+    moved = b.rename(b.with_name("moved"))
+    with open_cache(disk=[moved, a]) as cache:
+        wait_until(lambda: cache.stats()["healthy"])
+        assert (hit(cache, FIRST), bool(records(moved))) == ((0, False) if is_cleared else (LENGTH, True))
+        store(cache, SECOND)
+    assert (moved / "v1/notes/mine.txt").exists()
+    assert hit(open_cache(disk=[moved, a]), SECOND) == LENGTH
+
+
+def test_a_directory_that_missed_a_clear_of_a_shared_tier_applies_it_beside_one_that_did_not(
+    a, b, tmp_path, open_cache
+):
+    remote = f"file://{tmp_path}/shared"
+    with open_cache(disk=b, remote=remote) as cache:
+        store(cache, FIRST)
+        store(cache, SECOND)
+        wait_until(lambda: len(list(b.glob("v1/notes/position-*"))) == 2)
+    with open_cache(disk=a, remote=remote) as cache:
+        kvloom.Admin(cache.address).clear(salt="first")
+    cache = open_cache(disk=[a, b], remote=remote)
+    wait_until(lambda: hit(cache, SECOND) == LENGTH)
+    assert (hit(cache, FIRST), len(records(b))) == (0, 16)
+
+
+def test_a_read_that_hangs_stops_no_other_directory_and_lands_in_no_other_entry(a, b, open_cache, engine, monkeypatch):
+    cache = open_cache(disk=[a, b], memory=32 * ENTRY, timeout=30)
+    store(cache, FIRST)
+    with hanging(monkeypatch, "readv", b):
+        assert engine.load(cache, FIRST) < LENGTH
+        assert str(b) in trouble(cache)
+        store(cache, SECOND)
+        assert engine.load(cache, SECOND) == LENGTH
+        others = [prompt(4 * CHUNK, seed) for seed in range(10, 20)]  # these take every slot that is free
+        for other in others:
+            engine.store(cache, other, tiers=["memory"])
+    wait_until(lambda: cache.stats()["healthy"])
+    assert sum(engine.load(cache, other) for other in others) >= LENGTH
+    assert engine.load(cache, FIRST) == LENGTH
+
+
+def test_a_write_that_hangs_goes_to_another_directory_and_leaves_no_record_of_reused_bytes(a, b, cleanup, monkeypatch):
+    tier = cleanup.enter_context(contextlib.closing(DiskTier([str(a), str(b)], 1 << 30)))
+    slot = memoryview(mmap.mmap(-1, 4 << 20))
+    headers = [Header(bytes([number]) * 32, b"root", 0, 1, "model", "", 1, 1, len(slot)) for number in range(4)]
+    with hanging(monkeypatch, "writev", b):
+        assert all(tier.write(header, [slot], ()) for header in headers)
+        assert tier.has_absent_directories
+        slot[-6:] = b"reused"
+    wait_until(lambda: not tier.has_absent_directories)
+    assert (len(records(a)), [path for path in b.rglob("*") if path.is_file() and "notes" not in path.parts]) == (4, [])
+
+
+def test_a_daemon_starts_without_a_volume_that_is_absent_but_not_without_all(a, b, tmp_path, open_cache, monkeypatch):
+    fstab = tmp_path / "fstab"
+    fstab.write_text(f"/dev/none {a} ext4 nofail 0 0\n")
+    monkeypatch.setattr(mounts, "FSTAB", fstab)
+    with pytest.raises(ResourceUnavailable, match="is not mounted"):
+        open_cache(disk=[a / "1", a / "2"])
+    cache = open_cache(disk=[a, b])
+    store(cache, FIRST)
+    assert ("is not mounted" in trouble(cache), a.exists(), len(records(b))) == (True, False, 16)
+    fstab.write_text("")
+    wait_until(lambda: cache.stats()["healthy"])
+    store(cache, SECOND)
+    assert records(a)
+
+
+def test_a_directory_that_can_never_be_used_or_has_two_names_is_refused(a, b, open_cache):
+    a.mkdir()
+    b.symlink_to(a)
+    with pytest.raises(ValueError, match="are the same directory"):
+        open_cache(disk=[a, b])
+    (a / "file").touch()
+    with pytest.raises(ValueError, match=r"cannot use .*file for 'disk'"):
+        open_cache(disk=[a, a / "file"])
