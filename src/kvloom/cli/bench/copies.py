@@ -5,15 +5,19 @@ import shutil
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from kvloom.cli.bench.fake_engine import KV_BYTES_PER_TOKEN, MODEL, FakeEngine, check_arguments, time_lookup
-from kvloom.cli.bench.hardware_limits import FileLimit, MemcpyLimit, compare_with_limit
+from kvloom.cli.bench.hardware_limits import FileLimit, MemcpyLimit, bytes_in_page_cache, compare_with_limit
 from kvloom.cli.bench.harness import p99, random_tokens, served_cache, timed
 from kvloom.cli.output import ReportProgress, Results
 from kvloom.core import host
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys
 from kvloom.core.prompt import Prompt
+from kvloom.core.record import HEADER_BYTES
+from kvloom.store.tiers.folder import record_path
 
 NUM_LOOKUPS = 400
 HASHING_TOKENS = 32_768
@@ -33,28 +37,34 @@ def measure(num_tokens: int, repeats: int, layout: str, directory: Path | None, 
     engine = FakeEngine(num_tokens, layout)
     num_bytes = num_tokens * KV_BYTES_PER_TOKEN
     seconds: dict[str, list[float]] = defaultdict(list)
+    cached_bytes: dict[str, list[int]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=directory) as folder:
         disk = os.path.join(folder, "tier")
         # RAM has room for one prompt, so each store evicts the last.
         with served_cache(MODEL, num_bytes, "--disk", disk, "--disk-size", str(2 * num_bytes)) as cache:
             num_threads = cache.settings.threads or 1
             memcpy = MemcpyLimit(num_bytes, num_threads)
-            files = FileLimit(
-                Path(folder),
-                num_files=num_tokens // DEFAULT_CHUNK_SIZE,
-                file_bytes=DEFAULT_CHUNK_SIZE * KV_BYTES_PER_TOKEN,
-                num_threads=num_threads,
-            )
+            record_bytes = HEADER_BYTES + DEFAULT_CHUNK_SIZE * KV_BYTES_PER_TOKEN
+            files = FileLimit(num_files=num_tokens // DEFAULT_CHUNK_SIZE, file_bytes=record_bytes)
             # Not counted: this process's first touch of the arena takes page faults.
             engine.time_store(cache, random_tokens(num_tokens, seed=0), "memory")
 
             for run in range(1, repeats + 1):
                 progress(f"copies, run {run} of {repeats}")
-                seconds["write"].append(files.time_write())
-                seconds["read"].append(files.time_read())
                 tokens = random_tokens(num_tokens, seed=2 * run)
-                seconds["pages_to_disk"].append(engine.time_store(cache, tokens, "disk"))
-                seconds["disk_to_pages"].append(engine.time_load(cache, tokens, "disk"))
+                writes = {
+                    "write": partial(files.time_write, Path(folder)),
+                    "pages_to_disk": partial(engine.time_store, cache, tokens, "disk"),
+                }
+                _time_pair(writes, seconds, is_reversed=run % 2 == 0)
+                records = [Path(disk, record_path(key)) for key in chunk_keys(Prompt(tokens), MODEL)]
+                cached_bytes["after_writes"].append(bytes_in_page_cache(records))
+                reads = {
+                    "read": partial(files.time_read, records),
+                    "disk_to_pages": partial(engine.time_load, cache, tokens, "disk"),
+                }
+                _time_pair(reads, seconds, is_reversed=run % 2 == 0)
+                cached_bytes["after_reads"].append(bytes_in_page_cache(records))
                 cache.flush()
                 # It is moved away first, as the daemon may write a note into it while it is being deleted.
                 shutil.rmtree(shutil.move(disk, f"{disk}-old"))
@@ -77,9 +87,17 @@ def measure(num_tokens: int, repeats: int, layout: str, directory: Path | None, 
     results: Results = {"setup": setup}
     for name, limit_name in LIMIT_NAMES.items():
         results[name] = compare_with_limit(num_bytes, seconds[name], seconds[limit_name])
+    # As a share of the KV's bytes, in the worst run.
+    results["page_cache"] = {name: max(runs) / num_bytes for name, runs in cached_bytes.items()}
     results["lookup"] = {"ms": 1e3 * statistics.median(lookup_seconds), "p99_ms": 1e3 * p99(lookup_seconds)}
     results["keys_32k"] = {"ms": 1e3 * hashing_seconds}
     return results
+
+
+def _time_pair(pair: Mapping[str, Callable[[], float]], seconds: dict[str, list[float]], *, is_reversed: bool) -> None:
+    """Time kvloom and its limit. They take turns to go first, as a device may be quicker at what it has just done."""
+    for name in reversed(list(pair)) if is_reversed else pair:
+        seconds[name].append(pair[name]())
 
 
 def _time_hashing() -> float:

@@ -4,18 +4,25 @@ Each `time_*` method moves all of its bytes once, and returns the seconds that i
 kvloom's own copy, so that both meet the same noise.
 """
 
+import contextlib
+import ctypes
+import fcntl
+import io
+import math
 import mmap
+import os
 import socket
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from kvloom.cli.bench.harness import timed
+from kvloom.cli.bench.harness import expect, timed
 
 TCP_STREAM_COUNTS = (1, 2)
+FILE_THREADS = 8  # each with one whole file in flight
 
 
 def compare_with_limit(num_bytes: int, seconds: Sequence[float], limit_seconds: Sequence[float]) -> dict[str, float]:
@@ -52,34 +59,51 @@ class MemcpyLimit:
 
 
 class FileLimit:
-    """Plain writes and reads of files, through the page cache."""
+    """Direct reads and writes of whole files, with nothing checked. A file system without direct I/O uses its cache."""
 
-    def __init__(self, directory: Path, *, num_files: int, file_bytes: int, num_threads: int) -> None:
-        # mmap aligns the buffers to pages. On some CPUs the kernel's copy is several times slower otherwise.
-        memory = mmap.mmap(-1, num_files * file_bytes)
+    def __init__(self, *, num_files: int, file_bytes: int) -> None:
+        file_bytes += -file_bytes % mmap.PAGESIZE
+        memory = mmap.mmap(-1, num_files * file_bytes, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # the arena has huge pages too
+            memory.madvise(mmap.MADV_HUGEPAGE)
         self._buffers = np.frombuffer(memory, np.uint8).reshape(num_files, file_bytes)
         self._buffers[:] = 1
-        self._paths = [directory / f"raw-{index}" for index in range(num_files)]
-        self._num_threads = num_threads
 
-    def time_write(self) -> float:
-        """Write new files, and leave them in the page cache."""
-        return _time_on_threads(self._write_file, num_jobs=len(self._paths), num_threads=self._num_threads)
+    def time_write(self, directory: Path) -> float:
+        """Write new files in `directory`. They are removed afterwards."""
+        paths = [directory / f"raw-{index}" for index in range(len(self._buffers))]
 
-    def time_read(self) -> float:
-        """Read the files that `time_write` left. They are removed afterwards."""
-        seconds = _time_on_threads(self._read_file, num_jobs=len(self._paths), num_threads=self._num_threads)
-        for path in self._paths:
+        def write_file(index: int) -> None:
+            with _open_direct(paths[index], "wb") as file:
+                expect("raw write", file.write(self._buffers[index].data), self._buffers[index].nbytes)
+
+        seconds = _time_on_threads(write_file, num_jobs=len(paths), num_threads=FILE_THREADS)
+        for path in paths:
             path.unlink()
         return seconds
 
-    def _write_file(self, index: int) -> None:
-        with self._paths[index].open("wb") as file:
-            file.write(self._buffers[index].data)
+    def time_read(self, paths: Sequence[Path]) -> float:
+        """Read these files."""
 
-    def _read_file(self, index: int) -> None:
-        with self._paths[index].open("rb") as file:
-            file.readinto(self._buffers[index].data)
+        def read_file(index: int) -> None:
+            with _open_direct(paths[index], "rb") as file:
+                expect("raw read", file.readinto(self._buffers[index].data), paths[index].stat().st_size)
+
+        return _time_on_threads(read_file, num_jobs=len(paths), num_threads=FILE_THREADS)
+
+
+def bytes_in_page_cache(paths: Iterable[Path]) -> int:
+    """Return how much of these files is in the page cache."""
+    mincore = ctypes.CDLL(None, use_errno=True).mincore
+    mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+    num_pages = 0
+    for path in paths:
+        mapped = np.memmap(path, np.uint8, mode="r")
+        is_resident = np.zeros(math.ceil(mapped.size / mmap.PAGESIZE), np.uint8)
+        if mincore(mapped.ctypes.data, mapped.size, is_resident.ctypes.data):
+            raise OSError(ctypes.get_errno(), f"cannot tell how much of {path} is cached")
+        num_pages += int(np.count_nonzero(is_resident & 1))
+    return num_pages * mmap.PAGESIZE
 
 
 class TcpLimit:
@@ -115,6 +139,13 @@ class TcpLimit:
         for connection in senders + receivers:
             connection.close()
         return seconds
+
+
+def _open_direct(path: Path, mode: str) -> io.FileIO:
+    file = io.FileIO(path, mode)
+    with contextlib.suppress(AttributeError, OSError):
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+    return file
 
 
 def _receive_all(connection: socket.socket, buffer: memoryview) -> None:
