@@ -10,7 +10,7 @@ import pytest
 import kvloom
 from kvloom.cli.simulate.replay import SimulatedCache, make_header
 from kvloom.client.copy.copier import Copier
-from kvloom.store import breaker, index, reader, writer
+from kvloom.store import backlog, breaker, index, reader, writer
 from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, ENTRY, Engine, hit, prompt, wait_until
@@ -322,7 +322,7 @@ def fail_writes(monkeypatch, should_fail):
 
     monkeypatch.setattr(DiskTier, "write", write_or_fail)
     monkeypatch.setattr(breaker, "RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(writer, "FIRST_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(backlog, "FIRST_RETRY_SECONDS", 0.02)
     monkeypatch.setattr(writer, "UPKEEP_SECONDS", 0.02)
 
 
@@ -365,7 +365,7 @@ def test_an_entry_that_a_working_disk_never_takes_is_given_up(open_cache, engine
         return cache.flush() and cache.flush() and cache.stats()["disk_write_errors"] == errors_before
 
     wait_until(works_without_errors)
-    assert cache.stats()["disk_write_errors"] >= writer.MAX_FAILURES
+    assert cache.stats()["disk_write_errors"] >= backlog.MAX_FAILURES
 
 
 def test_small_stores_keep_several_writes_running(writes, open_cache, engine, tmp_path):
@@ -381,7 +381,7 @@ def test_a_long_prefill_costs_the_queue_and_the_disk_only_its_new_chunks(writes,
     touched = []
     touch = DiskTier.touch
     monkeypatch.setattr(DiskTier, "touch", lambda disk, keys: (touched.extend(keys), touch(disk, keys)))
-    monkeypatch.setattr("kvloom.store.touches.FEW_KEYS", 4)
+    monkeypatch.setattr(backlog, "FEW_KEYS", 4)
     cache = open_cache(disk=tmp_path, chunk_size=1)
     request = prompt(256)
     engine = Engine()
@@ -436,13 +436,13 @@ def test_a_skipped_write_is_counted_once_its_entry_is_evicted(writes, open_cache
 
 def test_a_clean_stop_writes_what_is_queued_and_what_had_failed(start_daemon, open_cache, engine, tmp_path):
     fail_until_the_stop = """
-from kvloom.store import store, writer
+from kvloom.store import backlog, store
 from kvloom.store.tiers.disk import DiskTier
 write = DiskTier.write
 def fail(*_): raise OSError("Input/output error")
 DiskTier.write = fail
 store.Store.freeze = lambda _: setattr(DiskTier, "write", write)
-writer.FIRST_RETRY_SECONDS = 600
+backlog.FIRST_RETRY_SECONDS = 600
 """
     daemon = start_daemon("--disk", tmp_path, first=fail_until_the_stop)
     cache = open_cache(address=daemon.address)

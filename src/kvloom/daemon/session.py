@@ -224,7 +224,12 @@ class Session(asyncio.BufferedProtocol):
     async def _run_command(self, request: protocol.Command) -> None:
         try:
             result = await self._admin.run_command(request.name, request.body, caller=self._caller)
-            self._reply(protocol.Answer(request.id, msgspec.json.encode(result)))
+            body = msgspec.json.encode(result)
+            await asyncio.sleep(0)  # an answer may have tens of MiB, so each copy of it gets a turn of its own
+            answer = protocol.frame(protocol.Answer(request.id, body))
+            await asyncio.sleep(0)
+            if not self._is_closed:
+                self.transport.write(answer)
         except (ValueError, OSError) as error:
             message = str(error) or repr(error)
             self._reply(protocol.Answer(request.id, b"", error=message, bad_input=isinstance(error, ValueError)))

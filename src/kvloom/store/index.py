@@ -268,7 +268,7 @@ class Index:
         if size > self.ledger.quota(tenant):
             return False
         while not self.ledger.fits_quota(tenant, size):
-            if not self._evict(self._choose_victim(purpose, tenant), "quota"):
+            if not self.evict(self.choose_victim(purpose, tenant), "quota"):
                 return False
         return True
 
@@ -319,22 +319,23 @@ class Index:
         while True:
             has_room = allocator.used + header.kv_bytes <= allocator.capacity
             would_fragment = has_room and allocator.would_fragment(header.num_parts, header.part_bytes)
-            if would_fragment and self._evict(self._choose_victim(Purpose.PREFETCH), "evicted"):
+            if would_fragment and self.evict(self.choose_victim(Purpose.PREFETCH)):
                 continue
             extents = allocator.allocate(header.num_parts, header.part_bytes)
             if extents is not None:
                 return extents
-            if not self._evict(self._choose_victim(purpose), "evicted"):
+            if not self.evict(self.choose_victim(purpose)):
                 return None
 
-    def _evict(self, victim: bytes | None, reason: str) -> bool:
+    def evict(self, victim: bytes | None, reason: str = "evicted") -> bool:
+        """Evict what `choose_victim` has just returned. Return False if that was None."""
         if victim is None:
             return False
         self.remove(victim, reason)
         self._counters["evictions"] += 1
         return True
 
-    def _choose_victim(self, purpose: Purpose, tenant: str | None = None) -> bytes | None:
+    def choose_victim(self, purpose: Purpose, tenant: str | None = None) -> bytes | None:
         """Return the key to evict next, among all or among one tenant's, or None if there is none.
 
         That a pinned entry can go, if a lower tier has it, is how a prompt larger than RAM streams through RAM.

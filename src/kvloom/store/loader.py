@@ -19,6 +19,7 @@ from kvloom.store.index import Entry, Index, Lease, Purpose
 from kvloom.store.pacer import Pacer
 from kvloom.store.reader import POLL_SECONDS, TierReader
 from kvloom.store.selection import Selection
+from kvloom.store.spill import MAX_WAIT_SECONDS, DiskSpill
 
 DESCRIBE_KEYS = 64  # whose headers a read asks for at once
 BATCH_SHARE = 1 / 4  # of RAM, that one batch of a load may lease
@@ -62,12 +63,18 @@ class Loader:
     """Runs the loads that all reads share, and falls back to another tier if one fails."""
 
     def __init__(
-        self, index: Index, being_cleared: Mapping[bytes, Selection], pacer: Pacer, is_writing: Callable[[], bool]
+        self,
+        index: Index,
+        being_cleared: Mapping[bytes, Selection],
+        spill: DiskSpill | None,
+        pacer: Pacer,
+        is_writing: Callable[[], bool],
     ) -> None:
         """`is_writing` says whether a lower tier is taking writes now, which will make room in RAM."""
         self.running: dict[bytes, RunningLoad] = {}
         self.batches: set[Lease] = set()  # those that their clients will release as soon as they have copied them
         self.index = index
+        self.spill = spill
         self.pacer = pacer
         self._being_cleared = being_cleared
         self._is_writing = is_writing
@@ -136,6 +143,7 @@ class _Attempt:
         self._changed = asyncio.Event()
         self._progress_at = time.monotonic()
         self._reported_at = time.monotonic()
+        self._spill_seconds_left = MAX_WAIT_SECONDS
 
     async def run(self) -> ReadResult:
         """Return the run of entries up to the first that is lost, late or short of room."""
@@ -254,10 +262,16 @@ class _Attempt:
         await reader.turns.acquire(header.tenant)
         self._queued_at = None
         self._progress_at = time.monotonic()
-        purpose = Purpose.PREFETCH if self._options.is_prefetch else Purpose.LOAD
-        is_needed = not (self._lease.is_released or self._is_at_hand(header.key))
-        if not (is_needed and not self._loader.is_being_cleared(header) and self._loader.start_load(source, purpose)):
-            reader.turns.release()
+        load = None
+        try:
+            if spill := self._loader.spill:
+                await spill.wait_for_room(header.kv_bytes, self._progress_at + self._spill_seconds_left)
+                self._spill_seconds_left -= time.monotonic() - self._progress_at
+            if not (self._lease.is_released or self._is_at_hand(header.key) or self._loader.is_being_cleared(header)):
+                load = self._loader.start_load(source, Purpose.PREFETCH if self._options.is_prefetch else Purpose.LOAD)
+        finally:
+            if load is None:
+                reader.turns.release()
         return self._is_at_hand(header.key)
 
     async def _find_sources(self, position: int) -> None:

@@ -2,8 +2,8 @@
 
 A prompt that is larger than RAM streams through it: its earlier chunks make room once a lower tier has them.
 
-Invariant: a store waits only for the writes of its own prompt, and only while a tier takes them. It evicts any other
-prompt's unwritten entries instead. So a slow or hung tier never stops caching in RAM.
+Invariant: but for a moment (spill.py), a store waits only for the writes of its own prompt, and only while a tier takes
+them. It evicts any other prompt's unwritten entries instead. So a slow or hung tier never stops caching in RAM.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from kvloom.core.record import Header
 from kvloom.store.index import Index, Lease
 from kvloom.store.pacer import Pacer
 from kvloom.store.pools import EnginePools
+from kvloom.store.spill import MAX_WAIT_SECONDS, DiskSpill
 from kvloom.store.writer import TierWriter
 
 DECLINED = Slot(parts=0, part_bytes=0, extents=())  # for a write that is not wanted
@@ -35,6 +36,7 @@ class Reserver:
         index: Index,
         writers: Sequence[TierWriter],
         pools: EnginePools,
+        spill: DiskSpill | None,
         pacer: Pacer,
         on_token_ids: Callable[[], object],
     ) -> None:
@@ -42,6 +44,7 @@ class Reserver:
         self._index = index
         self._writers = writers
         self._pools = pools
+        self._spill = spill
         self._pacer = pacer
         self._on_token_ids = on_token_ids
 
@@ -55,14 +58,19 @@ class Reserver:
         chain_bytes = len(request.keys) * request.writes[0].header.kv_bytes
         is_prompt = request.pool_role != protocol.POOL_EVICTS  # a late save has chunks of any prompts
         is_oversized = bool(writers) and is_prompt and chain_bytes > self._index.allocator.capacity
+        spill_deadline = min(deadline, time.monotonic() + MAX_WAIT_SECONDS)
+        if self._spill and is_oversized:
+            self._spill.write_now(request.keys)
         room = self._room_for_unwritten(request.keys) if is_oversized else None
         slots: list[Slot] = []
         reserved_bytes = 0
         while len(slots) < len(request.writes):
             await self._pacer.pause(len(request.writes))
+            write = request.writes[len(slots)]
+            if self._spill and write.header.key not in self._index.entries:
+                await self._spill.wait_for_room(write.header.kv_bytes, spill_deadline)
             if lease.is_released:  # its client has left
                 break
-            write = request.writes[len(slots)]
             if request.pool_role and not self._pools.admit(write, request.pool_role, has_lower_tiers=bool(writers)):
                 slots.append(DECLINED)
                 continue

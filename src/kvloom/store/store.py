@@ -21,7 +21,7 @@ from typing import Any, Protocol
 import msgspec
 
 from kvloom.core import protocol, shared_memory
-from kvloom.core.protocol import DISK, MEMORY, PEER, Slot, allows
+from kvloom.core.protocol import DISK, MEMORY, PEER, REMOTE, Slot, allows
 from kvloom.core.record import Header
 from kvloom.store.allocator import spans
 from kvloom.store.index import Entry, Index, Lease
@@ -33,6 +33,7 @@ from kvloom.store.reader import TierReader, max_useful_wait
 from kvloom.store.renewals import TtlRenewer
 from kvloom.store.reserver import Reserver
 from kvloom.store.selection import Selection
+from kvloom.store.spill import MIN_MEMORY_SHARE, DiskSpill
 from kvloom.store.tiers.tier import LocalTier, NoteStore, Tier
 from kvloom.store.writer import FIRST_SCAN_TICKET, TierWriter, WriteJob
 
@@ -126,9 +127,12 @@ class Store:
                 writer = TierWriter(reader, own_disk, self.index, self.views_of, self.counters, codec, self.pacer)
                 self.writers.append(writer)
         self._local_readers = [reader for reader in self.readers if reader.is_local]
-        self._loader = Loader(self.index, self.being_cleared, self.pacer, self._is_writing)
+        self._spill = None
+        if disk and disk.capacity and memory >= MIN_MEMORY_SHARE * disk.capacity:
+            self._spill = DiskSpill(self.index, disk, self.writers[0], self._write_to_disk, self.counters, self.pacer)
+        self._loader = Loader(self.index, self.being_cleared, self._spill, self.pacer, self._is_writing)
         self._matcher = TextMatcher(self.index, disk, self._local_readers, self.counters)
-        self._reserver = Reserver(self.index, self.writers, self.pools, self.pacer, on_token_ids=self._matcher.start)
+        self._reserver = Reserver(self.index, self.writers, self.pools, self._spill, self.pacer, self._matcher.start)
         self.renewer = TtlRenewer(self.index, self.readers, self._rewrite_records)
         for writer in self.writers:
             writer.scheduled_renewals = self.renewer
@@ -163,8 +167,7 @@ class Store:
         self.index.touch(lease.pinned_chain)
         self.pools.on_lease_ended()
         if commit:
-            is_likely = self._is_likely_read(lease)
-            self.write_behind(lease.pinned_chain, lease.keys_to_write, lease.tiers_to_write, is_likely_read=is_likely)
+            self._write_committed(lease)
         for writer in self.writers:
             writer.touch(lease.pinned_chain)
 
@@ -180,7 +183,7 @@ class Store:
             if len(self._continuing_keys) > MAX_CONTINUING_KEYS:
                 self._continuing_keys.popitem(last=False)
         for writer in self.writers:
-            if writer.is_working and writer.has_put_off(chain):
+            if writer.is_working and writer.late_writes.includes_any(chain):
                 writer.submit(WriteJob(next(self._tickets), chain))
 
     # Lookup
@@ -339,6 +342,16 @@ class Store:
             writer.submit(job)
         return tickets
 
+    def _write_committed(self, lease: Lease) -> None:
+        """Queue a store's entries for the lower tiers. A full disk may get them only as RAM evicts them."""
+        tiers = lease.tiers_to_write
+        if self._spill and tiers is None and self._spill.defer(lease.keys_to_write):
+            tiers = [REMOTE]
+        self.write_behind(lease.pinned_chain, lease.keys_to_write, tiers, is_likely_read=self._is_likely_read(lease))
+
+    def _write_to_disk(self, keys: Sequence[bytes]) -> None:
+        self.write_behind(keys, keys, [DISK])
+
     def _is_likely_read(self, lease: Lease) -> bool:
         """Return whether a store names its tiers, goes on with a conversation, or is of a prompt larger than RAM."""
         if lease.tiers_to_write is not None or not self._continuing_keys.keys().isdisjoint(lease.pinned_chain):
@@ -404,7 +417,14 @@ class Store:
         """Return a ticket for `wait_for_flush`, behind every write that is queued now and every renewal."""
         if self._has_seen_expiry():
             self.renewer.start_flush()
+        if self._spill:
+            self._spill.flush()
         return self.start_scan(needs_first_scan=False)
+
+    def write_owed(self, pause_seconds: float = 0) -> None:
+        """Queue every entry in RAM that a full disk lacks by design, and leave out no more for so long."""
+        if self._spill:
+            self._spill.pause(pause_seconds)
 
     def start_scan(self, *, needs_first_scan: bool = True) -> int:
         """Have the disk scanned and brought within its bounds. Return a ticket behind every queued write.
@@ -499,8 +519,12 @@ class Store:
         self.index.expire_partial_entries(time.monotonic() - PARTIAL_ENTRY_SECONDS)
 
     def freeze(self) -> None:
-        """Allocate nothing from now on, so that leases can end while their clients may still be copying."""
+        """Allocate nothing from now on, so that leases can end while their clients may still be copying.
+
+        It also queues all that RAM owes to the disk, as the daemon is about to stop.
+        """
         self.index.is_frozen = True
+        self.write_owed(pause_seconds=math.inf)
 
     def stats(self) -> dict[str, Any]:
         """Return the store's part of the daemon's statistics."""
@@ -511,6 +535,7 @@ class Store:
             "leases": self._num_leases,
             "arena_warm": self._arena.prefault_done.is_set(),
             "disk_bytes": 0,
+            "owed_entries": self._spill.num_owed if self._spill else 0,
             "tiers": [reader.tier.name for reader in self.readers],
         }
         errors = []
@@ -529,6 +554,8 @@ class Store:
     def close(self) -> None:
         """Stop all background work, close the tiers, and free the arena."""
         self.renewer.close()
+        if self._spill:
+            self._spill.close()
         for writer in self.writers:
             writer.close()
         for reader in self.readers:

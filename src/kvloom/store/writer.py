@@ -23,13 +23,13 @@ from functools import partial
 from kvloom.core import host, threads
 from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
+from kvloom.store.backlog import BATCH_KEYS, LATE_BATCH_KEYS, LateWrites, Touches
 from kvloom.store.breaker import STALL_SECONDS, CircuitBreaker
 from kvloom.store.eviction import expires_later
 from kvloom.store.index import Entry, Index
 from kvloom.store.pacer import Pacer
 from kvloom.store.reader import TierReader
 from kvloom.store.tiers.tier import LocalTier, batches
-from kvloom.store.touches import BATCH_KEYS, Touches
 
 FIRST_SCAN_TICKET = 0
 MAX_QUEUED_KEYS = 1 << 18  # to write, and again in the jobs' chains
@@ -42,10 +42,6 @@ SCAN_BEFORE_WRITES_SECONDS = 1.0  # after the start, for which writes wait for t
 SCAN_BEFORE_FLUSH_SECONDS = 3.0  # and for which a flush does
 
 BEHIND_SECONDS = 1.0  # a disk is the limit if a job has been queued for so long
-LATE_BATCH_KEYS = 64  # of the writes that were put off, which are done between two jobs
-FIRST_RETRY_SECONDS = 1.0  # after a failed write; it doubles while the tier keeps failing
-MAX_RETRY_SECONDS = 30.0
-MAX_FAILURES = 3  # of one entry's write, on a tier that takes others
 
 
 @dataclass(eq=False, slots=True)
@@ -92,6 +88,8 @@ class TierWriter:
         self.in_flight: dict[bytes, Entry] = {}
         self.scheduled_renewals: Container[bytes] = ()  # keys whose records need not get their entries' expiry yet
         self.before_write: Callable[[], Awaitable[None]] | None = None  # applies other daemons' clears
+        self.make_room: Callable[[int], Awaitable[None]] | None = None  # for so many bytes, before the tier evicts
+        self.late_writes = LateWrites()  # any job does those of its chain
         self._reader = reader
         self._disk = disk
         self._index = index
@@ -111,13 +109,7 @@ class TierWriter:
         self._has_news = asyncio.Event()
         self._job_finished = asyncio.Event()
 
-        # The writes that were put off, oldest first. All of their entries are in RAM.
-        self._failed: dict[bytes, int] = {}  # with how often each has failed on a working tier
-        self._skipped: dict[bytes, None] = {}
-        self._retry_at = 0.0
-        self._retry_seconds = FIRST_RETRY_SECONDS
         index.watchers.append(self._forget_if_gone)
-
         self._touches = Touches()
         self._touching = asyncio.Lock()
         self._next_expiry_at = 0.0
@@ -148,9 +140,26 @@ class TierWriter:
         """Have a chain's records marked as used, with a later batch."""
         self._touches.add(chain)
 
-    def has_put_off(self, chain: Sequence[bytes]) -> bool:
-        """Return whether some of a chain's writes have been put off. Any job with that chain does them."""
-        return any(keys and not keys.keys().isdisjoint(chain) for keys in (self._failed, self._skipped))
+    async def write_evicted(self, evict: Callable[[], Entry | None], on_done: Callable[[Entry], object]) -> None:
+        """Once a thread is free, call `evict`, and start to write the leased entry that it returns, if any."""
+        await self._free_threads.acquire()
+        await self._apply_clears()
+        entry = evict()
+        if entry is None or entry.header.key in self._writes:
+            self._free_threads.release()
+            if entry:
+                on_done(entry)
+            return
+
+        async def write(entry: Entry) -> None:
+            if not await self._write_entry(entry, self._keys_to_keep(())):
+                self._count_unless_cleared("dropped_writes", entry.header.key)
+            on_done(entry)
+
+        self.in_flight[entry.header.key] = entry  # already now, as no clear can find it in the index
+        job = WriteJob(math.inf)
+        self._started_jobs.add(job)
+        self._start_task(self._finish_writes(job, [self._start_write(entry.header.key, write(entry))]))
 
     async def wait_for_ticket(self, ticket: int, deadline: float) -> bool:
         """Wait until the job with `ticket`, and all before it, are done. Return False if that is late."""
@@ -179,7 +188,7 @@ class TierWriter:
             if self._is_tier_down():
                 await self._drop_queue()
                 continue
-            if late_keys := self._due_late_writes():
+            if late_keys := self.late_writes.due_batch(self._writes, is_idle=not self._jobs):
                 await self._run_late_writes(late_keys)
             if self._jobs:
                 job = self._pop_job()
@@ -252,7 +261,7 @@ class TierWriter:
 
     async def _run_scan(self, job: WriteJob) -> None:
         """Start the writes that were put off, and leave the rest of the job to a task."""
-        for keys in batches([*self._failed, *self._skipped], LATE_BATCH_KEYS):
+        for keys in batches([*self.late_writes.failed, *self.late_writes.skipped], LATE_BATCH_KEYS):
             if self._can_write():
                 await self._run_late_writes(keys)
         self._start_task(self._finish_scan(job, earlier_jobs=self._started_jobs - {job}))
@@ -291,21 +300,20 @@ class TierWriter:
 
     async def _run_job(self, job: WriteJob) -> None:
         """Start a job's writes, with those of its chain that were put off, or else put it off too."""
-        has_put_off = self.has_put_off(job.chain)
         is_behind = self._disk and self._num_likely_jobs and time.monotonic() > job.queued_at + BEHIND_SECONDS
         if is_behind and not job.is_likely_read:
             self._skip(job.keys_to_write)
             self._finish_job(job)
             return
         keys = job.keys_to_write
-        if has_put_off:
-            keys = list(dict.fromkeys([*filter(self._is_put_off, job.chain), *keys]))
+        if self.late_writes.includes_any(job.chain):
+            keys = list(dict.fromkeys([*(key for key in job.chain if key in self.late_writes), *keys]))
         await self._start_writes(job, keys, too_large=self._find_beyond_capacity(job.chain))
 
     async def _run_late_writes(self, keys: Sequence[bytes]) -> None:
         job = WriteJob(math.inf, chain=keys)
         self._started_jobs.add(job)
-        await self._start_writes(job, list(filter(self._is_put_off, keys)), too_large=())
+        await self._start_writes(job, [key for key in keys if key in self.late_writes], too_large=())
 
     async def _start_writes(self, job: WriteJob, keys: Sequence[bytes], too_large: Container[bytes]) -> None:
         """Start to write those of `keys` that need it. The job is finished once they have ended."""
@@ -314,6 +322,9 @@ class TierWriter:
         if self._first_scan.done():
             await self._tidy_disk(force_scan=False, chain=job.chain)
         up_to_date = await self._find_up_to_date(keys, is_renewal=job.is_renewal)
+        if self.make_room:
+            entries = filter(None, (self._index.entries.get(key) for key in keys if key not in up_to_date))
+            await self.make_room(sum(entry.header.record_bytes for entry in entries))
         keep = self._keys_to_keep(job.chain)
         queued_keys = set(job.keys_to_write)
         writes = []
@@ -325,8 +336,9 @@ class TierWriter:
                 self._drop(key, is_counted=key in queued_keys)
             else:
                 await self._free_threads.acquire()
-                self._writes[key] = self._start_task(self._write_key(key, keep, is_late=key not in queued_keys))
-                writes.append(self._writes[key])
+                while key in self._writes:  # it has been evicted and stored again meanwhile
+                    await asyncio.wait([self._writes[key]])
+                writes.append(self._start_write(key, self._write_key(key, keep, is_late=key not in queued_keys)))
         self._start_task(self._finish_writes(job, writes))
 
     async def _finish_writes(self, job: WriteJob, writes: Sequence[asyncio.Task[None]]) -> None:
@@ -335,7 +347,7 @@ class TierWriter:
         self.touch(job.chain)
         self._finish_job(job)
         await self._drop_queue()
-        if writes and (self._failed or self._skipped):
+        if writes and self.late_writes:
             self._has_news.set()
 
     async def _find_up_to_date(self, keys: Sequence[bytes], *, is_renewal: bool) -> set[bytes]:
@@ -383,31 +395,40 @@ class TierWriter:
 
     # One write
 
-    async def _write_key(self, key: bytes, keep: Container[bytes], *, is_late: bool) -> None:
-        """Write a key's entry on the thread that has been taken for it. A late write has been counted already."""
-        try:
-            if self.before_write and self._can_write():
-                await self._reader.ready.wait()
-                await self.before_write()
-            entry = self._index.entries.get(key)
-            if entry is None:
-                self._drop(key, is_counted=not is_late)
-            elif not self._can_write():
-                self._drop_for_now([key], is_counted=not is_late)
-            else:
-                was_working = self.breaker.last_error is None
-                written_bytes = await self._write_entry(entry, keep)
-                if written_bytes is None:
-                    self._note_failure(key, was_working=was_working, is_counted=not is_late)
-                elif not written_bytes:  # the tier has no room
-                    self._drop(key, is_counted=not is_late)
-                else:
-                    self._counters[f"{self.tier.name}_late_writes"] += is_late
-                    self._mark_done(key)
-        finally:
+    def _start_write(self, key: bytes, write: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Run a write, for which a thread has been taken."""
+
+        def end(_: object) -> None:
             self.progress += 1
             del self._writes[key]
             self._free_threads.release()
+
+        task = self._start_task(write)
+        task.add_done_callback(end)
+        self._writes[key] = task
+        return task
+
+    async def _apply_clears(self) -> None:
+        if self.before_write and self._can_write():
+            await self._reader.ready.wait()
+            await self.before_write()
+
+    async def _write_key(self, key: bytes, keep: Container[bytes], *, is_late: bool) -> None:
+        """Write a key's entry, if it is still in RAM. A late write does not count as dropped again."""
+        await self._apply_clears()
+        entry = self._index.entries.get(key)
+        if entry is None or not self._can_write():
+            self._drop_for_now([key], is_counted=not is_late)
+            return
+        was_working = self.breaker.last_error is None
+        written_bytes = await self._write_entry(entry, keep)
+        if written_bytes is None:
+            self._drop_for_now([key], is_counted=not is_late, is_own_failure=was_working)
+        elif not written_bytes:  # the tier has no room
+            self._drop(key, is_counted=not is_late)
+        else:
+            self._counters[f"{self.tier.name}_late_writes"] += is_late
+            self._mark_done(key)
 
     async def _write_entry(self, entry: Entry, keep: Container[bytes]) -> int | None:
         """Write one entry under a lease. Return the record's size, 0 if there is no room, or None after a failure."""
@@ -427,7 +448,7 @@ class TierWriter:
             self._counters[f"{self.tier.name}_writes"] += 1
             self._counters[f"{self.tier.name}_written_bytes"] += written_bytes
             self._touches.num_writes += 1
-            self._retry_seconds = FIRST_RETRY_SECONDS
+            self.late_writes.note_success()
             self.breaker.record_success()
         return written_bytes
 
@@ -451,48 +472,25 @@ class TierWriter:
 
     # Writes that are not done now
 
-    def _is_put_off(self, key: bytes) -> bool:
-        return key in self._failed or key in self._skipped
-
-    def _due_late_writes(self) -> list[bytes]:
-        """Return some failed writes if it is time to try again, and some skipped ones if the queue is empty."""
-        if time.monotonic() < self._retry_at:
-            return []
-        keys = itertools.chain(self._failed, () if self._jobs else self._skipped)
-        return list(itertools.islice((key for key in keys if key not in self._writes), LATE_BATCH_KEYS))
-
-    def _note_failure(self, key: bytes, *, was_working: bool, is_counted: bool) -> None:
-        """Put off a write that has failed, unless it is the entry that the tier will not take."""
-        num_failures = self._failed.pop(key, 0) + was_working
-        if num_failures >= MAX_FAILURES:
-            self._drop(key, is_counted=is_counted)
-            return
-        self._drop_for_now([key], is_counted=is_counted)
-        if key in self._failed:
-            self._failed[key] = num_failures
-
-    def _drop_for_now(self, keys: Iterable[bytes], *, is_counted: bool = True) -> None:
-        """Count writes as dropped, and try them again after a pause if their entries stay in RAM."""
+    def _drop_for_now(self, keys: Iterable[bytes], *, is_counted: bool = True, is_own_failure: bool = False) -> None:
+        """Drop writes, and try them again after a pause if their entries stay in RAM."""
         for key in keys:
-            num_failures = self._failed.get(key, 0)
+            num_failures = self.late_writes.failed.get(key, 0) + is_own_failure
             self._drop(key, is_counted=is_counted)
             if key in self._index.entries:
-                self._failed[key] = num_failures
-        if time.monotonic() >= self._retry_at:
-            self._retry_at = time.monotonic() + self._retry_seconds
-            self._retry_seconds = min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
+                self.late_writes.add_failed(key, num_failures)
 
     def _skip(self, keys: Iterable[bytes]) -> None:
         """Leave writes until the queue is empty, or their prompt is used again."""
         for key in keys:
             self._mark_done(key)
-            self._skipped[key] = None
+            self.late_writes.skipped[key] = None
             self._forget_if_gone(key)
 
     def _forget_if_gone(self, key: bytes) -> None:
         """Forget a write that was put off, if its entry has left RAM. Only now does a skipped one count."""
-        if self._is_put_off(key) and key not in self._index.entries:
-            if key in self._skipped:
+        if key in self.late_writes and key not in self._index.entries:
+            if key in self.late_writes.skipped:
                 self._count_unless_cleared("skipped_writes", key)
             self._mark_done(key)
 
@@ -508,8 +506,7 @@ class TierWriter:
 
     def _mark_done(self, key: bytes) -> None:
         """Note that this tier is done with a key. A transient entry leaves RAM once every tier is."""
-        self._failed.pop(key, None)
-        self._skipped.pop(key, None)
+        self.late_writes.discard(key)
         entry = self._index.entries.get(key)
         if entry is None:
             return
