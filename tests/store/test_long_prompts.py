@@ -178,6 +178,13 @@ def test_a_load_outlasts_the_timeout_while_the_disk_gets_on(disk, reads, open_ca
     assert (cache.stats()["disk_timeouts"], dict(cache.faults)) == (0, {})
 
 
+def test_a_hold_keeps_to_the_timeout_as_an_engines_step_waits_for_it(disk, reads, open_cache, engine):
+    cache = open_cache(disk=disk, timeout=1)
+    reads.shut()
+    assert cache.hold(LONG, engine.pages).end == 0
+    assert cache.stats()["disk_timeouts"] == 1
+
+
 def test_a_load_ends_when_the_disk_falls_silent(disk, reads, open_cache, engine):
     cache = open_cache(disk=disk, timeout=1)
     reads.is_silent = True
@@ -382,6 +389,7 @@ def test_a_long_prefill_costs_the_queue_and_the_disk_only_its_new_chunks(writes,
     touch = DiskTier.touch
     monkeypatch.setattr(DiskTier, "touch", lambda disk, keys: (touched.extend(keys), touch(disk, keys)))
     monkeypatch.setattr(backlog, "FEW_KEYS", 4)
+    monkeypatch.setattr(writer, "UPKEEP_SECONDS", 600)
     cache = open_cache(disk=tmp_path, chunk_size=1)
     request = prompt(256)
     engine = Engine()

@@ -177,7 +177,9 @@ class Cache:
         check_type("like", like, Pages).check_fits(self.model)
         prefix = LeasedPrefix(self.client.copier, skip)
         with self._link.counting_faults():
-            lookup = ChainLookup(self._link.connection(), self._chain(prompt), span, allow_tail=self.settings.tail)
+            lookup = ChainLookup(
+                self._link.connection(), self._chain(prompt), span, allow_tail=self.settings.tail, is_urgent=True
+            )
             prefix.acquire(lookup, like)
         return prefix
 
@@ -311,7 +313,8 @@ class Cache:
         check_type("like", like, Pages).check_fits(self.model)
         leased = LeasedSegments(self.client.copier)
         with self._link.counting_faults():
-            leased.acquire(ChainLookup(self._link.connection(), self._chain(prompt), range(0)), pieces, like)
+            lookup = ChainLookup(self._link.connection(), self._chain(prompt), range(0), is_urgent=True)
+            leased.acquire(lookup, pieces, like)
             if len(leased.pieces) < len(pieces):
                 self._link.faults["short_load"] += 1
         return leased

@@ -74,8 +74,12 @@ class ChainLookup:
         started: float | None = None,
         prefill_speed: protocol.PrefillSpeed | None = None,
         spin: bool = True,
+        is_urgent: bool = False,
     ) -> None:
-        """Lower tiers get their share of the timeout from the monotonic time `started` on; by default, from now."""
+        """Lower tiers get their share of the timeout from the monotonic time `started` on; by default, from now.
+
+        That is to say what they have. Reads go on while they make progress, unless the lookup `is_urgent`.
+        """
         self.connection = connection
         self.chain = chain
         self.span = span
@@ -87,6 +91,7 @@ class ChainLookup:
         self._deadline = (time.monotonic() if started is None else started) + connection.tier_timeout
         self._prefill_speed = prefill_speed
         self._spin = spin
+        self._is_urgent = is_urgent
         self._pin_ids: list[int] = []
 
     def pin(self, *, prefetch_while: Callable[[], bool] | None = None) -> None:
@@ -123,7 +128,7 @@ class ChainLookup:
 
     @property
     def seconds_left(self) -> float:
-        """How long the daemon may still wait for lower tiers to say what they have."""
+        """How long the daemon may still wait for lower tiers."""
         return max(0.0, self._deadline - time.monotonic())
 
     def tokens_by_tier(self, end: int) -> dict[str, int]:
@@ -158,6 +163,11 @@ class ChainLookup:
         self.too_slow |= found.too_slow
         return found.tiers
 
+    def new_read(self, lease: int, keys: list[bytes], *, is_prefetch: bool, batch_multiple: int = 0) -> protocol.Read:
+        """Return the request that reads `keys`."""
+        wait = self.seconds_left if self._is_urgent else self.connection.tier_timeout
+        return protocol.Read(lease, keys, wait, is_prefetch, batch_multiple, self._is_urgent)
+
     def read(self, lease: int, entries: Sequence[int]) -> dict[int, protocol.Slot]:
         """Bring a leading run of `entries` into RAM under `lease`, and return their slots."""
         return {entry: slot for piece in self.read_in_pieces(lease, entries) for entry, slot in piece.items()}
@@ -165,14 +175,14 @@ class ChainLookup:
     def read_in_pieces(
         self, lease: int, entries: Sequence[int], *, is_prefetch: bool = False, is_batch: bool = False
     ) -> Generator[dict[int, protocol.Slot], None, None]:
-        """`read` that yields the slots as they arrive. It goes on for as long as the tiers make progress.
+        """`read` that yields the slots as they arrive.
 
         With `is_batch`, the caller copies them meanwhile, and the run may end early to leave RAM to others.
         An entry that turns out to be lost is marked as not cached.
         """
         keys = [self.chain.keys[entry] for entry in entries]
         batch_multiple = self.chain.entries_per_chunk if is_batch else 0
-        request = protocol.Read(lease, keys, self.connection.tier_timeout, is_prefetch, batch_multiple)
+        request = self.new_read(lease, keys, is_prefetch=is_prefetch, batch_multiple=batch_multiple)
         num_arrived = 0
         with contextlib.closing(self.connection.read_in_pieces(request, spin=self._spin)) as pieces:
             for piece in pieces:

@@ -97,7 +97,7 @@ def read_segments(
     """Bring the chunks of a leading run of `segments` into RAM under `lease`. Return their slots by chunk key."""
     chunk_keys = list(dict.fromkeys(segment.key for segment in segments))
     keys = entry_keys(chunk_keys, lookup.chain.model)
-    slots = lookup.connection.read(protocol.Read(lease, keys, lookup.connection.tier_timeout, is_prefetch))
+    slots = lookup.connection.read(lookup.new_read(lease, keys, is_prefetch=is_prefetch))
     width = lookup.chain.entries_per_chunk
     whole_chunks = chunk_keys[: len(slots) // width]
     return {key: slots[index * width : (index + 1) * width] for index, key in enumerate(whole_chunks)}

@@ -150,6 +150,7 @@ class Read(Message):
     # If not 0, the client copies the slots as they come, and then asks for the rest. The run may end after any
     # multiple of so many keys, so that one load does not lease all of RAM.
     batch_multiple: Position = 0
+    is_urgent: bool = False  # an engine's step waits for it, so `wait` bounds all of it
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):

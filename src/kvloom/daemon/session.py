@@ -7,6 +7,7 @@ So the daemon never hangs up on a client that it has dropped: it stops answering
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Coroutine
 from typing import cast
@@ -192,7 +193,8 @@ class Session(asyncio.BufferedProtocol):
             num_sent += len(slots)
             self._reply(protocol.Slots(request.id, slots, more=True))
 
-        options = ReadOptions(request.wait, request.is_prefetch, request.batch_multiple, report=send_piece)
+        deadline = time.monotonic() + request.wait if request.is_urgent else math.inf
+        options = ReadOptions(request.wait, request.is_prefetch, request.batch_multiple, deadline, send_piece)
         slots, is_next_lost, is_next_late = await self._store.read_with(options, lease, request.keys)
         self._reply(protocol.Slots(request.id, slots[num_sent:], lost=is_next_lost, late=is_next_late))
         if not request.is_prefetch:

@@ -9,7 +9,6 @@ MAX_KEYS = 1 << 17  # further uses are forgotten
 BATCH_KEYS = 1024  # in one call of the tier
 FEW_KEYS = 64  # are always worth passing on
 KEYS_PER_WRITE = 4  # each written record pays for so many more
-MAX_DELAY_SECONDS = 10.0
 
 LATE_BATCH_KEYS = 64  # of the late writes, which are done between two jobs
 FIRST_RETRY_SECONDS = 1.0  # after a failed write; it doubles while the tier keeps failing
@@ -23,7 +22,8 @@ class Touches:
     Each step of a long prefill uses its whole chain. To pass every use on would cost hundreds of calls for each record.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_delay_seconds: float) -> None:
+        self._max_delay_seconds = max_delay_seconds
         self.num_writes = 0  # since then; the writer counts them
         self._keys: OrderedDict[bytes, None] = OrderedDict()  # the least recently used first
         self._first_at = 0.0
@@ -37,7 +37,7 @@ class Touches:
         if not self._keys:
             return False
         is_paid_for = len(self._keys) <= FEW_KEYS + KEYS_PER_WRITE * self.num_writes
-        return is_paid_for or time.monotonic() > self._first_at + MAX_DELAY_SECONDS
+        return is_paid_for or time.monotonic() > self._first_at + self._max_delay_seconds
 
     def add(self, chain: Sequence[bytes]) -> None:
         """Note a use of a chain. Its head counts as the latest, so that its tail is evicted first."""

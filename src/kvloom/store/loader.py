@@ -8,6 +8,7 @@ Invariant: a key has at most one load under way, which all reads of that key sha
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +34,7 @@ class ReadOptions(NamedTuple):
     wait: float
     is_prefetch: bool = False
     batch_multiple: int = 0
+    deadline: float = math.inf  # for all of it
     report: Callable[[list[Slot]], object] | None = None  # gets the new slots now and then, even if there are none
 
 
@@ -164,7 +166,7 @@ class _Attempt:
                 if starter.done() and not self._awaited:
                     starter.result()
                     return self._result
-                if self._is_tier_silent():
+                if self._is_tier_late():
                     return ReadResult(self._result.slots, is_next_late=True)
                 self._report(poll_seconds)
         finally:
@@ -193,11 +195,11 @@ class _Attempt:
             self._index.release(entry)
         return True
 
-    def _is_tier_silent(self) -> bool:
-        """Return whether the tier that the read waits for has stalled, or shown no progress for the read's `wait`."""
+    def _is_tier_late(self) -> bool:
+        """Return whether the tier that it waits for has stalled, been silent for `wait`, or missed the deadline."""
         load = self._awaited[0][1] if self._awaited else None
         reader = load.reader if load else self._queued_at
-        return reader is not None and reader.gives_up(self._progress_at, self._options.wait)
+        return reader is not None and reader.gives_up(self._progress_at, self._options.wait, self._options.deadline)
 
     def _report(self, every_seconds: float) -> None:
         """Pass on the slots that have arrived: at once if the client copies them meanwhile, or else now and then."""
@@ -229,6 +231,9 @@ class _Attempt:
             self._awaited.append((entry, load))
             leased_bytes += entry.header.kv_bytes
 
+    def _next_deadline(self) -> float:
+        return min(time.monotonic() + self._options.wait, self._options.deadline)
+
     def _is_at_hand(self, key: bytes) -> bool:
         return key in self._index.entries or key in self._loader.running
 
@@ -238,7 +243,7 @@ class _Attempt:
         if key not in self._sources:
             await self._find_sources(position)
         source = self._sources[key]
-        deadline = time.monotonic() + self._options.wait
+        deadline = self._next_deadline()
         while not self._is_at_hand(key):
             if source is None or self._loader.is_being_cleared(source.header):
                 self._result = self._result._replace(is_next_lost=True)
@@ -278,7 +283,7 @@ class _Attempt:
         """Find the first reader that has the key at `position`, and each of the next keys that RAM lacks."""
         unfound = [key for key in self._keys[position : position + DESCRIBE_KEYS] if not self._is_at_hand(key)]
         self._sources = dict.fromkeys(unfound)
-        deadline = time.monotonic() + self._options.wait
+        deadline = self._next_deadline()
         for reader in self._readers:
             for key, header in (await reader.describe(unfound, deadline)).items():
                 self._sources[key] = _Source(reader, header)

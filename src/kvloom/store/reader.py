@@ -161,11 +161,12 @@ class TierReader:
         self._index.publish(entry)
         return True
 
-    def gives_up(self, since: float, seconds: float) -> bool:
-        """Return True, and count a timeout, if a read has stalled or none has made progress for `seconds`."""
-        is_silent = time.monotonic() >= max(since, self._reads.progress_at) + seconds or self._reads.is_stalled
-        self._counters[f"{self.tier.name}_timeouts"] += is_silent
-        return is_silent
+    def gives_up(self, since: float, seconds: float, deadline: float) -> bool:
+        """Return True, and count a timeout, at `deadline`, if a read has stalled, or if none has got on for so long."""
+        deadline = min(max(since, self._reads.progress_at) + seconds, deadline)
+        is_late = time.monotonic() >= deadline or self._reads.is_stalled
+        self._counters[f"{self.tier.name}_timeouts"] += is_late
+        return is_late
 
     async def _wait_for_tasks(self, tasks: Collection[asyncio.Task[Any]], deadline: float) -> None:
         """Wait until the tasks are done, the deadline has passed, or the tier has stalled."""

@@ -35,6 +35,7 @@ FIRST_SCAN_TICKET = 0
 MAX_QUEUED_KEYS = 1 << 18  # to write, and again in the jobs' chains
 UPKEEP_SECONDS = 1.0  # how often expired records are removed, and touches that are due are passed on
 REMOTE_STALL_SECONDS = 60.0  # long, as a library's write of a large record shows no progress
+REMOTE_TOUCH_SECONDS = 10.0  # for which the touches of a remote tier may wait
 WRITES_PER_DIRECTORY = 4  # that run at once
 MAX_REMOTE_WRITES = 8
 UPKEEP_THREADS = 2  # beside those that write
@@ -110,7 +111,7 @@ class TierWriter:
         self._job_finished = asyncio.Event()
 
         index.watchers.append(self._forget_if_gone)
-        self._touches = Touches()
+        self._touches = Touches(UPKEEP_SECONDS if disk else REMOTE_TOUCH_SECONDS)
         self._touching = asyncio.Lock()
         self._next_expiry_at = 0.0
         self._started_at = time.monotonic()
@@ -308,20 +309,21 @@ class TierWriter:
         keys = job.keys_to_write
         if self.late_writes.includes_any(job.chain):
             keys = list(dict.fromkeys([*(key for key in job.chain if key in self.late_writes), *keys]))
-        await self._start_writes(job, keys, too_large=self._find_beyond_capacity(job.chain))
+        await self._start_writes(job, keys, is_one_prompt=True)
 
     async def _run_late_writes(self, keys: Sequence[bytes]) -> None:
         job = WriteJob(math.inf, chain=keys)
         self._started_jobs.add(job)
-        await self._start_writes(job, [key for key in keys if key in self.late_writes], too_large=())
+        await self._start_writes(job, [key for key in keys if key in self.late_writes], is_one_prompt=False)
 
-    async def _start_writes(self, job: WriteJob, keys: Sequence[bytes], too_large: Container[bytes]) -> None:
+    async def _start_writes(self, job: WriteJob, keys: Sequence[bytes], *, is_one_prompt: bool) -> None:
         """Start to write those of `keys` that need it. The job is finished once they have ended."""
         if earlier_writes := [self._writes[key] for key in keys if key in self._writes]:
             await asyncio.wait(earlier_writes)
         if self._first_scan.done():
             await self._tidy_disk(force_scan=False, chain=job.chain)
         up_to_date = await self._find_up_to_date(keys, is_renewal=job.is_renewal)
+        too_large = self._find_beyond_capacity(job.chain) if is_one_prompt else set()
         if self.make_room:
             entries = filter(None, (self._index.entries.get(key) for key in keys if key not in up_to_date))
             await self.make_room(sum(entry.header.record_bytes for entry in entries))
