@@ -13,6 +13,8 @@ import typer
 
 from kvloom import Prompt
 from kvloom.cli.main import app
+from kvloom.client.rpc import Connection
+from kvloom.core import protocol
 
 from services import Valkey, free_port
 from support import CHUNK, hit, kvloom_command, prompt, records
@@ -142,6 +144,24 @@ def test_the_doctor_makes_a_round_trip_on_each_tier_and_leaves_nothing(cache, tm
     assert cache.address in found["daemon"]["found"]
     assert all("round trip" in found[tier]["found"] for tier in ("arena", "disk"))
     assert cache.stats()["entries"] == len(records(tmp_path)) == 4
+
+
+def test_status_and_the_doctor_keep_kvlooms_hits_apart_from_the_engines(cache):
+    for _ in range(19):
+        cache.note_request(PROMPT, {}, skip=len(PROMPT))
+    pool = Connection(cache.address, 5)
+    pool.call(protocol.PoolUpdate(pool.next_id(), "model", 55 << 30, False, True, [], []), protocol.PoolStatus)
+    cache.flush()
+
+    hits = "kvloom supplied 4.8% of the prompt tokens, and the engine's own cache 90.5%"
+    sizes = "kvloom has 8 MiB of RAM and 32 GiB of disk, and the engine's own pool 55 GiB"
+    found = findings()
+    assert (found["hits"]["found"], found["sizes"]["found"], found["sizes"]["level"]) == (hits, sizes, "ok")
+    assert all(part in output_of("status") for part in (hits, sizes, "twice 64.02 GiB 4.8%"))
+
+    # A producer's KV is for other engines, so RAM keeps what its pool holds too.
+    pool.call(protocol.PoolUpdate(pool.next_id(), "model", 55 << 30, True, False, [], []), protocol.PoolStatus)
+    assert findings()["sizes"]["level"] == "warning"
 
 
 def test_the_doctor_finds_no_fault_in_a_quota_that_bars_unsalted_prompts(cache):

@@ -28,7 +28,7 @@ from rich.table import Table
 
 import kvloom
 from kvloom.cli.options import ConfigFileFlag, JsonFlag, with_setting_flags
-from kvloom.cli.views import plain_text
+from kvloom.cli.views import describe_hits, describe_sizes, plain_text
 from kvloom.client.admin import Admin, find_daemon
 from kvloom.client.rpc import CacheFault, Connection
 from kvloom.config import Settings, load_settings
@@ -46,6 +46,7 @@ MIN_REQUESTS_FOR_HIT_RATE = 20
 _MAX_SHARE_OF_FREE_MEMORY = 0.8  # a larger 'memory' gets a warning
 _MIN_HEADROOM_SHARE = 0.1  # of a running cache's size; less free memory gets a warning
 _MAX_AVOIDABLE_MISS_SHARE = 0.2  # of the prompt tokens; a miss reason with more gets a warning
+_MAX_GAIN_FROM_DOUBLING = 0.1  # of the prompt tokens; a cache that would gain more gets a warning
 _UNAVOIDABLE_MISS_REASONS = ("never_stored", "diverged")
 _TRIAL_MEMORY_BYTES = 1 << 20
 _PROBE_BYTES = 64
@@ -243,8 +244,13 @@ def _check_running_daemon(admin: Admin) -> Iterator[Finding]:
     # They are not there if the daemon runs in another container.
     if directories := list(filter(os.path.isdir, list_directories(status["settings"]["disk"]))):
         yield _check_disk_space(directories, status["disk_capacity"], status["disk_bytes"])
-    if status["traffic"]["requests"] >= MIN_REQUESTS_FOR_HIT_RATE:
-        yield _check_hit_rate(status["traffic"])
+    yield _check_sizes(status)
+    traffic = status["traffic"]
+    if traffic["requests"] >= MIN_REQUESTS_FOR_HIT_RATE:
+        yield _check_hit_rate(traffic)
+        yield _check_size_curve(traffic)
+    if traffic["trace"]:
+        yield _check_trace(traffic["trace"], status["settings"]["trace"])
 
 
 def _check_daemon_version(version: str, address: str) -> Finding:
@@ -264,11 +270,41 @@ def _check_memory_headroom(cache_bytes: int) -> Finding:
     return Finding("memory", "ok", found)
 
 
+def _check_sizes(status: Mapping[str, Any]) -> Finding:
+    """Warn if RAM must keep copies of what the engine's pool holds, and has no room for anything else."""
+    found = describe_sizes(status)
+    copied_bytes = status["traffic"]["engine_pool_bytes"] - status["traffic"]["adding_pool_bytes"]
+    if copied_bytes >= status["memory_capacity"] + (status.get("disk_capacity") or 0):
+        fix = f"raise 'memory' or 'disk_size' to well over {format_size(copied_bytes)}"
+        return Finding("sizes", "warning", f"{found}; in this set-up, kvloom keeps what the pool holds too", fix)
+    return Finding("sizes", "ok", found)
+
+
+def _check_size_curve(traffic: Mapping[str, Any]) -> Finding:
+    """Warn if twice the RAM and disk would supply many more tokens."""
+    num_prompt_tokens = max(traffic["prompt_tokens"], 1)
+    shares = {point["scale"]: point["hit_tokens"] / num_prompt_tokens for point in traffic["size_curve"]}
+    found = (
+        f"RAM and disk supplied {shares[1]:.1%}; half their size would supply {shares[0.5]:.1%}, "
+        f"twice {shares[2]:.1%}, and four times {shares[4]:.1%}"
+    )
+    if shares[2] - shares[1] > _MAX_GAIN_FROM_DOUBLING:
+        return Finding("other sizes", "warning", found, "raise 'memory', or add or enlarge a 'disk'")
+    return Finding("other sizes", "ok", found)
+
+
+def _check_trace(trace: Mapping[str, Any], directory: str) -> Finding:
+    found = f"{trace['requests']:,} requests were recorded in {directory}, and {trace['left_out']:,} left out"
+    if trace["error"]:
+        return Finding("trace", "warning", f"{found}: {trace['error']}", _TIER_FIXES["disk"])
+    return Finding("trace", "ok", found)
+
+
 def _check_hit_rate(traffic: Mapping[str, Any]) -> Finding:
     """Warn if many prompt tokens miss for a reason that the user can do something about."""
     missed: dict[str, int] = traffic["missed_tokens"]  # by reason
     num_prompt_tokens = max(traffic["prompt_tokens"], 1)
-    found = f"{1 - sum(missed.values()) / num_prompt_tokens:.0%} of the prompt tokens were reused"
+    found = describe_hits(traffic)
 
     avoidable_reasons = [reason for reason in missed if reason not in _UNAVOIDABLE_MISS_REASONS]
     if not avoidable_reasons:

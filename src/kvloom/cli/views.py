@@ -22,7 +22,20 @@ AdminReply = Mapping[str, Any]  # a command's JSON reply, or an object within it
 Row = Sequence[object]
 
 # The other columns are numbers, which are aligned to the right.
-_TEXT_COLUMNS = ("Tier", "State", "Model", "Tenant", "Name", "Request", "Reason", "Key", "Call", "Prompt tokens")
+_TEXT_COLUMNS = (
+    "Tier",
+    "State",
+    "Model",
+    "Tenant",
+    "Name",
+    "Request",
+    "Reason",
+    "Key",
+    "Call",
+    "Prompt tokens",
+    "Size of the cache",
+)
+_SCALE_NAMES = {0.5: "half", 1: "as it is", 2: "twice", 4: "four times"}
 _NO_REQUESTS = "No engine has reported a request yet."
 _ENGINE_HIT = "in the engine's own cache"
 _FINGERPRINT_CHARACTERS = 12
@@ -32,6 +45,26 @@ _MAX_SHOWN_SECONDS = 10**11  # `timedelta` overflows on an expiry that is very f
 def plain_text(value: object, style: str = "") -> Text:
     """Return the value as literal text, with "?" for each character that is not printable."""
     return Text("".join(character if character.isprintable() else "?" for character in str(value)), style)
+
+
+def describe_hits(traffic: AdminReply) -> str:
+    """Return the shares of the prompt tokens that kvloom supplied, and that the engine had anyway."""
+    totals = _token_totals(traffic)
+    num_prompt_tokens = max(totals["prompt_tokens"], 1)
+    return (
+        f"kvloom supplied {totals['hit_tokens'] / num_prompt_tokens:.1%} of the prompt tokens, "
+        f"and the engine's own cache {totals['engine_tokens'] / num_prompt_tokens:.1%}"
+    )
+
+
+def describe_sizes(status: AdminReply) -> str:
+    """Return the sizes of kvloom's RAM and disk, and of the engines' pools if they have told it."""
+    text = f"kvloom has {format_size(status['memory_capacity'])} of RAM"
+    if status.get("disk_capacity"):
+        text += f" and {format_size(status['disk_capacity'])} of disk"
+    if pool_bytes := status["traffic"]["engine_pool_bytes"]:
+        text += f", and the engine's own pool {format_size(pool_bytes)}"
+    return text
 
 
 # kvloom status
@@ -49,6 +82,8 @@ def render_status(status: AdminReply, previous: AdminReply | None = None) -> Ren
     tier_rows = [_tier_row(status, tier) for tier in ("memory", *status["tiers"])]
     parts += ["", _table(("Tier", "State", "In use", "Capacity", "Pinned", "Read", "Written"), tier_rows)]
     parts += ["", _table(("Prompt tokens", "Count", "Share"), _token_rows(traffic), if_empty=_NO_REQUESTS)]
+    if traffic["prompt_tokens"]:
+        parts += ["", _table(("Size of the cache", "RAM and disk", "Would supply"), _size_curve_rows(traffic))]
 
     latencies = traffic["latency"].items()
     latency_rows = [_latency_row(call, histogram) for call, histogram in latencies if any(histogram["counts"])]
@@ -59,11 +94,14 @@ def render_status(status: AdminReply, previous: AdminReply | None = None) -> Ren
         if traffic[name]:
             counts = ", ".join(f"{count:,} {reason}" for reason, count in traffic[name].items())
             parts.append(plain_text(f"{name}: {counts}", "yellow"))
+    if trace := traffic["trace"]:
+        line = f"Trace: {trace['requests']:,} requests in {status['settings']['trace']}, {trace['left_out']:,} left out"
+        parts.append(plain_text(f"{line}; {trace['error']}", "red") if trace["error"] else plain_text(line))
     return Group(*parts)
 
 
 def _status_summary(status: AdminReply) -> list[Text]:
-    """Return the three lines at the top: the daemon's health, its models and its counters."""
+    """Return the lines at the top: the daemon's health, its models, its counters, the sizes and the hits."""
     uptime = timedelta(seconds=round(status["uptime"]))
     headline = plain_text(f"kvloom {status['version']} on {status['settings']['listen']}, up {uptime}: ")
     health = Text("healthy", "green") if status["healthy"] else Text("unhealthy", "bold red")
@@ -79,7 +117,10 @@ def _status_summary(status: AdminReply) -> list[Text]:
         f"Evictions: {status['evictions']:,}",
         f"Prefill saved: {round(traffic['prefill_seconds_saved']):,} s",
     ]
-    return [headline + health, plain_text(f"Models: {models}"), plain_text("   ".join(counters))]
+    lines = [f"Models: {models}", "   ".join(counters), f"Sizes: {describe_sizes(status)}"]
+    if traffic["prompt_tokens"]:
+        lines.append(f"Hits: {describe_hits(traffic)}")
+    return [headline + health, *map(plain_text, lines)]
 
 
 def _format_rates(status: AdminReply, previous: AdminReply) -> str:
@@ -89,20 +130,26 @@ def _format_rates(status: AdminReply, previous: AdminReply) -> str:
 
     line = f"Now: {rates['requests']:.1f} requests/s"
     if rates["prompt_tokens"]:
-        line += f", {rates['hit_tokens'] / rates['prompt_tokens']:.0%} of their tokens hit"
+        line += f", {rates['hit_tokens'] / rates['prompt_tokens']:.0%} of their tokens from kvloom"
+        line += f" and {rates['engine_tokens'] / rates['prompt_tokens']:.0%} from the engine"
     loaded = format_size(round(rates["loaded_bytes"]))
     stored = format_size(round(rates["stored_bytes"]))
     return f"{line}; {loaded}/s loaded, {stored}/s stored"
 
 
 def _running_totals(status: AdminReply) -> dict[str, int]:
-    traffic = status["traffic"]
-    return {
-        "requests": traffic["requests"],
-        "prompt_tokens": traffic["prompt_tokens"],
-        "hit_tokens": sum(traffic["exact_tokens"].values()) + sum(traffic["blended_tokens"].values()),
+    return _token_totals(status["traffic"]) | {
+        "requests": status["traffic"]["requests"],
         "loaded_bytes": status["loaded_bytes"],
         "stored_bytes": status["stored_bytes"],
+    }
+
+
+def _token_totals(traffic: AdminReply) -> dict[str, int]:
+    return {
+        "prompt_tokens": traffic["prompt_tokens"],
+        "engine_tokens": traffic["engine_tokens"],
+        "hit_tokens": sum(traffic["exact_tokens"].values()) + sum(traffic["blended_tokens"].values()),
     }
 
 
@@ -125,6 +172,14 @@ def _token_rows(traffic: AdminReply) -> list[Row]:
     return [(label, count, f"{count / traffic['prompt_tokens']:.1%}") for label, count in counts if count]
 
 
+def _size_curve_rows(traffic: AdminReply) -> list[Row]:
+    rows: list[Row] = []
+    for point in traffic["size_curve"]:
+        share = point["hit_tokens"] / traffic["prompt_tokens"]
+        rows.append((_SCALE_NAMES[point["scale"]], format_size(point["bytes"]), f"{share:.1%}"))
+    return rows
+
+
 def _latency_row(call: str, histogram: AdminReply) -> Row:
     num_calls = sum(histogram["counts"])
     mean = f"{1000 * histogram['seconds'] / num_calls:.1f} ms"
@@ -142,10 +197,11 @@ def render_requests(reply: AdminReply) -> RenderableType:
     """Render the list of recent requests."""
     rows = []
     for request in reply["requests"]:
-        num_hit_tokens = request["tokens"] - request["missed_tokens"]
+        num_hit_tokens = sum(request["exact_tokens"].values()) + sum(request["blended_tokens"].values())
+        counts = (request["tokens"], request["engine_tokens"], num_hit_tokens)
         clock = _format_clock(request["time"])
-        rows.append((request["request"], clock, request["tokens"], num_hit_tokens, request["reason"]))
-    return _table(("Request", "Time", "Tokens", "Hit", "Reason"), rows, if_empty=_NO_REQUESTS)
+        rows.append((request["request"], clock, *counts, request["reason"]))
+    return _table(("Request", "Time", "Tokens", "Engine", "kvloom", "Reason"), rows, if_empty=_NO_REQUESTS)
 
 
 def render_explanation(reply: AdminReply) -> RenderableType:

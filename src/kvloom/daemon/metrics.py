@@ -22,6 +22,8 @@ _STORE_COUNTERS = {
     "loaded_bytes": "Bytes of KV that engines loaded.",
     "stored_bytes": "Bytes of KV that engines stored.",
     "evictions": "Entries evicted from RAM.",
+    "pool_drops": "Entries that RAM gave up or did not take, as an engine's pool holds them.",
+    "late_saves": "Entries that were stored again as an engine's pool evicted them.",
     "unstored_entries": "Entries for which a store found no room.",
     "expired_entries": "Entries that left RAM at the end of their ttl.",
     "corrupt_records": "Damaged records that were removed.",
@@ -40,7 +42,7 @@ _COUNTERS_BY_REASON = {
     "faults": "Faults that clients turned into misses.",
 }
 _HIT_KINDS = ("exact", "blended")
-_TIER_FAULTS = ("read_errors", "write_errors", "timeouts", "skips", "dropped_writes")
+_TIER_FAULTS = ("read_errors", "write_errors", "timeouts", "skips", "dropped_writes", "late_writes", "skipped_writes")
 
 
 def render_metrics(stats: Mapping[str, Any]) -> bytes:
@@ -62,6 +64,7 @@ class _StatsCollector(Collector):
         yield from _unlabelled_metrics(self._stats)
         yield from _counters_by_reason(traffic)
         yield _hit_tokens(traffic)
+        yield from _sizing_metrics(traffic)
         yield from _tier_metrics(self._stats)
         yield _tier_faults(self._stats)
         yield _latency_histogram(traffic)
@@ -90,6 +93,20 @@ def _hit_tokens(traffic: Mapping[str, Any]) -> Metric:
         for kind in _HIT_KINDS:
             counter.add_metric([tier, kind], traffic[f"{kind}_tokens"].get(tier, 0))
     return counter
+
+
+def _sizing_metrics(traffic: Mapping[str, Any]) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "kvloom_engine_pool_bytes", "The KV pools of the connected engines.", value=traffic["engine_pool_bytes"]
+    )
+    counter = CounterMetricFamily(
+        "kvloom_estimated_hit_tokens",
+        "Prompt tokens that RAM and disk would have supplied at this multiple of their size.",
+        labels=["scale"],
+    )
+    for point in traffic["size_curve"]:
+        counter.add_metric([f"{point['scale']:g}"], point["hit_tokens"])
+    yield counter
 
 
 def _tier_metrics(stats: Mapping[str, Any]) -> Iterator[Metric]:

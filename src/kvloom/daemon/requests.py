@@ -13,8 +13,10 @@ from kvloom.core.lineage import PromptSignature
 from kvloom.core.protocol import TOO_SLOW, ClientMetrics, MissReason, ModelSpec, RequestReport
 from kvloom.core.request_ids import find_engine_requests, split_sample_index
 from kvloom.daemon.admin.commands import UNSALTED
+from kvloom.daemon.trace_recorder import TraceRecorder
 from kvloom.store.miss_history import MissHistory, StoredPrompt
 from kvloom.store.selection import Selection
+from kvloom.store.sizing import SizeCurve
 from kvloom.store.store import Store
 
 MAX_RECENT_REQUESTS = 1024
@@ -24,6 +26,7 @@ MAX_MODELS = 64
 LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)  # seconds
 _TIMED_CALLS = ("lookup", "match", "load", "store")
 _LABELLED_COUNTERS = ("exact_tokens", "blended_tokens", "missed_tokens", "misses", "faults", "bypasses", "not_blended")
+_MISSES_AT_ANY_SIZE = ("expired", "cleared", "quota")
 
 MISS_REASON_MEANINGS = {
     "never_stored": "no prompt with these tokens was stored, as far back as the daemon remembers",
@@ -98,7 +101,8 @@ class _LatencyHistogram:
 class RequestLog:
     """Totals and latencies of all requests that engines have reported, and the most recent requests."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, eviction: str = "adaptive", trace: str | None = None) -> None:
+        """`eviction` and `trace` are the daemon's settings."""
         self.recent: deque[RequestOutcome] = deque()  # oldest first
         self._store = store
         self._num_recent_keys = 0
@@ -107,6 +111,8 @@ class RequestLog:
         self._seconds_saved = 0.0
         self._labelled_counters = {name: Counter[str]() for name in _LABELLED_COUNTERS}
         self._latencies = {call: _LatencyHistogram() for call in _TIMED_CALLS}
+        self._size_curve = SizeCurve(store, eviction)
+        self._recorder = TraceRecorder(trace) if trace else None
 
     def record_request(self, request: RequestReport) -> None:
         """Find out why a request missed, count it, and keep it among the recent ones."""
@@ -119,6 +125,12 @@ class RequestLog:
         if outcome.reason:
             self._add_counts("missed_tokens", {outcome.reason.name: outcome.missed_tokens})
             self._add_counts("misses", {outcome.reason.name: 1})
+
+        misses_at_any_size = request.reason or (outcome.reason and outcome.reason.name in _MISSES_AT_ANY_SIZE)
+        self._size_curve.record_request(request, may_gain=not misses_at_any_size)
+        if self._recorder:
+            entry_bytes = self._size_curve.mean_entry_bytes
+            self._recorder.record(request, entry_bytes=entry_bytes, engine_pool_bytes=self._store.pools.total_bytes)
 
         self.recent.append(outcome)
         self._num_recent_keys += len(request.keys)
@@ -169,7 +181,16 @@ class RequestLog:
             call: {"counts": list(histogram.counts), "seconds": histogram.seconds}
             for call, histogram in self._latencies.items()
         }
+        pools = self._store.pools
+        stats |= _wrap_to_int64({"engine_pool_bytes": pools.total_bytes, "adding_pool_bytes": pools.adding_bytes})
+        stats["size_curve"] = self._size_curve.to_json()
+        stats["trace"] = self._recorder.stats() if self._recorder else None
         return stats
+
+    def close(self) -> None:
+        """Finish any trace."""
+        if self._recorder:
+            self._recorder.close()
 
     def _add_counts(self, name: str, counts_by_label: Mapping[str, int]) -> None:
         counter = self._labelled_counters[name]

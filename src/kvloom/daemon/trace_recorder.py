@@ -1,4 +1,4 @@
-"""Records requests in a directory, as the JSON Lines that `kvloom simulate` reads. docs/guides/sizing.md has the fields.
+"""Records requests in a directory, as JSON Lines for `kvloom simulate`. docs/guides/sizing.md has the fields.
 
 Invariants:
 - A file has no key, and no name of a tenant, a model or a request. Whoever has a key can test a guess of its text and

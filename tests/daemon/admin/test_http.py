@@ -55,6 +55,8 @@ def test_the_metrics_count_what_happened(busy_api):
         ("tier_bytes", "disk"): 4 * RECORD,
         ("latency_seconds_count", "load"): 2,
         ("prefill_seconds_saved_total",): pytest.approx(8 * CHUNK / 100),
+        ("estimated_hit_tokens_total", "1"): 8 * CHUNK,
+        ("engine_pool_bytes",): 0,
         ("leases",): 0,
         ("healthy",): 1,
     }
