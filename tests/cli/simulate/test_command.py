@@ -84,6 +84,55 @@ def test_another_salt_hits_nothing(simulate):
     assert rates("b") == (0, 0)
 
 
+def loop_of(num_prompts):
+    """Return a trace of four rounds over so many prompts, each of one block."""
+    return jsonl({"input_length": 512, "hash_ids": [n % num_prompts]} for n in range(4 * num_prompts))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "engine", "added", "from_disk"),
+    [
+        (["--memory=5120tokens"], 0, 0.75, 0),
+        (["--memory=5120tokens", "--engine-pool=5,120 tokens"], 0.75, 0, 0),
+        (["--memory=2MiB", "--engine-pool=3MiB"], 0, 0.75, 0),
+        (["--memory=1.5MiB", "--engine-pool=3MiB"], 0, 0, 0),
+        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1032KiB"], 0, 0.75, 0.75),
+        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1MiB"], 0, 0, 0),  # each record has a header too
+    ],
+)
+def test_the_pool_ram_and_disk_add_up_and_the_engines_hits_are_not_kvlooms(simulate, sizes, engine, added, from_disk):
+    report = simulate(loop_of(10), "--policy=lru", "--bytes-per-token=1024", *sizes)
+    assert (report["engine_hit_rate"], report["hit_rate"], report["disk_hit_rate"]) == (engine, added, from_disk)
+    assert added <= report["optimum_hit_rate"] <= 0.75 - engine
+
+
+def test_blending_gets_no_credit_for_the_engines_hits(simulate):
+    trace = jsonl([A + B, A + C, [7, *B]])
+    report = simulate(trace, "--capacity-tokens", 10**6, "--engine-pool=1024tokens")
+    assert (report["engine_hit_rate"], report["hit_rate"], report["blend_hit_rate"]) == (512 / 2561, 0, 512 / 2561)
+
+
+def test_a_sweep_recommends_only_what_the_pool_lacks(simulate):
+    def recommended(*flags):
+        return simulate(loop_of(10), "--policy=lru", *flags)["recommended"]["capacity_tokens"]
+
+    assert (recommended(), recommended("--engine-pool=4096tokens")) == (8192, 1024)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--engine-pool=450000"], "needs a unit; write 450000tokens"),
+        (["--engine-pool=55GiB"], "--engine-pool in bytes needs --model or --bytes-per-token"),
+        (["--disk-size=1,5 tokens"], "for --disk-size"),
+        (["--memory=16G"], "ambiguous"),
+        (["--memory=1GiB", "--capacity-tokens=1"], "not both"),
+    ],
+)
+def test_a_bad_size_is_refused_with_its_cause(simulate, flags, cause):
+    assert cause in " ".join(simulate(loop_of(2), *flags).split())
+
+
 @pytest.mark.hub
 def test_openai_requests_are_tokenised_with_the_chat_template_and_sized_by_the_model(simulate):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

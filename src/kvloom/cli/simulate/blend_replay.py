@@ -8,7 +8,7 @@ eviction loses.
 from collections import defaultdict
 from hashlib import sha256
 
-from kvloom.cli.simulate.replay import SimulatedCache, make_header
+from kvloom.cli.simulate.replay import SimulatedCache, count_engine_hits, make_header
 from kvloom.cli.simulate.trace import Trace, TraceRequest
 from kvloom.core.keys import TAIL_STEP
 from kvloom.core.prompt import TOKEN_ID_BYTES
@@ -17,10 +17,13 @@ from kvloom.core.record import Header
 
 
 def blend_hit_rate(trace: Trace, capacity: int) -> float:
-    """Return the share of the trace's tokens that hit, as a prefix or at another position."""
+    """Return the share of the trace's tokens that hit, as a prefix or at another position, after the engine's own hits.
+
+    With blending, kvloom also keeps what the engine's pool holds, so the two sizes do not add up.
+    """
     cache = SimulatedCache(capacity, "lru")
     replay = _ReplayByTokens(cache, trace.chunk_size) if trace.chunk_size else _ReplayByContentIds(cache)
-    return sum(replay.serve(request) for request in trace.requests) / trace.num_tokens
+    return sum(map(replay.serve, trace.requests, count_engine_hits(trace))) / trace.num_tokens
 
 
 class _ReplayByContentIds:
@@ -32,10 +35,10 @@ class _ReplayByContentIds:
         self._cached_keys: dict[int, dict[bytes, None]] = defaultdict(dict)  # an ordered set for each content id
         cache.index.watchers.append(self._on_entry_added_or_removed)
 
-    def serve(self, request: TraceRequest) -> int:
-        """Match and store the request. Return the tokens that hit."""
-        num_prefix_entries = self._cache.lookup(request.keys)
-        num_hit_tokens = sum(request.entry_tokens[:num_prefix_entries])
+    def serve(self, request: TraceRequest, num_engine_entries: int) -> int:
+        """Match and store the request. Return the tokens that hit after the entries that the engine has."""
+        num_prefix_entries = num_engine_entries + self._cache.lookup(request.keys[num_engine_entries:])
+        num_hit_tokens = sum(request.entry_tokens[num_engine_entries:num_prefix_entries])
         matched_keys = []
         for entry in range(num_prefix_entries, len(request.keys)):
             if candidates := self._cached_keys[request.content_ids[entry]]:
@@ -66,9 +69,9 @@ class _ReplayByTokens:
         self._text_index = TextIndex()
         cache.index.watchers.append(self._on_entry_added_or_removed)
 
-    def serve(self, request: TraceRequest) -> int:
-        """Match and store the request. Return the tokens that hit."""
-        num_prefix_entries = self._cache.lookup(request.keys)
+    def serve(self, request: TraceRequest, num_engine_entries: int) -> int:
+        """Match and store the request. Return the tokens that hit after the entries that the engine has."""
+        num_prefix_entries = num_engine_entries + self._cache.lookup(request.keys[num_engine_entries:])
         prefix_end = num_prefix_entries * self._chunk_size
         segments = []
         if prefix_end < request.num_tokens:
@@ -79,7 +82,8 @@ class _ReplayByTokens:
         headers = self._headers_to_store(request)
         self._cache.index.touch([segment.key for segment in segments])
         self._cache.store([header.key for header in headers], headers)
-        return prefix_end + sum(segment.end - segment.start for segment in segments)
+        num_prefix_tokens = prefix_end - num_engine_entries * self._chunk_size
+        return num_prefix_tokens + sum(segment.end - segment.start for segment in segments)
 
     def _headers_to_store(self, request: TraceRequest) -> list[Header]:
         """Return a header for each whole chunk, and one for the short last chunk, which blending stores too."""

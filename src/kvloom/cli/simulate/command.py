@@ -1,8 +1,10 @@
 """`kvloom simulate`: its flags, and its output as a table."""
 
+import dataclasses
 import json
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from rich.console import Console
@@ -11,16 +13,43 @@ from rich.table import Table
 from kvloom.cli.options import JsonFlag
 from kvloom.cli.output import Results, check_plot_path
 from kvloom.config import EVICTION_POLICIES
-from kvloom.core.parsing import format_size, parse_choice
+from kvloom.core.keys import DEFAULT_CHUNK_SIZE
+from kvloom.core.parsing import format_size, parse_choice, parse_size
 from kvloom.core.prompt import MAX_CHUNK_SIZE
+from kvloom.core.record import HEADER_BYTES
+
+_TOKEN_COUNT = re.compile(r"(\d{1,15}|\d{1,3}(?:,\d{3}){1,4}) *tokens?|0")  # vLLM's log has the commas
+
+
+class _Size(NamedTuple):
+    """A flag's value, which is in tokens or in bytes."""
+
+    flag: str
+    tokens: int = 0
+    bytes: int = 0
+
+    def to_tokens(self, bytes_per_token: float | None) -> int:
+        """Return the size in tokens, or raise ValueError if that cannot be worked out."""
+        if not self.bytes:
+            return self.tokens
+        if not bytes_per_token:
+            raise ValueError(f"{self.flag} in bytes needs --model or --bytes-per-token; or write it as 400000tokens")
+        return int(self.bytes / bytes_per_token)
+
+
+def _size_flag(help: str) -> object:
+    return typer.Option(metavar="SIZE", help=help)
 
 
 def simulate(
     traces: Annotated[
-        list[Path], typer.Argument(help="Files or folders: requests, token ids, Mooncake, RAGPulse or coding agents.")
+        list[Path], typer.Argument(help="Files or folders: a daemon's trace, a log of requests, or a public trace.")
     ],
+    engine_pool: Annotated[str | None, _size_flag("The engine's own KV cache: 55GiB, or 450000tokens.")] = None,
+    memory: Annotated[str | None, _size_flag("Replay with this much RAM alone, with no sweep.")] = None,
+    disk_size: Annotated[str | None, _size_flag("The size of a disk tier below the RAM.")] = None,
     capacity_tokens: Annotated[
-        int | None, typer.Option(min=0, max=2**62, metavar="N", help="Replay at this size alone, with no sweep.")
+        int | None, typer.Option(min=0, max=2**62, metavar="N", help="The same as --memory, in tokens.")
     ] = None,
     policy: Annotated[str, typer.Option(help="adaptive or lru.")] = EVICTION_POLICIES[0],
     model: Annotated[str | None, typer.Option(help="A name on Hugging Face, or a folder: gives sizes in GiB.")] = None,
@@ -37,7 +66,7 @@ def simulate(
     plot: Annotated[Path | None, typer.Option(help="Plot the sweep into this .png, .svg or .pdf file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Replay a trace of requests with no KV, to find the hit rate at each size of cache."""
+    """Replay a trace of requests with no KV, to find what a cache of each size adds to the engine's own hits."""
     from kvloom.cli import tokenizing
     from kvloom.cli.simulate import formats, kv_size, sweep
 
@@ -45,12 +74,16 @@ def simulate(
     policy = _parse_policy(policy)
     if model and bytes_per_token:
         raise ValueError("give --model or --bytes-per-token, not both")
+    if memory is not None and capacity_tokens is not None:
+        raise ValueError("give --memory or --capacity-tokens, not both")
+    is_sweep = memory is None and capacity_tokens is None
+    pool = _parse_size_flag("--engine-pool", engine_pool)
+    ram = _parse_size_flag("--memory", memory)
+    disk = _parse_size_flag("--disk-size", disk_size)
     if plot:
         check_plot_path(plot)
-        if capacity_tokens is not None:
-            raise ValueError("--plot draws a sweep; leave out --capacity-tokens")
-        if not model and not bytes_per_token:
-            raise ValueError("--plot needs --model or --bytes-per-token, to give capacities in GiB")
+        if not is_sweep:
+            raise ValueError("--plot draws a sweep; leave out --memory and --capacity-tokens")
         from kvloom.cli.simulate.plot import save_plot  # fails here if matplotlib is missing
 
     with Console(stderr=True).status("reading") as spinner:
@@ -58,12 +91,22 @@ def simulate(
             bytes_per_token = kv_size.kv_bytes_per_token(model)
         loaded_tokenizer = tokenizing.load_tokenizer(tokenizer) if tokenizer else None
         loaded_trace = formats.read_trace(traces, loaded_tokenizer, chunk_size, sessions)
+        bytes_per_token = bytes_per_token or loaded_trace.bytes_per_token
+        if plot and not bytes_per_token:
+            raise ValueError("--plot needs --model or --bytes-per-token, to give capacities in GiB")
+
+        if engine_pool is not None:
+            loaded_trace = dataclasses.replace(loaded_trace, engine_pool_tokens=pool.to_tokens(bytes_per_token))
+        header_bytes_per_token = HEADER_BYTES / (loaded_trace.chunk_size or DEFAULT_CHUNK_SIZE)
+        disk_tokens = disk.to_tokens(bytes_per_token and bytes_per_token + header_bytes_per_token)
+
         spinner.update("replaying")
-        if capacity_tokens is None:
-            report = sweep.sweep_capacities(loaded_trace, policy, bytes_per_token, spinner.update)
+        if is_sweep:
+            report = sweep.sweep_capacities(loaded_trace, policy, bytes_per_token, disk_tokens, spinner.update)
         else:
-            report = sweep.measure_capacity(loaded_trace, capacity_tokens, policy, bytes_per_token)
-    report |= sweep.describe_run(loaded_trace, policy, bytes_per_token)
+            capacity = capacity_tokens or ram.to_tokens(bytes_per_token)
+            report = sweep.measure_capacity(loaded_trace, capacity, policy, bytes_per_token, disk_tokens)
+    report |= sweep.describe_run(loaded_trace, policy, bytes_per_token, disk_tokens)
 
     if as_json:
         print(json.dumps(report))
@@ -80,9 +123,32 @@ def _parse_policy(policy: str) -> str:
         raise ValueError(f"unknown policy {policy!r}; {error}") from None
 
 
+def _parse_size_flag(flag: str, text: str | None) -> _Size:
+    if text is None:
+        return _Size(flag)
+    if match := _TOKEN_COUNT.fullmatch(text.strip().lower()):
+        return _Size(flag, tokens=int((match[1] or "0").replace(",", "")))
+    if text.strip().isdecimal():
+        raise ValueError(f"{flag} needs a unit; write {text.strip()}tokens, or a size such as 16GiB")
+    try:
+        return _Size(flag, bytes=parse_size(text))
+    except ValueError as error:
+        raise ValueError(f"bad value {text!r} for {flag}: {error}") from None
+
+
 def _print_report(report: Results) -> None:
     is_sweep = "rows" in report
-    Console().print(_hit_rate_table(report, report["rows"] if is_sweep else [report]))
+    rows = report["rows"] if is_sweep else [report]
+    Console().print(_hit_rate_table(report, rows))
+    if report["engine_pool_tokens"]:
+        print(
+            f"The engine's own pool of {report['engine_pool_tokens']:,} tokens hits {rows[0]['engine_hit_rate']:.1%}. "
+            "The table shows what kvloom adds to that."
+        )
+    else:
+        print("This includes what the engine's own cache would hit. To see what kvloom adds, give --engine-pool.")
+    if report["disk_tokens"]:
+        print(f"Each row has a disk of {report['disk_tokens']:,} tokens below its RAM.")
     if report["note"]:
         print(report["note"])
     if is_sweep:
@@ -94,6 +160,7 @@ def _hit_rate_table(report: Results, rows: list[Results]) -> Table:
     fields_by_heading = {
         "lru": "lru_hit_rate",
         report["policy"]: "hit_rate",
+        "of that, from disk": "disk_hit_rate" if report["disk_tokens"] else "",
         "optimum": "optimum_hit_rate",
         "blend": "blend_hit_rate",
     }
@@ -110,7 +177,7 @@ def _print_recommendations(report: Results) -> None:
     for_prefixes = report["recommended"]
     for_blend = report["recommended_for_blend"]
     if not for_prefixes and not for_blend:
-        print("No size gets a hit on this trace.")
+        print("No size adds a hit on this trace.")
         return
     if for_prefixes:
         print(f"Recommended for prefix reuse: {_format_capacity(for_prefixes)}.")

@@ -20,7 +20,8 @@ def save_plot(report: Results, trace_name: str, path: Path) -> None:
     _circle_recommendations(axes, report)
 
     _, top = axes.get_ylim()
-    axes.set(xscale="log", ylabel="Prompt tokens that hit", ylim=(0, 1.08 * top))
+    y_label = "Prompt tokens that kvloom adds" if report["engine_pool_tokens"] else "Prompt tokens that hit"
+    axes.set(xscale="log", ylabel=y_label, ylim=(0, 1.08 * top))
     axes.set_xlabel(f"Capacity in GiB, at {report['bytes_per_token'] / 1024:.4g} KiB a token")
     axes.set_xticks(sizes_gib, [f"{size:,.0f}" if size >= 100 else f"{size:.3g}" for size in sizes_gib])
     axes.minorticks_off()

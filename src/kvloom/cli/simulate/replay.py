@@ -6,15 +6,39 @@ Requests are served one at a time. Each is looked up, and then stored. Every cap
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from kvloom.cli.simulate.trace import Trace, TraceRequest
 from kvloom.core.record import Header
 from kvloom.store.allocator import ALIGNMENT
+from kvloom.store.eviction import LruPolicy, make_policy
 from kvloom.store.index import Index
+from kvloom.store.sizing import SimulatedHierarchy, SimulatedLevel
 
 # As in the daemon, an entry has several parts that need not be adjacent, and a part's size follows its tokens.
 PARTS_PER_ENTRY = 16
 PART_BYTES_PER_TOKEN = ALIGNMENT  # so that the allocator rounds nothing up
+
+
+class Capacities(NamedTuple):
+    """The size of each level, from the top down."""
+
+    engine_pool: int
+    memory: int
+    disk: int
+
+
+class HitRates(NamedTuple):
+    """The share of a trace's tokens that each level supplied."""
+
+    engine: float
+    memory: float
+    disk: float
+
+    @property
+    def kvloom(self) -> float:
+        """What kvloom adds to the engine's own hits."""
+        return self.memory + self.disk
 
 
 class SimulatedCache:
@@ -76,6 +100,35 @@ def prefix_hit_rate(trace: Trace, capacity: int, policy: str) -> float:
     """Return the share of the trace's tokens that hit under this eviction policy."""
     cache = SimulatedCache(capacity, policy)
     return sum(cache.serve(request) for request in trace.requests) / trace.num_tokens
+
+
+def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> HitRates:
+    """Return the hit rates of the engine's pool, which is LRU, and of the RAM and the disk below it."""
+    if not capacities.engine_pool and not capacities.disk:
+        return HitRates(engine=0, memory=prefix_hit_rate(trace, capacities.memory, policy), disk=0)
+
+    policies = (LruPolicy(), make_policy(policy), make_policy(policy))
+    levels = list(map(SimulatedLevel, capacities, policies))
+    hierarchy = SimulatedHierarchy(levels if capacities.disk else levels[:-1])
+    hit_tokens = [0] * len(levels)
+    for request in trace.requests:
+        found = hierarchy.look_up(request.keys)
+        for level_index, num_tokens in zip(found, request.entry_tokens, strict=False):
+            hit_tokens[level_index] += num_tokens
+        for level in hierarchy.levels:
+            level.policy.record_request(request.keys, len(found))
+        hierarchy.store(dict(zip(request.keys, request.entry_tokens, strict=True)))
+    return HitRates(*(num_tokens / trace.num_tokens for num_tokens in hit_tokens))
+
+
+def count_engine_hits(trace: Trace) -> list[int]:
+    """Return how many of each request's entries the engine's own pool has. That does not depend on kvloom."""
+    pool = SimulatedHierarchy([SimulatedLevel(trace.engine_pool_tokens, LruPolicy())])
+    counts = []
+    for request in trace.requests:
+        counts.append(len(pool.look_up(request.keys)))
+        pool.store(dict(zip(request.keys, request.entry_tokens, strict=True)))
+    return counts
 
 
 def optimum_hit_rate(trace: Trace, capacity: int) -> float:

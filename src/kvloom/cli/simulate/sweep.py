@@ -5,7 +5,7 @@ The results are dicts, as `kvloom simulate --json` prints them. Every capacity i
 
 from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.simulate.blend_replay import blend_hit_rate
-from kvloom.cli.simulate.replay import optimum_hit_rate, prefix_hit_rate
+from kvloom.cli.simulate.replay import Capacities, hit_rates_by_level, optimum_hit_rate
 from kvloom.cli.simulate.trace import Trace
 
 MAX_CAPACITIES = 10  # in a sweep; each is twice the one before
@@ -18,24 +18,33 @@ NO_BLEND_NOTE = (
 )
 
 
-def measure_capacity(trace: Trace, capacity: int, policy: str, bytes_per_token: int | None) -> Results:
-    """Return the hit rates at one capacity."""
+def measure_capacity(trace: Trace, capacity: int, policy: str, bytes_per_token: int | None, disk: int = 0) -> Results:
+    """Return the hit rates with this much RAM and disk. All but the engine's are what kvloom adds to that."""
+    capacities = Capacities(trace.engine_pool_tokens, capacity, disk)
+    rates = hit_rates_by_level(trace, capacities, policy)
     return {
-        "hit_rate": prefix_hit_rate(trace, capacity, policy),
-        "blend_hit_rate": blend_hit_rate(trace, capacity) if trace.supports_blend else None,
-        "optimum_hit_rate": optimum_hit_rate(trace, capacity),
+        "engine_hit_rate": rates.engine,
+        "hit_rate": rates.kvloom,
+        "disk_hit_rate": rates.disk,  # a part of `hit_rate`
+        "blend_hit_rate": blend_hit_rate(trace, capacity + disk) if trace.supports_blend else None,
+        "optimum_hit_rate": max(optimum_hit_rate(trace, sum(capacities)) - rates.engine, 0),
         "capacity_tokens": capacity,
         "capacity_bytes": capacity * bytes_per_token if bytes_per_token else None,
     }
 
 
-def sweep_capacities(trace: Trace, policy: str, bytes_per_token: int | None, progress: ReportProgress) -> Results:
-    """Return a row of hit rates for each capacity, with LRU's for comparison, and the recommended rows."""
+def sweep_capacities(
+    trace: Trace, policy: str, bytes_per_token: int | None, disk: int, progress: ReportProgress
+) -> Results:
+    """Return a row of hit rates for each size of RAM, with LRU's for comparison, and the recommended rows."""
     rows = []
     for capacity in _choose_capacities(trace, bytes_per_token or 1):
         progress(f"replaying at {capacity:,} tokens")
-        row = measure_capacity(trace, capacity, policy, bytes_per_token)
-        row["lru_hit_rate"] = row["hit_rate"] if policy == "lru" else prefix_hit_rate(trace, capacity, "lru")
+        row = measure_capacity(trace, capacity, policy, bytes_per_token, disk)
+        row["lru_hit_rate"] = row["hit_rate"]
+        if policy != "lru":
+            capacities = Capacities(trace.engine_pool_tokens, capacity, disk)
+            row["lru_hit_rate"] = hit_rates_by_level(trace, capacities, "lru").kvloom
         rows.append(row)
     return {
         "rows": rows,
@@ -45,7 +54,7 @@ def sweep_capacities(trace: Trace, policy: str, bytes_per_token: int | None, pro
     }
 
 
-def describe_run(trace: Trace, policy: str, bytes_per_token: int | None) -> Results:
+def describe_run(trace: Trace, policy: str, bytes_per_token: int | None, disk: int) -> Results:
     """Return the fields that every report has."""
     return {
         "policy": policy,
@@ -53,6 +62,8 @@ def describe_run(trace: Trace, policy: str, bytes_per_token: int | None) -> Resu
         "requests": len(trace.requests),
         "tokens": trace.num_tokens,
         "bytes_per_token": bytes_per_token,
+        "engine_pool_tokens": trace.engine_pool_tokens,
+        "disk_tokens": disk,
         "note": None if trace.supports_blend else NO_BLEND_NOTE,
     }
 
