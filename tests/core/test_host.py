@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -213,3 +214,34 @@ def test_where_the_kernel_refuses_a_memfd_the_arena_is_in_dev_shm_and_fits_there
     assert size == 32 << 20
     assert in_dev_shm
     assert "refuses memfd_create, so 'memory' (128 MiB) must fit in /dev/shm, which has 32 MiB left" in error
+
+
+@pytest.mark.parametrize(
+    ("installed", "visible", "limit", "num_gpus", "share"),
+    [
+        (8, 8, None, 1, 400),
+        (8, 8, None, 4, 1600),
+        (8, 1, None, 1, 400),  # a container with no limit: seven more may start
+        (8, 1, 500, 1, 200),
+        (8, 2, 500, 1, 100),
+        (1, 1, None, 0.5, 1600),
+        (0, 0, None, 1, 1000),
+        (8, 8, None, 0, 1000),
+    ],
+)
+def test_an_engines_share_of_memory_is_that_of_its_gpus(
+    tmp_path, monkeypatch, installed, visible, limit, num_gpus, share
+):
+    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=8000))
+    write_cgroup_files(tmp_path, "0::/", {"memory.max": limit or "max", "memory.current": 0})
+    # A switch between the GPUs, and the board's own display, are no GPUs.
+    devices = [("0x10de", "0x030200")] * installed + [("0x10de", "0x068000"), ("0x1a03", "0x030000")]
+    for number, (vendor, device_class) in enumerate(devices):
+        folder = tmp_path / f"sys/bus/pci/devices/{number}"
+        folder.mkdir(parents=True)
+        (folder / "vendor").write_text(f"{vendor}\n")
+        (folder / "class").write_text(f"{device_class}\n")
+    (tmp_path / "dev").mkdir()
+    for name in [*range(visible), "ctl"]:
+        (tmp_path / f"dev/nvidia{name}").touch()
+    assert host.memory_share(num_gpus, tmp_path) == share

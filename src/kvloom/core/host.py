@@ -15,6 +15,10 @@ import psutil
 
 MAX_SOCKET_PATH_BYTES = 103  # bytes: the shortest sun_path among Unix systems, less its NUL
 _MAX_SOCKET_NAME_BYTES = 29  # of the sockets that kvloom makes in the runtime directory
+MEMORY_SHARE_OF_ALL_ENGINES = 0.4  # of the available memory, for the engines on all of a machine's GPUs together
+MEMORY_SHARE_WITHOUT_GPU = 1 / 8  # for each engine
+_GPU_VENDORS = ("0x10de", "0x1002")  # NVIDIA's and AMD's PCI ids
+_GPU_CLASSES = ("0x03", "0x12")  # the starts of PCI classes: display controllers and accelerators
 
 
 class ResourceUnavailable(ValueError):
@@ -61,6 +65,26 @@ def available_memory(root: Path = Path("/")) -> int:
         if left is not None:
             available = min(available, left)
     return available
+
+
+def memory_share(num_gpus: float, root: Path = Path("/")) -> int:
+    """Return the bytes that an engine on so many GPUs may take, such that the engines on the other GPUs can too.
+
+    Engines that start together all see the same free memory, and in containers they cannot see each other. So each
+    takes its GPUs' share of the machine, and of its container.
+    """
+    num_visible = len(list(root.glob("dev/nvidia[0-9]*"))) or len(list(root.glob("dev/dri/renderD*")))
+    num_installed = sum(map(_is_gpu, root.glob("sys/bus/pci/devices/*"))) or num_visible
+    if not num_gpus or not num_installed:
+        return int(MEMORY_SHARE_WITHOUT_GPU * available_memory(root))
+    of_machine = psutil.virtual_memory().available * min(num_gpus / num_installed, 1)
+    of_container = available_memory(root) * min(num_gpus / (num_visible or num_installed), 1)
+    return int(MEMORY_SHARE_OF_ALL_ENGINES * min(of_machine, of_container))
+
+
+def _is_gpu(pci_device: Path) -> bool:
+    is_of_gpu_vendor = _read_or_empty(pci_device / "vendor").startswith(_GPU_VENDORS)
+    return is_of_gpu_vendor and _read_or_empty(pci_device / "class").startswith(_GPU_CLASSES)
 
 
 def release_free_memory() -> None:

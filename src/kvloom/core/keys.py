@@ -49,6 +49,16 @@ def chunk_keys(prompt: Prompt, model: Model, chunk_size: int = DEFAULT_CHUNK_SIZ
     return keys
 
 
+def shorter_tail_end(num_tokens: int, chunk_size: int, step: int = TAIL_STEP) -> int | None:
+    """Return where a prompt's second tail ends: one `step` before its first. Return None if a whole chunk ends there.
+
+    A chat template may rewrite a prompt's last few tokens in the next turn, as a reasoning model's drops its empty
+    thinking block. The first tail, or the last whole chunk, then cannot hit.
+    """
+    end = num_tokens - num_tokens % step - step
+    return end if end > 0 and end % chunk_size else None
+
+
 def root_key(prompt: Prompt, model: Model, chunk_size: int) -> bytes:
     """Return the key that a prompt's first chunk has as its parent. It does not depend on the tokens."""
     return _root_key(model, chunk_size, prompt.adapter, prompt.salt, tuple(prompt.tags.items()))

@@ -63,6 +63,13 @@ def test_a_chats_next_turn_reuses_the_generated_tokens(wrap, kind, tail):
         assert check(cached, chat, max_new_tokens=1) >= answered.shape[1] - (16 if tail else 64)
 
 
+@pytest.mark.parametrize("length", [62, 78, 80, 90])
+def test_a_rewritten_last_turn_hits_to_within_a_tails_step(wrap, length):
+    cached = wrap(tiny(), chunk_size=64, tail=True)
+    cached.generate(torch.cat([ids(length), ids(4, seed=1)], 1), max_new_tokens=20)
+    assert check(cached, torch.cat([ids(length), ids(30, seed=2)], 1)) == length - length % 16
+
+
 def test_what_follows_an_end_token_is_not_stored(wrap):
     cached = wrap(tiny(), chunk_size=256, tail=True)
     batch = left_padded(ids(40), ids(40, seed=1))

@@ -126,6 +126,14 @@ def test_a_tail_is_loaded_to_the_token(start):
     assert [vllm.check(ask(310)) for _ in range(2)] == [[0], [304]]
 
 
+def test_a_rewritten_last_turn_hits_to_within_a_tails_step(start):
+    vllm = start([Attention()], transfer=lambda address: connector(address=address, tail=True))
+    for seed, length in enumerate([254, 300, 302, 304]):
+        history = tokens(length, seed + 70)
+        vllm.check({"tokens": [*history, 3, 4, 5, 4]})
+        assert vllm.check({"tokens": history + tokens(60, seed=99)}) == [length - length % 16]
+
+
 def test_an_engine_that_a_hit_could_harm_is_refused(start):
     with pytest.raises(ValueError, match="pooling"):
         start(

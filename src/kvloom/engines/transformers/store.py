@@ -2,6 +2,7 @@
 
 import torch
 
+from kvloom.core.keys import shorter_tail_end
 from kvloom.engines.transformers.batch import Batch, LoadedBatch
 from kvloom.engines.transformers.buffers import ROW_BLOCKS, KVBuffers, num_written_columns
 from kvloom.engines.transformers.request import GenerateRequest
@@ -45,6 +46,10 @@ def store_batch(batch: Batch, loaded: LoadedBatch, sequences: torch.Tensor | Non
             # Below the hit's last chunk, sliding layers were not even loaded.
             skip = row_hit.num_tokens - row_hit.num_tokens % cache.chunk_size
         approximate_from = row_hit.blend_plan.approximate_from if row_hit.blend_plan else None
+        if cache.settings.tail and not cache.settings.blend:  # a blend matches any part of a tail
+            shorter_end = shorter_tail_end(len(batch.prompts[row]), cache.chunk_size)
+            if shorter_end and shorter_end > skip:
+                prompts = [batch.prompts[row].prefix(shorter_end), *prompts]
 
         pages = buffers.row(sequence, request.pads[row]).pages()
         num_cached += max(

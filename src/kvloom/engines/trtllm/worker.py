@@ -183,7 +183,7 @@ class KVLoomWorker(kv_cache_connector.KvCacheConnectorWorker):  # type: ignore[m
         step.stores = []
         with self._on_stream(stream):
             for store in stores:
-                self.cache.store(store.prompt, self.pages, store.blocks, skip=store.start)
+                self.cache.store(store.prompt, self.pages, store.blocks, skip=store.start, max_wait=0)
 
     def get_finished(self, finished: list[int], started_loading: list[int]) -> tuple[list[int], list[int]]:
         """Return the requests whose stores and whose loads have ended in the background, of which there are none."""

@@ -29,6 +29,7 @@ from kvloom.engines.vllm.features.multi_connector import find_multi_connector
 from kvloom.engines.vllm.messages import StepMetadata, WorkerHandshake, WorkerOutput
 from kvloom.engines.vllm.reporting import ConnectorPromMetrics, ConnectorStats, StatsCollector
 from kvloom.engines.vllm.scheduler import ConnectorScheduler
+from kvloom.engines.vllm.startup.memory import with_default_memory
 from kvloom.engines.vllm.startup.plan import Rank
 from kvloom.engines.vllm.startup.support import (
     FAULT,
@@ -97,7 +98,9 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
         check_engine(config, connector_settings(extra_config))
         # Data-parallel engines on one node share a daemon, so that each serves what the others computed.
         engine_id = re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
-        self._client = CacheClient.open(engine_id=engine_id, **extra_config)
+        self._client = CacheClient.open(
+            engine_id=engine_id, **with_default_memory(extra_config, config, kv_cache_config)
+        )
         layerwise = self._client.settings.layerwise and engine_allows_layerwise(config, kv_cache_config, self._client)
         if self._is_worker:
             self._worker = ConnectorWorker(config, kv_cache_config, self._client, _own_rank(), layerwise=layerwise)
@@ -176,6 +179,10 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Rank, WorkerHandshake]) -> None:
         self._scheduler.on_handshake(metadata)
 
+    @_never_raises()
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.pool.on_new_request(request)
+
     @_never_raises(fallback=lambda: (0, False))
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         num_tokens = self._scheduler.get_num_new_matched_tokens(request, num_computed_tokens)
@@ -227,13 +234,14 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def has_pending_block_frees(self) -> bool:
         # If so, vLLM waits a step for blocks, where it would otherwise preempt a request.
         saves = self._scheduler.saves_in_flight
-        return not saves.is_stalled and saves.will_free_blocks()
+        return not saves.is_stalled and (self._scheduler.pool.is_saving or saves.will_free_blocks())
 
     @_never_raises(fallback=lambda: False)
     def has_pending_push_work(self) -> bool:
         # vLLM learns of finished saves and takes events only in a step. True keeps an idle engine stepping.
-        publisher = self._scheduler.event_publisher
-        return bool(self._scheduler.saves_in_flight or (publisher and publisher.expects_events))
+        scheduler = self._scheduler
+        publisher = scheduler.event_publisher
+        return bool(scheduler.saves_in_flight or scheduler.pool.is_saving or (publisher and publisher.expects_events))
 
     @_never_raises(fallback=lambda: True)
     def reset_cache(self) -> bool:

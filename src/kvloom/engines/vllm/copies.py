@@ -3,9 +3,10 @@
 Invariant: nothing is loaded or committed until the step's check has found the weights unchanged.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from kvloom.client.pages import Pages
 from kvloom.client.transfer import PendingStore
 from kvloom.core.prompt import Prompt
 from kvloom.core.threads import ThreadPool
-from kvloom.engines.vllm.messages import CopySpec, LoadSpec, SaveSpec
+from kvloom.engines.vllm.messages import CopySpec, LateChunks, LoadSpec, SaveSpec
 from kvloom.engines.vllm.request import with_adapter
 from kvloom.engines.vllm.startup import layout
 from kvloom.engines.vllm.startup.plan import Rank, RankShare, StoragePlan
@@ -28,6 +29,7 @@ T = TypeVar("T")
 Spec = TypeVar("Spec", bound=CopySpec)
 
 LOAD_THREADS = 4
+SAVE_WAIT_SECONDS = 4.0  # from its step on, that a prompt larger than RAM waits for a lower tier to make room
 
 
 class Placement(NamedTuple):
@@ -57,6 +59,8 @@ class RankPages:
             changes["tail"] = True
         if isinstance(spec, SaveSpec) and spec.ttl:
             changes["ttl"] = spec.ttl
+        if isinstance(spec, SaveSpec) and spec.is_kept_in_pool:
+            cache = cache.kept_in_pool()
         return cache.with_settings(**changes) if changes else cache
 
     def takes_part_in(self, spec: SaveSpec) -> bool:
@@ -75,12 +79,15 @@ class RankPages:
         else:
             first_index = runs[0].first_index
             start = min(max(first_index * self.block_size, spec.start), spec.end)
+        return Placement(start, self.block_table(first_index, [run.block_ids for run in runs]))
+
+    def block_table(self, first_index: int, block_ids: list[list[int]]) -> NDArray[np.int64]:
+        """Return a block table of these pages that has the scheduler's blocks of each group from `first_index` on."""
         split = self.block_size // self.pages.tokens_per_block  # the kernel's blocks in one of the scheduler's
-        tables = np.zeros((len(runs), (first_index + num_blocks) * split), np.int64)
-        for table, run in zip(tables, runs, strict=True):
-            kernel_block_ids = [block_id * split + index for block_id in run.block_ids for index in range(split)]
-            table[first_index * split :] = kernel_block_ids
-        return Placement(start, tables if self.pages.groups else tables[0])
+        tables = np.zeros((len(block_ids), (first_index + len(block_ids[0])) * split), np.int64)
+        for table, of_group in zip(tables, block_ids, strict=True):
+            table[first_index * split :] = [block_id * split + index for block_id in of_group for index in range(split)]
+        return tables if self.pages.groups else tables[0]
 
 
 def make_rank_pages(
@@ -115,6 +122,11 @@ class CopyTask(Generic[Spec]):
     prompt: Prompt
     rank_pages: list[RankPages]
     are_weights_unchanged: Callable[[], bool] | None  # None if the copy is already known to be invalid
+    created_at: float = field(default_factory=time.monotonic)
+
+    def seconds_to_wait(self) -> float:
+        """Return how long a save may still wait for room. Its time in the queue counts, so that waits do not add up."""
+        return max(self.created_at + SAVE_WAIT_SECONDS - time.monotonic(), 0)
 
     def is_valid(self) -> bool:
         """Return whether the copy's keys name this worker's weights and adapter. It waits for the step's check."""
@@ -167,10 +179,23 @@ class CopyThreads:
                 is_valid = task.is_valid()
             finally:
                 for store in pending_stores:
-                    store.finish(commit=is_valid)
+                    store.finish(commit=is_valid, max_wait=task.seconds_to_wait())
             return task.spec.end
 
         return self._committer.submit(self._run_counting_faults, commit, task.spec)
+
+    def start_late_save(
+        self, chunks: list[LateChunks], rank_pages: list[RankPages], are_weights_unchanged: Callable[[], bool]
+    ) -> futures.Future[int]:
+        """Start a late save."""
+
+        def run() -> int:
+            with self._client.link.counting_faults():
+                if are_weights_unchanged():
+                    save_late(chunks, rank_pages)
+            return 0
+
+        return self._submit(self.saver, run)
 
     def start_copy(
         self, threads: ThreadPool, copy: Callable[[], int], spec: CopySpec, after: GpuEvent | None = None
@@ -221,9 +246,25 @@ def save(task: CopyTask[SaveSpec]) -> int:
     if not task.is_valid():
         return spec.start
     for source, (start, block_table) in _placements_to_save(task):
-        cache = source.cache_for(spec)
-        cache.store(task.prompt, source.pages, block_table, skip=start, approximate_from=spec.approximate_from)
+        source.cache_for(spec).store(
+            task.prompt,
+            source.pages,
+            block_table,
+            skip=start,
+            approximate_from=spec.approximate_from,
+            max_wait=task.seconds_to_wait(),
+        )
     return spec.end
+
+
+def save_late(chunks: list[LateChunks], rank_pages: list[RankPages]) -> None:
+    """Store this rank's part of a late save."""
+    for fingerprint, chunk_keys, block_ids in chunks:
+        for source in rank_pages:
+            share = source.share
+            if share.is_saver and share.model.fingerprint == fingerprint and source.group_ids[0] in block_ids:
+                block_table = source.block_table(0, [block_ids[group_id] for group_id in source.group_ids])
+                source.cache.store_late(chunk_keys, source.pages, block_table)
 
 
 def prompt_as_stored(task: CopyTask[LoadSpec]) -> Prompt:
@@ -236,7 +277,7 @@ def _queue_save(task: CopyTask[SaveSpec], pending_stores: list[PendingStore]) ->
     spec = task.spec
     for source, (start, block_table) in _placements_to_save(task):
         store = source.cache_for(spec).queue_store(
-            task.prompt, source.pages, block_table, skip=start, approximate_from=spec.approximate_from
+            task.prompt, source.pages, block_table, skip=start, approximate_from=spec.approximate_from, keeps_pages=True
         )
         pending_stores.append(store)
     return spec.end

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -133,6 +133,7 @@ class LookupRunner:
                 options=options,
                 num_request_tokens=num_request_tokens,
                 ignores_budget=budget_share is not None,
+                is_wanted=lambda: not request.is_finished(),
             )
             why_not_blended = None
             if blend_finder:
@@ -180,6 +181,7 @@ class PrefixQuery(NamedTuple):
     options: RequestOptions
     num_request_tokens: int
     ignores_budget: bool  # room for its hit has been reserved already
+    is_wanted: Callable[[], bool]  # false once the request has been aborted
 
 
 class PrefixHit(NamedTuple):
@@ -216,7 +218,7 @@ class PrefixFinder:
     def find(self, query: PrefixQuery, legacy_adapter: str | None) -> LookupResult:
         """Return the longest hit, pinned, under the current fingerprints or else the legacy ones.
 
-        It is prefetched into RAM as far as room and the timeout allow. A worker's load reads the rest.
+        It is prefetched into RAM as far as there is room. A worker's load reads the rest.
         """
         started = time.monotonic()
         result = self._find_in(self.caches, query, started, must_pass=0)
@@ -273,7 +275,7 @@ class PrefixFinder:
             result.entries_over_budget = pinned_bytes
             return False
         for lookup, needed in zip(lookups, needed_entries, strict=True):
-            lookup.prefetch(needed)
+            lookup.prefetch(needed, query.is_wanted)
         result.end = hit.end
         result.first_needed_token = hit.first_needed_token
         return True

@@ -84,6 +84,23 @@ class SaveSpec(CopySpec):
     approximate_from: int | None = None
     ttl: float | None = None  # in place of the setting
     is_after_finish: bool = False  # its request finished before this step, so vLLM may have slept since
+    is_kept_in_pool: bool = False  # full RAM may decline it, as a late save will follow
+
+
+class LateChunks(NamedTuple):
+    """Chunks of one model, from any prompts."""
+
+    fingerprint: str
+    chunk_keys: list[bytes]
+    block_ids: dict[int, list[int]]  # by KV cache group, those of each chunk in turn
+
+
+class LateSaveSpec(NamedTuple):
+    """A copy into the cache of those chunks that RAM has dropped, from blocks that vLLM is about to evict."""
+
+    save_id: int
+    held_since: int  # the first step from which its blocks must have kept their bytes
+    chunks: list[LateChunks]
 
 
 @dataclass
@@ -95,6 +112,7 @@ class StepMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
     new_tokens: list[NewTokens] = field(default_factory=list)
     loads: list[LoadSpec] = field(default_factory=list)
     saves: list[SaveSpec] = field(default_factory=list)  # of KV that is complete after this step's forward pass
+    late_saves: list[LateSaveSpec] = field(default_factory=list)
     finished_prompt_ids: list[int] = field(default_factory=list)  # no later step names them
     is_idle: bool = False  # it computes no token
     verify_weights: bool = False  # read all of the weights, as something has run that could change them
@@ -114,6 +132,7 @@ class WorkerOutput(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     """What the workers tell the scheduler after a step. Each list has the items of every rank."""
 
     finished_saves: list[int] = field(default_factory=list)  # save ids
+    verified_saves: list[int] = field(default_factory=list)  # of those, the ones whose keys name their blocks' KV
     stalled_saves: list[int] = field(default_factory=list)  # a rank's oldest save, in each step while it is overdue
     finished_layerwise_loads: list[str] = field(default_factory=list)  # request ids
     short_loads: list[tuple[str, int]] = field(default_factory=list)  # a request id, and the position that it reached
@@ -198,6 +217,7 @@ class StepBuilder:
         start: int,
         blocks: dict[int, BlockRun],
         is_after_finish: bool,
+        is_kept_in_pool: bool,
     ) -> None:
         """Add the save of `prompt`, from `start` to its end."""
         self._add_new_tokens(state.prompt_id, prompt)
@@ -213,6 +233,7 @@ class StepBuilder:
             approximate_from=state.approximate_from,
             ttl=state.options.ttl,
             is_after_finish=is_after_finish,
+            is_kept_in_pool=is_kept_in_pool,
         )
         self.step.saves.append(spec)
 

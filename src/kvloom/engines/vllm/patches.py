@@ -162,6 +162,15 @@ def listen_to_prefix_cache_reset(
     _patch(kv_cache_manager, "reset_prefix_cache", hook, otherwise=otherwise)
 
 
+def call_after_allocations(block_pool: Any, callback: Callable[[Sequence[Any]], None]) -> bool:
+    """Call back with the blocks that each allocation takes. Return whether that will be done."""
+
+    def hook(_: Arguments) -> HookRun:
+        callback((yield))
+
+    return _patch(block_pool, "get_new_blocks", hook, otherwise="RAM repeats what vLLM's own cache holds")
+
+
 @functools.cache
 def _patch_engine_core() -> None:
     def notify_sleep(*, will_reset_connector: bool) -> None:

@@ -10,9 +10,10 @@ Invariants:
 """
 
 import contextlib
+import itertools
 import math
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from kvloom.config import Settings
-from kvloom.core.keys import TAIL_STEP
+from kvloom.core.keys import TAIL_STEP, shorter_tail_end
 from kvloom.engines.vllm.messages import BlockRun
 from kvloom.engines.vllm.request import RequestState
 from kvloom.engines.vllm.startup.plan import StoragePlan, frees_early_blocks
@@ -97,7 +98,9 @@ class PlannedSave:
     start: int
     end: int
     runs: dict[int, ReferencedBlocks]  # by KV cache group
+    on_end: Callable[[bool], None] | None = None  # is told whether every rank has verified it
     num_ranks_done: int = 0
+    num_ranks_verified: int = 0
 
     def block_runs(self) -> dict[int, BlockRun]:
         """Return its blocks as the workers need them."""
@@ -115,7 +118,7 @@ class SavesInFlight:
         self._references = references
         self._hash_block_size = hash_block_size
         self._saves: dict[int, PlannedSave] = {}
-        self._last_save_id = 0
+        self.next_id = itertools.count(1).__next__  # returns the id for a save, or for a late save
 
     def __bool__(self) -> bool:
         return bool(self._saves)
@@ -127,20 +130,27 @@ class SavesInFlight:
         """Take over a save's blocks from its request. Return the id by which the workers will report it."""
         for run in save.runs.values():
             self._references.transfer(save.state, run, new_owner=save)
-        self._last_save_id += 1
-        self._saves[self._last_save_id] = save
-        return self._last_save_id
+        save_id = self.next_id()
+        self._saves[save_id] = save
+        return save_id
+
+    def on_rank_verified(self, save_id: int) -> None:
+        """Count that one rank has found the save's keys to name its weights and its adapter."""
+        self._saves[save_id].num_ranks_verified += 1
 
     def on_rank_done(self, save_id: int, num_ranks: int) -> None:
         """Count one rank's report of a save, and remove the save after the last."""
         save = self._saves[save_id]
         save.num_ranks_done += 1
         if save.num_ranks_done == num_ranks:
-            self.remove(save_id)
+            self.remove(save_id, is_verified=save.num_ranks_verified == num_ranks)
 
-    def remove(self, save_id: int) -> None:
+    def remove(self, save_id: int, *, is_verified: bool = False) -> None:
         """Forget a save, and release its blocks."""
-        self._references.release_all(self._saves.pop(save_id))
+        save = self._saves.pop(save_id)
+        self._references.release_all(save)
+        if save.on_end:
+            save.on_end(is_verified)
 
     def will_free_blocks(self) -> bool:
         """Return whether a save is all that keeps some block out of vLLM's pool."""
@@ -199,6 +209,7 @@ class SavePlanner:
         self._progress: dict[str, _SaveProgress] = {}  # by request id, from the request's first allocation on
 
         self._saves_tails = settings.tail
+        self._saves_shorter_tails = settings.tail and not settings.blend  # a blend matches any part of a tail
         # A diffusion model rewrites the KV of the tokens that it is generating.
         self._saves_generated = settings.save_generated and getattr(config, "diffusion_config", None) is None
         self._lookahead: int = config.num_prefill_lookahead_tokens
@@ -362,12 +373,21 @@ class SavePlanner:
         end -= end % (self._tail_step if has_tail else self._chunk_size)
         if end > progress.num_saved_tokens + 1:  # a hit of the whole prompt is one token short
             yield self._make_save(progress, end, checkpoint_runs={})
+        shorter_end = shorter_tail_end(end, self._chunk_size, self._tail_step)
+        if shorter_end and ends_prompt and self._saves_shorter_tails:
+            yield self._plan_save(progress, self._chunk_start(shorter_end), shorter_end, checkpoint_runs={})
 
     def _make_save(
         self, progress: _SaveProgress, end: int, checkpoint_runs: dict[int, ReferencedBlocks]
     ) -> PlannedSave:
         """Return the save of all that is unsaved up to `end`, with references to its blocks."""
-        start = self._chunk_start(progress.num_saved_tokens)
+        save = self._plan_save(progress, self._chunk_start(progress.num_saved_tokens), end, checkpoint_runs)
+        progress.num_saved_tokens = end
+        return save
+
+    def _plan_save(
+        self, progress: _SaveProgress, start: int, end: int, checkpoint_runs: dict[int, ReferencedBlocks]
+    ) -> PlannedSave:
         runs = dict(checkpoint_runs)
         for group_id, group in self._groups.items():
             if group_id in runs:
@@ -384,7 +404,6 @@ class SavePlanner:
                 first = stop
                 blocks = []
             runs[group_id] = self._references.acquire(progress.state, first, blocks)
-        progress.num_saved_tokens = end
         return PlannedSave(progress.state, start, end, runs)
 
     def _reference_windows(self, progress: _SaveProgress, step: range) -> None:

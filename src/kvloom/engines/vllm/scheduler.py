@@ -29,6 +29,7 @@ from kvloom.engines.vllm.features.lora import AdapterVersions
 from kvloom.engines.vllm.features.multi_connector import OtherConnectors
 from kvloom.engines.vllm.lookup import HitRule, LookupRunner, PrefixFinder
 from kvloom.engines.vllm.messages import NO_PROMPT_ID, StepBuilder, StepMetadata, WorkerHandshake, WorkerOutput
+from kvloom.engines.vllm.pool import PoolKeeper
 from kvloom.engines.vllm.reporting import Reporter
 from kvloom.engines.vllm.request import LookupResult, Phase, RequestState
 from kvloom.engines.vllm.saves import BlockReferences, PlannedSave, SavePlanner, SavesInFlight
@@ -88,6 +89,9 @@ class ConnectorScheduler:
         state = self._states.get(request.request_id) or self._admit(request)
         state.on_local_hit(num_computed_tokens)
         with self._bypass_on_error(state):
+            self.pool.on_local_hit(state)
+            result = None
+            hit_end = num_computed_tokens
             if self._other_connectors:
                 self._other_connectors.on_local_hit(state)
             if state.phase is Phase.RUNNING:  # it was preempted, or its load failed
@@ -98,9 +102,11 @@ class ConnectorScheduler:
                 if result is None:
                     return None
                 hit_end = max(result.end, num_computed_tokens)
-                if self._save_planner and state.may_save:
-                    self._save_planner.request_checkpoint(state, hit_end, shared_prefix_end=result.attention_end)
-                return hit_end - num_computed_tokens
+            if self.pool.must_wait(state, hit_end - num_computed_tokens, result):
+                return None
+            if result and self._save_planner and state.may_save:
+                self._save_planner.request_checkpoint(state, hit_end, shared_prefix_end=result.attention_end)
+            return hit_end - num_computed_tokens
         return 0
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
@@ -109,6 +115,7 @@ class ConnectorScheduler:
         if state is None or state.phase in (Phase.LOADING, Phase.RUNNING):  # vLLM calls again after a load
             return
         self._newly_allocated[state] = num_external_tokens
+        self.pool.on_allocated(state)
         if self._save_planner:
             self._save_planner.on_allocated(state)
         result = state.end_lookup()
@@ -144,6 +151,7 @@ class ConnectorScheduler:
         """Plan a request's last save, forget the request, and return the `kv_transfer_params` of its reply."""
         state = self._states.pop(request.request_id, None) or RequestState(request, NO_PROMPT_ID)
         self._newly_allocated.pop(state, None)
+        self.pool.on_finished(state)
         planner = self._save_planner
         with self._bypass_on_error(state):
             if self._other_connectors:
@@ -168,6 +176,8 @@ class ConnectorScheduler:
         step = self._builder.step
         step.is_idle = not output.total_num_scheduled_tokens
         self._engine_watch.on_step(step, self._num_ranks)
+        if step.is_after_sleep:
+            self.pool.forget_all()
         newly_allocated = self._newly_allocated
         self._newly_allocated = {}
         for state, num_external_tokens in newly_allocated.items():  # in order: one may hit what an earlier one loads
@@ -188,6 +198,7 @@ class ConnectorScheduler:
                 if self._can_save_now(state):
                     offered = boundary_states.get(state.request.request_id, ())
                     self._add_saves(self._save_planner.saves_after_step(state, num_tokens, offered))
+        self.pool.plan_step(output)
 
     def take_step(self) -> StepMetadata:
         """Return the step's message for the workers."""
@@ -197,8 +208,11 @@ class ConnectorScheduler:
     def on_worker_output(self, output: WorkerOutput, finished_recving: Iterable[str]) -> None:
         """Take in which loads and saves have ended, and what has changed in the workers."""
         self.saves_in_flight.is_stalled = bool(output.stalled_saves)
+        for save_id in output.verified_saves:
+            self.saves_in_flight.on_rank_verified(save_id)
         for save_id in output.finished_saves:
-            self.saves_in_flight.on_rank_done(save_id, self._num_ranks)
+            if not self.pool.on_rank_done(save_id, self._num_ranks):
+                self.saves_in_flight.on_rank_done(save_id, self._num_ranks)
         self._engine_watch.num_unverified_ranks -= len(output.verified_steps)
         for request_id, load_end in output.short_loads:
             self._on_short_load(request_id, load_end)
@@ -218,6 +232,9 @@ class ConnectorScheduler:
         self._hash_block_size: int = kv_cache_manager.block_pool.hash_block_size
         self._references = BlockReferences(kv_cache_manager.block_pool)
         self.saves_in_flight = SavesInFlight(self._references, self._hash_block_size)
+        self.pool = PoolKeeper(
+            self._config, self._client, kv_cache_manager, self._references, self.saves_in_flight, self._builder
+        )
         patches.listen_to_prefix_cache_reset(
             kv_cache_manager, during=self._references.suspended, on_reset=self._on_prefix_cache_reset
         )
@@ -225,7 +242,7 @@ class ConnectorScheduler:
             self._other_connectors = OtherConnectors(kv_cache_manager)
         wants_events = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
         if wants_events and not self._config.num_prefill_lookahead_tokens:
-            self.event_publisher = KVEventPublisher(self._client, self._hash_block_size)
+            self.event_publisher = KVEventPublisher(self._client, self._hash_block_size, self.pool.holds)
 
     def on_handshake(self, handshakes: dict[Rank, WorkerHandshake]) -> None:
         """Make the first plan from what the workers say of themselves."""
@@ -251,6 +268,7 @@ class ConnectorScheduler:
         """Load and save nothing more in this run of the engine."""
         log.warning("nothing will be cached: %s", reason)
         self._why_not_caching = reason
+        self.pool.on_plan(None)
         for state in self._states.values():
             self._bypass(state, Bypass("disabled", reason))
 
@@ -260,6 +278,7 @@ class ConnectorScheduler:
             state.reset_phase()
         self._states.clear()
         self._lookups.close()
+        self.pool.close()
         self.reporter.close()
         if self.event_publisher:
             self.event_publisher.close()
@@ -287,6 +306,7 @@ class ConnectorScheduler:
         else:
             self.stop_caching("no worker runs on the scheduler's node")
         self.reporter.on_plan(self._finder)
+        self.pool.on_plan(self._finder)
         return plan
 
     def _on_weights_changed(self, first_step_by_change: Mapping[str, int]) -> None:
@@ -309,6 +329,7 @@ class ConnectorScheduler:
 
     def _on_prefix_cache_reset(self) -> None:
         self._engine_watch.on_prefix_cache_reset()
+        self.pool.forget_all()
         if self._other_connectors:
             self._other_connectors.on_prefix_cache_reset()
         if self.event_publisher:  # vLLM sends `AllBlocksCleared`, at which routers forget every medium
@@ -335,6 +356,7 @@ class ConnectorScheduler:
             state.read_hints()
             self.reporter.on_admitted(state)
             state.read_options()
+            self.pool.on_admitted(state)
             if self._why_not_caching:
                 raise Bypass("disabled", self._why_not_caching)
             if request.lora_request and not self._sees_adapter_loads:
@@ -407,6 +429,8 @@ class ConnectorScheduler:
         state = self._states.get(request_id)
         if state and state.load:
             self.reporter.on_served(state, state.load)
+            if state.may_load and not state.load.is_legacy:  # a short load has ended `may_load`
+                self.pool.on_loaded(state)
             state.end_load()
 
     # Saves
@@ -456,9 +480,14 @@ class ConnectorScheduler:
                 prompt = state.prompt.up_to(state.request, save.end)
                 if self.event_publisher and self._finder:
                     self.event_publisher.announce(self._finder.caches[0], state, prompt, range(save.start, save.end))
-                blocks = save.block_runs()
                 self._builder.add_save(
-                    state, prompt, save_id=save_id, start=save.start, blocks=blocks, is_after_finish=is_after_finish
+                    state,
+                    prompt,
+                    save_id=save_id,
+                    start=save.start,
+                    blocks=save.block_runs(),
+                    is_after_finish=is_after_finish,
+                    is_kept_in_pool=self.pool.hold(save, prompt),
                 )
             except Exception:
                 self.saves_in_flight.remove(save_id)

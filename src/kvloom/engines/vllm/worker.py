@@ -7,6 +7,7 @@ save's blocks out of vLLM's pool until then, so no step waits for a save.
 import atexit
 import functools
 import time
+from collections.abc import Callable
 from concurrent import futures
 from typing import NamedTuple
 
@@ -27,7 +28,15 @@ from kvloom.engines.vllm.features.layerwise import LayerwiseStep
 from kvloom.engines.vllm.features.lora import LoadedAdapters
 from kvloom.engines.vllm.identity.loaders import take_startup_loads
 from kvloom.engines.vllm.identity.weights import RankWeights, identify_rank_weights
-from kvloom.engines.vllm.messages import LoadSpec, NewTokens, SaveSpec, StepMetadata, WorkerHandshake, WorkerOutput
+from kvloom.engines.vllm.messages import (
+    LateSaveSpec,
+    LoadSpec,
+    NewTokens,
+    SaveSpec,
+    StepMetadata,
+    WorkerHandshake,
+    WorkerOutput,
+)
 from kvloom.engines.vllm.startup import gpu_memory, layout
 from kvloom.engines.vllm.startup.plan import Rank, StoragePlan
 from kvloom.engines.vllm.startup.support import Refusal
@@ -41,6 +50,7 @@ class _RunningSave(NamedTuple):
     save_id: int
     future: futures.Future[int]
     started: float
+    task: CopyTask[SaveSpec] | None  # None for a late save
 
 
 class ConnectorWorker:
@@ -58,13 +68,14 @@ class ConnectorWorker:
         self._device = torch.device("cpu")
         self._is_gpu = False
         self._was_unregistered = False  # since the last step
+        self._pages_lost_after = -1  # the last step after which the KV cache lost its bytes
         self._plan: StoragePlan | None = None
         self._rank_pages: list[RankPages] = []
         self._prompts: dict[int, GrowingPrompt] = {}  # by prompt id
         self._threads = CopyThreads(client, layerwise=layerwise)
 
         self._startup_loads = take_startup_loads()
-        self._weight_watch = WeightWatch(config, before_update=self.drain, before_unmap=self.unregister_kv_caches)
+        self._weight_watch = WeightWatch(config, before_update=self.drain, before_unmap=self._on_pages_lost)
         self._weight_check: futures.Future[None] | None = None  # the latest
 
         # Optional features
@@ -83,6 +94,7 @@ class ConnectorWorker:
         # Copies, by how far they have got
         self._unstarted_loads: list[LoadSpec] = []
         self._unstarted_saves: list[SaveSpec] = []
+        self._unstarted_late_saves: list[LateSaveSpec] = []
         self._running_loads: dict[futures.Future[int], LoadSpec] = {}
         self._running_saves: list[_RunningSave] = []
         self._finished_loads: list[FinishedLoad] = []
@@ -98,6 +110,7 @@ class ConnectorWorker:
         previous_step = self._step
         self._step = step
         self._unstarted_loads += step.loads
+        self._unstarted_late_saves += step.late_saves
         for spec in step.saves:
             if spec.is_after_finish and self._was_unregistered:  # its blocks have lost their bytes
                 self._output.finished_saves.append(spec.save_id)
@@ -124,13 +137,14 @@ class ConnectorWorker:
             self._add_tokens(new_tokens)
 
         has_copies = step.loads or step.saves
-        if has_copies:
+        if has_copies or step.late_saves:
             check = functools.partial(self._weight_watch.check_samples, step.number)
             self._weight_check = self._threads.start_weight_check(check)
         # vLLM starts loads after it has queued the forward pass. They need not wait for that, unless it zeroes blocks.
         loads_overlap_forward = step.loads and self._is_gpu and not self._kv_cache_config.needs_kv_cache_zeroing
         self._before_forward_event = record_event(self._device) if loads_overlap_forward else None
         self._step_began_cleanly = True
+        self._start_late_saves()  # before the forward pass, which they need not wait for
         if self._is_layerwise and has_copies:
             self._begin_layerwise_step()
 
@@ -150,11 +164,13 @@ class ConnectorWorker:
         """Start the step's saves in the background, once its forward pass has been queued."""
         if self._is_layerwise:
             self._end_layerwise_step()
+        self._start_late_saves()  # after a fault in `begin_step`, so that they are reported
         while self._unstarted_saves:
             spec = self._unstarted_saves.pop(0)
             try:
-                future = self._threads.start_save(self._make_task(spec))
-                self._running_saves.append(_RunningSave(spec.save_id, future, time.monotonic()))
+                task = self._make_task(spec)
+                future = self._threads.start_save(task)
+                self._running_saves.append(_RunningSave(spec.save_id, future, time.monotonic(), task))
             except Exception as error:  # noqa: BLE001 (the engine boundary)
                 self._client.count_fault(error)
                 self._output.finished_saves.append(spec.save_id)
@@ -195,6 +211,8 @@ class ConnectorWorker:
         for save in self._running_saves:
             if save.future.done():
                 output.finished_saves.append(save.save_id)
+                if save.task and save.task.is_valid():
+                    output.verified_saves.append(save.save_id)
             else:
                 still_running.append(save)
         self._running_saves = still_running
@@ -211,7 +229,7 @@ class ConnectorWorker:
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Copy to and from these tensors from now on."""
         self._rank_pages = []
-        self.unregister_kv_caches()
+        self._on_pages_lost()
         self._kv_caches = kv_caches
         self._device = next((tensor.device for tensor in kv_caches.values()), self._device)
         self._is_gpu = has_streams(self._device)
@@ -284,6 +302,11 @@ class ConnectorWorker:
         self._blends = BlendRunner(blender, tokens_per_step(self._config, settings.blend_step, self._device))
         return None
 
+    def _on_pages_lost(self) -> None:
+        if self._plan:
+            self._pages_lost_after = self._step.number
+        self.unregister_kv_caches()
+
     def _make_rank_pages(self) -> None:
         if self._plan:
             self._rank_pages = make_rank_pages(self._plan, self._rank, self._client, self._kv_caches)
@@ -305,13 +328,17 @@ class ConnectorWorker:
     def _make_task(self, spec: Spec) -> CopyTask[Spec]:
         """Return a copy that goes ahead only if its keys name this worker's weights and adapter."""
         tokens = self._prompts.get(spec.prompt_id)
-        if not self._step_began_cleanly or not self._rank_pages or tokens is None or len(tokens) < spec.prompt_length:
+        if tokens is None or len(tokens) < spec.prompt_length:
             return CopyTask(spec, Prompt([]), self._rank_pages, are_weights_unchanged=None)
         prompt = tokens.prefix(spec.prompt_length)
-        weights_version = self._weight_watch.version  # read before the changes, so that none is missed
         has_other_adapter = spec.lora_id is not None and self._adapters.differs(spec.lora_id, prompt.adapter)
-        if self._weight_watch.unplanned_changes() or has_other_adapter:
-            return CopyTask(spec, prompt, self._rank_pages, are_weights_unchanged=None)
+        return CopyTask(spec, prompt, self._rank_pages, None if has_other_adapter else self._watch_weights())
+
+    def _watch_weights(self) -> Callable[[], bool] | None:
+        """Return a check that the plan still names this worker's weights, or None if the step's copies must fail."""
+        weights_version = self._weight_watch.version  # read before the changes, so that none is missed
+        if not self._step_began_cleanly or not self._rank_pages or self._weight_watch.unplanned_changes():
+            return None
         weight_check = self._weight_check
         assert weight_check
 
@@ -319,7 +346,20 @@ class ConnectorWorker:
             weight_check.result()
             return self._weight_watch.version == weights_version
 
-        return CopyTask(spec, prompt, self._rank_pages, are_weights_unchanged)
+        return are_weights_unchanged
+
+    def _start_late_saves(self) -> None:
+        while self._unstarted_late_saves:
+            spec = self._unstarted_late_saves.pop(0)
+            future = None
+            with self._client.link.counting_faults():
+                are_weights_unchanged = self._watch_weights()
+                if are_weights_unchanged and spec.held_since > self._pages_lost_after:
+                    future = self._threads.start_late_save(spec.chunks, self._rank_pages, are_weights_unchanged)
+            if future:
+                self._running_saves.append(_RunningSave(spec.save_id, future, time.monotonic(), task=None))
+            else:
+                self._output.finished_saves.append(spec.save_id)
 
     def _start_load(self, spec: LoadSpec) -> None:
         task = self._make_task(spec)
@@ -362,7 +402,9 @@ class ConnectorWorker:
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self._client.count_fault(error)
         if saves:
-            self._running_saves += [_RunningSave(save_id, save, time.monotonic()) for save_id, save in saves.items()]
+            for spec in self._unstarted_saves:
+                running = _RunningSave(spec.save_id, saves[spec.save_id], time.monotonic(), self._make_task(spec))
+                self._running_saves.append(running)
             self._unstarted_saves = []
         for load in loads:
             self._output.finished_layerwise_loads.append(load.spec.request_id)

@@ -1,7 +1,7 @@
 """Publishes vLLM's KV events for what the daemon has, so that cache-aware routers count it.
 
 A chunk is published under vLLM's own block hashes once the daemon has it, and withdrawn once the daemon has lost it.
-A thread polls the daemon for both.
+A thread polls the daemon for both. A chunk that RAM has dropped for vLLM's pool is published again after its late save.
 """
 
 import itertools
@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ POLL_SECONDS = 0.25
 PUBLISHED_CHUNKS_PER_POLL = 4096  # they are checked in turn
 SAVE_TIMEOUT_SECONDS = 30.0  # for an announced chunk to reach the daemon
 KEEP_STEPPING_SECONDS = 2.0  # the part of that time for which an idle engine waits for the event
+LOAD_SECONDS = 5.0  # for an announced hit to reach vLLM's pool
 MAX_ANNOUNCEMENTS = 4096
 
 
@@ -51,13 +53,15 @@ class _PendingChunk(NamedTuple):
 class KVEventPublisher:
     """Collects the events that vLLM takes in each step."""
 
-    def __init__(self, client: CacheClient, block_size: int) -> None:
+    def __init__(self, client: CacheClient, block_size: int, is_in_pool: Callable[[bytes], bool]) -> None:
         self._client = client
+        self._is_in_pool = is_in_pool
         self._block_size = block_size
         self._announcements: deque[_Announcement | None] = deque(maxlen=MAX_ANNOUNCEMENTS)  # None withdraws all
         self._last_announced = 0.0
         self._pending: dict[bytes, _PendingChunk] = {}  # by key, the chunks that the daemon has not confirmed
         self._published: dict[bytes, list[Any]] = {}  # by key, each chunk's block hashes
+        self._in_pool: dict[bytes, _PendingChunk] = {}  # by key, the chunks that a late save may bring back
         self._events: deque[Any] = deque()
         self._stop = threading.Event()
         threading.Thread(target=self._run, name="kvloom-events", daemon=True).start()
@@ -110,10 +114,16 @@ class KVEventPublisher:
                 self._events.extend(map(_removal_event, self._published.values()))
                 self._pending = {}
                 self._published = {}
+                self._in_pool = {}
 
     def _poll_daemon(self) -> None:
         now = time.monotonic()
         self._pending = {key: chunk for key, chunk in self._pending.items() if chunk.deadline > now}
+        for key, chunk in list(self._in_pool.items()):
+            if chunk.deadline < now and not self._is_in_pool(key):  # until then, it may not have reached the pool
+                del self._in_pool[key]
+                if key not in self._published:
+                    self._pending[key] = _PendingChunk(now + SAVE_TIMEOUT_SECONDS, chunk.event)
         keys = [*self._pending, *itertools.islice(self._published, PUBLISHED_CHUNKS_PER_POLL)]
         if not keys:
             return
@@ -134,8 +144,10 @@ class KVEventPublisher:
         chunk_keys = cache.entry_keys(announcement.prompt)[:: len(cache.model.kinds)]
         num_chunks = len(announcement.block_hashes) * self._block_size // cache.chunk_size
         for index, key in enumerate(chunk_keys[announcement.first_chunk :][:num_chunks]):
+            known = self._in_pool.get(key)
+            event = known.event if known else self._stored_event(announcement, index)
+            self._in_pool[key] = _PendingChunk(time.monotonic() + LOAD_SECONDS, event)
             if key not in self._published and key not in self._pending:
-                event = self._stored_event(announcement, index)
                 self._pending[key] = _PendingChunk(time.monotonic() + SAVE_TIMEOUT_SECONDS, event)
 
     def _stored_event(self, announcement: _Announcement, chunk_index: int) -> kv_events.BlockStored:

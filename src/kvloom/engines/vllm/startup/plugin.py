@@ -35,6 +35,9 @@ def _preparing_worker(worker_wrapper: Any) -> Iterator[None]:
     # These are imported late, so that an engine that does not use the connector never loads them.
     from kvloom.engines.vllm.identity.loaders import follow_startup_loads
     from kvloom.engines.vllm.startup.gpu_memory import reserve_gpu_memory
+    from kvloom.engines.vllm.startup.memory import with_default_memory
 
     follow_startup_loads(config, worker_wrapper.worker)
-    reserve_gpu_memory(worker_wrapper.worker, settings)
+    # The pool has no size yet, so the default of `memory` is taken at its largest.
+    largest = connector_settings(with_default_memory(extra_config, config, kv_cache_config=None))
+    reserve_gpu_memory(worker_wrapper.worker, largest)

@@ -1,0 +1,147 @@
+"""Full RAM drops first what an engine's pool holds, and takes it back in a late save."""
+
+import time
+
+import pytest
+
+import kvloom
+from kvloom.core import protocol
+
+from support import BLOCK, CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
+
+LENGTH = 2 * CHUNK
+OLD, HELD, NEW, NEWER = (prompt(LENGTH, seed) for seed in range(4))
+
+
+class PooledEngine(Engine):
+    """It tells the daemon of its pool, as a connector does."""
+
+    def __init__(self, cache):
+        super().__init__()
+        self.cache = cache
+        self.tell()
+
+    def tell(self, *, held=(), released=(), serves_others=False, is_empty=False):
+        connection = self.cache.client.link.connection()
+        keys = [[key for of in prompts for key in self.cache.entry_keys(of)] for prompts in (released, held)]
+        update = protocol.PoolUpdate(connection.next_id(), MODEL.fingerprint, ENTRY, serves_others, is_empty, *keys)
+        return connection.call(update, protocol.PoolStatus).wants_late_saves
+
+    def keep(self, of, **settings):
+        self.tell(held=[of])
+        self.store(self.cache.with_settings(**settings).kept_in_pool(), of)
+
+    def evict(self, of):
+        self.compute(of)
+        self.cache.store_late(self.cache.entry_keys(of), self.pages, self.blocks[: len(of) // BLOCK])
+        self.tell(released=[of])
+
+
+@pytest.fixture
+def cache(open_cache):
+    """Room for two prompts, of which the first is there."""
+    cache = open_cache(memory=4 * ENTRY, eviction="lru")
+    Engine().store(cache, OLD)
+    return cache
+
+
+@pytest.fixture
+def join(cache, open_cache):
+    return lambda: PooledEngine(open_cache(address=cache.address))
+
+
+def test_what_a_pool_holds_is_dropped_first_and_comes_back(route, open_cache, engine):
+    cache = open_cache(memory=4 * ENTRY, eviction="lru")
+    engine.store(cache, OLD)
+    pooled = PooledEngine(cache)
+    assert not pooled.tell()
+    pooled.keep(HELD)
+    assert (hit(cache, HELD), pooled.tell()) == (LENGTH, True)
+    engine.store(cache, NEW)
+    assert (hit(cache, HELD), hit(cache, OLD)) == (0, LENGTH)
+    pooled.evict(HELD)
+    assert engine.load(cache, HELD) == LENGTH
+    assert cache.stats()["late_saves"] == 2
+
+
+def test_once_a_pool_overflows_its_new_kv_evicts_nothing_that_only_ram_has(cache, join):
+    pooled = join()
+    pooled.keep(HELD)
+    pooled.evict(HELD)
+    pooled.keep(NEW)
+    assert [hit(cache, of) for of in (OLD, HELD, NEW)] == [LENGTH, LENGTH, 0]
+    pooled.evict(NEW)
+    assert hit(cache, NEW) == LENGTH
+    pooled.tell(is_empty=True)
+    pooled.keep(NEWER)
+    assert hit(cache, NEWER) == LENGTH
+
+
+def test_a_lower_tier_gets_new_kv_at_once_and_only_once(open_cache, engine, tmp_path):
+    cache = open_cache(memory=4 * ENTRY, disk=tmp_path)
+    pooled = PooledEngine(cache)
+    for of in (OLD, HELD, NEW, NEWER):
+        pooled.keep(of)
+        assert cache.flush()
+        if of is OLD:
+            pooled.evict(of)
+    assert hit(cache, HELD, tiers=["memory"]) == 0
+    pooled.evict(HELD)
+    assert cache.flush()
+    assert hit(cache, HELD, tiers=["memory"]) == LENGTH
+    assert cache.stats()["disk_writes"] == 8
+
+
+@pytest.mark.parametrize("end", ["control", "clear", "other tenant's clear", "ttl", "never stored"])
+def test_a_late_save_brings_back_nothing_that_is_to_be_gone(cache, join, engine, monkeypatch, end):
+    pooled = join()
+    secret = prompt(LENGTH, seed=9, salt="a")
+    if end == "never stored":
+        pooled.tell(held=[secret])
+    else:
+        pooled.keep(secret, ttl=100)
+    engine.store(cache, NEW)
+    if "clear" in end:
+        kvloom.Admin(cache.address).clear(salt="a" if end == "clear" else "b")
+    if end == "ttl":
+        now = time.time
+        monkeypatch.setattr(time, "time", lambda: now() + 200)
+    pooled.evict(secret)
+    assert hit(cache, secret) == (LENGTH if end in ("control", "other tenant's clear") else 0)
+
+
+def test_a_late_save_keeps_the_expiry(cache, join, engine, monkeypatch):
+    pooled = join()
+    pooled.keep(HELD, ttl=100)
+    engine.store(cache, NEW)
+    pooled.evict(HELD)
+    assert hit(cache, HELD) == LENGTH
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 200)
+    assert hit(cache, HELD) == 0
+
+
+@pytest.mark.parametrize("why", ["control", "left", "hand-off", "second engine", "asked for"])
+def test_ram_keeps_its_copy_if_the_engine_is_gone_or_others_need_it(cache, join, engine, why):
+    pooled = join()
+    pooled.keep(HELD)
+    if why == "left":
+        pooled.cache.close()
+        wait_until(lambda: cache.stats()["clients"] == 1)
+    elif why == "hand-off":
+        pooled.tell(serves_others=True)
+    elif why == "second engine":
+        second = join()
+        assert not second.tell()
+    elif why == "asked for":
+        cache.note_request(HELD, {"memory": LENGTH})
+    engine.store(cache, NEW)
+    assert hit(cache, HELD, tiers=["memory"]) == (0 if why == "control" else LENGTH)
+
+
+def test_engines_that_never_ask_for_each_others_prompts_each_add_their_pool(cache, join, engine):
+    pooled, second = join(), join()
+    pooled.tell(held=[prompt(1024 * CHUNK, seed=50)])
+    pooled.keep(HELD)
+    engine.store(cache, NEW)
+    assert (hit(cache, HELD), hit(cache, OLD), second.tell()) == (0, LENGTH, False)
