@@ -34,8 +34,14 @@ class EvictionPolicy(Protocol):
     def touch(self, chain: Sequence[bytes]) -> None:
         """Mark a chain as used. This is called at the end of each lease, so several times for one request."""
 
-    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
-        """Learn from one request, before its store. Its first `num_hits` keys were on some tier, or in the engine."""
+    def record_request(self, chain: Sequence[bytes], num_hits: int, now: float | None = None) -> None:
+        """Learn from one request, before its store. Its first `num_hits` keys were on some tier, or in the engine.
+
+        `now` is in seconds on any steady clock.
+        """
+
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Learn that a blend has found these keys' text in a prompt, at another position."""
 
     def victim(self, is_evictable: KeyFilter) -> bytes | None:
         """Return the key to evict next, or None if no key is evictable.
@@ -74,7 +80,10 @@ class LruPolicy:
             if key in order:
                 order.move_to_end(key)
 
-    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+    def record_request(self, chain: Sequence[bytes], num_hits: int, now: float | None = None) -> None:
+        """Do nothing, as LRU needs only `touch`."""
+
+    def record_matches(self, keys: Sequence[bytes]) -> None:
         """Do nothing, as LRU needs only `touch`."""
 
     def victim(self, is_evictable: KeyFilter) -> bytes | None:
