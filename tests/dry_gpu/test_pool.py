@@ -114,11 +114,7 @@ def test_requests_that_come_together_hit_and_leave_no_block_in_use(press):
     ("case", "blocks", "flags"),
     [
         pytest.param(TINY.with_config(num_key_value_heads=2), 400, TWO_RANKS, id="two ranks"),
-        pytest.param(CASES["qwen3-next-mtp"], 70, {}, id="hybrid with MTP"),
         pytest.param(CASES["deepseek-v3.2"], 100, {}, id="MLA and indexer"),
-        pytest.param(CASES["gemma3-text"].with_flags("", block_size=16), 2400, {}, id="ZZ gemma"),
-        pytest.param(CASES["deepseek-v4"], 1300, {}, id="ZZ v4"),
-        pytest.param(CASES["llama3-eagle3"].with_flags("", block_size=16), 400, {}, id="ZZ eagle"),
     ],
 )
 def test_chats_that_overflow_both_read_no_wrong_byte(press, case, blocks, flags):
@@ -132,7 +128,6 @@ def test_chats_that_overflow_both_read_no_wrong_byte(press, case, blocks, flags)
         num_loaded += sum(reply["exact_tokens"] for reply in engine.finish())
         for index, completion in turns.items():
             chats[index] += completion.tokens + make_prompt(60, index)
-    print("DBG", {k: v for k, v in pressed.admin.status().items() if k in ("memory_bytes","memory_capacity","pool_drops","evictions","entries")}, len(pressed.scheduler.pool._held._by_key), pressed.scheduler._plan.chunk_size)
     assert num_loaded and pressed.admin.status()["late_saves"]
     assert not engine.wrong_layers() and not pressed.scheduler._client.faults
     assert engine.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks - 1

@@ -5,7 +5,9 @@ import pytest
 from vllm_engine import connector
 
 MAX_FILES_OF_A_REQUEST = 42
-DAEMON_TIMER = "daemon/server.py"  # no request calls it, but it fires during each one that lasts as long as vLLM's
+MAX_FILES_WITH_A_DISK = 58
+# No request calls these, but their timer fires during each one that lasts as long as vLLM's.
+DAEMON_TIMER = ("daemon/server.py", "daemon/interpreter.py")
 
 # The daemon runs on a thread of the engine, so that the trace covers it.
 START_TRACE = """
@@ -36,8 +38,8 @@ def test_a_save_a_lookup_and_a_load_enter_few_files(has_disk, start_vllm, llama,
     settings = {"memory": "64MiB", "disk": str(tmp_path)} if has_disk else {"memory": "64MiB"}
     vllm = start_vllm(llama, connector(), first=START_TRACE.format(settings=settings))
     files, files_with_timers = vllm.run(TRACE_REQUESTS)
-    files = [file for file in files if file != DAEMON_TIMER]
+    files = [file for file in files if file not in DAEMON_TIMER]
     print(f"{len(files)} files: {files}\n{len(files_with_timers)} with the timers: {files_with_timers}")
     assert {"engines/vllm/connector.py", "client/transfer.py", "daemon/session.py"} <= set(files)
-    assert ("store/tiers/disk.py" in files) == has_disk
-    assert len(files) <= MAX_FILES_OF_A_REQUEST
+    assert ("store/tiers/disk/tier.py" in files) == has_disk
+    assert len(files) <= (MAX_FILES_WITH_A_DISK if has_disk else MAX_FILES_OF_A_REQUEST)

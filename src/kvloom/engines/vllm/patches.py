@@ -162,13 +162,15 @@ def listen_to_prefix_cache_reset(
     _patch(kv_cache_manager, "reset_prefix_cache", hook, otherwise=otherwise)
 
 
-def call_after_allocations(block_pool: Any, callback: Callable[[Sequence[Any]], None]) -> bool:
-    """Call back with the blocks that each allocation takes. Return whether that will be done."""
+def wrap_allocations(block_pool: Any, wrapper: Callable[..., Any]) -> bool:
+    """Have vLLM call `wrapper(get_new_blocks, ...)`, which must not raise. Return whether that was possible.
 
-    def hook(_: Arguments) -> HookRun:
-        callback((yield))
-
-    return _patch(block_pool, "get_new_blocks", hook, otherwise="RAM repeats what vLLM's own cache holds")
+    This is no hook like the others, as binding their arguments would slow down every step.
+    """
+    if not hasattr(block_pool, "get_new_blocks"):
+        return False
+    block_pool.get_new_blocks = functools.partial(wrapper, block_pool.get_new_blocks)
+    return True
 
 
 @functools.cache

@@ -15,8 +15,9 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -100,7 +101,7 @@ class PoolKeeper:
         self._step_tokens: int = config.scheduler_config.max_num_batched_tokens
         self._num_drafts: int = getattr(config.speculative_config, "num_speculative_tokens", None) or 0
         self._thread = ThreadPool("vllm-pool", 1)
-        self._sees_allocations = patches.call_after_allocations(self._block_pool, self._on_blocks_taken)
+        self._sees_allocations = patches.wrap_allocations(self._block_pool, self._allocate)
 
         # From the first plan on
         self._finder: PrefixFinder | None = None
@@ -317,14 +318,18 @@ class PoolKeeper:
             wants_late_saves = connection.call(update, protocol.PoolStatus, spin=False).wants_late_saves
         self._wants_late_saves = wants_late_saves
 
-    def _on_blocks_taken(self, blocks: Sequence[KVCacheBlock]) -> None:
-        """Release the chunks that vLLM has evicted with no late save."""
+    def _allocate(self, get_new_blocks: Callable[..., list[KVCacheBlock]], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for vLLM's `get_new_blocks`, and release the chunks that it evicts with no late save."""
+        blocks = get_new_blocks(*args, **kwargs)
         self._num_safe -= len(blocks)
         self._num_to_overtake -= len(blocks)
-        if held := self._held:
+        try:
             for block in blocks:
-                if chunk := held.by_last_block.get(block.block_id):
-                    held.release(chunk)
+                if self._held and (chunk := self._held.by_last_block.get(block.block_id)):
+                    self._held.release(chunk)
+        except Exception as error:  # noqa: BLE001 (the engine boundary)
+            self._client.count_fault(error)
+        return blocks
 
     def _hold_loaded(self, held: HeldChunks, state: RequestState, span: range) -> None:
         if not (state.prompt and state.may_save) or state.hints.retains:
