@@ -198,7 +198,8 @@ class ConnectorScheduler:
                 if self._can_save_now(state):
                     offered = boundary_states.get(state.request.request_id, ())
                     self._add_saves(self._save_planner.saves_after_step(state, num_tokens, offered))
-        self.pool.plan_step(output)
+        with self._client.link.counting_faults():  # which cost only hits
+            self.pool.plan_step(output)
 
     def take_step(self) -> StepMetadata:
         """Return the step's message for the workers."""

@@ -5,6 +5,7 @@ save's blocks out of vLLM's pool until then, so no step waits for a save.
 """
 
 import atexit
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -211,8 +212,9 @@ class ConnectorWorker:
         for save in self._running_saves:
             if save.future.done():
                 output.finished_saves.append(save.save_id)
-                if save.task and save.task.is_valid():
-                    output.verified_saves.append(save.save_id)
+                with contextlib.suppress(Exception):  # the save has counted a check that failed
+                    if save.task and save.task.is_valid():
+                        output.verified_saves.append(save.save_id)
             else:
                 still_running.append(save)
         self._running_saves = still_running
