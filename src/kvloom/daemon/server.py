@@ -77,7 +77,8 @@ class Daemon:
             socket_file.callback(_unlink_if_unchanged, settings.listen, os.stat(settings.listen).st_ino)
 
             self._store = self._open_store(settings.memory, stack)
-            self._request_log = RequestLog(self._store)
+            self._request_log = RequestLog(self._store, settings.eviction, settings.trace)
+            stack.callback(self._request_log.close)
             state_file = StateFile.from_settings(settings.state, self._store.disk)
             self._admin = AdminService(self._store, self._request_log, self._models, state_file, self._own_stats)
             stack.callback(self._admin.close)

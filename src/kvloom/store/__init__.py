@@ -12,6 +12,6 @@ pacer.py          shares the event loop between long and short requests
 tiers/            the lower tiers themselves
 matching/         the text index, for blending
 renewals.py       extends expiries on the lower tiers
-selection.py      which entries a `list` or a `clear` means
+selection.py      which entries a `list` or a `clear` means, among the columns of listing.py
 miss_history.py   why entries left, for explaining misses
 """

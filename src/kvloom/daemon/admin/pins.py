@@ -124,7 +124,7 @@ class PinTable:
                 del index_counts[key]
 
     def _index_counts(self, tier: PinTier) -> dict[bytes, int]:
-        """Return the index's pin counts for a tier. Those of RAM also have the pins of leases."""
+        """Return the index's pin counts for a tier."""
         return self._index.pins if tier == protocol.MEMORY else self._index.disk_pins
 
     def _schedule_expiry_check(self) -> None:

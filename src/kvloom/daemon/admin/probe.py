@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import ChainMap
 from collections.abc import Container
 from functools import partial
 
@@ -38,7 +39,7 @@ def make_probe_header(size: int, tenant: str) -> Header:
 
 async def probe_tiers(store: Store, tier_ops: TierOps) -> CommandResult:
     """Test each lower tier, and return its time and any error."""
-    pinned_keys = store.index.pins.keys() | store.index.disk_pins.keys()
+    pinned_keys = ChainMap(store.index.lease_pins, store.index.pins, store.index.disk_pins)
     await tier_ops.flush()
     rows = []
     for reader in store.readers:

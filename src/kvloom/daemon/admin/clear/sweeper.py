@@ -120,6 +120,7 @@ class TierSweeper:
         readers = self._tier_ops.readers_of(kind)
         if kind == protocol.DISK:
             await self._mark_failed_directories(sweep, at_startup=False)
+        self._store.write_owed()
         late_tiers = await self._tier_ops.flush()
         for reader in readers:
             if reader.tier.name in late_tiers:
