@@ -41,6 +41,7 @@ GEMMA3 |= {"tie_word_embeddings": False}
 QWEN35 = SMALL | {"model_type": "qwen3_5_text", "num_hidden_layers": 4}
 QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 LFM2 = SMALL | {"model_type": "lfm2", "num_attention_heads": 4, "layer_types": ["conv", "conv", "full_attention"] * 2}
+LFM2 |= {"conv_dim": 512, "block_dim": 512, "block_ff_dim": 1024}
 LLAMA_8B = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "max_position_embeddings": 131_072}
 LLAMA_8B |= {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128_256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 500_000.0}
