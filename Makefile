@@ -8,7 +8,7 @@ VLLM_ENV := .venv-vllm-$(VLLM)
 WORKERS ?= 3
 FILES_IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup services environments demo test test-vllm vllm-scheduler-cost test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
+.PHONY: setup services environments demo test test-vllm vllm-scheduler-cost vllm-pool-sizes test-sglang soak gpu-check gpu-rehearsal gpu-host-cost test-dry-gpu lint bench
 
 setup: .venv/ready
 
@@ -49,6 +49,10 @@ test-vllm: $(VLLM_ENV)/ready
 # What the connector costs vLLM's scheduler. docs/benchmarks.md has the method.
 vllm-scheduler-cost: $(VLLM_ENV)/ready
 	$(VLLM_ENV)/bin/python tests/vllm_scheduler_cost.py
+
+# Whether vLLM's own KV cache and kvloom's RAM add up. docs/benchmarks.md has the method.
+vllm-pool-sizes: $(VLLM_ENV)/ready
+	$(VLLM_ENV)/bin/python tests/vllm_pool_sizes.py
 
 # Real SGLang on a CPU. It borrows vLLM's packages, and needs g++, ninja and OpenSSL's headers for its page hash.
 .venv-sglang/ready: $(VLLM_ENV)/ready

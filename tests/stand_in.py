@@ -12,6 +12,7 @@ import functools
 import random
 import threading
 from collections import Counter, deque
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -213,7 +214,7 @@ class StandIn:
         """Send CPU tensors down the GPU's path, and return this stand-in."""
         monkeypatch.setitem(streams.RUNTIMES, "cpu", self)
         monkeypatch.setitem(driver.DRIVERS, "cpu", lambda device: self.driver)
-        if self._has_triton:
+        if self._has_triton and find_spec("triton"):  # vLLM's CPU build comes without it
             self._interpret_launches(monkeypatch)
         return self
 
