@@ -51,3 +51,13 @@ BUGS = {
     "kept_leases": Bug(_KEPT_LEASES, fault="kill_client_with_lease", max_faults=3, complaint="leaked lease"),
     "no_deadline": Bug(_NO_DEADLINE, fault="pause_daemon", max_faults=50, complaint="late call"),
 }
+
+# For the level test, which finds a leak that is too slow for the soak test.
+KEPT_TENANTS = """
+from kvloom.store.eviction import TierLedger
+true_charge = TierLedger.charge
+def charge_and_remember(ledger, tenant, size, every_tenant=set()):
+    every_tenant.add(tenant)
+    true_charge(ledger, tenant, size)
+TierLedger.charge = charge_and_remember
+"""

@@ -118,7 +118,10 @@ class SoakClient:
         seconds = self._row["clock"] - started
         self._row["slowest_call"] = max(self._row["slowest_call"], seconds)
         if seconds > MAX_CALL_SECONDS:
-            self._board.complain(f"late call: {function.__name__} took {seconds:.2f} s; client {self._number}")
+            caller = sys._getframe(1).f_code.co_name
+            self._board.complain(
+                f"late call: {function.__name__} in {caller} took {seconds:.2f} s; client {self._number}"
+            )
         return result
 
     # Checks

@@ -178,7 +178,7 @@ def damage_valkey(rig, rng):
 
 def damage_disk(rig, rng):
     """Corrupt every third record on a daemon's disk."""
-    for path in records(rng.choice(rig.daemons).disk)[::3]:
+    for path in [path for volume in rng.choice(rig.daemons).volumes for path in records(volume)][::3]:
         with contextlib.suppress(OSError), path.open("r+b") as file:  # the daemon may have evicted it
             corrupted = _corrupt(file.read() or b"0", rng)
             file.seek(0)
@@ -190,10 +190,19 @@ def damage_disk(rig, rng):
 def fill_disk(rig, rng):
     """Have a daemon's writes fail: on a full file system if one could be mounted, or else by a limit on file size."""
     with _lock_one_of(rig.daemons, rng) as daemon:
-        if os.path.ismount(daemon.disk):
-            _fill_file_system(daemon.disk, rng)
+        volume = rng.choice(daemon.volumes)
+        if os.path.ismount(volume):
+            _fill_file_system(volume, rng)
         else:
             _lower_rlimit(daemon, resource.RLIMIT_FSIZE, ENTRY // 2, rng)
+
+
+def fail_directory(rig, rng):
+    """Have every path in one of a daemon's two directories fail. It comes back with its records, cleared or not."""
+    with _lock_one_of(rig.daemons, rng) as daemon:
+        _point_link(daemon.link, rig.folder / f"{daemon.name}.log")  # which is no directory
+        _let_fault_last(rng)
+        _point_link(daemon.link, daemon.volumes[1])
 
 
 CLIENT_FAULTS = [kill_client, kill_client_with_lease, pause_client, kill_copier]
@@ -207,6 +216,7 @@ SERVER_FAULTS = [
     damage_valkey,
     damage_disk,
     fill_disk,
+    fail_directory,
     hog_ram,
     squeeze_memory,
     squeeze_descriptors,
@@ -278,6 +288,12 @@ def _fill_file_system(folder, rng):
             except OSError:
                 time.sleep(0.002)
     path.unlink()
+
+
+def _point_link(link, target):
+    new_link = link.with_suffix(".new")
+    new_link.symlink_to(target)
+    new_link.replace(link)
 
 
 def _corrupt(data, rng):

@@ -1,4 +1,4 @@
-"""The processes of a soak: Valkey, two daemons that are peers and have a disk each, and their clients.
+"""The processes of a soak: Valkey, two daemons that are peers and have two disk directories each, and their clients.
 
 The first daemon and the first two clients are *permanent*. No fault kills them, because a restart would hide a leak.
 """
@@ -82,22 +82,30 @@ class DaemonProcess(RigProcess):
         self.address = str(rig.folder / f"{number}.sock")
         self.admin = kvloom.Admin(self.address)
         self._valkey_url = rig.valkey.url
-        self.disk = rig.folder / f"disk{number}"
-        self.disk.mkdir()
-        if may_mount:  # a file system that is small enough to fill
-            subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={2 * DISK_MIB}m", "soak", self.disk], check=True)
-            rig.stack.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        self._python = rig.daemon_python
+        self.volumes = [rig.folder / f"volume{number}{letter}" for letter in "ab"]
+        for volume in self.volumes:
+            volume.mkdir()
+            if may_mount:  # a file system that is small enough to fill
+                subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={2 * DISK_MIB}m", "soak", volume], check=True)
+                rig.stack.callback(subprocess.run, ["umount", "--lazy", volume])
+        # The daemon reaches its second volume through a link, which a fault can point elsewhere in one step.
+        self.link = rig.folder / f"link{number}"
+        self.link.symlink_to(self.volumes[1])
         super().__init__(rig, f"daemon{number}", "kvloom.cli.main", is_permanent=number == 0)
 
     def _next_arguments(self):
         arguments = ["server", "--listen", self.address, "--http", "off", "--chunk-size", CHUNK]
-        arguments += ["--memory", f"{MEMORY_MIB}MiB", "--disk", self.disk, "--disk-size", f"{DISK_MIB}MiB"]
+        arguments += ["--memory", f"{MEMORY_MIB}MiB", "--disk-size", f"{DISK_MIB}MiB"]
+        arguments += ["--disk", self.volumes[0], "--disk", self.link]
         arguments += ["--remote", self._valkey_url, "--fleet", self._valkey_url]
         return arguments
 
     def _launch(self, arguments, environment, log_path):
+        if self._python != sys.executable:  # it has packages of its own
+            environment = environment | {"PYTHONPATH": str(Path(kvloom.__file__).parents[1])}
         with open(log_path, "a") as log:
-            return psutil.Popen([sys.executable, "-c", self._code, *arguments], stdout=log, stderr=log, env=environment)
+            return psutil.Popen([self._python, "-c", self._code, *arguments], stdout=log, stderr=log, env=environment)
 
     def _is_ready(self):
         try:
@@ -150,7 +158,8 @@ def _run_code(code, arguments, log_path):
 class Rig:
     """Starts Valkey and the daemons. They, and any clients, run until the stack closes."""
 
-    def __init__(self, stack, *, bug_code="", may_mount=False):
+    def __init__(self, stack, *, bug_code="", may_mount=False, daemon_python=sys.executable):
+        self.daemon_python = daemon_python
         self.stack = stack
         self.bug_code = bug_code
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak")))

@@ -13,7 +13,9 @@ from kvloom.store.store import PARTIAL_ENTRY_SECONDS
 from soak import faults
 from soak.board import IDLE_ERA, NUM_CLIENTS, TIERS
 from soak.deleter import Deleter
+from soak.long_prompts import LongPrompts
 from soak.rig import Rig
+from support import records
 
 REQUESTS_PER_ERA = 8000  # the storm alternates between two sets of prompts
 CLIENT_TIMEOUT_SECONDS = 120  # for the clients to start, or to stop making requests
@@ -75,14 +77,17 @@ class Soak:
         before = self._run_calm_phase()
         resources_before = self._measure_resources()
 
-        with Deleter(self._rig, self._plan.seed) as deleter:
+        with Deleter(self._rig, self._plan.seed) as deleter, LongPrompts(self._rig, self._plan.seed) as long:
             storm_counts, faults_by_kind = self._run_storm()
         self._idle_clients()
         assert not self._board.complaints(), "the storm drew complaints"
 
         self._expect_none("no recovery", self._daemon_problems)
+        recovered_at = time.time()
         deletions = deleter.finish()
+        long_prompts = long.finish()
         after = self._check_recovery(before)
+        self._expect_none("no recovery: unused directories", lambda: self._volumes_unused_since(recovered_at))
         daemon_errors = self._permanent_daemon_errors()
         growth_mib = self._check_for_leaks(resources_before)
         return {
@@ -90,6 +95,7 @@ class Soak:
             "faults": sum(faults_by_kind.values()),
             "faults_by_kind": faults_by_kind,
             "deletions": deletions,
+            "long_prompts": long_prompts,
             "felt_by_daemon0": daemon_errors,
             "hit_rate_before": before["hit_rate"],
             "hit_rate_after": after["hit_rate"],
@@ -195,6 +201,16 @@ class Soak:
                 "mib": member.private_mib(),
             }
         return usage
+
+    def _volumes_unused_since(self, since):
+        """Return the names of the disk directories that have no record from after that time."""
+
+        def is_new(path):
+            with contextlib.suppress(FileNotFoundError):
+                return path.stat().st_mtime > since
+
+        volumes = [volume for daemon in self._rig.daemons for volume in daemon.volumes]
+        return [volume.name for volume in volumes if not any(map(is_new, records(volume)))]
 
     def _daemon_statuses(self):
         return [daemon.admin.status() for daemon in self._rig.daemons]

@@ -29,6 +29,7 @@ def test_every_kind_of_fault_leaves_no_wrong_byte_no_late_call_and_no_leak():
     assert len(report["faults_by_kind"]) == num_kinds
     assert report["storm"]["loaded"]
     assert report["felt_by_daemon0"]
+    assert report["long_prompts"]["prompts"]
     assert report["deletions"]["cleared"]
     assert report["deletions"]["expired"]
 
