@@ -193,7 +193,7 @@ class Settings:
     save_generated: bool = _setting(True, parse_bool, "Also cache generated tokens, for a chat's next turn.")
     ttl: float | None = _setting(None, parse_ttl, "Time after which stored KV expires, such as 12h.")
     codec: str | None = _setting(None, _parse_codec, "Compression below RAM: none, lossless, int8, fp8 or int4.")
-    timeout: float = _setting(5.0, parse_timeout, "Seconds that a call may wait before it counts as a miss.")
+    timeout: float = _setting(5.0, parse_timeout, "Seconds without progress after which a call counts as a miss.")
     always_load: bool = _setting(False, parse_bool, "Load a hit even if a prefill would be faster.")
 
     # How a client copies KV

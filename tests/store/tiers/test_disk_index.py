@@ -19,7 +19,6 @@ from kvloom.store.eviction import EntryInfo
 from kvloom.store.tiers.disk import DiskTier, record_table
 from kvloom.store.tiers.disk import eviction as disk_eviction
 from kvloom.store.tiers.disk import scan as disk_scan
-from kvloom.store.tiers.disk import space as disk_space
 from kvloom.store.tiers.disk.directory import DiskDirectory
 from kvloom.store.tiers.disk.eviction import DiskEviction
 from kvloom.store.tiers.disk.index import DiskIndex, IndexedRecord
@@ -146,7 +145,6 @@ def half_scanned(tier, monkeypatch):
     monkeypatch.setattr(DiskDirectory, "inspect", inspect_the_first_half)
     monkeypatch.setattr(disk_scan, "BATCH_KEYS", 1)
     monkeypatch.setattr(disk_scan, "MIN_SAMPLE_RECORDS", 50)
-    monkeypatch.setattr(disk_space, "OPENING_WAIT_SECONDS", 0)
     with ThreadPoolExecutor(1) as pool:
         scan = pool.submit(tier.tidy, True, ())
         try:

@@ -5,7 +5,6 @@ Invariant: the lock is held to choose one victim or to reserve one write's room,
 
 import math
 import threading
-import time
 import zlib
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
@@ -17,7 +16,6 @@ from kvloom.store.tiers.disk.directory_set import DirectorySet, Member
 from kvloom.store.tiers.disk.eviction import DiskEviction
 from kvloom.store.tiers.disk.index import DiskIndex, IndexedRecord, Reservation
 
-OPENING_WAIT_SECONDS = 0.25  # from the first scan's start, for which writes wait: a small directory is done by then
 EVICT_SHARE_WHEN_FULL = 0.05  # of the records, after a write that found no room although the volume showed some
 
 
@@ -27,13 +25,13 @@ class DiskSpace:
     def __init__(self, capacity: int, index: DiskIndex, directories: DirectorySet, eviction: DiskEviction) -> None:
         self.capacity = capacity
         self.quotas: Mapping[str, int] = {}  # in bytes, by tenant
+        # Whether a directory's first scan is running, or the eviction after it. Meanwhile a write evicts no more than
+        # it adds, as the oldest records may not have been found yet.
+        self.is_opening = False
         self._index = index
         self._directories = directories
         self._eviction = eviction
         self._lock = threading.Lock()
-        self._opening_started_at = -math.inf
-        self._is_open = threading.Event()
-        self._is_open.set()
 
     @property
     def volume_bytes(self) -> float:
@@ -46,18 +44,8 @@ class DiskSpace:
         """Return the least of the tier's size, the tenant's quota, and what the volumes have room for."""
         return min(self.capacity, self._quota(tenant), max(self.volume_bytes, 0))
 
-    def start_opening(self) -> None:
-        """Note that the index lacks records, until `end_opening`. Meanwhile the tier only keeps from growing."""
-        self._opening_started_at = time.monotonic()
-        self._is_open.clear()
-
-    def end_opening(self) -> None:
-        """Note that the first scan has ended, and so has the eviction that it called for."""
-        self._is_open.set()
-
     def reserve(self, header: Header, keep: Container[bytes]) -> Reservation | None:
         """Choose a record's directory, evict until it fits, and take its room. Return None if it cannot fit."""
-        self._is_open.wait(max(self._opening_started_at + OPENING_WAIT_SECONDS - time.monotonic(), 0))
         size = header.record_bytes
         first_choice = self._choices(header.key)[0]
         self._directories.call(first_choice, first_choice.directory.room.measure)
@@ -71,7 +59,7 @@ class DiskSpace:
                 member = next((choice for choice in choices if size <= choice.directory.room.free_bytes), None)
                 fits_quota = self._index.used_by(header.tenant) + size <= self._quota(header.tenant)
                 fits_tier = self._index.used + size <= self.capacity
-                if not self._is_open.is_set():
+                if self.is_opening:
                     fits_tier = evicted_bytes >= size or self._estimated_bytes() + size <= self.capacity
                 if member and fits_quota and fits_tier:
                     member.directory.room.start_write(size)

@@ -1,6 +1,5 @@
 """`DiskTier`: takes each of the store's calls to the right directories, and runs the scans and the upkeep."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -299,16 +298,16 @@ class DiskTier:
             if not force_scan:
                 return
             heartbeat()
-        with contextlib.ExitStack() as on_exit:
-            on_exit.callback(self._scan_lock.release)
-            if is_opening:
-                self._space.start_opening()
-                on_exit.callback(self._space.end_opening)
+        self._space.is_opening = is_opening
+        try:
             if self._scan(force=force_scan):
                 self._eviction.catch_up()
             if force_scan:
                 self._space.enforce_quotas(keep)
             self._space.trim(keep)
+        finally:
+            self._space.is_opening = False
+            self._scan_lock.release()
 
     def _scan(self, *, force: bool) -> bool:
         """Scan the directories that may have changed, all at once. Return whether there were any."""
