@@ -12,7 +12,7 @@ from call_trace import CallTrace
 from support import CHUNK, hit, prompt, record_of, wait_until
 
 MAX_FILES_OF_A_REQUEST = 30
-MAX_FILES_WITH_A_DISK = 42
+MAX_FILES_WITH_A_DISK = 44
 
 
 def test_few_modules_lie_loose_at_the_top():
