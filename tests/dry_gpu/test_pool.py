@@ -5,9 +5,11 @@ import threading
 from unittest import mock
 
 import pytest
+from vllm.config import KVEventsConfig
 
 import kvloom
 from kvloom.engines.vllm import pool as pool_module
+from kvloom.engines.vllm.features import kv_events
 from kvloom.engines.vllm.held_chunks import HeldChunk
 
 from dry_gpu.conftest import NO_PREFAULT
@@ -114,7 +116,8 @@ def test_requests_that_come_together_hit_and_leave_no_block_in_use(press):
     ("case", "blocks", "flags"),
     [
         pytest.param(TINY.with_config(num_key_value_heads=2), 400, TWO_RANKS, id="two ranks"),
-        pytest.param(CASES["deepseek-v3.2"], 100, {}, id="MLA and indexer"),
+        pytest.param(CASES["qwen3-next-mtp"], 70, {"ram_share": 0.4}, id="hybrid with MTP"),
+        pytest.param(CASES["deepseek-v4"], 1300, {"ram_share": 0.2}, id="compressed MLA"),
     ],
 )
 def test_chats_that_overflow_both_read_no_wrong_byte(press, case, blocks, flags):
@@ -233,6 +236,28 @@ def test_a_hand_off_under_pressure_leaves_its_kv_in_ram(press):
     pressed.send(30, kv_transfer_params={"do_remote_decode": True})
     pressed.send(31)
     assert tokens_in_ram(30) == LENGTH - 1
+
+
+def test_a_late_save_is_published_to_routers(press, monkeypatch):
+    monkeypatch.setattr(kv_events, "LOAD_SECONDS", 0)
+    monkeypatch.setattr(kv_events, "POLL_SECONDS", 0.01)
+    pressed = press(kv_events_config=KVEventsConfig(enable_kv_cache_events=True, publisher="null"))
+    publisher = pressed.scheduler.event_publisher
+    monkeypatch.setattr(kv_events.KVEventPublisher, "expects_events", False)
+    monkeypatch.setattr(publisher, "take_events", list)
+    first_chunk = make_prompt(256, seed=1)
+
+    def count(kind):
+        stored = [event for event in list(publisher._events) if getattr(event, "token_ids", None) == first_chunk]
+        events = [event for event in list(publisher._events) if stored and event.block_hashes == stored[0].block_hashes]
+        return sum(type(event).__name__ == kind for event in events)
+
+    pressed.send(0, 1, 2, 3)
+    wait_until(lambda: count("BlockStored") == 1)
+    pressed.send(4)
+    wait_until(lambda: count("BlockRemoved") == 1)
+    pressed.send(5)
+    wait_until(lambda: count("BlockStored") == 2)
 
 
 def test_a_prompt_larger_than_ram_hits_whole_from_the_disk(start, tmp_path):

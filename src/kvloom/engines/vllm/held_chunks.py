@@ -147,7 +147,7 @@ class HeldChunks:
             other = self.by_last_block.get(group_blocks[-1].block_id)
             if other is None:
                 continue
-            if not other.is_intact:
+            if other.blocks[-1][-1].block_hash is not other.hashes[-1]:  # a late save checks its other blocks
                 self.release(other)
             elif other.entry_keys != entry_keys:  # vLLM's hashes do not cover tags
                 return None

@@ -15,8 +15,8 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -32,6 +32,7 @@ from kvloom.core.parsing import format_size
 from kvloom.core.prompt import Prompt
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm import patches
+from kvloom.engines.vllm.free_queue import read_queue_head
 from kvloom.engines.vllm.held_chunks import HeldChunk, HeldChunks, LinkedGroups
 from kvloom.engines.vllm.lookup import PrefixFinder
 from kvloom.engines.vllm.messages import LateChunks, LateSaveSpec, StepBuilder
@@ -67,16 +68,6 @@ class _Admission:
     deadline: float | None = None  # while it waits for late saves
     was_searched: bool = False  # for held chunks that vLLM's own hit does not reach
     rescue: _LateSave | None = None  # of those chunks
-
-
-@dataclass(slots=True)
-class _QueueHead:
-    """The first blocks of the free queue."""
-
-    num_blocks: int = 0
-    num_ready: int = 0  # of the leading blocks, that vLLM may take with no loss
-    chunks: dict[HeldChunk, None] = field(default_factory=dict)  # whose last blocks are among them, in order
-    block_ids: set[int] = field(default_factory=set)  # from the first of those on
 
 
 class PoolKeeper:
@@ -145,6 +136,8 @@ class PoolKeeper:
                 self._held = HeldChunks(finder.plan, finder.models, finder.caches)
             if is_first and self._pool_bytes:
                 sizes = format_size(self._pool_bytes), format_size(self._client.memory_capacity)
+                if self._config.kv_transfer_config.kv_role == "kv_producer":  # it holds chunks only to protect them
+                    why_not = why_not or "this engine saves for others"
                 outcome = f"RAM repeats what vLLM holds, as {why_not}" if why_not else "the two add up"
                 log.info("vLLM's own KV cache holds %s, and kvloom's RAM %s; %s", *sizes, outcome)
         self._loaded.clear()
@@ -368,6 +361,7 @@ class PoolKeeper:
 
     def _waits_for_blocks(self, state: RequestState, admission: _Admission) -> bool:
         """Return whether a request's first steps would evict chunks that are not saved yet."""
+        assert self._held
         to_load = admission.num_tokens_to_load
         to_compute = admission.num_tokens_to_compute
         num_in_all = self._blocks_for(computed=to_compute, loaded=to_load)
@@ -378,7 +372,7 @@ class PoolKeeper:
             if num_spare < 0:  # vLLM makes it wait, and keeps its place in the line
                 return False
             num_needed = self._blocks_for(computed=0, loaded=to_load) + self._blocks_ahead({}, [to_compute])
-            head = self._read_queue(num_needed, state)
+            head = read_queue_head(self._block_pool, self._held, num_needed, state)
             self._num_to_overtake = min(head.num_ready, num_spare)
             if self.is_saving:
                 must_wait = head.num_ready < num_needed
@@ -413,6 +407,7 @@ class PoolKeeper:
 
     def _save_ahead(self, scheduled: Mapping[str, int], waiting: Sequence[RequestState]) -> None:
         """Save the head of the queue, as far as the next steps and the waiting requests will reach."""
+        assert self._held
         to_compute = (admission.num_tokens_to_compute for admission in self._admissions.values())
         num_needed = self._blocks_ahead(scheduled, to_compute)
         for state in waiting:
@@ -424,47 +419,14 @@ class PoolKeeper:
         num_free = self._block_pool.get_num_free_blocks() + num_returning
         if not waiting and self._num_safe >= min(num_needed + margin // 2, num_free):
             return
-        head = self._read_queue(num_needed + margin - num_returning, waiting[0] if waiting else None)
+        num_to_read = num_needed + margin - num_returning
+        head = read_queue_head(self._block_pool, self._held, num_to_read, waiting[0] if waiting else None)
         self._start_late_save(head.chunks, head.block_ids, self._num_lendable(scheduled))
         self._num_safe = head.num_blocks + num_returning
 
     def _num_lendable(self, scheduled: Mapping[str, int]) -> int:
         """Return how many blocks late saves may take out of the queue, without a running request going short."""
         return int(self._block_pool.get_num_free_blocks() - self._blocks_ahead(scheduled))
-
-    def _read_queue(self, num_blocks: int, waiting: RequestState | None) -> _QueueHead:
-        """Look at so many blocks at the head of the queue. Those that `waiting` hits will leave it, so do not count."""
-        assert self._held
-        by_last_block = self._held.by_last_block
-        head = _QueueHead()
-        last_chunk_ids: set[int] = set()
-        for block in self._free_blocks(waiting):
-            if head.num_blocks >= num_blocks and block.block_id not in last_chunk_ids:  # no chunk is cut in two
-                break
-            head.num_blocks += 1
-            if chunk := by_last_block.get(block.block_id):
-                head.chunks[chunk] = None
-                last_chunk_ids = {each.block_id for group_blocks in chunk.blocks for each in group_blocks}
-            if head.chunks:
-                head.block_ids.add(block.block_id)
-            else:
-                head.num_ready += 1
-        return head
-
-    def _free_blocks(self, waiting: RequestState | None) -> Iterator[KVCacheBlock]:
-        """Yield the free blocks in the order in which vLLM takes them, less those of a request's own hit."""
-        blocks: Iterator[KVCacheBlock] = self._block_pool.free_block_queue.iter_blocks_after(None)
-        if waiting is None or not waiting.num_local_computed_tokens:
-            return blocks
-        hit_end = waiting.num_local_computed_tokens
-        hashes = waiting.request.block_hashes
-        hash_block_size = self._block_pool.hash_block_size
-
-        def is_hit(block: KVCacheBlock) -> bool:
-            end = block.block_hash_num_tokens
-            return bool(end and end <= hit_end and block.block_hash.startswith(hashes[end // hash_block_size - 1]))
-
-        return itertools.filterfalse(is_hit, blocks)
 
     def _start_late_save(self, chunks: Iterable[HeldChunk], at_head: set[int], max_blocks: int) -> _LateSave | None:
         """Save chunks, which come tail first, up to `max_blocks`. `at_head` has the ids of the blocks to evict."""
