@@ -8,9 +8,10 @@ import pytest
 from vllm.config import KVEventsConfig
 
 import kvloom
+from kvloom.engines.vllm import late_saves
 from kvloom.engines.vllm import pool as pool_module
 from kvloom.engines.vllm.features import kv_events
-from kvloom.engines.vllm.held_chunks import HeldChunk
+from kvloom.engines.vllm.pool import HeldChunk
 
 from dry_gpu.conftest import NO_PREFAULT
 from dry_gpu.context import make_prompt
@@ -48,14 +49,14 @@ class Pressed:
 
 @pytest.fixture
 def press(start, start_daemon, socket_path, monkeypatch):
-    monkeypatch.setattr(pool_module, "MAX_WAIT_SECONDS", 10)
+    monkeypatch.setattr(late_saves, "MAX_WAIT_SECONDS", 10)
     # What is declined depends on whether the pool's news or a save reaches the daemon first.
     monkeypatch.setattr(pool_module.ThreadPool, "submit", _run_pool_updates_at_once(pool_module.ThreadPool.submit))
 
     def press(case=TINY, blocks=POOL_BLOCKS, ram_share=1.0, **flags):
         flags = {"max_model_len": 2048, "num_gpu_blocks_override": blocks} | case.flags | flags
         engine = start(case.config, {"address": socket_path}, **flags)
-        memory = int(ram_share * engine.core.scheduler.connector._scheduler.pool._pool_bytes)
+        memory = int(ram_share * engine.core.scheduler.connector._scheduler.pool.pool_bytes)
         pressed = Pressed(engine, start_daemon("--memory", memory, "--chunk-size", 256, first=NO_PREFAULT))
         num_clients = engine.config.parallel_config.world_size + 2  # with the scheduler, and this
         wait_until(lambda: pressed.admin.status()["clients"] >= num_clients)
@@ -150,7 +151,7 @@ def test_no_step_waits_for_a_late_save_and_a_request_only_for_a_while(press, mon
         while decoding.reply is None:
             engine.step()
         assert not waiting.tokens
-        pressed.scheduler.pool._admissions[waiting.req_id].deadline = 0.0
+        pressed.scheduler.pool.demand.admissions[waiting.req_id].deadline = 0.0
         while waiting.reply is None:
             engine.step()
         assert engine.core.reset_prefix_cache()  # which the late save's references must not prevent
@@ -169,12 +170,12 @@ def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
         pressed.engine.forget()
         pressed.send(*range(seed + 1, seed + 9), seed, seed + 9)  # RAM has none of the last but one
         blocks, _, _ = manager.get_computed_blocks(pressed.engine._make_request(make_prompt(LENGTH, seed)))
-        first_chunk = pool._held.by_last_block[blocks.blocks[0][15].block_id]
-        pool._start_late_save([first_chunk], set(), max_blocks=16)
+        first_chunk = pool.held.by_last_block[blocks.blocks[0][15].block_id]
+        pressed.scheduler.late_saves._start_late_save([first_chunk], set(), max_blocks=16)
         pressed.engine.finish()
         manager.evict_blocks({blocks.blocks[0][0].block_id})
         if is_control:
-            mock.patch.object(pool, "_waits_for_rescue", return_value=False).start()
+            mock.patch.object(pressed.scheduler.late_saves, "_waits_for_rescue", return_value=False).start()
         hits += pressed.send(seed)
     assert hits == [LENGTH - 1, 256]
     assert not pressed.engine.wrong_layers()
@@ -183,7 +184,7 @@ def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
 def reuse_blocks_unseen(pressed):
     pool = pressed.scheduler.pool
     blind = {"must_wait": lambda *_: False, "_start_late_save": lambda *_: None}
-    with mock.patch.multiple(pool, **blind), mock.patch.object(pool._held, "release"):
+    with mock.patch.multiple(pressed.scheduler.late_saves, **blind), mock.patch.object(pool.held, "release"):
         pressed.send(*range(20, 24), kv_transfer_params=NO_SAVE)
     return mock.patch.object(HeldChunk, "is_intact", True)
 
@@ -211,7 +212,7 @@ def test_a_late_save_copies_no_block_that_has_lost_its_kv(press, spoil):
 
 def test_only_what_every_rank_has_vouched_for_is_held(press):
     pressed = press()
-    held = pressed.scheduler.pool._held.by_last_block
+    held = pressed.scheduler.pool.held.by_last_block
     pressed.send(0, kv_transfer_params=NO_SAVE)
     with mock.patch("kvloom.engines.vllm.copies.CopyTask.is_valid", return_value=False):
         pressed.send(1)
@@ -219,7 +220,7 @@ def test_only_what_every_rank_has_vouched_for_is_held(press):
     pressed.send(2)
     assert [chunk.is_verified for chunk in held.values()] == [True] * 4
     pressed.scheduler.reset_cache()  # as after new weights
-    assert not pressed.scheduler.pool._held.by_last_block
+    assert not pressed.scheduler.pool.held.by_last_block
 
 
 def test_a_hand_off_under_pressure_leaves_its_kv_in_ram(press):
@@ -277,7 +278,7 @@ def test_the_default_memory_follows_the_pool_within_a_share_of_the_machine(start
     client = engine.core.scheduler.connector._client
     assert client.memory_capacity == 2 * 1024 * 16 * 512
     engine.generate(make_prompt(10))
-    assert engine.core.scheduler.connector._scheduler.pool._pool_bytes == 1024 * 16 * 512
+    assert engine.core.scheduler.connector._scheduler.pool.pool_bytes == 1024 * 16 * 512
 
     kv_cache_config = engine.core.scheduler.kv_cache_config
     monkeypatch.setattr(memory.host, "memory_share", lambda num_gpus: 3 << 20)

@@ -234,14 +234,15 @@ class KVLoomConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignor
     def has_pending_block_frees(self) -> bool:
         # If so, vLLM waits a step for blocks, where it would otherwise preempt a request.
         saves = self._scheduler.saves_in_flight
-        return not saves.is_stalled and (self._scheduler.pool.is_saving or saves.will_free_blocks())
+        return not saves.is_stalled and bool(self._scheduler.late_saves.running or saves.will_free_blocks())
 
     @_never_raises(fallback=lambda: False)
     def has_pending_push_work(self) -> bool:
         # vLLM learns of finished saves and takes events only in a step. True keeps an idle engine stepping.
         scheduler = self._scheduler
         publisher = scheduler.event_publisher
-        return bool(scheduler.saves_in_flight or scheduler.pool.is_saving or (publisher and publisher.expects_events))
+        is_saving = scheduler.saves_in_flight or scheduler.late_saves.running
+        return bool(is_saving or (publisher and publisher.expects_events))
 
     @_never_raises(fallback=lambda: True)
     def reset_cache(self) -> bool:

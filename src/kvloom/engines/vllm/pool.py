@@ -1,22 +1,19 @@
-"""Makes vLLM's own KV pool and the daemon's RAM add up: what full RAM has dropped is saved before vLLM evicts it.
+"""Follows which chunks vLLM's own KV pool holds, and tells the daemon, whose full RAM then drops its copies first.
 
-`PoolKeeper` tells the daemon which chunks the pool holds, and starts a late save of those at the head of vLLM's queue
-of free blocks, as far as its next allocations will reach. store/pools.py is the daemon's side.
+late_saves.py saves those again before vLLM evicts them. store/pools.py is the daemon's side.
 
-Invariants:
-- A late save copies only intact chunks that every rank has vouched for, after a save or a load of the same blocks.
-- It has a reference to each block that it reads, and leaves the running requests the blocks that they need.
-- No step waits for it. A request that is not running yet may, for `MAX_WAIT_SECONDS` at a time.
+Invariant: an intact chunk's blocks have the bytes that they had when it was added. vLLM writes to no block that has a
+hash, and a block that is reused gets a new hash object. So a chunk keeps those objects, and compares by identity: an
+equal hash would not do, as other weights or another adapter of the same name compute other KV under it.
 """
 
 import contextlib
-import itertools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -25,49 +22,206 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from kvloom.client.cache import Cache
 from kvloom.client.cache_client import CacheClient
 from kvloom.client.rpc import CacheFault
 from kvloom.core import protocol
+from kvloom.core.keys import TAIL_STEP
 from kvloom.core.parsing import format_size
 from kvloom.core.prompt import Prompt
 from kvloom.core.threads import ThreadPool
 from kvloom.engines.vllm import patches
-from kvloom.engines.vllm.free_queue import read_queue_head
-from kvloom.engines.vllm.held_chunks import HeldChunk, HeldChunks, LinkedGroups
 from kvloom.engines.vllm.lookup import PrefixFinder
-from kvloom.engines.vllm.messages import LateChunks, LateSaveSpec, StepBuilder
-from kvloom.engines.vllm.request import LookupResult, RequestState
-from kvloom.engines.vllm.saves import BlockReferences, PlannedSave, ReferencedBlocks, SavesInFlight
+from kvloom.engines.vllm.messages import StepBuilder
+from kvloom.engines.vllm.request import RequestState
+from kvloom.engines.vllm.saves import PlannedSave, ReferencedBlocks
+from kvloom.engines.vllm.startup.plan import StoragePlan, StoredModel
 
 log = logging.getLogger("kvloom")
 
-STEPS_AHEAD = 3  # from planning a late save until its blocks are free again, with async scheduling
-MAX_WAIT_SECONDS = 1.0
-# The margin is saved beyond what is known to be needed, so that a short request need not wait. RAM and the pool both
-# hold it, so it is the smaller of these two shares.
-MARGIN_OF_RAM = 1 / 64
-MARGIN_OF_POOL = 1 / 8
 MAX_POOLS_WITHOUT_WINDOWS = 4  # RAM of this many pools has room for the sliding windows in the middle of prompts
 HAND_OFF_SECONDS = 600.0  # after its last hand-off, an engine's entries count as needed by others
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class LinkedGroups:
+    """KV cache groups that have parts of the same entries, and so must be saved together."""
+
+    blocks_per_chunk: dict[int, int]  # by group
+    kinds: dict[int, list[int]]  # of those entries, by the index of their model
+    is_checkpointed: bool
+    window: int | None  # None if some layer reads every token
+
+
 @dataclass(eq=False, slots=True)
-class _LateSave:
-    chunks: list[HeldChunk]
-    next_to_evict: list[KVCacheBlock]  # those of its blocks that go back to the head of the queue
-    held_in: HeldChunks
-    num_ranks_done: int = 0
+class HeldChunk:
+    """One chunk's KV in some linked groups."""
+
+    groups: LinkedGroups
+    chunk_keys: list[bytes]  # one for each model of `groups`
+    entry_keys: list[bytes]
+    blocks: list[list[KVCacheBlock]]  # by group
+    hashes: list[object]  # of all those blocks
+    step: int  # in which it was added
+    window_keys: list[bytes] = field(default_factory=list)  # entries beside it that RAM may drop for good
+    is_verified: bool = False  # every rank has vouched that the blocks have the KV that the keys name
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether vLLM has reused none of its blocks."""
+        blocks = (block for group_blocks in self.blocks for block in group_blocks)
+        return all(block.block_hash is block_hash for block, block_hash in zip(blocks, self.hashes, strict=True))
+
+
+class HeldChunks:
+    """The chunks that the pool holds under one plan, and the changes that the daemon has yet to be told of."""
+
+    def __init__(self, plan: StoragePlan, models: Sequence[StoredModel], caches: Sequence[Cache]) -> None:
+        self.by_last_block: dict[int, HeldChunk] = {}  # by block id. Of a chunk's blocks, vLLM evicts that one first.
+        self._by_key: dict[bytes, HeldChunk] = {}  # by the first of its entry keys
+        self._changes: dict[bytes, bool] = {}  # by entry key, whether it is held now
+        self._chunk_size = plan.chunk_size
+        self._caches = caches
+        self._linked_groups = _link_groups(plan, models)
+
+    def add(
+        self, prompt: Prompt, start: int, runs: Mapping[int, ReferencedBlocks], step: int, *, has_checkpoint: bool
+    ) -> list[HeldChunk]:
+        """Add a prompt's whole chunks from `start` on, if vLLM has cached their blocks. Return those that are new.
+
+        `runs` has each group's blocks. With `has_checkpoint`, a checkpointed group's are those of the last chunk.
+        """
+        keys = [cache.entry_keys(prompt) for cache in self._caches]
+        num_chunks = len(prompt) // self._chunk_size
+        added = []
+        for groups in self._linked_groups:
+            first_chunk = -(-start // self._chunk_size)
+            if groups.is_checkpointed:
+                first_chunk = num_chunks - 1 if has_checkpoint else num_chunks
+            for index in range(first_chunk, num_chunks):
+                blocks = _blocks_of_chunk(groups, runs, index)
+                if blocks and (chunk := self._add_chunk(groups, keys, index, blocks, step)):
+                    added.append(chunk)
+        return added
+
+    def give_up_early_windows(self, prompt: Prompt, start: int, prompt_end: int) -> None:
+        """Let RAM drop the sliding windows from `start` on that no hit near `prompt_end` needs, as vLLM has.
+
+        Otherwise they would fill RAM, and push out the last windows, without which the late saves cannot hit.
+        """
+        keys = [cache.entry_keys(prompt) for cache in self._caches]
+        full = next((groups for groups in self._linked_groups if groups.window is None), None)
+        for groups in self._linked_groups:
+            if full is None or groups.window is None or groups.is_checkpointed:
+                continue
+            stop = min(len(prompt), prompt_end - TAIL_STEP - groups.window - self._chunk_size) // self._chunk_size
+            for index in range(start // self._chunk_size, stop):
+                window_keys = self._entry_keys(groups, keys, index)
+                chunk = self._by_key.get(self._entry_keys(full, keys, index)[0])
+                if chunk and window_keys[0] not in chunk.window_keys:
+                    chunk.window_keys += window_keys
+                    self._changes |= dict.fromkeys(window_keys, True)
+
+    def find(self, prompt: Prompt, start: int) -> Iterator[HeldChunk]:
+        """Yield those of a prompt's chunks that are held, from the one at the position `start` on."""
+        keys = [cache.entry_keys(prompt) for cache in self._caches]
+        for index in range(start // self._chunk_size, len(prompt) // self._chunk_size):
+            for groups in self._linked_groups:
+                if chunk := self._by_key.get(self._entry_keys(groups, keys, index)[0]):
+                    yield chunk
+
+    def has_key(self, key: bytes) -> bool:
+        """Return whether this is the first entry key of a held chunk."""
+        return key in self._by_key
+
+    def remove(self, chunk: HeldChunk) -> None:
+        """Forget a chunk without telling the daemon, as its late save begins. `release` must follow."""
+        if self._by_key.get(chunk.entry_keys[0]) is chunk:
+            del self._by_key[chunk.entry_keys[0]]
+            for group_blocks in chunk.blocks:
+                del self.by_last_block[group_blocks[-1].block_id]
+
+    def release(self, chunk: HeldChunk) -> None:
+        """Forget a chunk, and have the daemon do so too unless other blocks hold it by now."""
+        self.remove(chunk)
+        if chunk.entry_keys[0] not in self._by_key:
+            self._changes |= dict.fromkeys(chunk.entry_keys, False)
+        self._changes |= dict.fromkeys((key for key in chunk.window_keys if key not in self._by_key), False)
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the daemon has yet to be told of something."""
+        return bool(self._changes)
+
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+        """Return the keys that were released and those that were added since the last call, heads before tails."""
+        changes = self._changes
+        self._changes = {}
+        return [key for key in reversed(changes) if not changes[key]], [key for key in changes if changes[key]]
+
+    def _add_chunk(
+        self,
+        groups: LinkedGroups,
+        keys: Sequence[list[bytes]],
+        index: int,
+        blocks: list[list[KVCacheBlock]],
+        step: int,
+    ) -> HeldChunk | None:
+        """Add one chunk. Return None if it is held already, or cannot be."""
+        entry_keys = self._entry_keys(groups, keys, index)
+        for group_blocks in blocks:
+            other = self.by_last_block.get(group_blocks[-1].block_id)
+            if other is None:
+                continue
+            if other.blocks[-1][-1].block_hash is not other.hashes[-1]:  # a late save checks its other blocks
+                self.release(other)
+            elif other.entry_keys != entry_keys:  # vLLM's hashes do not cover tags
+                return None
+            elif all(mine[-1] is theirs[-1] for mine, theirs in zip(blocks, other.blocks, strict=True)):
+                self._changes |= dict.fromkeys(entry_keys, True)  # the daemon may have restarted
+                return None
+
+        hashes: list[object] = [block.block_hash for group_blocks in blocks for block in group_blocks]
+        if None in hashes:
+            return None
+        if older := self._by_key.get(entry_keys[0]):
+            self.release(older)
+        chunk_keys = [keys[model][index * len(self._caches[model].model.kinds)] for model in groups.kinds]
+        chunk = HeldChunk(groups, chunk_keys, entry_keys, blocks, hashes, step)
+        self._by_key[entry_keys[0]] = chunk
+        for group_blocks in blocks:
+            self.by_last_block[group_blocks[-1].block_id] = chunk
+        self._changes |= dict.fromkeys(entry_keys, True)
+        return chunk
+
+    def _entry_keys(self, groups: LinkedGroups, keys: Sequence[list[bytes]], index: int) -> list[bytes]:
+        return [
+            keys[model][index * len(self._caches[model].model.kinds) + kind]
+            for model, kinds in groups.kinds.items()
+            for kind in kinds
+        ]
 
 
 @dataclass(slots=True)
-class _Admission:
+class Admission:
     """A request that has no blocks yet."""
 
     num_tokens_to_compute: int
     num_tokens_to_load: int = 0
     deadline: float | None = None  # while it waits for late saves
     was_searched: bool = False  # for held chunks that vLLM's own hit does not reach
-    rescue: _LateSave | None = None  # of those chunks
+    rescue_id: int | None = None  # of the late save of those chunks
+
+
+@dataclass(slots=True)
+class BlockDemand:
+    """What vLLM will soon take blocks for. It is kept up while RAM has room too, as RAM can fill up at any time."""
+
+    admissions: dict[str, Admission] = field(default_factory=dict)  # by request id
+    prefills: dict[str, Request] = field(default_factory=dict)  # that have their first blocks, and more to compute
+    num_running: int = 0
+    num_safe: int = 0  # at least so many of the first free blocks are saved, or being saved
+    num_to_overtake: int = 0  # blocks that later requests may take, while the step's first one waits
 
 
 class PoolKeeper:
@@ -78,75 +232,56 @@ class PoolKeeper:
         config: VllmConfig,
         client: CacheClient,
         kv_cache_manager: KVCacheManager,
-        references: BlockReferences,
-        saves: SavesInFlight,
         builder: StepBuilder,
     ) -> None:
         self._config = config
         self._client = client
-        self._block_pool = kv_cache_manager.block_pool
+        self.block_pool = kv_cache_manager.block_pool
         self._managers = kv_cache_manager.coordinator.single_type_managers
-        self._references = references
-        self._saves = saves
         self._builder = builder
-        self._step_tokens: int = config.scheduler_config.max_num_batched_tokens
-        self._num_drafts: int = getattr(config.speculative_config, "num_speculative_tokens", None) or 0
         self._thread = ThreadPool("vllm-pool", 1)
-        self._sees_allocations = patches.wrap_allocations(self._block_pool, self._allocate)
+        self._sees_allocations = patches.wrap_allocations(self.block_pool, self._allocate)
 
         # From the first plan on
-        self._finder: PrefixFinder | None = None
-        self._held: HeldChunks | None = None  # None if RAM is to keep its copies
-        self._block_bytes = 0
+        self.finder: PrefixFinder | None = None
+        self.held: HeldChunks | None = None  # None if RAM is to keep its copies
+        self.block_bytes = 0
 
-        self._wants_late_saves = False  # the daemon's last word; the thread sets it
+        self.wants_late_saves = False  # the daemon's last word; the thread sets it
         self._last_hand_off = -math.inf
-        self._late_saves: dict[int, _LateSave] = {}  # by save id
-        self._admissions: dict[str, _Admission] = {}  # by request id
-        self._prefills: dict[str, Request] = {}  # that have their first blocks, and have more to compute
         self._loaded: dict[RequestState, range] = {}  # until vLLM has cached those blocks
-        self._num_running = 0
-        self._num_safe = 0  # at least so many of the queue's first blocks are saved, or being saved
-
-        # In the current step
-        self._waiting: list[RequestState] = []
-        self._num_to_overtake = 0  # blocks that later requests may take, while the first one waits
-
-    @property
-    def is_saving(self) -> bool:
-        """Whether some rank has yet to finish a late save."""
-        return bool(self._late_saves)
+        self.demand = BlockDemand()
 
     def holds(self, key: bytes) -> bool:
         """Return whether a late save will bring the chunk with this key back. Any thread may call this."""
-        held = self._held
+        held = self.held
         return held is not None and held.has_key(key)
 
     # The engine's life
 
     def on_plan(self, finder: PrefixFinder | None) -> None:
         """Start again under a new plan. None means that nothing will be cached."""
-        is_first = self._finder is None
-        self._finder = finder
-        self._held = None
+        is_first = self.finder is None
+        self.finder = finder
+        self.held = None
         if finder is not None:
-            self._block_bytes = _stored_bytes_per_block(finder)
+            self.block_bytes = _stored_bytes_per_block(finder)
             why_not = self._why_sizes_do_not_add_up(finder)
             if why_not is None:
-                self._held = HeldChunks(finder.plan, finder.models, finder.caches)
-            if is_first and self._pool_bytes:
-                sizes = format_size(self._pool_bytes), format_size(self._client.memory_capacity)
+                self.held = HeldChunks(finder.plan, finder.models, finder.caches)
+            if is_first and self.pool_bytes:
+                sizes = format_size(self.pool_bytes), format_size(self._client.memory_capacity)
                 if self._config.kv_transfer_config.kv_role == "kv_producer":  # it holds chunks only to protect them
                     why_not = why_not or "this engine saves for others"
                 outcome = f"RAM repeats what vLLM holds, as {why_not}" if why_not else "the two add up"
                 log.info("vLLM's own KV cache holds %s, and kvloom's RAM %s; %s", *sizes, outcome)
         self._loaded.clear()
-        self._num_safe = 0
+        self.demand.num_safe = 0
         self._tell_daemon(is_empty=True)
 
     def forget_all(self) -> None:
         """Start again, as the pool has lost what it held."""
-        self.on_plan(self._finder)
+        self.on_plan(self.finder)
 
     def close(self) -> None:
         """Stop the thread."""
@@ -156,8 +291,8 @@ class PoolKeeper:
 
     def on_new_request(self, request: Request) -> None:
         """Expect a request to need blocks soon."""
-        if self._held:
-            self._admissions[request.request_id] = _Admission(request.num_tokens)
+        if self.held:
+            self.demand.admissions[request.request_id] = Admission(request.num_tokens)
 
     def on_admitted(self, state: RequestState) -> None:
         """Learn whether RAM has filled up since the last request, and tell the daemon of a hand-off."""
@@ -167,52 +302,34 @@ class PoolKeeper:
 
     def on_local_hit(self, state: RequestState) -> None:
         """Expect a request to need no blocks for what vLLM's own cache has of it."""
-        if admission := self._admissions.get(state.request.request_id):
+        if admission := self.demand.admissions.get(state.request.request_id):
             admission.num_tokens_to_compute = state.request.num_tokens - state.num_local_computed_tokens
-
-    def must_wait(self, state: RequestState, num_tokens_to_load: int, result: LookupResult | None) -> bool:
-        """Return whether a request is to get no blocks yet, as late saves of those blocks, or of its hit, must end."""
-        if not self._held:
-            return False
-        request = state.request
-        admission = self._admissions.setdefault(request.request_id, _Admission(0))
-        admission.num_tokens_to_load = num_tokens_to_load
-        admission.num_tokens_to_compute = request.num_tokens - state.num_local_computed_tokens - num_tokens_to_load
-        now = time.monotonic()
-        is_overdue = admission.deadline is not None and now > admission.deadline
-        if is_overdue or self._saves.is_stalled or not (self._wants_late_saves or admission.rescue):
-            return False
-        if not (self._waits_for_rescue(state, admission, result) or self._waits_for_blocks(state, admission)):
-            admission.deadline = None
-            return False
-        admission.deadline = admission.deadline or now + MAX_WAIT_SECONDS
-        return True
 
     def on_allocated(self, state: RequestState) -> None:
         """Note that a request has its first blocks."""
-        self._admissions.pop(state.request.request_id, None)
+        self.demand.admissions.pop(state.request.request_id, None)
         self._loaded.pop(state, None)
-        if self._held:
-            self._prefills[state.request.request_id] = state.request
-            self._num_safe = 0  # its hit in vLLM's own cache may have been at the head of the queue
+        if self.held:
+            self.demand.prefills[state.request.request_id] = state.request
+            self.demand.num_safe = 0  # its hit in vLLM's own cache may have been at the head of the queue
 
     def on_loaded(self, state: RequestState) -> None:
         """Note that every rank has finished a request's load, and none fell short."""
-        if self._held and not state.request.num_preemptions:  # after one, the counts are those of the first load
+        if self.held and not state.request.num_preemptions:  # after one, the counts are those of the first load
             start = state.num_local_computed_tokens
             self._loaded[state] = range(start, start + sum(state.loaded_tokens_by_tier.values()))
 
     def hold(self, save: PlannedSave, prompt: Prompt) -> bool:
         """Add the chunks of a save, which its ranks will vouch for. Return whether full RAM may decline that save."""
-        if not self._held:
+        if not self.held:
             return False
         if save.state.hints.retains:  # these must be in RAM when the request ends
-            for chunk in list(self._held.find(prompt, save.start)):
-                self._held.release(chunk)
+            for chunk in list(self.held.find(prompt, save.start)):
+                self.held.release(chunk)
             return False
-        held = self._held
+        held = self.held
         chunks = held.add(prompt, save.start, save.runs, self._builder.step.number, has_checkpoint=True)
-        if self._client.memory_capacity < MAX_POOLS_WITHOUT_WINDOWS * self._pool_bytes:
+        if self._client.memory_capacity < MAX_POOLS_WITHOUT_WINDOWS * self.pool_bytes:
             held.give_up_early_windows(prompt, save.start, save.state.request.num_prompt_tokens)
 
         def on_end(is_verified: bool) -> None:
@@ -226,57 +343,36 @@ class PoolKeeper:
 
     def on_finished(self, state: RequestState) -> None:
         """Forget a request. Its chunks stay."""
-        self._admissions.pop(state.request.request_id, None)
-        self._prefills.pop(state.request.request_id, None)
+        self.demand.admissions.pop(state.request.request_id, None)
+        self.demand.prefills.pop(state.request.request_id, None)
         self._loaded.pop(state, None)
 
     # A step
 
     def plan_step(self, output: SchedulerOutput) -> None:
-        """Start the late saves that the coming steps need, and tell the daemon what has changed."""
-        waiting = self._waiting
-        self._waiting = []
-        if not self._held:
+        """Take in a step, and tell the daemon what has changed."""
+        if not self.held:
             return
         scheduled = output.num_scheduled_tokens
-        self._num_running = len(scheduled)
+        self.demand.num_running = len(scheduled)
         for state in [state for state in self._loaded if state.request.request_id in scheduled]:
-            self._hold_loaded(self._held, state, self._loaded.pop(state))
-        for request_id in [each for each, request in self._prefills.items() if not _tokens_left(request, scheduled)]:
-            del self._prefills[request_id]
-        if self._wants_late_saves and not self._saves.is_stalled:
-            self._save_ahead(scheduled, waiting)
-        if self._held.has_changes:
+            self._hold_loaded(self.held, state, self._loaded.pop(state))
+        prefills = self.demand.prefills
+        for request_id in [each for each, request in prefills.items() if not tokens_left(request, scheduled)]:
+            del prefills[request_id]
+        if self.held.has_changes:
             self._tell_daemon()
 
-    def on_rank_done(self, save_id: int, num_ranks: int) -> bool:
-        """Count one rank's report of a save, and free its blocks after the last. Return False if it is no late save."""
-        save = self._late_saves.get(save_id)
-        if save is None:
-            return False
-        save.num_ranks_done += 1
-        if save.num_ranks_done == num_ranks:
-            del self._late_saves[save_id]
-            self._references.release_all(save)
-            self._block_pool.deprioritize_blocks(save.next_to_evict)
-            for chunk in save.chunks:
-                save.held_in.release(chunk)
-        return True
-
     @property
-    def _pool_bytes(self) -> int:
-        return self._block_pool.num_gpu_blocks * self._block_bytes if self._block_pool.enable_caching else 0
-
-    @property
-    def _num_returning(self) -> int:
-        """The blocks that late saves will put back at the head of the queue."""
-        return sum(len(save.next_to_evict) for save in self._late_saves.values())
+    def pool_bytes(self) -> int:
+        """The RAM that the tokens of a full pool would take."""
+        return self.block_pool.num_gpu_blocks * self.block_bytes if self.block_pool.enable_caching else 0
 
     def _why_sizes_do_not_add_up(self, finder: PrefixFinder) -> str | None:
         plan = finder.plan
-        if not self._block_pool.enable_caching:
+        if not self.block_pool.enable_caching:
             return "its prefix cache is off"
-        if not (self._sees_allocations and hasattr(self._block_pool, "deprioritize_blocks")):
+        if not (self._sees_allocations and hasattr(self.block_pool, "deprioritize_blocks")):
             return "this vLLM's evictions cannot be followed"
         if self._config.kv_transfer_config.kv_role == "kv_consumer":
             return "this engine saves nothing"
@@ -291,12 +387,12 @@ class PoolKeeper:
     def _tell_daemon(self, *, is_empty: bool = False) -> None:
         role = self._config.kv_transfer_config
         is_in_hand_offs = role.kv_role != "kv_both" or time.monotonic() < self._last_hand_off + HAND_OFF_SECONDS
-        released, held = self._held.take_changes() if self._held else ([], [])
+        released, held = self.held.take_changes() if self.held else ([], [])
         update = protocol.PoolUpdate(
             id=0,
-            model=self._finder.models[0].model.fingerprint if self._finder else "",
-            size=self._pool_bytes,
-            serves_others=is_in_hand_offs or not self._held,  # RAM is to keep its copies
+            model=self.finder.models[0].model.fingerprint if self.finder else "",
+            size=self.pool_bytes,
+            serves_others=is_in_hand_offs or not self.held,  # RAM is to keep its copies
             is_empty=is_empty,
             released=released,
             held=held,
@@ -309,17 +405,17 @@ class PoolKeeper:
             connection = self._client.link.connection()
             update.id = connection.next_id()
             wants_late_saves = connection.call(update, protocol.PoolStatus, spin=False).wants_late_saves
-        self._wants_late_saves = wants_late_saves
+        self.wants_late_saves = wants_late_saves
 
     def _allocate(self, get_new_blocks: Callable[..., list[KVCacheBlock]], *args: Any, **kwargs: Any) -> Any:
         """Stand in for vLLM's `get_new_blocks`, and release the chunks that it evicts with no late save."""
         blocks = get_new_blocks(*args, **kwargs)
-        self._num_safe -= len(blocks)
-        self._num_to_overtake -= len(blocks)
+        self.demand.num_safe -= len(blocks)
+        self.demand.num_to_overtake -= len(blocks)
         try:
             for block in blocks:
-                if self._held and (chunk := self._held.by_last_block.get(block.block_id)):
-                    self._held.release(chunk)
+                if self.held and (chunk := self.held.by_last_block.get(block.block_id)):
+                    self.held.release(chunk)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self._client.count_fault(error)
         return blocks
@@ -336,144 +432,8 @@ class PoolKeeper:
         for chunk in held.add(prompt, span.start, tables, self._builder.step.number, has_checkpoint=False):
             chunk.is_verified = True
 
-    # How many blocks vLLM will take
 
-    def _blocks_for(self, *, computed: int, loaded: int = 0) -> int:
-        """Return about how many blocks vLLM allocates to compute and to load so many tokens."""
-        assert self._finder
-        num_blocks = 0
-        for group in self._finder.plan.groups.values():
-            if group.is_recurrent:  # a step takes a block for the state that it ends with, and one for a checkpoint
-                num_blocks += bool(loaded) + math.ceil(computed / self._step_tokens) * (2 + self._num_drafts)
-            else:
-                num_blocks += math.ceil((min(loaded, group.window or loaded) + computed) / group.block_size)
-        return num_blocks
-
-    def _blocks_ahead(self, scheduled: Mapping[str, int], more_tokens: Iterable[int] = ()) -> int:
-        """Return the blocks that the next steps take after `scheduled`, if they also have `more_tokens` to compute."""
-        limit = STEPS_AHEAD * self._step_tokens
-        num_tokens = STEPS_AHEAD * self._num_running
-        for count in itertools.chain((_tokens_left(each, scheduled) for each in self._prefills.values()), more_tokens):
-            num_tokens += count
-            if num_tokens >= limit:
-                return self._blocks_for(computed=limit)
-        return self._blocks_for(computed=num_tokens)
-
-    def _waits_for_blocks(self, state: RequestState, admission: _Admission) -> bool:
-        """Return whether a request's first steps would evict chunks that are not saved yet."""
-        assert self._held
-        to_load = admission.num_tokens_to_load
-        to_compute = admission.num_tokens_to_compute
-        num_in_all = self._blocks_for(computed=to_compute, loaded=to_load)
-        if self._waiting:
-            must_wait = num_in_all > self._num_to_overtake
-        else:
-            num_spare = self._block_pool.get_num_free_blocks() + self._num_returning - num_in_all
-            if num_spare < 0:  # vLLM makes it wait, and keeps its place in the line
-                return False
-            num_needed = self._blocks_for(computed=0, loaded=to_load) + self._blocks_ahead({}, [to_compute])
-            head = read_queue_head(self._block_pool, self._held, num_needed, state)
-            self._num_to_overtake = min(head.num_ready, num_spare)
-            if self.is_saving:
-                must_wait = head.num_ready < num_needed
-            else:
-                must_wait = bool(head.chunks) and self._num_lendable({}) > 0
-        if must_wait:
-            self._waiting.append(state)
-        return must_wait
-
-    def _waits_for_rescue(self, state: RequestState, admission: _Admission, result: LookupResult | None) -> bool:
-        """Save the request's chunks that the pool holds beyond its hit, and then have it looked up again.
-
-        vLLM cannot use those if it has evicted an earlier block, or the window or the state that they end with.
-        """
-        assert self._held and self._finder
-        if admission.rescue:
-            if admission.rescue not in self._late_saves.values():
-                admission.rescue = None
-                state.cancel_lookup()
-            return True
-        if admission.was_searched or result is None or not state.may_load:
-            return False
-        admission.was_searched = True
-        hit_end = state.num_local_computed_tokens + admission.num_tokens_to_load
-        chunk_size = self._finder.plan.chunk_size
-        if any(chunk.is_verified for chunk in self._held.find(result.prompt, hit_end + -hit_end % chunk_size)):
-            chunks = [chunk for chunk in self._held.find(result.prompt, hit_end) if chunk.is_verified]
-            admission.rescue = self._start_late_save(chunks[::-1], set(), self._num_lendable({}))
-        return admission.rescue is not None
-
-    # Late saves
-
-    def _save_ahead(self, scheduled: Mapping[str, int], waiting: Sequence[RequestState]) -> None:
-        """Save the head of the queue, as far as the next steps and the waiting requests will reach."""
-        assert self._held
-        to_compute = (admission.num_tokens_to_compute for admission in self._admissions.values())
-        num_needed = self._blocks_ahead(scheduled, to_compute)
-        for state in waiting:
-            if admission := self._admissions.get(state.request.request_id):
-                num_needed += self._blocks_for(computed=0, loaded=admission.num_tokens_to_load)
-        margin_bytes = min(MARGIN_OF_RAM * self._client.memory_capacity, MARGIN_OF_POOL * self._pool_bytes)
-        margin = int(margin_bytes / self._block_bytes)
-        num_returning = self._num_returning
-        num_free = self._block_pool.get_num_free_blocks() + num_returning
-        if not waiting and self._num_safe >= min(num_needed + margin // 2, num_free):
-            return
-        num_to_read = num_needed + margin - num_returning
-        head = read_queue_head(self._block_pool, self._held, num_to_read, waiting[0] if waiting else None)
-        self._start_late_save(head.chunks, head.block_ids, self._num_lendable(scheduled))
-        self._num_safe = head.num_blocks + num_returning
-
-    def _num_lendable(self, scheduled: Mapping[str, int]) -> int:
-        """Return how many blocks late saves may take out of the queue, without a running request going short."""
-        return int(self._block_pool.get_num_free_blocks() - self._blocks_ahead(scheduled))
-
-    def _start_late_save(self, chunks: Iterable[HeldChunk], at_head: set[int], max_blocks: int) -> _LateSave | None:
-        """Save chunks, which come tail first, up to `max_blocks`. `at_head` has the ids of the blocks to evict."""
-        assert self._held
-        save = _LateSave([], [], self._held)
-        blocks: list[KVCacheBlock] = []
-        for chunk in chunks:
-            if len(blocks) >= max_blocks:
-                break
-            if not (chunk.is_verified and chunk.is_intact):
-                self._held.release(chunk)
-                continue
-            self._held.remove(chunk)
-            save.chunks.append(chunk)
-            blocks += itertools.chain.from_iterable(chunk.blocks)
-            # A chunk's first blocks may be those of a prefix that others use. Such a block must not go to the head.
-            for of_one_position in reversed(list(itertools.zip_longest(*chunk.blocks))):
-                if any(block and block.block_id in at_head for block in of_one_position):
-                    save.next_to_evict += [block for block in of_one_position if block and not block.ref_cnt]
-        if not save.chunks:
-            return None
-        save_id = self._saves.next_id()
-        spec = LateSaveSpec(save_id, min(chunk.step for chunk in save.chunks), self._describe(save.chunks[::-1]))
-        save.next_to_evict = list({block.block_id: block for block in save.next_to_evict}.values())
-        self._references.acquire(save, 0, blocks[::-1])
-        self._late_saves[save_id] = save
-        self._builder.step.late_saves.append(spec)
-        return save
-
-    def _describe(self, chunks: Iterable[HeldChunk]) -> list[LateChunks]:
-        assert self._finder
-        by_groups: dict[LinkedGroups, list[HeldChunk]] = defaultdict(list)
-        for chunk in chunks:
-            by_groups[chunk.groups].append(chunk)
-        described = []
-        for groups, alike in by_groups.items():
-            block_ids = {
-                group_id: [block.block_id for chunk in alike for block in chunk.blocks[index]]
-                for index, group_id in enumerate(groups.blocks_per_chunk)
-            }
-            for index, model in enumerate(groups.kinds):
-                chunk_keys = [chunk.chunk_keys[index] for chunk in alike]
-                described.append(LateChunks(self._finder.models[model].model.fingerprint, chunk_keys, block_ids))
-        return described
-
-
-def _tokens_left(request: Request, scheduled: Mapping[str, int]) -> int:
+def tokens_left(request: Request, scheduled: Mapping[str, int]) -> int:
     """Return how many tokens of its prompt a request has yet to compute, after the step `scheduled`."""
     return max(int(request.num_prompt_tokens - request.num_computed_tokens - scheduled.get(request.request_id, 0)), 0)
 
@@ -488,3 +448,48 @@ def _stored_bytes_per_block(finder: PrefixFinder) -> int:
                 blocks_per_entry = group.checkpoint_blocks or finder.plan.chunk_size / group.block_size
                 by_group[group_id] += math.ceil(entry_bytes / len(group_ids) / blocks_per_entry)
     return max(by_group.values())
+
+
+def _blocks_of_chunk(
+    groups: LinkedGroups, runs: Mapping[int, ReferencedBlocks], index: int
+) -> list[list[KVCacheBlock]] | None:
+    """Return each group's blocks of the chunk with this index, or None if a run lacks some."""
+    blocks = []
+    for group_id, count in groups.blocks_per_chunk.items():
+        run = runs[group_id]
+        offset = 0 if groups.is_checkpointed else index * count - run.first_index
+        if offset < 0 or offset + count > len(run.blocks):
+            return None
+        blocks.append(run.blocks[offset : offset + count])
+    return blocks
+
+
+def _link_groups(plan: StoragePlan, models: Sequence[StoredModel]) -> list[LinkedGroups]:
+    """Split the groups into the smallest sets that no entry and no rank's copy reaches across."""
+    links = [set(group_ids) for stored in models for group_ids in stored.group_ids]
+    links += [{layer.group_id for layer in share.layers} for shares in plan.shares.values() for share in shares]
+    linked: list[set[int]] = []
+    for link in links:
+        joined = link.union(*(group_ids for group_ids in linked if group_ids & link))
+        linked = [*(group_ids for group_ids in linked if not group_ids & link), joined]
+
+    result = []
+    for group_ids in linked:
+        kinds = {
+            index: [kind for kind, of_kind in enumerate(stored.group_ids) if of_kind <= group_ids]
+            for index, stored in enumerate(models)
+        }
+        groups = {group_id: plan.groups[group_id] for group_id in sorted(group_ids)}
+        windows = [group.window or 0 for group in groups.values()]
+        result.append(
+            LinkedGroups(
+                blocks_per_chunk={
+                    group_id: group.checkpoint_blocks or plan.chunk_size // group.block_size
+                    for group_id, group in groups.items()
+                },
+                kinds={index: of_model for index, of_model in kinds.items() if of_model},
+                is_checkpointed=any(group.checkpoint_blocks for group in groups.values()),
+                window=max(windows) if all(windows) else None,
+            )
+        )
+    return result

@@ -27,6 +27,7 @@ from kvloom.engines.vllm.features.kv_events import KVEventPublisher
 from kvloom.engines.vllm.features.layerwise import LAYERWISE_IS_OFF, LayerwiseLoads
 from kvloom.engines.vllm.features.lora import AdapterVersions
 from kvloom.engines.vllm.features.multi_connector import OtherConnectors
+from kvloom.engines.vllm.late_saves import LateSaver
 from kvloom.engines.vllm.lookup import HitRule, LookupRunner, PrefixFinder
 from kvloom.engines.vllm.messages import NO_PROMPT_ID, StepBuilder, StepMetadata, WorkerHandshake, WorkerOutput
 from kvloom.engines.vllm.pool import PoolKeeper
@@ -102,7 +103,7 @@ class ConnectorScheduler:
                 if result is None:
                     return None
                 hit_end = max(result.end, num_computed_tokens)
-            if self.pool.must_wait(state, hit_end - num_computed_tokens, result):
+            if self.pool.wants_late_saves and self.late_saves.must_wait(state, hit_end - num_computed_tokens, result):
                 return None
             if result and self._save_planner and state.may_save:
                 self._save_planner.request_checkpoint(state, hit_end, shared_prefix_end=result.attention_end)
@@ -200,6 +201,8 @@ class ConnectorScheduler:
                     self._add_saves(self._save_planner.saves_after_step(state, num_tokens, offered))
         with self._client.link.counting_faults():  # which cost only hits
             self.pool.plan_step(output)
+            if self.pool.wants_late_saves or self.late_saves.waiting:
+                self.late_saves.plan_step(output.num_scheduled_tokens)
 
     def take_step(self) -> StepMetadata:
         """Return the step's message for the workers."""
@@ -212,7 +215,9 @@ class ConnectorScheduler:
         for save_id in output.verified_saves:
             self.saves_in_flight.on_rank_verified(save_id)
         for save_id in output.finished_saves:
-            if not self.pool.on_rank_done(save_id, self._num_ranks):
+            if save_id in self.late_saves.running:
+                self.late_saves.on_rank_done(save_id, self._num_ranks)
+            else:
                 self.saves_in_flight.on_rank_done(save_id, self._num_ranks)
         self._engine_watch.num_unverified_ranks -= len(output.verified_steps)
         for request_id, load_end in output.short_loads:
@@ -233,8 +238,9 @@ class ConnectorScheduler:
         self._hash_block_size: int = kv_cache_manager.block_pool.hash_block_size
         self._references = BlockReferences(kv_cache_manager.block_pool)
         self.saves_in_flight = SavesInFlight(self._references, self._hash_block_size)
-        self.pool = PoolKeeper(
-            self._config, self._client, kv_cache_manager, self._references, self.saves_in_flight, self._builder
+        self.pool = PoolKeeper(self._config, self._client, kv_cache_manager, self._builder)
+        self.late_saves = LateSaver(
+            self._config, self._client, self.pool, self._references, self.saves_in_flight, self._builder
         )
         patches.listen_to_prefix_cache_reset(
             kv_cache_manager, during=self._references.suspended, on_reset=self._on_prefix_cache_reset
