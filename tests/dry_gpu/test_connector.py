@@ -112,7 +112,7 @@ def test_no_request_gets_the_blocks_that_a_queued_save_has_yet_to_read(start, se
     monkeypatch.setattr(runtime, "eagerness", 0)
     may_finish = threading.Event()
     finish = PendingStore.finish
-    monkeypatch.setattr(PendingStore, "finish", lambda store, commit: may_finish.wait() and finish(store, commit))
+    monkeypatch.setattr(PendingStore, "finish", lambda *args, **more: may_finish.wait() and finish(*args, **more))
     engine = start(SMALL, settings)
     if not held:
         engine.core.scheduler.connector._scheduler._references._block_pool = mock.Mock()
