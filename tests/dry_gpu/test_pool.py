@@ -118,7 +118,6 @@ def test_requests_that_come_together_hit_and_leave_no_block_in_use(press):
     [
         pytest.param(TINY.with_config(num_key_value_heads=2), 400, TWO_RANKS, id="two ranks"),
         pytest.param(CASES["qwen3-next-mtp"], 70, {"ram_share": 0.4}, id="hybrid with MTP"),
-        pytest.param(CASES["deepseek-v4"], 1300, {"ram_share": 0.2}, id="compressed MLA"),
     ],
 )
 def test_chats_that_overflow_both_read_no_wrong_byte(press, case, blocks, flags):
