@@ -242,10 +242,11 @@ def test_a_load_larger_than_ram_leaves_room_for_others(disk, reads, open_cache, 
     cache = open_cache(disk=disk, memory=8 * ENTRY, timeout=60)
     reads.shut()
     load = background(Engine().load, cache, LONG)
-    wait_until(lambda: reads.headers)
-    assert Engine().store(cache, prompt(6 * CHUNK, seed=2), tiers=["memory"]) == 6 * CHUNK
+    wait_until(lambda: len(reads.headers) == 4)  # a batch, and as much of the next
+    assert Engine().store(cache, prompt(4 * CHUNK, seed=2), tiers=["memory"]) == 4 * CHUNK
     reads.open()
     assert load.result() == len(LONG)
+    assert cache.stats()["disk_reads"] == 32
 
 
 @pytest.mark.parametrize("is_cancelled", [True, False])

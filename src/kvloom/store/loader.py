@@ -23,7 +23,7 @@ from kvloom.store.selection import Selection
 from kvloom.store.spill import MAX_WAIT_SECONDS, DiskSpill
 
 DESCRIBE_KEYS = 64  # whose headers a read asks for at once
-BATCH_SHARE = 1 / 4  # of RAM, that one batch of a load may lease
+BATCH_SHARE = 1 / 4  # of RAM, that one batch of a load may lease, beside its read-ahead
 ROOM_POLL_SECONDS = 0.005
 REPORTS_PER_WAIT = 4  # so that a client hears of a slow read well within its timeout
 
@@ -217,6 +217,7 @@ class _Attempt:
         leased_bytes = 0
         for position, key in enumerate(self._keys):
             if multiple and leased_bytes >= max_bytes and position % multiple == 0:
+                await self._read_ahead(position)
                 return
             await self._loader.pacer.pause(position)
             if not self._is_at_hand(key) and not await self._start_load(position):
@@ -230,6 +231,17 @@ class _Attempt:
             entry.lease_count += 1
             self._awaited.append((entry, load))
             leased_bytes += entry.header.kv_bytes
+
+    async def _read_ahead(self, start: int) -> None:
+        """Start the first loads of the next batch, or the tier would be idle while the client copies this one."""
+        result = self._result
+        num_keys = min(start, max(reader.turns.count for reader in self._readers))
+        for position, key in enumerate(self._keys[start : start + num_keys], start):
+            is_at_hand = self._is_at_hand(key) or await self._start_load(position)
+            if not is_at_hand or self._lease.is_released:
+                break
+            self._lease.add_entry(self._index.entries.get(key) or self._loader.running[key].entry)
+        self._result = result  # the next batch finds out for itself what is lost
 
     def _next_deadline(self) -> float:
         return min(time.monotonic() + self._options.wait, self._options.deadline)

@@ -226,6 +226,7 @@ class FairTurns:
     """A semaphore that goes round the waiting tenants, so that each gets an equal share however many reads it has."""
 
     def __init__(self, count: int) -> None:
+        self.count = count
         self._num_free = count
         self._waiting: OrderedDict[str, deque[asyncio.Future[None]]] = OrderedDict()  # the next tenant first
 
