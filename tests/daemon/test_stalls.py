@@ -135,9 +135,9 @@ def test_an_embedded_daemon_leaves_its_engines_interpreter_alone(open_cache):
 def test_the_benchmark_runs_every_step_and_leaves_its_records_as_they_were(tmp_path, monkeypatch):
     services.find_program("valkey-server", "redis-server")
     monkeypatch.setenv("PATH", services.PATH)
-    done = kvloom_command("bench", "stalls", "--entries=1024", "--records=8192", "--dir", tmp_path, "--json")
+    done = kvloom_command("bench", "stalls", "--entries=4096", "--records=16384", "--dir", tmp_path, "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert {"restart:_has_written", "expiry_wave", "fleet_announcement", "clear_all"} <= results.keys()
+    assert {"start:_has_written", "expiry_wave", "fleet_announcement", "clear_all"} <= results.keys()
     assert all(0 < row["cpu_ms"] <= row["clock_ms"] for row in results.values())
-    assert len(records(tmp_path)) >= 8192
+    assert len(records(tmp_path)) >= 16384

@@ -1,4 +1,4 @@
-"""Runs the benchmark: a first start on the records, the steps on one node, a restart, and the steps in a fleet."""
+"""Runs the benchmark: a start on the records and the steps on one node, and then a restart and the steps in a fleet."""
 
 import contextlib
 import math
@@ -33,10 +33,8 @@ def measure(num_entries: int, num_records: int, directory: Path | None, progress
         if directory:
             link_records(directory, Path(disk), num_stored, progress)
         run = _Run(disk, num_resident, num_stored, progress)
-        with run.start_daemon("first_start") as steps:
+        with run.start_daemon("start") as steps:
             run.run_steps(steps.on_one_node())
-        with run.start_daemon("restart"):
-            pass
         with run.start_daemon("restart_in_a_fleet", fleet=f"redis://127.0.0.1:{redis.hosts[0][1]}") as steps:
             run.run_steps(steps.in_a_fleet())
     return run.results

@@ -65,7 +65,7 @@ class Steps:
         cache.introduce(MODEL_NAME)
 
     def on_one_node(self) -> list[Step]:
-        """Return the steps that follow the daemon's first start, in order."""
+        """Return the steps that follow the daemon's start, in order."""
         return [
             self.fill_ram,
             self.burst_of_hits_in_ram,
