@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from kvloom.core.protocol import DISK, MEMORY, RequestReport
 from kvloom.store.adaptive import AdaptivePolicy
 from kvloom.store.eviction import EvictionPolicy, LruPolicy
+from kvloom.store.spill import DISK_FULL, FREE_SHARE, MIN_MEMORY_SHARE
 from kvloom.store.store import Store
 
 SCALES = (0.5, 1.0, 2.0, 4.0)  # of the present size
@@ -36,6 +37,13 @@ _BOUND_BYTES = 8
 _MAX_INT = 2**63 - 1  # in a message
 
 SizedKeys = dict[bytes, int]  # the size of each key's entry, in the unit of the capacities
+
+
+def combined_capacity(memory: float, disk: float) -> float:
+    """Return how much RAM and a disk hold together. Beside a much larger disk, RAM has only copies of its records."""
+    if memory < MIN_MEMORY_SHARE * disk:
+        return disk
+    return max(memory, (1 - FREE_SHARE) * memory + DISK_FULL * disk)  # each keeps a little room free
 
 
 class SimulatedLevel:
@@ -254,7 +262,8 @@ class SizeCurve:
         record_bytes = self.mean_entry_bytes
         if store.counters["disk_writes"]:  # a record has a header, and may be compressed
             record_bytes = store.counters["disk_written_bytes"] / store.counters["disk_writes"]
-        num_entries = store.index.allocator.capacity / self.mean_entry_bytes + self._disk_bytes() / record_bytes
+        memory_entries = store.index.allocator.capacity / self.mean_entry_bytes
+        num_entries = combined_capacity(memory_entries, self._disk_bytes() / record_bytes)
         return _Sizes(pool=store.pools.adding_bytes / self.mean_entry_bytes, cache=num_entries)
 
     def _disk_bytes(self) -> int:

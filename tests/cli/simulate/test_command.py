@@ -96,8 +96,10 @@ def loop_of(num_prompts):
         (["--memory=5120tokens", "--engine-pool=5,120 tokens"], 0.75, 0, 0),
         (["--memory=2MiB", "--engine-pool=3MiB"], 0, 0.75, 0),
         (["--memory=1.5MiB", "--engine-pool=3MiB"], 0, 0, 0),
-        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1032KiB"], 0, 0.75, 0.75),
-        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1MiB"], 0, 0, 0),  # each record has a header too
+        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1.2MiB"], 0, 0.75, 0.75),
+        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1MiB"], 0, 0, 0),  # a full disk keeps some room free
+        (["--memory=512tokens", "--disk-size=5119tokens"], 0, 0, 0),  # so little RAM has only copies
+        (["--memory=512tokens", "--disk-size=5120tokens"], 0, 0.75, 0.75),
     ],
 )
 def test_the_pool_ram_and_disk_add_up_and_the_engines_hits_are_not_kvlooms(simulate, sizes, engine, added, from_disk):

@@ -13,7 +13,7 @@ from kvloom.core.record import Header
 from kvloom.store.allocator import ALIGNMENT
 from kvloom.store.eviction import LruPolicy, make_policy
 from kvloom.store.index import Index
-from kvloom.store.sizing import SimulatedHierarchy, SimulatedLevel
+from kvloom.store.sizing import SimulatedHierarchy, SimulatedLevel, combined_capacity
 
 # As in the daemon, an entry has several parts that need not be adjacent, and a part's size follows its tokens.
 PARTS_PER_ENTRY = 16
@@ -108,7 +108,8 @@ def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> Hit
         return HitRates(engine=0, memory=prefix_hit_rate(trace, capacities.memory, policy), disk=0)
 
     policies = (LruPolicy(), make_policy(policy), make_policy(policy))
-    levels = list(map(SimulatedLevel, capacities, policies))
+    added_by_disk = int(combined_capacity(capacities.memory, capacities.disk)) - capacities.memory
+    levels = list(map(SimulatedLevel, capacities._replace(disk=added_by_disk), policies))
     hierarchy = SimulatedHierarchy(levels if capacities.disk else levels[:-1])
     hit_tokens = [0] * len(levels)
     for request in trace.requests:

@@ -7,6 +7,7 @@ from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.simulate.blend_replay import blend_hit_rate
 from kvloom.cli.simulate.replay import Capacities, hit_rates_by_level, optimum_hit_rate
 from kvloom.cli.simulate.trace import Trace
+from kvloom.store.sizing import combined_capacity
 
 MAX_CAPACITIES = 10  # in a sweep; each is twice the one before
 ENOUGH_OF_HITS = 0.9
@@ -26,7 +27,9 @@ def measure_capacity(trace: Trace, capacity: int, policy: str, bytes_per_token: 
         "engine_hit_rate": rates.engine,
         "hit_rate": rates.kvloom,
         "disk_hit_rate": rates.disk,  # a part of `hit_rate`
-        "blend_hit_rate": blend_hit_rate(trace, capacity + disk) if trace.supports_blend else None,
+        "blend_hit_rate": blend_hit_rate(trace, int(combined_capacity(capacity, disk)))
+        if trace.supports_blend
+        else None,
         "optimum_hit_rate": max(optimum_hit_rate(trace, sum(capacities)) - rates.engine, 0),
         "capacity_tokens": capacity,
         "capacity_bytes": capacity * bytes_per_token if bytes_per_token else None,
