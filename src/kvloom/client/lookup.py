@@ -20,6 +20,7 @@ from kvloom.core.prompt import Prompt
 
 TierNames = Iterable[str] | None  # None is every tier
 MAX_TIER_NAMES = 64
+MAX_WAITED_SHARE = 0.9  # of a read's wait, so that one silent tier leaves the others a moment
 
 
 class PinnedResult:
@@ -92,6 +93,7 @@ class ChainLookup:
         self._prefill_speed = prefill_speed
         self._spin = spin
         self._is_urgent = is_urgent
+        self._seconds_waited = 0.0  # for lookups, since the last read
         self._pin_ids: list[int] = []
 
     def pin(self, *, prefetch_while: Callable[[], bool] | None = None) -> None:
@@ -159,14 +161,18 @@ class ChainLookup:
         pin_id = self.connection.next_id()
         self._pin_ids.append(pin_id)
         request = protocol.Lookup(pin_id, keys, self._tiers, self.seconds_left, self._prefill_speed)
+        started = time.monotonic()
         found = self.connection.call(request, protocol.Found, spin=self._spin)
+        self._seconds_waited += time.monotonic() - started
         self.too_slow |= found.too_slow
         return found.tiers
 
     def new_read(self, lease: int, keys: list[bytes], *, is_prefetch: bool, batch_multiple: int = 0) -> protocol.Read:
-        """Return the request that reads `keys`."""
+        """Return the request that reads `keys`. Its first silence goes on from the lookup's wait."""
         wait = self.seconds_left if self._is_urgent else self.connection.tier_timeout
-        return protocol.Read(lease, keys, wait, is_prefetch, batch_multiple, self._is_urgent)
+        waited = 0 if self._is_urgent else min(self._seconds_waited, MAX_WAITED_SHARE * wait)
+        self._seconds_waited = 0
+        return protocol.Read(lease, keys, wait, is_prefetch, batch_multiple, self._is_urgent, waited)
 
     def read(self, lease: int, entries: Sequence[int]) -> dict[int, protocol.Slot]:
         """Bring a leading run of `entries` into RAM under `lease`, and return their slots."""

@@ -151,6 +151,7 @@ class Read(Message):
     # multiple of so many keys, so that one load does not lease all of RAM.
     batch_multiple: Position = 0
     is_urgent: bool = False  # an engine's step waits for it, so `wait` bounds all of it
+    waited: Seconds = 0  # of `wait`, which its lookup has used up already
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):

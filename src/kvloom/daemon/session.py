@@ -194,7 +194,9 @@ class Session(asyncio.BufferedProtocol):
             self._reply(protocol.Slots(request.id, slots, more=True))
 
         deadline = time.monotonic() + request.wait if request.is_urgent else math.inf
-        options = ReadOptions(request.wait, request.is_prefetch, request.batch_multiple, deadline, send_piece)
+        options = ReadOptions(
+            request.wait, request.is_prefetch, request.batch_multiple, deadline, request.waited, send_piece
+        )
         slots, is_next_lost, is_next_late = await self._store.read_with(options, lease, request.keys)
         self._reply(protocol.Slots(request.id, slots[num_sent:], lost=is_next_lost, late=is_next_late))
         if not request.is_prefetch:

@@ -21,9 +21,8 @@ _current_thread = threading.local()
 
 def heartbeat() -> None:
     """Tell the breaker that the call on this thread is making progress. Elsewhere, do nothing."""
-    last_progress = getattr(_current_thread, "last_progress", None)
-    if last_progress:
-        last_progress[threading.get_ident()] = time.monotonic()
+    if breaker := getattr(_current_thread, "breaker", None):
+        breaker.note_progress()
 
 
 class CircuitBreaker:
@@ -38,12 +37,12 @@ class CircuitBreaker:
         self.name = name
         self.num_threads = num_threads
         self.retry_at = 0.0  # by `time.monotonic`
+        self.progress_at = 0.0  # when any call last had a heartbeat or a result
         self._stall_seconds = stall_seconds
         self._counters = counters
         self._error: str | None = None
         self._threads = ThreadPool(name, num_threads).start()
         self._last_progress: dict[int, float] = {}  # of each running call, by its thread
-        self._last_ended_at = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -52,11 +51,6 @@ class CircuitBreaker:
             return False
         now = time.monotonic()
         return any(now - progress_at > self._stall_seconds for progress_at in list(self._last_progress.values()))
-
-    @property
-    def progress_at(self) -> float:
-        """The monotonic time at which any call last started, ended or had a heartbeat."""
-        return max([self._last_ended_at, *self._last_progress.values()])
 
     @property
     def is_open(self) -> bool:
@@ -83,6 +77,11 @@ class CircuitBreaker:
         except Exception as error:  # noqa: BLE001 (a tier's fault is a miss)
             self._record_failure(error)
         return None
+
+    def note_progress(self) -> None:
+        """Note that the call on this thread is getting on."""
+        self.progress_at = time.monotonic()
+        self._last_progress[threading.get_ident()] = self.progress_at
 
     def count_bad_record(self, error: BadRecord) -> None:
         """Count and log a damaged record. That is no fault of the tier."""
@@ -115,10 +114,13 @@ class CircuitBreaker:
     def _run_watched(self, call: Callable[[], T]) -> T:
         """Run a call on this worker thread, where `is_stalled` and `heartbeat` can see it."""
         thread_id = threading.get_ident()
-        _current_thread.last_progress = self._last_progress
+        _current_thread.breaker = self
         self._last_progress[thread_id] = time.monotonic()
         try:
-            return call()
+            result = call()
+            if result is not None:
+                self.note_progress()
+            return result
         finally:
-            self._last_ended_at = time.monotonic()
+            _current_thread.breaker = None
             del self._last_progress[thread_id]

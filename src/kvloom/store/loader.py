@@ -35,6 +35,7 @@ class ReadOptions(NamedTuple):
     is_prefetch: bool = False
     batch_multiple: int = 0
     deadline: float = math.inf  # for all of it
+    waited: float = 0  # of the first silence, before the read began
     report: Callable[[list[Slot]], object] | None = None  # gets the new slots now and then, even if there are none
 
 
@@ -88,9 +89,11 @@ class Loader:
         if options.batch_multiple:
             self.batches.add(lease)
         slots: list[Slot] = []
+        progress_at = time.monotonic() - options.waited
         while True:
-            attempt = _Attempt(self, lease, keys[len(slots) :], readers, options)
+            attempt = _Attempt(self, lease, keys[len(slots) :], readers, options, progress_at)
             result = await attempt.run()
+            progress_at = attempt.progress_at
             slots += result.slots
             if attempt.failed_reader not in readers or len(readers) == 1 or lease.is_released:
                 return result._replace(slots=slots)
@@ -128,8 +131,15 @@ class _Attempt:
     """One pass over a read's keys. `_start_loads` runs ahead on a task of its own, and `run` collects what arrives."""
 
     def __init__(
-        self, loader: Loader, lease: Lease, keys: Sequence[bytes], readers: Sequence[TierReader], options: ReadOptions
+        self,
+        loader: Loader,
+        lease: Lease,
+        keys: Sequence[bytes],
+        readers: Sequence[TierReader],
+        options: ReadOptions,
+        progress_at: float,
     ) -> None:
+        self.progress_at = progress_at  # when a load last arrived. All waits since then count as one silence.
         self.failed_reader: TierReader | None = None  # whose failed load ended the run
         self.unreported: list[Slot] = []
         self._loader = loader
@@ -143,7 +153,6 @@ class _Attempt:
         self._sources: dict[bytes, _Source | None] = {}
         self._queued_at: TierReader | None = None  # where it waits for a turn
         self._changed = asyncio.Event()
-        self._progress_at = time.monotonic()
         self._reported_at = time.monotonic()
         self._spill_seconds_left = MAX_WAIT_SECONDS
 
@@ -186,6 +195,8 @@ class _Attempt:
             if load and not load.task.result():
                 self.failed_reader = load.reader
                 return False
+            if load:
+                self.progress_at = time.monotonic()
             self._awaited.popleft()
             slot = entry.slot()
             self._result.slots.append(slot)
@@ -199,7 +210,7 @@ class _Attempt:
         """Return whether the tier that it waits for has stalled, been silent for `wait`, or missed the deadline."""
         load = self._awaited[0][1] if self._awaited else None
         reader = load.reader if load else self._queued_at
-        return reader is not None and reader.gives_up(self._progress_at, self._options.wait, self._options.deadline)
+        return reader is not None and reader.gives_up(self.progress_at, self._options.wait, self._options.deadline)
 
     def _report(self, every_seconds: float) -> None:
         """Pass on the slots that have arrived: at once if the client copies them meanwhile, or else now and then."""
@@ -244,7 +255,8 @@ class _Attempt:
         self._result = result  # the next batch finds out for itself what is lost
 
     def _next_deadline(self) -> float:
-        return min(time.monotonic() + self._options.wait, self._options.deadline)
+        progress_at = max([self.progress_at, *(reader.progress_at for reader in self._readers)])
+        return min(progress_at + self._options.wait, self._options.deadline)
 
     def _is_at_hand(self, key: bytes) -> bool:
         return key in self._index.entries or key in self._loader.running
@@ -278,12 +290,13 @@ class _Attempt:
         self._queued_at = reader
         await reader.turns.acquire(header.tenant)
         self._queued_at = None
-        self._progress_at = time.monotonic()
         load = None
         try:
             if spill := self._loader.spill:
-                await spill.wait_for_room(header.kv_bytes, self._progress_at + self._spill_seconds_left)
-                self._spill_seconds_left -= time.monotonic() - self._progress_at
+                started = time.monotonic()
+                deadline = min(started + self._spill_seconds_left, self._next_deadline())
+                await spill.wait_for_room(header.kv_bytes, deadline)
+                self._spill_seconds_left -= time.monotonic() - started
             if not (self._lease.is_released or self._is_at_hand(header.key) or self._loader.is_being_cleared(header)):
                 load = self._loader.start_load(source, Purpose.PREFETCH if self._options.is_prefetch else Purpose.LOAD)
         finally:

@@ -88,6 +88,11 @@ class TierReader:
         return self._queries.last_error or self._reads.last_error or self.tier.last_error
 
     @property
+    def progress_at(self) -> float:
+        """The monotonic time at which any read last got on."""
+        return self._reads.progress_at
+
+    @property
     def is_down(self) -> bool:
         """Whether this is a remote tier that has failed, and has passed no health check since."""
         return not self.is_local and self._queries.last_error is not None
@@ -163,7 +168,7 @@ class TierReader:
 
     def gives_up(self, since: float, seconds: float, deadline: float) -> bool:
         """Return True, and count a timeout, at `deadline`, if a read has stalled, or if none has got on for so long."""
-        deadline = min(max(since, self._reads.progress_at) + seconds, deadline)
+        deadline = min(max(since, self.progress_at) + seconds, deadline)
         is_late = time.monotonic() >= deadline or self._reads.is_stalled
         self._counters[f"{self.tier.name}_timeouts"] += is_late
         return is_late
