@@ -281,10 +281,12 @@ class Steps:
         entries_by_tenant = {group["tenant"]: group["entries"] for group in groups}
         blended = (make_prompt(number) for number in range(1, self._num_stored, BLENDED_EVERY))
         num_chunks = sum(entries_by_tenant.get(tenant_digest(prompt.salt), 0) for prompt in blended)
+        stored = make_prompt(1)
+        moved = Prompt([0, *stored.tokens], salt=stored.salt)  # an exact hit would need no match
         with Cache(TORCH_MODEL, address=self._admin.address, timeout=CALL_TIMEOUT_SECONDS, blend=True) as cache:
-            cache.match(make_prompt(1))
+            cache.match(moved)
             _wait_long_for(lambda: self._admin.status()["matcher_chunks"] >= num_chunks)
-            expect("match", bool(cache.match(make_prompt(1))), True)
+            expect("match", bool(cache.match(moved)), True)
 
     def _new_prompt(self, salt: str) -> Prompt:
         return Prompt(self._rng.integers(0, VOCAB_SIZE, PROMPT_TOKENS).tolist(), salt=salt)
