@@ -4,6 +4,8 @@ import itertools
 import random
 import tracemalloc
 from hashlib import sha256
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -60,9 +62,9 @@ class Node:
         stored = keys + [self._rng.randbytes(32) for _ in range(answer_chunks)]
         num_hits = len(list(itertools.takewhile(index.entries.__contains__, keys[engine_chunks:])))
         index.record_request(keys, engine_chunks + num_hits)
-        self.log.record_request(
-            protocol.RequestReport(0, "", num_chunks, engine_chunks, {"memory": num_hits}, keys=keys)
-        )
+        report = protocol.RequestReport(0, "", num_chunks, engine_chunks, {"memory": num_hits}, keys=keys)
+        with mock.patch.object(sizing, "time", SimpleNamespace(monotonic=float)):  # no real time passes, as above
+            self.log.record_request(report)
         index.pin(stored)
         for key in stored:
             if key not in index.entries and (entry := index.allocate(make_header(key, 1))):

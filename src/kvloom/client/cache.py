@@ -500,10 +500,8 @@ class Cache:
 
     def _record_use(self, chain: KeyChain, reused_end: int) -> None:
         """Tell eviction of a request that reused the chain's tokens up to `reused_end`."""
-        # Eviction cannot see the matches that a blend would lose, so it is not told, and keeps those entries by LRU.
-        if not self.settings.blend:
-            num_chunks = -(-reused_end // chain.chunk_size)
-            self._link.notify(protocol.Use(0, chain.keys, hits=num_chunks * chain.entries_per_chunk))
+        num_chunks = -(-reused_end // chain.chunk_size)
+        self._link.notify(protocol.Use(0, chain.keys, hits=num_chunks * chain.entries_per_chunk))
 
     def _report_load(self, request: CopyRequest, result: LoadResult) -> None:
         prompt = request.chain.prompt

@@ -79,7 +79,10 @@ def find_matches(lookup: ChainLookup, breaks: Sequence[range]) -> Matches:
 
     # The text index lags a little behind the store, so each match is looked up again, which also pins it.
     chunk_keys = list(dict.fromkeys(segment.key for segment in matched))
-    entry_tiers = lookup.locate(entry_keys(chunk_keys, chain.model))
+    keys = entry_keys(chunk_keys, chain.model)
+    entry_tiers = lookup.locate(keys)
+    if keys:
+        lookup.connection.send(protocol.Use(0, keys, hits=len(keys), are_matches=True))
     chunk_tiers = {}
     for index, key in enumerate(chunk_keys):
         chunk_tiers[key] = _chunk_tier(

@@ -226,6 +226,7 @@ class Use(Message):
 
     keys: list[Key]
     hits: Position
+    are_matches: bool = False  # instead, `keys` are entries whose text a blend has found at other positions
 
 
 class MissReason(msgspec.Struct, frozen=True, array_like=True, gc=False):

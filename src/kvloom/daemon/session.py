@@ -144,6 +144,8 @@ class Session(asyncio.BufferedProtocol):
             case protocol.Reserve():
                 lease = self._open_lease(request.id, request.keys)
                 self._start_task(self._reserve(request, lease))
+            case protocol.Use(are_matches=True):
+                self._store.record_matches(request.keys)
             case protocol.Use():
                 self._store.record_request(request.keys, min(request.hits, len(request.keys)))
             case protocol.Claim():

@@ -7,11 +7,13 @@ Invariants:
 - It trails LRU by at most ALLOWANCE of the keys requested. It follows what LRU would contain (the shadow). To evict
   one of those keys can cost one hit, so that takes a credit, which comes back if LRU drops the key unused. A hit that
   LRU would have missed earns one. With no credit it evicts only what LRU has dropped, or would drop next.
-- Only `record_request` teaches it. A key that no request has shown stays just as long as under LRU.
+- Only `record_request` and `record_matches` teach it. A chain that neither has shown stays just as long as under LRU.
 
-The shadow counts entries, so the bound is exact only where they are of one size.
+The shadow counts entries, so the bound is exact only where they are of one size. It covers hits of prefixes: that a
+blend would have matched an evicted key cannot be seen.
 """
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,18 +24,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALLOWANCE = 0.0045
+MAX_CREDIT_FILLS = 8  # of RAM, so that old winnings do not pay for a long run of losses
 GHOSTS = 65_536  # it remembers this many keys that are not in RAM, and two more for each that is
 SAMPLE_SIZE = 48  # candidates from each pool
 GRADES = 6  # of a count: 0, 1, 2 to 3, 4 to 7, 8 to 15, and more
 TABLE_SHARDS = 251  # a prime, since each dict goes by the low bits of the same hash
 
+# The classes are three blocks: those of `_classify`, and then these two, with one class for each grade.
+UNREQUESTED_CLASSES = GRADES * GRADES  # stored but in no request, as an answer or blended KV is; by novelty
+MATCHED_CLASSES = UNREQUESTED_CLASSES + GRADES  # last used by a blend; by the number of uses
+NUM_CLASSES = MATCHED_CLASSES + GRADES
+
+KEYS_PER_SECOND = 8192  # the clock counts a second as so many requested keys
+CLOCK_LAG_REQUESTS = 32  # over which a pause is spread, so that the requests of a burst are not all of one age
+
 WATCHED_TICKS = 1024  # for which a key's return is waited for
 TICKS_PER_FILL = 16  # in the time that it takes to request as many keys as RAM contains
 MIN_TICK_KEYS = 64
 REVALUE_TICKS = 4  # from one computation of the values to the next
-HALF_LIFE_TICKS = 512  # of evidence
+HALF_LIFE_TICKS = 2048  # of evidence
+NEIGHBOUR_WEIGHT = 0.25
 PRIOR_REQUESTS = 4  # a class's own evidence weighs as much as the others' once it has so many requests' returns
-_BAND_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age, in requested keys
+_BAND_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age, on the clock
+_BAND_STARTS = _BAND_EDGES[:-1].tolist()
 _BAND_WIDTHS = np.diff(_BAND_EDGES)
 _NUM_BANDS = len(_BAND_WIDTHS)
 
@@ -55,8 +68,8 @@ class _KeyNode(_QueueLink, eq=False, gc=False):
     shadow: _QueueLink | None = None  # its place in LRU's order, if LRU would contain it
     took_credit: bool = False  # it was evicted ahead of LRU, and has not been missed since
     num_requests: int = 0
-    key_class: int | None = None  # as of its last request
-    tick: int = 0  # of that request
+    key_class: int | None = None  # as of its last use; a key that has one is being watched for its return
+    tick: int = 0  # of that use
     parent: "_KeyNode | None" = None
     num_children: int = 0  # that are resident, or lead to one that is
     pool: "_SamplePool | None" = None
@@ -68,9 +81,11 @@ def _classify(num_requests: int, num_new_keys: int) -> int:
 
     That tells a system prompt from a chat that goes on, and both from a long document that is read once.
     """
-    use_grade = min(num_requests.bit_length(), GRADES - 1)
-    novelty_grade = min((num_new_keys // 2).bit_length(), GRADES - 1)
-    return use_grade * GRADES + novelty_grade
+    return _grade(num_requests) * GRADES + _grade(num_new_keys // 2)
+
+
+def _grade(count: int) -> int:
+    return min(count.bit_length(), GRADES - 1)
 
 
 class AdaptivePolicy:
@@ -85,7 +100,7 @@ class AdaptivePolicy:
         # The candidates for eviction are the ends of chains: those in the shadow, and those that LRU has dropped.
         self._early_candidates = _SamplePool()
         self._overdue_candidates = _SamplePool()
-        self._reuse = ReuseModel(GRADES * GRADES)
+        self._reuse = ReuseModel(NUM_CLASSES)
         self._credit = 0.0
         self._victim: _KeyNode | None = None
         self._victim_parent: _KeyNode | None = None  # follows the victim, if it is worth no more than the sampled one
@@ -135,20 +150,21 @@ class AdaptivePolicy:
         self._mark_used([node for key in chain if (node := self._nodes.get(key))])
         self._trim(len(chain))
 
-    def record_request(self, chain: Sequence[bytes], num_hits: int, *, num_new_keys: int | None = None) -> None:
-        """Count the keys that have returned, and classify and link all of the chain.
+    def record_request(
+        self, chain: Sequence[bytes], num_hits: int, now: float | None = None, *, num_new_keys: int | None = None
+    ) -> None:
+        """Count the keys that have returned, and classify and link all of the chain. `now` is in seconds.
 
         If `chain` is only a sample of the request's keys, `num_new_keys` says how many of them all are new.
         """
         if not chain:
             return
         reuse = self._reuse
+        reuse.advance(len(chain), self._residents.size, now)
         known = {key: self._nodes.get(key) for key in chain}
         self._mark_used([node for node in known.values() if node])
         nodes = [node or self._create_ghost(key) for key, node in known.items()]
-        returns = Counter(
-            (node.key_class, node.tick) for node in nodes if node.num_requests and node.key_class is not None
-        )
+        returns = Counter((node.key_class, node.tick) for node in nodes if node.key_class is not None)
         for (key_class, tick), num_keys in returns.items():
             reuse.stop_watching(key_class, tick, num_keys, has_returned=True)
 
@@ -171,12 +187,23 @@ class AdaptivePolicy:
             parent = node
         for key_class, num_keys in Counter(classes).items():
             reuse.watch(key_class, num_keys)
-        reuse.advance(len(nodes), self._residents.size)
 
-        # The cap keeps old winnings from paying for a long run of losses.
-        self._credit = min(self._credit + ALLOWANCE * len(nodes), self._residents.size)
+        self._credit = min(self._credit + ALLOWANCE * len(nodes), MAX_CREDIT_FILLS * self._residents.size)
         self._victim_parent = None
         self._trim(len(nodes))
+
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Count that a blend has found these keys' text in a prompt. Within one tick, a key counts once."""
+        for key in keys:
+            node = self._nodes.get(key)
+            if node is None:
+                continue
+            if node.key_class is not None:
+                if node.key_class >= MATCHED_CLASSES and node.tick == self._reuse.tick:
+                    continue
+                self._reuse.stop_watching(node.key_class, node.tick, 1, has_returned=True)
+            self._watch(node, MATCHED_CLASSES + _grade(node.num_requests))
+            node.num_requests += 1
 
     def victim(self, is_evictable: Callable[[bytes], bool]) -> bytes | None:
         """Return the least valuable candidate that the credit allows, or else the oldest evictable key."""
@@ -216,11 +243,9 @@ class AdaptivePolicy:
     def _mark_used(self, chain: list[_KeyNode]) -> None:
         """Make a chain the youngest, and earn a credit for each hit that LRU would have missed. It is idempotent."""
         for parent, node in itertools.pairwise(chain):
-            if node.key_class is None and parent.key_class is not None:  # stored past the prompt's end, as an answer is
-                node.key_class = parent.key_class
-                node.tick = parent.tick
+            if node.key_class is None and parent.key_class is not None:
                 self._set_parent(node, parent)
-                self._update_pool(node)
+                self._watch(node, UNREQUESTED_CLASSES + parent.key_class % GRADES)
         for node in reversed(chain):
             if node.shadow:
                 self._shadow.move_to_end(node.shadow)
@@ -231,6 +256,12 @@ class AdaptivePolicy:
                 self._update_pool(node)
             if node.is_resident:
                 self._residents.move_to_end(node)
+
+    def _watch(self, node: _KeyNode, key_class: int) -> None:
+        node.key_class = key_class
+        node.tick = self._reuse.tick
+        self._reuse.watch(key_class, 1)
+        self._update_pool(node)
 
     def _create_ghost(self, key: bytes) -> _KeyNode:
         node = self._nodes.create(key)
@@ -289,7 +320,7 @@ class AdaptivePolicy:
             self._leave_shadow(self._nodes[self._shadow.oldest.key])
         for _ in range(min(limit, self._ghosts.size - self._min_ghosts - 2 * self._residents.size)):
             node: _KeyNode = self._ghosts.oldest
-            if node.num_requests and node.key_class is not None:
+            if node.key_class is not None:
                 self._reuse.stop_watching(node.key_class, node.tick, 1, has_returned=False)
             node.took_credit = False  # whether LRU hits it can no longer be seen, so the credit stays spent
             self._leave_shadow(node)
@@ -299,20 +330,24 @@ class AdaptivePolicy:
 
 
 class ReuseModel:
-    """Learns how soon keys of each class are requested again, and so what each is worth keeping.
+    """The value of keeping a key, by its class and its age.
 
-    Time counts requested keys, and is read in ticks. A key's age is the time since its last request, whether or not it
-    is in RAM, so what is learnt does not depend on what was evicted. The work of a tick is the same at any size.
+    A key's age is the time since its last use, whether or not it is in RAM, so what is learnt does not depend on what
+    was evicted. Time is mostly real time, because the pauses between turns last as long under any load. Requested keys
+    move the clock too, so it works without real time. A tick lasts for a number of keys, and its work is fixed.
     """
 
     def __init__(self, num_classes: int) -> None:
         self.tick = 0
-        self._now = 0
+        self._now = 0.0
+        self._seconds: float | None = None  # the real time that the clock has caught up with
         self._num_requests = 0
+        self._num_keys = 0
+        self._num_keys_in_tick = 0
         # These three have a row for each recent tick: its number modulo WATCHED_TICKS.
         self._tick_starts = np.zeros(WATCHED_TICKS)
         self._watched_keys = np.zeros((WATCHED_TICKS, num_classes))  # that were last requested in that tick
-        self._age_bands = [0] * WATCHED_TICKS  # that those keys are in now
+        self._age_bands = [0] * WATCHED_TICKS  # that those keys are in, at about the middle of this tick
         self._returns = np.zeros((_NUM_BANDS, num_classes))
         self._exposure = np.zeros((_NUM_BANDS, num_classes))  # the time that watched keys have spent in each band
         self._relative_rates = np.ones(num_classes)  # each class's rate of return, as a multiple of the common one
@@ -335,32 +370,52 @@ class ReuseModel:
         row = tick % WATCHED_TICKS
         self._watched_keys[row, key_class] -= num_keys
         if has_returned:
-            self._returns[self._age_bands[row], key_class] += num_keys
+            band = bisect.bisect_right(_BAND_STARTS, self._now - self._tick_starts[row]) - 1
+            self._returns[band, key_class] += num_keys
 
-    def advance(self, num_keys: int, num_resident: int) -> None:
-        """Move time on by one request of `num_keys`, and start a new tick if this one is long enough."""
-        self._now += num_keys
+    def advance(self, num_keys: int, num_resident: int, seconds: float | None) -> None:
+        """Move the clock on to a request of `num_keys`, and start a new tick if this one is long enough."""
         self._num_requests += 1
-        elapsed = self._now - self._tick_starts[self.tick % WATCHED_TICKS]
-        if elapsed < max(MIN_TICK_KEYS, num_resident / TICKS_PER_FILL):
+        self._num_keys += num_keys
+        self._now += num_keys + KEYS_PER_SECOND * self._catch_up(seconds, num_keys)
+        self._num_keys_in_tick += num_keys
+        if self._num_keys_in_tick < max(MIN_TICK_KEYS, num_resident / TICKS_PER_FILL):
             return
+        self._num_keys_in_tick = 0
+        elapsed = self._now - self._tick_starts[self.tick % WATCHED_TICKS]
         self._add_exposure(elapsed)
         self.tick += 1
         row = self.tick % WATCHED_TICKS
         self._tick_starts[row] = self._now
         self._watched_keys[row] = 0
         ages = self._now - self._tick_starts + elapsed / 2
-        bands = np.searchsorted(_BAND_EDGES, ages, "right") - 1
-        self._age_bands = np.minimum(bands, _NUM_BANDS - 1).tolist()
+        self._age_bands = (np.searchsorted(_BAND_EDGES[:-1], ages, "right") - 1).tolist()
         if self.tick % REVALUE_TICKS == 0:
             self._values = _gittins_indices(self._estimate_hazards().T).tolist()
 
+    def _catch_up(self, seconds: float | None, num_keys: int) -> float:
+        """Return the seconds by which this request moves the clock. It never goes back."""
+        if seconds is None:
+            return 0.0
+        if self._seconds is None:
+            self._seconds = seconds
+        lag_keys = CLOCK_LAG_REQUESTS * self._num_keys / self._num_requests
+        step = max(seconds - self._seconds, 0.0) * min(num_keys / lag_keys, 1.0)
+        self._seconds += step
+        return step
+
     def _add_exposure(self, elapsed: float) -> None:
-        """Count one tick's waiting for every watched key, and let all evidence decay."""
+        """Count this tick's waiting for every watched key, in each band that it passed through. All evidence decays."""
         rows = np.arange(self.tick, max(self.tick - WATCHED_TICKS, -1), -1) % WATCHED_TICKS  # the youngest first
-        bands = np.array(self._age_bands)[rows]
-        band_starts = np.flatnonzero(np.diff(bands, prepend=-1))
-        self._exposure[bands[band_starts]] += elapsed * np.add.reduceat(self._watched_keys[rows], band_starts)
+        ages = self._now - self._tick_starts[rows]
+        # As [edge, row]: for how much of the tick the row's keys were younger than the edge.
+        time_below = np.clip(_BAND_EDGES[:, None] - (ages - elapsed), 0, elapsed)
+        time_in_band = np.diff(time_below, axis=0)
+        bands, places = np.nonzero(time_in_band)  # most rows are in one band, so a product of matrices would be slower
+        if len(bands):
+            waiting = time_in_band[bands, places, None] * self._watched_keys[rows[places]]
+            band_starts = np.flatnonzero(np.diff(bands, prepend=-1))
+            self._exposure[bands[band_starts]] += np.add.reduceat(waiting, band_starts)
         decay = 0.5 ** (1 / HALF_LIFE_TICKS)
         self._exposure *= decay
         self._returns *= decay
@@ -370,13 +425,22 @@ class ReuseModel:
 
         With little evidence, that is the class's relative rate times the band's common rate.
         """
-        returns = self._returns
-        prior = PRIOR_REQUESTS * self._now / self._num_requests
-        common_rates = (returns.sum(1) / (self._exposure @ self._relative_rates + 1) + 1e-15)[:, None]
-        expected = common_rates * self._exposure
+        returns = _smooth(self._returns)
+        exposure = _smooth(self._exposure / _BAND_WIDTHS[:, None]) * _BAND_WIDTHS[:, None]
+        prior = PRIOR_REQUESTS * self._num_keys / self._num_requests
+        common_rates = (returns.sum(1) / (exposure @ self._relative_rates + 1) + 1e-15)[:, None]
+        expected = common_rates * exposure
         self._relative_rates = (returns.sum(0) + prior) / (expected.sum(0) + prior)
         hazards: Floats = common_rates * (returns + prior) / (expected + prior / self._relative_rates)
         return hazards
+
+
+def _smooth(by_band: Floats) -> Floats:
+    """Return each band's evidence mixed with its two neighbours', as a few long prompts make it lumpy."""
+    mixed = by_band * (1 - 2 * NEIGHBOUR_WEIGHT)
+    mixed[1:] += by_band[:-1] * NEIGHBOUR_WEIGHT
+    mixed[:-1] += by_band[1:] * NEIGHBOUR_WEIGHT
+    return mixed
 
 
 def _gittins_indices(hazards: Floats) -> Floats:

@@ -164,9 +164,13 @@ class Index:
         first_entry = next(filter(None, map(self.entries.get, chain)), None)
         self.ledger.touch(chain, first_entry.header.tenant if first_entry else None)
 
-    def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
+    def record_request(self, chain: Sequence[bytes], num_hits: int, now: float | None = None) -> None:
         """Tell the eviction policy of a request for `chain`, whose first `num_hits` keys were cached."""
-        self.ledger.policy.record_request(chain, num_hits)
+        self.ledger.policy.record_request(chain, num_hits, now)
+
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Tell the eviction policy that a blend has found these keys' text in a prompt."""
+        self.ledger.policy.record_matches(keys)
 
     # The life of an entry: allocate, publish, release, remove
 

@@ -10,6 +10,7 @@ on the size, and counts as it did in the real cache.
 Invariant: the curve's memory, and its work for one request, have bounds that neither the cache nor the traffic moves.
 """
 
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -154,7 +155,7 @@ class _Miniature(SimulatedHierarchy):
 
     def serve(self, chain: list[bytes], num_hits: int, num_new_keys: int) -> None:
         if self._adaptive is not None:
-            self._adaptive.record_request(chain, num_hits, num_new_keys=num_new_keys)
+            self._adaptive.record_request(chain, num_hits, time.monotonic(), num_new_keys=num_new_keys)
         self.store(dict.fromkeys(chain, 1))
 
 

@@ -171,9 +171,15 @@ class Store:
         for writer in self.writers:
             writer.touch(lease.pinned_chain)
 
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Tell eviction that a blend has found these keys' text in a prompt."""
+        self.index.record_matches(keys)
+        if self.disk:
+            self.disk.record_matches(keys)
+
     def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
         """Tell eviction and the writers of a request for `chain`, whose first `num_hits` keys were cached."""
-        self.index.record_request(chain, num_hits)
+        self.index.record_request(chain, num_hits, time.monotonic())
         if self.disk:
             self.disk.record_request(chain, num_hits)
         if not num_hits or num_hits < CONTINUING_HIT_SHARE * len(chain):

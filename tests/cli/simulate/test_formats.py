@@ -109,6 +109,13 @@ def test_logs_of_text_are_merged_by_time_in_any_unit(tmp_path, timestamps):
     assert read_trace([*files, tmp_path], ByteTokenizer()) == trace
 
 
+def test_a_list_of_objects_reads_like_its_lines(tmp_path):
+    rows = [{"input": [1, 2, 3], "timestamp": 9}, {"input": [1, 2], "timestamp": 4}]
+    assert read_trace(write(tmp_path / "a.json", rows)) == read_trace(write(tmp_path / "b.jsonl", *rows))
+    with pytest.raises(ValueError, match="item 3: a request needs"):
+        read_trace(write(tmp_path / "a.json", [*rows, {}]))
+
+
 def test_requests_keep_their_order_unless_all_have_a_time(tmp_path):
     trace = read_trace(write(tmp_path / "a.jsonl", {"input": [1, 2, 3], "timestamp": 9}, {"input": [1, 2]}))
     assert [(request.num_tokens, request.time) for request in trace.requests] == [(3, None), (2, None)]

@@ -5,9 +5,12 @@ A workload is an endless generator of prompts, and a prompt is a list with an id
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
+import kvloom
+from kvloom.cli.simulate.blend_replay import blend_hit_rate
 from kvloom.cli.simulate.replay import SimulatedCache, make_header, optimum_hit_rate, prefix_hit_rate
 from kvloom.cli.simulate.trace import PrefixKeyTable, Trace, TraceRequest
 from kvloom.store import adaptive
@@ -131,7 +134,7 @@ def test_adaptive_never_trails_lru_by_half_a_point_however_short_the_trace(workl
 
 def test_adaptive_would_trail_lru_with_unlimited_credit(monkeypatch):
     monkeypatch.setattr(adaptive, "ALLOWANCE", 1000)
-    assert worst_lag_behind_lru(make_trace(adversarial), 200) > HALF_A_POINT
+    assert worst_lag_behind_lru(make_trace(adversarial), 50) > HALF_A_POINT
 
 
 @pytest.mark.parametrize(
@@ -152,6 +155,58 @@ def test_adaptive_is_lru_for_a_client_that_reports_no_requests(workload):
         for cache in (adaptive_cache, lru_cache):
             cache.store(request.keys, map(make_header, request.keys, request.entry_tokens))
         assert cached_keys(adaptive_cache) == cached_keys(lru_cache)
+
+
+def test_a_key_is_worth_little_once_its_pause_is_much_longer_than_the_usual_one():
+    def value_after_five_requests(seconds_apart):
+        model = adaptive.ReuseModel(1)
+        for second in range(600):  # nine keys in ten come back after 10 s
+            model.advance(100, 0, second)
+            if second >= 10:
+                model.stop_watching(0, model.tick - 10, 90, has_returned=True)
+            model.watch(0, 100)
+        last_tick = model.tick
+        for number in range(1, 6):
+            model.advance(100, 0, 599 + number * seconds_apart)
+        return model.value(0, last_tick)
+
+    assert value_after_five_requests(1) > 10 * value_after_five_requests(300)
+
+
+@pytest.mark.parametrize("times", [[0], [5, -5], [0, 1e11]], ids=["standing", "going back", "leaping"])
+def test_the_bound_holds_whatever_the_clock_does(times):
+    requests = make_trace(adversarial, 600).requests
+    timed = [replace(request, time=time) for request, time in zip(requests, itertools.cycle(times))]
+    assert worst_lag_behind_lru(Trace("synthetic", timed), 200) <= HALF_A_POINT
+
+
+def test_adaptive_keeps_the_passages_that_blends_match(monkeypatch):
+    rng = random.Random(0)
+    key_table = PrefixKeyTable()
+    requests = []
+    for number in range(1500):  # a new question and then known passages, so that no prefix ever hits
+        ids = [-1 - number, *rng.sample(range(100), 3)]
+        requests.append(TraceRequest(len(ids), key_table.keys_for(ids), [1] * len(ids), content_ids=ids))
+    trace = Trace("synthetic", requests)
+    hit_rate = blend_hit_rate(trace, 200, "adaptive")
+    assert hit_rate > blend_hit_rate(trace, 200, "lru") + 0.02
+    monkeypatch.setattr(adaptive.AdaptivePolicy, "record_matches", lambda *_: None)
+    assert hit_rate > blend_hit_rate(trace, 200, "adaptive") + 0.02
+
+
+def test_a_daemons_policy_hears_of_a_blends_matches(open_cache, engine, monkeypatch):
+    heard = []
+    monkeypatch.setattr(adaptive.AdaptivePolicy, "record_matches", lambda _, keys: heard.extend(keys))
+    cache = open_cache(blend=True, timeout=60)
+    passage = prompt(3 * CHUNK, seed=1)
+    engine.store(cache, passage)
+    assert cache.flush()
+    assert cache.match(passage)
+    assert cache.flush()
+    assert not heard  # that was a hit of a prefix
+    assert cache.match(kvloom.Prompt([7, *passage.tokens]))
+    assert cache.flush()
+    assert heard == cache.entry_keys(passage)
 
 
 def serve_as_an_engine_does(cache, request, rng):
@@ -207,14 +262,11 @@ def test_no_entry_outlives_its_parent(stored, reported):
 
 
 @pytest.mark.parametrize("blend", [False, True])
-def test_a_daemon_learns_from_its_clients_requests_unless_they_blend(open_cache, engine, blend):
+def test_a_daemon_learns_from_its_clients_requests(open_cache, engine, blend):
     cache = open_cache(memory=80 * ENTRY, blend=blend)
     num_hit_tokens = 0
     for number in range(1000):  # LRU never hits on a loop that does not fit
         request = prompt(4 * CHUNK, seed=number % 25)
         num_hit_tokens += hit(cache, request)
         cache.store(request, engine.pages, engine.blocks)
-    if blend:
-        assert num_hit_tokens == 0
-    else:
-        assert num_hit_tokens > 1000 * CHUNK
+    assert num_hit_tokens > 1000 * CHUNK

@@ -1,8 +1,6 @@
 """The hit rate of blending on a trace: a token hits if any cached entry has its text, at whatever position.
 
 As in the daemon, a request stores its whole chain, so a passage takes room once for each place where it was seen.
-No request is reported to the eviction policy, which makes it LRU. A policy could not see the matches that an early
-eviction loses.
 """
 
 from collections import defaultdict
@@ -16,14 +14,21 @@ from kvloom.core.protocol import Gap
 from kvloom.core.record import Header
 
 
-def blend_hit_rate(trace: Trace, capacity: int) -> float:
+def blend_hit_rate(trace: Trace, capacity: int, policy: str) -> float:
     """Return the share of the trace's tokens that hit, as a prefix or at another position, after the engine's own hits.
 
     With blending, kvloom also keeps what the engine's pool holds, so the two sizes do not add up.
     """
-    cache = SimulatedCache(capacity, "lru")
+    cache = SimulatedCache(capacity, policy)
     replay = _ReplayByTokens(cache, trace.chunk_size) if trace.chunk_size else _ReplayByContentIds(cache)
     return sum(map(replay.serve, trace.requests, count_engine_hits(trace))) / trace.num_tokens
+
+
+def _report_use(cache: SimulatedCache, request: TraceRequest, num_hits: int, matched_keys: list[bytes]) -> None:
+    """Tell the eviction policy what a blending client tells it."""
+    cache.index.record_matches(matched_keys)
+    cache.index.record_request(request.keys, num_hits, request.time)
+    cache.index.touch(matched_keys)
 
 
 class _ReplayByContentIds:
@@ -46,7 +51,7 @@ class _ReplayByContentIds:
                 num_hit_tokens += request.entry_tokens[entry]
 
         self._content_ids.update(zip(request.keys, request.content_ids, strict=True))
-        self._cache.index.touch(matched_keys)
+        _report_use(self._cache, request, num_prefix_entries, matched_keys)
         self._cache.store(request.keys, map(make_header, request.keys, request.entry_tokens))
         return num_hit_tokens
 
@@ -80,7 +85,7 @@ class _ReplayByTokens:
             segments = self._text_index.match([request.root_key], request.packed_tokens, [gap])
 
         headers = self._headers_to_store(request)
-        self._cache.index.touch([segment.key for segment in segments])
+        _report_use(self._cache, request, num_prefix_entries, [segment.key for segment in segments])
         self._cache.store([header.key for header in headers], headers)
         num_prefix_tokens = prefix_end - num_engine_entries * self._chunk_size
         return num_prefix_tokens + sum(segment.end - segment.start for segment in segments)

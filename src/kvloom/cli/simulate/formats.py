@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -68,7 +67,7 @@ def read_trace(
     paths = [paths] if isinstance(paths, Path) else paths
     files = {file.resolve(): file for path in paths for file in _list_trace_files(path)}  # each only once
     parser = _TraceParser(tokenizer, chunk_size)
-    lines = [line for file in files.values() for line in read_json_lines(file, partial(parser.parse, file.parent))]
+    lines = [line for file in files.values() for line in parser.parse_file(file)]
     if not any(request.num_tokens for line in lines for request in line):
         raise ValueError(f"{', '.join(map(str, paths))} has no request with any tokens")
 
@@ -237,8 +236,23 @@ class _TraceParser:
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
 
-    def parse(self, folder: Path, value: Any) -> list[TraceRequest]:
-        """Return the requests in one line of a file in `folder`: one, or a whole conversation's."""
+    def parse_file(self, path: Path) -> list[list[TraceRequest]]:
+        """Return the requests of each line: one, or a whole conversation's. A list of objects counts as its lines."""
+
+        def parse_value(value: Any) -> list[list[TraceRequest]]:
+            if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+                return [self._parse_line(value, path.parent)]
+            lines = []
+            for number, item in enumerate(value, start=1):
+                try:
+                    lines.append(self._parse_line(item, path.parent))
+                except ValueError as error:
+                    raise ValueError(f"item {number}: {error}") from None
+            return lines
+
+        return [line for lines in read_json_lines(path, parse_value) for line in lines]
+
+    def _parse_line(self, value: Any, folder: Path) -> list[TraceRequest]:
         outer_fields = {"tokens": value} if isinstance(value, list) else as_object("a request", value)
         fields = outer_fields
         if isinstance(fields.get("body"), dict):  # a line of one of OpenAI's batch files

@@ -50,7 +50,7 @@ class SimulatedCache:
     def serve(self, request: TraceRequest) -> int:
         """Look the request up, report it to the eviction policy, and store it. Return the tokens that hit."""
         num_hits = self.lookup(request.keys)
-        self.index.record_request(request.keys, num_hits)
+        self.index.record_request(request.keys, num_hits, request.time)
         self.store(request.keys, map(make_header, request.keys[num_hits:], request.entry_tokens[num_hits:]))
         return sum(request.entry_tokens[:num_hits])
 
@@ -117,7 +117,7 @@ def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> Hit
         for level_index, num_tokens in zip(found, request.entry_tokens, strict=False):
             hit_tokens[level_index] += num_tokens
         for level in hierarchy.levels:
-            level.policy.record_request(request.keys, len(found))
+            level.policy.record_request(request.keys, len(found), request.time)
         hierarchy.store(dict(zip(request.keys, request.entry_tokens, strict=True)))
     return HitRates(*(num_tokens / trace.num_tokens for num_tokens in hit_tokens))
 

@@ -27,7 +27,7 @@ def measure_capacity(trace: Trace, capacity: int, policy: str, bytes_per_token: 
         "engine_hit_rate": rates.engine,
         "hit_rate": rates.kvloom,
         "disk_hit_rate": rates.disk,  # a part of `hit_rate`
-        "blend_hit_rate": blend_hit_rate(trace, int(combined_capacity(capacity, disk)))
+        "blend_hit_rate": blend_hit_rate(trace, int(combined_capacity(capacity, disk)), policy)
         if trace.supports_blend
         else None,
         "optimum_hit_rate": max(optimum_hit_rate(trace, sum(capacities)) - rates.engine, 0),

@@ -135,6 +135,9 @@ class LocalTier(Tier, Protocol):
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         """Set the tenants' quotas, in bytes. The next `tidy` with `force_scan` applies them."""
 
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Tell the eviction policy of a blend's matches, as `EvictionPolicy.record_matches` does."""
+
     def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
         """Tell the eviction policy of a request, as `EvictionPolicy.record_request` does."""
 

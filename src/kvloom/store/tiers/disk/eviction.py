@@ -6,6 +6,7 @@ quota, and a directory whose volume is full, always lose their least recently us
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -57,7 +58,13 @@ class DiskEviction:
         """Have the policy learn from one request."""
         policy = self._policy
         if policy is not None and self._has_room_for(chain):
-            self._events.append(partial(policy.record_request, chain, num_hits))
+            self._events.append(partial(policy.record_request, chain, num_hits, time.monotonic()))
+
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Have the policy learn from a blend's matches."""
+        policy = self._policy
+        if policy is not None and self._has_room_for(keys):
+            self._events.append(partial(policy.record_matches, keys))
 
     def update(self) -> None:
         """Tell the policy of all that has happened, or drop it if the records have become too many."""

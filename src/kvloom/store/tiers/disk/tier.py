@@ -108,6 +108,10 @@ class DiskTier:
         """Call `on_change` for each indexed key, and later for each that arrives or leaves."""
         self._index.watch(on_change)
 
+    def record_matches(self, keys: Sequence[bytes]) -> None:
+        """Have the eviction policy learn from a blend's matches."""
+        self._eviction.record_matches(keys)
+
     def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
         """Have the eviction policy learn from one request."""
         self._eviction.record_request(chain, num_hits)
