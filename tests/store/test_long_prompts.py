@@ -1,5 +1,7 @@
 """Prompts that are larger than RAM, slow and failing disks, and bursts. They count and gate; nothing is timed."""
 
+import asyncio
+import contextlib
 import itertools
 import threading
 import time
@@ -10,7 +12,10 @@ import pytest
 import kvloom
 from kvloom.cli.simulate.replay import SimulatedCache, make_header
 from kvloom.client.copy.copier import Copier
+from kvloom.core.record import Header
 from kvloom.store import backlog, breaker, index, reader, writer
+from kvloom.store.loader import ReadOptions
+from kvloom.store.store import Store
 from kvloom.store.tiers.disk import DiskTier
 
 from support import CHUNK, ENTRY, Engine, hit, prompt, wait_until
@@ -460,3 +465,17 @@ backlog.FIRST_RETRY_SECONDS = 600
     daemon.process.terminate()
     assert daemon.process.wait() == 0
     assert engine.load(open_cache(disk=tmp_path), LONG) == len(LONG)
+
+
+def test_a_long_load_from_ram_alone_stops_at_an_entry_that_has_gone():
+    keys = [bytes([number]) * 32 for number in range(9)]
+
+    async def read():
+        with contextlib.closing(Store(16 * 4096, None, [], "", "lru")) as store:
+            for key in keys[:-1]:
+                entry = store.index.allocate(Header(key, key, 0, 16, "m", "t", heads=1, layers=1, part_bytes=4096))
+                store.index.publish(entry)
+                store.index.release(entry)
+            return await store.read_with(ReadOptions(1, batch_multiple=1), store.open_lease(), keys)
+
+    assert 0 < len(asyncio.run(read()).slots) < len(keys)

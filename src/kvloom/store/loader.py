@@ -246,7 +246,7 @@ class _Attempt:
     async def _read_ahead(self, start: int) -> None:
         """Start the first loads of the next batch, or the tier would be idle while the client copies this one."""
         result = self._result
-        num_keys = min(start, max(reader.turns.count for reader in self._readers))
+        num_keys = min(start, max((reader.turns.count for reader in self._readers), default=0))
         for position, key in enumerate(self._keys[start : start + num_keys], start):
             is_at_hand = self._is_at_hand(key) or await self._start_load(position)
             if not is_at_hand or self._lease.is_released:

@@ -1,9 +1,13 @@
 """A disk tier in several directories, of which one may be added, removed, fail, hang or come back."""
 
 import contextlib
+import errno
+import hashlib
 import mmap
 import os
 import threading
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,6 +17,7 @@ from kvloom.core.record import Header
 from kvloom.store import breaker
 from kvloom.store.tiers import mounts
 from kvloom.store.tiers.disk import DiskTier, directory_set
+from kvloom.store.tiers.disk.directory import DiskDirectory
 
 from support import CHUNK, ENTRY, RECORD, Engine, hit, prompt, records, wait_until
 
@@ -212,3 +217,98 @@ def test_a_directory_that_can_never_be_used_or_has_two_names_is_refused(a, b, op
     (a / "file").touch()
     with pytest.raises(ValueError, match=r"cannot use .*file for 'disk'"):
         open_cache(disk=[a, a / "file"])
+
+
+@pytest.fixture
+def unmounted(monkeypatch):
+    """A set of the directories that cannot be opened."""
+    directories = set()
+    open_directory = DiskDirectory.open
+
+    def open_if_mounted(directory):
+        if Path(directory.path) in directories:
+            raise ResourceUnavailable("not mounted")
+        return open_directory(directory)
+
+    monkeypatch.setattr(DiskDirectory, "open", open_if_mounted)
+    return directories
+
+
+@pytest.mark.parametrize("num_clears", [0, 1, 2])
+def test_a_clear_counts_even_if_the_directory_that_remembers_it_is_mounted_late(
+    a, b, open_cache, unmounted, num_clears
+):
+    with open_cache(disk=[a, b]) as cache:
+        store(cache, FIRST)
+    unmounted.add(b)
+    with open_cache(disk=[a, b]) as cache:
+        if num_clears:
+            assert kvloom.Admin(cache.address).clear(salt="first")["failed"]
+    unmounted.symmetric_difference_update({a, b})
+    cache = open_cache(disk=[a, b])
+    if num_clears == 2:  # now each has missed one
+        assert kvloom.Admin(cache.address).clear(salt="second")["failed"]
+    unmounted.clear()
+    wait_until(lambda: not trouble(cache) and (not num_clears or not records(b)))
+    assert cache.flush()
+    assert len(records(a)) + len(records(b)) == (0 if num_clears else 16)
+
+
+HEADERS = [
+    Header(key, key, 0, 16, model="m", tenant="t", heads=1, layers=1, part_bytes=64)
+    for key in (hashlib.sha256(bytes([number])).digest() for number in range(20))
+]
+
+
+@pytest.fixture
+def open_filled(cleanup):
+    def open_filled(*directories):
+        tier = cleanup.enter_context(contextlib.closing(DiskTier([str(each) for each in directories], 1 << 30)))
+        tier.tidy(True, ())
+        for header in HEADERS:
+            assert tier.write(header, [memoryview(bytes(64))], ())
+        return tier
+
+    return open_filled
+
+
+def raising(error_number):
+    return mock.Mock(side_effect=OSError(error_number, os.strerror(error_number)))
+
+
+def fail_once(tier, number):
+    tier._directories.call(tier._directories.members[number], raising(errno.EIO))
+
+
+@pytest.mark.parametrize("is_clearing", [False, True])
+def test_a_directory_that_is_away_for_a_moment_of_a_clear_is_emptied(a, b, open_filled, is_clearing):
+    tier = open_filled(a, b)
+    with tier.clearing() if is_clearing else contextlib.nullcontext():
+        fail_once(tier, 1)
+        wait_until(lambda: not tier.last_error)
+    assert bool(records(b)) != is_clearing
+
+
+def test_a_directory_comes_back_while_the_last_working_one_is_dead(a, b, open_filled):
+    tier = open_filled(a, b)
+    tier._directories.members[0].directory.folder.read_note = raising(errno.EIO)
+    fail_once(tier, 1)
+    wait_until(lambda: [member.directory.path for member in tier._directories.working] == [str(b)])
+
+
+def test_a_directory_comes_back_although_its_volume_is_full(a, b, open_filled):
+    tier = open_filled(a, b)
+    tier._directories.members[1].directory.folder.create_file = raising(errno.ENOSPC)
+    fail_once(tier, 1)
+    wait_until(lambda: all(tier.contains([header.key for header in HEADERS])))
+
+
+def test_daemons_that_list_the_directories_in_other_orders_keep_each_record_once(a, b, cleanup, open_filled):
+    unaware = cleanup.enter_context(contextlib.closing(DiskTier([str(b), str(a)], 1 << 30)))
+    unaware.tidy(True, ())
+    tier = open_filled(a, b)
+    for header in HEADERS:
+        assert unaware.write(header, [memoryview(bytes(64))], ())
+    tier.tidy(True, ())
+    unaware.tidy(True, ())
+    assert len(records(a)) + len(records(b)) == len(HEADERS)

@@ -141,6 +141,9 @@ class LocalTier(Tier, Protocol):
     def record_request(self, chain: Sequence[bytes], num_hits: int) -> None:
         """Tell the eviction policy of a request, as `EvictionPolicy.record_request` does."""
 
+    def clearing(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a directory that fails is emptied before it is used again."""
+
     def start_clear(self) -> str | None:
         """Prepare for a clear. If it will miss some directories, return which, and what becomes of them."""
 

@@ -1,8 +1,10 @@
 """Removes a clear's entries from the tiers of this daemon, and keeps account of what is left."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -100,15 +102,14 @@ class TierSweeper:
     async def sweep_disk(self, sweep: ClearSweep, *, at_startup: bool = False) -> None:
         """Clear the disk after a new scan. `at_startup`, wait only for the first scan, and for no write."""
         for disk in self._tier_ops.disks:
-            await self._mark_failed_directories(sweep, at_startup=at_startup)
-            if at_startup:
-                is_scanned = await self._tier_ops.wait_for_first_scan()
-            else:
-                is_scanned = await self._tier_ops.rescan_disk()
-            if not is_scanned:
-                sweep.failed[disk.tier.name] = TIER_IS_BEHIND
-            await self._sweep_lower_tier(sweep, disk)
-            await self._mark_failed_directories(sweep, at_startup=at_startup)
+            async with self._watching_directories(sweep, at_startup=at_startup):
+                if at_startup:
+                    is_scanned = await self._tier_ops.wait_for_first_scan()
+                else:
+                    is_scanned = await self._tier_ops.rescan_disk()
+                if not is_scanned:
+                    sweep.failed[disk.tier.name] = TIER_IS_BEHIND
+                await self._sweep_lower_tier(sweep, disk)
 
     async def sweep_remote(self, sweep: ClearSweep, remote: TierReader) -> None:
         """Clear a remote tier, once this daemon has no cleared entry on its way there."""
@@ -118,16 +119,14 @@ class TierSweeper:
     async def sweep_tiers_of_kind(self, sweep: ClearSweep, kind: str) -> None:
         """Clear the tiers of one kind. Queued writes land first, as the other tiers are to keep their copies."""
         readers = self._tier_ops.readers_of(kind)
-        if kind == protocol.DISK:
-            await self._mark_failed_directories(sweep, at_startup=False)
-        self._store.write_owed()
-        late_tiers = await self._tier_ops.flush()
-        for reader in readers:
-            if reader.tier.name in late_tiers:
-                sweep.failed[reader.tier.name] = TIER_IS_BEHIND
-            await self._sweep_lower_tier(sweep, reader)
-        if kind == protocol.DISK:
-            await self._mark_failed_directories(sweep, at_startup=False)
+        is_disk = kind == protocol.DISK
+        async with self._watching_directories(sweep, at_startup=False) if is_disk else contextlib.nullcontext():
+            self._store.write_owed()
+            late_tiers = await self._tier_ops.flush()
+            for reader in readers:
+                if reader.tier.name in late_tiers:
+                    sweep.failed[reader.tier.name] = TIER_IS_BEHIND
+                await self._sweep_lower_tier(sweep, reader)
         if kind == protocol.MEMORY:
             listing = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), sweep.selection)
             removed = await self._select_in_memory(sweep, listing)
@@ -143,11 +142,17 @@ class TierSweeper:
                 return
             await asyncio.sleep(WRITE_POLL_SECONDS)
 
-    async def _mark_failed_directories(self, sweep: ClearSweep, *, at_startup: bool) -> None:
-        """Have each failed directory of the disk emptied when it comes back, and name it in the sweep.
+    @contextlib.asynccontextmanager
+    async def _watching_directories(self, sweep: ClearSweep, *, at_startup: bool) -> AsyncIterator[None]:
+        """Surround a sweep of the disk, whose listing lacks any directory that fails before or during it."""
+        assert self._store.disk
+        with self._store.disk.clearing():
+            await self._mark_failed_directories(sweep, at_startup=at_startup)
+            yield
+            await self._mark_failed_directories(sweep, at_startup=at_startup)
 
-        A sweep of the disk also ends with this, as the listing lacks a directory that has failed in between.
-        """
+    async def _mark_failed_directories(self, sweep: ClearSweep, *, at_startup: bool) -> None:
+        """Have each failed directory of the disk emptied when it comes back, and name it in the sweep."""
         assert self._store.disk
         (reader,) = self._tier_ops.disks
         try:

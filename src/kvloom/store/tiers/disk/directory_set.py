@@ -11,7 +11,7 @@ import concurrent.futures
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ POLL_SECONDS = 0.1  # between checks, while a call waits, that its directory doe
 SILENT_POLLS = 3  # that must all find it hanging: after a pause of the whole process, any call looks so at first
 RETRY_SECONDS = 1.0  # between attempts to bring a directory back
 CLOSE_SECONDS = 2.0  # for saving the records' times of use
+MISSED_CLEAR = "it has missed a clear, and is being emptied"
 THREADS_PER_DIRECTORY = 24  # more than the reads and writes that the store has in flight for each
 
 
@@ -59,7 +60,9 @@ class DirectorySet:
         self.working = list(self.members)  # it is replaced, and never changed
         self._on_return = on_return
         self._lock = threading.Lock()  # for `working`, and for what an absent directory has missed
+        self._num_running_clears = 0
         self._roster_lock = threading.Lock()
+        self._known_rosters: list[roster.Roster | None] = []  # as they were last read
         self._closed = threading.Event()
         if self._is_single:
             self.members[0].directory.open()
@@ -141,6 +144,17 @@ class DirectorySet:
 
     # Clears
 
+    @contextlib.contextmanager
+    def clearing(self) -> Iterator[None]:
+        """Count a directory that fails within the block as having missed a clear, however soon it is back."""
+        with self._lock:
+            self._num_running_clears += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._num_running_clears -= 1
+
     def note_clear(self) -> str | None:
         """Have every directory that a clear cannot reach emptied before its next use. Return the absent ones."""
         while True:
@@ -159,9 +173,15 @@ class DirectorySet:
             rosters = {member: self._read_roster(member) for member in self.require_working()}
             if self._is_single and not any(rosters.values()):  # it has never been one of several
                 return
-            for member, own in rosters.items():
+            self._known_rosters = list(rosters.values())
+            for member, own in list(rosters.items()):
                 member.id = own.id if own else member.id or roster.new_id()
-            merged = roster.merge(rosters.values(), {member.id: member.directory.path for member in rosters})
+                # The directory that remembers the clear may have been mounted only now.
+                if own and roster.has_missed_clear(member.directory.path, own, self._known_rosters):
+                    member.has_missed_clear = True
+                    if self._make_absent(member, MISSED_CLEAR):
+                        del rosters[member]
+            merged = roster.merge(self._known_rosters, {member.id: member.directory.path for member in rosters})
             if is_clearing:
                 absent = [member for member in self.members if member not in rosters]
                 merged.mark_missed({member.id or member.directory.path: member.directory.path for member in absent})
@@ -173,11 +193,7 @@ class DirectorySet:
         return self.call(member, partial(roster.read, member.directory))
 
     def _write_roster(self, member: Member, updated: roster.Roster) -> None:
-        try:
-            self.call(member, partial(roster.write, member.directory, updated))
-        except OSError as error:
-            if error.errno not in FULL_ERRNOS:  # a full directory can still be read, and the others keep the roster
-                raise
+        self.call(member, partial(_write_roster_unless_full, member.directory, updated))
 
     # Starting, failing and coming back
 
@@ -194,10 +210,11 @@ class DirectorySet:
                 errors[member] = str(error) or f"{member.directory.path} hangs"
         if not rosters:
             raise ResourceUnavailable("; ".join(errors.values()))
+        self._known_rosters = list(rosters.values())
         for member, own in rosters.items():
             if roster.has_missed_clear(member.directory.path, own, rosters.values()):
                 member.has_missed_clear = True
-                errors[member] = "it has missed a clear, and is being emptied"
+                errors[member] = MISSED_CLEAR
         self.working = [member for member in self.members if member not in errors]
         for member, reason in errors.items():
             member.error = reason
@@ -225,6 +242,7 @@ class DirectorySet:
             if self.working == [member] or self._closed.is_set():
                 return False
             member.error = reason
+            member.has_missed_clear |= self._num_running_clears > 0
             self.working = [other for other in self.working if other is not member]
         member.threads.abandon_all()
         self._start_bringing_back(member)
@@ -257,16 +275,16 @@ class DirectorySet:
         directory = member.directory
         member.scanner.forget()  # a call that was given up may have indexed more
         own = self._open(member)
-        others = [self._read_roster(other) for other in self.working]
-        if member.has_missed_clear or roster.has_missed_clear(directory.path, own, others):
+        # The others' rosters are not read again here, as the last working directory may be dead or hang.
+        if member.has_missed_clear or roster.has_missed_clear(directory.path, own, self._known_rosters):
             member.has_missed_clear = True
-            member.error = "it has missed a clear, and is being emptied"
+            member.error = MISSED_CLEAR
             directory.empty(should_stop=self._closed.is_set)
-            own = None
+            own = roster.Roster(id=roster.new_id(), missed=own.missed if own else frozenset())
             member.has_missed_clear = False  # it has nothing that a clear in the meantime could have missed
         own = own or roster.Roster(id=roster.new_id())
         member.id = own.id
-        roster.write(directory, own)  # which also shows that it can be written
+        _write_roster_unless_full(directory, own)  # which also shows that it can be written
         directory.check()
         with self._lock:
             if member.has_missed_clear or self._closed.is_set():
@@ -288,3 +306,11 @@ class DirectorySet:
         for member in self.members:
             member.threads.abandon_all()
             member.threads.close()
+
+
+def _write_roster_unless_full(directory: DiskDirectory, updated: roster.Roster) -> None:
+    try:
+        roster.write(directory, updated)
+    except OSError as error:
+        if error.errno not in FULL_ERRNOS:  # a full directory can still be read, and the others keep the roster
+            raise

@@ -118,8 +118,10 @@ class DiskSpace:
         number = self._index.locate(key)
         if holders := [member for member in working if member.directory.number == number]:
             return holders
-        first = zlib.crc32(key) % len(working)
-        return working[first:] + working[:first]
+        # Daemons that list the directories in other orders must choose alike, or each would delete the other's copy.
+        by_path = sorted(working, key=lambda member: member.directory.path)
+        first = zlib.crc32(key) % len(by_path)
+        return by_path[first:] + by_path[:first]
 
     def _estimated_bytes(self) -> float:
         return self._index.used + sum(member.scanner.unscanned_bytes for member in self._directories.working)

@@ -1,5 +1,6 @@
 """`DiskTier`: takes each of the store's calls to the right directories, and runs the scans and the upkeep."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -182,6 +183,10 @@ class DiskTier:
     def touch(self, keys: Sequence[bytes]) -> None:
         """Mark records as used, the first key most recently. Their files get those times later."""
         self._eviction.touch(keys)
+
+    def clearing(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a directory that fails is emptied before it is used again."""
+        return self._directories.clearing()
 
     def start_clear(self) -> str | None:
         """Have the directories that a clear cannot reach emptied before their next use, and return which they are."""
