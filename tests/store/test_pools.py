@@ -7,7 +7,7 @@ import pytest
 import kvloom
 from kvloom.core import protocol
 
-from support import BLOCK, CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
+from support import BLOCK, CHUNK, ENTRY, MODEL, RECORD, Engine, hit, prompt, wait_until
 
 LENGTH = 2 * CHUNK
 OLD, HELD, NEW, NEWER = (prompt(LENGTH, seed) for seed in range(4))
@@ -145,3 +145,59 @@ def test_engines_that_never_ask_for_each_others_prompts_each_add_their_pool(cach
     pooled.keep(HELD)
     engine.store(cache, NEW)
     assert (hit(cache, HELD), hit(cache, OLD), second.tell()) == (0, LENGTH, False)
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+@pytest.mark.parametrize(("salt", "comes_back"), [("a", False), ("b", True)])
+def test_a_late_save_does_not_undo_the_clear_of_one_tier(open_cache, engine, tmp_path, tier, salt, comes_back):
+    cache = open_cache(memory=4 * ENTRY, eviction="lru", disk=tmp_path)
+    engine.store(cache, OLD)
+    pooled = PooledEngine(cache)
+    salted = prompt(LENGTH, seed=9, salt="a")
+    pooled.keep(salted)
+    assert cache.flush()
+    engine.store(cache, NEW)
+    assert not kvloom.Admin(cache.address).clear(tier=tier, salt=salt)["failed"]
+    pooled.evict(salted)
+    assert hit(cache, salted, tiers=["memory"]) == (LENGTH if comes_back else 0)
+
+
+def test_a_pin_that_lacks_its_entries_gets_them_although_the_pool_has_them(open_cache, engine):
+    cache = open_cache(memory=6 * ENTRY, eviction="lru")
+    admin = kvloom.Admin(cache.address)
+    pooled = PooledEngine(cache)
+    engine.store(cache, NEW)
+    admin.pin(NEW, name="system prompt")
+    admin.clear(all=True, force=True)
+    engine.store(cache, OLD)
+    engine.store(cache, NEWER)
+    pooled.keep(HELD)
+    pooled.evict(HELD)
+    pooled.keep(NEW)
+    assert hit(cache, NEW) == LENGTH
+
+
+@pytest.mark.parametrize("is_claimed", [False, True])
+def test_a_later_claim_reaches_an_entry_that_only_the_pool_has(cache, join, engine, monkeypatch, is_claimed):
+    pooled = join()
+    pooled.keep(HELD, ttl=100)
+    engine.store(cache, NEW)
+    if is_claimed:
+        cache.client.link.notify(protocol.Claim(0, cache.entry_keys(HELD), int(time.time()) + 10_000))
+        cache.stats()  # behind the claim
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 200)
+    pooled.evict(HELD)
+    assert hit(cache, HELD) == (LENGTH if is_claimed else 0)
+
+
+def test_new_kv_reaches_a_full_disk_although_the_pool_has_it(open_cache, engine, tmp_path):
+    cache = open_cache(memory=64 * ENTRY, disk=tmp_path, disk_size=64 * RECORD, eviction="lru")
+    for seed in range(100, 200):
+        engine.store(cache, prompt(LENGTH, seed))
+    assert cache.stats()["owed_entries"]
+    PooledEngine(cache).keep(HELD)
+    for seed in range(200, 203):
+        engine.store(cache, prompt(LENGTH, seed))
+    cache.flush()
+    assert hit(cache, HELD) == LENGTH

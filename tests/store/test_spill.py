@@ -1,5 +1,6 @@
 """The sizes of RAM and the disk add up once both are full."""
 
+import itertools
 import math
 import threading
 
@@ -104,3 +105,19 @@ def test_a_disk_that_cannot_keep_up_is_owed_nothing_more(open_full_size, engine,
     stats = cache.stats()
     assert stats["owed_entries"] == 0
     assert stats["disk_dropped_writes"] > spill.MAX_LOSSES
+
+
+def test_nothing_is_owed_to_a_full_disk_that_another_daemon_shares(open_full_size, engine):
+    cache = open_full_size()
+    fill(cache, engine)
+    assert cache.stats()["owed_entries"]
+    other = open_full_size()
+    seeds = itertools.count(len(REQUESTS))
+
+    def store_and_owe_nothing():
+        fill(cache, engine, [prompt(2 * CHUNK, next(seeds))])
+        return not cache.stats()["owed_entries"]
+
+    wait_until(store_and_owe_nothing)
+    fill(cache, engine, [handed_off := prompt(2 * CHUNK, next(seeds))])
+    wait_until(lambda: hit(other, handed_off) == 2 * CHUNK)

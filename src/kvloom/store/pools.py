@@ -11,7 +11,7 @@ Invariants:
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -125,6 +125,8 @@ class EnginePools:
             return self._admit_late_save(write, holders)
         if not holders or not self._may_drop(key) or key in self._index.entries or key in self._index.partial_entries:
             return True
+        if key in self._index.pins or key in self._index.disk_pins:  # by an operator, whose pin lacks this entry
+            return True
 
         dropped = self._find_dropped(key)
         if dropped is None:
@@ -138,6 +140,14 @@ class EnginePools:
         for pool in holders:
             pool.dropped[key] = dropped
         return False
+
+    def extend_expiry(self, chain: Sequence[bytes], expires: int) -> None:
+        """Let late saves bring back a chain's dropped entries until at least `expires`."""
+        for pool in self._pools.values():
+            for key in pool.dropped.keys() & chain:
+                header, backed_by = pool.dropped[key]
+                if expires_later(expires, header.expires) and not header.is_expired:
+                    pool.dropped[key] = _DroppedEntry(msgspec.structs.replace(header, expires=expires), backed_by)
 
     def on_lease_ended(self) -> None:
         """Note that entries which were in use may be dropped now."""

@@ -4,7 +4,7 @@ A new entry is then not written at once, and the disk makes room first by droppi
 an entry is *owed* to the disk. It is written as RAM evicts it, which happens a little ahead of need.
 
 Invariant: this ends for a while as soon as it costs entries, as when the disk cannot keep up. All that is owed is then
-written, as it is at a clean stop.
+written, as it is at a clean stop. Nothing is owed to a disk that another daemon shares, as that one could not load it.
 """
 
 import asyncio
@@ -126,7 +126,7 @@ class DiskSpill:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            if (self._disk.used or 0) < DISK_HAS_ROOM * self._disk_capacity:
+            if self._disk.is_shared or (self._disk.used or 0) < DISK_HAS_ROOM * self._disk_capacity:
                 self.pause(0)
             while self._needs_room() and self._writer.is_working:
                 await self._pacer.pause()
@@ -166,10 +166,10 @@ class DiskSpill:
         self._index.release(entry)
 
     def _take_first_victim(self, is_evictable: KeyFilter) -> bytes | None:
-        """Owe nothing for an entry that an engine's pool holds, as the engine will store it again."""
+        """Do not write an entry a second time while an engine's pool has it, as the engine will store it again."""
         key = self._first_victim(is_evictable)
-        if key is not None:
-            self._owed.pop(key, None)
+        if key is not None and self._owed.get(key) is False:
+            del self._owed[key]
         return key
 
     def _on_entry_changed(self, key: bytes) -> None:
@@ -191,7 +191,7 @@ class DiskSpill:
         """Return how much room the disk lacks for `size` more bytes, or 0 unless RAM is full too."""
         allocator = self._index.allocator
         is_memory_full = self._owed or allocator.used >= MEMORY_FULL * allocator.capacity
-        if not is_memory_full or time.monotonic() < self._paused_until:
+        if not is_memory_full or self._disk.is_shared or time.monotonic() < self._paused_until:
             return 0
         return max((self._disk.used or 0) + size - DISK_FULL * self._disk_capacity, 0)
 

@@ -380,6 +380,7 @@ class Store:
 
     def extend_expiry(self, chain: Sequence[bytes], expires: int, tiers: Sequence[str] | None = None) -> None:
         """Keep what is cached of `chain` until at least `expires`. 0 asks for the default."""
+        self.pools.extend_expiry(chain, expires or self._default_expiry())
         if self._has_seen_expiry():
             self.index.expire_among(chain)
             self.renewer.extend(chain, expires or self._default_expiry(), tiers)

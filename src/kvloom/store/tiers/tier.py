@@ -120,6 +120,10 @@ class LocalTier(Tier, Protocol):
         """Whether it works without some of its directories, whose records the index may lack."""
 
     @property
+    def is_shared(self) -> bool:
+        """Whether another daemon was using the tier a moment ago."""
+
+    @property
     def has_seen_expiry(self) -> bool:
         """Whether the index has ever had a record with a `ttl`."""
 

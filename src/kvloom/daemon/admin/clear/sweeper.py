@@ -120,6 +120,7 @@ class TierSweeper:
         """Clear the tiers of one kind. Queued writes land first, as the other tiers are to keep their copies."""
         readers = self._tier_ops.readers_of(kind)
         is_disk = kind == protocol.DISK
+        await self._forbid_late_saves(sweep)
         async with self._watching_directories(sweep, at_startup=False) if is_disk else contextlib.nullcontext():
             self._store.write_owed()
             late_tiers = await self._tier_ops.flush()
@@ -131,6 +132,7 @@ class TierSweeper:
             listing = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), sweep.selection)
             removed = await self._select_in_memory(sweep, listing)
             await self._tier_ops.remove_from_memory(listing.key_batches(removed), "cleared")
+        await self._forbid_late_saves(sweep)  # of what RAM has dropped in the meantime
 
     async def wait_for_cleared_writes(self, sweep: ClearSweep, reader: TierReader) -> None:
         """Wait until no write of a cleared entry is on its way to the tier, as it could land after the deletes."""
@@ -141,6 +143,17 @@ class TierSweeper:
                 sweep.failed[reader.tier.name] = TIER_IS_BEHIND
                 return
             await asyncio.sleep(WRITE_POLL_SECONDS)
+
+    async def _forbid_late_saves(self, sweep: ClearSweep) -> None:
+        """Let no engine's pool bring back the selected entries that RAM has dropped, as they would reach every tier."""
+        pools = self._store.pools
+        if dropped := pools.dropped_headers():
+            listing = await self._tier_ops.list_headers([*dropped, *self._tier_ops.visible_headers()], sweep.selection)
+            uncounted = ClearSweep(sweep.selection, force=True)
+            rows = await self._tier_ops.run_cpu_work(
+                self._select, uncounted, protocol.MEMORY, listing, is_whole_tier=True
+            )
+            await call_in_turns(pools.forget, listing.key_batches(rows))
 
     @contextlib.asynccontextmanager
     async def _watching_directories(self, sweep: ClearSweep, *, at_startup: bool) -> AsyncIterator[None]:

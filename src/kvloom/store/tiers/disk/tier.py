@@ -42,6 +42,7 @@ class DiskTier:
         paths = [directories] if isinstance(directories, str) else directories
         self.capacity = capacity
         self.num_directories = len(paths)
+        self.is_shared = False  # with another daemon, as of the last `expire`
         self._index = DiskIndex()
         self._eviction = DiskEviction(self._index, eviction)
         self._scan_lock = threading.Lock()
@@ -253,6 +254,7 @@ class DiskTier:
         deadline = time.monotonic() + EXPIRE_SECONDS
         try:
             self._directories.call_each(lambda directory: directory.expire(deadline))
+            self.is_shared = any(self._directories.call_each(lambda directory: directory.scratch.remove_abandoned()))
         except OSError as error:
             self._expiry_error = str(error)
         else:
