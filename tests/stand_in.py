@@ -227,9 +227,9 @@ class StandIn:
 
         def launch(kernel, *arguments, **options):
             self.launches[kernel.fn.__name__] += 1
-            stream = self.thread.stream or self._launch_stream
+            stream = self.thread.stream or FakeStream(self)
             stream.put(lambda: interpreted(kernel.fn).run(*arguments, **options))
-            if stream is self._launch_stream:
+            if not self.thread.stream:  # outside any stream, it runs at once
                 stream.synchronize()
 
         def call_from_kernel(function, *arguments, **options):
@@ -242,7 +242,6 @@ class StandIn:
         def dot(builder, a, b, *others, create_dot=InterpreterBuilder.create_dot):
             return create_dot(builder, widen_bfloat16(a), widen_bfloat16(b), *others)
 
-        self._launch_stream = FakeStream(self)  # for launches outside any stream, which run at once
         monkeypatch.setattr(JITFunction, "run", launch)
         monkeypatch.setattr(JITFunction, "__call__", call_from_kernel)
         monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
