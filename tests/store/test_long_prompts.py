@@ -14,7 +14,7 @@ from kvloom.cli.simulate.replay import SimulatedCache, make_header
 from kvloom.client.copy.copier import Copier
 from kvloom.core.record import Header
 from kvloom.store import backlog, breaker, index, reader, writer
-from kvloom.store.loader import ReadOptions
+from kvloom.store.loader import Loader, ReadOptions
 from kvloom.store.store import Store
 from kvloom.store.tiers.disk import DiskTier
 
@@ -181,6 +181,25 @@ def test_a_load_outlasts_the_timeout_while_the_disk_gets_on(disk, reads, open_ca
     reads.open()
     assert (load.result(), prefetch.result().tokens) == (len(LONG), len(SHORT))
     assert (cache.stats()["disk_timeouts"], dict(cache.faults)) == (0, {})
+
+
+def test_a_load_gives_up_if_room_in_ram_only_trickles_in(disk, open_cache, engine, monkeypatch):
+    cache = open_cache(disk=disk, timeout=1)
+    start_load = Loader.start_load
+    room_at = 0
+
+    def start_one_load_now_and_then(*arguments):
+        nonlocal room_at
+        if time.monotonic() < room_at:
+            return None
+        room_at = time.monotonic() + 0.2
+        return start_load(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loader, "start_load", start_one_load_now_and_then)
+        patch.setattr(Loader, "expects_room", lambda *_: True)
+        assert 0 < engine.load(cache, LONG) < len(LONG)
+    assert engine.load(cache, LONG) == len(LONG)
 
 
 def test_a_hold_keeps_to_the_timeout_as_an_engines_step_waits_for_it(disk, reads, open_cache, engine):

@@ -94,6 +94,7 @@ class ChainLookup:
         self._spin = spin
         self._is_urgent = is_urgent
         self._seconds_waited = 0.0  # for lookups, since the last read
+        self._seconds_waited_for_room = 0.0  # by all its reads
         self._pin_ids: list[int] = []
 
     def pin(self, *, prefetch_while: Callable[[], bool] | None = None) -> None:
@@ -172,7 +173,9 @@ class ChainLookup:
         wait = self.seconds_left if self._is_urgent else self.connection.tier_timeout
         waited = 0 if self._is_urgent else min(self._seconds_waited, MAX_WAITED_SHARE * wait)
         self._seconds_waited = 0
-        return protocol.Read(lease, keys, wait, is_prefetch, batch_multiple, self._is_urgent, waited)
+        return protocol.Read(
+            lease, keys, wait, is_prefetch, batch_multiple, self._is_urgent, waited, self._seconds_waited_for_room
+        )
 
     def read(self, lease: int, entries: Sequence[int]) -> dict[int, protocol.Slot]:
         """Bring a leading run of `entries` into RAM under `lease`, and return their slots."""
@@ -195,6 +198,7 @@ class ChainLookup:
                 first = num_arrived
                 num_arrived += len(piece.slots)
                 self.is_late |= piece.late
+                self._seconds_waited_for_room = max(self._seconds_waited_for_room, piece.waited_for_room)
                 if piece.lost:
                     self.entry_tiers[entries[num_arrived]] = None
                 yield dict(zip(entries[first:num_arrived], piece.slots, strict=True))

@@ -152,6 +152,7 @@ class Read(Message):
     batch_multiple: Position = 0
     is_urgent: bool = False  # an engine's step waits for it, so `wait` bounds all of it
     waited: Seconds = 0  # of `wait`, which its lookup has used up already
+    waited_for_room: Seconds = 0  # by the same load's earlier reads. `wait` bounds the sum, as that is no progress.
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -374,6 +375,7 @@ class Slots(Message):
     lost: bool = False  # the next key is gone
     late: bool = False  # the next key has been waited for in vain
     more: bool = False  # another piece follows; an empty piece shows that a slow read is getting on
+    waited_for_room: Seconds = 0  # in the last piece: the `Read`'s own figure, with what this run has added
 
 
 class MatchedSegment(msgspec.Struct, frozen=True, array_like=True, gc=False):

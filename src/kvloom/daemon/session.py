@@ -19,7 +19,7 @@ from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin.service import AdminService
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.store.index import Lease
-from kvloom.store.loader import ReadOptions
+from kvloom.store.loader import ReadOptions, RoomWait
 from kvloom.store.pacer import SHORT_KEYS
 from kvloom.store.store import Store
 
@@ -196,11 +196,22 @@ class Session(asyncio.BufferedProtocol):
             self._reply(protocol.Slots(request.id, slots, more=True))
 
         deadline = time.monotonic() + request.wait if request.is_urgent else math.inf
+        room_wait = RoomWait(request.waited_for_room)
         options = ReadOptions(
-            request.wait, request.is_prefetch, request.batch_multiple, deadline, request.waited, send_piece
+            wait=request.wait,
+            is_prefetch=request.is_prefetch,
+            batch_multiple=request.batch_multiple,
+            deadline=deadline,
+            waited=request.waited,
+            report=send_piece,
+            room_wait=room_wait,
         )
         slots, is_next_lost, is_next_late = await self._store.read_with(options, lease, request.keys)
-        self._reply(protocol.Slots(request.id, slots[num_sent:], lost=is_next_lost, late=is_next_late))
+        self._reply(
+            protocol.Slots(
+                request.id, slots[num_sent:], lost=is_next_lost, late=is_next_late, waited_for_room=room_wait.seconds
+            )
+        )
         if not request.is_prefetch:
             self._store.counters["loaded_bytes"] += sum(slot.parts * slot.part_bytes for slot in slots)
 

@@ -11,7 +11,8 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvloom.core.protocol import Slot
@@ -25,7 +26,24 @@ from kvloom.store.spill import MAX_WAIT_SECONDS, DiskSpill
 DESCRIBE_KEYS = 64  # whose headers a read asks for at once
 BATCH_SHARE = 1 / 4  # of RAM, that one batch of a load may lease, beside its read-ahead
 ROOM_POLL_SECONDS = 0.005
+SPILL_SHARE_OF_WAIT = 1 / 2  # for which a load lets the disk write what it evicts; after that, those entries are lost
 REPORTS_PER_WAIT = 4  # so that a client hears of a slow read well within its timeout
+
+
+@dataclass(slots=True)
+class RoomWait:
+    """How long a load has waited for room in RAM, over all its batches."""
+
+    seconds: float = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """Add the time that the block takes."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds += time.monotonic() - started
 
 
 class ReadOptions(NamedTuple):
@@ -37,6 +55,7 @@ class ReadOptions(NamedTuple):
     deadline: float = math.inf  # for all of it
     waited: float = 0  # of the first silence, before the read began
     report: Callable[[list[Slot]], object] | None = None  # gets the new slots now and then, even if there are none
+    room_wait: RoomWait | None = None  # it is added to, and `wait` bounds it
 
 
 class ReadResult(NamedTuple):
@@ -154,7 +173,9 @@ class _Attempt:
         self._queued_at: TierReader | None = None  # where it waits for a turn
         self._changed = asyncio.Event()
         self._reported_at = time.monotonic()
-        self._spill_seconds_left = MAX_WAIT_SECONDS
+        self._room_wait = options.room_wait or RoomWait()
+        spill_share = SPILL_SHARE_OF_WAIT * options.wait
+        self._max_spill_wait = min(self._room_wait.seconds + MAX_WAIT_SECONDS, spill_share)  # in `_room_wait`
 
     async def run(self) -> ReadResult:
         """Return the run of entries up to the first that is lost, late or short of room."""
@@ -278,10 +299,11 @@ class _Attempt:
             has_chunk = position >= max(self._options.batch_multiple, 1)
             if has_chunk or self._options.is_prefetch or not self._loader.expects_room(self._lease):
                 return False
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or self._room_wait.seconds > self._options.wait:
                 self._result = self._result._replace(is_next_late=True)
                 return False
-            await asyncio.sleep(ROOM_POLL_SECONDS)
+            with self._room_wait.counting():
+                await asyncio.sleep(ROOM_POLL_SECONDS)
         return True
 
     async def _try_load(self, source: _Source) -> bool:
@@ -293,10 +315,11 @@ class _Attempt:
         load = None
         try:
             if spill := self._loader.spill:
-                started = time.monotonic()
-                deadline = min(started + self._spill_seconds_left, self._next_deadline())
-                await spill.wait_for_room(header.kv_bytes, deadline)
-                self._spill_seconds_left -= time.monotonic() - started
+                seconds_left = self._max_spill_wait - self._room_wait.seconds
+                with self._room_wait.counting():
+                    await spill.wait_for_room(
+                        header.kv_bytes, min(time.monotonic() + seconds_left, self._next_deadline())
+                    )
             if not (self._lease.is_released or self._is_at_hand(header.key) or self._loader.is_being_cleared(header)):
                 load = self._loader.start_load(source, Purpose.PREFETCH if self._options.is_prefetch else Purpose.LOAD)
         finally:

@@ -231,8 +231,11 @@ class TierWriter:
         """After a failure, the queued jobs would fail too. Later jobs, and the late writes, are the retry."""
         while self._jobs and not self._can_write():
             job = self._pop_job()
-            self._drop_for_now(job.keys_to_write)
-            self._finish_job(job)
+            if self._disk and not job.chain:  # a clear relies on its scan, and on the end of the writes before it
+                await self._run_scan(job)
+            else:
+                self._drop_for_now(job.keys_to_write)
+                self._finish_job(job)
             await self._pacer.pause()
 
     def _start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:

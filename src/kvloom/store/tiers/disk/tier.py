@@ -198,7 +198,8 @@ class DiskTier:
 
         def delete_in(directory: DiskDirectory) -> None:
             directory.folder.check_mount()
-            directory.delete(self._possibly_in(directory, keys), reason)
+            # A clear does not trust the index: a directory that has just come back may have a second copy.
+            directory.delete(keys if reason == "cleared" else self._possibly_in(directory, keys), reason)
 
         self._directories.call_each(delete_in)
         if reason == "cleared" and self.has_absent_directories:  # one may have failed since `start_clear`
