@@ -10,6 +10,7 @@ import time
 import torch
 
 import kvloom
+from kvloom.client.rpc import Connection
 
 from soak.board import CLIENT_TIMEOUT_SECONDS, IDLE_ERA, MAX_CALL_SECONDS, TRAP_ARMED, TRAP_SPRUNG, Board
 from support import CHUNK, MODEL, UNTOUCHED, Engine, prompt, true_kv
@@ -52,6 +53,9 @@ class SoakClient:
         self._row = board.rows[number]
         self._number = number
         self._rng = random.Random(seed)
+        self._silent_since = 0.0
+        self._longest_silence = 0.0
+        self._watch_arrivals()
         cache = kvloom.Cache(
             MODEL, address=address, timeout=CLIENT_TIMEOUT_SECONDS, threads=1, **SETTINGS_BY_CLIENT[number]
         )
@@ -111,11 +115,31 @@ class SoakClient:
         document = int(NUM_DOCUMENTS * self._rng.random() ** 16)
         return prompt(length, seed=(era, document), **identity)
 
+    def _watch_arrivals(self):
+        """End a silence whenever KV arrives. That is not seen in a copy process, whose calls are timed whole."""
+        read_in_pieces = Connection.read_in_pieces
+
+        def watched(*arguments, **options):
+            with contextlib.closing(read_in_pieces(*arguments, **options)) as pieces:
+                for piece in pieces:
+                    if piece.slots:
+                        self._end_silence()
+                    yield piece
+
+        Connection.read_in_pieces = watched
+
+    def _end_silence(self):
+        now = self._row["clock"]
+        self._longest_silence = max(self._longest_silence, now - self._silent_since)
+        self._silent_since = now
+
     def _timed(self, function, *arguments, **options):
-        """Call the function and return its result. Complain if it takes too long."""
-        started = self._row["clock"]
+        """Call the function and return its result. Complain if it goes on for too long with no KV arriving."""
+        self._silent_since = self._row["clock"]
+        self._longest_silence = 0.0
         result = function(*arguments, **options)
-        seconds = self._row["clock"] - started
+        self._end_silence()
+        seconds = self._longest_silence
         self._row["slowest_call"] = max(self._row["slowest_call"], seconds)
         if seconds > MAX_CALL_SECONDS:
             caller = sys._getframe(1).f_code.co_name

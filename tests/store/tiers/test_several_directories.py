@@ -312,3 +312,18 @@ def test_daemons_that_list_the_directories_in_other_orders_keep_each_record_once
     tier.tidy(True, ())
     unaware.tidy(True, ())
     assert len(records(a)) + len(records(b)) == len(HEADERS)
+
+
+@pytest.mark.parametrize("error_number", [errno.ENOMEM, errno.EMFILE])
+def test_a_shortage_in_the_process_makes_no_directory_absent(a, b, open_filled, error_number):
+    tier = open_filled(a, b)
+    with pytest.raises(OSError, match=os.strerror(error_number)):
+        tier._directories.call(tier._directories.members[1], raising(error_number))
+    assert not tier.has_absent_directories
+
+
+def test_a_directory_comes_back_although_no_thread_can_start(a, b, open_filled, monkeypatch):
+    tier = open_filled(a, b)
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread")))
+    fail_once(tier, 1)
+    wait_until(lambda: not tier.has_absent_directories)

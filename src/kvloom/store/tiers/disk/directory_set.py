@@ -9,6 +9,7 @@ over restarts.
 
 import concurrent.futures
 import contextlib
+import errno
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kvloom.core.host import ResourceUnavailable
+from kvloom.core.threads import ThreadPool
 from kvloom.store import breaker
 from kvloom.store.tiers.disk import roster
 from kvloom.store.tiers.disk.calls import Call, DirectoryThreads
@@ -32,6 +34,8 @@ POLL_SECONDS = 0.1  # between checks, while a call waits, that its directory doe
 SILENT_POLLS = 3  # that must all find it hanging: after a pause of the whole process, any call looks so at first
 RETRY_SECONDS = 1.0  # between attempts to bring a directory back
 CLOSE_SECONDS = 2.0  # for saving the records' times of use
+# These say nothing against a directory: its volume is full, or the process is short of memory or of descriptors.
+PASSING_ERRNOS = {*FULL_ERRNOS, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
 MISSED_CLEAR = "it has missed a clear, and is being emptied"
 THREADS_PER_DIRECTORY = 24  # more than the reads and writes that the store has in flight for each
 
@@ -64,9 +68,11 @@ class DirectorySet:
         self._roster_lock = threading.Lock()
         self._known_rosters: list[roster.Roster | None] = []  # as they were last read
         self._closed = threading.Event()
+        self._recovery_threads = ThreadPool("disk-recovery", len(paths))
         if self._is_single:
             self.members[0].directory.open()
             return
+        self._recovery_threads.start()  # now, as no thread can start once memory is short
         try:
             self._open_several()
         except BaseException:
@@ -125,7 +131,7 @@ class DirectorySet:
         try:
             return call.future.result()
         except OSError as error:
-            if error.errno in FULL_ERRNOS or not self._make_absent(member, str(error)):
+            if error.errno in PASSING_ERRNOS or not self._make_absent(member, str(error)):
                 raise
         return None
 
@@ -250,18 +256,19 @@ class DirectorySet:
 
     def _start_bringing_back(self, member: Member) -> None:
         log.warning("the disk goes on without %s: %s", member.directory.path, member.error)
-        threading.Thread(target=self._bring_back, args=(member,), name="kvloom-disk", daemon=True).start()
+        self._recovery_threads.submit(self._bring_back, member)
 
     def _bring_back(self, member: Member) -> None:
-        member.scanner.forget()
+        with contextlib.suppress(MemoryError):  # each attempt does it again
+            member.scanner.forget()
         pause = 0.0 if member.has_missed_clear else RETRY_SECONDS
         while not self._closed.wait(pause):
             pause = RETRY_SECONDS
             try:
                 if member.threads.is_idle and self._try_to_bring_back(member):
                     break
-            except (OSError, ValueError) as error:
-                member.error = str(error)
+            except (OSError, ValueError, MemoryError) as error:
+                member.error = str(error) or repr(error)
         else:
             return
         log.info("%s is in use again", member.directory.path)
@@ -306,6 +313,7 @@ class DirectorySet:
         for member in self.members:
             member.threads.abandon_all()
             member.threads.close()
+        self._recovery_threads.shutdown()
 
 
 def _write_roster_unless_full(directory: DiskDirectory, updated: roster.Roster) -> None:
