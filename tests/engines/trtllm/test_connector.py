@@ -239,6 +239,13 @@ def daemon(start_daemon, monkeypatch):
     return daemon
 
 
+@pytest.fixture(autouse=True)
+def no_remote_code(monkeypatch):
+    """Hide the remote code that other tests have imported, as the connector takes all of it for the model's."""
+    for name in [name for name in sys.modules if name.startswith("transformers_modules.")]:
+        monkeypatch.delitem(sys.modules, name)
+
+
 @pytest.fixture
 def start(connector, llama, daemon, cleanup):
     """A function that starts a `MockEngine`."""
