@@ -28,7 +28,7 @@ TOKEN_BYTES = 1024
 CHUNK_SIZE = 256
 FIRST_TOKENS, TURN_TOKENS, NUM_TURNS = 1024, 384, 8  # of a chat
 MEAN_TOKENS = FIRST_TOKENS + TURN_TOKENS * (NUM_TURNS - 1) / 2
-OVERSUBSCRIPTION = 1.17  # the chats' tokens, over those that the pool and the cache hold together
+OVERSUBSCRIPTION = 1.17  # the chats' tokens, over those that fit in the pool and the cache together
 WARM_UP_ROUNDS = 3
 
 

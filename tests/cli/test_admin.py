@@ -159,7 +159,7 @@ def test_status_and_the_doctor_keep_kvlooms_hits_apart_from_the_engines(cache):
     assert (found["hits"]["found"], found["sizes"]["found"], found["sizes"]["level"]) == (hits, sizes, "ok")
     assert all(part in output_of("status") for part in (hits, sizes, "twice 64.02 GiB 4.8%"))
 
-    # A producer's KV is for other engines, so RAM keeps what its pool holds too.
+    # A producer's KV is for other engines, so RAM keeps what its pool has too.
     pool.call(protocol.PoolUpdate(pool.next_id(), "model", 55 << 30, True, False, [], []), protocol.PoolStatus)
     assert findings()["sizes"]["level"] == "warning"
 

@@ -35,7 +35,7 @@ PASSING_FAULTS = [
     f"{VLLM}.weight_watch.EngineWatch.reason_not_to_save",
     f"{VLLM}.saves.SavePlanner._make_save",
     f"{VLLM}.pool.PoolKeeper.plan_step",
-    f"{VLLM}.pool.HeldChunks.add",
+    f"{VLLM}.pool.CachedChunks.add",
     f"{VLLM}.reporting.Reporter.on_finished",
     f"{VLLM}.reporting.Reporter._summarize",
     f"{VLLM}.reporting.StatsCollector.collect",

@@ -11,7 +11,7 @@ import kvloom
 from kvloom.engines.vllm import late_saves
 from kvloom.engines.vllm import pool as pool_module
 from kvloom.engines.vllm.features import kv_events
-from kvloom.engines.vllm.pool import HeldChunk
+from kvloom.engines.vllm.pool import CachedChunk
 
 from dry_gpu.conftest import NO_PREFAULT
 from dry_gpu.context import make_prompt
@@ -169,7 +169,7 @@ def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
         pressed.engine.forget()
         pressed.send(*range(seed + 1, seed + 9), seed, seed + 9)  # RAM has none of the last but one
         blocks, _, _ = manager.get_computed_blocks(pressed.engine._make_request(make_prompt(LENGTH, seed)))
-        first_chunk = pool.held.by_last_block[blocks.blocks[0][15].block_id]
+        first_chunk = pool.cached.by_last_block[blocks.blocks[0][15].block_id]
         pressed.scheduler.late_saves._start_late_save([first_chunk], set(), max_blocks=16)
         pressed.engine.finish()
         manager.evict_blocks({blocks.blocks[0][0].block_id})
@@ -183,9 +183,9 @@ def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
 def reuse_blocks_unseen(pressed):
     pool = pressed.scheduler.pool
     blind = {"must_wait": lambda *_: False, "_start_late_save": lambda *_: None}
-    with mock.patch.multiple(pressed.scheduler.late_saves, **blind), mock.patch.object(pool.held, "release"):
+    with mock.patch.multiple(pressed.scheduler.late_saves, **blind), mock.patch.object(pool.cached, "release"):
         pressed.send(*range(20, 24), kv_transfer_params=NO_SAVE)
-    return mock.patch.object(HeldChunk, "is_intact", True)
+    return mock.patch.object(CachedChunk, "is_intact", True)
 
 
 def discard_pages(pressed):
@@ -209,17 +209,17 @@ def test_a_late_save_copies_no_block_that_has_lost_its_kv(press, spoil):
         assert bool(pressed.engine.wrong_layers()) == is_control
 
 
-def test_only_what_every_rank_has_vouched_for_is_held(press):
+def test_only_what_every_rank_has_vouched_for_is_cached(press):
     pressed = press()
-    held = pressed.scheduler.pool.held.by_last_block
+    cached = pressed.scheduler.pool.cached.by_last_block
     pressed.send(0, kv_transfer_params=NO_SAVE)
     with mock.patch("kvloom.engines.vllm.copies.CopyTask.is_valid", return_value=False):
         pressed.send(1)
-    assert not held
+    assert not cached
     pressed.send(2)
-    assert [chunk.is_verified for chunk in held.values()] == [True] * 4
+    assert [chunk.is_verified for chunk in cached.values()] == [True] * 4
     pressed.scheduler.reset_cache()  # as after new weights
-    assert not pressed.scheduler.pool.held.by_last_block
+    assert not pressed.scheduler.pool.cached.by_last_block
 
 
 def test_a_hand_off_under_pressure_leaves_its_kv_in_ram(press):

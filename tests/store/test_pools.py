@@ -1,4 +1,4 @@
-"""Full RAM drops first what an engine's pool holds, and takes it back in a late save."""
+"""Full RAM drops first what an engine's pool has cached, and takes it back in a late save."""
 
 import time
 
@@ -10,7 +10,7 @@ from kvloom.core import protocol
 from support import BLOCK, CHUNK, ENTRY, MODEL, RECORD, Engine, hit, prompt, wait_until
 
 LENGTH = 2 * CHUNK
-OLD, HELD, NEW, NEWER = (prompt(LENGTH, seed) for seed in range(4))
+OLD, CACHED, NEW, NEWER = (prompt(LENGTH, seed) for seed in range(4))
 
 
 class PooledEngine(Engine):
@@ -21,14 +21,14 @@ class PooledEngine(Engine):
         self.cache = cache
         self.tell()
 
-    def tell(self, *, held=(), released=(), serves_others=False, is_empty=False):
+    def tell(self, *, cached=(), released=(), serves_others=False, is_empty=False):
         connection = self.cache.client.link.connection()
-        keys = [[key for of in prompts for key in self.cache.entry_keys(of)] for prompts in (released, held)]
+        keys = [[key for of in prompts for key in self.cache.entry_keys(of)] for prompts in (released, cached)]
         update = protocol.PoolUpdate(connection.next_id(), MODEL.fingerprint, ENTRY, serves_others, is_empty, *keys)
         return connection.call(update, protocol.PoolStatus).wants_late_saves
 
     def keep(self, of, **settings):
-        self.tell(held=[of])
+        self.tell(cached=[of])
         self.store(self.cache.with_settings(**settings).kept_in_pool(), of)
 
     def evict(self, of):
@@ -50,26 +50,26 @@ def join(cache, open_cache):
     return lambda: PooledEngine(open_cache(address=cache.address))
 
 
-def test_what_a_pool_holds_is_dropped_first_and_comes_back(route, open_cache, engine):
+def test_what_a_pool_has_cached_is_dropped_first_and_comes_back(route, open_cache, engine):
     cache = open_cache(memory=4 * ENTRY, eviction="lru")
     engine.store(cache, OLD)
     pooled = PooledEngine(cache)
     assert not pooled.tell()
-    pooled.keep(HELD)
-    assert (hit(cache, HELD), pooled.tell()) == (LENGTH, True)
+    pooled.keep(CACHED)
+    assert (hit(cache, CACHED), pooled.tell()) == (LENGTH, True)
     engine.store(cache, NEW)
-    assert (hit(cache, HELD), hit(cache, OLD)) == (0, LENGTH)
-    pooled.evict(HELD)
-    assert engine.load(cache, HELD) == LENGTH
+    assert (hit(cache, CACHED), hit(cache, OLD)) == (0, LENGTH)
+    pooled.evict(CACHED)
+    assert engine.load(cache, CACHED) == LENGTH
     assert cache.stats()["late_saves"] == 2
 
 
 def test_once_a_pool_overflows_its_new_kv_evicts_nothing_that_only_ram_has(cache, join):
     pooled = join()
-    pooled.keep(HELD)
-    pooled.evict(HELD)
+    pooled.keep(CACHED)
+    pooled.evict(CACHED)
     pooled.keep(NEW)
-    assert [hit(cache, of) for of in (OLD, HELD, NEW)] == [LENGTH, LENGTH, 0]
+    assert [hit(cache, of) for of in (OLD, CACHED, NEW)] == [LENGTH, LENGTH, 0]
     pooled.evict(NEW)
     assert hit(cache, NEW) == LENGTH
     pooled.tell(is_empty=True)
@@ -80,15 +80,15 @@ def test_once_a_pool_overflows_its_new_kv_evicts_nothing_that_only_ram_has(cache
 def test_a_lower_tier_gets_new_kv_at_once_and_only_once(open_cache, engine, tmp_path):
     cache = open_cache(memory=4 * ENTRY, disk=tmp_path)
     pooled = PooledEngine(cache)
-    for of in (OLD, HELD, NEW, NEWER):
+    for of in (OLD, CACHED, NEW, NEWER):
         pooled.keep(of)
         assert cache.flush()
         if of is OLD:
             pooled.evict(of)
-    assert hit(cache, HELD, tiers=["memory"]) == 0
-    pooled.evict(HELD)
+    assert hit(cache, CACHED, tiers=["memory"]) == 0
+    pooled.evict(CACHED)
     assert cache.flush()
-    assert hit(cache, HELD, tiers=["memory"]) == LENGTH
+    assert hit(cache, CACHED, tiers=["memory"]) == LENGTH
     assert cache.stats()["disk_writes"] == 8
 
 
@@ -97,7 +97,7 @@ def test_a_late_save_brings_back_nothing_that_is_to_be_gone(cache, join, engine,
     pooled = join()
     secret = prompt(LENGTH, seed=9, salt="a")
     if end == "never stored":
-        pooled.tell(held=[secret])
+        pooled.tell(cached=[secret])
     else:
         pooled.keep(secret, ttl=100)
     engine.store(cache, NEW)
@@ -112,19 +112,19 @@ def test_a_late_save_brings_back_nothing_that_is_to_be_gone(cache, join, engine,
 
 def test_a_late_save_keeps_the_expiry(cache, join, engine, monkeypatch):
     pooled = join()
-    pooled.keep(HELD, ttl=100)
+    pooled.keep(CACHED, ttl=100)
     engine.store(cache, NEW)
-    pooled.evict(HELD)
-    assert hit(cache, HELD) == LENGTH
+    pooled.evict(CACHED)
+    assert hit(cache, CACHED) == LENGTH
     now = time.time
     monkeypatch.setattr(time, "time", lambda: now() + 200)
-    assert hit(cache, HELD) == 0
+    assert hit(cache, CACHED) == 0
 
 
 @pytest.mark.parametrize("why", ["control", "left", "hand-off", "second engine", "asked for"])
 def test_ram_keeps_its_copy_if_the_engine_is_gone_or_others_need_it(cache, join, engine, why):
     pooled = join()
-    pooled.keep(HELD)
+    pooled.keep(CACHED)
     if why == "left":
         pooled.cache.close()
         wait_until(lambda: cache.stats()["clients"] == 1)
@@ -134,17 +134,17 @@ def test_ram_keeps_its_copy_if_the_engine_is_gone_or_others_need_it(cache, join,
         second = join()
         assert not second.tell()
     elif why == "asked for":
-        cache.note_request(HELD, {"memory": LENGTH})
+        cache.note_request(CACHED, {"memory": LENGTH})
     engine.store(cache, NEW)
-    assert hit(cache, HELD, tiers=["memory"]) == (0 if why == "control" else LENGTH)
+    assert hit(cache, CACHED, tiers=["memory"]) == (0 if why == "control" else LENGTH)
 
 
 def test_engines_that_never_ask_for_each_others_prompts_each_add_their_pool(cache, join, engine):
     pooled, second = join(), join()
-    pooled.tell(held=[prompt(1024 * CHUNK, seed=50)])
-    pooled.keep(HELD)
+    pooled.tell(cached=[prompt(1024 * CHUNK, seed=50)])
+    pooled.keep(CACHED)
     engine.store(cache, NEW)
-    assert (hit(cache, HELD), hit(cache, OLD), second.tell()) == (0, LENGTH, False)
+    assert (hit(cache, CACHED), hit(cache, OLD), second.tell()) == (0, LENGTH, False)
 
 
 @pytest.mark.parametrize("tier", ["memory", "disk"])
@@ -171,8 +171,8 @@ def test_a_pin_that_lacks_its_entries_gets_them_although_the_pool_has_them(open_
     admin.clear(all=True, force=True)
     engine.store(cache, OLD)
     engine.store(cache, NEWER)
-    pooled.keep(HELD)
-    pooled.evict(HELD)
+    pooled.keep(CACHED)
+    pooled.evict(CACHED)
     pooled.keep(NEW)
     assert hit(cache, NEW) == LENGTH
 
@@ -180,15 +180,15 @@ def test_a_pin_that_lacks_its_entries_gets_them_although_the_pool_has_them(open_
 @pytest.mark.parametrize("is_claimed", [False, True])
 def test_a_later_claim_reaches_an_entry_that_only_the_pool_has(cache, join, engine, monkeypatch, is_claimed):
     pooled = join()
-    pooled.keep(HELD, ttl=100)
+    pooled.keep(CACHED, ttl=100)
     engine.store(cache, NEW)
     if is_claimed:
-        cache.client.link.notify(protocol.Claim(0, cache.entry_keys(HELD), int(time.time()) + 10_000))
+        cache.client.link.notify(protocol.Claim(0, cache.entry_keys(CACHED), int(time.time()) + 10_000))
         cache.stats()  # behind the claim
     now = time.time
     monkeypatch.setattr(time, "time", lambda: now() + 200)
-    pooled.evict(HELD)
-    assert hit(cache, HELD) == (LENGTH if is_claimed else 0)
+    pooled.evict(CACHED)
+    assert hit(cache, CACHED) == (LENGTH if is_claimed else 0)
 
 
 def test_new_kv_reaches_a_full_disk_although_the_pool_has_it(open_cache, engine, tmp_path):
@@ -196,8 +196,8 @@ def test_new_kv_reaches_a_full_disk_although_the_pool_has_it(open_cache, engine,
     for seed in range(100, 200):
         engine.store(cache, prompt(LENGTH, seed))
     assert cache.stats()["owed_entries"]
-    PooledEngine(cache).keep(HELD)
+    PooledEngine(cache).keep(CACHED)
     for seed in range(200, 203):
         engine.store(cache, prompt(LENGTH, seed))
     cache.flush()
-    assert hit(cache, HELD) == LENGTH
+    assert hit(cache, CACHED) == LENGTH

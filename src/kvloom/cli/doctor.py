@@ -271,12 +271,12 @@ def _check_memory_headroom(cache_bytes: int) -> Finding:
 
 
 def _check_sizes(status: Mapping[str, Any]) -> Finding:
-    """Warn if RAM must keep copies of what the engine's pool holds, and has no room for anything else."""
+    """Warn if RAM must keep copies of what the engine's pool has cached, and has no room for anything else."""
     found = describe_sizes(status)
     copied_bytes = status["traffic"]["engine_pool_bytes"] - status["traffic"]["adding_pool_bytes"]
     if copied_bytes >= status["memory_capacity"] + (status.get("disk_capacity") or 0):
         fix = f"raise 'memory' or 'disk_size' to well over {format_size(copied_bytes)}"
-        return Finding("sizes", "warning", f"{found}; in this set-up, kvloom keeps what the pool holds too", fix)
+        return Finding("sizes", "warning", f"{found}; in this set-up, kvloom keeps what the pool has too", fix)
     return Finding("sizes", "ok", found)
 
 

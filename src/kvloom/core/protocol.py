@@ -326,13 +326,13 @@ class PoolUpdate(Message):
     model: Name
     size: Position  # the RAM that its tokens would take, in bytes
     serves_others: bool  # other clients load what this engine stores, as after a hand-off
-    is_empty: bool  # it holds nothing of what it held before
+    is_empty: bool  # it has nothing of what it had cached before
     released: list[Key]
-    held: list[Key]  # the engine will store these again before its pool evicts them
+    cached: list[Key]  # the engine will store these again before its pool evicts them
 
 
 class PoolStatus(Message):
-    """Whether RAM drops entries that the pool holds, or soon will."""
+    """Whether RAM drops entries that the pool has cached, or soon will."""
 
     wants_late_saves: bool
 

@@ -22,7 +22,7 @@ _STORE_COUNTERS = {
     "loaded_bytes": "Bytes of KV that engines loaded.",
     "stored_bytes": "Bytes of KV that engines stored.",
     "evictions": "Entries evicted from RAM.",
-    "pool_drops": "Entries that RAM gave up or did not take, as an engine's pool holds them.",
+    "pool_drops": "Entries that RAM gave up or did not take, as an engine's pool has them.",
     "late_saves": "Entries that were stored again as an engine's pool evicted them.",
     "unstored_entries": "Entries for which a store found no room.",
     "expired_entries": "Entries that left RAM at the end of their ttl.",

@@ -1,6 +1,6 @@
-"""What the engines' own KV pools hold, so that full RAM does not keep a second copy of it.
+"""What the engines' own KV pools have cached, so that full RAM does not keep a second copy of it.
 
-An engine says which entries its pool holds. When RAM needs room, it drops those first, and keeps only their headers.
+An engine says which entries its pool has. When RAM needs room, it drops those first, and keeps only their headers.
 The engine stores them again as its pool is about to evict them: a late save. So the two sizes add up.
 
 Invariants:
@@ -22,7 +22,7 @@ from kvloom.core.record import Header
 from kvloom.store.eviction import KeyFilter, expires_later
 from kvloom.store.index import Index
 
-MAX_HELD_KEYS = 1 << 20  # of one pool
+MAX_CACHED_KEYS = 1 << 20  # of one pool
 NEARLY_FULL = 7 / 8  # of RAM. From here on engines save late, so that they have begun when the first entry is dropped.
 MAX_WANTED_SHARE = 1 / 16  # of a pool's new entries. If other clients ask for more of them, RAM keeps its copies.
 PRESUMED_WANTED_KEYS = 64  # that another engine of the same model is taken to ask for, until it has shown otherwise
@@ -42,20 +42,20 @@ class _Pool:
     size: int = 0
     serves_others: bool = False  # by its engine's own word
     is_overflowing: bool = False  # it has evicted entries since it was last emptied
-    held: set[bytes] = field(default_factory=set)
-    droppable: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # held and in RAM, the oldest first
+    cached: set[bytes] = field(default_factory=set)
+    droppable: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # cached and in RAM, oldest first
     dropped: dict[bytes, _DroppedEntry] = field(default_factory=dict)
-    leaving: set[bytes] = field(default_factory=set)  # held, but a late save has begun
+    leaving: set[bytes] = field(default_factory=set)  # cached, but a late save has begun
     num_new_keys: int = 0
-    num_wanted_keys: int = 0  # that other clients asked for while it held them
+    num_wanted_keys: int = 0  # that other clients asked for while it had them
 
     @property
     def is_shared(self) -> bool:
-        """Whether other clients need RAM's copies of what it holds."""
+        """Whether other clients need RAM's copies of what it has."""
         return self.serves_others or self.num_wanted_keys > MAX_WANTED_SHARE * self.num_new_keys
 
     def release(self, key: bytes) -> None:
-        self.held.discard(key)
+        self.cached.discard(key)
         self.leaving.discard(key)
         self.droppable.pop(key, None)
         self.dropped.pop(key, None)
@@ -92,12 +92,12 @@ class EnginePools:
             pool = self._add_pool(client, update.model)
         pool.size = update.size
         pool.serves_others = update.serves_others
-        released = [key for key in update.released if key in pool.held]
+        released = [key for key in update.released if key in pool.cached]
         for key in released:
             pool.release(key)
         if not pool.is_shared:  # their time in RAM starts now
             self._index.touch(released)
-        self._hold(pool, update.held)
+        self._add_keys(pool, update.cached)
         self._are_all_in_use = False
 
         allocator = self._index.allocator
@@ -105,11 +105,11 @@ class EnginePools:
         return protocol.PoolStatus(update.id, wants_late_saves=is_full or bool(pool.dropped))
 
     def record_request(self, client: Hashable, report: protocol.RequestReport) -> None:
-        """Count the entries that a request wanted and that another engine's pool holds."""
+        """Count the entries that a request wanted and that another engine's pool has cached."""
         first_wanted = report.num_computed_tokens // report.chunk_size * report.entries_per_chunk
         for owner, pool in self._pools.items():
-            if owner != client and pool.held:
-                pool.num_wanted_keys += len(pool.held.intersection(report.keys[first_wanted:]))
+            if owner != client and pool.cached:
+                pool.num_wanted_keys += len(pool.cached.intersection(report.keys[first_wanted:]))
 
     def leave(self, client: Hashable) -> None:
         """Forget a client's pool, if it has one. Its entries in RAM are like any others from now on."""
@@ -120,10 +120,10 @@ class EnginePools:
     def admit(self, write: protocol.Write, role: protocol.PoolRole, *, has_lower_tiers: bool) -> bool:
         """Return whether a write from an engine's pool is to be stored. A late save gets its entry's header back."""
         key = write.header.key
-        holders = [pool for pool in self._pools.values() if key in pool.held]
+        owners = [pool for pool in self._pools.values() if key in pool.cached]
         if role == protocol.POOL_EVICTS:
-            return self._admit_late_save(write, holders)
-        if not holders or not self._may_drop(key) or key in self._index.entries or key in self._index.partial_entries:
+            return self._admit_late_save(write, owners)
+        if not owners or not self._may_drop(key) or key in self._index.entries or key in self._index.partial_entries:
             return True
         if key in self._index.pins or key in self._index.disk_pins:  # by an operator, whose pin lacks this entry
             return True
@@ -131,13 +131,13 @@ class EnginePools:
         dropped = self._find_dropped(key)
         if dropped is None:
             # A lower tier gets its copy only by way of RAM. And until a pool overflows, it has no claim to all of RAM.
-            if has_lower_tiers or not any(pool.is_overflowing for pool in holders) or self._has_room(write.header):
+            if has_lower_tiers or not any(pool.is_overflowing for pool in owners) or self._has_room(write.header):
                 return True
             dropped = _DroppedEntry(write.header, backed_by=0)
             self._counters["pool_drops"] += 1
         elif expires_later(write.header.expires, dropped.header.expires):
             dropped = dropped._replace(header=msgspec.structs.replace(dropped.header, expires=write.header.expires))
-        for pool in holders:
+        for pool in owners:
             pool.dropped[key] = dropped
         return False
 
@@ -176,22 +176,22 @@ class EnginePools:
         self._pools[client] = pool
         return pool
 
-    def _hold(self, pool: _Pool, chains: list[bytes]) -> None:
-        num_held_before = len(pool.held)
-        for key in reversed(chains[: MAX_HELD_KEYS - num_held_before]):  # so that a tail is dropped before its head
-            pool.held.add(key)
+    def _add_keys(self, pool: _Pool, chains: list[bytes]) -> None:
+        num_cached_before = len(pool.cached)
+        for key in reversed(chains[: MAX_CACHED_KEYS - num_cached_before]):  # so that a tail is dropped before its head
+            pool.cached.add(key)
             pool.leaving.discard(key)
             if key in self._index.entries:
                 pool.droppable[key] = None
                 pool.droppable.move_to_end(key)
-        pool.num_new_keys += len(pool.held) - num_held_before
+        pool.num_new_keys += len(pool.cached) - num_cached_before
         if pool.num_new_keys > EVIDENCE_KEYS:
             pool.num_new_keys //= 2
             pool.num_wanted_keys //= 2
 
-    def _admit_late_save(self, write: protocol.Write, holders: list[_Pool]) -> bool:
+    def _admit_late_save(self, write: protocol.Write, owners: list[_Pool]) -> bool:
         key = write.header.key
-        for pool in holders:
+        for pool in owners:
             pool.is_overflowing = True
             pool.leaving.add(key)
             pool.droppable.pop(key, None)
@@ -210,7 +210,7 @@ class EnginePools:
                 if dropped := pool.dropped.pop(key, None):
                     entry.backed_by |= dropped.backed_by  # so that its records are not written again
                     self._counters["late_saves"] += 1
-            elif key in pool.held:
+            elif key in pool.cached:
                 pool.dropped.pop(key, None)
                 pool.droppable[key] = None
 
@@ -218,7 +218,7 @@ class EnginePools:
         return next((pool.dropped[key] for pool in self._pools.values() if key in pool.dropped), None)
 
     def _may_drop(self, key: bytes) -> bool:
-        return not any(pool.is_shared for pool in self._pools.values() if key in pool.held)
+        return not any(pool.is_shared for pool in self._pools.values() if key in pool.cached)
 
     def _has_room(self, header: Header) -> bool:
         """Return whether an entry can be stored without evicting one that only RAM has."""
@@ -228,7 +228,7 @@ class EnginePools:
         return self._find_victim(self._index.is_evictable) is not None
 
     def _find_victim(self, is_evictable: KeyFilter) -> bytes | None:
-        """Return an entry that a pool holds, and that nothing in RAM is waiting for."""
+        """Return an entry that a pool has cached, and that nothing in RAM is waiting for."""
         if self._are_all_in_use:
             return None
         for pool in self._pools.values():
@@ -248,7 +248,7 @@ class EnginePools:
         if key is not None:
             entry = self._index.entries[key]
             for pool in self._pools.values():
-                if key in pool.held:
+                if key in pool.cached:
                     pool.dropped[key] = _DroppedEntry(entry.header, entry.backed_by)
             self._counters["pool_drops"] += 1
         return key

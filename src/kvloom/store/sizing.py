@@ -41,7 +41,7 @@ SizedKeys = dict[bytes, int]  # the size of each key's entry, in the unit of the
 
 
 def combined_capacity(memory: float, disk: float) -> float:
-    """Return how much RAM and a disk hold together. Beside a much larger disk, RAM has only copies of its records."""
+    """Return the capacity of RAM and a disk together. Beside a much larger disk, RAM has only copies of its records."""
     if memory < MIN_MEMORY_SHARE * disk:
         return disk
     return max(memory, (1 - FREE_SHARE) * memory + DISK_FULL * disk)  # each keeps a little room free
@@ -95,7 +95,7 @@ class SimulatedLevel:
 class SimulatedHierarchy:
     """Levels whose sizes add up, from the engine down.
 
-    Under pressure, a real level first drops what the level above it holds, and gets it again when that level evicts
+    Under pressure, a real level first drops what the level above it has, and gets it again when that level evicts
     it. So here each key is on one level only, and moves down as it is evicted.
     """
 

@@ -17,7 +17,7 @@ from kvloom.core.record import Header
 def blend_hit_rate(trace: Trace, capacity: int, policy: str) -> float:
     """Return the share of the trace's tokens that hit, as a prefix or at another position, after the engine's own hits.
 
-    With blending, kvloom also keeps what the engine's pool holds, so the two sizes do not add up.
+    With blending, kvloom also keeps what the engine's pool has cached, so the two sizes do not add up.
     """
     cache = SimulatedCache(capacity, policy)
     replay = _ReplayByTokens(cache, trace.chunk_size) if trace.chunk_size else _ReplayByContentIds(cache)

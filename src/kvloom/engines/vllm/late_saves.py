@@ -21,23 +21,23 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from kvloom.client.cache_client import CacheClient
 from kvloom.engines.vllm.messages import LateChunks, LateSaveSpec, StepBuilder
-from kvloom.engines.vllm.pool import Admission, HeldChunk, HeldChunks, LinkedGroups, PoolKeeper, tokens_left
+from kvloom.engines.vllm.pool import Admission, CachedChunk, CachedChunks, LinkedGroups, PoolKeeper, tokens_left
 from kvloom.engines.vllm.request import LookupResult, RequestState
 from kvloom.engines.vllm.saves import BlockReferences, SavesInFlight
 
 STEPS_AHEAD = 3  # from planning a late save until its blocks are free again, with async scheduling
 MAX_WAIT_SECONDS = 1.0
 # The margin is saved beyond what is known to be needed, so that a short request need not wait. RAM and the pool both
-# hold it, so it is the smaller of these two shares.
+# have it, so it is the smaller of these two shares.
 MARGIN_OF_RAM = 1 / 64
 MARGIN_OF_POOL = 1 / 8
 
 
 @dataclass(eq=False, slots=True)
 class _LateSave:
-    chunks: list[HeldChunk]
+    chunks: list[CachedChunk]
     next_to_evict: list[KVCacheBlock]  # those of its blocks that go back to the head of the queue
-    held_in: HeldChunks
+    cached_in: CachedChunks
     num_ranks_done: int = 0
 
 
@@ -47,12 +47,12 @@ class _QueueHead:
 
     num_blocks: int = 0
     num_ready: int = 0  # of the leading blocks, that vLLM may take with no loss
-    chunks: dict[HeldChunk, None] = field(default_factory=dict)  # whose last blocks are among them, in order
+    chunks: dict[CachedChunk, None] = field(default_factory=dict)  # whose last blocks are among them, in order
     block_ids: set[int] = field(default_factory=set)  # from the first of those on
 
 
 class LateSaver:
-    """In the scheduler: plans the late saves, and holds back the requests that must wait for one."""
+    """In the scheduler: plans the late saves, and delays the requests that must wait for one."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class LateSaver:
 
     def must_wait(self, state: RequestState, num_tokens_to_load: int, result: LookupResult | None) -> bool:
         """Return whether a request is to get no blocks yet, as late saves of those blocks, or of its hit, must end."""
-        if not self._pool.held:
+        if not self._pool.cached:
             return False
         request = state.request
         admission = self._demand.admissions.setdefault(request.request_id, Admission(0))
@@ -97,7 +97,7 @@ class LateSaver:
         """Start the late saves that the steps after `scheduled` need."""
         waiting = self.waiting
         self.waiting = []
-        if self._pool.held and self._pool.wants_late_saves and not self._saves.is_stalled:
+        if self._pool.cached and self._pool.wants_late_saves and not self._saves.is_stalled:
             self._save_ahead(scheduled, waiting)
 
     def on_rank_done(self, save_id: int, num_ranks: int) -> None:
@@ -109,7 +109,7 @@ class LateSaver:
             self._references.release_all(save)
             self._block_pool.deprioritize_blocks(save.next_to_evict)
             for chunk in save.chunks:
-                save.held_in.release(chunk)
+                save.cached_in.release(chunk)
 
     @property
     def _num_returning(self) -> int:
@@ -142,7 +142,7 @@ class LateSaver:
 
     def _waits_for_blocks(self, state: RequestState, admission: Admission) -> bool:
         """Return whether a request's first steps would evict chunks that are not saved yet."""
-        assert self._pool.held
+        assert self._pool.cached
         to_load = admission.num_tokens_to_load
         to_compute = admission.num_tokens_to_compute
         num_in_all = self._blocks_for(computed=to_compute, loaded=to_load)
@@ -153,7 +153,7 @@ class LateSaver:
             if num_spare < 0:  # vLLM makes it wait, and keeps its place in the line
                 return False
             num_needed = self._blocks_for(computed=0, loaded=to_load) + self._blocks_ahead({}, [to_compute])
-            head = _read_queue_head(self._block_pool, self._pool.held, num_needed, state)
+            head = _read_queue_head(self._block_pool, self._pool.cached, num_needed, state)
             self._demand.num_to_overtake = min(head.num_ready, num_spare)
             if self.running:
                 must_wait = head.num_ready < num_needed
@@ -164,11 +164,11 @@ class LateSaver:
         return must_wait
 
     def _waits_for_rescue(self, state: RequestState, admission: Admission, result: LookupResult | None) -> bool:
-        """Save the request's chunks that the pool holds beyond its hit, and then have it looked up again.
+        """Save the request's chunks that the pool has beyond its hit, and then have it looked up again.
 
         vLLM cannot use those if it has evicted an earlier block, or the window or the state that they end with.
         """
-        assert self._pool.held and self._pool.finder
+        assert self._pool.cached and self._pool.finder
         if admission.rescue_id is not None:
             if admission.rescue_id not in self.running:
                 admission.rescue_id = None
@@ -179,8 +179,8 @@ class LateSaver:
         admission.was_searched = True
         hit_end = state.num_local_computed_tokens + admission.num_tokens_to_load
         chunk_size = self._pool.finder.plan.chunk_size
-        if any(chunk.is_verified for chunk in self._pool.held.find(result.prompt, hit_end + -hit_end % chunk_size)):
-            chunks = [chunk for chunk in self._pool.held.find(result.prompt, hit_end) if chunk.is_verified]
+        if any(chunk.is_verified for chunk in self._pool.cached.find(result.prompt, hit_end + -hit_end % chunk_size)):
+            chunks = [chunk for chunk in self._pool.cached.find(result.prompt, hit_end) if chunk.is_verified]
             admission.rescue_id = self._start_late_save(chunks[::-1], set(), self._num_lendable({}))
         return admission.rescue_id is not None
 
@@ -188,7 +188,7 @@ class LateSaver:
 
     def _save_ahead(self, scheduled: Mapping[str, int], waiting: Sequence[RequestState]) -> None:
         """Save the head of the queue, as far as the next steps and the waiting requests will reach."""
-        assert self._pool.held
+        assert self._pool.cached
         to_compute = (admission.num_tokens_to_compute for admission in self._demand.admissions.values())
         num_needed = self._blocks_ahead(scheduled, to_compute)
         for state in waiting:
@@ -201,7 +201,7 @@ class LateSaver:
         if not waiting and self._demand.num_safe >= min(num_needed + margin // 2, num_free):
             return
         num_to_read = num_needed + margin - num_returning
-        head = _read_queue_head(self._block_pool, self._pool.held, num_to_read, waiting[0] if waiting else None)
+        head = _read_queue_head(self._block_pool, self._pool.cached, num_to_read, waiting[0] if waiting else None)
         self._start_late_save(head.chunks, head.block_ids, self._num_lendable(scheduled))
         self._demand.num_safe = head.num_blocks + num_returning
 
@@ -209,21 +209,21 @@ class LateSaver:
         """Return how many blocks late saves may take out of the queue, without a running request going short."""
         return int(self._block_pool.get_num_free_blocks() - self._blocks_ahead(scheduled))
 
-    def _start_late_save(self, chunks: Iterable[HeldChunk], at_head: set[int], max_blocks: int) -> int | None:
+    def _start_late_save(self, chunks: Iterable[CachedChunk], at_head: set[int], max_blocks: int) -> int | None:
         """Save chunks, which come tail first, up to `max_blocks`. Return the save's id, if there is one.
 
         `at_head` has the ids of the blocks that vLLM is to evict next.
         """
-        assert self._pool.held
-        save = _LateSave([], [], self._pool.held)
+        assert self._pool.cached
+        save = _LateSave([], [], self._pool.cached)
         blocks: list[KVCacheBlock] = []
         for chunk in chunks:
             if len(blocks) >= max_blocks:
                 break
             if not (chunk.is_verified and chunk.is_intact):
-                self._pool.held.release(chunk)
+                self._pool.cached.release(chunk)
                 continue
-            self._pool.held.remove(chunk)
+            self._pool.cached.remove(chunk)
             save.chunks.append(chunk)
             blocks += itertools.chain.from_iterable(chunk.blocks)
             # A chunk's first blocks may be those of a prefix that others use. Such a block must not go to the head.
@@ -240,9 +240,9 @@ class LateSaver:
         self._builder.step.late_saves.append(spec)
         return save_id
 
-    def _describe(self, chunks: Iterable[HeldChunk]) -> list[LateChunks]:
+    def _describe(self, chunks: Iterable[CachedChunk]) -> list[LateChunks]:
         assert self._pool.finder
-        by_groups: dict[LinkedGroups, list[HeldChunk]] = defaultdict(list)
+        by_groups: dict[LinkedGroups, list[CachedChunk]] = defaultdict(list)
         for chunk in chunks:
             by_groups[chunk.groups].append(chunk)
         described = []
@@ -258,7 +258,9 @@ class LateSaver:
         return described
 
 
-def _read_queue_head(pool: BlockPool, held: HeldChunks, num_blocks: int, waiting: RequestState | None) -> _QueueHead:
+def _read_queue_head(
+    pool: BlockPool, cached: CachedChunks, num_blocks: int, waiting: RequestState | None
+) -> _QueueHead:
     """Look at so many blocks. Those that the request `waiting` hits will leave the queue, and so do not count."""
     head = _QueueHead()
     last_chunk_ids: set[int] = set()
@@ -266,7 +268,7 @@ def _read_queue_head(pool: BlockPool, held: HeldChunks, num_blocks: int, waiting
         if head.num_blocks >= num_blocks and block.block_id not in last_chunk_ids:  # no chunk is cut in two
             break
         head.num_blocks += 1
-        if chunk := held.by_last_block.get(block.block_id):
+        if chunk := cached.by_last_block.get(block.block_id):
             head.chunks[chunk] = None
             last_chunk_ids = {each.block_id for group_blocks in chunk.blocks for each in group_blocks}
         if head.chunks:

@@ -99,7 +99,7 @@ class LateSaveSpec(NamedTuple):
     """A copy into the cache of those chunks that RAM has dropped, from blocks that vLLM is about to evict."""
 
     save_id: int
-    held_since: int  # the first step from which its blocks must have kept their bytes
+    cached_since: int  # the first step from which its blocks must have kept their bytes
     chunks: list[LateChunks]
 
 

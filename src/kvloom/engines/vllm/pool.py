@@ -1,4 +1,4 @@
-"""Follows which chunks vLLM's own KV pool holds, and tells the daemon, whose full RAM then drops its copies first.
+"""Follows which chunks vLLM's own KV pool has cached, and tells the daemon, whose full RAM drops its copies first.
 
 late_saves.py saves those again before vLLM evicts them. store/pools.py is the daemon's side.
 
@@ -54,7 +54,7 @@ class LinkedGroups:
 
 
 @dataclass(eq=False, slots=True)
-class HeldChunk:
+class CachedChunk:
     """One chunk's KV in some linked groups."""
 
     groups: LinkedGroups
@@ -73,20 +73,20 @@ class HeldChunk:
         return all(block.block_hash is block_hash for block, block_hash in zip(blocks, self.hashes, strict=True))
 
 
-class HeldChunks:
-    """The chunks that the pool holds under one plan, and the changes that the daemon has yet to be told of."""
+class CachedChunks:
+    """The chunks cached in the pool under one plan, and the changes that the daemon has yet to be told of."""
 
     def __init__(self, plan: StoragePlan, models: Sequence[StoredModel], caches: Sequence[Cache]) -> None:
-        self.by_last_block: dict[int, HeldChunk] = {}  # by block id. Of a chunk's blocks, vLLM evicts that one first.
-        self._by_key: dict[bytes, HeldChunk] = {}  # by the first of its entry keys
-        self._changes: dict[bytes, bool] = {}  # by entry key, whether it is held now
+        self.by_last_block: dict[int, CachedChunk] = {}  # by block id. Of a chunk's blocks, vLLM evicts that one first.
+        self._by_key: dict[bytes, CachedChunk] = {}  # by the first of its entry keys
+        self._changes: dict[bytes, bool] = {}  # by entry key, whether it is cached now
         self._chunk_size = plan.chunk_size
         self._caches = caches
         self._linked_groups = _link_groups(plan, models)
 
     def add(
         self, prompt: Prompt, start: int, runs: Mapping[int, ReferencedBlocks], step: int, *, has_checkpoint: bool
-    ) -> list[HeldChunk]:
+    ) -> list[CachedChunk]:
         """Add a prompt's whole chunks from `start` on, if vLLM has cached their blocks. Return those that are new.
 
         `runs` has each group's blocks. With `has_checkpoint`, a checkpointed group's are those of the last chunk.
@@ -122,8 +122,8 @@ class HeldChunks:
                     chunk.window_keys += window_keys
                     self._changes |= dict.fromkeys(window_keys, True)
 
-    def find(self, prompt: Prompt, start: int) -> Iterator[HeldChunk]:
-        """Yield those of a prompt's chunks that are held, from the one at the position `start` on."""
+    def find(self, prompt: Prompt, start: int) -> Iterator[CachedChunk]:
+        """Yield those of a prompt's chunks that are cached, from the one at the position `start` on."""
         keys = [cache.entry_keys(prompt) for cache in self._caches]
         for index in range(start // self._chunk_size, len(prompt) // self._chunk_size):
             for groups in self._linked_groups:
@@ -131,18 +131,18 @@ class HeldChunks:
                     yield chunk
 
     def has_key(self, key: bytes) -> bool:
-        """Return whether this is the first entry key of a held chunk."""
+        """Return whether this is the first entry key of a cached chunk."""
         return key in self._by_key
 
-    def remove(self, chunk: HeldChunk) -> None:
+    def remove(self, chunk: CachedChunk) -> None:
         """Forget a chunk without telling the daemon, as its late save begins. `release` must follow."""
         if self._by_key.get(chunk.entry_keys[0]) is chunk:
             del self._by_key[chunk.entry_keys[0]]
             for group_blocks in chunk.blocks:
                 del self.by_last_block[group_blocks[-1].block_id]
 
-    def release(self, chunk: HeldChunk) -> None:
-        """Forget a chunk, and have the daemon do so too unless other blocks hold it by now."""
+    def release(self, chunk: CachedChunk) -> None:
+        """Forget a chunk, and have the daemon do so too unless other blocks have it by now."""
         self.remove(chunk)
         if chunk.entry_keys[0] not in self._by_key:
             self._changes |= dict.fromkeys(chunk.entry_keys, False)
@@ -166,8 +166,8 @@ class HeldChunks:
         index: int,
         blocks: list[list[KVCacheBlock]],
         step: int,
-    ) -> HeldChunk | None:
-        """Add one chunk. Return None if it is held already, or cannot be."""
+    ) -> CachedChunk | None:
+        """Add one chunk. Return None if it is cached already, or cannot be."""
         entry_keys = self._entry_keys(groups, keys, index)
         for group_blocks in blocks:
             other = self.by_last_block.get(group_blocks[-1].block_id)
@@ -187,7 +187,7 @@ class HeldChunks:
         if older := self._by_key.get(entry_keys[0]):
             self.release(older)
         chunk_keys = [keys[model][index * len(self._caches[model].model.kinds)] for model in groups.kinds]
-        chunk = HeldChunk(groups, chunk_keys, entry_keys, blocks, hashes, step)
+        chunk = CachedChunk(groups, chunk_keys, entry_keys, blocks, hashes, step)
         self._by_key[entry_keys[0]] = chunk
         for group_blocks in blocks:
             self.by_last_block[group_blocks[-1].block_id] = chunk
@@ -209,7 +209,7 @@ class Admission:
     num_tokens_to_compute: int
     num_tokens_to_load: int = 0
     deadline: float | None = None  # while it waits for late saves
-    was_searched: bool = False  # for held chunks that vLLM's own hit does not reach
+    was_searched: bool = False  # for cached chunks that vLLM's own hit does not reach
     rescue_id: int | None = None  # of the late save of those chunks
 
 
@@ -225,7 +225,7 @@ class BlockDemand:
 
 
 class PoolKeeper:
-    """In the scheduler: follows what vLLM's pool holds, and what it is about to evict."""
+    """In the scheduler: follows what vLLM's pool has cached, and what it is about to evict."""
 
     def __init__(
         self,
@@ -244,7 +244,7 @@ class PoolKeeper:
 
         # From the first plan on
         self.finder: PrefixFinder | None = None
-        self.held: HeldChunks | None = None  # None if RAM is to keep its copies
+        self.cached: CachedChunks | None = None  # None if RAM is to keep its copies
         self.block_bytes = 0
 
         self.wants_late_saves = False  # the daemon's last word; the thread sets it
@@ -252,10 +252,10 @@ class PoolKeeper:
         self._loaded: dict[RequestState, range] = {}  # until vLLM has cached those blocks
         self.demand = BlockDemand()
 
-    def holds(self, key: bytes) -> bool:
+    def has_chunk(self, key: bytes) -> bool:
         """Return whether a late save will bring the chunk with this key back. Any thread may call this."""
-        held = self.held
-        return held is not None and held.has_key(key)
+        cached = self.cached
+        return cached is not None and cached.has_key(key)
 
     # The engine's life
 
@@ -263,24 +263,24 @@ class PoolKeeper:
         """Start again under a new plan. None means that nothing will be cached."""
         is_first = self.finder is None
         self.finder = finder
-        self.held = None
+        self.cached = None
         if finder is not None:
             self.block_bytes = _stored_bytes_per_block(finder)
             why_not = self._why_sizes_do_not_add_up(finder)
             if why_not is None:
-                self.held = HeldChunks(finder.plan, finder.models, finder.caches)
+                self.cached = CachedChunks(finder.plan, finder.models, finder.caches)
             if is_first and self.pool_bytes:
                 sizes = format_size(self.pool_bytes), format_size(self._client.memory_capacity)
-                if self._config.kv_transfer_config.kv_role == "kv_producer":  # it holds chunks only to protect them
+                if self._config.kv_transfer_config.kv_role == "kv_producer":  # it follows chunks only to protect them
                     why_not = why_not or "this engine saves for others"
-                outcome = f"RAM repeats what vLLM holds, as {why_not}" if why_not else "the two add up"
-                log.info("vLLM's own KV cache holds %s, and kvloom's RAM %s; %s", *sizes, outcome)
+                outcome = f"RAM repeats what vLLM has, as {why_not}" if why_not else "the two add up"
+                log.info("vLLM's own KV cache is %s, and kvloom's RAM is %s; %s", *sizes, outcome)
         self._loaded.clear()
         self.demand.num_safe = 0
         self._tell_daemon(is_empty=True)
 
     def forget_all(self) -> None:
-        """Start again, as the pool has lost what it held."""
+        """Start again, as the pool has lost what it had cached."""
         self.on_plan(self.finder)
 
     def close(self) -> None:
@@ -291,7 +291,7 @@ class PoolKeeper:
 
     def on_new_request(self, request: Request) -> None:
         """Expect a request to need blocks soon."""
-        if self.held:
+        if self.cached:
             self.demand.admissions[request.request_id] = Admission(request.num_tokens)
 
     def on_admitted(self, state: RequestState) -> None:
@@ -309,34 +309,34 @@ class PoolKeeper:
         """Note that a request has its first blocks."""
         self.demand.admissions.pop(state.request.request_id, None)
         self._loaded.pop(state, None)
-        if self.held:
+        if self.cached:
             self.demand.prefills[state.request.request_id] = state.request
             self.demand.num_safe = 0  # its hit in vLLM's own cache may have been at the head of the queue
 
     def on_loaded(self, state: RequestState) -> None:
         """Note that every rank has finished a request's load, and none fell short."""
-        if self.held and not state.request.num_preemptions:  # after one, the counts are those of the first load
+        if self.cached and not state.request.num_preemptions:  # after one, the counts are those of the first load
             start = state.num_local_computed_tokens
             self._loaded[state] = range(start, start + sum(state.loaded_tokens_by_tier.values()))
 
-    def hold(self, save: PlannedSave, prompt: Prompt) -> bool:
+    def add_save(self, save: PlannedSave, prompt: Prompt) -> bool:
         """Add the chunks of a save, which its ranks will vouch for. Return whether full RAM may decline that save."""
-        if not self.held:
+        if not self.cached:
             return False
         if save.state.hints.retains:  # these must be in RAM when the request ends
-            for chunk in list(self.held.find(prompt, save.start)):
-                self.held.release(chunk)
+            for chunk in list(self.cached.find(prompt, save.start)):
+                self.cached.release(chunk)
             return False
-        held = self.held
-        chunks = held.add(prompt, save.start, save.runs, self._builder.step.number, has_checkpoint=True)
+        cached = self.cached
+        chunks = cached.add(prompt, save.start, save.runs, self._builder.step.number, has_checkpoint=True)
         if self._client.memory_capacity < MAX_POOLS_WITHOUT_WINDOWS * self.pool_bytes:
-            held.give_up_early_windows(prompt, save.start, save.state.request.num_prompt_tokens)
+            cached.give_up_early_windows(prompt, save.start, save.state.request.num_prompt_tokens)
 
         def on_end(is_verified: bool) -> None:
             for chunk in chunks:
                 chunk.is_verified = is_verified
                 if not is_verified:
-                    held.release(chunk)
+                    cached.release(chunk)
 
         save.on_end = on_end
         return not save.state.options.do_remote_decode
@@ -351,16 +351,16 @@ class PoolKeeper:
 
     def plan_step(self, output: SchedulerOutput) -> None:
         """Take in a step, and tell the daemon what has changed."""
-        if not self.held:
+        if not self.cached:
             return
         scheduled = output.num_scheduled_tokens
         self.demand.num_running = len(scheduled)
         for state in [state for state in self._loaded if state.request.request_id in scheduled]:
-            self._hold_loaded(self.held, state, self._loaded.pop(state))
+            self._add_loaded(self.cached, state, self._loaded.pop(state))
         prefills = self.demand.prefills
         for request_id in [each for each, request in prefills.items() if not tokens_left(request, scheduled)]:
             del prefills[request_id]
-        if self.held.has_changes:
+        if self.cached.has_changes:
             self._tell_daemon()
 
     @property
@@ -387,15 +387,15 @@ class PoolKeeper:
     def _tell_daemon(self, *, is_empty: bool = False) -> None:
         role = self._config.kv_transfer_config
         is_in_hand_offs = role.kv_role != "kv_both" or time.monotonic() < self._last_hand_off + HAND_OFF_SECONDS
-        released, held = self.held.take_changes() if self.held else ([], [])
+        released, cached = self.cached.take_changes() if self.cached else ([], [])
         update = protocol.PoolUpdate(
             id=0,
             model=self.finder.models[0].model.fingerprint if self.finder else "",
             size=self.pool_bytes,
-            serves_others=is_in_hand_offs or not self.held,  # RAM is to keep its copies
+            serves_others=is_in_hand_offs or not self.cached,  # RAM is to keep its copies
             is_empty=is_empty,
             released=released,
-            held=held,
+            cached=cached,
         )
         self._thread.submit(self._send, update)
 
@@ -414,13 +414,13 @@ class PoolKeeper:
         self.demand.num_to_overtake -= len(blocks)
         try:
             for block in blocks:
-                if self.held and (chunk := self.held.by_last_block.get(block.block_id)):
-                    self.held.release(chunk)
+                if self.cached and (chunk := self.cached.by_last_block.get(block.block_id)):
+                    self.cached.release(chunk)
         except Exception as error:  # noqa: BLE001 (the engine boundary)
             self._client.count_fault(error)
         return blocks
 
-    def _hold_loaded(self, held: HeldChunks, state: RequestState, span: range) -> None:
+    def _add_loaded(self, cached: CachedChunks, state: RequestState, span: range) -> None:
         if not (state.prompt and state.may_save) or state.hints.retains:
             return
         request_id = state.request.request_id
@@ -429,7 +429,7 @@ class PoolKeeper:
             for group_id, manager in enumerate(self._managers)
         }
         prompt = state.prompt.up_to(state.request, span.stop)
-        for chunk in held.add(prompt, span.start, tables, self._builder.step.number, has_checkpoint=False):
+        for chunk in cached.add(prompt, span.start, tables, self._builder.step.number, has_checkpoint=False):
             chunk.is_verified = True
 
 

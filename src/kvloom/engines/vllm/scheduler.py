@@ -249,7 +249,7 @@ class ConnectorScheduler:
             self._other_connectors = OtherConnectors(kv_cache_manager)
         wants_events = getattr(self._config.kv_events_config, "enable_kv_cache_events", False)
         if wants_events and not self._config.num_prefill_lookahead_tokens:
-            self.event_publisher = KVEventPublisher(self._client, self._hash_block_size, self.pool.holds)
+            self.event_publisher = KVEventPublisher(self._client, self._hash_block_size, self.pool.has_chunk)
 
     def on_handshake(self, handshakes: dict[Rank, WorkerHandshake]) -> None:
         """Make the first plan from what the workers say of themselves."""
@@ -494,7 +494,7 @@ class ConnectorScheduler:
                     start=save.start,
                     blocks=save.block_runs(),
                     is_after_finish=is_after_finish,
-                    is_kept_in_pool=self.pool.hold(save, prompt),
+                    is_kept_in_pool=self.pool.add_save(save, prompt),
                 )
             except Exception:
                 self.saves_in_flight.remove(save_id)

@@ -356,7 +356,7 @@ class ConnectorWorker:
             future = None
             with self._client.link.counting_faults():
                 are_weights_unchanged = self._watch_weights()
-                if are_weights_unchanged and spec.held_since > self._pages_lost_after:
+                if are_weights_unchanged and spec.cached_since > self._pages_lost_after:
                     future = self._threads.start_late_save(spec.chunks, self._rank_pages, are_weights_unchanged)
             if future:
                 self._running_saves.append(_RunningSave(spec.save_id, future, time.monotonic(), task=None))

@@ -64,7 +64,7 @@ class ClearSweep:
             num_entries = sum(map(len, self.undecidable.values()))
             models = ", ".join(fingerprints[:MAX_SHOWN_MODELS])
             leftovers["search"] = (
-                f"{num_entries:,} entries of this tenant are left that may hold the prompt, of the models "
+                f"{num_entries:,} entries of this tenant are left that may contain the prompt, of the models "
                 f"{models}. Entries of an earlier release or another chunk size are found only by tokens, once their "
                 "engine has joined; SGLang's pages, and a prompt of under 16 tokens, never are. Clear the tenant with "
                 "--salt, or name the prompt's model with --model"

@@ -45,7 +45,7 @@ def _num_local_ranks(config: Any) -> int:
 
 
 def _pool_bytes(config: Any, kv_cache_config: Any) -> int:
-    """Return about how much KV the pools of those workers hold. What several ranks have alike counts once."""
+    """Return about how much KV fits in the pools of those workers. What ranks have alike counts once."""
     if getattr(kv_cache_config, "pipeline_stages", None):
         rank_bytes = kv_cache_config.num_blocks * kv_cache_config.max_stage_bytes_per_block
     else:

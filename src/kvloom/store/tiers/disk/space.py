@@ -116,8 +116,8 @@ class DiskSpace:
         if len(working) == 1:
             return working
         number = self._index.locate(key)
-        if holders := [member for member in working if member.directory.number == number]:
-            return holders
+        if with_number := [member for member in working if member.directory.number == number]:
+            return with_number
         # Daemons that list the directories in other orders must choose alike, or each would delete the other's copy.
         by_path = sorted(working, key=lambda member: member.directory.path)
         first = zlib.crc32(key) % len(by_path)

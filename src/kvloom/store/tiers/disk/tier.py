@@ -135,7 +135,7 @@ class DiskTier:
 
     def describe(self, key: bytes) -> Header | None:
         """Return a record's header, or None if there is no record. A bad one is removed, and raises BadRecord."""
-        for member in self._possible_holders(key):
+        for member in self._members_that_may_have(key):
             if header := self._directories.call(member, partial(member.directory.describe, key)):
                 return header
         return None
@@ -153,7 +153,7 @@ class DiskTier:
 
     def read(self, header: Header, into: Sequence[memoryview]) -> Header | None:
         """Fill `into` with the verified payload, and return the header. Return None if the record is gone."""
-        for member in self._possible_holders(header.key):
+        for member in self._members_that_may_have(header.key):
             if self._directories.call(member, partial(member.directory.read, header, into), is_read=True):
                 self._eviction.add(header.key)
                 return header
@@ -163,8 +163,8 @@ class DiskTier:
 
     def write(self, header: Header, payload: Sequence[memoryview], keep: Container[bytes]) -> bool:
         """Store or replace a record, evicting others if need be. Return False if there is no room."""
-        for holder in self._possible_holders(header.key) if header.expires else ():
-            if replaced := self._directories.call(holder, partial(holder.directory.inspect, header.key)):
+        for other in self._members_that_may_have(header.key) if header.expires else ():
+            if replaced := self._directories.call(other, partial(other.directory.inspect, header.key)):
                 header = with_later_expiry(header, replaced.header)
         # A directory that fails is absent at the next attempt, and one that was full has room.
         for attempts_left in reversed(range(self.num_directories + RETRIES_WHEN_FULL)):
@@ -275,7 +275,7 @@ class DiskTier:
         """Save the records' times of use, and remove this daemon's scratch folders."""
         self._directories.close()
 
-    def _possible_holders(self, key: bytes) -> list[Member]:
+    def _members_that_may_have(self, key: bytes) -> list[Member]:
         """Return the working directory that the index names, or else all: the record may not have been scanned."""
         working = self._directories.require_working()
         number = self._index.locate(key) if self.num_directories > 1 else None
