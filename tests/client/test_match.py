@@ -203,9 +203,9 @@ def test_a_chunk_that_leaves_ram_for_the_disk_before_it_is_registered_matches(op
         """Register nothing, as a matcher that is behind."""
 
     async def _restore(matcher):
-        arrived = list(matcher._arrived_on_disk)
+        num_arrived = len(matcher._arrived_on_disk)
         await restore(matcher)
-        seen_on_disk.update(arrived)
+        seen_on_disk.add(num_arrived)
 
     with monkeypatch.context() as patch:
         patch.setattr(TextMatcher, "_apply_changes", _follow)

@@ -3,12 +3,13 @@
 The store only says which keys have changed. The announcer then looks whether the node contains each, and adds or
 withdraws its hints. When the directory may have lost hints, it announces every key again: a refill.
 
+A disk has a million records. So a key is remembered only by the name of its set in the directory, in a packed set.
+
 Invariant: a key is looked at after each change to it, so its last announcement is true, in whatever order the threads
 reported the changes.
 """
 
 import contextlib
-import itertools
 import logging
 import random
 import threading
@@ -19,7 +20,7 @@ from concurrent.futures import Future
 
 import msgspec
 
-from kvloom.core.containers import ShardedDict
+from kvloom.core.containers import PackedQueue, PackedSet, ShardedDict
 from kvloom.daemon.fleet.directory import (
     HINT_TTL_SECONDS,
     FleetDirectory,
@@ -27,6 +28,7 @@ from kvloom.daemon.fleet.directory import (
     Hint,
     anchor_set_name,
     entry_set_name,
+    key_start_in,
 )
 from kvloom.store.miss_history import MissHistory
 from kvloom.store.tiers.tier import batches
@@ -41,7 +43,7 @@ GATHER_SECONDS = 0.02  # between updates, so that changes go in batches
 RETRY_SECONDS = 0.5
 CLOSE_SECONDS = 1.0  # the longest wait for the thread to unlist the node
 REFILL_SECONDS = HINT_TTL_SECONDS / 3  # between the refills that keep hints from expiring
-MAX_WITHDRAWALS = 1 << 18  # that wait for the directory; older ones are left to expire
+MAX_WITHDRAWALS = 1 << 18  # that wait for a failing directory; older ones are left to expire
 # Each heartbeat looks for the hints of a few recent keys, to notice a cluster that has lost one shard.
 MAX_SAMPLE_KEYS = 64
 SAMPLES_KEPT_PER_BATCH = 16
@@ -70,18 +72,21 @@ class Announcer:
         self._counters = counters
         self._history = history
         self._node_id = describe_node().id
-        self._inbox: deque[_KeyAndAnchors | Future[None]] = deque()  # changes and flushes, in order
+        self._inbox = PackedQueue(list[_KeyAndAnchors], BATCH_KEYS)
+        self._flushes: deque[Future[None]] = deque()
         self._next_heartbeat_at = 0.0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvloom-announcer", daemon=True)
 
         # Only the announcer's thread uses the rest.
-        self._anchors_by_key = ShardedDict[bytes, bytes]()  # for every key that the node contains
-        self._to_add = ShardedDict[bytes, None]()  # a set
-        self._to_withdraw: deque[_KeyAndAnchors] = deque(maxlen=MAX_WITHDRAWALS)
+        self._names = PackedSet()  # the `entry_set_name` of every key that the node contains
+        self._anchors_by_name = ShardedDict[bytes, bytes]()  # for those that have any
+        self._to_add = PackedSet()  # names
+        self._to_withdraw = PackedQueue(list[_KeyAndAnchors], BATCH_KEYS)
+        self._withdrawing: list[_KeyAndAnchors] = []  # the batch that has left that queue, until it is sent
         self._refill_batches: Iterator[list[bytes]] = iter(())
         self._to_refill: list[bytes] = []  # the next batch, which is empty unless a refill is under way
-        self._sample_keys: deque[bytes] = deque(maxlen=MAX_SAMPLE_KEYS)
+        self._sample_names: deque[bytes] = deque(maxlen=MAX_SAMPLE_KEYS)
         self._last_refill_at = 0.0
         self._next_refill_at = 0.0
 
@@ -104,7 +109,7 @@ class Announcer:
         if self.last_error:
             flushed.set_result(None)
         else:
-            self._inbox.append(flushed)
+            self._flushes.append(flushed)
         return flushed
 
     def close(self) -> None:
@@ -140,75 +145,80 @@ class Announcer:
             log.warning("cannot announce to the fleet's directory, and will retry: %s", cause)
         self._counters["fleet_errors"] += 1
         self.last_error = f"{self._directory.url}: {cause}"
+        while len(self._to_withdraw) > MAX_WITHDRAWALS:
+            self._to_withdraw.take_batch()
         self.heartbeat_soon()  # it will show whether the directory has lost anything
 
     # From changes to queued hints
 
     def _read_inbox(self) -> list[Future[None]]:
         """Queue the hints of the changes that have been reported. Return the flushes that wait for them."""
-        flushes = []
-        for _ in range(len(self._inbox)):
-            message = self._inbox.popleft()
-            if isinstance(message, Future):
-                flushes.append(message)
-            else:
-                self._queue_change(*message)
+        flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]  # first: their changes came before them
+        num_unread = len(self._inbox)
+        while num_unread > 0:
+            changes = self._inbox.take_batch()
+            num_unread -= len(changes)
+            for key, anchors in changes:
+                self._queue_change(key, anchors)
         return flushes
 
     def _queue_change(self, key: bytes, anchors: bytes) -> None:
-        known_anchors = self._anchors_by_key.get(key)
+        name = entry_set_name(key)
+        is_known = name in self._names
         if not self._contains(key):
-            self._to_add.discard(key)
-            if known_anchors is not None:
-                self._to_withdraw.append((key, known_anchors))
-                del self._anchors_by_key[key]
-        elif known_anchors is None or (anchors and not known_anchors):
-            self._anchors_by_key[key] = anchors
-            self._to_add[key] = None
+            if is_known:
+                self._names.discard(name)
+                self._to_add.discard(name)
+                self._to_withdraw.append((key, self._anchors_by_name.pop(name, b"")))
+        elif not is_known or (anchors and name not in self._anchors_by_name):
+            self._names.add(name)
+            self._to_add.add(name)
+            if anchors:
+                self._anchors_by_name[name] = anchors
 
     # From queued hints to the directory
 
     def _update_directory(self) -> None:
-        """Send every queued change, and one batch of any refill. A batch leaves its queue only once it is sent."""
+        """Send every queued change, and one batch of any refill. A batch is forgotten only once it is sent."""
         self._heartbeat_if_due()
-        while self._to_withdraw:  # first, as a key may have come back since
-            self._withdraw_batch()
+        while self._withdrawing or self._to_withdraw:  # first, as a key may have come back since
+            self._withdrawing = self._withdrawing or self._to_withdraw.take_batch()
+            self._withdraw_hints(self._withdrawing)
+            self._withdrawing = []
             self._heartbeat_if_due()
-        for keys in batches(self._to_add, BATCH_KEYS):
-            self._add_hints(keys)
-            for key in keys:
-                del self._to_add[key]
+        for names in batches(self._to_add, BATCH_KEYS):
+            self._add_hints(names)
+            for name in names:
+                self._to_add.discard(name)
             self._heartbeat_if_due()
         if self._to_refill:
-            self._add_hints([key for key in self._to_refill if key in self._anchors_by_key])
+            self._add_hints([name for name in self._to_refill if name in self._names])
             self._to_refill = next(self._refill_batches, [])
 
-    def _withdraw_batch(self) -> None:
-        batch = list(itertools.islice(self._to_withdraw, BATCH_KEYS))
-        self._directory.remove_hints([hint for key, anchors in batch for hint in self._hints_of(key, anchors)])
+    def _withdraw_hints(self, batch: list[_KeyAndAnchors]) -> None:
+        hints_by_key = [(key, self._hints_of(entry_set_name(key), anchors)) for key, anchors in batch]
+        self._directory.remove_hints([hint for _, hints in hints_by_key for hint in hints])
 
         # What was cleared or has expired should leave no trace. Looking its sets up removes the hints of dead nodes,
         # such as those of this daemon before a restart.
         sets_to_purge = []
-        for key, anchors in batch:
+        for key, hints in hints_by_key:
             if self._history.removal_reason(key) in ("cleared", "expired"):
-                sets_to_purge += [set_name for set_name, _ in self._hints_of(key, anchors)]
+                sets_to_purge += [set_name for set_name, _ in hints]
         if sets_to_purge:
             self._directory.find_holders(sets_to_purge)
 
-        for _ in batch:
-            self._to_withdraw.popleft()
+    def _add_hints(self, names: list[bytes]) -> None:
+        hints = [hint for name in names for hint in self._hints_of(name, self._anchors_by_name.get(name, b""))]
+        self._directory.add_hints(hints)
+        self._sample_names.extend(_sample_up_to(names, SAMPLES_KEPT_PER_BATCH))
+        self._counters["fleet_announced"] += len(names)
 
-    def _add_hints(self, keys: list[bytes]) -> None:
-        self._directory.add_hints([hint for key in keys for hint in self._hints_of(key, self._anchors_by_key[key])])
-        self._sample_keys.extend(_sample_up_to(keys, SAMPLES_KEPT_PER_BATCH))
-        self._counters["fleet_announced"] += len(keys)
-
-    def _hints_of(self, key: bytes, anchors: bytes) -> list[Hint]:
-        """Return the hint of an entry, and one for each anchor of its chunk."""
-        hints = [(entry_set_name(key), self._node_id)]
+    def _hints_of(self, name: bytes, anchors: bytes) -> list[Hint]:
+        """Return the hint in an entry's set, and one for each anchor of its chunk."""
+        hints = [(name, self._node_id)]
         # The member names the chunk too, as other chunks of this node may have the same anchor.
-        member = self._node_id + key[:CHUNK_TAG_BYTES]
+        member = self._node_id + key_start_in(name)[:CHUNK_TAG_BYTES]
         for start in range(0, len(anchors), ANCHOR_BYTES):
             hints.append((anchor_set_name(anchors[start : start + ANCHOR_BYTES]), member))
         return hints
@@ -222,7 +232,7 @@ class Announcer:
             return
         node_ttl = self._directory.node_ttl
         self._next_heartbeat_at = now + node_ttl / HEARTBEATS_PER_TTL
-        node = msgspec.structs.replace(self._describe_node(), entries=len(self._anchors_by_key))
+        node = msgspec.structs.replace(self._describe_node(), entries=len(self._names))
         result = self._directory.heartbeat(node, self._choose_sample_hints())
 
         # A directory that is short of memory evicts hints all the time, so it gets a pause between refills.
@@ -233,17 +243,17 @@ class Announcer:
 
     def _choose_sample_hints(self) -> list[Hint]:
         """Return a few hints that the directory should have."""
-        announced = [key for key in self._sample_keys if key in self._anchors_by_key and key not in self._to_add]
-        return [(entry_set_name(key), self._node_id) for key in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
+        announced = [name for name in self._sample_names if name in self._names and name not in self._to_add]
+        return [(name, self._node_id) for name in _sample_up_to(announced, SAMPLES_CHECKED_PER_HEARTBEAT)]
 
     def _start_refill(self, now: float) -> None:
         if self._last_refill_at:  # at the first heartbeat, nothing has been announced yet
             self._counters["fleet_refills"] += 1
-            self._refill_batches = batches(self._anchors_by_key, BATCH_KEYS)
+            self._refill_batches = batches(self._names, BATCH_KEYS)
             self._to_refill = next(self._refill_batches, [])
         self._last_refill_at = now
         self._next_refill_at = now + REFILL_SECONDS
 
 
-def _sample_up_to(keys: list[bytes], count: int) -> list[bytes]:
-    return random.sample(keys, min(len(keys), count))
+def _sample_up_to(names: list[bytes], count: int) -> list[bytes]:
+    return random.sample(names, min(len(names), count))

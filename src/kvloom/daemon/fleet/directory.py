@@ -98,6 +98,11 @@ def entry_set_name(key: bytes) -> bytes:
     return b"e" + key[:_HINTED_HASH_BYTES] + key[CHAIN_HASH_BYTES:]
 
 
+def key_start_in(set_name: bytes) -> bytes:
+    """Return the first bytes of the key that has this `entry_set_name`."""
+    return set_name[1 : 1 + _HINTED_HASH_BYTES]
+
+
 def anchor_set_name(anchor: bytes) -> bytes:
     """Return the name of the set of the nodes that contain an anchor."""
     return b"a" + anchor

@@ -5,6 +5,7 @@ This file allocates the arrays, and converts to and from messages. `kernels.py` 
 Invariant: a matched segment's tokens equal the query's, and its chunk is of a scope that was asked for.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -37,8 +38,9 @@ class TextIndex:
         self._is_anchor = np.empty(MAX_CHUNK_SIZE, np.bool_)
         self._num_rows_touched = 0  # in `Tables.chunks`, whether in use or free
         self._num_tokens_touched = 0  # in `Tables.text`, likewise
-        self._free_rows: list[int] = []
-        self._free_text_starts: defaultdict[int, list[int]] = defaultdict(list)  # by the size of the block
+        # These two are arrays, as the garbage collector would walk lists.
+        self._free_rows = array("q")
+        self._free_text_starts: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))  # by the block's size
         self._compile_kernels()
 
     def __len__(self) -> int:
@@ -265,12 +267,12 @@ def _text_block_size(num_tokens: int) -> int:
     return num_tokens + -num_tokens % _TEXT_BLOCK_TOKENS
 
 
-def _with_room(array: NDArray[Scalar], num_rows: int) -> NDArray[Scalar]:
-    """Return the array if it has `num_rows`, or else a copy with twice as many."""
-    if num_rows <= len(array):
-        return array
-    grown = np.empty((2 * num_rows, *array.shape[1:]), array.dtype)
-    grown[: len(array)] = array
+def _with_room(table: NDArray[Scalar], num_rows: int) -> NDArray[Scalar]:
+    """Return the table if it has `num_rows`, or else a copy with twice as many."""
+    if num_rows <= len(table):
+        return table
+    grown = np.empty((2 * num_rows, *table.shape[1:]), table.dtype)
+    grown[: len(table)] = table
     return grown
 
 

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from kvloom.core.containers import PackedQueue
 from kvloom.core.protocol import Gap, Match, MatchedSegment
 from kvloom.core.record import Header
 from kvloom.core.threads import ThreadPool
@@ -57,15 +58,17 @@ class TextMatcher:
         self._text_index: TextIndex | None = None  # created on that thread, at its first use
         self._stats = {"matcher_chunks": 0, "matcher_bytes": 0}
 
-        # The disk appends to these two queues from its threads. A change comes with the header that RAM had, as RAM
-        # may evict the entry to the disk before the change is handled.
-        self._changes: deque[tuple[bytes, Header | None]] = deque()
-        self._arrived_on_disk: deque[bytes] = deque()  # records on the disk, whose token ids are still to be read
+        # Arrivals in RAM are queued as headers, as RAM may evict an entry to the disk before it is indexed.
+        self._arrived_in_memory: deque[Header] = deque()
+        # The disk appends to these two queues from its threads, and may report a million keys at once.
+        self._departed = PackedQueue(list[bytes], BATCH_KEYS)  # from RAM or from the disk
+        self._arrived_on_disk = PackedQueue(list[bytes], BATCH_KEYS)  # records whose token ids are still to be read
         self._disk_watched: asyncio.Future[None] | None = None  # done once the records so far are in that queue
         self._changes_task: asyncio.Task[None] | None = None
         self._disk_task: asyncio.Task[None] | None = None
 
-        self._failed_reads: set[bytes] = set()
+        self._failed_reads = PackedQueue(list[bytes], BATCH_KEYS)
+        self._num_reads_to_retry = 0  # of those, whose time has come
         self._retry_at = 0.0
         self._backoff_seconds = RETRY_SECONDS
 
@@ -76,9 +79,7 @@ class TextMatcher:
         self.is_started = True
         self._started_at = time.monotonic()
         self._index.watchers.append(self._on_memory_change)
-        self._changes.extend(
-            (key, entry.header) for key, entry in self._index.entries.items() if entry.header.token_bytes
-        )
+        self._arrived_in_memory += (entry.header for entry in self._index.entries.values() if entry.header.token_bytes)
         if self._disk:
             # It starts by reporting every record, which is too much for the event loop.
             self._disk_watched = asyncio.wrap_future(self._thread.submit(self._disk.watch, self._on_disk_change))
@@ -86,13 +87,12 @@ class TextMatcher:
     def tick(self) -> None:
         """Start a task for each queue that has work and no task."""
         if self._failed_reads and time.monotonic() >= self._retry_at:
-            self._arrived_on_disk.extend(self._failed_reads)
-            self._failed_reads.clear()
+            self._num_reads_to_retry = len(self._failed_reads)
             self._retry_at = time.monotonic() + self._backoff_seconds
             self._backoff_seconds = min(2 * self._backoff_seconds, MAX_BACKOFF_SECONDS)
-        if self._changes and not _is_running(self._changes_task):
+        if self._longest_backlog() and not _is_running(self._changes_task):
             self._changes_task = asyncio.create_task(self._apply_changes())
-        if self._arrived_on_disk and not _is_running(self._disk_task):
+        if (self._arrived_on_disk or self._num_reads_to_retry) and not _is_running(self._disk_task):
             self._disk_task = asyncio.create_task(self._index_disk_records())
 
     async def match(
@@ -121,7 +121,7 @@ class TextMatcher:
     async def flush(self, deadline: float) -> bool:
         """Wait until the index shows what was committed before now. Return False if that is late."""
         # Even with no changes there is one call, which waits behind a batch that the thread is working on.
-        num_batches = len(self._changes) // BATCH_KEYS + 1
+        num_batches = self._longest_backlog() // BATCH_KEYS + 1
         for _ in range(num_batches):
             if await self._call_on_thread(self._take_changes(), deadline) is None:
                 return time.monotonic() < deadline  # a failure is counted, and waiting will not mend it
@@ -141,52 +141,62 @@ class TextMatcher:
 
     def _on_memory_change(self, key: bytes) -> None:
         entry = self._index.entries.get(key)
-        self._changes.append((key, entry.header if entry else None))
+        if entry is None:
+            self._departed.append(key)
+        elif entry.header.token_bytes:
+            self._arrived_in_memory.append(entry.header)
 
     def _on_disk_change(self, key: bytes, has_arrived: bool) -> None:
         if has_arrived:
             self._arrived_on_disk.append(key)
         else:
-            self._changes.append((key, None))
+            self._departed.append(key)
+
+    def _longest_backlog(self) -> int:
+        """Return the length of the longer of the queues that `_take_changes` takes from."""
+        return max(len(self._arrived_in_memory), len(self._departed))
 
     def _is_stored(self, key: bytes) -> bool:
         return key in self._index.entries or bool(self._disk and self._disk.is_indexed(key))
 
     async def _apply_changes(self) -> None:
         """Apply the queued changes to the index, a batch at a time."""
-        while self._changes:
+        while self._longest_backlog():
             await self._call_on_thread(self._take_changes())
 
     def _take_changes(self) -> Callable[["TextIndex"], bool]:
-        """Take a batch of changes from the queue, and return the call that applies it.
+        """Take a batch of changes from each queue, and return the call that applies it.
 
         Submit that call before any `await`, or a later batch could overtake it.
         """
-        added = []
-        removed = []
-        for _ in range(min(BATCH_KEYS, len(self._changes))):
-            key, header = self._changes.popleft()
-            if not self._is_stored(key):
-                removed.append(key)
-            elif header:
-                added.append(header)
+        arrived = [self._arrived_in_memory.popleft() for _ in range(min(BATCH_KEYS, len(self._arrived_in_memory)))]
+        added = [header for header in arrived if self._is_stored(header.key)]
+        removed = [key for key in self._departed.take_batch() if not self._is_stored(key)]
         return partial(self._update_index, added=added, removed=removed)
 
     async def _index_disk_records(self) -> None:
         """Index the queued records that only the disk contains, by reading their token ids."""
-        while self._arrived_on_disk:
-            batch = [self._arrived_on_disk.popleft() for _ in range(min(BATCH_KEYS, len(self._arrived_on_disk)))]
+        while batch := self._take_unread_keys():
             for reader in self._readers:
                 disk_only = [key for key in batch if key not in self._index.entries and self._is_stored(key)]
                 if disk_only:
                     await self._read_and_index(reader, disk_only)
             await asyncio.sleep(0)
 
+    def _take_unread_keys(self) -> list[bytes]:
+        """Take a batch of the records that have arrived, or else of those that are due for another attempt."""
+        if self._arrived_on_disk or not self._num_reads_to_retry:
+            return self._arrived_on_disk.take_batch()
+        batch = self._failed_reads.take_batch()
+        self._num_reads_to_retry = max(self._num_reads_to_retry - len(batch), 0)
+        return batch
+
     async def _read_and_index(self, reader: TierReader, keys: list[bytes]) -> None:
         while reader.is_unavailable:
             await asyncio.sleep(RETRY_SECONDS)
         headers = await reader.query_headers(keys, time.monotonic() + READ_SECONDS)
-        self._failed_reads.update(key for key in keys if key not in headers)
+        for key in set(keys) - headers.keys():
+            self._failed_reads.append(key)
         added = [header for key, header in headers.items() if header and self._is_stored(key)]
         await self._call_on_thread(partial(self._update_index, added=added, removed=()))
 
