@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kvloom.config import load_settings
-from kvloom.store import adaptive
+from kvloom.store import adaptive, eviction
 from kvloom.store.eviction import LruPolicy, make_policy
 
 from support import CHUNK, ENTRY, MODEL, Engine, hit, prompt, wait_until
@@ -161,3 +161,21 @@ def test_a_policy_that_is_dropped_frees_its_keys():
     assert sys.getrefcount(key) > before + 1
     del policy, chain
     assert sys.getrefcount(key) == before
+
+
+def test_lru_keeps_one_order_across_its_two_dicts(monkeypatch):
+    monkeypatch.setattr(eviction, "MAX_OLDEST_KEYS", 3)
+    rng = random.Random(0)
+    keys = [bytes([number]) for number in range(12)]
+    policy = LruPolicy()
+    order = []  # oldest first
+    for _ in range(3000):
+        added, discarded, touched, *in_use = rng.sample(keys, rng.randint(3, len(keys)))
+        policy.add(added)
+        policy.discard(discarded)
+        policy.touch([touched])
+        order = [key for key in dict.fromkeys([*order, added]) if key != discarded]
+        order.sort(key=touched.__eq__)
+        passed_over = list(itertools.takewhile(in_use.__contains__, order))
+        order = order[len(passed_over) :] + passed_over
+        assert policy.victim(set(keys).difference(in_use).__contains__) == (None if order[0] in in_use else order[0])

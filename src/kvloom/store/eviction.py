@@ -4,9 +4,10 @@ RAM and the disk tier each keep one `TierLedger`. The ledger only chooses keys; 
 """
 
 import heapq
+import itertools
 import math
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self
 
@@ -17,6 +18,7 @@ from kvloom.store.miss_history import MissHistory
 
 DEFAULT_TENANT = "default"  # among quotas, it stands for each salt that has no quota of its own
 EXPIRY_BATCH = 512  # keys
+MAX_OLDEST_KEYS = 512  # that LRU keeps apart as its next victims
 MIN_STALE_SECONDS = 1024  # with no key left, that the expiry heap may always have
 
 KeyFilter = Callable[[bytes], bool]
@@ -60,25 +62,32 @@ class LruPolicy:
 
     A chunk is useless without those before it. Touching a chain from its tail to its head keeps every parent
     younger than its children, so no tree is needed.
+
+    The order is in plain dicts of bytes, which the garbage collector passes over. It would walk an `OrderedDict`.
     """
 
     def __init__(self) -> None:
-        self._order: OrderedDict[bytes, None] = OrderedDict()  # oldest first
+        # A dict finds its first key only by skipping all that were removed before it. So victims come from a short one.
+        self._oldest: dict[bytes, bool] = {}  # oldest first; each value is True
+        self._younger: dict[bytes, bool] = {}  # the rest, likewise
 
     def add(self, key: bytes) -> None:
         """Add a new key as the youngest."""
-        self._order[key] = None
+        if key not in self._oldest:
+            self._younger[key] = True
 
     def discard(self, key: bytes) -> None:
         """Remove a key, if it is tracked."""
-        self._order.pop(key, None)
+        self._oldest.pop(key, None)
+        self._younger.pop(key, None)
 
     def touch(self, chain: Sequence[bytes]) -> None:
         """Make a chain's keys the youngest, and its head the youngest of all."""
-        order = self._order
+        oldest = self._oldest
+        younger = self._younger
         for key in reversed(chain):
-            if key in order:
-                order.move_to_end(key)
+            if younger.pop(key, False) or oldest.pop(key, False):
+                younger[key] = True
 
     def record_request(self, chain: Sequence[bytes], num_hits: int, now: float | None = None) -> None:
         """Do nothing, as LRU needs only `touch`."""
@@ -88,11 +97,14 @@ class LruPolicy:
 
     def victim(self, is_evictable: KeyFilter) -> bytes | None:
         """Return the oldest evictable key. Keys that are passed over are in use, so they become the youngest."""
-        for _ in range(len(self._order)):
-            key = next(iter(self._order))
+        for _ in range(len(self._oldest) + len(self._younger)):
+            if not self._oldest:
+                keys = list(itertools.islice(self._younger, MAX_OLDEST_KEYS))
+                self._oldest = {key: self._younger.pop(key) for key in keys}
+            key = next(iter(self._oldest))
             if is_evictable(key):
                 return key
-            self._order.move_to_end(key)
+            self._younger[key] = self._oldest.pop(key)
         return None
 
 
@@ -108,7 +120,7 @@ class ExpiryQueue:
 
     def __init__(self) -> None:
         self._expiries: dict[bytes, int] = {}
-        self._keys_by_second: dict[int, set[bytes]] = {}
+        self._keys_by_second: dict[int, dict[bytes, None]] = {}  # not sets, which the garbage collector would walk
         self._seconds: list[int] = []  # a heap, which also has seconds with no key left
 
     def __len__(self) -> int:
@@ -117,18 +129,18 @@ class ExpiryQueue:
     def set(self, key: bytes, expires: int) -> None:
         """Set when a key is due. 0 means never, and removes the key."""
         if old := self._expiries.pop(key, 0):
-            self._keys_by_second[old].remove(key)
+            del self._keys_by_second[old][key]
             if not self._keys_by_second[old]:
                 del self._keys_by_second[old]
         if not expires:
             return
         self._expiries[key] = expires
         if expires not in self._keys_by_second:
-            self._keys_by_second[expires] = set()
+            self._keys_by_second[expires] = {}
             heapq.heappush(self._seconds, expires)
             if len(self._seconds) > 2 * len(self._keys_by_second) + MIN_STALE_SECONDS:
                 self._seconds = sorted(self._keys_by_second)
-        self._keys_by_second[expires].add(key)
+        self._keys_by_second[expires][key] = None
 
     @property
     def may_have_due(self) -> bool:
@@ -141,8 +153,9 @@ class ExpiryQueue:
         while len(due) < limit and self.may_have_due:
             keys = self._keys_by_second.get(self._seconds[0])
             if keys:
-                due.append(keys.pop())
-                del self._expiries[due[-1]]
+                key, _ = keys.popitem()
+                del self._expiries[key]
+                due.append(key)
             else:
                 self._keys_by_second.pop(heapq.heappop(self._seconds), None)
         return due

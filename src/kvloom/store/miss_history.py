@@ -4,7 +4,6 @@ It keeps only numbers, strings and bytes. The garbage collector passes those ove
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -44,35 +43,33 @@ class MissHistory:
         self._removal_reasons = _RecentItems[str]()
         self._successor_tokens = _RecentItems[int]()
         self._prompts_by_digest = _RecentItems[tuple[bytes, ...]]()  # each `StoredPrompt` is encoded
+        # The lock is only for the prompts. A race in the other maps could only misname a miss, and the event loop must
+        # not queue behind a scan's threads for each entry of a store.
         self._lock = threading.Lock()
 
     def record_insert(self, header: Header) -> None:
         """Remember that an entry has arrived on some tier."""
         parent_hash = hash(header.parent)
-        with self._lock:
-            self._removal_reasons.discard(hash(header.key))
-            longest = self._successor_tokens.get(parent_hash) or 0
-            self._successor_tokens.put(parent_hash, max(header.tokens, longest))
+        self._removal_reasons.discard(hash(header.key))
+        longest = self._successor_tokens.get(parent_hash) or 0
+        self._successor_tokens.put(parent_hash, max(header.tokens, longest))
         text = header.signature or header.salted_signature
         if text and (signature := PromptSignature.parse(text)):
             self._add_prompt(signature, header)
 
     def record_removal(self, key: bytes, reason: str) -> None:
         """Remember why a key left, or was never stored. `reason` is the name of a miss reason."""
-        with self._lock:
-            self._removal_reasons.put(hash(key), reason)
-            if reason == "cleared":
-                self._successor_tokens.discard(hash(key))
+        self._removal_reasons.put(hash(key), reason)
+        if reason == "cleared":
+            self._successor_tokens.discard(hash(key))
 
     def removal_reason(self, key: bytes) -> str | None:
         """Return why a key left, or None if that is not known."""
-        with self._lock:
-            return self._removal_reasons.get(hash(key))
+        return self._removal_reasons.get(hash(key))
 
     def successor_tokens(self, key: bytes) -> int:
         """Return the tokens of the longest chunk that was stored right after `key`, or 0."""
-        with self._lock:
-            return self._successor_tokens.get(hash(key)) or 0
+        return self._successor_tokens.get(hash(key)) or 0
 
     def prompts_with(self, digest: str) -> tuple[StoredPrompt, ...]:
         """Return the stored prompts whose signatures have this digest, the latest first."""
@@ -126,21 +123,21 @@ class _RecentItems(Generic[V]):
     """A map that forgets its oldest items a generation at a time, and so needs no memory for each item's age."""
 
     def __init__(self) -> None:
-        self._generations: deque[dict[int, V]] = deque([{}], maxlen=GENERATIONS + 1)  # the newest first
+        self._generations: list[dict[int, V]] = [{}]  # the newest first; it is replaced, and never changed
 
     def copy_generations(self) -> list[dict[int, V]]:
         return [generation.copy() for generation in self._generations]
 
     def get(self, key: int) -> V | None:
         for generation in self._generations:
-            if key in generation:
-                return generation[key]
+            if (value := generation.get(key)) is not None:
+                return value
         return None
 
     def put(self, key: int, value: V) -> None:
         self.discard(key)
         if len(self._generations[0]) >= MAX_ITEMS // GENERATIONS:
-            self._generations.appendleft({})
+            self._generations = [{}, *self._generations[:GENERATIONS]]
         self._generations[0][key] = value
 
     def discard(self, key: int) -> None:

@@ -13,7 +13,7 @@ from kvloom.core.urls import Url
 from kvloom.store.tiers import reaper, size_limit
 from kvloom.store.tiers.backend import Backend, Head, expiry_of
 from kvloom.store.tiers.disk import DiskTier
-from kvloom.store.tiers.folder import FolderMarkers
+from kvloom.store.tiers.folder import Folder, FolderMarkers
 from kvloom.store.tiers.markers import Marker, MemoryMarkers
 from kvloom.store.tiers.remote import RemoteTier
 from kvloom.store.tiers.schemes import open_tiers
@@ -267,6 +267,19 @@ def test_a_record_that_expires_while_it_is_written_is_removed_at_once(cleanup):
     kept = make_header(2, in_seconds(30))
     tier.write(kept, PAYLOAD, ())
     assert list(shelf.records) == [kept.key]
+
+
+def test_markers_in_a_folder_come_by_their_second_without_other_files(tmp_path):
+    markers = Folder(str(tmp_path), private=True).markers
+    added = [Marker(1_800_000_000 + number * 7 % 23, bytes([number])) for number in range(100)]
+    for marker in added:
+        markers.add(marker)
+    first_folder = min(tmp_path.rglob("18*-*")).parent
+    for name in ("notes.txt", Marker(1_900_000_000, b"elsewhere").name):
+        (first_folder / name).touch()
+    listed = list(markers)
+    assert sorted(listed) == sorted(added)
+    assert [marker.expires for marker in listed] == sorted(marker.expires for marker in added)
 
 
 def test_markers_in_memory_forget_none_however_many():

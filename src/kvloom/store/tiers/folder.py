@@ -20,6 +20,7 @@ import re
 import stat
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -309,21 +310,22 @@ class FolderMarkers(Markers):
 
     def remove(self, markers: Sequence[Marker]) -> None:
         """Remove the markers' files, and the folders that this leaves empty."""
-        paths = [Path(self._folder.path, _marker_path(marker)) for marker in markers]
+        paths = [f"{self._folder.path}/{_marker_path(marker)}" for marker in markers]
         for path in paths:
             with suppress_gone():
-                path.unlink()
-        for parent in {path.parent for path in paths}:
+                os.unlink(path)
+        for parent in set(map(os.path.dirname, paths)):
             with contextlib.suppress(OSError):  # it is not empty
-                parent.rmdir()
-                parent.parent.rmdir()
+                os.rmdir(parent)
+                os.rmdir(os.path.dirname(parent))
 
     def __iter__(self) -> Iterator[Marker]:
-        """Yield the markers, the earliest first. A file in the wrong folder is no marker."""
+        """Yield the markers, the earliest second first. A file in the wrong folder is no marker."""
         for outer in _numbered_subfolders(f"{self._folder.path}/{MARKERS_FOLDER}"):
             for inner in _numbered_subfolders(outer):
-                markers = filter(None, (Marker.parse(file.name) for file in list_folder(inner)))
-                yield from sorted(marker for marker in markers if inner.endswith(os.path.dirname(_marker_path(marker))))
+                for marker in filter(None, map(Marker.parse, _names_by_second(inner))):
+                    if inner.endswith(os.path.dirname(_marker_path(marker))):
+                        yield marker
 
 
 @contextlib.contextmanager
@@ -382,6 +384,17 @@ def _is_unfinished(file: os.DirEntry[str], in_kvloom_folder: bool) -> bool:
 def _marker_path(marker: Marker) -> str:
     name = marker.name
     return f"{MARKERS_FOLDER}/{name[:6]}/{name[6:9]}/{name}"
+
+
+def _names_by_second(path: str) -> Iterator[str]:
+    """Yield the names in a folder of markers, in the order of their times. One sort of all would keep the GIL."""
+    names_by_second: defaultdict[str, dict[str, None]] = defaultdict(dict)  # the garbage collector would walk lists
+    with suppress_gone(), contextlib.suppress(NotADirectoryError), os.scandir(path) as files:
+        for file in files:
+            second, _, _ = file.name.partition("-")
+            names_by_second[second][file.name] = None
+    for second in sorted(names_by_second):
+        yield from names_by_second.pop(second)
 
 
 def _numbered_subfolders(path: str) -> list[str]:
