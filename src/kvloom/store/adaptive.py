@@ -1,6 +1,6 @@
 """Evicts the key that is expected to bring the fewest hits, as far as it can afford to differ from LRU.
 
-`AdaptivePolicy` chooses the victims, by the values that `ReuseModel` learns. Its containers come last in the file.
+`AdaptivePolicy` chooses the victims, by the values that `ReuseModel` learns with the statistics in hazards.py.
 
 Invariants:
 - Only the end of a chain is chosen, so no tail outlives its head.
@@ -21,7 +21,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+
+from kvloom.store import hazards
 
 ALLOWANCE = 0.0045
 MAX_CREDIT_FILLS = 8  # of RAM, so that old winnings do not pay for a long run of losses
@@ -42,15 +43,8 @@ WATCHED_TICKS = 1024  # for which a key's return is waited for
 TICKS_PER_FILL = 16  # in the time that it takes to request as many keys as RAM contains
 MIN_TICK_KEYS = 64
 REVALUE_TICKS = 4  # from one computation of the values to the next
-HALF_LIFE_TICKS = 2048  # of evidence
-NEIGHBOUR_WEIGHT = 0.25
+EVIDENCE_DECAY = 0.5 ** (1 / 2048)  # in each tick
 PRIOR_REQUESTS = 4  # a class's own evidence weighs as much as the others' once it has so many requests' returns
-_BAND_EDGES = np.array([0, *(2 ** (step / 2) for step in range(12, 64))])  # of the bands of age, on the clock
-_BAND_STARTS = _BAND_EDGES[:-1].tolist()
-_BAND_WIDTHS = np.diff(_BAND_EDGES)
-_NUM_BANDS = len(_BAND_WIDTHS)
-
-Floats = NDArray[np.float64]
 
 
 class _QueueLink(msgspec.Struct, eq=False, gc=False):
@@ -348,10 +342,10 @@ class ReuseModel:
         self._tick_starts = np.zeros(WATCHED_TICKS)
         self._watched_keys = np.zeros((WATCHED_TICKS, num_classes))  # that were last requested in that tick
         self._age_bands = [0] * WATCHED_TICKS  # that those keys are in, at about the middle of this tick
-        self._returns = np.zeros((_NUM_BANDS, num_classes))
-        self._exposure = np.zeros((_NUM_BANDS, num_classes))  # the time that watched keys have spent in each band
+        self._returns = np.zeros((hazards.NUM_BANDS, num_classes))
+        self._exposure = np.zeros((hazards.NUM_BANDS, num_classes))  # the time that watched keys spent in each band
         self._relative_rates = np.ones(num_classes)  # each class's rate of return, as a multiple of the common one
-        self._values = [[0.0] * _NUM_BANDS] * num_classes
+        self._values = [[0.0] * hazards.NUM_BANDS] * num_classes
 
     def value(self, key_class: int, tick: int) -> float:
         """Return the hits that a key last requested in `tick` will bring for each unit of time in RAM."""
@@ -370,7 +364,7 @@ class ReuseModel:
         row = tick % WATCHED_TICKS
         self._watched_keys[row, key_class] -= num_keys
         if has_returned:
-            band = bisect.bisect_right(_BAND_STARTS, self._now - self._tick_starts[row]) - 1
+            band = bisect.bisect_right(hazards.BAND_STARTS, self._now - self._tick_starts[row]) - 1
             self._returns[band, key_class] += num_keys
 
     def advance(self, num_keys: int, num_resident: int, seconds: float | None) -> None:
@@ -388,10 +382,11 @@ class ReuseModel:
         row = self.tick % WATCHED_TICKS
         self._tick_starts[row] = self._now
         self._watched_keys[row] = 0
-        ages = self._now - self._tick_starts + elapsed / 2
-        self._age_bands = (np.searchsorted(_BAND_EDGES[:-1], ages, "right") - 1).tolist()
+        self._age_bands = hazards.find_bands(self._now - self._tick_starts + elapsed / 2)
         if self.tick % REVALUE_TICKS == 0:
-            self._values = _gittins_indices(self._estimate_hazards().T).tolist()
+            prior = PRIOR_REQUESTS * self._num_keys / self._num_requests
+            rates, self._relative_rates = hazards.estimate(self._returns, self._exposure, self._relative_rates, prior)
+            self._values = hazards.gittins_indices(rates.T).tolist()
 
     def _catch_up(self, seconds: float | None, num_keys: int) -> float:
         """Return the seconds by which this request moves the clock. It never goes back."""
@@ -408,55 +403,9 @@ class ReuseModel:
         """Count this tick's waiting for every watched key, in each band that it passed through. All evidence decays."""
         rows = np.arange(self.tick, max(self.tick - WATCHED_TICKS, -1), -1) % WATCHED_TICKS  # the youngest first
         ages = self._now - self._tick_starts[rows]
-        # As [edge, row]: for how much of the tick the row's keys were younger than the edge.
-        time_below = np.clip(_BAND_EDGES[:, None] - (ages - elapsed), 0, elapsed)
-        time_in_band = np.diff(time_below, axis=0)
-        bands, places = np.nonzero(time_in_band)  # most rows are in one band, so a product of matrices would be slower
-        if len(bands):
-            waiting = time_in_band[bands, places, None] * self._watched_keys[rows[places]]
-            band_starts = np.flatnonzero(np.diff(bands, prepend=-1))
-            self._exposure[bands[band_starts]] += np.add.reduceat(waiting, band_starts)
-        decay = 0.5 ** (1 / HALF_LIFE_TICKS)
-        self._exposure *= decay
-        self._returns *= decay
-
-    def _estimate_hazards(self) -> Floats:
-        """Return the returns per unit of time, as [band, class].
-
-        With little evidence, that is the class's relative rate times the band's common rate.
-        """
-        returns = _smooth(self._returns)
-        exposure = _smooth(self._exposure / _BAND_WIDTHS[:, None]) * _BAND_WIDTHS[:, None]
-        prior = PRIOR_REQUESTS * self._num_keys / self._num_requests
-        common_rates = (returns.sum(1) / (exposure @ self._relative_rates + 1) + 1e-15)[:, None]
-        expected = common_rates * exposure
-        self._relative_rates = (returns.sum(0) + prior) / (expected.sum(0) + prior)
-        hazards: Floats = common_rates * (returns + prior) / (expected + prior / self._relative_rates)
-        return hazards
-
-
-def _smooth(by_band: Floats) -> Floats:
-    """Return each band's evidence mixed with its two neighbours', as a few long prompts make it lumpy."""
-    mixed = by_band * (1 - 2 * NEIGHBOUR_WEIGHT)
-    mixed[1:] += by_band[:-1] * NEIGHBOUR_WEIGHT
-    mixed[:-1] += by_band[1:] * NEIGHBOUR_WEIGHT
-    return mixed
-
-
-def _gittins_indices(hazards: Floats) -> Floats:
-    """Return hits over time in RAM as [class, band], from that band to whichever later one makes it highest."""
-    decay = hazards * _BAND_WIDTHS
-    survival = np.exp(-np.minimum(decay, 3))  # some keys always stay, so that the later bands do not round to nothing
-    hits = np.cumprod(survival, 1) / survival * -np.expm1(-decay)
-    time_in_ram = hits / hazards
-    best = hazards.copy()
-    total_hits = hits
-    total_time = time_in_ram
-    for extra_bands in range(1, _NUM_BANDS):
-        total_hits = total_hits[:, :-1] + hits[:, extra_bands:]
-        total_time = total_time[:, :-1] + time_in_ram[:, extra_bands:]
-        np.maximum(best[:, :-extra_bands], total_hits / total_time, out=best[:, :-extra_bands])
-    return best
+        hazards.add_exposure(self._exposure, self._watched_keys[rows], ages, elapsed)
+        self._exposure *= EVIDENCE_DECAY
+        self._returns *= EVIDENCE_DECAY
 
 
 # These containers never stop to copy or scan all that they contain. The garbage collector does not see their nodes,
