@@ -1,5 +1,7 @@
 """What `kvloom doctor` finds in the environment, and what its trial daemon leaves behind."""
 
+import json
+
 import pytest
 
 from kvloom.cli import doctor
@@ -27,3 +29,15 @@ def test_a_healthy_trial_daemon_logs_nothing_and_leaves_no_record(own_redis, tmp
     assert result.returncode == 0
     assert result.stderr == ""
     assert own_redis.call("KEYS", "*") == [b"kvloom:notes:clears"]  # the log of clears, which any daemon creates
+
+
+def test_the_doctor_finds_a_trace_directory_that_the_daemon_would_refuse(tmp_path):
+    def levels(name):
+        settings = tmp_path / "settings.json"
+        settings.write_text(json.dumps({"memory": "8MiB", "trace": str(tmp_path / name)}))
+        done = kvloom_command("doctor", "--config", settings, "--json")
+        return [finding["level"] for finding in json.loads(done.stdout)["findings"] if finding["check"] == "trace"]
+
+    (tmp_path / "file").touch()
+    assert (levels("folder"), levels("file")) == (["ok"], ["error"])
+    assert not list((tmp_path / "folder").iterdir())

@@ -190,6 +190,8 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
                 yield Finding("disk", "error", f"{directory}: {error.strerror}", _TIER_FIXES["disk"])
         if usable := list(trial_folders):
             yield _check_disk_space(usable, settings.disk_size, sum(map(_directory_size, usable)))
+        if settings.trace:
+            yield _check_trace_directory(settings.trace)
         trial_settings = dataclasses.replace(
             settings,
             memory=_TRIAL_MEMORY_BYTES,
@@ -207,6 +209,15 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
         daemon = EmbeddedDaemon(trial_settings)
         stack.callback(daemon.stop, drain=False)
         yield from _check_tiers(Admin(daemon.address))
+
+
+def _check_trace_directory(directory: str) -> Finding:
+    try:
+        os.makedirs(directory, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        return Finding("trace", "error", f"{directory}: {error.strerror}", _TIER_FIXES["disk"])
+    return Finding("trace", "ok", f"requests can be recorded in {directory}")
 
 
 @contextlib.contextmanager
