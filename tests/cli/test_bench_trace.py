@@ -15,7 +15,7 @@ from support import kvloom_command
 
 class Endpoint(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(200, json.dumps({"data": [{"id": "tiny"}]}))
+        self.reply(200, json.dumps(self.server.listing))
 
     def do_POST(self):
         server = self.server
@@ -44,6 +44,7 @@ class Endpoint(BaseHTTPRequestHandler):
 def endpoint():
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
+        server.listing = {"data": [{"id": "tiny"}]}
         server.prompts = []
         server.reports_hits = True
         server.delay = 0
@@ -118,6 +119,20 @@ def test_hits_that_the_endpoint_does_not_report_are_not_called_misses(endpoint):
     results = replay(endpoint, make_trace("a", "ab"))
     assert (results["computed_tokens"], results["hit_rate"]) == (None, None)
     assert "not reported" in make_table(results).columns[1].cells
+    assert "--enable-prompt-tokens-details" in make_table(results).caption
+
+
+@pytest.mark.parametrize(("listing", "cause"), [({"data": []}, "lists no model"), ({"models": []}, "field `data`")])
+def test_an_endpoint_that_names_no_model_is_refused_with_the_cause(endpoint, listing, cause):
+    endpoint.listing = listing
+    with pytest.raises(ValueError, match=cause):
+        replay(endpoint, make_trace("a"))
+
+
+def test_a_logged_answer_is_no_part_of_the_best_hit_rate(endpoint):
+    trace = make_trace("a", "abc")
+    trace.requests[0].answer_entries[b"not repeated"] = 1000
+    assert replay(endpoint, trace)["best_hit_rate"] == 1 / 4
 
 
 def test_a_prompt_that_the_endpoint_refuses_ends_the_replay_with_its_reason(endpoint):

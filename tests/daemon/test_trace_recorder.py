@@ -43,6 +43,19 @@ def test_simulate_finds_the_hits_that_the_daemon_had(open_cache, engine, tmp_pat
     assert prefix_hit_rate(formats.read_trace(tmp_path), 100 * CHUNK, "lru") > real_rate > 0
 
 
+@pytest.mark.parametrize(("saves_answers", "num_hit_chunks"), [(True, 8), (False, 4)])
+def test_simulate_finds_the_hits_on_answers(open_cache, engine, tmp_path, saves_answers, num_hit_chunks):
+    cache = open_cache(trace=tmp_path)
+    chat = prompt(8 * CHUNK)
+    for num_chunks in (1, 3, 6):
+        hit(cache, chat.prefix(num_chunks * CHUNK))
+        answer_chunks = 2 if saves_answers else 0
+        engine.store(cache, chat.prefix((num_chunks + answer_chunks) * CHUNK))
+    assert cache.stats()["traffic"]["exact_tokens"]["memory"] == num_hit_chunks * CHUNK
+    cache.close()
+    assert prefix_hit_rate(formats.read_trace(tmp_path), 100 * CHUNK, "lru") == num_hit_chunks / 10
+
+
 def test_a_right_guess_of_the_prompt_and_the_salt_matches_nothing_in_a_trace(open_cache, tmp_path):
     secret = prompt(4 * CHUNK, salt="tenant A")
 
@@ -57,7 +70,7 @@ def test_a_right_guess_of_the_prompt_and_the_salt_matches_nothing_in_a_trace(ope
     (guess,) = trace_of("guess", secret)
     assert first["hash_ids"] == again["hash_ids"]
     assert len({*first["hash_ids"], *guess["hash_ids"], *other_salt["hash_ids"]}) == 12
-    sizes = {"input_length", "block_size", "bytes_per_token", "engine_pool_bytes"}
+    sizes = {"input_length", "hit_length", "block_size", "bytes_per_token", "engine_pool_bytes", "copied_pool_bytes"}
     assert first.keys() == {"kvloom_trace", "timestamp", "hash_ids", *sizes}
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("*/*")} == {0o600}
 

@@ -21,6 +21,10 @@ from kvloom.core.parsing import parse_bool
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SessionsFlag = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Run so many sessions at once. By default as logged, or 32 conversations."),
+]
 ConfigFileFlag = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.")]
 ChatModelFlag = Annotated[str, typer.Option(help="A chat model's name on Hugging Face, or its folder.")]
 CommandFunction = Callable[..., None]

@@ -58,8 +58,14 @@ class TraceRecorder:
         self._file: Path | None = None
         self._file_bytes = 0
 
-    def record(self, request: RequestReport, *, entry_bytes: float, engine_pool_bytes: int) -> None:
-        """Queue a request's line. `entry_bytes` is the mean size of an entry, or 0 if that is not known yet."""
+    def record(
+        self, request: RequestReport, *, entry_bytes: float, engine_pool_bytes: int, copied_pool_bytes: int = 0
+    ) -> None:
+        """Queue a request's line.
+
+        `entry_bytes` is the mean size of a whole chunk's entry, or 0 if that is not known yet. `copied_pool_bytes` is
+        the part of the engines' pools that RAM keeps copies of.
+        """
         self._num_requests += 1
         keys = request.keys[:: request.entries_per_chunk]
         charge = len(keys) + QUEUED_KEYS_PER_REQUEST
@@ -72,9 +78,11 @@ class TraceRecorder:
             VERSION_FIELD: VERSION,
             "timestamp": time.time_ns() // 1_000_000,
             "input_length": request.tokens,
+            "hit_length": min(request.num_computed_tokens + sum(request.exact.values()), request.tokens),
             "block_size": request.chunk_size,
             "bytes_per_token": bytes_per_token or None,
             "engine_pool_bytes": engine_pool_bytes,
+            "copied_pool_bytes": copied_pool_bytes,
         }
         self._thread.submit(self._write_line, fields, keys, charge)
 

@@ -108,6 +108,32 @@ def test_the_pool_ram_and_disk_add_up_and_the_engines_hits_are_not_kvlooms(simul
     assert added <= report["optimum_hit_rate"] <= 0.75 - engine
 
 
+@pytest.mark.parametrize(
+    ("pool", "memory", "engine", "added"), [(3072, 2048, 0, 0), (3072, 5120, 0, 0.75), (5120, 5120, 0.75, 0)]
+)
+def test_a_pool_that_kvloom_copies_does_not_add_to_its_size(simulate, pool, memory, engine, added):
+    sizes = f"--engine-pool={pool}tokens", f"--memory={memory}tokens"
+    report = simulate(loop_of(10), "--policy=lru", "--copies-pool", *sizes)
+    assert (report["engine_hit_rate"], report["hit_rate"]) == (engine, added)
+
+
+@pytest.mark.parametrize(("pool", "field"), [("0", "hit_rate"), ("9000tokens", "engine_hit_rate")])
+@pytest.mark.parametrize(("output", "num_hits"), [(B, 1024), (C, 512), (None, 512)])
+def test_the_next_turn_hits_an_output_that_it_repeats(simulate, pool, field, output, num_hits):
+    trace = jsonl([{"input": A, "output": output}, {"input": A + B + [7] * 100}])
+    report = simulate(trace, "--memory=9000tokens", "--engine-pool", pool)
+    assert (report["tokens"], report[field]) == (1636, num_hits / 1636)
+    assert report["optimum_hit_rate"] == report["blend_hit_rate"] == report["hit_rate"]
+
+
+def test_an_output_takes_room_although_nothing_repeats_it(simulate):
+    def hit_rate(output):
+        trace = jsonl([{"input": A}, {"input": B, "output": output}, {"input": A}])
+        return simulate(trace, "--memory=1024tokens", "--policy=lru")["hit_rate"]
+
+    assert (hit_rate([]), hit_rate(C)) == (1 / 3, 0)
+
+
 def test_blending_gets_no_credit_for_the_engines_hits(simulate):
     trace = jsonl([A + B, A + C, [7, *B]])
     report = simulate(trace, "--capacity-tokens", 10**6, "--engine-pool=1024tokens")
@@ -127,6 +153,7 @@ def test_a_sweep_recommends_only_what_the_pool_lacks(simulate):
         (["--engine-pool=450000"], "needs a unit; write 450000tokens"),
         (["--engine-pool=55GiB"], "--engine-pool in bytes needs --model or --bytes-per-token"),
         (["--disk-size=1,5 tokens"], "for --disk-size"),
+        (["--copies-pool"], "give it with --engine-pool"),
         (["--memory=16G"], "ambiguous"),
         (["--memory=1GiB", "--capacity-tokens=1"], "not both"),
     ],

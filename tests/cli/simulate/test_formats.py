@@ -119,6 +119,47 @@ def test_a_list_of_objects_reads_like_its_lines(tmp_path):
 def test_requests_keep_their_order_unless_all_have_a_time(tmp_path):
     trace = read_trace(write(tmp_path / "a.jsonl", {"input": [1, 2, 3], "timestamp": 9}, {"input": [1, 2]}))
     assert [(request.num_tokens, request.time) for request in trace.requests] == [(3, None), (2, None)]
+    assert "no timestamp on 1 of 2 requests" in trace.order_note
+
+
+def test_only_several_files_need_a_word_about_having_no_times(tmp_path):
+    assert read_trace(write(tmp_path / "a.jsonl", [1, 2])).order_note is None
+    write(tmp_path / "b.jsonl", [1, 2])
+    assert "no timestamp on 2 of 2 requests" in read_trace(tmp_path).order_note
+
+
+def test_a_quoted_number_is_never_taken_for_a_date(tmp_path):
+    rows = [{"input": [1, 2], "timestamp": text} for text in ("1701121300123.0", "1701121302123.0")]
+    assert [request.time for request in read_trace(write(tmp_path / "a.jsonl", *rows)).requests] == [0, 2]
+
+
+def test_sessions_that_were_logged_one_after_another_can_run_side_by_side(tmp_path):
+    times = [(900, "b"), (905, "b"), (100, "a"), (110, "a"), (2000, "c")]
+    path = write(tmp_path / "a.jsonl", *({"input": [1, 2], "timestamp": t, "session_id": name} for t, name in times))
+    trace = read_trace(path, num_sessions=2)
+    timeline = [(request.time, request.session) for request in trace.requests]
+    assert timeline == [(0, "a"), (0, "b"), (5, "b"), (5, "c"), (10, "a")]
+    assert "2 of 3 sessions" in trace.order_note
+    assert [request.session for request in read_trace(path).requests] == list("aabbc")
+
+
+@pytest.mark.parametrize(
+    ("output", "num_stored", "num_repeated"),
+    [
+        ("b" * 500, 2, 2),
+        ([ord("b")] * 500, 2, 2),
+        ({"role": "assistant", "content": "b" * 500}, 2, 2),
+        ({"content": None, "tool_calls": ["b" * 500]}, 2, 0),
+        ("c" * 500, 2, 0),
+        ("", 0, 0),
+        (None, 0, 0),
+    ],
+)
+def test_an_output_continues_its_prompts_chain(tmp_path, output, num_stored, num_repeated):
+    rows = [{"input": "a" * 300, "output": output}, {"input": "a" * 300 + "b" * 800}]
+    first, second = read_trace(write(tmp_path / "a.jsonl", *rows), ByteTokenizer()).requests
+    assert (first.num_tokens, first.keys) == (300, second.keys[:1])
+    assert (len(first.answer_entries), len(first.answer_entries.keys() & second.keys)) == (num_stored, num_repeated)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +173,8 @@ def test_requests_keep_their_order_unless_all_have_a_time(tmp_path):
         (conversation(), {}, "no request with any tokens"),
         ({"input": "text"}, {}, "needs a tokenizer"),
         ({"input": [1, 2], "timestamp": "01/02/2027"}, {}, "a date such as"),
+        ({"input": [1, 2], "output": "text"}, {}, "needs a tokenizer"),
+        ({"input": [1, 2], "output": 56}, {}, "bad value 56 for 'output'"),
         ({"input": [1, 2]}, {"num_sessions": 2}, "--sessions is for"),
     ],
 )

@@ -147,6 +147,20 @@ def test_adaptive_beats_lru_where_recency_misleads_and_stays_below_the_optimum(w
     assert hit_rate <= optimum_hit_rate(trace, capacity)
 
 
+@pytest.mark.parametrize("workload", [zipf, chats])
+@pytest.mark.parametrize("capacity", [0, 3, 40])
+def test_the_optimum_is_beladys_rule(workload, capacity):
+    trace = make_trace(workload, 200)
+    cached = set()
+    num_hits = 0
+    for index, request in enumerate(trace.requests):
+        num_hits += len(cached.intersection(request.keys))
+        cached.update(request.keys)
+        in_order_of_need = dict.fromkeys(key for later in trace.requests[index + 1 :] for key in later.keys)
+        cached = set([key for key in in_order_of_need if key in cached][:capacity])
+    assert optimum_hit_rate(trace, capacity) == num_hits / trace.num_tokens
+
+
 @pytest.mark.parametrize("workload", [loop, zipf, chats])
 def test_adaptive_is_lru_for_a_client_that_reports_no_requests(workload):
     adaptive_cache = SimulatedCache(100, "adaptive")

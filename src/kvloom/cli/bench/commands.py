@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kvloom.cli import output
-from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, JsonFlag
+from kvloom.cli.options import DEMO_MODEL, ChatModelFlag, JsonFlag, SessionsFlag
 from kvloom.cli.output import generic_table, run_and_print
 from kvloom.config import BLEND_SELECTORS, load_settings, unset_settings_variables
 from kvloom.core.parsing import parse_choice
@@ -99,9 +99,7 @@ def bench_trace(
     model: Annotated[str | None, typer.Option(help="The served model name. By default, the first listed.")] = None,
     tokens: Annotated[int, typer.Option(min=256, help="Shorten all prompts alike, until none is longer.")] = 8000,
     requests: Annotated[int | None, typer.Option(min=1, metavar="N", help="Send only the first so many.")] = None,
-    sessions: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Coding agents' conversations at once. By default 32.")
-    ] = None,
+    sessions: SessionsFlag = None,
     output_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 1,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests in flight at once.")] = 1,
     speedup: Annotated[

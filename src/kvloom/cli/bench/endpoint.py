@@ -52,6 +52,14 @@ class Completion(NamedTuple):
     usage: dict[str, Any]
 
 
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_Model]
+
+
 class _Round(NamedTuple):
     completions: list[Completion]
     seconds: float
@@ -72,8 +80,10 @@ class EndpointClient:
         if model is None:
             async with self._session.get(f"{self._base_url}/v1/models") as response:
                 await _check_status(response)
-                listing = await response.json()
-            model = listing["data"][0]["id"]
+                models = msgspec.json.decode(await response.read(), type=_ModelList).data
+            if not models:
+                raise ValueError("the endpoint lists no model; give its name with --model")
+            model = models[0].id
         self.model = model
         await self.complete(" ".join(WORDS[:QUESTION_TOKENS]))
 
@@ -188,7 +198,7 @@ async def _read_completion(response: aiohttp.ClientResponse, started: float) -> 
         payload = line.removeprefix(b"data:").strip()
         if payload == b"[DONE]":
             continue
-        event = msgspec.json.decode(payload)
+        event = msgspec.json.decode(payload, type=dict)
         if "error" in event:
             raise ValueError(f"the endpoint failed a request: {event['error']}")
         for choice in event.get("choices") or ():

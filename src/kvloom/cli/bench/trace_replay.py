@@ -10,7 +10,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.table import Table
 
@@ -71,7 +71,7 @@ def measure(url: str, model: str | None, trace: Trace, options: ReplayOptions, p
     if options.speedup and requests[0].time is None:
         raise ValueError("--speedup needs a trace in which every request has a timestamp")
     prompts = ShortenedPrompts(requests, options.max_prompt_tokens, options.seed)
-    sent = Trace(trace.format, requests)
+    sent = Trace(trace.format, [replace(request, answer_entries={}) for request in requests])  # the engine answers anew
     in_whole_entries = sum(sum(request.entry_tokens) for request in requests)
     best_hit_rate = (in_whole_entries - sent.working_set_tokens) / max(sent.num_tokens, 1)
 
@@ -81,7 +81,8 @@ def measure(url: str, model: str | None, trace: Trace, options: ReplayOptions, p
         summary = _summarise(completions, time.perf_counter() - started)
         return {"model": client.model, "scale": prompts.scale, **summary, "best_hit_rate": best_hit_rate}
 
-    return run_with_client(url, model, options.output_tokens, options.concurrency, replay)
+    results = run_with_client(url, model, options.output_tokens, options.concurrency, replay)
+    return results | {"order_note": trace.order_note}
 
 
 def make_table(results: Results) -> Table:
@@ -90,7 +91,9 @@ def make_table(results: Results) -> Table:
     table = Table("", "", title=title, show_header=False, min_width=len(title))
     table.columns[1].justify = "right"
     is_reported = results["hit_rate"] is not None
-    table.add_row("Prompt tokens", f"{results['prompt_tokens']:,}")
+    advice = None if is_reported else "vLLM reports its hits only with --enable-prompt-tokens-details."
+    table.caption = " ".join(filter(None, (results["order_note"], advice)))
+    table.add_row("Prompt tokens", f"{results['prompt_tokens']:,}" if results["prompt_tokens"] else "not reported")
     table.add_row("Tokens computed", f"{results['computed_tokens']:,}" if is_reported else "not reported")
     table.add_row("Hit rate", f"{results['hit_rate']:.1%}" if is_reported else "not reported")
     table.add_row("Hit rate with no eviction", f"{results['best_hit_rate']:.1%}")

@@ -91,15 +91,17 @@ class _ReplayByTokens:
         return num_prefix_tokens + sum(segment.end - segment.start for segment in segments)
 
     def _headers_to_store(self, request: TraceRequest) -> list[Header]:
-        """Return a header for each whole chunk, and one for the short last chunk, which blending stores too."""
-        tail_tokens = request.num_tokens % self._chunk_size
-        stored_end = request.num_tokens - tail_tokens % TAIL_STEP
+        """Return a header for each chunk of the prompt and its answer. Blending stores the short last chunk too."""
+        keys = [*request.keys, *request.answer_entries]
+        packed_tokens = request.packed_tokens + request.packed_answer
+        num_tokens = len(packed_tokens) // TOKEN_ID_BYTES
+        stored_end = num_tokens - num_tokens % self._chunk_size % TAIL_STEP
         headers = []
         parent = request.root_key
         for chunk, start in enumerate(range(0, stored_end, self._chunk_size)):
             end = min(start + self._chunk_size, stored_end)
-            packed = request.packed_tokens[start * TOKEN_ID_BYTES : end * TOKEN_ID_BYTES]
-            key = request.keys[chunk] if chunk < len(request.keys) else sha256(parent + packed).digest()
+            packed = packed_tokens[start * TOKEN_ID_BYTES : end * TOKEN_ID_BYTES]
+            key = keys[chunk] if chunk < len(keys) else sha256(parent + packed).digest()
             headers.append(
                 make_header(
                     key, end - start, parent=parent, position=start, scope=request.root_key, packed_tokens=packed

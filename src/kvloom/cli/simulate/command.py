@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from kvloom.cli.options import JsonFlag
+from kvloom.cli.options import JsonFlag, SessionsFlag
 from kvloom.cli.output import Results, check_plot_path
 from kvloom.config import EVICTION_POLICIES
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE
@@ -46,6 +46,9 @@ def simulate(
         list[Path], typer.Argument(help="Files or folders: a daemon's trace, a log of requests, or a public trace.")
     ],
     engine_pool: Annotated[str | None, _size_flag("The engine's own KV cache: 55GiB, or 450000tokens.")] = None,
+    copies_pool: Annotated[
+        bool, typer.Option("--copies-pool", help="kvloom keeps what the pool holds too, as it does with SGLang.")
+    ] = False,
     memory: Annotated[str | None, _size_flag("Replay with this much RAM alone, with no sweep.")] = None,
     disk_size: Annotated[str | None, _size_flag("The size of a disk tier below the RAM.")] = None,
     capacity_tokens: Annotated[
@@ -60,9 +63,7 @@ def simulate(
     chunk_size: Annotated[
         int | None, typer.Option(min=1, max=MAX_CHUNK_SIZE, metavar="N", help="By default 256, and 512 for Mooncake.")
     ] = None,
-    sessions: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Coding agents' conversations at once. By default 32.")
-    ] = None,
+    sessions: SessionsFlag = None,
     plot: Annotated[Path | None, typer.Option(help="Plot the sweep into this .png, .svg or .pdf file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -97,6 +98,10 @@ def simulate(
 
         if engine_pool is not None:
             loaded_trace = dataclasses.replace(loaded_trace, engine_pool_tokens=pool.to_tokens(bytes_per_token))
+        if copies_pool:
+            if not loaded_trace.engine_pool_tokens:
+                raise ValueError("--copies-pool needs the pool's size; give it with --engine-pool")
+            loaded_trace = dataclasses.replace(loaded_trace, copies_pool=True)
         header_bytes_per_token = HEADER_BYTES / (loaded_trace.chunk_size or DEFAULT_CHUNK_SIZE)
         disk_tokens = disk.to_tokens(bytes_per_token and bytes_per_token + header_bytes_per_token)
 
@@ -145,12 +150,14 @@ def _print_report(report: Results) -> None:
             f"The engine's own pool of {report['engine_pool_tokens']:,} tokens hits {rows[0]['engine_hit_rate']:.1%}. "
             "The table shows what kvloom adds to that."
         )
+        if report["copies_pool"]:
+            print("kvloom keeps what the pool holds too, so their sizes do not add up.")
     else:
         print("This includes what the engine's own cache would hit. To see what kvloom adds, give --engine-pool.")
     if report["disk_tokens"]:
         print(f"Each row has a disk of {report['disk_tokens']:,} tokens below its RAM.")
-    if report["note"]:
-        print(report["note"])
+    for note in filter(None, (report["order_note"], report["note"])):
+        print(note)
     if is_sweep:
         _print_recommendations(report)
 

@@ -71,12 +71,15 @@ class ConversationFormat:
 
 
 def run_side_by_side(conversations: Sequence[Sequence[TraceRequest]], num_sessions: int) -> list[TraceRequest]:
-    """Put conversations on one clock. `num_sessions` of them start at once, and another whenever one has ended."""
+    """Put conversations on one clock. `num_sessions` of them start at once, and another whenever one has ended.
+
+    Each one's requests are in the order of their times.
+    """
     free_times = [0.0] * min(num_sessions, len(conversations))  # a heap
     requests: list[TraceRequest] = []
     for conversation in filter(None, conversations):
-        start = heapq.heappop(free_times)
-        times = [start + (request.time or 0) for request in conversation]
+        shift = heapq.heappop(free_times) - (conversation[0].time or 0)
+        times = [shift + (request.time or 0) for request in conversation]
         requests += (replace(request, time=time) for request, time in zip(conversation, times, strict=True))
         heapq.heappush(free_times, max(times))
     return requests

@@ -4,8 +4,10 @@ The fields of the first line show which format a trace has. docs/guides/sizing.m
 """
 
 import contextlib
+import json
 import reprlib
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -23,7 +25,7 @@ from kvloom.cli.tokenizing import Tokenizer
 from kvloom.core.keys import DEFAULT_CHUNK_SIZE, chunk_keys, root_key
 from kvloom.core.model import UNIDENTIFIED_MODEL
 from kvloom.core.parsing import did_you_mean
-from kvloom.core.prompt import MAX_TOKEN_ID, Prompt
+from kvloom.core.prompt import MAX_TOKEN_ID, TOKEN_ID_BYTES, Prompt
 
 TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 SegmentId = Annotated[int, Meta(ge=0)]
@@ -62,7 +64,7 @@ def read_trace(
 ) -> Trace:
     """Read one trace from files and folders of one format. Requests with text need a tokenizer.
 
-    The requests are sorted by time if all have one. `num_sessions` is how many agents' conversations run at once.
+    The requests are sorted by time if all have one. `num_sessions` is how many sessions run at once.
     """
     paths = [paths] if isinstance(paths, Path) else paths
     files = {file.resolve(): file for path in paths for file in _list_trace_files(path)}  # each only once
@@ -72,15 +74,20 @@ def read_trace(
         raise ValueError(f"{', '.join(map(str, paths))} has no request with any tokens")
 
     assert parser.format is not None
+    requests = [request for line in lines for request in line]
     if isinstance(parser.format, ConversationFormat):
-        requests = run_side_by_side(lines, num_sessions or DEFAULT_SESSIONS)
+        num_sessions = num_sessions or DEFAULT_SESSIONS
     elif num_sessions:
-        raise ValueError("--sessions is for agents' conversations; this trace gives the order of its requests itself")
+        lines = _group_by_session(requests)
+    note: str | None
+    if num_sessions:
+        requests = run_side_by_side(lines, num_sessions)
+        note = f"{min(num_sessions, len(lines)):,} of {len(lines):,} sessions run at once; --sessions sets that."
     else:
-        requests = [request for line in lines for request in line]
-    if isinstance(parser.format, RecordedFormat):
-        return parser.format.make_trace(_in_order_of_time(requests))
-    return Trace(parser.format.name, _in_order_of_time(requests), parser.format.chunk_size)
+        note = _describe_missing_times(requests, len(files))
+
+    trace = Trace(parser.format.name, _in_order_of_time(requests), parser.format.chunk_size, order_note=note)
+    return parser.format.add_sizes(trace) if isinstance(parser.format, RecordedFormat) else trace
 
 
 def _list_trace_files(path: Path) -> list[Path]:
@@ -96,6 +103,27 @@ def _list_trace_files(path: Path) -> list[Path]:
     return files
 
 
+def _group_by_session(requests: list[TraceRequest]) -> list[list[TraceRequest]]:
+    """Return each session's requests, in the order of time."""
+    if any(request.session is None or request.time is None for request in requests):
+        raise ValueError("--sessions is for agents' conversations, or requests that all have session_id and timestamp")
+    sessions = defaultdict(list)
+    for request in _in_order_of_time(requests):
+        sessions[request.session].append(request)
+    return list(sessions.values())
+
+
+def _describe_missing_times(requests: list[TraceRequest], num_files: int) -> str | None:
+    """Return a warning if the user may expect the requests to be merged by time, and they cannot be."""
+    num_missing = sum(request.time is None for request in requests)
+    if not num_missing or (num_missing == len(requests) and num_files == 1):
+        return None
+    return (
+        f"With no timestamp on {num_missing:,} of {len(requests):,} requests, "
+        "all are replayed in the order of their files and lines."
+    )
+
+
 def _in_order_of_time(requests: list[TraceRequest]) -> list[TraceRequest]:
     """Sort the requests, and count time from the first. If one has no time, keep their order and drop all times."""
     times = [request.time for request in requests if request.time is not None]
@@ -107,7 +135,7 @@ def _in_order_of_time(requests: list[TraceRequest]) -> list[TraceRequest]:
 
 
 class _TokensFormat:
-    """Token ids, an OpenAI request, or a log's `input`. An `output` is not read, as the next input repeats it."""
+    """Token ids, an OpenAI request, or a log's `input` and `output`."""
 
     name = "tokens"
     timestamps_per_second = 1
@@ -117,23 +145,41 @@ class _TokensFormat:
         self._tokenizer = tokenizer
 
     def parse(self, fields: JsonObject) -> TraceRequest:
+        output = None
+        if all(fields.get(name) is None for name in PROMPT_FIELDS if name != "input"):
+            fields["messages" if _has_objects(fields["input"]) else "prompt"] = fields["input"]
+            output = fields.get("output")
+        token_ids = self._token_ids(fields)
+        answer_ids = [] if output is None else self._answer_ids(output)
+
         # The model's name stands in for a LoRA adapter, so that it keeps requests apart in the same way.
         adapter = read_optional_text(fields, "model")
-        prompt = Prompt(self._token_ids(fields), adapter=adapter, salt=read_optional_text(fields, "cache_salt"))
-        keys = chunk_keys(prompt, UNIDENTIFIED_MODEL, self.chunk_size)
+        with_answer = Prompt(token_ids + answer_ids, adapter=adapter, salt=read_optional_text(fields, "cache_salt"))
+        keys = chunk_keys(with_answer, UNIDENTIFIED_MODEL, self.chunk_size)
+        num_chunks = len(token_ids) // self.chunk_size
+        prompt_bytes = len(token_ids) * TOKEN_ID_BYTES
         return TraceRequest(
-            num_tokens=len(prompt),
-            keys=keys,
-            entry_tokens=[self.chunk_size] * len(keys),
-            packed_tokens=bytes(prompt.token_bytes),
-            root_key=root_key(prompt, UNIDENTIFIED_MODEL, self.chunk_size),
+            num_tokens=len(token_ids),
+            keys=keys[:num_chunks],
+            entry_tokens=[self.chunk_size] * num_chunks,
+            packed_tokens=bytes(with_answer.token_bytes[:prompt_bytes]),
+            root_key=root_key(with_answer, UNIDENTIFIED_MODEL, self.chunk_size),
+            answer_entries=dict.fromkeys(keys[num_chunks:], self.chunk_size),
+            packed_answer=bytes(with_answer.token_bytes[prompt_bytes:]),
         )
 
+    def _answer_ids(self, output: Any) -> list[int]:
+        """Return the token ids of a log's `output`. An object that is more than text counts as its JSON."""
+        if isinstance(output, dict) and isinstance(output.get("content"), str):
+            output = output["content"]
+        elif isinstance(output, dict) or _has_objects(output):
+            output = json.dumps(output, ensure_ascii=False)
+        if not isinstance(output, str):
+            answer_ids: list[int] = read_field({"output": output}, "output", list[TokenId])
+            return answer_ids
+        return self._token_ids({"prompt": output, "add_special_tokens": False}) if output else []
+
     def _token_ids(self, fields: JsonObject) -> list[int]:
-        if all(fields.get(name) is None for name in PROMPT_FIELDS if name != "input"):
-            value = fields["input"]
-            is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-            fields["messages" if is_chat else "prompt"] = value
         if name := _find_token_id_field(fields):
             token_ids: list[int] = read_field(fields, name, list[TokenId])
             return token_ids
@@ -289,7 +335,7 @@ def _read_time(fields: JsonObject, timestamps_per_second: int) -> float | None:
     value = fields.get("timestamp")
     if value is None:
         return None
-    if isinstance(value, str) and not value.strip().isdecimal():
+    if isinstance(value, str) and not value.strip().replace(".", "").isdecimal():
         with contextlib.suppress(ValueError):  # then it must be a number
             date = datetime.fromisoformat(value.strip())
             return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
@@ -329,6 +375,10 @@ def _find_token_id_field(fields: JsonObject) -> str | None:
     if fields.get("messages") is None and isinstance(prompt, list) and len(prompt) > 1 and str(prompt[0]).isdecimal():
         return "prompt"
     return None
+
+
+def _has_objects(value: Any) -> bool:
+    return isinstance(value, list) and dict in map(type, value)
 
 
 def _normalise_message(value: Any) -> JsonObject:

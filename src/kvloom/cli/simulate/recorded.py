@@ -1,5 +1,6 @@
 """Reads the lines that a daemon records with the setting `trace`. daemon/trace_recorder.py writes them."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from msgspec import Meta
@@ -27,7 +28,11 @@ class RecordedFormat:
         self.chunk_size = 0
         self.bytes_per_token: int | None = None
         self._engine_pool_bytes = 0
+
         self._key_table = PrefixKeyTable()
+        self._latest_by_last_key: dict[bytes, TraceRequest] = {}  # of the requests with no known answer
+        self._num_lines_with_pool = 0
+        self._num_lines_with_copied_pool = 0
 
     def parse(self, fields: JsonObject) -> TraceRequest:
         """Return the request in one line."""
@@ -43,13 +48,35 @@ class RecordedFormat:
         if hash_ids:
             self.chunk_size = chunk_size
         self.bytes_per_token = _read_size(fields, "bytes_per_token") or self.bytes_per_token
-        self._engine_pool_bytes = _read_size(fields, "engine_pool_bytes") or self._engine_pool_bytes
-        return TraceRequest(num_tokens, self._key_table.keys_for(hash_ids), [chunk_size] * len(hash_ids))
+        if pool_bytes := _read_size(fields, "engine_pool_bytes"):
+            self._engine_pool_bytes = pool_bytes
+            self._num_lines_with_pool += 1
+            self._num_lines_with_copied_pool += _read_size(fields, "copied_pool_bytes") > pool_bytes / 2
 
-    def make_trace(self, requests: list[TraceRequest]) -> Trace:
+        num_earlier_keys = len(self._key_table)
+        keys = self._key_table.keys_for(hash_ids)
+        num_known_keys = len(keys) - (len(self._key_table) - num_earlier_keys)
+        request = TraceRequest(num_tokens, keys, [chunk_size] * len(keys))
+        self._find_answer(request, num_known_keys, _read_size(fields, "hit_length") // chunk_size)
+        if keys:
+            self._latest_by_last_key[keys[-1]] = request
+        return request
+
+    def add_sizes(self, trace: Trace) -> Trace:
         """Return the trace of the requests that were parsed, with the sizes that their lines gave."""
-        engine_pool_tokens = self._engine_pool_bytes // self.bytes_per_token if self.bytes_per_token else 0
-        return Trace(self.name, requests, self.chunk_size, self.bytes_per_token, engine_pool_tokens)
+        return replace(
+            trace,
+            bytes_per_token=self.bytes_per_token,
+            engine_pool_tokens=self._engine_pool_bytes // self.bytes_per_token if self.bytes_per_token else 0,
+            copies_pool=self._num_lines_with_copied_pool > self._num_lines_with_pool / 2,
+        )
+
+    def _find_answer(self, request: TraceRequest, num_known_keys: int, num_hits: int) -> None:
+        """Take chunks that hit, although no prompt had them, for the answer to the prompt that they follow."""
+        if not 0 < num_known_keys < num_hits:
+            return
+        if answered := self._latest_by_last_key.pop(request.keys[num_known_keys - 1], None):
+            answered.answer_entries.update(dict.fromkeys(request.keys[num_known_keys:num_hits], self.chunk_size))
 
 
 def _read_size(fields: JsonObject, name: str) -> int:

@@ -4,7 +4,7 @@ Requests are served one at a time. Each is looked up, and then stored. Every cap
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from kvloom.store.sizing import SimulatedHierarchy, SimulatedLevel, combined_cap
 # As in the daemon, an entry has several parts that need not be adjacent, and a part's size follows its tokens.
 PARTS_PER_ENTRY = 16
 PART_BYTES_PER_TOKEN = ALIGNMENT  # so that the allocator rounds nothing up
+_ENGINE_LEVEL = 0  # its index in `Capacities` and `HitRates`
 
 
 class Capacities(NamedTuple):
@@ -52,6 +53,8 @@ class SimulatedCache:
         num_hits = self.lookup(request.keys)
         self.index.record_request(request.keys, num_hits, request.time)
         self.store(request.keys, map(make_header, request.keys[num_hits:], request.entry_tokens[num_hits:]))
+        if answer := request.answer_entries:
+            self.store([*request.keys, *answer], map(make_header, answer, answer.values()))
         return sum(request.entry_tokens[:num_hits])
 
     def lookup(self, keys: Sequence[bytes]) -> int:
@@ -109,16 +112,18 @@ def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> Hit
 
     policies = (LruPolicy(), make_policy(policy), make_policy(policy))
     added_by_disk = int(combined_capacity(capacities.memory, capacities.disk)) - capacities.memory
-    levels = list(map(SimulatedLevel, capacities._replace(disk=added_by_disk), policies))
+    added_by_pool = 0 if trace.copies_pool else capacities.engine_pool
+    levels = list(map(SimulatedLevel, Capacities(added_by_pool, capacities.memory, added_by_disk), policies))
     hierarchy = SimulatedHierarchy(levels if capacities.disk else levels[:-1])
     hit_tokens = [0] * len(levels)
-    for request in trace.requests:
-        found = hierarchy.look_up(request.keys)
+    copied_hits = count_engine_hits(trace) if trace.copies_pool else [0] * len(trace.requests)
+    for request, num_copied in zip(trace.requests, copied_hits, strict=True):
+        found = [_ENGINE_LEVEL] * num_copied + hierarchy.look_up(request.keys[num_copied:])
         for level_index, num_tokens in zip(found, request.entry_tokens, strict=False):
             hit_tokens[level_index] += num_tokens
         for level in hierarchy.levels:
             level.policy.record_request(request.keys, len(found), request.time)
-        hierarchy.store(dict(zip(request.keys, request.entry_tokens, strict=True)))
+        hierarchy.store(request.stored_entries())
     return HitRates(*(num_tokens / trace.num_tokens for num_tokens in hit_tokens))
 
 
@@ -128,7 +133,7 @@ def count_engine_hits(trace: Trace) -> list[int]:
     counts = []
     for request in trace.requests:
         counts.append(len(pool.look_up(request.keys)))
-        pool.store(dict(zip(request.keys, request.entry_tokens, strict=True)))
+        pool.store(request.stored_entries())
     return counts
 
 
@@ -137,36 +142,41 @@ def optimum_hit_rate(trace: Trace, capacity: int) -> float:
 
     No policy does better if all entries have one size. If their sizes differ, this is an estimate of the best.
     """
-    next_use_by_key: dict[bytes, int] = {}  # of the cached entries
-    # The latest next use comes first. A parent is never needed later than its child, and in a tie the child goes.
-    eviction_heap: list[tuple[int, int, bytes, int]] = []
+    # The cached entries' tokens, by the request that needs them next. In each queue, a child is before its parent.
+    cached_by_next_use: dict[int, deque[int]] = {}
+    negated_next_uses: list[int] = []  # a heap
     num_cached_tokens = 0
     num_hit_tokens = 0
-    for request, next_uses in zip(trace.requests, _find_next_uses(trace), strict=True):
-        entries = zip(request.keys, request.entry_tokens, next_uses, strict=True)
-        for depth, (key, num_tokens, next_use) in enumerate(entries):
-            if key in next_use_by_key:
-                num_hit_tokens += num_tokens
-            else:
-                num_cached_tokens += num_tokens
-            next_use_by_key[key] = next_use
-            heapq.heappush(eviction_heap, (-next_use, -depth, key, num_tokens))
+    for index, (request, next_uses) in enumerate(zip(trace.requests, _find_next_uses(trace), strict=True)):
+        num_tokens = sum(cached_by_next_use.pop(index, ()))
+        num_hit_tokens += num_tokens
+        num_cached_tokens -= num_tokens
+
+        entry_tokens = [*request.entry_tokens, *request.answer_entries.values()]
+        for num_tokens, next_use in zip(reversed(entry_tokens), reversed(next_uses), strict=True):
+            if next_use is None:
+                continue
+            if next_use not in cached_by_next_use:
+                cached_by_next_use[next_use] = deque()
+                heapq.heappush(negated_next_uses, -next_use)
+            cached_by_next_use[next_use].append(num_tokens)
+            num_cached_tokens += num_tokens
 
         while num_cached_tokens > capacity:
-            negated_next_use, _, key, num_tokens = heapq.heappop(eviction_heap)
-            if next_use_by_key.get(key) == -negated_next_use:  # otherwise this item of the heap is out of date
-                del next_use_by_key[key]
-                num_cached_tokens -= num_tokens
+            needed_last = cached_by_next_use[-negated_next_uses[0]]
+            num_cached_tokens -= needed_last.popleft()
+            if not needed_last:
+                del cached_by_next_use[-heapq.heappop(negated_next_uses)]
     return num_hit_tokens / trace.num_tokens
 
 
-def _find_next_uses(trace: Trace) -> list[list[int]]:
-    """Return, for each key of each request, the index of the next request that has that key."""
-    never = len(trace.requests)
-    next_use_by_key: dict[bytes, int] = {}
+def _find_next_uses(trace: Trace) -> list[list[int | None]]:
+    """Return, for each entry that each request stores, the index of the next prompt that needs it, if there is one."""
+    next_use_by_key: dict[bytes, int | None] = {}
     next_uses = []
     for index in reversed(range(len(trace.requests))):
-        keys = trace.requests[index].keys
-        next_uses.append([next_use_by_key.get(key, never) for key in keys])
-        next_use_by_key.update(dict.fromkeys(keys, index))
+        request = trace.requests[index]
+        next_uses.append(list(map(next_use_by_key.get, [*request.keys, *request.answer_entries])))
+        next_use_by_key.update(dict.fromkeys(request.keys, index))
+        next_use_by_key.update(dict.fromkeys(request.answer_entries))  # it generates them, cached or not
     return next_uses[::-1]

@@ -7,6 +7,7 @@ from kvloom.cli.output import ReportProgress, Results
 from kvloom.cli.simulate.blend_replay import blend_hit_rate
 from kvloom.cli.simulate.replay import Capacities, hit_rates_by_level, optimum_hit_rate
 from kvloom.cli.simulate.trace import Trace
+from kvloom.core.prompt import TOKEN_ID_BYTES
 from kvloom.store.sizing import combined_capacity
 
 MAX_CAPACITIES = 10  # in a sweep; each is twice the one before
@@ -66,7 +67,9 @@ def describe_run(trace: Trace, policy: str, bytes_per_token: int | None, disk: i
         "tokens": trace.num_tokens,
         "bytes_per_token": bytes_per_token,
         "engine_pool_tokens": trace.engine_pool_tokens,
+        "copies_pool": trace.copies_pool,
         "disk_tokens": disk,
+        "order_note": trace.order_note,
         "note": None if trace.supports_blend else NO_BLEND_NOTE,
     }
 
@@ -75,7 +78,9 @@ def _choose_capacities(trace: Trace, bytes_per_token: int) -> list[int]:
     """Return capacities whose sizes in bytes are powers of two. The last has room for all that the trace stores."""
     # Blending stores each prompt's short last chunk too.
     tail_tokens = sum(
-        request.num_tokens - sum(request.entry_tokens) for request in trace.requests if request.packed_tokens
+        (request.num_tokens + len(request.packed_answer) // TOKEN_ID_BYTES) % trace.chunk_size
+        for request in trace.requests
+        if request.packed_tokens
     )
     total_bytes = max(trace.working_set_tokens + tail_tokens, 1) * bytes_per_token
     largest_power = (total_bytes - 1).bit_length()

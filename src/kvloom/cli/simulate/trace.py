@@ -1,7 +1,7 @@
 """A trace of requests as the replay needs it, whatever the format of its file."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated
 
@@ -29,6 +29,14 @@ class TraceRequest:
     session: str | None = None  # the conversation that it is a turn of, if the trace says
     time: float | None = None  # in seconds since the trace's first request, if every request has one
 
+    # The entries that generating the answer adds to the chain, with their tokens. Only a later prompt can hit them.
+    answer_entries: dict[bytes, int] = field(default_factory=dict)
+    packed_answer: bytes = b""
+
+    def stored_entries(self) -> dict[bytes, int]:
+        """Return the tokens of each entry of the prompt and of its answer, by key."""
+        return dict(zip(self.keys, self.entry_tokens, strict=True)) | self.answer_entries
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -39,6 +47,8 @@ class Trace:
     chunk_size: int = 0  # 0 if the entries differ in size
     bytes_per_token: int | None = None  # if the trace says
     engine_pool_tokens: int = 0  # the size of the engine's own KV cache, if the trace says
+    copies_pool: bool = False  # kvloom keeps what that pool holds too, so their sizes do not add up
+    order_note: str | None = None  # for the user, if the order of the requests rests on an assumption
 
     @cached_property
     def num_tokens(self) -> int:
@@ -50,7 +60,7 @@ class Trace:
         """Return the smallest capacity at which prefix caching evicts nothing."""
         tokens_by_key: dict[bytes, int] = {}
         for request in self.requests:
-            tokens_by_key.update(zip(request.keys, request.entry_tokens, strict=True))
+            tokens_by_key.update(request.stored_entries())
         return sum(tokens_by_key.values())
 
     @property
@@ -64,6 +74,10 @@ class PrefixKeyTable:
 
     def __init__(self) -> None:
         self._keys: dict[tuple[bytes, Hashable], bytes] = {}  # by the parent's key and the last id
+
+    def __len__(self) -> int:
+        """Return the number of keys that it has given."""
+        return len(self._keys)
 
     def keys_for(self, ids: Iterable[Hashable]) -> list[bytes]:
         """Return the key of each prefix of these ids."""
