@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Coroutine
 from typing import cast
 
@@ -17,6 +18,7 @@ import msgspec
 from kvloom.core import protocol, threads, users
 from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin.service import AdminService
+from kvloom.daemon.answers import Piece, frame_answer
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.store.index import Lease
 from kvloom.store.loader import ReadOptions, RoomWait
@@ -48,6 +50,7 @@ class Session(asyncio.BufferedProtocol):
         self._sessions = sessions
         self._receive_buffer = memoryview(bytearray(RECEIVE_BYTES))
         self._unparsed = bytearray()
+        self._unsent: deque[Piece] = deque()  # the rest of a long answer, and the replies that wait behind it
         self._leases: dict[int, Lease] = {}  # by the id of the request that opened each
         self._pinned_at: dict[int, float] = {}  # for the leases of lookups, which only pin
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,9 +83,10 @@ class Session(asyncio.BufferedProtocol):
         self.transport.pause_reading()
 
     def resume_writing(self) -> None:
-        """Take requests again."""
+        """Go on with a long answer, and then take requests again."""
         self._is_writing_paused = False
-        if not self._is_behind:
+        self._write_unsent()
+        if not self._is_behind and not self._is_writing_paused:
             self.transport.resume_reading()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -241,12 +245,9 @@ class Session(asyncio.BufferedProtocol):
     async def _run_command(self, request: protocol.Command) -> None:
         try:
             result = await self._admin.run_command(request.name, request.body, caller=self._caller)
-            body = msgspec.json.encode(result)
-            await asyncio.sleep(0)  # an answer may have tens of MiB, so each copy of it gets a turn of its own
-            answer = protocol.frame(protocol.Answer(request.id, body))
-            await asyncio.sleep(0)
             if not self._is_closed:
-                self.transport.write(answer)
+                self._unsent += frame_answer(request.id, result)
+                self._write_unsent()
         except (ValueError, OSError) as error:
             message = str(error) or repr(error)
             self._reply(protocol.Answer(request.id, b"", error=message, bad_input=isinstance(error, ValueError)))
@@ -286,8 +287,16 @@ class Session(asyncio.BufferedProtocol):
     # Replies and failures
 
     def _reply(self, reply: protocol.Reply) -> None:
-        if not self._is_closed:
+        if self._is_closed:
+            return
+        if self._unsent:
+            self._unsent.append(protocol.frame(reply))
+        else:
             self.transport.write(protocol.frame(reply))
+
+    def _write_unsent(self) -> None:
+        while self._unsent and not (self._is_writing_paused or self._is_closed or self.transport.is_closing()):
+            self.transport.write(self._unsent.popleft())
 
     def _start_task(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
