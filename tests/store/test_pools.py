@@ -191,13 +191,26 @@ def test_a_later_claim_reaches_an_entry_that_only_the_pool_has(cache, join, engi
     assert hit(cache, CACHED) == (LENGTH if is_claimed else 0)
 
 
-def test_new_kv_reaches_a_full_disk_although_the_pool_has_it(open_cache, engine, tmp_path):
+@pytest.mark.parametrize("was_written", [False, True])
+@pytest.mark.parametrize("is_in_pool", [True, False])
+def test_a_full_disk_gets_what_a_pool_has_cached_only_with_its_late_save(
+    is_in_pool, was_written, open_cache, engine, tmp_path
+):
     cache = open_cache(memory=64 * ENTRY, disk=tmp_path, disk_size=64 * RECORD, eviction="lru")
     for seed in range(100, 200):
         engine.store(cache, prompt(LENGTH, seed))
-    assert cache.stats()["owed_entries"]
-    PooledEngine(cache).keep(CACHED)
-    for seed in range(200, 203):
+    pooled = PooledEngine(cache)
+    pooled.keep(CACHED)
+    if not is_in_pool:
+        pooled.tell(released=[CACHED])
+    assert not was_written or cache.flush()
+    for seed in range(200, 210):
         engine.store(cache, prompt(LENGTH, seed))
-    cache.flush()
-    assert hit(cache, CACHED) == LENGTH
+    assert cache.flush()
+    assert hit(cache, CACHED) == (0 if is_in_pool else LENGTH)
+    pooled.evict(CACHED)
+    for seed in range(210, 250):
+        engine.store(cache, prompt(LENGTH, seed))
+    assert hit(cache, CACHED, tiers=["memory"]) == 0
+    assert engine.load(cache, CACHED) == LENGTH
+    assert cache.stats()["disk_dropped_writes"] == 0

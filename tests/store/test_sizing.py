@@ -17,7 +17,7 @@ from kvloom.store import sizing
 from kvloom.store.sizing import SCALES
 from kvloom.store.store import Store
 
-from support import CHUNK, ENTRY, hit, prompt
+from support import CHUNK, ENTRY, RECORD, hit, prompt
 
 MAX_ERROR = 0.03
 SMALL_ENTRY = PARTS_PER_ENTRY * PART_BYTES_PER_TOKEN  # bytes
@@ -86,6 +86,26 @@ def test_real_daemons_of_each_size_hit_what_one_of_them_estimates(open_cache, en
     real = [real_rate(runs[scale]) for scale in SCALES]
     assert largest_error(estimates(runs[1]), real) < MAX_ERROR
     assert largest_error(estimates(runs[2]), real) > 3 * MAX_ERROR
+
+
+@pytest.mark.parametrize(("prompt_chunks", "is_all_kept"), [(5, True), (20, False)])
+def test_ram_adds_nothing_to_the_disk_for_prompts_that_are_larger(
+    prompt_chunks, is_all_kept, open_cache, engine, tmp_path
+):
+    """RAM and disk have room for the 60 chunks together, and the disk alone has not."""
+    cache = open_cache(memory=16 * ENTRY, disk=tmp_path / "a", disk_size=52 * RECORD, eviction="lru")
+    half = open_cache(memory=8 * ENTRY, disk=tmp_path / "b", disk_size=26 * RECORD, eviction="lru")
+    requests = [prompt(prompt_chunks * CHUNK, seed) for seed in range(60 // prompt_chunks)]
+    for each in (cache, half):
+        engine.store(each, prompt(CHUNK, seed=100))  # which shows the curve an entry's size
+        for request in requests:
+            hit(each, request)
+            engine.store(each, request)
+            assert is_all_kept or each.flush()
+        hit(each, requests[0])
+    real = real_rate(cache.stats()["traffic"])
+    assert estimates(half.stats()["traffic"])[2] == pytest.approx(real, abs=MAX_ERROR)
+    assert (hit(cache, requests[0]) == len(requests[0])) == is_all_kept
 
 
 @pytest.mark.parametrize("eviction", ["adaptive", "lru"])

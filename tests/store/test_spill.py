@@ -10,7 +10,7 @@ import kvloom
 from kvloom.store import spill, store
 from kvloom.store.tiers.disk import DiskTier
 
-from support import CHUNK, ENTRY, RECORD, hit, prompt, wait_until
+from support import CHUNK, ENTRY, RECORD, Engine, hit, prompt, wait_until
 
 SIZE = 64  # entries in RAM, and records on the disk
 REQUESTS = [prompt(2 * CHUNK, seed, salt=f"tenant {seed % 2}") for seed in range(100)]
@@ -46,6 +46,24 @@ def test_full_ram_and_a_full_disk_keep_the_sum_of_their_sizes(adds_up, is_flushe
     wait_until(lambda: cached_entries(cache) >= 0.9 * 2 * SIZE)
     assert [engine.load(cache, request) for request in REQUESTS[:-51:-1]] == [2 * CHUNK] * 50
     assert cache.stats()["disk_dropped_writes"] == 0
+
+
+def test_a_load_makes_room_on_the_disk_with_its_own_records(open_full_size):
+    engine = Engine(tokens=SIZE * CHUNK)
+    cache = open_full_size()
+    long = prompt(40 * CHUNK, seed=100)
+    others = REQUESTS[:36]
+    fill(cache, engine, [*REQUESTS[60:], long, *others])
+    assert hit(cache, long, tiers=["memory"]) == 0
+    assert engine.load(cache, long) == len(long)
+    wait_until(lambda: sum(hit(cache, request) for request in others) >= 32 * 2 * CHUNK)
+
+
+def test_a_prompt_that_fills_ram_is_stored_whole_and_stays_owed(open_full_size):
+    engine = Engine(tokens=SIZE * CHUNK)
+    cache = open_full_size()
+    fill(cache, engine, [*REQUESTS, prompt((SIZE - 1) * CHUNK, seed=100)])
+    assert cache.stats()["owed_entries"] >= (1 - spill.FREE_SHARE) * SIZE
 
 
 def test_each_entry_is_written_about_once(open_full_size, engine):

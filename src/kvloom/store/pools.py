@@ -157,6 +157,11 @@ class EnginePools:
         """Return the header of each entry that a late save may bring back."""
         return [dropped.header for pool in self._pools.values() for dropped in pool.dropped.values()]
 
+    def will_save_late(self, key: bytes) -> bool:
+        """Return whether an entry that RAM has dropped is to come back in a late save that has not begun."""
+        is_awaited = any(key in pool.dropped and key not in pool.leaving for pool in self._pools.values())
+        return is_awaited and self._may_drop(key)
+
     def forget(self, key: bytes) -> None:
         """Let no late save bring an entry back."""
         for pool in self._pools.values():

@@ -40,10 +40,10 @@ _MAX_INT = 2**63 - 1  # in a message
 SizedKeys = dict[bytes, int]  # the size of each key's entry, in the unit of the capacities
 
 
-def combined_capacity(memory: float, disk: float) -> float:
-    """Return the capacity of RAM and a disk together. Beside a much larger disk, RAM has only copies of its records."""
+def combined_capacity(memory: float, disk: float, pool: float = 0) -> float:
+    """Return how much RAM and a disk add to an engine's pool. A much larger disk has copies of all that is above it."""
     if memory < MIN_MEMORY_SHARE * disk:
-        return disk
+        return max(memory, disk - pool)
     return max(memory, (1 - FREE_SHARE) * memory + DISK_FULL * disk)  # each keeps a little room free
 
 
@@ -85,6 +85,13 @@ class SimulatedLevel:
             if key in self.sizes:
                 self._remove(key)
 
+    def shrink(self, max_used: float, chain: Sequence[bytes]) -> None:
+        """Evict until no more than `max_used` is in use: first other entries, and then the tail of `chain`."""
+        pinned = set(chain)
+        while self.used > max_used and (victim := self.policy.victim(lambda candidate: candidate not in pinned)):
+            self._remove(victim)
+        self.discard(key for key in reversed(chain) if self.used > max_used)
+
     def _remove(self, key: bytes) -> int:
         size = self.sizes.pop(key)
         self.used -= size
@@ -119,20 +126,37 @@ class SimulatedHierarchy:
         return any(key in level.sizes for level in self.levels)
 
     def store(self, entries: SizedKeys) -> None:
-        """Put a chain's entries on the top level, and move down what that displaces."""
-        top, *lower_levels = self.levels
+        """Put a chain's entries in the pool, and move down what that displaces."""
+        pool, *lower_levels = self.levels
         chain = list(entries)
-        displaced = top.admit(entries, chain)
+        displaced = pool.admit(entries, chain)
         for level in lower_levels:
-            level.discard(key for key in chain if key not in displaced)
-            displaced = level.admit(displaced, [key for key in chain if key in displaced])
+            level.discard(key for key in chain if key not in displaced and key not in pool.sizes)
+            displaced = level.admit(displaced, chain)
+        # An engine saves what it evicts before it loads a hit, so the hit gives up its room only now.
+        for level in lower_levels:
+            level.discard(key for key in chain if key in pool.sizes)
+
+    def write_through(self, entries: SizedKeys, disk_capacity: float) -> None:
+        """Evict what a stored chain displaces if it is larger than RAM, as the disk then has all of it."""
+        pool, *lower_levels = self.levels
+        copied = sum(size for key, size in entries.items() if key in pool.sizes)
+        excess = copied + sum(level.used for level in lower_levels) - disk_capacity
+        lowest = lower_levels[-1]
+        lowest.shrink(lowest.used - excess, list(entries))
 
 
 class _Sizes(NamedTuple):
     """Capacities, in entries of the mean size."""
 
     pool: float
-    cache: float  # RAM and disk together
+    memory: float
+    disk: float
+
+    @property
+    def cache(self) -> float:
+        """What RAM and disk add to the pool."""
+        return combined_capacity(self.memory, self.disk, self.pool)
 
     @property
     def sampling_rate(self) -> float:
@@ -146,17 +170,25 @@ class _Miniature(SimulatedHierarchy):
     def __init__(self, eviction: str) -> None:
         self._adaptive = AdaptivePolicy(SAMPLED_GHOSTS) if eviction == "adaptive" else None
         policy: EvictionPolicy = LruPolicy() if self._adaptive is None else self._adaptive
+        self._sizes = _Sizes(pool=0, memory=0, disk=0)
+        self._rate = 0.0
         super().__init__([SimulatedLevel(0, LruPolicy()), SimulatedLevel(0, policy)])
 
-    def resize(self, sizes: _Sizes) -> None:
-        """Take these capacities. A level shrinks in steps, so that no request has to evict much."""
-        for level, size in zip(self.levels, sizes, strict=True):
-            level.capacity = max(round(size), level.used - MAX_SHRINK_ENTRIES)
+    def resize(self, sizes: _Sizes, rate: float) -> None:
+        """Take this share of these capacities. A level shrinks in steps, so that no request has to evict much."""
+        self._sizes = sizes
+        self._rate = rate
+        for level, size in zip(self.levels, (sizes.pool, sizes.cache), strict=True):
+            level.capacity = max(round(rate * size), level.used - MAX_SHRINK_ENTRIES)
 
-    def serve(self, chain: list[bytes], num_hits: int, num_new_keys: int) -> None:
+    def serve(self, chain: list[bytes], num_hits: int, *, num_keys: int, num_new_keys: int) -> None:
+        """Serve the sample of a request that has `num_keys` in all."""
         if self._adaptive is not None:
             self._adaptive.record_request(chain, num_hits, time.monotonic(), num_new_keys=num_new_keys)
-        self.store(dict.fromkeys(chain, 1))
+        entries = dict.fromkeys(chain, 1)
+        self.store(entries)
+        if self._sizes.disk and num_keys > self._sizes.memory:
+            self.write_through(entries, self._rate * self._sizes.disk)
 
 
 class SizeCurve:
@@ -221,8 +253,9 @@ class SizeCurve:
         # The policy goes by how much of a request is new, which the real hit shows more exactly than the sample.
         most_hits = max(num_hits.values())
         known_end = max(int(hit_end), positions[most_hits - 1] + 1 if most_hits else 0)
+        num_new_keys = max(len(request.keys) - known_end, 0)
         for scale, miniature in self._miniatures.items():
-            miniature.serve(chain, num_hits[scale], num_new_keys=max(len(request.keys) - known_end, 0))
+            miniature.serve(chain, num_hits[scale], num_keys=len(request.keys), num_new_keys=num_new_keys)
 
         weight = tokens_per_key / self._rate
         num_real_hits = bisect_left(positions, hit_end)
@@ -256,16 +289,18 @@ class SizeCurve:
             self._key_bound = min(int(self._rate * key_space), key_space - 1).to_bytes(_BOUND_BYTES)
             self._miniatures = {scale: _Miniature(self._eviction) for scale in SIMULATED_SCALES}
         for scale, miniature in self._miniatures.items():
-            miniature.resize(_Sizes(self._rate * sizes.pool, self._rate * scale * sizes.cache))
+            miniature.resize(_Sizes(sizes.pool, scale * sizes.memory, scale * sizes.disk), self._rate)
 
     def _measure_sizes(self) -> _Sizes:
         store = self._store
         record_bytes = self.mean_entry_bytes
         if store.counters["disk_writes"]:  # a record has a header, and may be compressed
             record_bytes = store.counters["disk_written_bytes"] / store.counters["disk_writes"]
-        memory_entries = store.index.allocator.capacity / self.mean_entry_bytes
-        num_entries = combined_capacity(memory_entries, self._disk_bytes() / record_bytes)
-        return _Sizes(pool=store.pools.adding_bytes / self.mean_entry_bytes, cache=num_entries)
+        return _Sizes(
+            pool=store.pools.adding_bytes / self.mean_entry_bytes,
+            memory=store.index.allocator.capacity / self.mean_entry_bytes,
+            disk=self._disk_bytes() / record_bytes,
+        )
 
     def _disk_bytes(self) -> int:
         disk = self._store.disk

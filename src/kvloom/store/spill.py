@@ -1,7 +1,8 @@
 """Makes the sizes of RAM and the disk add up once both are full, by not keeping on the disk what RAM has.
 
 A new entry is then not written at once, and the disk makes room first by dropping the records of entries in RAM. Such
-an entry is *owed* to the disk. It is written as RAM evicts it, which happens a little ahead of need.
+an entry is *owed* to the disk. It is written as RAM evicts it, which happens a little ahead of need. Nor does the disk
+keep what RAM has dropped because an engine's pool has it.
 
 Invariant: this ends for a while as soon as it costs entries, as when the disk cannot keep up. All that is owed is then
 written, as it is at a clean stop. Nothing is owed to a disk that another daemon shares, as that one could not load it.
@@ -11,14 +12,15 @@ import asyncio
 import itertools
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from kvloom.core import threads
 from kvloom.store.eviction import KeyFilter
 from kvloom.store.index import Entry, Index, Purpose
 from kvloom.store.pacer import Pacer
+from kvloom.store.pools import EnginePools
 from kvloom.store.tiers.tier import LocalTier, batches
 from kvloom.store.writer import TierWriter
 
@@ -31,6 +33,7 @@ MAX_WAIT_SECONDS = 1.0  # in all, that one store or one batch of a load waits fo
 POLL_SECONDS = 0.002
 JOB_KEYS = 256
 MAX_SEARCHED_KEYS = 1024  # for records to drop
+MAX_POOL_RECORDS = 1 << 16  # that are remembered as ones to drop
 MAX_LOSSES = 8  # owed entries that may be evicted unwritten, before this ends for a while
 LOSSES_PER_WRITE = 1 / 16  # that are forgiven
 PAUSE_SECONDS = 600.0
@@ -42,6 +45,7 @@ class DiskSpill:
     def __init__(
         self,
         index: Index,
+        pools: EnginePools,
         disk: LocalTier,
         writer: TierWriter,
         write_behind: Callable[[list[bytes]], object],
@@ -50,6 +54,7 @@ class DiskSpill:
     ) -> None:
         """`write_behind` queues entries for the disk."""
         self._index = index
+        self._pools = pools
         self._disk = disk
         self._disk_capacity = disk.capacity or math.inf
         self._writer = writer
@@ -58,9 +63,11 @@ class DiskSpill:
         self._pacer = pacer
         self._owed: dict[bytes, bool] = {}  # with whether a flush has yet to write it
         self._droppable: dict[bytes, None] = {}  # the other entries in RAM, the latest last
+        self._pool_records: deque[tuple[bytes, int]] = deque(maxlen=MAX_POOL_RECORDS)  # keys and sizes, likewise
         self._flushed: list[bytes] = []  # not droppable before the next store, or a flush would undo itself
         self._leaving_bytes = 0  # of the entries that have been evicted, and are being written
         self._wanted_bytes = 0
+        self._lacks_victim = False  # the last search found no victim that can go now
         self._num_losses = 0.0
         self._paused_until = 0.0
         self._has_work = asyncio.Event()
@@ -109,7 +116,9 @@ class DiskSpill:
 
     async def wait_for_room(self, size: int, deadline: float) -> None:
         """Wait until `size` bytes can be allocated without evicting an entry that is owed, or until `deadline`."""
-        while self._owed and self._free_bytes() < size and self._writer.is_working and time.monotonic() < deadline:
+        while (self._owed or self._leaving_bytes) and self._free_bytes() < size:
+            if not self._writer.is_working or time.monotonic() >= deadline:
+                break
             self._wanted_bytes = max(self._wanted_bytes, size)
             self._has_work.set()
             await asyncio.sleep(POLL_SECONDS)
@@ -126,9 +135,12 @@ class DiskSpill:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            if self._disk.is_shared or (self._disk.used or 0) < DISK_HAS_ROOM * self._disk_capacity:
+            # The room that has been made for running jobs is not to spare.
+            has_room = self._writer.is_idle and (self._disk.used or 0) < DISK_HAS_ROOM * self._disk_capacity
+            if has_room or self._disk.is_shared:
                 self.pause(0)
-            while self._needs_room() and self._writer.is_working:
+            self._lacks_victim = False
+            while self._needs_room() and self._writer.is_working and not self._lacks_victim:
                 await self._pacer.pause()
                 some_owed = self._index.entries.get(next(iter(self._owed), b""))
                 await self._drop_records(some_owed.header.record_bytes if some_owed else 0)
@@ -147,10 +159,15 @@ class DiskSpill:
         if not self._needs_room():
             return None
         key = self._index.choose_victim(Purpose.PREFETCH)
-        if key is None:  # all is pinned or in use, and a pin can give way only once the disk has its entry
-            self.pause(0)
+        if key is None:
+            self._lacks_victim = True
+            if self._wanted_bytes > self._free_bytes() + self._leaving_bytes:
+                self.pause(0)  # a pin can give way only once the disk has its entry
             return None
         entry = self._index.entries.get(key)
+        if entry and entry.is_unwritten:  # its write is queued, as after a flush
+            self._lacks_victim = True
+            return None
         is_owed = self._owed.pop(key, None) is not None
         if entry is None or not is_owed or self._is_written(entry):
             self._index.evict(key)
@@ -166,10 +183,13 @@ class DiskSpill:
         self._index.release(entry)
 
     def _take_first_victim(self, is_evictable: KeyFilter) -> bytes | None:
-        """Do not write an entry a second time while an engine's pool has it, as the engine will store it again."""
+        """Let the disk go without an entry that an engine's pool has, as the engine will store it again."""
         key = self._first_victim(is_evictable)
-        if key is not None and self._owed.get(key) is False:
-            del self._owed[key]
+        if key is None:
+            return None
+        entry = self._index.entries[key]
+        if self._owed.pop(key, None) is None and self._is_written(entry) and self._may_owe(entry):
+            self._pool_records.append((key, entry.header.record_bytes))
         return key
 
     def _on_entry_changed(self, key: bytes) -> None:
@@ -207,22 +227,41 @@ class DiskSpill:
         return not is_needed_there and self._index.ledger.quota(header.tenant) == math.inf
 
     async def _drop_records(self, size: int) -> None:
-        """Make room on the disk for `size` bytes, as far as the records of entries in RAM can give it."""
+        """Make room on the disk for `size` bytes, as far as the records of entries in a pool or in RAM can give it."""
         missing_bytes = self._missing_bytes(size)
-        index = self._index
+        if not missing_bytes:
+            return
         keys = []
-        for key in list(itertools.islice(reversed(self._droppable), MAX_SEARCHED_KEYS if missing_bytes else 0)):
-            entry = index.entries[key]
+        for key, record_bytes in itertools.chain(self._take_pool_records(), self._take_memory_records()):
+            keys.append(key)
+            missing_bytes -= record_bytes
             if missing_bytes <= 0:
                 break
-            if entry.pending_tiers or entry.lease_count or key in index.lease_pins:  # perhaps next time
+        if keys:
+            await self._writer.breaker.run(partial(self._disk.delete, keys, None))
+            self._has_work.set()
+
+    def _take_pool_records(self) -> Iterator[tuple[bytes, int]]:
+        """Yield the key and the size of each record whose entry an engine will store again."""
+        index = self._index
+        for _ in range(min(len(self._pool_records), MAX_SEARCHED_KEYS)):
+            key, record_bytes = self._pool_records.pop()
+            is_pinned = key in index.lease_pins or key in index.pins or key in index.disk_pins
+            if not is_pinned and self._pools.will_save_late(key) and self._disk.is_indexed(key):
+                yield key, record_bytes
+
+    def _take_memory_records(self) -> Iterator[tuple[bytes, int]]:
+        """Yield the key and the size of each record whose entry is in RAM, and is owed from then on."""
+        index = self._index
+        for key in list(itertools.islice(reversed(self._droppable), MAX_SEARCHED_KEYS)):
+            entry = index.entries[key]
+            # If the prompts in use do not fit in RAM, their entries need their records, to give way to each other.
+            pinned_bytes = len(index.lease_pins) * entry.header.kv_bytes
+            must_give_way = key in index.lease_pins and pinned_bytes > (1 - FREE_SHARE) * index.allocator.capacity
+            if entry.pending_tiers or must_give_way:  # perhaps next time
                 continue
             del self._droppable[key]
             if self._is_written(entry) and key not in index.pins and self._may_owe(entry):
                 entry.backed_by &= ~self._writer.tier_bit
                 self._owed[key] = False
-                missing_bytes -= entry.header.record_bytes
-                keys.append(key)
-        if keys:
-            await self._writer.breaker.run(partial(self._disk.delete, keys, None))
-            self._has_work.set()
+                yield key, entry.header.record_bytes

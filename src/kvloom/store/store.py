@@ -129,7 +129,9 @@ class Store:
         self._local_readers = [reader for reader in self.readers if reader.is_local]
         self._spill = None
         if disk and disk.capacity and memory >= MIN_MEMORY_SHARE * disk.capacity:
-            self._spill = DiskSpill(self.index, disk, self.writers[0], self._write_to_disk, self.counters, self.pacer)
+            self._spill = DiskSpill(
+                self.index, self.pools, disk, self.writers[0], self._write_to_disk, self.counters, self.pacer
+            )
         self._loader = Loader(self.index, self.being_cleared, self._spill, self.pacer, self._is_writing)
         self._matcher = TextMatcher(self.index, disk, self._local_readers, self.counters)
         self._reserver = Reserver(self.index, self.writers, self.pools, self._spill, self.pacer, self._matcher.start)

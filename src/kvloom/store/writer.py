@@ -123,6 +123,11 @@ class TierWriter:
         """Whether the tier takes writes: it is not down, has not just failed, and does not hang."""
         return not (self.breaker.is_open or self._is_tier_down())
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no job is queued or running."""
+        return not self._jobs and not self._started_jobs
+
     def submit(self, job: WriteJob) -> None:
         """Queue a job, or put off its writes if the queue is full."""
         if job.chain and self._num_queued_keys + len(job.keys_to_write) > MAX_QUEUED_KEYS:

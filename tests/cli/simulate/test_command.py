@@ -94,9 +94,10 @@ def loop_of(num_prompts):
     [
         (["--memory=5120tokens"], 0, 0.75, 0),
         (["--memory=5120tokens", "--engine-pool=5,120 tokens"], 0.75, 0, 0),
-        (["--memory=2MiB", "--engine-pool=3MiB"], 0, 0.75, 0),
+        (["--memory=2.5MiB", "--engine-pool=3MiB"], 0, 0.75, 0),
+        (["--memory=2MiB", "--engine-pool=3MiB"], 0, 0.375, 0),  # a hit takes room in both while it is loaded
         (["--memory=1.5MiB", "--engine-pool=3MiB"], 0, 0, 0),
-        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1.2MiB"], 0, 0.75, 0.75),
+        (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1.7MiB"], 0, 0.75, 0.75),
         (["--memory=1MiB", "--engine-pool=3MiB", "--disk-size=1MiB"], 0, 0, 0),  # a full disk keeps some room free
         (["--memory=512tokens", "--disk-size=5119tokens"], 0, 0, 0),  # so little RAM has only copies
         (["--memory=512tokens", "--disk-size=5120tokens"], 0, 0.75, 0.75),
@@ -144,7 +145,7 @@ def test_a_sweep_recommends_only_what_the_pool_lacks(simulate):
     def recommended(*flags):
         return simulate(loop_of(10), "--policy=lru", *flags)["recommended"]["capacity_tokens"]
 
-    assert (recommended(), recommended("--engine-pool=4096tokens")) == (8192, 1024)
+    assert (recommended(), recommended("--engine-pool=4096tokens")) == (8192, 2048)
 
 
 @pytest.mark.parametrize(

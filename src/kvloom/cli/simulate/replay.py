@@ -111,10 +111,11 @@ def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> Hit
         return HitRates(engine=0, memory=prefix_hit_rate(trace, capacities.memory, policy), disk=0)
 
     policies = (LruPolicy(), make_policy(policy), make_policy(policy))
-    added_by_disk = int(combined_capacity(capacities.memory, capacities.disk)) - capacities.memory
-    added_by_pool = 0 if trace.copies_pool else capacities.engine_pool
-    levels = list(map(SimulatedLevel, Capacities(added_by_pool, capacities.memory, added_by_disk), policies))
-    hierarchy = SimulatedHierarchy(levels if capacities.disk else levels[:-1])
+    pool, memory, disk = capacities
+    added_by_pool = 0 if trace.copies_pool else pool
+    added_by_disk = int(combined_capacity(memory, disk, added_by_pool)) - memory
+    levels = list(map(SimulatedLevel, (added_by_pool, memory, added_by_disk), policies))
+    hierarchy = SimulatedHierarchy(levels if disk else levels[:-1])
     hit_tokens = [0] * len(levels)
     copied_hits = count_engine_hits(trace) if trace.copies_pool else [0] * len(trace.requests)
     for request, num_copied in zip(trace.requests, copied_hits, strict=True):
@@ -123,7 +124,10 @@ def hit_rates_by_level(trace: Trace, capacities: Capacities, policy: str) -> Hit
             hit_tokens[level_index] += num_tokens
         for level in hierarchy.levels:
             level.policy.record_request(request.keys, len(found), request.time)
-        hierarchy.store(request.stored_entries())
+        entries = request.stored_entries()
+        hierarchy.store(entries)
+        if disk and sum(entries.values()) > memory:
+            hierarchy.write_through(entries, disk)
     return HitRates(*(num_tokens / trace.num_tokens for num_tokens in hit_tokens))
 
 
