@@ -62,7 +62,10 @@ def test_a_load_makes_room_on_the_disk_with_its_own_records(open_full_size):
 def test_a_prompt_that_fills_ram_is_stored_whole_and_stays_owed(open_full_size):
     engine = Engine(tokens=SIZE * CHUNK)
     cache = open_full_size()
-    fill(cache, engine, [*REQUESTS, prompt((SIZE - 1) * CHUNK, seed=100)])
+    long = prompt((SIZE - 1) * CHUNK, seed=100)
+    fill(cache, engine)
+    engine.store(cache, long)
+    wait_until(lambda: all(cache.holds(cache.entry_keys(long))))
     assert cache.stats()["owed_entries"] >= (1 - spill.FREE_SHARE) * SIZE
 
 
