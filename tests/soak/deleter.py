@@ -1,16 +1,13 @@
 """A tenant that has its prompts cleared, or gives them a ttl, all through the storm. None may ever load again."""
 
 import itertools
-import random
-import threading
 import time
 from collections import Counter, deque
 
-import kvloom
 from kvloom.daemon.admin.clear.log import WRITE_RETRY_SECONDS
 
-from soak.board import CLIENT_TIMEOUT_SECONDS
-from support import CHUNK, MODEL, Engine, prompt
+from soak.tenant import TenantThread
+from support import CHUNK
 
 # A prompt is stored with its answer, and cleared by the question alone.
 QUESTION_TOKENS = 2 * CHUNK + 20
@@ -23,31 +20,15 @@ CLEARED_SALT = "leaving"
 EXPIRING_SALT = "expiring"
 
 
-class Deleter:
+class Deleter(TenantThread):
     """Stores and deletes prompts on a thread, for as long as its `with` block runs."""
 
     def __init__(self, rig, seed):
-        self._rig = rig
-        self._rng = random.Random(seed)
-        self._prompt_seeds = itertools.count()
-        self._engine = Engine(tokens=STORED_TOKENS)
-        self._caches = [
-            kvloom.Cache(MODEL, address=daemon.address, timeout=CLIENT_TIMEOUT_SECONDS) for daemon in rig.daemons
-        ]
+        super().__init__(rig, seed, prompt_tokens=STORED_TOKENS, round_seconds=ROUND_SECONDS)
         self._deleted = []  # each prompt that must never load again, with "cleared" or "expired"
         self._expiring = deque()  # the time by which each prompt with a ttl must be gone, with the prompt
         self._counts = Counter(cleared=0, expired=0, clears_with_errors=0)
         self._clear_errors = Counter()  # by the kind of place that a clear could not reach
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stop.set()
-        self._thread.join()
 
     def finish(self):
         """Once all is healthy again, clear one more prompt and check every deleted one. Return the counts."""
@@ -63,13 +44,6 @@ class Deleter:
             cache.close()
         return {**self._counts, "errors": dict(self._clear_errors)}
 
-    def _run(self):
-        try:
-            while not self._stop.wait(ROUND_SECONDS):
-                self._run_round()
-        except Exception as error:  # noqa: BLE001 (or the thread would end unnoticed)
-            self._rig.board.complain(f"it could not go on: the deleter met {error!r}")
-
     def _run_round(self):
         expiring = self._store_on_both_daemons(EXPIRING_SALT, ttl=TTL_SECONDS)
         self._expiring.append((time.time() + TTL_SECONDS + EXPIRY_GRACE_SECONDS, expiring))
@@ -80,7 +54,7 @@ class Deleter:
 
     def _store_on_both_daemons(self, salt, ttl=None):
         """Store a new prompt through one daemon, load it through the other, and return it."""
-        new_prompt = prompt(STORED_TOKENS, seed=next(self._prompt_seeds), salt=salt)
+        new_prompt = self._new_prompt(salt)
         writer, reader = self._rng.sample(self._caches, 2)
         self._engine.store(writer.with_settings(ttl=ttl) if ttl else writer, new_prompt)
         time.sleep(self._rng.choice([0, 0.1]))  # without the pause, the writes to lower tiers are still under way

@@ -1,16 +1,11 @@
 """A tenant whose prompts are larger than a daemon's RAM. It stores and loads them all through the storm."""
 
-import itertools
-import random
-import threading
 import time
 from collections import Counter
 
-import kvloom
-
-from soak.board import CLIENT_TIMEOUT_SECONDS
 from soak.rig import MEMORY_MIB
-from support import CHUNK, ENTRY, MODEL, Engine, prompt
+from soak.tenant import TenantThread
+from support import CHUNK, ENTRY
 
 LONG_TOKENS = 5 * (MEMORY_MIB << 20) // 4 // ENTRY * CHUNK  # a quarter more than RAM
 ROUND_SECONDS = 3  # between prompts, each of which sweeps away much of what the other clients have cached
@@ -18,29 +13,12 @@ RECOVERY_ATTEMPTS = 3
 SALT = "long"
 
 
-class LongPrompts:
+class LongPrompts(TenantThread):
     """Stores and loads long prompts on a thread, for as long as its `with` block runs."""
 
     def __init__(self, rig, seed):
-        self._rig = rig
-        self._rng = random.Random(seed)
-        self._prompt_seeds = itertools.count()
-        self._engine = Engine(tokens=LONG_TOKENS)
-        self._caches = [
-            kvloom.Cache(MODEL, address=daemon.address, timeout=CLIENT_TIMEOUT_SECONDS, threads=1)
-            for daemon in rig.daemons
-        ]
+        super().__init__(rig, seed, prompt_tokens=LONG_TOKENS, round_seconds=ROUND_SECONDS, threads=1)
         self._counts = Counter(prompts=0, loaded_whole=0, loaded_in_part=0)
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stop.set()
-        self._thread.join()
 
     def finish(self):
         """Once all is healthy again, have each daemon's own disk keep a long prompt whole. Return the counts."""
@@ -55,21 +33,15 @@ class LongPrompts:
             cache.close()
         return dict(self._counts)
 
-    def _run(self):
-        try:
-            while not self._stop.wait(ROUND_SECONDS):
-                num_loaded = self._store_and_load(*self._rng.choices(self._caches, k=2), tiers=None)
-                self._counts.update(
-                    prompts=1,
-                    loaded_whole=int(num_loaded == LONG_TOKENS),
-                    loaded_in_part=int(0 < num_loaded < LONG_TOKENS),
-                )
-        except Exception as error:  # noqa: BLE001 (or the thread would end unnoticed)
-            self._rig.board.complain(f"it could not go on: the long prompts met {error!r}")
+    def _run_round(self):
+        num_loaded = self._store_and_load(*self._rng.choices(self._caches, k=2), tiers=None)
+        self._counts.update(
+            prompts=1, loaded_whole=int(num_loaded == LONG_TOKENS), loaded_in_part=int(0 < num_loaded < LONG_TOKENS)
+        )
 
     def _store_and_load(self, writer, reader, tiers):
         """Store a new prompt, load it, and check every byte. Return the number of tokens that loaded."""
-        request = prompt(LONG_TOKENS, seed=next(self._prompt_seeds), salt=SALT)
+        request = self._new_prompt(SALT)
         self._engine.store(writer, request, tiers=tiers)
         self._engine.wipe()
         mask = reader.retrieve(request, self._engine.pages, self._engine.blocks)
