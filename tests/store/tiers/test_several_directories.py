@@ -5,7 +5,9 @@ import errno
 import hashlib
 import mmap
 import os
+import shutil
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,10 +16,14 @@ import pytest
 import kvloom
 from kvloom.core.host import ResourceUnavailable
 from kvloom.core.record import Header
+from kvloom.daemon.admin.clear import follower
 from kvloom.store import breaker
+from kvloom.store.miss_history import MissHistory
 from kvloom.store.tiers import mounts
 from kvloom.store.tiers.disk import DiskTier, directory_set
 from kvloom.store.tiers.disk.directory import DiskDirectory
+from kvloom.store.tiers.disk.scan import SCAN_THREADS, DirectoryScanner
+from kvloom.store.tiers.remote import RemoteTier
 
 from support import CHUNK, ENTRY, RECORD, Engine, hit, prompt, records, wait_until
 
@@ -254,6 +260,81 @@ def test_a_clear_counts_even_if_the_directory_that_remembers_it_is_mounted_late(
     assert len(records(a)) + len(records(b)) == (0 if num_clears else 16)
 
 
+def test_a_clear_removes_a_second_copy_that_the_index_does_not_know(a, b, open_cache):
+    cache = open_cache(disk=[a, b])
+    store(cache, FIRST)
+    store(cache, SECOND)
+    for path in records(a):
+        copy = b / path.relative_to(a)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(path, copy)
+    assert not kvloom.Admin(cache.address).clear(salt="first")["failed"]
+    assert len({path.name for path in records(a) + records(b)}) == 16
+    assert (hit(cache, FIRST), hit(cache, SECOND)) == (0, LENGTH)
+
+
+class Scans:
+    """Lets a test hold up the scans of a directory, and see how far they are."""
+
+    def __init__(self, monkeypatch):
+        self.held_up = set()
+        self.finished_threads = []  # the directory of each
+        work = DirectoryScanner.work
+
+        def watched_work(scanner):
+            directory = Path(scanner._directory.path)
+            wait_until(lambda: directory not in self.held_up)
+            result = work(scanner)
+            self.finished_threads.append(directory)
+            return result
+
+        monkeypatch.setattr(DirectoryScanner, "work", watched_work)
+        monkeypatch.setattr(breaker, "STALL_SECONDS", 60)
+
+
+def test_a_clear_reaches_a_directory_that_came_back_during_the_scan_of_another(a, b, open_cache, monkeypatch):
+    with open_cache(disk=[a, b]) as cache:
+        store(cache, FIRST)
+    scans = Scans(monkeypatch)
+    scans.held_up = {a}
+    tiers = []
+    tidy = DiskTier.tidy
+    monkeypatch.setattr(DiskTier, "tidy", lambda tier, *arguments: (tiers.append(tier), tidy(tier, *arguments)))
+    cache = open_cache(disk=[a, b])
+    wait_until(lambda: scans.finished_threads.count(b) == SCAN_THREADS)
+    fail_once(tiers[0], 1)
+    wait_until(lambda: not trouble(cache))
+    scans.held_up = set()
+    assert not kvloom.Admin(cache.address).clear(salt="first")["failed"]
+    assert not records(a) + records(b)
+
+
+def test_a_missed_clear_reaches_a_directory_that_is_mounted_just_after_the_start(
+    a, b, tmp_path, open_cache, unmounted, monkeypatch
+):
+    remote = f"file://{tmp_path}/shared"
+    with open_cache(disk=[a, b], remote=remote) as cache:
+        store(cache, FIRST)
+        store(cache, SECOND)
+    kvloom.Admin(open_cache(remote=remote).address).clear(salt="first")
+    scans = Scans(monkeypatch)
+    scans.held_up = {b}
+    log_answers = threading.Event()
+    read_note = RemoteTier.read_note
+    monkeypatch.setattr(RemoteTier, "read_note", lambda *arguments: log_answers.wait(30) and read_note(*arguments))
+    monkeypatch.setattr(follower, "LOG_TIMEOUT_SECONDS", 30)
+    unmounted.add(b)
+    cache = open_cache(disk=[a, b], remote=remote)
+    wait_until(lambda: scans.finished_threads.count(a) == SCAN_THREADS)
+    unmounted.clear()
+    wait_until(lambda: not trouble(cache))
+    log_answers.set()
+    time.sleep(0.5)  # in which the clear must not end
+    scans.held_up = set()
+    wait_until(lambda: hit(cache, SECOND) == LENGTH)
+    assert len(records(a) + records(b)) == 16
+
+
 HEADERS = [
     Header(key, key, 0, 16, model="m", tenant="t", heads=1, layers=1, part_bytes=64)
     for key in (hashlib.sha256(bytes([number])).digest() for number in range(20))
@@ -287,6 +368,55 @@ def test_a_directory_that_is_away_for_a_moment_of_a_clear_is_emptied(a, b, open_
         fail_once(tier, 1)
         wait_until(lambda: not tier.last_error)
     assert bool(records(b)) != is_clearing
+
+
+def test_a_directory_that_is_away_for_a_moment_of_its_scan_is_scanned_again(a, b, cleanup, open_filled, monkeypatch):
+    open_filled(a, b).close()
+    tier = cleanup.enter_context(contextlib.closing(DiskTier([str(a), str(b)], 1 << 30)))
+    begin = DirectoryScanner.begin
+    with monkeypatch.context() as patch, contextlib.ExitStack() as outage:
+
+        def begin_and_fail(scanner, *, force):
+            has_begun = begin(scanner, force=force)
+            if not outage_has_begun.is_set() and scanner._directory.path == str(b):
+                outage_has_begun.set()
+                outage.enter_context(failed(b))
+            return has_begun
+
+        outage_has_begun = threading.Event()
+        patch.setattr(DirectoryScanner, "begin", begin_and_fail)
+        tier.tidy(True, ())
+    wait_until(lambda: not tier.has_absent_directories)
+    tier.tidy(True, ())
+    assert len(list(tier.list_entries(None))) == len(HEADERS)
+
+
+def test_a_directory_that_goes_again_as_it_is_being_emptied_is_emptied_later(a, b, open_filled, monkeypatch):
+    tier = open_filled(a, b)
+    empty = DiskDirectory.empty
+    outage = contextlib.ExitStack()
+
+    def fail_and_empty(directory, should_stop):
+        monkeypatch.setattr(DiskDirectory, "empty", empty)
+        outage.enter_context(failed(b))
+        empty(directory, should_stop)
+
+    monkeypatch.setattr(DiskDirectory, "empty", fail_and_empty)
+    with tier.clearing(), outage:
+        fail_once(tier, 1)
+        wait_until(lambda: "Not a directory" in tier.last_error)
+    wait_until(lambda: not tier.last_error)
+    assert not records(b)
+
+
+def test_a_watcher_can_tell_at_once_that_a_record_was_cleared(a, b, open_filled):
+    tier = open_filled(a, b)
+    history = MissHistory()
+    tier.set_history(history)
+    reasons = []
+    tier.watch(lambda key, has_arrived: has_arrived or reasons.append(history.removal_reason(key)))
+    tier.delete([header.key for header in HEADERS], "cleared")
+    assert reasons == ["cleared"] * len(HEADERS)
 
 
 def test_a_directory_comes_back_while_the_last_working_one_is_dead(a, b, open_filled):

@@ -287,6 +287,7 @@ class DirectorySet:
             member.has_missed_clear = True
             member.error = MISSED_CLEAR
             directory.empty(should_stop=self._closed.is_set)
+            directory.folder.check_mount()  # as a volume that has gone again looks empty
             own = roster.Roster(id=roster.new_id(), missed=own.missed if own else frozenset())
             member.has_missed_clear = False  # it has nothing that a clear in the meantime could have missed
         own = own or roster.Roster(id=roster.new_id())

@@ -27,6 +27,9 @@ class DirectoryScanner:
         self._index = index
         self._scanned_alone_at: int | None = None  # `daemons_changed_at`, if the last scan found no other daemon
         self._alone_at: int | None = None  # the same for the running scan
+        self._num_forgets = 0
+        self._forgets_at_begin = 0  # of the running scan
+        self._forgets_at_end = 0  # that the last whole scan has made up for
         self._started_at = 0.0
         self._next_scan_at = 0.0
         self._keys: Iterator[bytes] = iter(())
@@ -42,9 +45,14 @@ class DirectoryScanner:
             return 0
         return self._found_bytes * max(NUM_SHARDS / (self._shard + 0.5) - 1, 0)
 
+    @property
+    def is_forgotten(self) -> bool:
+        """Whether no whole scan has begun since the last `forget`."""
+        return self._forgets_at_end != self._num_forgets
+
     def forget(self) -> None:
-        """Take all the directory's records out of the index, until its next scan."""
-        self._scanned_alone_at = None
+        """Take all the directory's records out of the index, until its next scan. One may be running."""
+        self._num_forgets += 1
         self._index.start_scan(self._directory.number)
         for _ in self._index.remove_unseen(self._directory.number):
             pass
@@ -56,13 +64,14 @@ class DirectoryScanner:
         self._started_at = time.monotonic()
         if not force and self._started_at < self._next_scan_at:
             return False
-        if self._scanned_alone_at is None and os.path.isdir(directory.path):
+        if (self._scanned_alone_at is None or self.is_forgotten) and os.path.isdir(directory.path):
             with contextlib.suppress(OSError):  # or this daemon's first write would look like another's arrival
                 directory.scratch.ensure_exists()
         is_shared = directory.scratch.remove_abandoned()
         daemons_changed_at = directory.scratch.daemons_changed_at()
-        if not is_shared and daemons_changed_at == self._scanned_alone_at:
+        if not is_shared and daemons_changed_at == self._scanned_alone_at and not self.is_forgotten:
             return False
+        self._forgets_at_begin = self._num_forgets
         self._scanned_alone_at = None
         self._alone_at = None if is_shared else daemons_changed_at
         self._index.start_scan(directory.number)
@@ -78,6 +87,7 @@ class DirectoryScanner:
                 if not self._index.mark_seen(key, self._directory.number):
                     self._add(key)
                 report_progress()
+        self._directory.folder.check_mount()  # as a volume that has gone looks empty
         return True
 
     def end(self) -> None:
@@ -87,6 +97,7 @@ class DirectoryScanner:
             self._index.history.record_removal(key, "evicted")  # by another daemon, or the user
             report_progress()
         self._scanned_alone_at = self._alone_at
+        self._forgets_at_end = self._forgets_at_begin
         self._next_scan_at = self._started_at + PAUSE_FACTOR * (time.monotonic() - self._started_at)
 
     def _take_keys(self) -> list[bytes]:

@@ -50,7 +50,7 @@ class DiskTier:
         self._expiry_error: str | None = None
         self._next_save_at = time.monotonic() + SAVE_SECONDS
         self._saves: list[Call[Any]] = []
-        self._directories = DirectorySet(paths, self._index, self._on_directory_return)
+        self._directories = DirectorySet(paths, self._index, self._scan_after_return)
         self._space = DiskSpace(capacity, self._index, self._directories, self._eviction)
 
     # What the index knows. None of this blocks.
@@ -190,8 +190,14 @@ class DiskTier:
         return self._directories.clearing()
 
     def start_clear(self) -> str | None:
-        """Have the directories that a clear cannot reach emptied before their next use, and return which they are."""
-        return self._directories.note_clear()
+        """Have the directories that a clear cannot reach emptied before their next use, and return which they are.
+
+        One that has come back is scanned first, or the clear would not see its records.
+        """
+        missed = self._directories.note_clear()
+        if any(member.scanner.is_forgotten for member in self._directories.working):
+            self._scan_after_return()
+        return missed
 
     def delete(self, keys: Sequence[bytes], reason: str | None) -> None:
         """Remove records. `reason` explains later misses."""
@@ -201,6 +207,9 @@ class DiskTier:
             # A clear does not trust the index: a directory that has just come back may have a second copy.
             directory.delete(keys if reason == "cleared" else self._possibly_in(directory, keys), reason)
 
+        if reason == "cleared":  # first, as the fleet asks why a key has left as soon as the index drops it
+            for key in keys:
+                self._index.history.record_removal(key, reason)
         self._directories.call_each(delete_in)
         if reason == "cleared" and self.has_absent_directories:  # one may have failed since `start_clear`
             self._directories.note_clear()
@@ -301,7 +310,7 @@ class DiskTier:
             self._directories.call(earlier, partial(earlier.directory.unlink, key))
         return True
 
-    def _on_directory_return(self) -> None:
+    def _scan_after_return(self) -> None:
         if self._last_keep is not None:  # or else the first `tidy` is still to come
             self._tidy(self._last_keep, force_scan=True, is_opening=True)
 
