@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import shutil
 import signal
 import threading
@@ -26,9 +27,11 @@ from kvloom.daemon.admin.clear import broadcast, coordinator, follower
 from kvloom.daemon.admin.clear import log as clear_log
 from kvloom.daemon.admin.clear.sweeper import TierSweeper
 from kvloom.store.matching.index import TextIndex
+from kvloom.store.store import Store
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.folder import Folder
 from kvloom.store.tiers.remote import RemoteTier
+from kvloom.store.writer import WRITES_PER_DIRECTORY
 
 import services
 from support import CHUNK, MODEL, Engine, hit, prompt, records, wait_until
@@ -183,18 +186,37 @@ def test_an_answer_goes_although_one_of_its_chunks_was_lost(
 
 
 def test_a_gap_costs_another_prompt_only_the_copies_that_cannot_be_told_from_the_answer(
-    open_cache, engine, tmp_path, admin_of
+    open_cache, engine, shared, admin_of
 ):
-    cache = open_cache(disk=tmp_path)
+    cache = open_cache(remote=shared)
     sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
     stranger = prompt(5 * CHUNK, seed=3, salt="a")
     for each in (sibling, stranger):
-        engine.store(cache, each, tiers=["disk"])
+        engine.store(cache, each, tiers=["remote"])
         assert cache.flush()
         engine.store(cache, each, skip=4 * CHUNK)
-    assert count_entries(admin_of(cache)) == {"memory": 2, "disk": 10}
+    assert count_entries(admin_of(cache)) == {"memory": 2, "remote": 10}
     assert not admin_of(cache).clear(SECRET)["failed"]
-    assert count_entries(admin_of(cache)) == {"memory": 1, "disk": 10}
+    assert count_entries(admin_of(cache)) == {"memory": 1, "remote": 10}
+
+
+@pytest.mark.parametrize("is_follower", [False, True])
+@pytest.mark.parametrize("places", ["dddddmmm", "ddddmdmd", "dddmdmdm", "ddd-dmdm"])
+def test_a_prompt_that_ram_and_the_disk_have_between_them_is_told_from_the_answer(
+    join, engine, tmp_path, shared, admin_of, places, is_follower
+):
+    cache = join(disk=tmp_path / "disk", remote=shared)
+    leader = join(remote=shared) if is_follower else cache
+    answered = prompt(8 * CHUNK, seed=1, salt="a")
+    sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(8 * CHUNK, seed=2).tokens], salt="a")
+    for each, (chunk, place) in itertools.product((answered, sibling), enumerate(places)):
+        if tier := {"d": "disk", "m": "memory"}.get(place):
+            engine.store(cache, each.prefix((chunk + 1) * CHUNK), skip=chunk * CHUNK, tiers=[tier])
+    assert cache.flush()
+    assert not admin_of(leader).clear(SECRET)["failed"]
+    left = {bytes.fromhex(entry["key"]) for entry in admin_of(cache).list(limit=100)["entries"]}
+    before_any_gap, _, _ = places.partition("-")
+    assert left == set(kvloom.chunk_keys(sibling, MODEL, CHUNK)[: len(before_any_gap)])
 
 
 def test_a_prompt_that_is_whole_in_ram_keeps_the_rest_of_it_on_other_tiers(open_cache, engine, shared, admin_of):
@@ -352,6 +374,37 @@ def test_a_disk_that_cannot_be_scanned_is_named_and_keeps_the_clears_that_it_mis
         assert "Input/output error" in admin.clear(SECRET, tier="disk")["failed"]["disk"]
     assert not admin.clear(SECRET)["failed"]
     assert not records(tmp_path)
+
+
+def test_a_write_that_fails_does_not_cost_a_clear_its_scan(join, engine, tmp_path, admin_of, monkeypatch):
+    cache = join(disk=tmp_path / "disk")
+    join(SECRET, disk=tmp_path / "elsewhere").close()
+    is_scan_queued = threading.Event()
+    start_scan = Store.start_scan
+    running_writes = []
+
+    def fail_to_write(tier, header, payload, keep):
+        running_writes.append(header)
+        is_scan_queued.wait(30)
+        raise OSError("Input/output error")
+
+    def start_scan_and_signal(store, **options):
+        ticket = start_scan(store, **options)
+        is_scan_queued.set()
+        return ticket
+
+    monkeypatch.setattr(DiskTier, "write", fail_to_write)
+    monkeypatch.setattr(Store, "start_scan", start_scan_and_signal)
+    engine.store(cache, prompt(CHUNK, seed=5))
+    engine.store(cache, prompt(16 * CHUNK, seed=6))  # it takes every thread, so that the scan has to queue
+    wait_until(lambda: len(running_writes) == WRITES_PER_DIRECTORY)
+    # As if another daemon had used the disk in the meantime.
+    shutil.copytree(
+        tmp_path / "elsewhere", tmp_path / "disk", ignore=shutil.ignore_patterns("notes"), dirs_exist_ok=True
+    )
+    assert len(records(tmp_path / "disk")) == 2
+    assert not admin_of(cache).clear(salt="a", tier="disk")["failed"]
+    assert not records(tmp_path / "disk")
 
 
 def test_a_remote_tier_that_is_down_is_named(open_cache, engine, admin_of):
@@ -578,6 +631,104 @@ def test_the_log_outlives_a_server_that_loses_it(join, valkey, admin_of):
     valkey.call("FLUSHALL")
     assert not admin_of(second).clear(salt="a")["failed"]
     assert first.stats()["entries"] == 0
+
+
+@pytest.fixture
+def delayed_daemons(monkeypatch):
+    """A set of the daemons that do not get to read a remote tier's log. They are numbered as they start, from 0."""
+    delayed = set()
+    daemon_ids = []
+    sync = clear_log.ClearLog.sync
+
+    async def delayed_sync(log, edit=None):
+        if log._daemon_id not in daemon_ids:
+            daemon_ids.append(log._daemon_id)
+        while log.name != "disk" and daemon_ids.index(log._daemon_id) in delayed:
+            await asyncio.sleep(0.01)
+        return await sync(log, edit)
+
+    monkeypatch.setattr(clear_log.ClearLog, "sync", delayed_sync)
+    return delayed
+
+
+@pytest.fixture
+def add_newcomer(open_cache, valkey, delayed_daemons):
+    """Return a function that starts one more daemon. Valkey loses all its data before the others have seen that one."""
+
+    def add_newcomer(num_others, **settings):
+        def read_board():
+            (name,) = valkey.call("KEYS", f"{prefix}:notes:clears")
+            return msgspec.msgpack.decode(valkey.call("GET", name), type=clear_log.ClearBoard)
+
+        prefix = settings["remote"].partition("prefix=")[2]
+        delayed_daemons.update(range(num_others))
+        time.sleep(0.2)  # for the reads that are under way
+        newcomer = open_cache(**settings)
+        wait_until(lambda: len(read_board().daemons) > num_others)
+        delayed_daemons.add(num_others)
+        time.sleep(0.2)
+        valkey.call("FLUSHALL")
+        return newcomer
+
+    return add_newcomer
+
+
+@pytest.mark.parametrize("first_to_notice", [0, 1], ids=["the leader", "another daemon"])
+def test_a_clear_waits_for_a_daemon_that_a_lost_log_no_longer_lists(
+    join, valkey, admin_of, add_newcomer, delayed_daemons, monkeypatch, first_to_notice
+):
+    url = valkey.fresh_url()
+    leader, _ = join(remote=url), join(remote=url)
+    newcomer = add_newcomer(2, remote=url)
+    Engine().store(newcomer, SECRET, tiers=["memory"])
+    delayed_daemons.remove(first_to_notice)
+    wait_until(lambda: valkey.call("KEYS", "*:clears"))
+    delayed_daemons.intersection_update({2})
+    with ThreadPoolExecutor() as pool:
+        clearing = pool.submit(admin_of(leader).clear, SECRET)
+        has_ended_early = bool(wait([clearing], timeout=0.7).done)
+        delayed_daemons.clear()
+        assert (clearing.result()["failed"], has_ended_early) == ({}, False)
+    assert newcomer.stats()["entries"] == 0
+
+
+@pytest.mark.parametrize("max_rounds", [1, 2])
+def test_a_daemon_that_shows_up_late_in_a_clear_leaves_nothing_that_it_wrote_meanwhile(
+    join, valkey, tmp_path, admin_of, add_newcomer, delayed_daemons, monkeypatch, max_rounds
+):
+    monkeypatch.setattr(coordinator, "MAX_ROUNDS", max_rounds)
+    monkeypatch.setattr(clear_log, "REJOIN_SECONDS", 0)
+    monkeypatch.setattr(follower, "FRESH_SECONDS", 600)
+    url = valkey.fresh_url()
+    leader = join(remote=url)
+    newcomer = add_newcomer(1, remote=url, disk=tmp_path)
+    sweep_remote = TierSweeper.sweep_remote
+    has_swept = threading.Event()
+    may_go_on = threading.Event()
+
+    async def sweep_and_wait(*arguments):
+        await sweep_remote(*arguments)
+        has_swept.set()
+        await asyncio.to_thread(may_go_on.wait, 30)
+
+    monkeypatch.setattr(TierSweeper, "sweep_remote", sweep_and_wait)
+    with ThreadPoolExecutor() as pool:
+        with stuck(monkeypatch, RemoteTier, "write") as waiting:
+            Engine().store(newcomer, ANSWERED)
+            assert waiting.wait(30)
+            delayed_daemons.remove(0)
+            clearing = pool.submit(admin_of(leader).clear, SECRET)
+            assert has_swept.wait(30)
+        wait_until(lambda: newcomer.stats()["remote_writes"] == 5)
+        delayed_daemons.clear()
+        wait_until(lambda: newcomer.stats()["entries"] == 0)
+        may_go_on.set()
+        failed = clearing.result()["failed"]
+    if max_rounds == 1:
+        assert hit(leader, ANSWERED) == 5 * CHUNK
+        assert "joined during the clear" in str(failed)
+    else:
+        assert (failed, hit(leader, ANSWERED), hit(newcomer, ANSWERED)) == ({}, 0, 0)
 
 
 def test_a_daemon_that_hangs_is_named_and_one_that_was_killed_is_not(

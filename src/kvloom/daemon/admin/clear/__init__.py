@@ -6,7 +6,7 @@ way, or a stopped daemon may come back with its disk. So all copies go first, an
 A *place* is a disk tier, a remote tier or a fleet's directory. Each place has a log of clears (`log.py`), and daemons
 talk only through those logs. The daemon that got the command is the *leader* of that clear. The others are *followers*.
 
-The steps, which `ClearCoordinator._lead` in `coordinator.py` runs in this order:
+The steps, which `ClearCoordinator._run_steps` in `coordinator.py` runs in this order:
 
 1. The leader stops loading the selected entries (`Store.being_cleared`). It removes them from its RAM and its disk, and
    undoes their loads and writes that are under way (`sweeper.py`).
@@ -19,6 +19,9 @@ The steps, which `ClearCoordinator._lead` in `coordinator.py` runs in this order
    again, and reports.
 5. The leader names the daemons that are silent and the disks whose daemons are stopped (`broadcast.py`), and loads
    again.
+
+Step 3 relies on step 2 having reached every daemon. So step 2 lasts a few seconds if the log has just been lost, for
+all daemons to list themselves again. And if one first answers in step 4, the leader runs all the steps again.
 
 A daemon that was away catches up in `follower.py`. After a restart, it reads no record from its disk until it has
 applied the clears that it missed, unless the log is down. After a pause, it reads a place's log before it writes there.

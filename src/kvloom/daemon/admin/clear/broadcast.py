@@ -36,6 +36,8 @@ class ClearBroadcast:
         self._silent_names: dict[bytes, str] = {}  # of daemons that were killed, or are cut off or paused
         self._accounted_disks = set(covered_places)  # by board id: each is cleared, or its daemon is named as failed
         self._is_log_unreachable = False
+        self._answered: set[bytes] = set()  # the ids of the daemons that have applied some stage
+        self.latecomers: list[str] = []  # the names of those that had not applied BEGUN when the tiers were swept
 
     async def announce(self, notice: ClearNotice, stage: ClearStage) -> None:
         """Publish one stage of the clear, and wait until every daemon has applied it or is late."""
@@ -99,15 +101,19 @@ class ClearBroadcast:
                     self._give_up_if_gone(daemon_id, waited_seconds)
                 elif report.has_applied(clear_id, stage):
                     done.add(daemon_id)
-                    self._record_answer(report, clear_id)
+                    self._record_answer(daemon_id, report, clear_id, stage)
                 else:
                     has_started = report.has_started(clear_id, stage)
                     self._give_up_if_late(daemon_id, report, waited_seconds, has_started=has_started)
-            if board.daemons <= done | self._not_waited_for:
+            is_board_whole = stage == ClearStage.FINISHED or not self._log.may_lack_daemons
+            if is_board_whole and board.daemons <= done | self._not_waited_for:
                 return
             await asyncio.sleep(POLL_SECONDS)
 
-    def _record_answer(self, report: DaemonReport, clear_id: bytes) -> None:
+    def _record_answer(self, daemon_id: bytes, report: DaemonReport, clear_id: bytes, stage: ClearStage) -> None:
+        if stage == ClearStage.FINISHED and daemon_id not in self._answered:
+            self.latecomers.append(report.name)
+        self._answered.add(daemon_id)
         self._accounted_disks.add(report.disk)
         if leftovers := report.left.get(clear_id):
             self._sweep.failed[f"daemon {report.name}"] = leftovers

@@ -29,6 +29,7 @@ T = TypeVar("T")
 ABANDONED_SECONDS = 600.0  # after this, another daemon's clear counts as finished, as its leader may have been killed
 EMPTY_SCAN_SECONDS = 0.5  # a disk whose first scan takes longer is not empty
 LEAVE_SECONDS = 1.0  # how long a stopping daemon waits to be taken off the boards
+MAX_ROUNDS = 3  # of one clear's steps, while daemons keep joining in the middle of them
 RETRY_SECONDS = 10.0  # after a disk has failed to apply a clear that it missed
 
 
@@ -97,6 +98,17 @@ class ClearCoordinator:
 
         `covered_places` are the ids of the boards of the places to skip.
         """
+        for _ in range(MAX_ROUNDS):
+            latecomers = await self._run_steps(sweep, covered_places=covered_places, forget_stopped=forget_stopped)
+            if not latecomers or sweep.failed:
+                break
+        for name in latecomers:
+            sweep.failed.setdefault(f"daemon {name}", "it joined during the clear, and may have written entries back")
+
+    async def _run_steps(
+        self, sweep: ClearSweep, *, covered_places: frozenset[bytes], forget_stopped: bool
+    ) -> list[str]:
+        """Run the steps once. Return the names of the daemons that step 2 has missed and step 4 has found."""
         clear_id = os.urandom(ID_BYTES)
         self._store.being_cleared[clear_id] = sweep.selection
         self._leading.add(clear_id)
@@ -142,6 +154,7 @@ class ClearCoordinator:
                 await broadcast.account_for_stopped(forget=forget_stopped)
             for follower in followers:
                 await follower.save_position()
+            return [name for broadcast in broadcasts for name in broadcast.latecomers]
         finally:
             self._store.being_cleared.pop(clear_id, None)
             self._leading.discard(clear_id)

@@ -11,7 +11,7 @@ The structs are stored, so their field names, or their order if they are `array_
 
 Invariant: whoever reads the board writes back the clears that it knows and the board lacks. So the board needs no
 lock, and survives two writers at once or a server that loses it. Clears are ordered by number and never by time, as
-clocks differ.
+clocks differ. A board that was lost comes back without the daemons that its writer had not seen, until they next poll.
 """
 
 import asyncio
@@ -41,6 +41,7 @@ DISK_RENEW_SECONDS = 86_400  # between a running daemon's updates of its disk's 
 REPORT_SECONDS = 30.0  # between the writes of a report that has not changed
 SILENT_SECONDS = 120.0  # a daemon without a report for this long may have been killed
 WRITE_RETRY_SECONDS = 5.0
+REJOIN_SECONDS = 3.0  # for every running daemon to put itself on a board that was lost or out of reach
 REPORT_THREADS = 8
 
 Id = Annotated[bytes, msgspec.Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
@@ -89,6 +90,7 @@ class ClearBoard(msgspec.Struct, kw_only=True):
     clears: dict[Id, LoggedClear] = {}
     daemons: set[Id] = set()
     disks: dict[Id, ListedDisk] = {}  # by the id of each disk's own board
+    generation: bytes = b""  # it changes each time that the place has lost the board
 
     @property
     def last_number(self) -> int:
@@ -170,6 +172,8 @@ class ClearLog:
         self._next_report_at = 0.0
         self._next_write_at = 0.0  # after a write has failed
         self._has_listed_disk = False
+        self._has_read_failed = False
+        self._all_rejoined_at = 0.0
 
     # The board
 
@@ -178,18 +182,31 @@ class ClearLog:
         """The id of the place, or None if its board has never been read."""
         return self.board.id if self.board else None
 
+    @property
+    def may_lack_daemons(self) -> bool:
+        """Whether the board was lost or out of reach so lately that a running daemon may not be on it yet."""
+        return time.monotonic() < self._all_rejoined_at
+
     async def sync(self, edit: Callable[[ClearBoard], object] | None = None) -> ClearBoard:
         """Read the board, apply any `edit`, and write this daemon's report and the board if they have changed.
 
         A failed write raises only if there is an `edit`, so that a daemon which may only read still follows the log.
         """
         async with self._sync_lock:
-            stored = await self._read(BOARD_NOTE, ClearBoard)
+            try:
+                stored = await self._read(BOARD_NOTE, ClearBoard)
+            except OSError:
+                self._has_read_failed = True
+                raise
             board = self._merge(stored)
+            was_lost = self.board is not None and self.board.generation != board.generation
+            if was_lost or self._has_read_failed:
+                self._all_rejoined_at = time.monotonic() + REJOIN_SECONDS
+            self._has_read_failed = False
             self.board = board
             if edit:
                 edit(board)
-            if stored is None or self._daemon_id not in stored.daemons:
+            if was_lost or stored is None or self._daemon_id not in stored.daemons:
                 self._next_report_at = 0.0  # this daemon's report may be gone too
             if not edit and time.monotonic() < self._next_write_at:
                 return board
@@ -206,12 +223,14 @@ class ClearLog:
     def _merge(self, stored: ClearBoard | None) -> ClearBoard:
         """Return the stored board with all the clears that this daemon knows, and with this daemon and its disk."""
         known = self.board or stored or ClearBoard(id=os.urandom(ID_BYTES))
+        generation = stored.generation if stored else os.urandom(ID_BYTES)
         stored = stored or known
         board = ClearBoard(
             id=min(stored.id, known.id),  # so that daemons which each made a new board agree on one id
             dropped=max(stored.dropped, known.dropped),
             daemons=stored.daemons | {self._daemon_id},
             disks=dict(stored.disks),
+            generation=generation,
         )
         for clear_id, logged in [*known.clears.items(), *stored.clears.items()]:
             if logged.number <= board.dropped:

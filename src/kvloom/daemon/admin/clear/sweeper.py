@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from kvloom.core import host, protocol
+from kvloom.core.record import Header
 from kvloom.daemon.admin import tier_ops
 from kvloom.daemon.admin.pins import PinTable
 from kvloom.daemon.admin.tier_ops import TIER_IS_BEHIND, TierOps, call_in_turns
+from kvloom.store.eviction import EntryInfo
 from kvloom.store.listing import DigestSet, Listing, Mask, RowNumbers
 from kvloom.store.reader import TierReader
 from kvloom.store.selection import Selection
 from kvloom.store.store import Store
 
 MAX_KNOWN_KEYS = 1 << 14  # that a clear gathers from what it removes; each tier's listing finds any others
+MAX_TRACED_RECORDS = 1 << 16  # on the disk, that a sweep of RAM looks at to tell other prompts from the answer
 WRITE_POLL_SECONDS = 0.02
 MAX_SHOWN_MODELS = 8
 SHOWN_FINGERPRINT_CHARACTERS = 17
@@ -95,7 +99,9 @@ class TierSweeper:
 
     async def sweep_memory(self, sweep: ClearSweep) -> None:
         """Remove the entries from RAM, and undo their loads and writes that are under way."""
-        listing = await self._tier_ops.list_headers(self._store.headers_in_memory(), sweep.selection)
+        headers = self._store.headers_in_memory()
+        listing = await self._tier_ops.list_headers(headers, sweep.selection)
+        await self._tier_ops.run_cpu_work(self._trace_orphans, sweep, headers, listing)
         removed = await self._select_in_memory(sweep, listing)
         await call_in_turns(self._store.clear_from_memory, listing.key_batches(removed))
 
@@ -175,6 +181,34 @@ class TierSweeper:
             return
         if missed and not at_startup:  # at startup, one failed directory would keep the others closed
             sweep.failed[reader.tier.name] = missed
+
+    def _trace_orphans(self, sweep: ClearSweep, headers: Sequence[Header], listing: Listing) -> None:
+        """Note as unrelated those of RAM's orphans whose earlier chunks are on the disk, and are another prompt's.
+
+        It waits for no scan. A chunk that the disk's index lacks leaves an orphan, which is removed.
+        """
+        disk = self._store.disk
+        selection = sweep.selection.with_descendants([listing])
+        if disk is None or selection.prompt is None:
+            return
+        is_orphan = selection.with_orphans(listing, sweep.unrelated).matching_rows(listing)
+        is_orphan &= ~selection.matching_rows(listing)
+        if not is_orphan.any():
+            return
+        in_memory = {header.key: header for header in headers}
+        orphans = itertools.chain.from_iterable(listing.key_batches(np.flatnonzero(is_orphan)))
+        wanted = {in_memory[key].parent for key in orphans}
+        on_disk: dict[bytes, EntryInfo] = {}
+        while wanted and len(on_disk) < MAX_TRACED_RECORDS:
+            found = dict(disk.list_entries(key for key in wanted if key not in in_memory and key not in on_disk))
+            on_disk |= found
+            wanted = {info.parent for info in found.values() if info.position > selection.prompt.tokens}
+
+        entries = ((key, EntryInfo.from_header(header, header.kv_bytes)) for key, header in in_memory.items())
+        joint_listing = selection.list_candidates(itertools.chain(entries, on_disk.items()))
+        uncounted = ClearSweep(selection, force=True, unrelated=sweep.unrelated)
+        self._select(uncounted, protocol.MEMORY, joint_listing, is_whole_tier=True)
+        sweep.unrelated = uncounted.unrelated
 
     async def _select_in_memory(self, sweep: ClearSweep, listing: Listing) -> RowNumbers:
         """Return the entries that are to leave RAM, and count them as removed."""
