@@ -17,26 +17,43 @@ from kvloom.blend.plan import BlendPlan
 from kvloom.blend.rope import Rotation, Rotations
 from kvloom.client.copy import streams
 from kvloom.client.leased import LeasedSegments
-from kvloom.client.matches import Span
 from kvloom.core.threads import ThreadPool, wait_uninterruptibly
 
 ROTATION_BATCH_TOKENS = 8192  # so many are rotated at once
-_NOT_SHIFTED = -1
+
+
+class _ShiftedTokens(NamedTuple):
+    """The tokens whose KV was stored at another position."""
+
+    positions: torch.Tensor  # [token], ascending
+    shifts: torch.Tensor  # [token]
+
+    @classmethod
+    def of_plan(cls, plan: BlendPlan) -> Self:
+        shifts = torch.zeros(plan.end, dtype=torch.int64)
+        for span in plan.blended_spans:
+            shifts[span.start : span.end] = span.shift
+        positions = true_positions(shifts)
+        return cls(positions, shifts[positions])
 
 
 class _RotationBatch(NamedTuple):
     """Tokens that are rotated together."""
 
     page_index: PageIndex
-    span_numbers: torch.Tensor  # [token]: which of the shifted spans it is in
+    shift_numbers: torch.Tensor  # [token]: which of the distinct shifts it has
 
 
 class _TorchRotator:
     """Prepares loaded KV for passes that attend under a mask."""
 
-    def __init__(self, shifted_spans: list[Span], end: int, kv: PagedKV, new_positions: torch.Tensor) -> None:
-        self._shifts = torch.tensor([span.shift for span in shifted_spans])
-        self._batches = _rotation_batches(shifted_spans, end, kv)
+    def __init__(self, shifted: _ShiftedTokens, kv: PagedKV, new_positions: torch.Tensor) -> None:
+        self._shifts, shift_numbers = shifted.shifts.unique(return_inverse=True)
+        self._batches: list[_RotationBatch] = []
+        for start in range(0, len(shifted.positions), ROTATION_BATCH_TOKENS):
+            tokens = slice(start, start + ROTATION_BATCH_TOKENS)
+            page_index = kv.page_index(shifted.positions[tokens].to(kv.device))
+            self._batches.append(_RotationBatch(page_index, shift_numbers[tokens].to(kv.device)))
         self._new_tokens = kv.page_index(new_positions.to(kv.device))
 
     def rotate(self, side: torch.Tensor, rotation: Rotation | None) -> None:
@@ -45,21 +62,17 @@ class _TorchRotator:
         if rotation is None or not self._batches:
             return
         cos_sin = rotation.cos_sin(self._shifts).to(side.device)
-        for page_index, span_numbers in self._batches:
-            side[page_index] = rotation.apply(side[page_index], cos_sin[:, span_numbers])
+        for page_index, shift_numbers in self._batches:
+            side[page_index] = rotation.apply(side[page_index], cos_sin[:, shift_numbers])
 
 
 class _KernelRotator:
     """Prepares loaded KV for passes that read it in place. Those never read a token that has no KV."""
 
-    def __init__(self, kernels: BlendKernels, shifted_spans: list[Span], end: int, kv: PagedKV) -> None:
-        shifts = torch.zeros(end, dtype=torch.int64)
-        for span in shifted_spans:
-            shifts[span.start : span.end] = span.shift
-        positions = true_positions(shifts)
+    def __init__(self, kernels: BlendKernels, shifted: _ShiftedTokens, kv: PagedKV) -> None:
         self._kernels = kernels
-        self._shifts = shifts[positions].to(kv.device)
-        self._rows = TokenRows(*kv.page_index(positions.to(kv.device)))
+        self._shifts = shifted.shifts.to(kv.device)
+        self._rows = TokenRows(*kv.page_index(shifted.positions.to(kv.device)))
 
     def rotate(self, side: torch.Tensor, rotation: Rotation | None) -> None:
         """Rotate the shifted tokens of a layer's K or V."""
@@ -84,14 +97,14 @@ class LayerLoader:
         rotations: Rotations,
         thread: ThreadPool,
     ) -> None:
-        shifted_spans = [span for span in plan.blended_spans if span.shift]
+        shifted = _ShiftedTokens.of_plan(plan)
         self._kv = kv
         self._rotations = rotations
         self._rotator: _KernelRotator | _TorchRotator
         if kv.kernels:
-            self._rotator = _KernelRotator(kv.kernels, shifted_spans, plan.end, kv)
+            self._rotator = _KernelRotator(kv.kernels, shifted, kv)
         else:
-            self._rotator = _TorchRotator(shifted_spans, plan.end, kv, new_positions)
+            self._rotator = _TorchRotator(shifted, kv, new_positions)
 
         # On a CPU, torch on a second thread starts a second OpenMP team, which slows the small passes by a third. So
         # there a short prompt is rotated by the thread that computes.
@@ -142,16 +155,3 @@ class LayerLoader:
         """Rotate the layer's shifted tokens to their new positions."""
         for side, rotation in zip(self._kv.keys_and_values(layer), self._rotations[layer], strict=True):
             self._rotator.rotate(side, rotation)
-
-
-def _rotation_batches(shifted_spans: list[Span], end: int, kv: PagedKV) -> list[_RotationBatch]:
-    """Divide the tokens of the spans, which lie before `end`, into batches."""
-    if not shifted_spans:
-        return []
-    span_numbers = torch.full((end,), _NOT_SHIFTED)
-    for number, span in enumerate(shifted_spans):
-        span_numbers[span.start : span.end] = number
-    return [
-        _RotationBatch(kv.page_index(positions.to(kv.device)), span_numbers[positions].to(kv.device))
-        for positions in true_positions(span_numbers != _NOT_SHIFTED).split(ROTATION_BATCH_TOKENS)
-    ]
