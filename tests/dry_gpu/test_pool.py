@@ -1,7 +1,10 @@
 """vLLM's own pool and the daemon's RAM add up, and a late save never stores wrong KV."""
 
+import contextlib
+import itertools
 import random
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -160,6 +163,121 @@ def test_no_step_waits_for_a_late_save_and_a_request_only_for_a_while(press, mon
     assert engine.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == POOL_BLOCKS - 1
 
 
+@contextlib.contextmanager
+def blocked_late_saves(after=0):
+    """Let so many late saves run, and no more until the block ends."""
+    may_store = threading.Event()
+    store_late = kvloom.Cache.store_late
+    calls = itertools.count()
+
+    def store_when_allowed(*args):
+        if next(calls) >= after:
+            may_store.wait()
+        store_late(*args)
+
+    with mock.patch.object(kvloom.Cache, "store_late", store_when_allowed):
+        try:
+            yield
+        finally:
+            may_store.set()
+
+
+def test_requests_that_all_need_a_block_at_once_go_on_during_a_late_save(press):
+    pressed = press(max_num_batched_tokens=256)
+    engine = pressed.engine
+    pressed.send(*range(6))
+    decoding = [engine.add(make_prompt(4, seed), max_tokens=30) for seed in range(50, 82)]
+    while not all(completion.tokens for completion in decoding):
+        engine.step()
+    before = [len(completion.tokens) for completion in decoding]
+    # The margin covers all free blocks, as it does in a busy engine.
+    with blocked_late_saves(), mock.patch.multiple(late_saves, MARGIN_OF_RAM=1, MARGIN_OF_POOL=1):
+        for _ in range(20):
+            engine.step()
+        assert pressed.scheduler.late_saves.running
+        assert [len(completion.tokens) - 20 for completion in decoding] == before
+    engine.finish()
+
+
+def test_a_long_late_save_gives_its_blocks_back_piece_by_piece(press):
+    pressed = press(max_num_batched_tokens=256, max_model_len=4096)
+    engine = pressed.engine
+    pool = engine.core.scheduler.kv_cache_manager.block_pool
+    engine.generate(long_prompt := make_prompt(14 * 256 + 1, seed=50))
+    engine.forget()
+    pressed.send(*range(4))
+    running = pressed.scheduler.late_saves.running
+    with blocked_late_saves(after=6):
+        engine.add(long_prompt)
+        while sum(len(save.chunks) for save in running.values()) < 7:
+            engine.step()
+        wait_until(lambda: engine.step() or pool.get_num_free_blocks() >= 8 * 16)
+        assert running
+    engine.finish()
+    assert not engine.wrong_layers()
+
+
+def test_a_request_that_was_long_in_the_queue_evicts_no_unsaved_chunk(press, monkeypatch):
+    pressed = press(ram_share=3.0)
+    engine = pressed.engine
+    pressed.send(*range(14))
+    for seed in range(8):
+        engine.add(make_prompt(LENGTH, seed), max_tokens=30)
+    while len(engine.core.scheduler.running) < 4:
+        engine.step()
+    monkeypatch.setattr(late_saves, "time", mock.Mock(monotonic=lambda: time.monotonic() + 60))
+    cached = pressed.scheduler.pool.cached
+    release = cached.release
+    were_intact = []
+    monkeypatch.setattr(cached, "release", lambda chunk: were_intact.append(chunk.is_intact) or release(chunk))
+    engine.finish()
+    assert were_intact and all(were_intact)
+
+
+def test_a_daemon_that_restarts_during_a_late_save_gets_no_wrong_kv_and_adds_up_again(press, start_daemon):
+    pressed = press()
+    engine = pressed.engine
+    pressed.send(*range(6))
+    memory = pressed.scheduler._client.memory_capacity
+    with blocked_late_saves():
+        engine.add(make_prompt(LENGTH, seed=0))
+        while not pressed.scheduler.late_saves.running:
+            engine.step()
+        pressed.daemon.stop()
+        admin = kvloom.Admin(start_daemon("--memory", memory, "--chunk-size", 256, first=NO_PREFAULT).address)
+    engine.finish()
+    wait_until(lambda: pressed.send(0) and admin.status()["clients"] >= 3)
+    seeds = range(100, 106)
+    pressed.send(*range(6), *seeds)
+    assert min(pressed.send(*seeds)) == LENGTH - 1
+    assert admin.status()["late_saves"] and not engine.wrong_layers()
+    assert engine.core.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == POOL_BLOCKS - 1
+
+
+@pytest.mark.parametrize(("case", "blocks"), [(TINY, 200), (WINDOW, 260)], ids=["dense", "window"])
+def test_preemptions_aborts_and_resets_beside_late_saves_read_no_wrong_byte(press, case, blocks):
+    pressed = press(case, blocks, max_num_batched_tokens=512, scheduler_reserve_full_isl=False)
+    engine = pressed.engine
+    scheduler = engine.core.scheduler
+    draw = random.Random(0)
+    requests = []
+    for turn in range(10):
+        batch = [engine.add(make_prompt(780, seed), max_tokens=24) for seed in draw.sample(range(9), 5)]
+        requests += [scheduler.requests[completion.req_id] for completion in batch]
+        for _ in range(draw.randrange(8)):
+            engine.step()
+        if turn % 3 == 1:
+            engine.core.abort_requests([draw.choice(batch).req_id])
+        if turn == 6:
+            engine.core.reset_prefix_cache()
+        engine.finish()
+    assert any(request.num_preemptions for request in requests) and pressed.admin.status()["late_saves"]
+    assert not engine.wrong_layers() and not pressed.scheduler._client.faults
+    assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks - 1
+    demand = pressed.scheduler.pool.demand
+    assert not (demand.admissions or demand.running or demand.prefills)
+
+
 def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
     pressed = press()
     pool = pressed.scheduler.pool
@@ -170,7 +288,7 @@ def test_a_prompt_whose_first_block_vllm_has_evicted_is_saved_and_hits(press):
         pressed.send(*range(seed + 1, seed + 9), seed, seed + 9)  # RAM has none of the last but one
         blocks, _, _ = manager.get_computed_blocks(pressed.engine._make_request(make_prompt(LENGTH, seed)))
         first_chunk = pool.cached.by_last_block[blocks.blocks[0][15].block_id]
-        pressed.scheduler.late_saves._start_late_save([first_chunk], set(), max_blocks=16)
+        pressed.scheduler.late_saves._start_late_save([first_chunk], set())
         pressed.engine.finish()
         manager.evict_blocks({blocks.blocks[0][0].block_id})
         if is_control:

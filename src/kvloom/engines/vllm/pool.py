@@ -83,6 +83,7 @@ class CachedChunks:
         self._chunk_size = plan.chunk_size
         self._caches = caches
         self._linked_groups = _link_groups(plan, models)
+        self.max_blocks_per_chunk = max(sum(groups.blocks_per_chunk.values()) for groups in self._linked_groups)
 
     def add(
         self, prompt: Prompt, start: int, runs: Mapping[int, ReferencedBlocks], step: int, *, has_checkpoint: bool
@@ -208,7 +209,7 @@ class Admission:
 
     num_tokens_to_compute: int
     num_tokens_to_load: int = 0
-    deadline: float | None = None  # while it waits for late saves
+    deadline: float | None = None  # while it waits for late saves, other than behind another request
     was_searched: bool = False  # for cached chunks that vLLM's own hit does not reach
     rescue_id: int | None = None  # of the late save of those chunks
 
@@ -218,8 +219,8 @@ class BlockDemand:
     """What vLLM will soon take blocks for. It is kept up while RAM has room too, as RAM can fill up at any time."""
 
     admissions: dict[str, Admission] = field(default_factory=dict)  # by request id
-    prefills: dict[str, Request] = field(default_factory=dict)  # that have their first blocks, and more to compute
-    num_running: int = 0
+    running: dict[str, Request] = field(default_factory=dict)  # that have had their first blocks
+    prefills: dict[str, Request] = field(default_factory=dict)  # those of them with more of the prompt to compute
     num_safe: int = 0  # at least so many of the first free blocks are saved, or being saved
     num_to_overtake: int = 0  # blocks that later requests may take, while the step's first one waits
 
@@ -270,7 +271,8 @@ class PoolKeeper:
             if why_not is None:
                 self.cached = CachedChunks(finder.plan, finder.models, finder.caches)
             if is_first and self.pool_bytes:
-                sizes = format_size(self.pool_bytes), format_size(self._client.memory_capacity)
+                ram_bytes = self._client.memory_capacity
+                sizes = format_size(self.pool_bytes), format_size(ram_bytes) if ram_bytes else "not known yet"
                 if self._config.kv_transfer_config.kv_role == "kv_producer":  # it follows chunks only to protect them
                     why_not = why_not or "this engine saves for others"
                 outcome = f"RAM repeats what vLLM has, as {why_not}" if why_not else "the two add up"
@@ -310,6 +312,7 @@ class PoolKeeper:
         self.demand.admissions.pop(state.request.request_id, None)
         self._loaded.pop(state, None)
         if self.cached:
+            self.demand.running[state.request.request_id] = state.request
             self.demand.prefills[state.request.request_id] = state.request
             self.demand.num_safe = 0  # its hit in vLLM's own cache may have been at the head of the queue
 
@@ -344,6 +347,7 @@ class PoolKeeper:
     def on_finished(self, state: RequestState) -> None:
         """Forget a request. Its chunks stay."""
         self.demand.admissions.pop(state.request.request_id, None)
+        self.demand.running.pop(state.request.request_id, None)
         self.demand.prefills.pop(state.request.request_id, None)
         self._loaded.pop(state, None)
 
@@ -354,7 +358,6 @@ class PoolKeeper:
         if not self.cached:
             return
         scheduled = output.num_scheduled_tokens
-        self.demand.num_running = len(scheduled)
         for state in [state for state in self._loaded if state.request.request_id in scheduled]:
             self._add_loaded(self.cached, state, self._loaded.pop(state))
         prefills = self.demand.prefills
