@@ -43,6 +43,15 @@ def test_cold_engine_only_cache_only_and_mixed_hits_agree(vllm):
     assert [vllm.check({"tokens": tokens(length, seed=1)}) for length in (300, 800, 1024)] == [[256], [768], [896]]
 
 
+def test_the_default_memory_counts_the_pool_once_though_three_groups_overlay_it(vllm):
+    estimate, pool_bytes = vllm.run(
+        "from kvloom.engines.vllm.startup import memory\n"
+        "estimate = memory._pool_bytes(driver.scheduler.vllm_config, driver.scheduler.kv_cache_config)\n"
+        "result = estimate, driver.scheduler.connector._scheduler.pool.pool_bytes"
+    )
+    assert estimate == pool_bytes > 0
+
+
 def test_a_failed_load_is_recomputed_whole(vllm):
     vllm.check(request := {"tokens": tokens(1400, seed=2)})
     vllm.run(

@@ -48,7 +48,7 @@ def _pool_bytes(config: Any, kv_cache_config: Any) -> int:
     """Return about how much KV fits in the pools of those workers. What ranks have alike counts once."""
     if getattr(kv_cache_config, "pipeline_stages", None):
         rank_bytes = kv_cache_config.num_blocks * kv_cache_config.max_stage_bytes_per_block
-    else:
-        rank_bytes = sum(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
+    else:  # the tensors overlay each other in one allocation, and each has its size
+        rank_bytes = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
     num_replicas = getattr(kv_cache_config, "kv_tp_replicas", 1)
     return int(rank_bytes * max(_num_local_ranks(config) // num_replicas, 1))
