@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvloom
-from kvloom.blend import blender, loading, passes, rope
+from kvloom.blend import blender, loading, passes, plan, rope
 from kvloom.config import BLEND_SELECTORS
 
 from support import wait_until
@@ -238,7 +238,10 @@ def compare_with_cpu(warmed, request, model, **settings):
     device = request.config.option.device
     cached = warmed(model.to(device), **settings)
     make_mask = passes.RecomputePass.mask
-    with mock.patch.object(passes.RecomputePass, "mask", autospec=True, side_effect=make_mask) as mask:
+    with (
+        mock.patch.dict(plan.PASS_COST_TOKENS, cuda=plan.PASS_COST_TOKENS["cpu"]),  # or this short prompt would not pay
+        mock.patch.object(passes.RecomputePass, "mask", autospec=True, side_effect=make_mask) as mask,
+    ):
         actual = run(cached, PROMPT.to(device)).logits[0].cpu()
     assert cached.last.blended_tokens == PASSAGE_TOKENS
     return float((actual - wanted).abs().max()), mask.call_count

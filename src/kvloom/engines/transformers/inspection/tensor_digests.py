@@ -32,8 +32,12 @@ class TensorDigests:
         largest_first = sorted(tensors_by_id.values(), key=lambda tensor: -tensor.nbytes)
         if all(tensor.is_cpu for tensor in largest_first):
             results = list(self._threads.map(self._checksum_and_digest, largest_first))
-        else:  # on the caller's thread, whose stream orders the reads after its writes
-            results = list(map(self._checksum_and_digest, largest_first, tensor_checksums(largest_first)))
+        else:
+            # The checksums wait for the caller's stream, so that other threads then see what it has written.
+            checksums = tensor_checksums(largest_first)
+            is_known = all(checksum in self._known_digests for checksum in checksums)
+            map_tensors = map if is_known else self._threads.map
+            results = list(map_tensors(self._checksum_and_digest, largest_first, checksums))
 
         if len(self._known_digests) > MAX_KNOWN_DIGESTS_PER_TENSOR * len(largest_first):
             self._known_digests = {}
