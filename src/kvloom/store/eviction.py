@@ -1,6 +1,7 @@
-"""Decides what leaves a tier, and when: by eviction order, by a tenant's quota, or by expiry.
+"""Decides what leaves RAM, and when: by eviction order, by a tenant's quota, or by expiry.
 
-RAM and the disk tier each keep one `TierLedger`. The ledger only chooses keys; its owner removes them.
+RAM's index keeps a `TierLedger`, which only chooses keys; the index removes them. The disk has its own order, in
+`tiers/disk/eviction.py`.
 """
 
 import heapq
@@ -196,7 +197,7 @@ class EntryInfo(NamedTuple):
 
 
 class TierLedger:
-    """One tier's eviction order, tenants' usage and expiries, kept in step. It is not thread-safe.
+    """RAM's eviction order, tenants' usage and expiries, kept in step. It is not thread-safe.
 
     Bytes are charged apart from `add` and `remove`, as an entry takes room before it is visible and after it is not.
     """
@@ -205,7 +206,7 @@ class TierLedger:
         self.policy = policy
         self.history = history
         self.expiries = ExpiryQueue()
-        self.has_seen_expiry = False  # whether the tier has ever had an entry with a `ttl`
+        self.has_seen_expiry = False  # whether RAM has ever had an entry with a `ttl`
         self.quotas: Mapping[str, int] = {}  # in bytes, by tenant
         self.used_by_tenant: dict[str, int] = {}
         self._order_by_tenant: defaultdict[str, LruPolicy] = defaultdict(LruPolicy)
