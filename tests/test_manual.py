@@ -211,9 +211,10 @@ def test_a_pages_commands_run_on_a_daemon_that_has_served_a_prompt(
         assert status == 200
 
 
-def test_the_sizing_guide_shows_the_real_hit_rates(tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", ["", " --engine-pool 24GiB --memory 8GiB --disk-size 8GiB --policy lru"])
+def test_the_sizing_guide_shows_the_real_hit_rates(flags, tmp_path, monkeypatch):
     page = "docs/guides/sizing.md"
-    command = "kvloom simulate trace.jsonl --bytes-per-token 131072"
+    command = f"kvloom simulate trace.jsonl --bytes-per-token 131072{flags}"
     monkeypatch.chdir(tmp_path)
     subprocess.run([sys.executable, "-c", code_blocks(page, "python")[0]], check=True)
     assert set(shown_output(page, command)) <= set(run_kvloom(command.split()[1:], tmp_path))
