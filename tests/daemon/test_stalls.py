@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import signal
+import socket
 import sys
 import threading
 import time
@@ -11,17 +12,20 @@ from collections import Counter
 
 import pytest
 import torch
+from aiohttp.http import StreamWriter
 
 import kvloom
 from kvloom.cli.bench.layouts import make_pages
-from kvloom.daemon import interpreter, server
+from kvloom.client.rpc import read_hello
+from kvloom.core import protocol
+from kvloom.daemon import answers, interpreter, server
 from kvloom.daemon.admin import quota_commands
 from kvloom.store import listing
 from kvloom.store.index import Index
 from kvloom.store.tiers.disk import DiskTier
 
 import services
-from support import kvloom_command, prompt, records, wait_until
+from support import Api, kvloom_command, prompt, records, wait_until
 
 TINY_MODEL = kvloom.Model("tiny", layers=1, kv_heads=1, head_dim=1, dtype=torch.float16)
 CHUNK = 16
@@ -35,13 +39,16 @@ COMMANDS = {
 }
 
 
-@pytest.fixture
-def full_cache(open_cache):
-    cache = open_cache(TINY_MODEL, chunk_size=CHUNK)
+def fill(cache):
     pages, _ = make_pages(TINY_MODEL, "token-major", NUM_ENTRIES, CHUNK)
     assert cache.store(STORED, pages, range(NUM_ENTRIES)) == len(STORED)
     assert cache.stats()["entries"] == NUM_ENTRIES
     return cache
+
+
+@pytest.fixture
+def full_cache(open_cache):
+    return fill(open_cache(TINY_MODEL, chunk_size=CHUNK))
 
 
 @pytest.fixture
@@ -122,6 +129,70 @@ signal.signal(signal.SIGUSR1, report)
     assert num_visited < num_frozen / 10
     assert switch_seconds == pytest.approx(interpreter.SWITCH_SECONDS)
     wait_until(lambda: ask()[1] > 50_000)  # the objects that the last report made
+
+
+@pytest.mark.parametrize("is_control", [False, True])
+def test_a_full_collection_does_not_walk_the_entries(is_control, start_daemon, open_cache, fleet, tmp_path):
+    report = tmp_path / "report"
+    reporter = f"""
+import collections, gc, signal
+from kvloom.store import eviction
+def report(*_):
+    gc.collect()
+    with open("{report}", "w") as file:
+        print(len(gc.get_referents(*gc.get_objects())), file=file)
+signal.signal(signal.SIGUSR1, report)
+if {is_control}:
+    eviction.LruPolicy.__init__ = lambda self: vars(self).update(_oldest={{}}, _younger=collections.OrderedDict())
+"""
+    daemon = start_daemon("--fleet", fleet, first=reporter)
+    cache = open_cache(TINY_MODEL, address=daemon.address, chunk_size=CHUNK, ttl=3600)
+    pages, _ = make_pages(TINY_MODEL, "token-major", NUM_ENTRIES, CHUNK)
+
+    def count_references_after_storing(stored):
+        cache.note_request(stored, {})
+        assert cache.store(stored, pages, range(NUM_ENTRIES)) == len(stored)
+        assert cache.flush()
+        report.write_text("")
+        daemon.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: report.read_text().endswith("\n"))
+        return int(report.read_text())
+
+    before = count_references_after_storing(prompt(CHUNK, salt="b"))
+    after = count_references_after_storing(STORED)
+    assert (after - before > NUM_ENTRIES * 3 // 4) == is_control
+
+
+def test_a_reply_waits_behind_a_long_answer_that_is_sent_in_pieces(full_cache):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(full_cache.address)
+        with read_hello(connection):
+            pass
+        channel = protocol.Channel(connection, protocol.Reply)
+        for request_id in (1, 2):
+            channel.send(protocol.Command(request_id, "list", json.dumps({"limit": NUM_ENTRIES}).encode()))
+        connection.recv(1, socket.MSG_PEEK)  # the first has begun, and is longer than the socket's buffer
+        channel.send(protocol.Contains(3, [b"key"]))
+        replies = {reply.id: reply for reply in (channel.receive() for _ in range(3))}
+    assert len(replies[1].body) > 2 * answers.PIECE_BYTES
+    assert [len(json.loads(replies[request_id].body)["entries"]) for request_id in (1, 2)] == [NUM_ENTRIES] * 2
+    assert replies[3].tiers == [None]
+
+
+def test_a_long_answer_over_http_is_sent_in_pieces(open_cache, monkeypatch):
+    sizes = []
+    write = StreamWriter.write
+
+    async def measure_and_write(writer, chunk, **options):
+        sizes.append(len(chunk))
+        await write(writer, chunk, **options)
+
+    monkeypatch.setattr(StreamWriter, "write", measure_and_write)
+    api = Api()
+    fill(open_cache(TINY_MODEL, chunk_size=CHUNK, http=api.endpoint))
+    status, result = api.send("GET", f"/list?limit={NUM_ENTRIES}")
+    assert (status, len(result["entries"])) == (200, NUM_ENTRIES)
+    assert max(sizes) <= answers.PIECE_BYTES < sum(sizes)
 
 
 def test_an_embedded_daemon_leaves_its_engines_interpreter_alone(open_cache):

@@ -262,7 +262,7 @@ class RequestReport(Message):
     num_computed_tokens: Position = 0  # that the engine had in its own cache
     exact: Counts = {}  # tokens after those, by tier
     blended: Counts = {}
-    keys: list[Key] = []  # of its whole chunks
+    keys: Sequence[Key] = ()  # of its whole chunks
     entries_per_chunk: Count = 1  # entries in a chunk
     chunk_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHUNK_SIZE)] = 1
     model: Name = ""

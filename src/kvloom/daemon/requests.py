@@ -132,6 +132,7 @@ class RequestLog:
             entry_bytes = self._size_curve.mean_entry_bytes
             self._recorder.record(request, entry_bytes=entry_bytes, engine_pool_bytes=self._store.pools.total_bytes)
 
+        request.keys = tuple(request.keys)  # the garbage collector passes over a tuple of bytes, and not over a list
         self.recent.append(outcome)
         self._num_recent_keys += len(request.keys)
         while len(self.recent) > MAX_RECENT_REQUESTS or (
@@ -166,7 +167,7 @@ class RequestLog:
             request = outcome.request
             if cleared.covers_request(request):
                 self._num_recent_keys -= len(request.keys)
-                request.keys = []
+                request.keys = ()
                 request.digests = b""
                 request.signature = ""
                 request.salted_signature = ""

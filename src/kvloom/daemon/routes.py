@@ -5,11 +5,10 @@ fields in the query.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -18,6 +17,7 @@ from kvloom.config.lmcache.http_routes import ASYNC_PATHS, LMCacheRoutes
 from kvloom.core.parsing import shorten_error
 from kvloom.daemon.admin import commands
 from kvloom.daemon.admin.service import AdminService, TooManyCommands
+from kvloom.daemon.answers import encode_result
 from kvloom.daemon.http import current_caller, error_response
 from kvloom.daemon.metrics import render_metrics
 
@@ -84,10 +84,23 @@ def _make_json_handler(answer: Callable[[web.Request], Awaitable[Any]]) -> Handl
             return error_response(429, str(error))
         except OSError as error:
             return error_response(503, str(error))
-        body = msgspec.json.encode(result)  # a long list in it is encoded already, as `msgspec.Raw`
-        await asyncio.sleep(0)  # a list may have tens of MiB, and sending it copies it again
         if isinstance(result, dict) and result.get("failed"):  # the command ran, but a part of it failed
-            return web.json_response(body=body, status=503)
-        return web.json_response(body=body, status=202 if request.path in ASYNC_PATHS else 200)
+            return _result_response(result, 503)
+        return _result_response(result, 202 if request.path in ASYNC_PATHS else 200)
 
     return handle
+
+
+def _result_response(result: object, status: int) -> web.Response:
+    """Return a response with a result's JSON. A long one is sent a piece in each turn of the loop."""
+    pieces = encode_result(result)
+    if len(pieces) == 1:
+        return web.json_response(body=bytes(pieces[0]), status=status)
+
+    async def in_turns() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            yield bytes(piece)
+            await asyncio.sleep(0)
+
+    headers = {"Content-Length": str(sum(map(len, pieces)))}
+    return web.Response(body=in_turns(), status=status, headers=headers, content_type="application/json")

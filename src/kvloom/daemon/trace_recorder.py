@@ -67,7 +67,7 @@ class TraceRecorder:
         the part of the engines' pools that RAM keeps copies of.
         """
         self._num_requests += 1
-        keys = request.keys[:: request.entries_per_chunk]
+        keys = list(request.keys[:: request.entries_per_chunk])
         charge = len(keys) + QUEUED_KEYS_PER_REQUEST
         if self._num_submitted_keys + charge - self._num_finished_keys > MAX_QUEUED_KEYS:
             self._num_refused += 1
