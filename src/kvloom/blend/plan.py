@@ -20,8 +20,9 @@ log = logging.getLogger("kvloom")
 MIN_QUESTION_TOKENS = 8  # a blend never reuses these
 MAX_QUESTION_TOKENS = 64
 
-# What one more forward pass costs, by the type of device. The figure for a GPU is an estimate.
-PASS_COST_TOKENS = {"cpu": 16, "cuda": 256}
+# What one more forward pass costs, by the type of device. On a GPU, a pass is bound by the host's kernel launches,
+# and the figure is that of Llama-3.1-8B's shape on an H100.
+PASS_COST_TOKENS = {"cpu": 16, "cuda": 2300}
 MASK_COST_PER_TOKEN = 0.15  # a token costs this much more under an explicit attention mask
 
 
