@@ -13,9 +13,13 @@ from kvloom.blend.gpu import attention
 from kvloom.blend.gpu.attention import BlendKernels, KeyList, LayerKeys, TokenRows
 
 CPU = torch.device("cpu")
-# Each with the shared memory that a kernel can have on it.
-TARGETS = [(GPUTarget("cuda", 80, 32), 163 << 10), (GPUTarget("cuda", 90, 32), 227 << 10)]
-TARGETS += [(GPUTarget("cuda", 100, 32), 227 << 10), (GPUTarget("hip", "gfx942", 64), 64 << 10)]
+# Each with the shared memory that a kernel can have on it, and the index of a tiling that fits there.
+TARGETS = [
+    (GPUTarget("cuda", 80, 32), 163 << 10, 1),
+    (GPUTarget("cuda", 90, 32), 227 << 10, 0),
+    (GPUTarget("cuda", 100, 32), 227 << 10, 0),
+    (GPUTarget("hip", "gfx942", 64), 64 << 10, 2),
+]
 
 
 def compile_instead_of_running(monkeypatch, target):
@@ -36,10 +40,10 @@ def compile_instead_of_running(monkeypatch, target):
     return binaries
 
 
-@pytest.mark.parametrize(("target", "shared_bytes"), TARGETS, ids=[str(target.arch) for target, _ in TARGETS])
-def test_the_self_test_compiles_all_that_any_request_needs(monkeypatch, target, shared_bytes):
+@pytest.mark.parametrize(("target", "shared_bytes", "index"), TARGETS, ids=[str(target.arch) for target, *_ in TARGETS])
+def test_the_self_test_compiles_all_that_any_request_needs(monkeypatch, target, shared_bytes, index):
     binaries = compile_instead_of_running(monkeypatch, target)
-    _, tiling = attention.TILINGS[target.backend == "hip"]  # the first does not fit there
+    _, tiling = attention.TILINGS[index]
     kernels = BlendKernels(CPU, torch.bfloat16, 128, 128, tiling)
     kernels.run_self_test()
     assert len(binaries) == 4

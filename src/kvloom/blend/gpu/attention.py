@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
 
 # From the fastest to the one that needs the least shared memory, each with the widest head that it suits, in bytes.
 TILINGS = (
+    (256, Tiling(rows=128, keys=64, num_warps=8, num_stages=5)),
     (256, Tiling(rows=128, keys=64, num_warps=8, num_stages=3)),
     (512, Tiling(rows=64, keys=32, num_warps=4, num_stages=2)),
     (math.inf, Tiling(rows=16, keys=16, num_warps=4, num_stages=1)),
