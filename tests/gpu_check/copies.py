@@ -44,6 +44,7 @@ def free_gpu_bytes(rig):
 def check_start(rig):
     """Measure what `prepare` takes, and how the engine and a store fare while the arena is being page-locked."""
     counter = torch.zeros(1, device=rig.device).add_(1)
+    rig.runtime.Stream()  # torch's first stream makes a pool of them, which vLLM has made before kvloom starts
     launch_seconds = []
 
     def time_launches():

@@ -10,6 +10,7 @@ import torch
 
 import kvloom
 from kvloom.cli.bench.harness import expect, random_tokens, timed
+from kvloom.client.copy import streams
 
 from gpu_check.paged_llama import BLOCK_SIZE, PagedLlama, capture
 from gpu_check.rig import repeating
@@ -97,11 +98,19 @@ def decode(rig):
     prefill_seconds, _ = median_run(lambda: llama.forward(random_ids(rig, 1, stored)).cpu(), 1)
     seeds = itertools.count(1 << 20)
     side_stream = rig.runtime.Stream()  # so that the stores do not wait for the steps
+    sampled_ids = torch.empty(ids.shape, dtype=ids.dtype, pin_memory=ids.is_cuda)
 
     def run_steps():
+        # As in vLLM, a step is queued before the host waits for the last one's tokens, which go to page-locked memory.
+        # A copy to other memory would wait inside the driver, and so hold up the stores.
+        last_step = streams.record_event(rig.device)
         for _ in range(steps):
             step()
-            ids.cpu()
+            sampled_ids.copy_(ids, non_blocking=True)
+            this_step = streams.record_event(rig.device)
+            last_step.synchronize()
+            last_step = this_step
+        last_step.synchronize()
 
     def store(period):
         due = time.perf_counter() + period
@@ -144,6 +153,7 @@ def first_logits(model, ids, **options):
 def open_cached_model(rig, **settings):
     from kvloom.engines.transformers import CachedModel
 
+    kvloom.Admin(rig.daemon.address).clear(all=True)  # or earlier checks' entries would compete for the arena
     cached = CachedModel(transformers_model(rig), address=rig.daemon.address, **settings)
     rig.wait_until_locked(cached)
     return cached
