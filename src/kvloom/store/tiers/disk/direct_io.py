@@ -16,9 +16,10 @@ from typing import Self
 import numpy as np
 
 from kvloom.core.record import BadRecord
-from kvloom.store.allocator import PAGE_BYTES, PIECE_BYTES
+from kvloom.store.allocator import PAGE_BYTES
 
 BUFFER_BYTES = 1 << 20
+PIECE_BYTES = 8 << 20  # of one read or write; smaller ones leave the device idle more often
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)  # only Linux has it
 _thread = threading.local()
 
