@@ -88,7 +88,7 @@ def test_keys_of_long_chunks_are_right_and_never_give_up_the_gil():
     prompt = Prompt(range(500_000))
     assert turns_of_another_thread(lambda: chunk_keys(prompt, MODEL, 4096, tail=True)) == 0
     assert turns_of_another_thread(lambda: [sha256(prompt.token_bytes) for _ in range(100)]) > 0
-    first, second = chunk_keys(prompt.prefix(8192), MODEL, 4096)
+    first, second = chunk_keys(prompt.head(8192), MODEL, 4096)
     assert (
         second == sha256(first + encode_for_hash(4096) + encode_for_hash([]) + prompt.token_bytes[16384:32768]).digest()
     )
@@ -197,11 +197,11 @@ def test_a_growing_prompts_prefixes_have_the_keys_of_plain_prompts(chunk_size):
     prefixes = []
     for end in (0, 10, 40, 41, 95, 200):
         growing.append(Prompt(tokens[len(growing) : end]).token_bytes)
-        prefixes += [growing.prefix(end), growing.prefix(end // 2)]
+        prefixes += [growing.head(end), growing.head(end // 2)]
         chunk_keys(prefixes[-2], MODEL, chunk_size, tail=True).clear()  # This must not clear the memo.
     other_model = dataclasses.replace(MODEL, fingerprint="other")
     for prefix, model in itertools.product(prefixes, (MODEL, other_model)):
         plain = Prompt(tokens[: len(prefix)], **extras)
         assert chunk_keys(prefix, model, chunk_size, tail=True) == chunk_keys(plain, model, chunk_size, tail=True)
     with pytest.raises(ValueError, match="201 of 200"):
-        growing.prefix(201)
+        growing.head(201)

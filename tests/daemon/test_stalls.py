@@ -34,7 +34,7 @@ STORED = prompt(NUM_ENTRIES * CHUNK, salt="a")
 COMMANDS = {
     "clear": lambda admin: admin.clear(salt="a"),
     "clear RAM": lambda admin: admin.clear(tier="memory"),
-    "clear by prompt": lambda admin: admin.clear(STORED.prefix(CHUNK)),
+    "clear by prompt": lambda admin: admin.clear(STORED.head(CHUNK)),
     "quota": lambda admin: admin.quota("a", memory=0),
 }
 

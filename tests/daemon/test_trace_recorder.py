@@ -48,9 +48,9 @@ def test_simulate_finds_the_hits_on_answers(open_cache, engine, tmp_path, saves_
     cache = open_cache(trace=tmp_path)
     chat = prompt(8 * CHUNK)
     for num_chunks in (1, 3, 6):
-        hit(cache, chat.prefix(num_chunks * CHUNK))
+        hit(cache, chat.head(num_chunks * CHUNK))
         answer_chunks = 2 if saves_answers else 0
-        engine.store(cache, chat.prefix((num_chunks + answer_chunks) * CHUNK))
+        engine.store(cache, chat.head((num_chunks + answer_chunks) * CHUNK))
     assert cache.stats()["traffic"]["exact_tokens"]["memory"] == num_hit_chunks * CHUNK
     cache.close()
     assert prefix_hit_rate(formats.read_trace(tmp_path), 100 * CHUNK, "lru") == num_hit_chunks / 10

@@ -67,7 +67,7 @@ class Deleter(TenantThread):
         admin = self._rig.daemons[0].admin  # that daemon is never killed
         try:
             if self._rng.random() < 0.7:
-                failures = admin.clear(new_prompt.prefix(QUESTION_TOKENS))["failed"]
+                failures = admin.clear(new_prompt.head(QUESTION_TOKENS))["failed"]
             else:
                 failures = admin.clear(salt=CLEARED_SALT)["failed"]
         except OSError:

@@ -89,7 +89,7 @@ def disk(tmp_path, open_cache, engine):
 def steps(request=LONG):
     """Yield the prompt so far, and where the step began, as a chunked prefill has them."""
     for end in range(STEP, len(request) + 1, STEP):
-        yield request.prefix(end), end - STEP
+        yield request.head(end), end - STEP
 
 
 def on_disk(cache, request):
@@ -421,7 +421,7 @@ def test_a_long_prefill_costs_the_queue_and_the_disk_only_its_new_chunks(writes,
     engine.compute(request)
     writes.shut()
     for end in range(1, 257):
-        cache.store(request.prefix(end), engine.pages, engine.blocks, skip=end - 1)
+        cache.store(request.head(end), engine.pages, engine.blocks, skip=end - 1)
     writes.open()
     assert cache.flush()
     assert on_disk(cache, request) == 256

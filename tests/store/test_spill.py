@@ -109,7 +109,7 @@ def test_a_prompt_larger_than_ram_is_cached_whole_on_a_full_disk(open_cache, eng
     long = prompt(32 * CHUNK, seed=100)
     engine.compute(long)
     for end in range(2 * CHUNK, len(long) + 1, 2 * CHUNK):
-        cache.store(long.prefix(end), engine.pages, engine.blocks, skip=end - 2 * CHUNK)
+        cache.store(long.head(end), engine.pages, engine.blocks, skip=end - 2 * CHUNK)
     assert engine.load(cache, long) == len(long)
 
 

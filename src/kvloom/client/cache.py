@@ -550,7 +550,7 @@ class Cache:
         approximate_start = max(skip, exact_end - exact_end % self.chunk_size)
         return [
             self._store_request(prompt, pages, blocks, approximate_start, tiers, is_approximate=True),
-            self._store_request(prompt.prefix(exact_end), pages, blocks, min(skip, exact_end), tiers),
+            self._store_request(prompt.head(exact_end), pages, blocks, min(skip, exact_end), tiers),
         ]
 
     def _transfers_for(self, pages: Pages) -> Transfers:

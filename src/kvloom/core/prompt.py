@@ -91,7 +91,7 @@ class Prompt:
         """The token ids, as a new list."""
         return list(struct.unpack(f"<{len(self)}I", self.token_bytes))
 
-    def prefix(self, count: int) -> Self:
+    def head(self, count: int) -> Self:
         """Return the prompt cut to its first `count` tokens, without copying them."""
         return self._replace(token_bytes=self.token_bytes[: TOKEN_ID_BYTES * count])
 
@@ -143,7 +143,7 @@ class GrowingPrompt:
         self._buffer[self._used_bytes : end] = packed
         self._used_bytes = end
 
-    def prefix(self, count: int) -> Prompt:
+    def head(self, count: int) -> Prompt:
         """Return the first `count` tokens as a prompt, without copying them."""
         if not 0 <= count <= len(self):
             raise ValueError(f"cannot take {count} of {len(self)} tokens")

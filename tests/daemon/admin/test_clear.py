@@ -118,7 +118,7 @@ def count_entries(admin):
     "store",
     [
         lambda cache: Engine().store(cache, ANSWERED),
-        lambda cache: [Engine().store(cache.with_settings(tail=True), ANSWERED.prefix(n)) for n in (16, 48, 80, 176)],
+        lambda cache: [Engine().store(cache.with_settings(tail=True), ANSWERED.head(n)) for n in (16, 48, 80, 176)],
         lambda cache: Engine(SLIDING).store(cache.for_model(SLIDING), ANSWERED),
         lambda cache: Engine().store(cache, ANSWERED, approximate_from=CHUNK),
         lambda cache: Engine().store(cache, ANSWERED, approximate_from=3 * CHUNK),
@@ -143,19 +143,19 @@ def test_every_entry_of_a_prompt_goes_and_other_prompts_stay(open_cache, tmp_pat
 def test_a_prompt_that_is_shorter_than_a_chunk_takes_its_answer_with_it(cache, engine, admin_of):
     engine.store(cache, ANSWERED)
     engine.store(cache, OTHER)
-    assert not admin_of(cache).clear(ANSWERED.prefix(20))["failed"]
+    assert not admin_of(cache).clear(ANSWERED.head(20))["failed"]
     assert (cache.stats()["entries"], hit(cache, OTHER)) == (2, 2 * CHUNK)
 
 
 def test_a_prompt_that_is_too_short_to_find_is_an_error(cache, engine, admin_of):
     engine.store(cache, ANSWERED)
-    assert "under 16 tokens" in admin_of(cache).clear(ANSWERED.prefix(10))["failed"]["search"]
+    assert "under 16 tokens" in admin_of(cache).clear(ANSWERED.head(10))["failed"]["search"]
 
 
 def test_an_answer_is_followed_from_tier_to_tier(open_cache, engine, tmp_path, shared, admin_of):
     cache = open_cache(disk=tmp_path / "disk", remote=shared)
     for end, tier in ((3, "disk"), (4, "remote"), (5, "memory")):
-        engine.store(cache, ANSWERED.prefix(end * CHUNK), skip=(end - 1) * CHUNK, tiers=[tier])
+        engine.store(cache, ANSWERED.head(end * CHUNK), skip=(end - 1) * CHUNK, tiers=[tier])
     assert count_entries(admin_of(cache)) == {"memory": 1, "disk": 1, "remote": 1}
     assert not admin_of(cache).clear(SECRET)["failed"]
     assert not count_entries(admin_of(cache))
@@ -211,7 +211,7 @@ def test_a_prompt_that_ram_and_the_disk_have_between_them_is_told_from_the_answe
     sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(8 * CHUNK, seed=2).tokens], salt="a")
     for each, (chunk, place) in itertools.product((answered, sibling), enumerate(places)):
         if tier := {"d": "disk", "m": "memory"}.get(place):
-            engine.store(cache, each.prefix((chunk + 1) * CHUNK), skip=chunk * CHUNK, tiers=[tier])
+            engine.store(cache, each.head((chunk + 1) * CHUNK), skip=chunk * CHUNK, tiers=[tier])
     assert cache.flush()
     assert not admin_of(leader).clear(SECRET)["failed"]
     left = {bytes.fromhex(entry["key"]) for entry in admin_of(cache).list(limit=100)["entries"]}
@@ -222,7 +222,7 @@ def test_a_prompt_that_ram_and_the_disk_have_between_them_is_told_from_the_answe
 def test_a_prompt_that_is_whole_in_ram_keeps_the_rest_of_it_on_other_tiers(open_cache, engine, shared, admin_of):
     cache = open_cache(remote=shared)
     sibling = kvloom.Prompt([*SECRET.tokens[:20], *prompt(8 * CHUNK, seed=2).tokens], salt="a")
-    engine.store(cache, sibling.prefix(5 * CHUNK), tiers=["memory"])
+    engine.store(cache, sibling.head(5 * CHUNK), tiers=["memory"])
     engine.store(cache, sibling, skip=5 * CHUNK, tiers=["remote"])
     assert count_entries(admin_of(cache)) == {"memory": 5, "remote": 3}
     assert not admin_of(cache).clear(SECRET)["failed"]
@@ -236,7 +236,7 @@ def test_a_request_with_several_prompts_spares_a_sibling_and_names_a_prompt_that
     cache = open_cache(disk=tmp_path)
     sibling = kvloom.Prompt([*ANSWERED.tokens[: 3 * CHUNK], *prompt(5 * CHUNK, seed=2).tokens], salt="a")
     engine.store(cache, sibling)
-    for number, each in enumerate([ANSWERED, OTHER.prefix(shortest)]):
+    for number, each in enumerate([ANSWERED, OTHER.head(shortest)]):
         engine.store(cache, each)
         cache.notes.report_request(cache._chain(each), 0, {}, name=f"job-{number}")
     assert cache.flush()
@@ -270,7 +270,7 @@ def test_records_of_the_first_release_are_an_error_until_their_engine_joins(open
 def test_the_answer_and_tails_of_entries_without_a_lineage_go_too(open_cache, engine, admin_of, monkeypatch):
     cache = open_cache(tail=True)
     monkeypatch.setattr("kvloom.core.lineage.Lineage.pack", lambda _: b"")
-    for each in (ANSWERED, ANSWERED.prefix(16), ANSWERED.prefix(48), OTHER):
+    for each in (ANSWERED, ANSWERED.head(16), ANSWERED.head(48), OTHER):
         engine.store(cache, each)
     assert not admin_of(cache).clear(SECRET)["failed"]
     assert cache.stats()["entries"] == 2
@@ -297,7 +297,7 @@ def test_the_matchers_tokens_and_the_fleets_anchors_go_also_from_before_a_restar
     wait_until(lambda: cache.match(kvloom.Prompt([7, *long.tokens], salt="a")) and cache.flush())
     assert cache.stats()["matcher_chunks"] == 8
     assert valkey.call("KEYS", "kvloom:fleet:a*")
-    assert not admin_of(cache).clear(long.prefix(2 * CHUNK))["failed"]
+    assert not admin_of(cache).clear(long.head(2 * CHUNK))["failed"]
     assert cache.stats()["matcher_chunks"] == 0
     assert not valkey.call("KEYS", "kvloom:fleet:[ae]*")
 
@@ -451,7 +451,7 @@ def test_a_claim_that_falls_due_during_a_clear_writes_no_answer_back(join, share
 
 
 def test_a_read_in_flight_brings_nothing_back(join, tmp_path, admin_of, monkeypatch):
-    cache = join(SECRET.prefix(CHUNK), disk=tmp_path, timeout=60)
+    cache = join(SECRET.head(CHUNK), disk=tmp_path, timeout=60)
     admin = admin_of(cache)
     admin.clear(tier="memory")
     with ThreadPoolExecutor() as pool:

@@ -226,7 +226,7 @@ def _trace_tokens(prompt: Prompt, specs: list[ModelSpec], chunk_sizes: set[int])
     for spec in specs:
         for model in (spec.model(), approximate_model(spec.model())):
             resolved_prompts.append(_resolve(prompt, model, spec.chunk_size))
-            short_prompt = prompt.prefix(spec.chunk_size - 1)
+            short_prompt = prompt.head(spec.chunk_size - 1)
             first_chunk_tails.extend(_resolve(short_prompt, model, spec.chunk_size).tail_tokens)
     trace = _build_trace(
         num_tokens=len(prompt),

@@ -49,7 +49,7 @@ def store_batch(batch: Batch, loaded: LoadedBatch, sequences: torch.Tensor | Non
         if cache.settings.tail and not cache.settings.blend:  # a blend matches any part of a tail
             shorter_end = shorter_tail_end(len(batch.prompts[row]), cache.chunk_size)
             if shorter_end and shorter_end > skip:
-                prompts = [batch.prompts[row].prefix(shorter_end), *prompts]
+                prompts = [batch.prompts[row].head(shorter_end), *prompts]
 
         pages = buffers.row(sequence, request.pads[row]).pages()
         num_cached += max(

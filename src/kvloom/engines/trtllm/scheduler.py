@@ -139,7 +139,7 @@ class KVLoomScheduler(kv_cache_connector.KvCacheConnectorScheduler):  # type: ig
         store_start = max(state.stored_end, paged.start)
         store_end = _round_down(min(computed_end, len(state.prompt), paged.stop), worker.cache.chunk_size)
         if store_end > store_start:
-            step.stores.append(BlockStore(state.prompt.prefix(store_end), blocks, store_start))
+            step.stores.append(BlockStore(state.prompt.head(store_end), blocks, store_start))
             state.stored_end = store_end
 
     # The end of a request

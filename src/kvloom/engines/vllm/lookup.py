@@ -128,7 +128,7 @@ class LookupRunner:
                 media_identifier=self._media_identifier,
             )
             query = PrefixQuery(
-                prompt=prompt.tokens.prefix(len(token_ids)) if known_tokens is None else known_tokens,
+                prompt=prompt.tokens.head(len(token_ids)) if known_tokens is None else known_tokens,
                 span=range(span.start, min(span.stop, prompt.max_cacheable_tokens)),
                 options=options,
                 num_request_tokens=num_request_tokens,

@@ -248,5 +248,5 @@ class StepBuilder:
         offset = self._num_sent_tokens.get(prompt_id, 0)
         if is_new or offset < len(prompt):
             token_bytes = bytes(prompt.token_bytes[TOKEN_ID_BYTES * offset :])
-            self.step.new_tokens.append(NewTokens(prompt_id, offset, token_bytes, prompt.prefix(0) if is_new else None))
+            self.step.new_tokens.append(NewTokens(prompt_id, offset, token_bytes, prompt.head(0) if is_new else None))
             self._num_sent_tokens[prompt_id] = len(prompt)

@@ -124,7 +124,7 @@ class Reporter:
         )
         if state.may_save:  # the request saves nothing of its hit, yet needs it for as long as what it does save
             hit_end = min(max(result.end, state.num_local_computed_tokens), state.options.max_offload_tokens)
-            self._thread.submit(_claim, self._finder.caches, result.prompt.prefix(hit_end), state.options.ttl)
+            self._thread.submit(_claim, self._finder.caches, result.prompt.head(hit_end), state.options.ttl)
 
     def on_prefill_scheduled(self, state: RequestState) -> None:
         """Start to time a request's prefill."""
@@ -214,7 +214,7 @@ def _retain(finder: PrefixFinder, seconds_by_name: Mapping[str, float], prompt: 
     for stored, cache in zip(finder.models, finder.caches, strict=True):
         entries_per_chunk = len(stored.entry_bytes)
         if stored.is_checkpointed:
-            keys = cache.entry_keys(prompt.prefix(num_saved_tokens))[-entries_per_chunk:]
+            keys = cache.entry_keys(prompt.head(num_saved_tokens))[-entries_per_chunk:]
         else:
             keys = cache.entry_keys(prompt)
         mean_entry_bytes = sum(stored.entry_bytes) // entries_per_chunk

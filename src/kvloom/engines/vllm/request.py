@@ -98,7 +98,7 @@ class RequestPrompt:
         if length > len(self.tokens):
             new_token_ids = request.all_token_ids[len(self.tokens) + self.lookahead : length + self.lookahead]
             self.tokens.append(Prompt(new_token_ids).token_bytes)
-        return self.tokens.prefix(length)
+        return self.tokens.head(length)
 
 
 @dataclass(slots=True)

@@ -332,7 +332,7 @@ class ConnectorWorker:
         tokens = self._prompts.get(spec.prompt_id)
         if tokens is None or len(tokens) < spec.prompt_length:
             return CopyTask(spec, Prompt([]), self._rank_pages, are_weights_unchanged=None)
-        prompt = tokens.prefix(spec.prompt_length)
+        prompt = tokens.head(spec.prompt_length)
         has_other_adapter = spec.lora_id is not None and self._adapters.differs(spec.lora_id, prompt.adapter)
         return CopyTask(spec, prompt, self._rank_pages, None if has_other_adapter else self._watch_weights())
 

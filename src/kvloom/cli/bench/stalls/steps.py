@@ -254,7 +254,7 @@ class Steps:
     def clear_by_prompt(self) -> None:
         """Clear one unsalted prompt, by its first half."""
         self.fill_ram()
-        cleared = self._clear(make_prompt(0).prefix(PROMPT_TOKENS // 2))
+        cleared = self._clear(make_prompt(0).head(PROMPT_TOKENS // 2))
         expect("clear", cleared["disk"]["entries"], PROMPT_CHUNKS)
 
     def clear_system_prompt(self) -> None:
