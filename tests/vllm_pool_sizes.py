@@ -1,16 +1,17 @@
 """The hits that kvloom adds to real vLLM's own cache, beside those that one LRU cache of both sizes would add.
 
-Chats grow turn by turn, and come in random order. The model is tiny, with 1 KiB of KV a token. It prints JSON, and
-exits with status 1 if a size misses the target.
+Chats grow turn by turn, and come in random order. The model is tiny, with 1 KiB of KV a token. One seed's ratio is
+noisy, so each size has several. It prints JSON, and exits with status 1 if a size misses the target over all of them.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
 import sys
 import tempfile
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from pathlib import Path
 
 from vllm_engine import ENVIRONMENT, Driver, connector
@@ -74,11 +75,17 @@ def replay(driver, total_tokens, rounds, seed):
     return counts
 
 
-def summarize(counts, status):
+def ratio(counts):
+    return round(counts["kvloom"] / (counts["one_lru"] - counts["engine"]), 3)
+
+
+def summarize(runs):
+    """Return the figures of one size, from the counts of each seed."""
+    counts = sum(runs, Counter())
     shares = {name: counts[name] / counts["tokens"] for name in ("engine", "kvloom")}
     shares["one LRU would add"] = (counts["one_lru"] - counts["engine"]) / counts["tokens"]
-    shares["ratio"] = shares["kvloom"] / shares["one LRU would add"]
-    return {name: round(share, 3) for name, share in shares.items()} | {"late saves": status["late_saves"]}
+    rounded = {name: round(share, 3) for name, share in shares.items()}
+    return rounded | {"ratio": ratio(counts), "ratio of each seed": [ratio(run) for run in runs]}
 
 
 def save_model(folder):
@@ -93,15 +100,15 @@ def main():
     parser.add_argument("--pool-tokens", type=int, default=56 << 10)
     parser.add_argument("--rounds", type=int, default=12, help="turns measured for each chat")
     parser.add_argument("--eviction", default="adaptive")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     options = parser.parse_args()
 
-    results = {}
+    runs = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder, "model"))
         address = f"{folder}/socket"
         driver = None
-        for size in options.sizes:
+        for size, seed in itertools.product(options.sizes, options.seeds):
             cache_tokens = round(size * options.pool_tokens / CHUNK_SIZE) * CHUNK_SIZE
             flags = ["--memory", cache_tokens * TOKEN_BYTES, "--chunk-size", CHUNK_SIZE, "--eviction", options.eviction]
             daemon = Daemon(address, *flags, "--state", f"{folder}/state.json")
@@ -113,12 +120,14 @@ def main():
                 admin = kvloom.Admin(address)
                 wait_until(lambda admin=admin: admin.status()["clients"] > 2)  # the scheduler, the worker and this
                 assert driver.llm.reset_prefix_cache()
-                counts = replay(driver, options.pool_tokens + cache_tokens, options.rounds, options.seed)
+                counts = replay(driver, options.pool_tokens + cache_tokens, options.rounds, seed)
                 driver.settle()
-                results[size] = summarize(counts, admin.status())
-                print(size, results[size], file=sys.stderr)
+                runs[size].append(counts)
+                late_saves = admin.status()["late_saves"]
+                print(f"size {size}, seed {seed}: ratio {ratio(counts)}, {late_saves} late saves", file=sys.stderr)
             finally:
                 daemon.stop()
+    results = {size: summarize(counts) for size, counts in runs.items()}
     is_met = all(result["ratio"] >= TARGET for result in results.values())
     print(json.dumps({"by the cache's size": results, "target": TARGET, "met": is_met}, indent=2))
     return is_met
