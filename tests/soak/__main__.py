@@ -23,6 +23,7 @@ def parse_arguments():
     parser.add_argument("--requests", type=int, default=100_000, help="the least number of requests in the storm")
     parser.add_argument("--faults", type=int, default=200, help="the least number of faults in the storm")
     parser.add_argument("--calm", type=int, default=5000, help="requests before the storm, and again after it")
+    parser.add_argument("--no-fill", action="store_true", help="leave the daemon's histories empty, for a short run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", action="append", choices=FAULTS_BY_NAME, help="a fault to inject; may be repeated")
     parser.add_argument("--plant", choices=BUGS, help="a bug that the soak test must catch")
@@ -48,6 +49,7 @@ def main():
         min_storm_requests=args.requests,
         min_faults=args.faults,
         calm_requests=args.calm,
+        fills_histories=not args.no_fill,
     )
     try:
         report = run_soak(plan, bug_code=BUGS[args.plant].code if args.plant else "", may_mount=args.may_mount)

@@ -13,6 +13,7 @@ from kvloom.store.store import PARTIAL_ENTRY_SECONDS
 from soak import faults
 from soak.board import IDLE_ERA, NUM_CLIENTS, TIERS
 from soak.deleter import Deleter
+from soak.histories import fill_key_histories
 from soak.long_prompts import LongPrompts
 from soak.rig import Rig
 from support import records
@@ -25,7 +26,7 @@ MAX_REPORTED_COMPLAINTS = 100
 
 MIN_RECOVERED_SHARE = 0.9  # of the hit rate before the storm
 MUST_BE_NONZERO_AFTER_STORM = (*TIERS, "least_loaded", "matched")
-MAX_GROWTH_MIB = 32  # bounded histories and pools are still filling after the first calm phase
+MAX_GROWTH_MIB = 32  # the smaller histories and the pools are still filling after the first calm phase
 MAX_POOLED_SOCKETS = 96  # one for each thread that may talk to Valkey or to a peer, or serve a peer
 ERROR_COUNTER_SUFFIXES = ("_errors", "_failures", "_timeouts", "corrupt_records")
 
@@ -39,6 +40,7 @@ class SoakPlan:
     min_storm_requests: int
     min_faults: int
     calm_requests: int  # in each calm phase
+    fills_histories: bool  # before memory is first measured
 
 
 def run_soak(plan, *, bug_code="", may_mount=False):
@@ -74,6 +76,8 @@ class Soak:
         """Run all the phases, and return their figures."""
         started = time.monotonic()
         self._idle_clients()
+        if self._plan.fills_histories:
+            fill_key_histories(self._rig.daemons[0])
         before = self._run_calm_phase()
         resources_before = self._measure_resources()
 

@@ -15,7 +15,7 @@ from soak.faults import CLIENT_FAULTS, SERVER_FAULTS
 def run_short_soak(*flags):
     """Return the report of a soak whose storm ends after its faults, however few requests it saw."""
     services.find_program("valkey-server", "redis-server")
-    command = [sys.executable, "-m", "soak", "--requests=0", *flags]
+    command = [sys.executable, "-m", "soak", "--requests=0", "--no-fill", *flags]
     process = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
     report = json.loads(process.stdout)
     assert process.returncode == (1 if report["complaints"] else 0)
