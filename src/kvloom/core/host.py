@@ -17,6 +17,7 @@ MAX_SOCKET_PATH_BYTES = 103  # bytes: the shortest sun_path among Unix systems, 
 _MAX_SOCKET_NAME_BYTES = 29  # of the sockets that kvloom makes in the runtime directory
 MEMORY_SHARE_OF_ALL_ENGINES = 0.4  # of the available memory, for the engines on all of a machine's GPUs together
 MEMORY_SHARE_WITHOUT_GPU = 1 / 8  # for each engine
+_M_ARENA_MAX = -8  # glibc's option for the most heaps
 _GPU_VENDORS = ("0x10de", "0x1002")  # NVIDIA's and AMD's PCI ids
 _GPU_CLASSES = ("0x03", "0x12")  # the starts of PCI classes: display controllers and accelerators
 
@@ -87,8 +88,15 @@ def _is_gpu(pci_device: Path) -> bool:
     return is_of_gpu_vendor and _read_or_empty(pci_device / "class").startswith(_GPU_CLASSES)
 
 
+def use_one_heap() -> None:
+    """Have new threads share glibc's main heap. It cannot be made to give back the end of a thread's own."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None:
+        mallopt(_M_ARENA_MAX, 1)
+
+
 def release_free_memory() -> None:
-    """Give freed heap memory back to the system. glibc would keep each thread's for that thread."""
+    """Give freed heap memory back to the system."""
     malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if malloc_trim is not None:
         malloc_trim(0)

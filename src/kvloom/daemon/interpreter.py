@@ -24,12 +24,12 @@ class InterpreterTuner:
         self._next_trim_at = 0.0
 
     def start(self) -> None:
-        """Begin, on the daemon's thread, before it serves."""
+        """Begin, on the daemon's thread, before it starts any other."""
         self._owns_process = threading.current_thread() is threading.main_thread()
         if self._owns_process:
             sys.setswitchinterval(SWITCH_SECONDS)
+            host.use_one_heap()
             self._trim_thread.start()
-        self.tick()
 
     def tick(self) -> None:
         """Do what is due."""
@@ -38,7 +38,7 @@ class InterpreterTuner:
             self._trim_heap()
 
     def _trim_heap(self) -> None:
-        """Give back free memory now and then. Otherwise each of glibc's heaps stays at the largest that it has been."""
+        """Give back free memory now and then. Otherwise the heap stays at the largest that it has been."""
         now = time.monotonic()
         if now >= self._next_trim_at:
             self._next_trim_at = now + TRIM_SECONDS

@@ -69,6 +69,7 @@ class Daemon:
         assert settings.listen and settings.memory, "the launcher and load_settings fill these in"
         _check_memory(settings.memory)
         threads.on_critical_failure(self._fail)
+        self._tuner.start()
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.listen))
@@ -84,7 +85,7 @@ class Daemon:
             stack.callback(self._admin.close)
             await self._start_http(stack)
 
-            self._tuner.start()
+            self._tuner.tick()
             loop.add_reader(listener, self._accept, listener)
             directories = ", ".join(settings.disk_directories)
             disk = f", and {format_size(settings.disk_size)} in {directories}" if directories else ""
