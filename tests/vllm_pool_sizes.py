@@ -76,6 +76,7 @@ def replay(driver, total_tokens, rounds, seed):
 
 
 def ratio(counts):
+    """Return the hits that kvloom added, over those that one LRU cache would add."""
     return round(counts["kvloom"] / (counts["one_lru"] - counts["engine"]), 3)
 
 

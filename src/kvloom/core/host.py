@@ -89,7 +89,7 @@ def _is_gpu(pci_device: Path) -> bool:
 
 
 def use_one_heap() -> None:
-    """Have new threads share glibc's main heap. It cannot be made to give back the end of a thread's own."""
+    """Have new threads share glibc's main heap, as `release_free_memory` cannot shrink any other from its end."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
         mallopt(_M_ARENA_MAX, 1)

@@ -24,7 +24,7 @@ class InterpreterTuner:
         self._next_trim_at = 0.0
 
     def start(self) -> None:
-        """Begin, on the daemon's thread, before it starts any other."""
+        """Set the GIL's interval and the single heap. Call it on the daemon's thread, before it starts others."""
         self._owns_process = threading.current_thread() is threading.main_thread()
         if self._owns_process:
             sys.setswitchinterval(SWITCH_SECONDS)
@@ -32,7 +32,7 @@ class InterpreterTuner:
             self._trim_thread.start()
 
     def tick(self) -> None:
-        """Do what is due."""
+        """Freeze any new imports, and trim the heap every `TRIM_SECONDS`."""
         if self._owns_process:
             self._freeze_imports()
             self._trim_heap()
