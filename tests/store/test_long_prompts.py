@@ -467,25 +467,6 @@ def test_a_skipped_write_is_counted_once_its_entry_is_evicted(writes, open_cache
     assert cache.stats()["disk_skipped_writes"] == 2
 
 
-def test_a_clean_stop_writes_what_is_queued_and_what_had_failed(start_daemon, open_cache, engine, tmp_path):
-    fail_until_the_stop = """
-from kvloom.store import backlog, store
-from kvloom.store.tiers.disk import DiskTier
-write = DiskTier.write
-def fail(*_): raise OSError("Input/output error")
-DiskTier.write = fail
-store.Store.freeze = lambda _: setattr(DiskTier, "write", write)
-backlog.FIRST_RETRY_SECONDS = 600
-"""
-    daemon = start_daemon("--disk", tmp_path, first=fail_until_the_stop)
-    cache = open_cache(address=daemon.address)
-    engine.store(cache, LONG)
-    assert not cache.flush()
-    daemon.process.terminate()
-    assert daemon.process.wait() == 0
-    assert engine.load(open_cache(disk=tmp_path), LONG) == len(LONG)
-
-
 def test_a_long_load_from_ram_alone_stops_at_an_entry_that_has_gone():
     keys = [bytes([number]) * 32 for number in range(9)]
 

@@ -157,10 +157,9 @@ class Daemon:
         self._store.freeze()
         for session in list(self._sessions):
             session.transport.abort()
-        ticket = self._store.start_flush()
-        is_flushed = await self._store.wait_for_flush(ticket, time.monotonic() + self.drain_seconds)
-        # A flush that is given no time is late even if it has nothing to write.
-        if not is_flushed and (self.drain_seconds > 0 or self._has_unwritten_entries()):
+        is_drained = await self._store.drain(time.monotonic() + self.drain_seconds)
+        # A drain that is given no time is late even if it has nothing to write.
+        if not is_drained and (self.drain_seconds > 0 or self._has_unwritten_entries()):
             log.warning("stopped with writes undone")
         await asyncio.sleep(0)  # the aborted transports close their sockets
 

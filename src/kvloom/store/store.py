@@ -8,6 +8,7 @@ Everything here runs on one event loop.
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 import os
@@ -452,6 +453,15 @@ class Store:
         if self._has_seen_expiry() and not await self.renewer.wait_until_idle(deadline):
             return False
         return await self.wait_for_watchers(deadline)
+
+    async def drain(self, deadline: float) -> bool:
+        """Flush before a stop, and retry the writes that fail. Return whether all are done."""
+        ticket = self.start_flush()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(deadline - time.monotonic()):
+                await asyncio.gather(*(writer.drain(ticket) for writer in self.writers))
+        is_flushed = await self.wait_for_flush(ticket, deadline)
+        return is_flushed and not any(writer.late_writes for writer in self.writers)
 
     async def wait_for_first_scan(self, deadline: float) -> bool:
         """Wait until the disk knows which records it contains. Return False if that is late."""

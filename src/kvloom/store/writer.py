@@ -41,6 +41,7 @@ MAX_REMOTE_WRITES = 8
 UPKEEP_THREADS = 2  # beside those that write
 SCAN_BEFORE_WRITES_SECONDS = 1.0  # after the start, for which writes wait for the first scan
 SCAN_BEFORE_FLUSH_SECONDS = 3.0  # and for which a flush does
+MAX_FAILED_DRAIN_ROUNDS = 3  # in a row, after which a stop gives up on the tier
 
 BEHIND_SECONDS = 1.0  # a disk is the limit if a job has been queued for so long
 
@@ -178,6 +179,18 @@ class TierWriter:
                     await self._job_finished.wait()
         return self._has_finished(ticket)
 
+    async def drain(self, ticket: int) -> None:
+        """Wait for the job with `ticket`, and then retry the late writes until none is left, or the tier takes none."""
+        await self.wait_for_ticket(ticket, math.inf)
+        num_failed_rounds = 0
+        while self.late_writes and num_failed_rounds < MAX_FAILED_DRAIN_ROUNDS and not self._is_tier_down():
+            num_left = len(self.late_writes)
+            await self._wait_for_retry_time()
+            await self._run_all_late_writes()
+            if self._writes:
+                await asyncio.wait(self._writes.values())
+            num_failed_rounds = 0 if len(self.late_writes) < num_left else num_failed_rounds + 1
+
     def close(self) -> None:
         """Stop, and abandon the queued jobs."""
         for task in self._tasks:
@@ -208,8 +221,11 @@ class TierWriter:
                 async with asyncio.timeout(UPKEEP_SECONDS):
                     await self._has_news.wait()
         await self._pacer.pause()
-        pause = self.breaker.retry_at - time.monotonic()
-        if pause > 0:
+        await self._wait_for_retry_time()
+
+    async def _wait_for_retry_time(self) -> None:
+        """Wait for the end of the pause after a failure. A running write that fails meanwhile makes it longer."""
+        while (pause := self.breaker.retry_at - time.monotonic()) > 0:
             await asyncio.sleep(pause)
 
     def _pop_job(self) -> WriteJob:
@@ -270,9 +286,7 @@ class TierWriter:
 
     async def _run_scan(self, job: WriteJob) -> None:
         """Start the writes that were put off, and leave the rest of the job to a task."""
-        for keys in batches([*self.late_writes.failed, *self.late_writes.skipped], LATE_BATCH_KEYS):
-            if self._can_write():
-                await self._run_late_writes(keys)
+        await self._run_all_late_writes()
         self._start_task(self._finish_scan(job, earlier_jobs=self._started_jobs - {job}))
 
     async def _finish_scan(self, job: WriteJob, earlier_jobs: set[WriteJob]) -> None:
@@ -318,6 +332,12 @@ class TierWriter:
         if self.late_writes.includes_any(job.chain):
             keys = list(dict.fromkeys([*(key for key in job.chain if key in self.late_writes), *keys]))
         await self._start_writes(job, keys, is_one_prompt=True)
+
+    async def _run_all_late_writes(self) -> None:
+        """Start every write that was put off, until one fails."""
+        for keys in batches([*self.late_writes.failed, *self.late_writes.skipped], LATE_BATCH_KEYS):
+            if self._can_write():
+                await self._run_late_writes(keys)
 
     async def _run_late_writes(self, keys: Sequence[bytes]) -> None:
         job = WriteJob(math.inf, chain=keys)
