@@ -125,7 +125,7 @@ class InRam(RuleBasedStateMachine):
     def teardown(self):
         for cache in self.caches:
             cache.close()
-        self.daemon.stop(drain=True)
+        self.daemon.stop(patient=True)
         shutil.rmtree(self.directory)
 
     @rule(client=clients, request=requests)
@@ -169,7 +169,7 @@ class InRam(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.daemon.stop(drain=True)
+        self.daemon.stop(patient=True)
         self.daemon = EmbeddedDaemon(self.settings)
         self.open_lookups = []
         self.expected.pins.clear()

@@ -126,18 +126,19 @@ def test_a_process_that_never_closes_its_cache_still_flushes_at_exit(start_pytho
 
 
 @pytest.mark.parametrize("has_queued_writes", [False, True])
-def test_a_stop_without_a_drain_warns_only_if_writes_are_undone(
+def test_an_impatient_stop_warns_only_if_writes_are_undone(
     has_queued_writes, cleanup, open_cache, engine, tmp_path, monkeypatch, caplog
 ):
     disk_may_go_on = threading.Event()
     cleanup.callback(disk_may_go_on.set)
-    monkeypatch.setattr(DiskTier, "tidy", lambda *_: disk_may_go_on.wait())  # every job of the disk starts with this
+    for method in ("tidy", "write"):
+        monkeypatch.setattr(DiskTier, method, lambda *_: disk_may_go_on.wait())
     daemon = EmbeddedDaemon(load_settings({"memory": "8MiB", "chunk_size": CHUNK, "disk": str(tmp_path)}))
     if has_queued_writes:
         cache = open_cache(address=daemon.address)
         engine.store(cache, FOUR_CHUNKS)
         assert engine.load(cache, FOUR_CHUNKS) == 4 * CHUNK  # so the daemon has seen the commit
-    daemon.stop(drain=False)
+    daemon.stop(patient=False)
     assert ("stopped with writes undone" in caplog.text) == has_queued_writes
 
 

@@ -207,7 +207,7 @@ def _check_trial_daemon(settings: Settings) -> Iterator[Finding]:
         )
         stack.enter_context(_without_audit_log())
         daemon = EmbeddedDaemon(trial_settings)
-        stack.callback(daemon.stop, drain=False)
+        stack.callback(daemon.stop, patient=False)
         yield from _check_tiers(Admin(daemon.address))
 
 

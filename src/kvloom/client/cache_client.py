@@ -193,4 +193,4 @@ def _leave(
             is_flushed = link.flush().done
     link.close()
     if embedded_daemon:
-        embedded_daemon.stop(drain=is_flushed)
+        embedded_daemon.stop(patient=is_flushed)

@@ -31,6 +31,7 @@ from kvloom.daemon.server import DRAIN_SECONDS, Daemon, is_listening
 READY = "ready"  # the line that a child process prints once it serves
 START_SECONDS = 30.0  # the longest wait for a private daemon to start
 LOCK_POLL_SECONDS = 0.02
+IMPATIENT_SECONDS = 1.0  # in which some write must end, or an impatient stop gives up
 
 
 def serve(settings: Settings, *, on_ready: Callable[[], object] = lambda: None, private: bool = False) -> None:
@@ -71,13 +72,14 @@ class EmbeddedDaemon:
         self._thread.start()
         self._loop = started.result()
 
-    def stop(self, *, drain: bool) -> None:
-        """Stop the daemon. With `drain`, its queued writes get time to finish; leave that out if a tier hangs."""
+    def stop(self, *, patient: bool) -> None:
+        """Stop the daemon after its writes. Unless `patient`, it soon gives up on a tier that hangs."""
         if self._owner_pid != os.getpid():  # a forked child must not stop its parent's daemon
             return
         if not self._thread.is_alive():
             return
-        self._daemon.drain_seconds = DRAIN_SECONDS if drain else 0
+        if not patient:
+            self._daemon.max_silent_seconds = IMPATIENT_SECONDS
         self._loop.call_soon_threadsafe(self._daemon.stopping.set)
         self._thread.join(DRAIN_SECONDS + 1)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import math
 import os
 import socket
 import stat
@@ -25,6 +26,7 @@ from kvloom.daemon.admin.state import StateFile
 from kvloom.daemon.interpreter import InterpreterTuner
 from kvloom.daemon.requests import ModelRegistry, RequestLog
 from kvloom.daemon.session import Session
+from kvloom.store.drain import drain
 from kvloom.store.store import Store
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.schemes import explain_missing_package, open_tiers
@@ -48,7 +50,8 @@ class Daemon:
     def __init__(self, settings: Settings, *, private: bool = False, default_ttl: float | None = None) -> None:
         """A `private` daemon also stops after its last client. `default_ttl` is for clients that have no `ttl`."""
         self.stopping = asyncio.Event()
-        self.drain_seconds = DRAIN_SECONDS
+        self.max_silent_seconds = math.inf  # for which the drain goes on while no write ends
+        self._drain_seconds = DRAIN_SECONDS
         self._settings = settings
         self._is_private = private
         self._default_ttl = default_ttl
@@ -151,21 +154,14 @@ class Daemon:
                 await asyncio.wait_for(self.stopping.wait(), TICK_SECONDS)
 
     async def _drain(self) -> None:
-        """Disconnect the clients, and give the queued writes `drain_seconds` to finish."""
+        """Disconnect the clients, and give the writes to lower tiers time to finish."""
         await asyncio.gather(*self._connecting, return_exceptions=True)
-        # Clients may still be copying. Their slots stay theirs, as nothing is allocated from here on.
         self._store.freeze()
         for session in list(self._sessions):
-            session.transport.abort()
-        is_drained = await self._store.drain(time.monotonic() + self.drain_seconds)
-        # A drain that is given no time is late even if it has nothing to write.
-        if not is_drained and (self.drain_seconds > 0 or self._has_unwritten_entries()):
+            session.hang_up()
+        if not await drain(self._store, self._drain_seconds, self.max_silent_seconds):
             log.warning("stopped with writes undone")
         await asyncio.sleep(0)  # the aborted transports close their sockets
-
-    def _has_unwritten_entries(self) -> bool:
-        """Return whether any entry in RAM is still queued for a lower tier."""
-        return any(entry.pending_tiers for entry in self._store.index.entries.values())
 
     def _accept(self, listener: socket.socket) -> None:
         """Accept one client, send it `Hello` with the arena's descriptor, and start its session."""
@@ -216,7 +212,7 @@ class Daemon:
     def _fail(self, error: BaseException) -> None:
         """Stop without a drain, after a failure that the daemon cannot work past."""
         self._failure = self._failure or error
-        self.drain_seconds = 0
+        self._drain_seconds = 0
         self.stopping.set()
 
     def _own_stats(self) -> dict[str, Any]:

@@ -254,6 +254,12 @@ class Session(asyncio.BufferedProtocol):
 
     # Leases
 
+    def hang_up(self) -> None:
+        """Disconnect the client, before a stop. Its leases stay open for good, as it may still be copying."""
+        self._leases.clear()
+        self._pinned_at.clear()
+        self.transport.abort()
+
     def expire_pins(self, pinned_before: float) -> None:
         """Release the lookups that the client has forgotten. The lease of a copy never expires."""
         expired = [lease_id for lease_id, pinned_at in self._pinned_at.items() if pinned_at < pinned_before]

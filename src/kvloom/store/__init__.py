@@ -7,6 +7,7 @@ reserver.py       finds room in RAM for a store, and streams a prompt that is la
 loader.py         brings what RAM lacks up from the lower tiers, and chooses which of them to read
 reader.py         the queries and reads of one lower tier, through its circuit breaker in breaker.py
 writer.py         the write-behind to one lower tier, with backlog.py for what it puts off and codecs.py for records
+drain.py          finishes the writes before a stop
 pools.py          makes the sizes of the engines' pools and RAM add up
 spill.py          makes the sizes of RAM and the disk add up
 pacer.py          shares the event loop between long and short requests

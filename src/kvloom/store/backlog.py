@@ -78,13 +78,22 @@ class LateWrites:
         """Return whether any of a chain's writes is among them."""
         return any(keys and not keys.keys().isdisjoint(chain) for keys in (self.failed, self.skipped))
 
-    def add_failed(self, key: bytes, num_failures: int) -> None:
-        """Try a write again after a pause, unless it has failed so often that its entry must be the cause."""
-        if num_failures < MAX_FAILURES:
-            self.failed[key] = num_failures
+    def add_failed(self, key: bytes, *, is_own_failure: bool) -> bool:
+        """Plan to try a write again after a pause. Return False if it has failed so often that it must be the cause."""
         if time.monotonic() >= self._retry_at:
             self._retry_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
+        num_failures = self.failed.get(key, 0) + is_own_failure
+        if num_failures >= MAX_FAILURES:
+            return False
+        self.skipped.pop(key, None)
+        self.failed[key] = num_failures
+        return True
+
+    def move_to_end(self, key: bytes) -> None:
+        """Have a failed write tried after the others, as its next failure would stop them again."""
+        if key in self.failed:
+            self.failed[key] = self.failed.pop(key)
 
     def note_success(self) -> None:
         """Note that the tier has taken a write, so that a long pause ends soon."""

@@ -113,7 +113,7 @@ class Index:
         self.lease_pins: dict[bytes, int] = {}  # counts by key; these keys stay on some tier
         self.pins: dict[bytes, int] = {}  # those of operators and of `retain`; these keys stay in RAM
         self.disk_pins: dict[bytes, int] = {}  # these keys stay on disk, and may leave RAM
-        self.is_frozen = False  # once set, nothing more is allocated
+        self.is_frozen = False  # while it is set, nothing is allocated
         self.watchers: list[Callable[[bytes], object]] = []  # called with a key after it has arrived or left
         # Names an entry to evict before any other, if there is one. It is then evicted at once.
         self.first_victim: Callable[[KeyFilter], bytes | None] = lambda is_evictable: None

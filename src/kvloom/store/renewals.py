@@ -65,6 +65,11 @@ class TtlRenewer:
         """Return whether a key's records are scheduled to be rewritten in time."""
         return key in self._scheduled
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no renewal is running or planned."""
+        return not (self._is_running() or self._scheduled or self._unlocated)
+
     def extend(self, chain: Sequence[bytes], expires: int, tiers: Sequence[str] | None) -> None:
         """Keep what is cached of `chain` until at least `expires`."""
         renewal = _Renewal(expires, ttl=expires - time.time(), tiers=None if tiers is None else tuple(tiers), depth=0)
@@ -100,8 +105,7 @@ class TtlRenewer:
 
     def tick(self) -> None:
         """Start on the renewals that are due, unless that work is running."""
-        is_running = self._task is not None and not self._task.done()
-        if (self._scheduled or self._unlocated) and not is_running:
+        if (self._scheduled or self._unlocated) and not self._is_running():
             self._task = threads.critical_task(self._renew_due())
 
     def start_flush(self) -> None:
@@ -120,6 +124,9 @@ class TtlRenewer:
         """Abandon the running renewals."""
         if self._task:
             self._task.cancel()
+
+    def _is_running(self) -> bool:
+        return self._task is not None and not self._task.done()
 
     def _schedule(self, key: bytes, renewal: _Renewal, recorded_expiry: int) -> None:
         """Plan to rewrite a key's records, if they would expire too soon."""

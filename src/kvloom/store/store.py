@@ -8,7 +8,6 @@ Everything here runs on one event loop.
 """
 
 import asyncio
-import contextlib
 import itertools
 import math
 import os
@@ -42,7 +41,7 @@ PARTIAL_ENTRY_SECONDS = 60.0  # how long a partial entry waits for its other ran
 MEASURE_ENTRIES = 16  # that are loaded to measure a slow tier again
 REWRITE_ENTRIES = 16  # that are leased at once, to be written with a later expiry
 BATCH_SECONDS = 60.0  # for one batch of either kind
-CLEAR_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05  # while a renewal waits
 CONTINUING_HIT_SHARE = 0.5  # a request that hits so much goes on with a conversation, and is likely to go on again
 MAX_CONTINUING_KEYS = 4096
 _COUNTERS = (
@@ -139,6 +138,7 @@ class Store:
         self.renewer = TtlRenewer(self.index, self.readers, self._rewrite_records)
         for writer in self.writers:
             writer.scheduled_renewals = self.renewer
+            writer.is_late_for_any_tier = self._is_write_late
 
         self._num_leases = 0
         self._continuing_keys: OrderedDict[bytes, None] = OrderedDict()  # the first new key of each such request
@@ -376,6 +376,9 @@ class Store:
     def _is_being_written(self, entry: Entry) -> bool:
         return any(entry.pending_tiers & writer.tier_bit and writer.is_working for writer in self.writers)
 
+    def _is_write_late(self, key: bytes) -> bool:
+        return any(key in writer.late_writes for writer in self.writers)
+
     def _is_writing(self) -> bool:
         return any(writer.in_flight and writer.is_working for writer in self.writers)
 
@@ -401,7 +404,7 @@ class Store:
 
         async def write_resident(keys: list[bytes]) -> None:
             while self.being_cleared:  # a clear may not know yet that these keys go on from its prompt
-                await asyncio.sleep(CLEAR_POLL_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             deadline = time.monotonic() + BATCH_SECONDS
             for key in keys:
                 if entry := self.index.entries.get(key):
@@ -412,6 +415,8 @@ class Store:
         absent = [key for key in chain if key not in self.index.entries]
         await write_resident(chain)
         for start in range(0, len(absent), REWRITE_ENTRIES):
+            while self.index.is_frozen:
+                await asyncio.sleep(POLL_SECONDS)
             leases = {key: self.open_lease() for key in absent[start : start + REWRITE_ENTRIES]}
             deadline = time.monotonic() + BATCH_SECONDS
             try:
@@ -453,15 +458,6 @@ class Store:
         if self._has_seen_expiry() and not await self.renewer.wait_until_idle(deadline):
             return False
         return await self.wait_for_watchers(deadline)
-
-    async def drain(self, deadline: float) -> bool:
-        """Flush before a stop, and retry the writes that fail. Return whether all are done."""
-        ticket = self.start_flush()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(deadline - time.monotonic()):
-                await asyncio.gather(*(writer.drain(ticket) for writer in self.writers))
-        is_flushed = await self.wait_for_flush(ticket, deadline)
-        return is_flushed and not any(writer.late_writes for writer in self.writers)
 
     async def wait_for_first_scan(self, deadline: float) -> bool:
         """Wait until the disk knows which records it contains. Return False if that is late."""
@@ -538,12 +534,13 @@ class Store:
         self.index.expire_partial_entries(time.monotonic() - PARTIAL_ENTRY_SECONDS)
 
     def freeze(self) -> None:
-        """Allocate nothing from now on, so that leases can end while their clients may still be copying.
-
-        It also queues all that RAM owes to the disk, as the daemon is about to stop.
-        """
+        """Queue all that RAM owes to the disk, before a stop. Allocate nothing, so that none of it is evicted."""
         self.index.is_frozen = True
         self.write_owed(pause_seconds=math.inf)
+
+    def thaw(self) -> None:
+        """Allow allocation again, after `freeze`."""
+        self.index.is_frozen = False
 
     def stats(self) -> dict[str, Any]:
         """Return the store's part of the daemon's statistics."""

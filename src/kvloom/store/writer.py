@@ -24,7 +24,7 @@ from kvloom.core import host, threads
 from kvloom.core.record import BadRecord, Header
 from kvloom.store import codecs
 from kvloom.store.backlog import BATCH_KEYS, LATE_BATCH_KEYS, LateWrites, Touches
-from kvloom.store.breaker import STALL_SECONDS, CircuitBreaker
+from kvloom.store.breaker import RETRY_SECONDS, STALL_SECONDS, CircuitBreaker
 from kvloom.store.eviction import expires_later
 from kvloom.store.index import Entry, Index
 from kvloom.store.pacer import Pacer
@@ -41,7 +41,7 @@ MAX_REMOTE_WRITES = 8
 UPKEEP_THREADS = 2  # beside those that write
 SCAN_BEFORE_WRITES_SECONDS = 1.0  # after the start, for which writes wait for the first scan
 SCAN_BEFORE_FLUSH_SECONDS = 3.0  # and for which a flush does
-MAX_FAILED_DRAIN_ROUNDS = 3  # in a row, after which a stop gives up on the tier
+MAX_FAILED_ROUNDS = 3  # of late writes in a row, after which a stop gives up on the tier
 
 BEHIND_SECONDS = 1.0  # a disk is the limit if a job has been queued for so long
 
@@ -86,12 +86,14 @@ class TierWriter:
         )
         reader.on_recovery = self.breaker.reset
         self.progress = 0  # grows with each write that is done or dropped
+        self.num_lost_writes = 0  # that were dropped for good
         self.last_scan_failed = False  # if so, the disk may have records that it does not know of
         self.in_flight: dict[bytes, Entry] = {}
         self.scheduled_renewals: Container[bytes] = ()  # keys whose records need not get their entries' expiry yet
         self.before_write: Callable[[], Awaitable[None]] | None = None  # applies other daemons' clears
         self.make_room: Callable[[int], Awaitable[None]] | None = None  # for so many bytes, before the tier evicts
         self.late_writes = LateWrites()  # any job does those of its chain
+        self.is_late_for_any_tier: Callable[[bytes], bool] = self.late_writes.__contains__
         self._reader = reader
         self._disk = disk
         self._index = index
@@ -104,6 +106,7 @@ class TierWriter:
         self._num_queued_keys = 0
         self._num_chain_keys = 0
         self._num_likely_jobs = 0
+        self._num_failed_rounds = 0
         self._started_jobs: set[WriteJob] = set()  # that have left the queue, and have not finished
         self._writes: dict[bytes, asyncio.Task[None]] = {}  # that are running, by key
         self._free_threads = asyncio.Semaphore(max_writes)
@@ -161,6 +164,7 @@ class TierWriter:
         async def write(entry: Entry) -> None:
             if not await self._write_entry(entry, self._keys_to_keep(())):
                 self._count_unless_cleared("dropped_writes", entry.header.key)
+                self._count_lost(entry.header.key)
             on_done(entry)
 
         self.in_flight[entry.header.key] = entry  # already now, as no clear can find it in the index
@@ -179,17 +183,18 @@ class TierWriter:
                     await self._job_finished.wait()
         return self._has_finished(ticket)
 
-    async def drain(self, ticket: int) -> None:
-        """Wait for the job with `ticket`, and then retry the late writes until none is left, or the tier takes none."""
-        await self.wait_for_ticket(ticket, math.inf)
-        num_failed_rounds = 0
-        while self.late_writes and num_failed_rounds < MAX_FAILED_DRAIN_ROUNDS and not self._is_tier_down():
+    async def retry_late_writes(self) -> None:
+        """Try the late writes until none is left, or the tier has taken none of them several times in a row."""
+        while self.late_writes and self._num_failed_rounds < MAX_FAILED_ROUNDS:
             num_left = len(self.late_writes)
+            if self._is_tier_down():
+                await asyncio.sleep(RETRY_SECONDS)  # for its next health check
             await self._wait_for_retry_time()
             await self._run_all_late_writes()
             if self._writes:
                 await asyncio.wait(self._writes.values())
-            num_failed_rounds = 0 if len(self.late_writes) < num_left else num_failed_rounds + 1
+            has_failed = len(self.late_writes) >= num_left
+            self._num_failed_rounds = self._num_failed_rounds + 1 if has_failed else 0
 
     def close(self) -> None:
         """Stop, and abandon the queued jobs."""
@@ -411,16 +416,16 @@ class TierWriter:
 
     def _find_beyond_capacity(self, chain: Sequence[bytes]) -> set[bytes]:
         """Return the tail of a chain that cannot fit beside its head. Writes race for room, so it must not try."""
-        entries = [self._index.entries.get(key) for key in chain]
-        tenant = next((entry.header.tenant for entry in entries if entry), "")
-        capacity = self.tier.capacity_for(tenant)
+        room: dict[str, float] = {}  # by tenant, as a job may have the keys of several prompts
         beyond = set()
-        total_bytes = 0
-        for key, entry in zip(chain, entries, strict=True):
-            if entry and not self._uses_codec(entry.header):  # the size of an encoded record is not known yet
-                total_bytes += entry.header.record_bytes
-            if total_bytes > capacity:
-                beyond.add(key)
+        for entry in filter(None, map(self._index.entries.get, chain)):
+            header = entry.header
+            if header.tenant not in room:
+                room[header.tenant] = self.tier.capacity_for(header.tenant)
+            if not self._uses_codec(header):  # the size of an encoded record is not known yet
+                room[header.tenant] -= header.record_bytes
+            if room[header.tenant] < 0:
+                beyond.add(header.key)
         return beyond
 
     # One write
@@ -454,6 +459,7 @@ class TierWriter:
         written_bytes = await self._write_entry(entry, keep)
         if written_bytes is None:
             self._drop_for_now([key], is_counted=not is_late, is_own_failure=was_working)
+            self.late_writes.move_to_end(key)
         elif not written_bytes:  # the tier has no room
             self._drop(key, is_counted=not is_late)
         else:
@@ -505,16 +511,19 @@ class TierWriter:
     def _drop_for_now(self, keys: Iterable[bytes], *, is_counted: bool = True, is_own_failure: bool = False) -> None:
         """Drop writes, and try them again after a pause if their entries stay in RAM."""
         for key in keys:
-            num_failures = self.late_writes.failed.get(key, 0) + is_own_failure
-            self._drop(key, is_counted=is_counted)
-            if key in self._index.entries:
-                self.late_writes.add_failed(key, num_failures)
+            if key in self._index.entries and self.late_writes.add_failed(key, is_own_failure=is_own_failure):
+                if is_counted:
+                    self._count_unless_cleared("dropped_writes", key)
+                self._mark_unqueued(key)
+            else:
+                self._drop(key, is_counted=is_counted)
 
     def _skip(self, keys: Iterable[bytes]) -> None:
         """Leave writes until the queue is empty, or their prompt is used again."""
         for key in keys:
-            self._mark_done(key)
+            self.late_writes.discard(key)
             self.late_writes.skipped[key] = None
+            self._mark_unqueued(key)
             self._forget_if_gone(key)
 
     def _forget_if_gone(self, key: bytes) -> None:
@@ -522,24 +531,36 @@ class TierWriter:
         if key in self.late_writes and key not in self._index.entries:
             if key in self.late_writes.skipped:
                 self._count_unless_cleared("skipped_writes", key)
-            self._mark_done(key)
+            self._drop(key, is_counted=False)
 
     def _drop(self, key: bytes, *, is_counted: bool) -> None:
         """Give up on a write."""
         if is_counted:
             self._count_unless_cleared("dropped_writes", key)
+        self._count_lost(key)
         self._mark_done(key)
 
+    def _count_lost(self, key: bytes) -> None:
+        if not self._was_cleared(key):
+            self.num_lost_writes += 1
+
     def _count_unless_cleared(self, counter: str, key: bytes) -> None:
-        if self._index.history.removal_reason(key) != "cleared":
+        if not self._was_cleared(key):
             self._counters[f"{self.tier.name}_{counter}"] += 1
 
+    def _was_cleared(self, key: bytes) -> bool:
+        return self._index.history.removal_reason(key) == "cleared"
+
     def _mark_done(self, key: bytes) -> None:
-        """Note that this tier is done with a key. A transient entry leaves RAM once every tier is."""
+        """Note that this tier is done with a key."""
         self.late_writes.discard(key)
+        self._mark_unqueued(key)
+
+    def _mark_unqueued(self, key: bytes) -> None:
+        """Note that a key has left the queue. A transient entry leaves RAM once every tier is done with it."""
         entry = self._index.entries.get(key)
         if entry is None:
             return
         entry.pending_tiers &= ~self.tier_bit
-        if entry.is_transient and not entry.pending_tiers:
+        if entry.is_transient and not entry.pending_tiers and not self.is_late_for_any_tier(key):
             self._index.remove(key)
