@@ -5,6 +5,7 @@ import threading
 import pytest
 
 import kvloom
+from kvloom.core import protocol
 from kvloom.store import backlog
 from kvloom.store.tiers.disk import DiskTier
 from kvloom.store.tiers.remote import RemoteTier
@@ -16,7 +17,7 @@ WARNING = "stopped with writes undone"
 
 # It runs in the daemon's process. Each case redefines `fails`, which is asked before every write to the disk.
 FAULTY_DISK = """
-import itertools, pathlib, threading
+import itertools, os, threading
 from kvloom.daemon import server
 from kvloom.store import backlog, store
 from kvloom.store.tiers.disk import DiskTier
@@ -107,6 +108,42 @@ def test_a_stop_gives_up_on_a_disk_that_takes_nothing_and_warns(fault, start_wit
     daemon, _ = start_with_long_prompt(LASTING_FAULTS[fault])
     assert stop(daemon)
     assert not records(tmp_path)
+
+
+@pytest.mark.parametrize("tiers", [None, ["disk"]], ids=["all_tiers", "disk_only"])
+def test_a_stop_and_the_usual_retry_write_nothing_twice(tiers, start_with_long_prompt, stop, tmp_path):
+    slow_after_one_failure = """
+import time
+backlog.FIRST_RETRY_SECONDS = 0.6
+written = set()
+
+def fails(header):
+    if stopping.wait() and next(calls) == 0:
+        return True
+    if header.key in written:
+        os._exit(1)
+    written.add(header.key)
+    time.sleep(0.25)
+"""
+    daemon, _ = start_with_long_prompt(slow_after_one_failure, tiers)
+    assert not stop(daemon)
+    assert len(records(tmp_path)) == 32
+
+
+def test_a_second_disk_only_store_of_what_is_queued_loses_nothing(start_with_long_prompt, stop, engine, tmp_path):
+    daemon, cache = start_with_long_prompt("def fails(_): return not stopping.wait()", ["disk"])
+    engine.store(cache, LONG, tiers=["disk"])
+    cache.stats()
+    assert not stop(daemon)
+    assert len(records(tmp_path)) == 32
+
+
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_a_clear_of_one_tier_says_if_failed_writes_may_still_land(has_failed, start_with_long_prompt):
+    daemon, cache = start_with_long_prompt(f"def fails(_): return {has_failed}", ["disk"])
+    cache.flush()
+    result = kvloom.Admin(daemon.address).clear(all=True, tier="disk")
+    assert ("disk" in result["failed"]) == has_failed
 
 
 def test_entries_that_always_fail_keep_no_other_from_the_disk(start_with_long_prompt, stop, cache, tmp_path):
@@ -214,6 +251,53 @@ def test_a_stop_renews_the_records_that_were_claimed(num_failures, tiers, start_
     assert [record.read_bytes() == content for record, content in before.items()] == [True] * 32
     assert not stop(daemon)
     assert [record.read_bytes() == content for record, content in before.items()] == [False] * 32
+
+
+def test_the_renewals_of_a_stop_wait_for_no_client_to_make_room(start_daemon, stop, open_cache, engine, tmp_path):
+    no_limit = "store.BATCH_SECONDS = 3600"
+    daemon = start_daemon("--disk", tmp_path, "--memory", 24 * ENTRY, first=FAULTY_DISK + no_limit)
+    cache = open_cache(address=daemon.address, ttl=1000)
+    claimed, loading = [prompt(16 * CHUNK, seed) for seed in range(2)]
+    for request in (claimed, loading):
+        engine.store(cache, request, tiers=["disk"])
+        assert cache.flush()
+    before = {record: record.read_bytes() for record in records(tmp_path)}
+    connection = cache.client.link.connection()
+    first_batch = protocol.Read(connection.next_id(), list(cache.entry_keys(loading)), wait=5, batch_multiple=1)
+    connection.call(first_batch, protocol.Slots)
+    cache.with_settings(ttl=1500).claim(claimed)
+    cache.stats()
+    stop(daemon)
+    assert any(record.read_bytes() != content for record, content in before.items())
+
+
+def test_a_stop_renews_what_a_remote_tier_is_just_being_asked_about(start_daemon, stop, open_cache, engine, tmp_path):
+    is_asking = tmp_path / "is_asking"
+    answer_at_the_stop = f"""
+from kvloom.store.reader import TierReader
+import asyncio
+describe = TierReader.describe
+
+async def describe_late(*arguments):
+    open("{is_asking}", "w").close()
+    await asyncio.to_thread(stopping.wait)
+    await asyncio.sleep(0.1)
+    return await describe(*arguments)
+
+TierReader.describe = describe_late
+"""
+    folder = tmp_path / "remote"
+    folder.mkdir()
+    with open_cache(remote=f"file://{folder}", ttl=1000) as earlier:
+        engine.store(earlier, LONG)
+    before = {record: record.read_bytes() for record in records(folder)}
+    daemon = start_daemon("--remote", f"file://{folder}", first=FAULTY_DISK + answer_at_the_stop)
+    cache = open_cache(address=daemon.address, ttl=1500)
+    engine.store(cache, LONG.head(CHUNK), tiers=["memory"])  # a daemon asks only once it has had an expiry
+    cache.claim(LONG)
+    wait_until(is_asking.exists)
+    assert not stop(daemon)
+    assert sum(record.read_bytes() != content for record, content in before.items()) >= 31
 
 
 @pytest.mark.parametrize("keeps_leases", [True, False], ids=["as_it_is", "control"])

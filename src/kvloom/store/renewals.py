@@ -110,7 +110,7 @@ class TtlRenewer:
 
     def start_flush(self) -> None:
         """Start on every renewal, due or not, as a daemon that stops would lose them."""
-        self._renew_all = bool(self._scheduled or self._unlocated)
+        self._renew_all = not self.is_idle
         self.tick()
 
     async def wait_until_idle(self, deadline: float) -> bool:

@@ -342,12 +342,10 @@ class Store:
         writers = [writer for writer in self.writers if allows(tiers, writer.tier.kind)]
         if not resident_keys or not writers:
             return {}
-        tier_bits = sum(writer.tier_bit for writer in writers)
-        for key in resident_keys:
-            entries[key].pending_tiers |= tier_bits
+        keys_by_writer = {writer: writer.mark_queued(resident_keys) for writer in writers}
         tickets = {writer: next(self._tickets) for writer in writers}
         for writer, ticket in tickets.items():
-            job = WriteJob(ticket, chain, resident_keys, is_renewal=is_renewal, is_likely_read=is_likely_read)
+            job = WriteJob(ticket, chain, keys_by_writer[writer], is_renewal=is_renewal, is_likely_read=is_likely_read)
             writer.submit(job)
         return tickets
 
@@ -539,7 +537,8 @@ class Store:
         self.write_owed(pause_seconds=math.inf)
 
     def thaw(self) -> None:
-        """Allow allocation again, after `freeze`."""
+        """Allow allocation again, after `freeze`. The clients have left, so no load waits for them to make room."""
+        self._loader.batches.clear()
         self.index.is_frozen = False
 
     def stats(self) -> dict[str, Any]:

@@ -132,6 +132,17 @@ class TierWriter:
         """Whether no job is queued or running."""
         return not self._jobs and not self._started_jobs
 
+    def mark_queued(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Note that some entries in RAM are to go to the tier. Return the keys that a new job has to write."""
+        keys_to_write = []
+        for key in keys:
+            entry = self._index.entries[key]
+            if entry.is_transient and (entry.pending_tiers & self.tier_bit or key in self.late_writes):
+                continue  # it leaves RAM after the write that is planned, so a second would count as dropped
+            entry.pending_tiers |= self.tier_bit
+            keys_to_write.append(key)
+        return keys_to_write
+
     def submit(self, job: WriteJob) -> None:
         """Queue a job, or put off its writes if the queue is full."""
         if job.chain and self._num_queued_keys + len(job.keys_to_write) > MAX_QUEUED_KEYS:
@@ -365,6 +376,8 @@ class TierWriter:
         writes = []
         for key in dict.fromkeys(keys):
             await self._pacer.pause(len(keys))
+            if key not in queued_keys and key not in self.late_writes:  # another job has done it meanwhile
+                continue
             if key in up_to_date:
                 self._mark_done(key)
             elif key in too_large or key not in self._index.entries:
@@ -451,6 +464,8 @@ class TierWriter:
     async def _write_key(self, key: bytes, keep: Container[bytes], *, is_late: bool) -> None:
         """Write a key's entry, if it is still in RAM. A late write does not count as dropped again."""
         await self._apply_clears()
+        if is_late and key not in self.late_writes:
+            return
         entry = self._index.entries.get(key)
         if entry is None or not self._can_write():
             self._drop_for_now([key], is_counted=not is_late)

@@ -133,6 +133,8 @@ class TierSweeper:
             for reader in readers:
                 if reader.tier.name in late_tiers:
                     sweep.failed[reader.tier.name] = TIER_IS_BEHIND
+                elif self._tier_ops.writer_of(reader).late_writes.failed:
+                    sweep.failed[reader.tier.name] = "writes to it have failed, and may still land after this clear"
                 await self._sweep_lower_tier(sweep, reader)
         if kind == protocol.MEMORY:
             listing = await self._tier_ops.list_headers(self._tier_ops.visible_headers(), sweep.selection)
