@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -133,7 +133,7 @@ class TierSweeper:
             for reader in readers:
                 if reader.tier.name in late_tiers:
                     sweep.failed[reader.tier.name] = TIER_IS_BEHIND
-                elif self._tier_ops.writer_of(reader).late_writes.failed:
+                elif await self._selects_failed_write(sweep, reader):
                     sweep.failed[reader.tier.name] = "writes to it have failed, and may still land after this clear"
                 await self._sweep_lower_tier(sweep, reader)
         if kind == protocol.MEMORY:
@@ -156,12 +156,23 @@ class TierSweeper:
         """Let no engine's pool bring back the selected entries that RAM has dropped, as they would reach every tier."""
         pools = self._store.pools
         if dropped := pools.dropped_headers():
-            listing = await self._tier_ops.list_headers([*dropped, *self._tier_ops.visible_headers()], sweep.selection)
-            uncounted = ClearSweep(sweep.selection, force=True)
-            rows = await self._tier_ops.run_cpu_work(
-                self._select, uncounted, protocol.MEMORY, listing, is_whole_tier=True
-            )
-            await call_in_turns(pools.forget, listing.key_batches(rows))
+            key_batches = await self._find_selected(sweep, [*dropped, *self._tier_ops.visible_headers()])
+            await call_in_turns(pools.forget, key_batches)
+
+    async def _selects_failed_write(self, sweep: ClearSweep, reader: TierReader) -> bool:
+        """Return whether the clear selects an entry in RAM whose write to the tier will be tried again."""
+        failed_keys = set(self._tier_ops.writer_of(reader).late_writes.failed)
+        if not failed_keys:
+            return False
+        key_batches = await self._find_selected(sweep, self._tier_ops.visible_headers())
+        return not await self._tier_ops.run_cpu_work(failed_keys.isdisjoint, itertools.chain.from_iterable(key_batches))
+
+    async def _find_selected(self, sweep: ClearSweep, headers: Sequence[Header]) -> Iterable[list[bytes]]:
+        """Return batches of the keys that the clear selects among `headers`, pinned or not. It counts none of them."""
+        listing = await self._tier_ops.list_headers(headers, sweep.selection)
+        uncounted = ClearSweep(sweep.selection, force=True)
+        rows = await self._tier_ops.run_cpu_work(self._select, uncounted, protocol.MEMORY, listing, is_whole_tier=True)
+        return listing.key_batches(rows)
 
     @contextlib.asynccontextmanager
     async def _watching_directories(self, sweep: ClearSweep, *, at_startup: bool) -> AsyncIterator[None]:
