@@ -103,6 +103,13 @@ def test_a_stop_writes_what_is_queued_and_what_has_failed(
     assert engine.load(open_cache(disk=tmp_path), LONG) == len(LONG)
 
 
+def test_a_stop_writes_what_a_flush_could_not(start_with_long_prompt, stop, open_cache, engine, tmp_path):
+    daemon, cache = start_with_long_prompt(PASSING_FAULTS["until_the_stop"])
+    assert not cache.flush()
+    assert not stop(daemon)
+    assert engine.load(open_cache(disk=tmp_path), LONG) == len(LONG)
+
+
 @pytest.mark.parametrize("fault", LASTING_FAULTS)
 def test_a_stop_gives_up_on_a_disk_that_takes_nothing_and_warns(fault, start_with_long_prompt, stop, tmp_path):
     daemon, _ = start_with_long_prompt(LASTING_FAULTS[fault])

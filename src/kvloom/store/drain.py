@@ -49,4 +49,4 @@ def _count_lost_writes(store: Store) -> int:
 def _has_writes_left(store: Store) -> bool:
     if any(writer.late_writes or writer.in_flight for writer in store.writers):
         return True
-    return not store.renewer.is_idle or any(entry.pending_tiers for entry in store.index.entries.values())
+    return store.renewer.has_renewals or any(entry.pending_tiers for entry in store.index.entries.values())

@@ -66,9 +66,9 @@ class TtlRenewer:
         return key in self._scheduled
 
     @property
-    def is_idle(self) -> bool:
-        """Whether no renewal is running or planned."""
-        return not (self._is_running() or self._scheduled or self._unlocated)
+    def has_renewals(self) -> bool:
+        """Whether any renewal is running or planned."""
+        return self._is_running() or bool(self._scheduled or self._unlocated)
 
     def extend(self, chain: Sequence[bytes], expires: int, tiers: Sequence[str] | None) -> None:
         """Keep what is cached of `chain` until at least `expires`."""
@@ -110,7 +110,7 @@ class TtlRenewer:
 
     def start_flush(self) -> None:
         """Start on every renewal, due or not, as a daemon that stops would lose them."""
-        self._renew_all = not self.is_idle
+        self._renew_all = self.has_renewals
         self.tick()
 
     async def wait_until_idle(self, deadline: float) -> bool:
